@@ -1,0 +1,69 @@
+"""The one error type, and the dispatch table that says what a failure may have cost."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from spectre._values.events import EventKind
+    from spectre._values.usage import Usage
+
+
+class Dispatch(StrEnum):
+    """How far an attempt is known to have got. Retries and refunds follow from it."""
+
+    NOT_SENT = "not_sent"
+    REFUSED = "refused"
+    UNKNOWN = "unknown"
+    ANSWERED = "answered"
+
+
+UNBILLED = frozenset({Dispatch.NOT_SENT, Dispatch.REFUSED})
+
+
+class SpectreError(Exception):
+    """Every failure that Spectre reports. Branch on `code`, and show `message`.
+
+    `kind`, `usage`, `partial_text` and `run_id` are set when the error stands for the ending of
+    a Run or of one of its epochs. `status`, `request_id` and `retry_after` are the provider's.
+    `retryable` says that the cause may pass by itself, not that trying again is free: for that,
+    see `dispatch`.
+    """
+
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        *,
+        dispatch: Dispatch | None = None,
+        retryable: bool = False,
+        status: int | None = None,
+        request_id: str | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.dispatch = dispatch
+        self.retryable = retryable
+        self.status = status
+        self.request_id = request_id
+        self.retry_after = retry_after
+        self.kind: EventKind | None = None
+        self.usage: Usage | None = None
+        self.partial_text = ""
+        self.run_id: str | None = None
+
+    def __str__(self) -> str:
+        return self.message
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.code!r}, {self.message!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.code, self.message), self.__dict__
+
+
+class WaitTimeout(SpectreError, TimeoutError):
+    """A waiter's own timeout. The Run goes on."""

@@ -1,0 +1,165 @@
+"""What a reader sees: one frozen class per kind."""
+
+from enum import StrEnum
+from typing import ClassVar, TypeAlias
+
+import attrs
+
+from spectre._values.errors import SpectreError
+from spectre._values.result import Result
+from spectre._values.usage import Usage
+
+
+class EventKind(StrEnum):
+    DELTA = "delta"
+    REASONING = "reasoning"
+    USAGE = "usage"
+    INFERENCE_COMPLETED = "inference_completed"
+    RESULT = "result"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    INTERRUPTED = "interrupted"
+    AMBIGUOUS = "ambiguous"
+    SUPERSEDED = "superseded"
+    ALREADY_CONSUMED = "already_consumed"
+    STREAM_EXPIRED = "stream_expired"
+
+
+class ContentClass(StrEnum):
+    PROVISIONAL = "provisional"
+    UNSANITIZED = "unsanitized"
+
+
+class RemoteStatus(StrEnum):
+    """What is known of the provider's side of a call that did not complete."""
+
+    NOT_STARTED = "not_started"
+    CONFIRMED = "confirmed"
+    CLOSED = "closed"
+    AMBIGUOUS = "ambiguous"
+
+
+@attrs.frozen(kw_only=True)
+class BaseEvent:
+    kind: ClassVar[EventKind]
+    run_id: str
+    epoch: int
+    sequence: int
+    cursor: str | None = attrs.field(default=None, repr=False)
+
+
+@attrs.frozen(kw_only=True)
+class Delta(BaseEvent):
+    """Provisional text, never empty. Only the Result is approved."""
+
+    kind = EventKind.DELTA
+    text: str = attrs.field(repr=False)
+    content_class: ContentClass
+
+
+@attrs.frozen(kw_only=True)
+class ReasoningDelta(BaseEvent):
+    """Text from the provider's reasoning channel, for calls with `include_reasoning=True`."""
+
+    kind = EventKind.REASONING
+    text: str = attrs.field(repr=False)
+
+
+@attrs.frozen(kw_only=True)
+class UsageUpdate(BaseEvent):
+    """The Run's usage so far."""
+
+    kind = EventKind.USAGE
+    usage: Usage
+
+
+@attrs.frozen(kw_only=True)
+class InferenceCompleted(BaseEvent):
+    """Milestone 1: the provider's answer is stored, and a cancel no longer has any effect."""
+
+    kind = EventKind.INFERENCE_COMPLETED
+    usage: Usage
+
+
+@attrs.frozen(kw_only=True)
+class Committed(BaseEvent):
+    """Milestone 2, terminal: the answer is sanitized, guarded and committed."""
+
+    kind = EventKind.RESULT
+    result: Result
+
+
+@attrs.frozen(kw_only=True)
+class Stopped(BaseEvent):
+    error: SpectreError
+    usage: Usage
+    partial_text: str = attrs.field(repr=False)
+    remote_status: RemoteStatus
+
+
+@attrs.frozen(kw_only=True)
+class Failed(Stopped):
+    """Terminal: the provider, a limit or a guard ended the Run."""
+
+    kind = EventKind.FAILED
+
+
+@attrs.frozen(kw_only=True)
+class Cancelled(Stopped):
+    """Terminal: someone cancelled the Run, or its reader stopped early."""
+
+    kind = EventKind.CANCELLED
+
+
+@attrs.frozen(kw_only=True)
+class Interrupted(Stopped):
+    """Terminal: the Run's owner closed or died."""
+
+    kind = EventKind.INTERRUPTED
+
+
+@attrs.frozen(kw_only=True)
+class Ambiguous(Stopped):
+    """Terminal: the Run's owner went away after sending, and nobody knows what came of it."""
+
+    kind = EventKind.AMBIGUOUS
+
+
+@attrs.frozen(kw_only=True)
+class Superseded(Stopped):
+    """Another epoch replaces this one. Ends a Stream; tells a follower to clear its text."""
+
+    kind = EventKind.SUPERSEDED
+    next_epoch: int
+
+
+@attrs.frozen(kw_only=True)
+class AlreadyConsumed(BaseEvent):
+    """Terminal for a second reader. Says nothing about the Run."""
+
+    kind = EventKind.ALREADY_CONSUMED
+    error: SpectreError
+
+
+@attrs.frozen(kw_only=True)
+class StreamExpired(BaseEvent):
+    """Terminal for a reader that came after `retention`. Says nothing about the Run."""
+
+    kind = EventKind.STREAM_EXPIRED
+    error: SpectreError
+
+
+Event: TypeAlias = (
+    Delta
+    | ReasoningDelta
+    | UsageUpdate
+    | InferenceCompleted
+    | Committed
+    | Failed
+    | Cancelled
+    | Interrupted
+    | Ambiguous
+    | Superseded
+    | AlreadyConsumed
+    | StreamExpired
+)

@@ -1,0 +1,78 @@
+"""The bounds on every wait, buffer and retry."""
+
+from typing import Any, Self
+
+import attrs
+
+from spectre._values import checks
+
+
+def _seconds(default: float) -> float:
+    return attrs.field(default=default, validator=checks.seconds)
+
+
+def _count(default: int) -> int:
+    return attrs.field(default=default, validator=checks.positive_count)
+
+
+class _RemembersArguments:
+    __slots__ = ("_given",)
+    _given: frozenset[str]
+
+    def __new__(cls, **given: Any) -> Self:
+        self = super().__new__(cls)
+        object.__setattr__(self, "_given", frozenset(given))
+        return self
+
+
+@attrs.frozen(kw_only=True)
+class Limits(_RemembersArguments):
+    """Finite, positive bounds; durations are seconds. docs/limits.md explains each.
+
+    Limits given to one call replace only the fields that they name.
+    """
+
+    attach_timeout: float = _seconds(30)
+    idle_timeout: float = _seconds(120)
+    open_timeout: float = _seconds(300)
+    stall_timeout: float = _seconds(300)
+    max_duration: float = _seconds(3600)
+    commit_timeout: float = _seconds(60)
+    retention: float = _seconds(60)
+    max_transport_chunk_bytes: int = _count(256_000)
+    max_parser_residual_bytes: int = _count(8_000_000)
+    max_delta_bytes: int = _count(64_000)
+    max_events_per_item: int = _count(1024)
+    max_buffer_events: int = _count(64)
+    max_buffer_bytes: int = _count(256_000)
+    max_reply_bytes: int = _count(4_000_000)
+    max_waiters: int = _count(64)
+    max_streams_per_instance: int = _count(256)
+    max_streams: int = _count(16_384)
+    checkpoint_interval: float = _seconds(0.5)
+    lease: float = _seconds(10)
+    shutdown_grace: float = _seconds(1)
+
+
+def overlay(base: Limits, changes: Limits) -> Limits:
+    given = getattr(changes, "_given", ())
+    named = {
+        field.name: value
+        for field in attrs.fields(Limits)
+        if (value := getattr(changes, field.name)) != field.default or field.name in given
+    }
+    return attrs.evolve(base, **named)
+
+
+@attrs.frozen(kw_only=True)
+class Retry:
+    """When to try again. Nothing is retried once output has been seen.
+
+    The wait doubles from `initial_delay` up to `max_delay`, with jitter, unless the provider
+    names one. `unknown=True` also retries attempts that may have been billed.
+    """
+
+    max_attempts: int = _count(3)
+    initial_delay: float = _seconds(0.5)
+    max_delay: float = _seconds(8)
+    unknown: bool = attrs.field(default=False, validator=checks.flag)

@@ -1,0 +1,147 @@
+"""Conversation turns and the parts they are made of. No `repr` here shows content."""
+
+from collections.abc import Iterable, Mapping
+from enum import StrEnum
+from typing import Any
+
+import attrs
+
+from spectre._values import checks
+from spectre._values.errors import SpectreError
+
+
+class Role(StrEnum):
+    SYSTEM = "system"
+    USER = "user"
+    ASSISTANT = "assistant"
+    TOOL = "tool"
+
+
+class Part:
+    """One piece of a message. The set may grow, so adapters reject parts they do not know."""
+
+    __slots__ = ()
+    kind: str
+
+
+def _kind(name: str) -> str:
+    return attrs.field(default=name, init=False, repr=False)
+
+
+def _parts(content: "str | Part | Iterable[str | Part]") -> tuple[Part, ...]:
+    items: Iterable[Any] = content if isinstance(content, list | tuple) else [content]
+    for item in items:
+        if not isinstance(item, str | Part):
+            raise checks.invalid("content", "a string, a part or a list of them", item)
+    return tuple(Text(item) if isinstance(item, str) else item for item in items)
+
+
+@attrs.frozen
+class Text(Part):
+    text: str = attrs.field(validator=checks.text, repr=False)
+    kind: str = _kind("text")
+
+
+@attrs.frozen(kw_only=True)
+class _Media(Part):
+    data: bytes | None = attrs.field(default=None, validator=checks.a(bytes), repr=False)
+    url: str | None = attrs.field(default=None, validator=checks.word, repr=False)
+    media_type: str | None = attrs.field(default=None, validator=checks.word)
+
+    def __attrs_post_init__(self) -> None:
+        if (self.data is None) == (self.url is None) or not (self.url or self.media_type):
+            raise SpectreError(
+                "invalid_request",
+                f"{type(self).__name__} needs either url=, or data= with its media_type=",
+            )
+
+
+@attrs.frozen(kw_only=True)
+class Image(_Media):
+    """A picture: a URL for the provider to fetch, or bytes with their media type."""
+
+    kind: str = _kind("image")
+
+
+@attrs.frozen(kw_only=True)
+class File(_Media):
+    """A document or recording: a URL for the provider to fetch, or bytes with their media type."""
+
+    name: str | None = attrs.field(default=None, validator=checks.word)
+    kind: str = _kind("file")
+
+
+@attrs.frozen
+class ToolCall(Part):
+    """A call that the model wants made. `signature` is proof that some providers want back."""
+
+    id: str = attrs.field(validator=checks.word)
+    name: str = attrs.field(validator=checks.word)
+    arguments: dict[str, Any] = attrs.field(factory=dict, validator=checks.a(dict), repr=False)
+    signature: str | None = attrs.field(default=None, kw_only=True, repr=False)
+    kind: str = _kind("tool_call")
+
+
+@attrs.frozen
+class ToolResult(Part):
+    """What a call gave. Send it in a message whose role is `tool`."""
+
+    call_id: str = attrs.field(validator=checks.word)
+    content: tuple[Part, ...] = attrs.field(converter=_parts, repr=False)
+    is_error: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)
+    kind: str = _kind("tool_result")
+
+
+@attrs.frozen(kw_only=True)
+class Reasoning(Part):
+    """A reasoning trace, with what its provider needs to accept it in a later turn.
+
+    `source` names the model that produced it; it is replayed to that model only.
+    """
+
+    text: str = attrs.field(default="", validator=checks.text, repr=False)
+    id: str | None = None
+    signature: str | None = attrs.field(default=None, repr=False)
+    encrypted: str | None = attrs.field(default=None, repr=False)
+    source: str | None = None
+    kind: str = _kind("reasoning")
+
+
+PARTS: Mapping[str, type[Part]] = {
+    attrs.fields(part).kind.default: part
+    for part in (Text, Image, File, ToolCall, ToolResult, Reasoning)
+}
+
+_ALLOWED: Mapping[Role, tuple[type[Part], ...]] = {
+    Role.SYSTEM: (Text,),
+    Role.USER: (Text, Image, File),
+    Role.ASSISTANT: (Text, Reasoning, ToolCall),
+    Role.TOOL: (ToolResult,),
+}
+
+
+def _role(role: Role | str) -> Role:
+    return checks.member(Role, "role", role)
+
+
+@attrs.frozen
+class Message:
+    """One turn: `Message("user", "Hello")`, or `Message("user", ["What is this?", image])`."""
+
+    role: Role = attrs.field(converter=_role)
+    content: tuple[Part, ...] = attrs.field(converter=_parts)
+
+    def __attrs_post_init__(self) -> None:
+        allowed = _ALLOWED[self.role]
+        for part in self.content:
+            if not isinstance(part, allowed):
+                raise SpectreError(
+                    "invalid_request",
+                    f"a {self.role} message cannot hold a {type(part).__name__}: use "
+                    + " or ".join(kind.__name__ for kind in allowed),
+                )
+
+    @property
+    def text(self) -> str:
+        """The text parts, joined."""
+        return "".join(part.text for part in self.content if isinstance(part, Text))

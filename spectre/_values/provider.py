@@ -1,0 +1,62 @@
+"""Providers and models, as users declare them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from spectre._values import checks
+from spectre._values.money import Prices
+
+
+@attrs.frozen
+class Model:
+    """A model that a provider serves. A request for more than `max_output_tokens` is refused."""
+
+    name: str = attrs.field(validator=checks.word)
+    prices: Prices | None = attrs.field(default=None, kw_only=True, validator=checks.a(Prices))
+    max_output_tokens: int | None = attrs.field(
+        default=None, kw_only=True, validator=checks.positive_count
+    )
+
+
+def _models(models: Iterable[Model | str]) -> tuple[Model, ...]:
+    if isinstance(models, str) or not isinstance(models, Iterable):
+        raise checks.invalid("models", "a list of Model", models)
+    return tuple(model if isinstance(model, Model) else Model(model) for model in models)
+
+
+_name = checks.rule(
+    'a non-empty string without "/"',
+    lambda name: isinstance(name, str) and name and "/" not in name,
+)
+_api = checks.rule("an adapter's name or class", lambda api: isinstance(api, str) or callable(api))
+_mapping = checks.rule("a mapping", lambda value: isinstance(value, Mapping))
+
+
+@attrs.frozen
+class Provider:
+    """One endpoint, addressed in calls as `"name/model"`.
+
+    A provider named after a preset takes from it whatever is left out here. `api` is a
+    registered adapter's name, or an `Adapter` class. `api_key` is the key, `"${env:NAME}"`, or
+    a function that returns it; the last two are read for each call. With no `models`, any model
+    name passes. `wire` holds the settings of the adapter. `allow_http` lets a key travel
+    unencrypted to a host other than loopback.
+    """
+
+    name: str = attrs.field(validator=_name)
+    api: str | Callable[..., Any] | None = attrs.field(default=None, kw_only=True, validator=_api)
+    base_url: str | None = attrs.field(
+        default=None, kw_only=True, validator=checks.word, repr=False
+    )
+    api_key: str | Callable[[], str] | None = attrs.field(default=None, kw_only=True, repr=False)
+    models: tuple[Model, ...] = attrs.field(default=(), kw_only=True, converter=_models)
+    headers: Mapping[str, str] = attrs.field(
+        factory=dict, kw_only=True, validator=_mapping, repr=False
+    )
+    wire: Mapping[str, Any] = attrs.field(
+        factory=dict, kw_only=True, validator=_mapping, repr=False
+    )
+    background: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)
+    allow_http: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)

@@ -1,0 +1,79 @@
+"""What a decoder tells the runtime.
+
+These are msgspec structs rather than attrs classes because one is made for every token.
+`sequence` is all or nothing: once one event is numbered, each later one is exactly one higher.
+"""
+
+from typing import TypeAlias
+
+import msgspec
+
+from spectre._values.errors import SpectreError
+from spectre._values.messages import Reasoning, ToolCall
+from spectre._values.result import Finish
+from spectre._values.usage import Usage
+
+
+class ProviderStarted(msgspec.Struct, frozen=True):
+    """First, and once per call. `request_id` is what `cancel` and `reconcile` are given."""
+
+    request_id: str | None = None
+    sequence: int | None = None
+
+
+class ProviderDelta(msgspec.Struct, frozen=True, gc=False):
+    """Answer text. Bytes are UTF-8 and may split a code point; `str`, a surrogate pair."""
+
+    text: str | bytes
+    sequence: int | None = None
+
+
+class ProviderReasoning(msgspec.Struct, frozen=True, gc=False):
+    """Reasoning text, under the same rules as a delta."""
+
+    text: str | bytes
+    sequence: int | None = None
+
+
+class ProviderArguments(msgspec.Struct, frozen=True, gc=False):
+    """A fragment of tool arguments. It counts as progress and as output, and is not kept."""
+
+    text: str | bytes
+    sequence: int | None = None
+
+
+class ProviderUsage(msgspec.Struct, frozen=True):
+    """Running totals. Each figure replaces the last one reported, and `None` erases nothing.
+
+    A report is the final bill if the call ends with no output after it.
+    """
+
+    usage: Usage
+    sequence: int | None = None
+
+
+class ProviderCompleted(msgspec.Struct, frozen=True):
+    """Last: the provider said that the answer is over. `traces` are for replay in later turns."""
+
+    finish: Finish
+    tool_calls: tuple[ToolCall, ...] = ()
+    traces: tuple[Reasoning, ...] = ()
+    sequence: int | None = None
+
+
+class ProviderFailed(msgspec.Struct, frozen=True):
+    """Last: the call failed. Before any output, an error with no `dispatch` counts as `refused`."""
+
+    error: SpectreError
+    sequence: int | None = None
+
+
+ProviderEvent: TypeAlias = (
+    ProviderStarted
+    | ProviderDelta
+    | ProviderReasoning
+    | ProviderArguments
+    | ProviderUsage
+    | ProviderCompleted
+    | ProviderFailed
+)

@@ -1,0 +1,73 @@
+"""What a provider is asked. Runtime options are not here, so they cannot reach one."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+
+from spectre._values import checks
+from spectre._values.errors import SpectreError
+from spectre._values.messages import Message
+
+_TOOL_MODES = ("auto", "none", "required")
+
+
+@attrs.frozen
+class Tool:
+    """A function that the model may call. `parameters` is a JSON Schema of an object."""
+
+    name: str = attrs.field(validator=checks.word)
+    description: str = attrs.field(default="", validator=checks.text, repr=False)
+    parameters: dict[str, Any] = attrs.field(
+        factory=lambda: {"type": "object", "properties": {}}, validator=checks.a(dict), repr=False
+    )
+
+
+def _stops(stop: str | Iterable[str] | None) -> tuple[str, ...]:
+    stops = stop if isinstance(stop, list | tuple) else () if stop is None else (stop,)
+    if not all(isinstance(item, str) and item for item in stops):
+        raise checks.invalid("stop", "a non-empty string or a list of them", stop)
+    return tuple(stops)
+
+
+@attrs.frozen(kw_only=True)
+class Request:
+    """A provider-neutral request. `model` is the provider's own name for it.
+
+    `tool_choice` is `auto`, `none`, `required` or the name of a tool. `output_schema` is the
+    JSON Schema that the reply must satisfy.
+    """
+
+    model: str
+    messages: tuple[Message, ...]
+    system: str | None = attrs.field(default=None, validator=checks.text, repr=False)
+    max_output_tokens: int | None = attrs.field(default=None, validator=checks.positive_count)
+    temperature: float | None = attrs.field(default=None, validator=checks.number)
+    top_p: float | None = attrs.field(default=None, validator=checks.number)
+    top_k: int | None = attrs.field(default=None, validator=checks.positive_count)
+    seed: int | None = attrs.field(default=None, validator=checks.count)
+    stop: tuple[str, ...] = attrs.field(default=(), converter=_stops, repr=False)
+    tools: tuple[Tool, ...] = ()
+    tool_choice: str | None = attrs.field(default=None, validator=checks.word)
+    output_schema: dict[str, Any] | None = attrs.field(
+        default=None, validator=checks.a(dict), repr=False
+    )
+    reasoning_effort: str | None = attrs.field(default=None, validator=checks.word)
+
+    def __attrs_post_init__(self) -> None:
+        names = [tool.name for tool in self.tools]
+        if len(set(names)) < len(names):
+            raise SpectreError("invalid_request", "two tools have the same name: rename one")
+        if self.tool_choice is not None and not names:
+            raise SpectreError("invalid_request", "tool_choice needs tools: pass tools= as well")
+        if self.tool_choice not in (None, *_TOOL_MODES, *names):
+            cure = checks.suggest(self.tool_choice, [*_TOOL_MODES, *names])
+            raise SpectreError("invalid_request", f"tool_choice names no tool: {cure}")
+
+
+def fields_in_use(request: Request) -> list[str]:
+    return [
+        field.name
+        for field in attrs.fields(Request)
+        if field.name != "model" and getattr(request, field.name) != field.default
+    ]

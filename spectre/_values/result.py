@@ -1,0 +1,51 @@
+"""The committed answer."""
+
+from enum import StrEnum
+
+import attrs
+
+from spectre._values.messages import Message, Reasoning, Role, Text, ToolCall
+from spectre._values.report import Decision
+from spectre._values.usage import Usage
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    TOOL_CALLS = "tool_calls"
+    CONTENT_FILTER = "content_filter"
+    PAUSE = "pause"
+
+
+@attrs.frozen(kw_only=True)
+class Timings:
+    """Seconds from the dispatch of the attempt that answered. `None` if a crash lost them."""
+
+    first_token: float | None = None
+    total: float | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Result:
+    """A sanitized, guarded and committed answer.
+
+    `usage` covers every attempt and epoch of the Run. `model` is the `provider/name` that
+    answered, and `report` says what became of each field of the request.
+    """
+
+    text: str = attrs.field(repr=False)
+    finish: Finish
+    usage: Usage
+    model: str
+    run_id: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str = attrs.field(default="", repr=False)
+    timings: Timings = Timings()
+    report: tuple[Decision, ...] = attrs.field(default=(), repr=False)
+    traces: tuple[Reasoning, ...] = attrs.field(default=(), repr=False)
+
+    @property
+    def message(self) -> Message:
+        """The assistant turn to append to the conversation."""
+        text = [Text(self.text)] if self.text else []
+        return Message(Role.ASSISTANT, [*self.traces, *text, *self.tool_calls])

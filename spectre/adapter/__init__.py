@@ -1,0 +1,43 @@
+"""The contract between the runtime and a provider. docs/adapters.md is the guide."""
+
+from spectre._values.provider_events import (
+    ProviderArguments,
+    ProviderCompleted,
+    ProviderDelta,
+    ProviderEvent,
+    ProviderFailed,
+    ProviderReasoning,
+    ProviderStarted,
+    ProviderUsage,
+)
+from spectre._values.request import Request
+from spectre.adapter._contract import (
+    Adapter,
+    Bounds,
+    Capability,
+    Decoder,
+    Descriptor,
+    Endpoint,
+    Transport,
+)
+from spectre.adapter._push import PushTransport
+
+__all__ = [
+    "Adapter",
+    "Bounds",
+    "Capability",
+    "Decoder",
+    "Descriptor",
+    "Endpoint",
+    "ProviderArguments",
+    "ProviderCompleted",
+    "ProviderDelta",
+    "ProviderEvent",
+    "ProviderFailed",
+    "ProviderReasoning",
+    "ProviderStarted",
+    "ProviderUsage",
+    "PushTransport",
+    "Request",
+    "Transport",
+]

@@ -1,0 +1,164 @@
+"""An adapter's two halves: a pure one that compiles and decodes, and one that does the I/O.
+
+Either half reports a failure by raising `SpectreError`, with `dispatch` set where it is known.
+The runtime assumes `unknown` otherwise, and removes keys from the message.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Set as AbstractSet
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import attrs
+
+from spectre._values.events import RemoteStatus
+from spectre._values.limits import Limits
+from spectre._values.provider_events import ProviderEvent
+from spectre._values.report import Decision
+from spectre._values.request import Request
+
+if TYPE_CHECKING:
+    import httpx
+
+_DEFAULT = Limits()
+
+
+class Capability(StrEnum):
+    STREAM = "stream"
+    PULL_TRANSPORT = "pull_transport"
+    PUSH_TRANSPORT = "push_transport"
+    BOUNDED_PUSH_TRANSPORT = "bounded_push_transport"
+    INCREMENTAL_USAGE = "incremental_usage"
+    COST_USAGE = "cost_usage"
+    RESUME = "resume"
+    RECONCILE = "reconcile"
+
+
+@attrs.frozen(kw_only=True)
+class Endpoint:
+    """A provider's settings as its adapter gets them, with any preset applied.
+
+    Call `api_key()` for each request, since keys rotate. `base_url` has no trailing slash.
+    `http_client` is the user's own, to be used and left open.
+    """
+
+    name: str
+    base_url: str | None = None
+    api_key: Callable[[], str | None] = attrs.field(default=lambda: None, repr=False)
+    headers: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    wire: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    background: bool = False
+    http_client: "httpx.AsyncClient | None" = None
+
+
+@attrs.frozen(kw_only=True)
+class Bounds:
+    """The call's limits that concern an adapter. Only it can see the first two."""
+
+    max_transport_chunk_bytes: int = _DEFAULT.max_transport_chunk_bytes
+    max_parser_residual_bytes: int = _DEFAULT.max_parser_residual_bytes
+    max_delta_bytes: int = _DEFAULT.max_delta_bytes
+    max_events_per_item: int = _DEFAULT.max_events_per_item
+    max_reply_bytes: int = _DEFAULT.max_reply_bytes
+
+
+@attrs.frozen(kw_only=True)
+class Descriptor:
+    """A compiled request: plain JSON data, with no secrets.
+
+    `decisions` names whatever was dropped or rejected among the adapter's `fields`.
+    """
+
+    body: dict[str, Any] = attrs.field(repr=False)
+    path: str = ""
+    decisions: Sequence[Decision] = ()
+
+
+class Decoder(ABC):
+    """Turns the transport items of one connection into events. Does no I/O.
+
+    Every method returns at most `max_events_per_item` events, and no delta is longer than
+    `max_delta_bytes`. Events that do not fit wait for `more`.
+    """
+
+    finishing: bool = False
+    """Set once the answer is whole and only trailing usage may come. From then on the runtime
+    waits briefly, and takes silence or a broken connection as the end of the body."""
+
+    @abstractmethod
+    def feed(self, item: Any) -> Sequence[ProviderEvent]:
+        """Decode one item. A keep-alive or half an event gives no events."""
+
+    def more(self) -> Sequence[ProviderEvent]:
+        """The next batch of events held back. Called until empty before another item is read."""
+        return ()
+
+    def finish(self) -> Sequence[ProviderEvent]:
+        """The body has ended. Without a terminal event, the call is `provider_truncated`."""
+        return ()
+
+    def cursor(self) -> str | None:
+        """With `resume`: an opaque place just after the last event returned, if there is one."""
+        return None
+
+
+class Transport(ABC):
+    """One open connection to a provider."""
+
+    @abstractmethod
+    async def receive(self) -> Any | None:
+        """Return the next item, or `None` at the end. A pull transport reads only when called.
+
+        If this is cancelled, only `aclose` follows.
+        """
+
+    async def drain(self) -> None:  # noqa: B027
+        """Read what trails a complete answer, to keep the connection. Cancelled if it is slow."""
+
+    @abstractmethod
+    async def aclose(self) -> None:
+        """Hang up. Must release the connection even when cancelled."""
+
+
+class Adapter(ABC):
+    """One provider's dialect. A Runtime makes one per provider and shares it among all calls."""
+
+    fields: ClassVar[AbstractSet[str]] = frozenset({"messages"})
+    """The `Request` fields that `compile` handles. A request that uses another is rejected."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+
+    @abstractmethod
+    def capabilities(self, model: str) -> AbstractSet[Capability]:
+        """`stream`, exactly one transport mode, and whatever else is implemented."""
+
+    @abstractmethod
+    def compile(self, request: Request) -> Descriptor:
+        """Lower a request to the provider's form. The same request gives the same descriptor."""
+
+    @abstractmethod
+    def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
+        """A decoder for a new call, or with `cursor` for a resumed one, which is not `started`."""
+
+    @abstractmethod
+    async def open(self, descriptor: Descriptor, bounds: Bounds) -> Transport:
+        """Send the request, once. Retries are the runtime's business."""
+
+    async def resume(self, descriptor: Descriptor, bounds: Bounds, cursor: str) -> Transport:
+        """With `resume`: reconnect to the same call, just after `cursor`."""
+        raise NotImplementedError
+
+    async def reconcile(
+        self, descriptor: Descriptor, bounds: Bounds, request_id: str
+    ) -> Sequence[ProviderEvent] | None:
+        """With `reconcile`: every event of a call that has ended, or `None` while it runs."""
+        raise NotImplementedError
+
+    async def cancel(self, descriptor: Descriptor, request_id: str | None) -> RemoteStatus:
+        """Stop a call whose transport is closed, if that takes more than hanging up."""
+        return RemoteStatus.CLOSED
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Release what calls shared. The Runtime calls this last."""
