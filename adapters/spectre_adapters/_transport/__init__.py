@@ -1,0 +1,10 @@
+"""The httpx transports that carry a provider's calls when the user brings no client.
+
+httpx's stock transport takes a scheduler round trip per HTTP chunk, and its pool does work in
+proportion to the open connections for each request. So it serves only to go through a proxy.
+"""
+
+from spectre_adapters._transport.direct import DirectTransport
+from spectre_adapters._transport.proxy import ProxyTransport, proxy_for
+
+__all__ = ["DirectTransport", "ProxyTransport", "proxy_for"]

@@ -1,0 +1,122 @@
+"""One non-blocking socket, plain or TLS.
+
+`trio.SSLStream` gives one TLS record per checkpoint, and a provider sends one record per token.
+It also keeps buffers as large as its largest read. So Trio connects and waits, and the reads go
+straight to the socket.
+"""
+
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+from typing import Self
+
+import trio
+from trio.lowlevel import wait_readable, wait_writable
+
+# Larger than a TLS record, so OpenSSL never keeps bytes that the kernel would not wake us for.
+_READ_BYTES = 65_536
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class Connection:
+    """Reads and writes never wait, and fail with `OSError`."""
+
+    __slots__ = ("_ended", "_error", "socket")
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        self._ended = False
+        self._error: OSError | None = None
+
+    @classmethod
+    async def open(cls, host: bytes, port: int, context: ssl.SSLContext | None) -> Self:
+        stream = await trio.open_tcp_stream(host, port)
+        self = cls(socket.socket(fileno=stream.socket.detach()))
+        try:
+            self.socket.setblocking(False)
+            if context is not None:
+                await self._start_tls(context, host.decode("ascii"))
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    async def _start_tls(self, context: ssl.SSLContext, host: str) -> None:
+        self.socket = tls = context.wrap_socket(
+            self.socket, server_hostname=host.rstrip("."), do_handshake_on_connect=False
+        )
+        while True:
+            try:
+                return tls.do_handshake()
+            except ssl.SSLWantReadError:
+                wait = wait_readable
+            except ssl.SSLWantWriteError:
+                wait = wait_writable
+            await wait(tls)
+
+    def readable(self) -> Awaitable[None]:
+        """Wait until `read` may have something to say."""
+        return trio.lowlevel.checkpoint() if self._ended else wait_readable(self.socket)
+
+    async def writable(self, *, or_readable: bool) -> None:
+        async def wake_on(wait: Callable[[socket.socket], Awaitable[None]]) -> None:
+            try:
+                await wait(self.socket)
+            except trio.ClosedResourceError:
+                pass  # The next write reports it, and not in an exception group.
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(wake_on, wait_writable)
+            if or_readable:
+                nursery.start_soon(wake_on, wait_readable)
+
+    def read(self) -> bytes | None:
+        """What has arrived: `None` if nothing has, and `b""` at the end."""
+        sock = self.socket
+        if type(sock) is not socket.socket:
+            return self._read_records()
+        try:
+            return sock.recv(_READ_BYTES)
+        except BlockingIOError:
+            return None
+
+    def _read_records(self) -> bytes | None:
+        records = []
+        room = _READ_BYTES
+        try:
+            while room > 0 and not self._ended:
+                if record := self.socket.recv(_READ_BYTES):
+                    records.append(record)
+                    room -= len(record)
+                else:
+                    self._ended = True
+        except _WOULD_BLOCK:
+            pass
+        except OSError as error:
+            self._ended, self._error = True, error
+        # An ending that came with data is reported by the next read.
+        if records:
+            return b"".join(records)
+        if self._error is not None:
+            raise self._error
+        return b"" if self._ended else None
+
+    def write(self, data: memoryview) -> int:
+        """Return how many bytes the socket took, which is none when it is full."""
+        try:
+            return self.socket.send(data)
+        except _WOULD_BLOCK:
+            return 0
+
+    def is_quiet(self) -> bool:
+        """False if the server has closed this idle connection, or has spoken out of turn."""
+        try:
+            return self.read() is None
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        if self.socket.fileno() != -1:
+            trio.lowlevel.notify_closing(self.socket)
+            self.socket.close()

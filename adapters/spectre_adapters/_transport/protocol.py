@@ -1,0 +1,106 @@
+"""HTTP/1.1 as bytes: writing a request's head and parsing a response. Does no I/O."""
+
+import re
+
+import httptools
+import httpx
+
+# The most that may pass with no byte of body: heads, chunk extensions and trailers.
+_MAX_FRAMING_BYTES = 100_000
+
+_is_token = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
+_is_target = re.compile(rb"[\x21-\x7e]+").fullmatch
+_is_value = re.compile(rb"[\t\x20-\x7e\x80-\xff]*").fullmatch
+
+
+def request_head(request: httpx.Request, length: int) -> bytes:
+    """The head for a body of `length` bytes. No header can add a line or change the framing."""
+    method, target = request.method.encode(), request.url.raw_path
+    if not (_is_token(method) and _is_target(target)):
+        raise httpx.LocalProtocolError("the method or the path has a forbidden character")
+    lines = [b"%b %b HTTP/1.1" % (method, target)]
+    for name, value in request.headers.raw:
+        if not (_is_token(name) and _is_value(value)):
+            raise httpx.LocalProtocolError("a header has a forbidden character")
+        if name.lower() not in (b"content-length", b"transfer-encoding"):
+            lines.append(b"%b: %b" % (name, value))
+    if length or "content-length" in request.headers:
+        lines.append(b"Content-Length: %d" % length)
+    return b"\r\n".join(lines) + b"\r\n\r\n"
+
+
+class _Stop(Exception):
+    """Raised in a callback, which is the only way to halt httptools."""
+
+
+class ResponseParser:
+    """One response. `status` is 0 until the final head is whole, and `body` collects its pieces.
+
+    A fault is left in `error` rather than raised, so that the bytes before it can be delivered.
+    The `on_` names are httptools' callbacks.
+    """
+
+    def __init__(self, method: str) -> None:
+        self.status = 0
+        self.headers: list[tuple[bytes, bytes]] = []
+        self.body: list[bytes] = []
+        self.complete = False
+        self.keep_alive = False
+        self.error: str | None = None
+        self.on_body = self.body.append  # No Python frame for each HTTP chunk.
+        self._bodiless = method == "HEAD"
+        self._until_close = True
+        self._framing_bytes = 0
+        self._parser = httptools.HttpResponseParser(self)
+
+    def feed(self, data: bytes) -> None:
+        """Parse `data`, where `b""` is the end of the connection. `body` must be empty."""
+        if not data:
+            if self.status and self._until_close:
+                self.complete, self.keep_alive = True, False
+            else:
+                part = "the end of the body" if self.status else "a response"
+                self.error = f"the server closed the connection before {part}"
+            return
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self.keep_alive = False
+            if not self.complete:
+                self.error = self.error or f"the response is not valid HTTP: {error}"
+        self._framing_bytes = 0 if self.body else self._framing_bytes + len(data)
+        if self._framing_bytes > _MAX_FRAMING_BYTES:
+            self.error = "the response's headers or trailers are too long"
+
+    def close(self) -> None:
+        """Break the cycle through the callbacks, so that no garbage collection is needed."""
+        del self._parser
+
+    def on_message_begin(self) -> None:
+        if self.complete:
+            raise _Stop
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.status:
+            self.headers.append((name, value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        if status < 200:
+            self.headers.clear()
+            return
+        for name, value in self.headers:
+            name = name.lower()
+            if name == b"transfer-encoding" and value.lower() != b"chunked":
+                self.error = "the response has a transfer encoding other than chunked"
+                raise _Stop
+            if name in (b"content-length", b"transfer-encoding"):
+                self._until_close = False
+        self.status = status
+        self.keep_alive = self._parser.should_keep_alive()
+        if self._bodiless:
+            self.complete = True
+            raise _Stop
+
+    def on_message_complete(self) -> None:
+        self.complete = self.status != 0

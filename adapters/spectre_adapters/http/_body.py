@@ -1,0 +1,94 @@
+"""The body of an httpx response as a pull transport."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import cast
+
+import httpx
+import trio
+
+from spectre import SpectreError
+from spectre.adapter import Transport
+from spectre_adapters.http._failures import truncated
+from spectre_adapters.http._inflate import Inflater, Slicer
+
+_CLOSE_SECONDS = 1.0
+# More HTTP chunks than fit in one read of httpx's stock transport.
+_MAX_BUFFERED_CHUNKS = 16_384
+
+
+class Body(Transport):
+    """Yields non-empty `bytes` of at most `limit`, with any content encoding undone."""
+
+    def __init__(self, response: httpx.Response, limit: int, provider: str) -> None:
+        try:
+            # A mock transport or an event hook may have read it, which also inflates it.
+            stream: httpx.AsyncByteStream = httpx.ByteStream(response.content)
+            encoding = ""
+        except httpx.ResponseNotRead:
+            stream = cast(httpx.AsyncByteStream, response.stream)
+            encoding = response.headers.get("content-encoding", "").lower()
+        self._response = response
+        self._limit = limit
+        self._provider = provider
+        self._chunks = aiter(stream)
+        self._foreign = isinstance(self._chunks, AsyncGenerator)
+        self._plain = encoding in ("", "identity")
+        self._pieces = Slicer(limit) if self._plain else Inflater(limit, encoding)
+        self._holding = False
+
+    async def receive(self) -> bytes | None:
+        while True:
+            # Our own transport always waits on its socket. Nothing else is sure to let others run.
+            if self._holding or self._foreign:
+                await trio.lowlevel.checkpoint()
+            if self._holding:
+                if piece := self._pieces.take():
+                    return piece
+                self._holding = False
+            try:
+                chunk = await anext(self._chunks)
+            except StopAsyncIteration:
+                if self._pieces.is_whole():
+                    return None
+                raise truncated(self._provider, "its compressed data stops short") from None
+            except (httpx.RequestError, OSError) as error:
+                raise truncated(self._provider, error) from error
+            if self._plain and 0 < len(chunk) <= self._limit:
+                return chunk
+            self._pieces.feed(chunk)
+            self._holding = True
+            del chunk
+
+    async def read_into(self, buffer: bytearray, limit: int) -> None:
+        """Read to the end, or until `buffer` holds more than `limit` bytes."""
+        while len(buffer) <= limit and (item := await self.receive()):
+            buffer += item
+
+    async def drain(self) -> None:
+        # The answer is already whole, so a failure here costs only the connection.
+        with contextlib.suppress(SpectreError):
+            while await self.receive():
+                pass
+
+    async def aclose(self) -> None:
+        with trio.move_on_after(_CLOSE_SECONDS, shield=True):
+            try:
+                if isinstance(self._chunks, AsyncGenerator):
+                    await _unwind(self._chunks)
+            finally:
+                await self._response.aclose()
+
+
+async def _unwind(chunks: AsyncGenerator[bytes, None]) -> None:
+    """Finish httpx's nest of generators.
+
+    `aclose` would reach only the outermost, and leave the rest to the garbage collector and its
+    warnings. A cancellation raised in the innermost passes through them all.
+    """
+    with trio.CancelScope() as scope, contextlib.suppress(httpx.RequestError, OSError):
+        scope.cancel()
+        for _ in range(_MAX_BUFFERED_CHUNKS):
+            if await anext(chunks, None) is None:
+                break
+    await chunks.aclose()

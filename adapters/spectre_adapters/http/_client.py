@@ -1,0 +1,97 @@
+"""Sends a provider's requests: by the user's client, through a proxy, or directly."""
+
+from collections.abc import Mapping
+
+import httpx
+
+from spectre import Dispatch, SpectreError
+from spectre.adapter import Endpoint
+from spectre_adapters._transport import DirectTransport, ProxyTransport, proxy_for
+from spectre_adapters.http._failures import CONNECT_SECONDS, unanswered
+
+# The runtime times everything after the connection is made.
+_TIMEOUT = httpx.Timeout(None, connect=CONNECT_SECONDS).as_dict()
+
+
+class Client:
+    """Our own transports are called with no `httpx.AsyncClient`, so nothing keeps a cookie."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._provider = endpoint.name
+        self._users = endpoint.http_client
+        try:
+            self._base = httpx.URL(endpoint.base_url or "")
+        except httpx.InvalidURL:
+            self._base = httpx.URL()
+        base = self._base
+        if base.scheme not in ("http", "https") or not base.host or (base.port or 0) > 65_535:
+            raise self._invalid("needs an address: set base_url to an http:// or https:// URL")
+        try:
+            self._proxy = proxy_for(base) if self._users is None else None
+        except (ValueError, httpx.InvalidURL):
+            raise self._invalid(
+                f"has a proxy that is not a valid URL: correct {base.scheme.upper()}_PROXY "
+                "or ALL_PROXY"
+            ) from None
+        self._transport = ProxyTransport(self._proxy) if self._proxy else DirectTransport()
+
+    def url(self, path: str) -> httpx.URL:
+        """`path` under the base URL, with the queries of both. It cannot change the host."""
+        prefix, _, base_query = self._base.raw_path.decode().partition("?")
+        path, _, query = path.partition("?")
+        query = "&".join(filter(None, (base_query, query)))
+        try:
+            return self._base.copy_with(
+                path=prefix.rstrip("/") + path, query=query.encode() or None
+            )
+        except (httpx.InvalidURL, UnicodeError):
+            raise SpectreError(
+                "invalid_request",
+                f'the request to provider "{self._provider}" has a path that no URL can hold: '
+                "check the model's name",
+                dispatch=Dispatch.NOT_SENT,
+            ) from None
+
+    async def send(
+        self, method: str, url: httpx.URL, headers: Mapping[str, str], content: bytes | None
+    ) -> httpx.Response:
+        """Send once, and return at the response's head. The caller closes the response."""
+        try:
+            request = self._request(method, url, headers, content)
+            if self._users is None:
+                return await self._transport.handle_async_request(request)
+            if self._users.is_closed:
+                raise self._invalid("has a closed http_client: keep it open as long as the Runtime")
+            return await self._users.send(request, stream=True, follow_redirects=False)
+        except (httpx.LocalProtocolError, UnicodeEncodeError):
+            # Their messages quote the header, which may be a key.
+            raise self._invalid(
+                "has a header that HTTP cannot carry: keep headers to printable ASCII"
+            ) from None
+        except httpx.HTTPStatusError as error:
+            # From a hook on the user's client, which has closed the body.
+            return httpx.Response(error.response.status_code, headers=error.response.headers)
+        except (httpx.RequestError, OSError) as error:
+            raise unanswered(self._provider, error, url, self._proxy) from error
+
+    async def aclose(self) -> None:
+        await self._transport.aclose()
+
+    def _request(
+        self, method: str, url: httpx.URL, headers: Mapping[str, str], content: bytes | None
+    ) -> httpx.Request:
+        if (users := self._users) is not None:
+            # Not `build_request`, which adds the client's cookies and can drop the URL's query.
+            headers = {**users.headers, **headers}
+            url = url.copy_merge_params(users.params) if users.params else url
+        request = httpx.Request(
+            method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUT}
+        )
+        if url.userinfo:
+            return next(httpx.BasicAuth(url.username, url.password).auth_flow(request))
+        return request
+
+    def _invalid(self, problem: str) -> SpectreError:
+        return SpectreError(
+            "invalid_provider", f'provider "{self._provider}" {problem}', dispatch=Dispatch.NOT_SENT
+        )
