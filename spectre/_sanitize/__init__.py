@@ -1,0 +1,13 @@
+"""Removes a model's control markup from its reply. docs/sanitizer.md is the grammar.
+
+There are two lanes, which share the grammar's patterns and none of their logic: `terminal` sees
+the whole reply, and `incremental` sees it piece by piece and never releases a character that the
+terminal lane removes.
+"""
+
+from spectre._sanitize.extensions import Extension
+from spectre._sanitize.incremental import Incremental
+from spectre._sanitize.markup import Markup
+from spectre._sanitize.policy import Sanitizer
+
+__all__ = ["Extension", "Incremental", "Markup", "Sanitizer"]

@@ -1,0 +1,89 @@
+"""The steps of the incremental lane that hold visible text until its fate is known."""
+
+from spectre._sanitize.grammar import LOOKAHEAD, Grammar
+from spectre._sanitize.quoting import Quoting
+
+
+class Seam:
+    """Holds trailing partial tags, because they go too if a removal comes next.
+
+    A run of them longer than the lookahead can be neither held nor released, and leaving out
+    just the run would change how later steps read what follows. So nothing follows.
+    """
+
+    __slots__ = ("_earlier", "_grammar", "last", "overflowed")
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar = grammar
+        # Only the last partial can still grow, so the earlier ones are not scanned again.
+        self._earlier = ""
+        self.last = ""
+        self.overflowed = False
+
+    def feed(self, text: str) -> str:
+        if self.overflowed:
+            return ""
+        earlier, text = self._earlier, self.last + text
+        self.cut()
+        if "<" not in text:
+            return text
+        for run in self._grammar.partials.finditer(text):
+            start, end = run.span()
+            before, carried = (earlier, "") if start else ("", earlier)
+            if len(carried) + end - start > LOOKAHEAD:
+                self.overflowed = True
+                return before + text[:start]
+            if end == len(text):
+                last = text.rindex("<")
+                self._earlier, self.last = carried + text[start:last], text[last:]
+                return before + text[:start]
+        return earlier + text
+
+    def cut(self) -> None:
+        self._earlier = self.last = ""
+
+    def finish(self) -> str:
+        return self._earlier + self.last
+
+
+class ControlLines:
+    """Holds the start of each line until it is known whether a control prefix begins it."""
+
+    __slots__ = ("_keep", "_prefixes", "_quoting", "_seam", "_start")
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._prefixes = grammar.control_prefixes
+        self._quoting = Quoting()
+        self._seam = Seam(grammar)
+        self._start = ""
+        self._keep: bool | None = None
+
+    def feed(self, text: str) -> str:
+        *ended, rest = text.split("\n")
+        released = [self._take(part, "\n") for part in ended]
+        return "".join([*released, self._take(rest, "")])
+
+    def finish(self) -> str:
+        return self._seam.feed(self._start) + self._seam.finish()
+
+    def _take(self, part: str, newline: str) -> str:
+        text = part if self._keep is not None else self._decide(part, bool(newline))
+        released = self._seam.feed(text + newline) if self._keep else ""
+        self._quoting.see(part + newline)
+        if newline:
+            self._keep = None
+        return released
+
+    def _decide(self, part: str, ended: bool) -> str:
+        line, self._start = self._start + part, ""
+        content = line.lstrip()
+        line = line[: min(len(line) - len(content), LOOKAHEAD)] + content
+        if content.startswith(self._prefixes):
+            self._keep = self._quoting.in_fence(line)
+            if not self._keep:
+                self._seam.cut()
+        elif ended or not any(prefix.startswith(content) for prefix in self._prefixes):
+            self._keep = True
+        else:
+            self._start = line
+        return line

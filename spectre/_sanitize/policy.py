@@ -1,0 +1,54 @@
+"""One Run's choice of markup and extensions, and the two lanes that follow from it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from spectre._sanitize import terminal
+from spectre._sanitize.extensions import Extended, Extension, extend_terminal, select
+from spectre._sanitize.grammar import compile_grammar
+from spectre._sanitize.incremental import Incremental, Screen, Silent, Verbatim
+from spectre._sanitize.markup import Markup
+
+
+class Sanitizer:
+    """Immutable and cheap to build. A `markup` of None bypasses the extensions too.
+
+    Raises `invalid_sanitizer` if an extension's methods do not fit the contract or its options.
+    """
+
+    __slots__ = ("_grammar", "_selection")
+
+    def __init__(
+        self,
+        markup: Markup | None,
+        extensions: Sequence[tuple[str, Extension, Mapping[str, Any]]],
+        *,
+        structured: bool,
+    ) -> None:
+        self._grammar = None if markup is None else compile_grammar(markup, structured)
+        self._selection = tuple(select(*extension) for extension in extensions)
+
+    @property
+    def streamable(self) -> bool:
+        return self._grammar is None or all(selected.streamable for selected in self._selection)
+
+    def terminal(self, raw: str, *, cut_short: bool) -> str:
+        """The Result's text. `cut_short` says that a limit or a filter ended the reply."""
+        if self._grammar is None:
+            return raw
+        text = terminal.sanitize(self._grammar, raw, cut_short=cut_short)
+        return extend_terminal(self._selection, text)
+
+    def incremental(self) -> Incremental:
+        """A fresh lane for one attempt, which releases nothing unless `streamable`.
+
+        Raises `sanitizer_failed` if an extension's `init_stream` raises.
+        """
+        if self._grammar is None:
+            return Verbatim()
+        if not self.streamable:
+            return Silent()
+        lane: Incremental = Screen(self._grammar)
+        for selected in self._selection:
+            lane = Extended(lane, selected)
+        return lane
