@@ -6,5 +6,7 @@ proportion to the open connections for each request. So it serves only to go thr
 
 from spectre_adapters._transport.direct import DirectTransport
 from spectre_adapters._transport.proxy import ProxyTransport, proxy_for
+from spectre_adapters._transport.tls import UnreadableTrust
+from spectre_adapters._transport.upload import Upload
 
-__all__ = ["DirectTransport", "ProxyTransport", "proxy_for"]
+__all__ = ["DirectTransport", "ProxyTransport", "UnreadableTrust", "Upload", "proxy_for"]

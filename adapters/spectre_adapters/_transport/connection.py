@@ -5,6 +5,7 @@ It also keeps buffers as large as its largest read. So Trio connects and waits, 
 straight to the socket.
 """
 
+import contextlib
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
@@ -54,16 +55,18 @@ class Connection:
                 wait = wait_writable
             await wait(tls)
 
-    def readable(self) -> Awaitable[None]:
+    async def readable(self) -> None:
         """Wait until `read` may have something to say."""
-        return trio.lowlevel.checkpoint() if self._ended else wait_readable(self.socket)
+        if self._ended:
+            await trio.lowlevel.checkpoint()
+        else:
+            await wait_readable(self.socket)
 
     async def writable(self, *, or_readable: bool) -> None:
         async def wake_on(wait: Callable[[socket.socket], Awaitable[None]]) -> None:
-            try:
+            # The next write reports a closed socket, and not in an exception group.
+            with contextlib.suppress(trio.ClosedResourceError, OSError, ValueError):
                 await wait(self.socket)
-            except trio.ClosedResourceError:
-                pass  # The next write reports it, and not in an exception group.
             nursery.cancel_scope.cancel()
 
         async with trio.open_nursery() as nursery:

@@ -106,10 +106,11 @@ class _Setup:
     async def trace(self, event: str, info: dict[str, Any]) -> None:
         if event.endswith("connect_tcp.complete"):
             self._stream = info["return_value"]
-        elif event.endswith("send_request_headers.started"):
-            if info["request"].method != b"CONNECT":
-                self.done = True
-                self.scope.deadline = math.inf
+        elif (
+            event.endswith("send_request_headers.started") and info["request"].method != b"CONNECT"
+        ):
+            self.done = True
+            self.scope.deadline = math.inf
 
     async def abandon(self) -> None:
         """Close an unfinished tunnel, which httpcore leaves open if cancelled in a handshake."""

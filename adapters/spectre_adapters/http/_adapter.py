@@ -101,7 +101,7 @@ class HttpAdapter(Adapter):
         words = bytearray()
         async with contextlib.aclosing(reply):
             if response.is_redirect:
-                raise redirected(self.endpoint.name, response, url)
+                raise redirected(response, url)
             # The status stands, however little of the explanation arrives.
             with trio.move_on_after(_ERROR_SECONDS), contextlib.suppress(SpectreError):
                 await reply.read_into(words, _MAX_ERROR_BYTES)

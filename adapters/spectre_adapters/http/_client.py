@@ -6,7 +6,7 @@ import httpx
 
 from spectre import Dispatch, SpectreError
 from spectre.adapter import Endpoint
-from spectre_adapters._transport import DirectTransport, ProxyTransport, proxy_for
+from spectre_adapters._transport import DirectTransport, ProxyTransport, Upload, proxy_for
 from spectre_adapters.http._failures import CONNECT_SECONDS, unanswered
 
 # The runtime times everything after the connection is made.
@@ -87,6 +87,7 @@ class Client:
         request = httpx.Request(
             method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUT}
         )
+        request.stream = Upload(request.content)
         if url.userinfo:
             return next(httpx.BasicAuth(url.username, url.password).auth_flow(request))
         return request

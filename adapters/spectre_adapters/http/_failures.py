@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import httpx
 
 from spectre import Dispatch, SpectreError
-from spectre_adapters._transport.tls import UnreadableTrust
+from spectre_adapters._transport import UnreadableTrust
+from spectre_adapters.http._errors import one_line, status_error
 
 CONNECT_SECONDS = 10.0
 
@@ -17,11 +18,6 @@ _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _NO_SUCH_HOST = (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME))
 _TLS_HANG_UPS = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _CONNECTING = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError)
-
-
-def address(url: httpx.URL) -> str:
-    """A URL with no part that may hold a secret."""
-    return f"{url.scheme}://{url.netloc.decode()}"
 
 
 def unanswered(
@@ -37,9 +33,9 @@ def unanswered(
             dispatch=Dispatch.NOT_SENT,
             retryable=True,
         )
-    where = f'provider "{provider}" at {address(url)}'
+    where = f'provider "{provider}" at {_address(url)}'
     if proxy is not None:
-        where += f" through the proxy {address(proxy.url)}"
+        where += f" through the proxy {_address(proxy.url)}"
     if not isinstance(error, _CONNECTING):
         return SpectreError(
             "provider_disconnected",
@@ -84,19 +80,19 @@ def truncated(provider: str, why: Exception | str) -> SpectreError:
     )
 
 
-def redirected(provider: str, response: httpx.Response, url: httpx.URL) -> SpectreError:
+def redirected(response: httpx.Response, url: httpx.URL) -> SpectreError:
+    """A redirect's words are where it points, less the query, which may hold a secret."""
     try:
         target = url.join(response.headers["location"])
-        place = (address(target) + target.raw_path.decode().partition("?")[0])[:200]
+        words = b"go to " + _address(target).encode() + target.raw_path.partition(b"?")[0]
     except (KeyError, ValueError, httpx.InvalidURL):
-        place = "an address that it does not give"
-    return SpectreError(
-        "provider_redirected",
-        f'provider "{provider}" redirects to {place}, and redirects are not followed: '
-        "set base_url to the final address",
-        dispatch=Dispatch.REFUSED,
-        status=response.status_code,
-    )
+        words = b""
+    return status_error(response.status_code, response.headers, words)
+
+
+def _address(url: httpx.URL) -> str:
+    """A URL with no part that may hold a secret."""
+    return f"{url.scheme}://{url.netloc.decode()}"
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -143,4 +139,4 @@ def _words(why: Exception | str) -> str:
         return why
     reasons = [c.strerror for c in _causes(why) if isinstance(c, OSError) and c.strerror]
     words = reasons[0] if reasons else str(why) or type(why).__name__
-    return "".join(filter(str.isprintable, words[:200])).rstrip(".")
+    return one_line(words).rstrip(".")
