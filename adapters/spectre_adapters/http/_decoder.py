@@ -1,0 +1,253 @@
+"""The decoder that every HTTP dialect shares: bytes in, frames to the dialect, events out."""
+
+import functools
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
+
+import msgspec
+
+from spectre import Dispatch, SpectreError
+from spectre.adapter import (
+    Bounds,
+    Decoder,
+    Descriptor,
+    ProviderEvent,
+    ProviderFailed,
+    ProviderStarted,
+)
+from spectre_adapters.http._errors import MAX_WORDS, frame_error, is_error, one_line, words
+from spectre_adapters.http._framing import (
+    ERROR,
+    MESSAGE,
+    OVERFLOW,
+    STRAY,
+    NdjsonFraming,
+    SseFraming,
+    WireEvent,
+)
+from spectre_adapters.http._json import parse
+from spectre_adapters.http._reply import Reply, protocol_error
+
+_FRAMINGS = {"sse": SseFraming, "ndjson": NdjsonFraming}
+_KEEP_ALIVES = frozenset({"", "ping", "keepalive", "keep-alive", "heartbeat"})
+# ValueError covers bad UTF-8, and in older versions of msgspec DecodeError is not one.
+_UNREADABLE = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
+
+
+class Frame(msgspec.Struct, kw_only=True, gc=False):
+    """Base of a dialect's frames. Declare only the fields you read; others are skipped."""
+
+    error: Any = None
+
+
+_F = TypeVar("_F", bound=Frame)
+
+
+class FrameDecoder(Decoder, Generic[_F]):
+    """Decodes a stream of JSON frames. A dialect sets `frame_type` and writes `read`.
+
+    Bounds, keep-alives, errors, malformed input, batching and the order of events are handled
+    here. A `SpectreError` raised by a hook ends the stream, after the events before it.
+    """
+
+    frame_type: ClassVar[Any]
+    """A `Frame`, or a union of tagged ones. A frame with some other tag is skipped."""
+    framing: ClassVar[Literal["sse", "ndjson"]] = "sse"
+    end_marker: ClassVar[bytes | None] = None
+    """A payload that is not JSON and ends the stream, such as `[DONE]`."""
+
+    def __init__(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> None:
+        self.event_name = MESSAGE
+        """The SSE name of the frame being read."""
+        self.place = cursor
+        """For a dialect that can resume to set: the cursor just after the frame being read."""
+        self._descriptor = descriptor
+        self._bounds = bounds
+        self._framing = _FRAMINGS[self.framing](bounds.max_parser_residual_bytes)
+        self._decode = _frame_reader(self.frame_type)
+        self._reply = Reply(bounds)
+        self._started = cursor is not None
+        self._closed = False
+        self._stray: bytearray | None = None
+        self._handed = 0
+
+    def request_id(self, frame: _F) -> str | None:
+        """The provider's id for the call, given its first frame."""
+        return None
+
+    def is_whole_reply(self, frame: _F) -> bool:
+        """Whether the first frame is a buffered completion, which must not pass for a stream."""
+        return False
+
+    @abstractmethod
+    def read(self, frame: _F, reply: Reply) -> None:
+        """Tell `reply` what one frame holds."""
+
+    def error(self, report: Any) -> SpectreError:
+        """The error to raise for JSON that reports one outside a frame's own `error` field."""
+        return frame_error(json.dumps(report).encode())
+
+    def feed(self, item: bytes) -> Sequence[ProviderEvent]:
+        if not self._closed:
+            try:
+                if len(item) > self._bounds.max_transport_chunk_bytes:
+                    raise self._overflow("a transport item", "max_transport_chunk_bytes")
+                self._take(self._framing.feed(item))
+            except SpectreError as error:
+                self._close(ProviderFailed(error))
+        return self.more()
+
+    def finish(self) -> Sequence[ProviderEvent]:
+        if not self._closed:
+            try:
+                self._take([event for event in self._framing.finish() if self._is_uncut(event)])
+                if self._stray is not None and not self._started:
+                    raise _not_a_stream(bytes(self._stray))
+                if self._reply._finish is not None and not self._closed:
+                    self._complete()
+            except SpectreError as error:
+                self._close(ProviderFailed(error))
+            self._closed = True
+        return self.more()
+
+    def more(self) -> Sequence[ProviderEvent]:
+        events = self._reply._events
+        if not events:
+            return ()
+        end = self._handed + self._bounds.max_events_per_item
+        batch = events[self._handed : end]
+        if end < len(events):
+            self._handed = end
+        else:
+            self._handed = 0
+            events.clear()
+        return batch
+
+    def cursor(self) -> str | None:
+        return None if self._reply._events else self.place
+
+    def _take(self, events: list[WireEvent]) -> None:
+        decode, read, reply = self._decode, self.read, self._reply
+        for name, data in events:
+            if name is not MESSAGE and not self._is_frame(name, data):
+                continue
+            try:
+                frame = decode(data)
+            except _UNREADABLE:
+                frame = self._salvage(data)
+            if frame is not None:
+                if not self._started:
+                    self._start(self.request_id(frame))
+                    if self.is_whole_reply(frame) and not frame.error:
+                        raise _whole_reply()
+                self.event_name = name
+                try:
+                    read(frame, reply)
+                except RecursionError:
+                    raise protocol_error("a frame that is nested too deeply") from None
+                if frame.error:
+                    raise frame_error(data)
+            if reply._ended:
+                self._complete()
+                break
+        self.finishing = reply._finishing
+
+    def _is_frame(self, name: str, data: bytes) -> bool:
+        if name == ERROR:
+            raise frame_error(data)
+        if name is OVERFLOW:
+            raise self._overflow("one event", "max_parser_residual_bytes")
+        if name is not STRAY:
+            return name not in _KEEP_ALIVES
+        if is_error(parse(data)):
+            raise frame_error(data)
+        if not self._started:
+            self._stray = self._stray or bytearray()
+            self._stray += data[:MAX_WORDS] + b"\n"
+            if len(self._stray) > MAX_WORDS:
+                raise _not_a_stream(bytes(self._stray))
+        return False
+
+    def _salvage(self, data: bytes) -> Any:
+        """The frame in a payload that msgspec refused, or `None` if there is none to read."""
+        data = data.strip()
+        if data == self.end_marker:
+            self._reply.end()
+            return None
+        if data.decode("latin-1") in _KEEP_ALIVES:
+            return None
+        document = parse(data)
+        if document is msgspec.UNSET:
+            raise protocol_error("a frame that is not JSON")
+        try:
+            return msgspec.convert(document, self.frame_type)
+        except _UNREADABLE as fault:
+            if is_error(document):
+                raise frame_error(data) from None
+            if _has_unknown_tag(document, self.frame_type):
+                return None
+            raise protocol_error(f"a malformed frame ({one_line(str(fault))})") from None
+
+    def _is_uncut(self, event: WireEvent) -> bool:
+        name, data = event
+        return (
+            name in (ERROR, STRAY)
+            or data.strip() == self.end_marker
+            or isinstance(parse(data), dict)
+        )
+
+    def _start(self, request_id: str | None) -> None:
+        self._started, self._stray = True, None
+        self._reply._events.append(ProviderStarted(one_line(request_id or "") or None))
+
+    def _complete(self) -> None:
+        self._close(self._reply._completed(self._descriptor))
+
+    def _close(self, terminal: ProviderEvent) -> None:
+        if not self._started:
+            self._start(None)
+        self._reply._events.append(terminal)
+        self._closed = True
+
+    def _overflow(self, what: str, limit: str) -> SpectreError:
+        return SpectreError(
+            "provider_stream_overflow",
+            f"the provider sent {what} of more than {getattr(self._bounds, limit):,} bytes: "
+            f"raise {limit} if that is expected",
+            dispatch=Dispatch.UNKNOWN,
+        )
+
+
+@functools.lru_cache(maxsize=64)
+def _frame_reader(frame_type: Any) -> Callable[[bytes], Any]:
+    return msgspec.json.Decoder(frame_type).decode
+
+
+def _has_unknown_tag(document: Any, frame_type: Any) -> bool:
+    configs = [kind.__struct_config__ for kind in get_args(frame_type) or [frame_type]]
+    tag = document.get(configs[0].tag_field) if isinstance(document, dict) else None
+    return isinstance(tag, str) and all(config.tag != tag for config in configs)
+
+
+def _whole_reply() -> SpectreError:
+    return SpectreError(
+        "streaming_unsupported",
+        "the provider sent a whole JSON reply instead of a stream: "
+        "enable streaming on the server and on any proxy before it",
+        dispatch=Dispatch.UNKNOWN,
+    )
+
+
+def _not_a_stream(body: bytes) -> SpectreError:
+    document = parse(body)
+    # A completion is not quoted, since errors get logged. A bare message is an error's.
+    if is_error(document) or (
+        isinstance(document, dict)
+        and any(isinstance(document.get(key), str) for key in ("message", "detail", "msg"))
+    ):
+        return frame_error(body)
+    if body.lstrip().startswith((b"{", b"[")):
+        return _whole_reply()
+    return protocol_error(f"a page or text instead of a stream: {words(body)}")
