@@ -14,8 +14,9 @@ from typing import Self
 import trio
 from trio.lowlevel import wait_readable, wait_writable
 
-# Larger than a TLS record, so OpenSSL never keeps bytes that the kernel would not wake us for.
 _READ_BYTES = 65_536
+# The largest TLS record, so OpenSSL never keeps bytes that the kernel would not wake us for.
+_RECORD_BYTES = 16_384
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -89,7 +90,7 @@ class Connection:
         room = _READ_BYTES
         try:
             while room > 0 and not self._ended:
-                if record := self.socket.recv(_READ_BYTES):
+                if record := self.socket.recv(_RECORD_BYTES):
                     records.append(record)
                     room -= len(record)
                 else:
