@@ -67,6 +67,10 @@ class TestBounds:
         assert both_lanes(divide(fits)) == (fits, fits)
         assert both_lanes(divide(f"a{'<' * (LOOKAHEAD + 1)}</al>b")) == ("ab", "a")
 
+    def test_a_line_left_undecided_by_too_many_partial_tags_is_not_released(self, divide):
+        reply = f"a\nACT{'<' * (LOOKAHEAD + 1)}</al>: b"
+        assert both_lanes(divide(reply), control_prefixes=["ACT:"]) == ("a", "a")
+
     def test_excess_indentation_is_suppressed_and_hides_no_control_line(self, divide):
         indent = " " * 3 * LOOKAHEAD
         reply = f"a\n{indent}ACT: b\n{indent}c"
