@@ -116,6 +116,9 @@ class FrameDecoder(Decoder, Generic[_F]):
         events = self._reply._events
         if not events:
             return ()
+        if len(events) <= self._bounds.max_events_per_item:
+            self._reply._events = []
+            return events
         end = self._handed + self._bounds.max_events_per_item
         batch = events[self._handed : end]
         if end < len(events):

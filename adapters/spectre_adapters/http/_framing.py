@@ -89,8 +89,12 @@ class SseFraming(Framing):
                 chunk = chunk.removeprefix(b"\n")
             self._after_cr = chunk.endswith(b"\r")
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        events = []
         limit = self._limit
+        # At a model's own pace, a chunk is one whole event.
+        line, _, tail = chunk.partition(b"\n")
+        if tail == b"\n" and not self._rest and line[:6] == b"data: " and len(line) <= limit:
+            return [(MESSAGE, line[6:])]
+        events = []
         for block in self._split(chunk):
             if len(block) > limit and self._too_large(block):
                 events.append((OVERFLOW, b""))

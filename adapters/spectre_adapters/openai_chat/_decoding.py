@@ -67,6 +67,7 @@ class _Extra(Struct, gc=False):
 class _Call(Struct, gc=False):
     index: int | None = None
     id: str | None = None
+    type: str | None = None
     function: _Function | None = None
     extra_content: _Extra | None = None
 
@@ -202,8 +203,8 @@ def _read_parts(parts: list[_Part], reply: Reply) -> None:
 
 def _read_calls(calls: list[_Call], reply: Reply) -> None:
     for call in calls:
-        # An entry with an id and no function may be a hosted tool, which is not ours to run.
-        if call.function is None and call.extra_content is None:
+        # A hosted tool is the provider's to run.
+        if call.function is None and call.type not in ("function", None):
             continue
         function = call.function or _Function()
         google = call.extra_content.google if call.extra_content else None
