@@ -23,7 +23,7 @@ from spectre_adapters.local._files import CONFIG, CONVERTED_WEIGHTS, damaged
 _FORMAT = 1
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _MODEL_SUFFIXES = (".json", ".jinja", ".safetensors", ".bin")
-_SECONDS_TO_TIDY_UP = 0.3
+_SECONDS_TO_TIDY_UP = 0.5
 
 
 @attrs.frozen
@@ -99,28 +99,18 @@ async def _exists(location: Location) -> bool:
 
 
 async def _build(location: Location) -> SpectreError | None:
-    module = "spectre_adapters.local._build"
-    command = [sys.executable, "-P", "-m", module, location.source, str(location.folder)]
+    arguments = [location.source, str(location.folder), str(os.getpid())]
     try:
-        child = await trio.run_process(
-            [*command, str(os.getpid())],
-            capture_stdout=True,
-            check=False,
-            deliver_cancel=_stop,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            # Ctrl-C is for this process to act on.
-            start_new_session=True,
-            stdin=subprocess.DEVNULL,
-        )
+        status, report = await _run_module("spectre_adapters.local._build", arguments)
     except OSError as error:
         why = str(error)
     else:
-        if child.returncode == 0:
+        if status == 0:
             return None
         try:
-            return SpectreError(**json.loads(child.stdout), dispatch=Dispatch.NOT_SENT)
+            return SpectreError(**json.loads(report), dispatch=Dispatch.NOT_SENT)
         except ValueError:
-            why = f"exit status {child.returncode}"
+            why = f"exit status {status}"
     return SpectreError(
         "provider_error",
         f"the process that converts {location.source} failed ({why}): check the free memory and "
@@ -129,7 +119,24 @@ async def _build(location: Location) -> SpectreError | None:
     )
 
 
-async def _stop(process: trio.Process) -> None:
-    process.terminate()
-    await trio.sleep(_SECONDS_TO_TIDY_UP)
-    process.kill()
+async def _run_module(module: str, arguments: list[str]) -> tuple[int, bytes]:
+    # Not trio.run_process, which would wrap a KeyboardInterrupt in an exception group.
+    child = await trio.lowlevel.open_process(
+        [sys.executable, "-P", "-m", module, *arguments],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        start_new_session=True,  # Ctrl-C is for this process to act on.
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+    )
+    assert child.stdout is not None
+    try:
+        output = b"".join([chunk async for chunk in child.stdout])
+        return await child.wait(), output
+    finally:
+        with trio.CancelScope(shield=True):
+            child.terminate()
+            with trio.move_on_after(_SECONDS_TO_TIDY_UP):
+                await child.wait()
+            child.kill()
+            await child.wait()
+            await child.stdout.aclose()

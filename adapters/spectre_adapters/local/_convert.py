@@ -137,8 +137,6 @@ def _empty_spec(model: Architecture) -> Any:
     )
     if rope.kind == "llama3":
         for layer in spec.decoder.layer:
-            # Older versions of from_config drop the factor of this scaling.
-            layer.self_attention.rotary_scaling_factor = float(rope.factor)
             layer.self_attention.rotary_low_freq_factor = float(rope.low_freq_factor)
             layer.self_attention.rotary_high_freq_factor = float(rope.high_freq_factor)
     return spec

@@ -1,10 +1,12 @@
 """Fetches what a conversion needs from the Hugging Face Hub, into the Hub client's own cache."""
 
+import contextlib
 import errno
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-import huggingface_hub
+from huggingface_hub import hf_hub_download, list_repo_files
 from huggingface_hub.errors import HFValidationError
 
 from spectre import SpectreError
@@ -17,21 +19,33 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENO
 
 def download(name: str) -> Path:
     print(f"Fetching {name} from the Hugging Face Hub", file=sys.stderr)
-    folder = _fetch(name, None, [CONFIG, WEIGHTS_INDEX, *CHAT_FILES])
+    with _hub_errors(name):
+        # First, because with no network this fails at once, where a download keeps retrying.
+        offered = list_repo_files(name)
+        folder = Path(hf_hub_download(name, CONFIG)).parent
     # A model that cannot be used is refused before its weights are fetched.
     read_architecture(folder)
+    _fetch(name, folder, [file for file in (*CHAT_FILES, WEIGHTS_INDEX) if file in offered])
     Chat(folder)
-    return _fetch(name, folder.name, weight_files(folder))
+    _fetch(name, folder, weight_files(folder))
+    return folder
 
 
-def _fetch(name: str, revision: str | None, files: list[str]) -> Path:
+def _fetch(name: str, snapshot: Path, files: list[str]) -> None:
+    # Not snapshot_download: its threads would leave their partial files behind on SIGTERM.
+    with _hub_errors(name):
+        for file in files:
+            hf_hub_download(name, file, revision=snapshot.name)
+
+
+@contextlib.contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
     try:
-        folder = huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
+        yield
     except Exception as error:  # The client's HTTP library, and so its errors, vary by version.
         if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
             raise
         raise _explain(name, error) from None
-    return Path(folder)
 
 
 def _explain(name: str, error: Exception) -> SpectreError:
@@ -40,8 +54,8 @@ def _explain(name: str, error: Exception) -> SpectreError:
     if isinstance(error, HFValidationError) or statuses & {401, 403, 404}:
         return SpectreError(
             "model_not_found",
-            f'"{name}" is neither a folder nor a model that you can read on the Hugging Face Hub: '
-            "check the name, and set HF_TOKEN if the model is private or gated",
+            f'"{name}" is neither a folder nor a safetensors model that you can read on the '
+            "Hugging Face Hub: check the name, and set HF_TOKEN if the model is private or gated",
         )
     why = str(cause).partition("\n")[0] or type(cause).__name__
     return SpectreError(

@@ -44,9 +44,6 @@ class HubHandler(BaseHTTPRequestHandler):
                 for f in files
             ]
             body = json.dumps(tree).encode()
-        elif path.startswith("/api/models/acme/tiny"):
-            siblings = [{"rfilename": file.name} for file in files]
-            body = json.dumps({"id": "acme/tiny", "sha": COMMIT, "siblings": siblings}).encode()
         else:
             self.send_error(404)
             return
@@ -122,11 +119,14 @@ async def test_racing_calls_for_an_unknown_model_share_one_failure(local, hub, c
     assert capfd.readouterr().err.count("Fetching acme/other") == 1
 
 
-async def test_no_network_says_so(local):
+async def test_no_network_says_so_without_retrying(local, hub, capfd):
+    await trio.to_thread.run_sync(hub.shutdown)
+    hub.server_close()
     async with local() as driver:
         with pytest.raises(SpectreError, match="check the network") as caught:
             await driver.ask("acme/tiny")
     assert (caught.value.code, caught.value.dispatch) == ("model_download_failed", "not_sent")
+    assert "Retrying" not in capfd.readouterr().err
 
 
 async def test_two_processes_convert_once_and_leave_the_source_alone(local, tmp_path, cache, capfd):
