@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, list_repo_files
+from huggingface_hub import hf_hub_download, model_info
 from huggingface_hub.errors import HFValidationError
 
 from spectre import SpectreError
@@ -21,10 +21,11 @@ def download(name: str) -> Path:
     print(f"Fetching {name} from the Hugging Face Hub", file=sys.stderr)
     with _hub_errors(name):
         # First, because with no network this fails at once, where a download keeps retrying.
-        offered = list_repo_files(name)
-        folder = Path(hf_hub_download(name, CONFIG)).parent
+        info = model_info(name)
+        folder = Path(hf_hub_download(name, CONFIG, revision=info.sha)).parent
     # A model that cannot be used is refused before its weights are fetched.
     read_architecture(folder)
+    offered = {file.rfilename for file in info.siblings or ()}
     _fetch(name, folder, [file for file in (*CHAT_FILES, WEIGHTS_INDEX) if file in offered])
     Chat(folder)
     _fetch(name, folder, weight_files(folder))

@@ -38,12 +38,9 @@ class HubHandler(BaseHTTPRequestHandler):
                 self.server.fetched.append(name)
                 if name == "model.safetensors" and not self.server.before_weights(self.connection):
                     return
-        elif path.startswith("/api/models/acme/tiny/tree/"):
-            tree = [
-                {"type": "file", "path": f.name, "size": f.stat().st_size, "oid": COMMIT}
-                for f in files
-            ]
-            body = json.dumps(tree).encode()
+        elif path == "/api/models/acme/tiny":
+            siblings = [{"rfilename": file.name} for file in files]
+            body = json.dumps({"id": "acme/tiny", "sha": COMMIT, "siblings": siblings}).encode()
         else:
             self.send_error(404)
             return
