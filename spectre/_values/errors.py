@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from spectre._values.attempt import Attempt
     from spectre._values.events import EventKind
     from spectre._values.usage import Usage
 
@@ -25,10 +26,10 @@ UNBILLED = frozenset({Dispatch.NOT_SENT, Dispatch.REFUSED})
 class SpectreError(Exception):
     """Every failure that Spectre reports. Branch on `code`, and show `message`.
 
-    `kind`, `usage`, `partial_text` and `run_id` are set when the error stands for the ending of
-    a Run or of one of its epochs. `status`, `request_id` and `retry_after` are the provider's.
-    `retryable` says that the cause may pass by itself, not that trying again is free: for that,
-    see `dispatch`.
+    `kind`, `usage`, `partial_text`, `run_id` and `attempts` are set when the error stands for
+    the ending of a Run or of one of its epochs. `status`, `request_id` and `retry_after` are the
+    provider's. `retryable` says that the cause may pass by itself, not that trying again is free:
+    for that, see `dispatch`.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class SpectreError(Exception):
         self.usage: Usage | None = None
         self.partial_text = ""
         self.run_id: str | None = None
+        self.attempts: tuple[Attempt, ...] = ()
 
     def __str__(self) -> str:
         return self.message

@@ -4,6 +4,7 @@ from enum import StrEnum
 
 import attrs
 
+from spectre._values.attempt import Attempt
 from spectre._values.messages import Message, Reasoning, Role, Text, ToolCall
 from spectre._values.report import Decision
 from spectre._values.usage import Usage
@@ -41,6 +42,7 @@ class Result:
     tool_calls: tuple[ToolCall, ...] = ()
     reasoning: str = attrs.field(default="", repr=False)
     timings: Timings = Timings()
+    attempts: tuple[Attempt, ...] = attrs.field(default=(), repr=False)
     report: tuple[Decision, ...] = attrs.field(default=(), repr=False)
     traces: tuple[Reasoning, ...] = attrs.field(default=(), repr=False)
 

@@ -1,0 +1,37 @@
+"""Token counts without a tokenizer. They are floors and reservations, never reasons to cut."""
+
+from spectre._values import codec
+from spectre._values.messages import File, Image, Part, Reasoning, Text, ToolCall, ToolResult
+from spectre._values.request import Request
+
+_BYTES_PER_TOKEN = 4
+_TOKENS_PER_MESSAGE = 4
+_TOKENS_PER_ATTACHMENT = 1000
+# Documents and recordings are mostly encoding, not text.
+_FILE_BYTES_PER_TOKEN = 64
+
+
+def tokens_in(size: int) -> int:
+    return -(-size // _BYTES_PER_TOKEN)
+
+
+def input_tokens(request: Request) -> int:
+    extras = [codec.encode(extra) for extra in (request.tools, request.output_schema) if extra]
+    tokens = tokens_in(len((request.system or "").encode()) + sum(map(len, extras)))
+    for message in request.messages:
+        tokens += _TOKENS_PER_MESSAGE + sum(map(_part_tokens, message.content))
+    return tokens
+
+
+def _part_tokens(part: Part) -> int:
+    match part:
+        case Text(text=text) | Reasoning(text=text):
+            return tokens_in(len(text.encode()))
+        case ToolCall():
+            return tokens_in(len(part.name) + len(codec.encode(part.arguments)))
+        case ToolResult():
+            return sum(map(_part_tokens, part.content))
+        case File(data=data):
+            return _TOKENS_PER_ATTACHMENT + len(data or b"") // _FILE_BYTES_PER_TOKEN
+        case Image() | _:
+            return _TOKENS_PER_ATTACHMENT

@@ -1,0 +1,124 @@
+"""The usage of one attempt while it runs, and the rule that cuts a provider which overruns."""
+
+from decimal import Decimal
+
+import attrs
+
+from spectre._budget.estimate import tokens_in
+from spectre._budget.pricing import cost_of, to_nano
+from spectre._budget.reservation import Measure, Reservation
+from spectre._values.errors import SpectreError
+from spectre._values.usage import FIGURES, UNAVAILABLE, Quality, Usage
+
+# Far above the longest real token, so that only a runaway reply passes it.
+_MOST_BYTES_PER_TOKEN = 128
+
+
+@attrs.define
+class Meter:
+    """Counts output, and merges it with the provider's reports. Checkpoints store it whole."""
+
+    reservation: Reservation
+    deltas: int = 0
+    size: int = 0
+    reported: Usage = UNAVAILABLE
+    reported_at: int | None = None  # `deltas` when the provider last counted the output
+    peak: Usage = attrs.Factory(Usage)  # the running usage at the last report
+    overrun: str | None = None  # a limit that the provider's own counters have passed
+
+    def add(self, deltas: int, size: int) -> None:
+        self.deltas += deltas
+        self.size += size
+
+    def refusal(self, deltas: int, size: int) -> SpectreError | None:
+        """Why this much more output may not be taken.
+
+        A report that passes a limit cuts the call only when more output follows it: the totals
+        of an answer that is already whole are just its bill.
+        """
+        passed, cap = self.overrun, self.reservation.cap
+        if cap is not None and self.reservation.limited:
+            deltas, size = self.deltas + deltas, self.size + size
+            if (deltas > cap and tokens_in(size) > cap) or size > cap * _MOST_BYTES_PER_TOKEN:
+                passed = f"its cap of {cap} output tokens"
+        if passed is None:
+            return None
+        return SpectreError(
+            "budget_exceeded",
+            f"{self.reservation.quote.model} went past {passed} and was cut: raise the limit, "
+            "or check that the provider honours max_output_tokens",
+        )
+
+    def report(self, usage: Usage) -> None:
+        figures = {name: value for name in FIGURES if (value := getattr(usage, name)) is not None}
+        # Servers that do not count send zeros, and no prompt or visible text is free.
+        if not usage.input_tokens:
+            figures.pop("input_tokens", None)
+        if self.size and not usage.output_tokens:
+            figures.pop("output_tokens", None)
+        if "output_tokens" in figures:
+            self.reported_at = self.deltas
+        self.reported = attrs.evolve(self.reported, **figures, quality=usage.quality)
+        self.peak = self.running()
+        self.overrun = self.overrun or self._passed()
+
+    def running(self) -> Usage:
+        """Never falls, and stays `estimated` once a floor has raised it."""
+        reported, peak = self.reported, self.peak
+        input_tokens = max(
+            reported.input_tokens or self.reservation.quote.input_tokens, peak.input_tokens or 0
+        )
+        output_tokens = max(
+            reported.output_tokens or 0, tokens_in(self.size), peak.output_tokens or 0
+        )
+        exact = (
+            self.reported_at == self.deltas
+            and peak.quality is Quality.PROVIDER
+            and (input_tokens, output_tokens) == (reported.input_tokens, reported.output_tokens)
+        )
+        usage = self._usage(input_tokens, output_tokens, exact=exact)
+        # A cost that the provider stated does not cover the output since.
+        costs = (usage.cost, peak.cost, None if exact else self._priced(usage))
+        return attrs.evolve(usage, cost=max((c for c in costs if c is not None), default=None))
+
+    def final(self) -> Usage:
+        """For a call that the provider ended: its own totals, if it sent them."""
+        reported = self.reported
+        if self.reported_at != self.deltas or reported.output_tokens is None:
+            return self.running()
+        return self._usage(
+            reported.input_tokens or self.reservation.quote.input_tokens,
+            reported.output_tokens,
+            exact=reported.input_tokens is not None,
+        )
+
+    def _usage(self, input_tokens: int, output_tokens: int, *, exact: bool) -> Usage:
+        usage = attrs.evolve(
+            self.reported,
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            quality=self.reported.quality if exact else Quality.ESTIMATED,
+        )
+        quote = self.reservation.quote
+        if quote.prices is None or (quote.reports_cost and usage.cost is not None):
+            return usage
+        return attrs.evolve(usage, cost=self._priced(usage))
+
+    def _priced(self, usage: Usage) -> Decimal | None:
+        prices = self.reservation.quote.prices
+        return None if prices is None else cost_of(usage, prices)
+
+    def _passed(self) -> str | None:
+        reservation, reported = self.reservation, self.reported
+        counted = self._usage(reported.input_tokens or 0, reported.output_tokens or 0, exact=True)
+        if reservation.limited and (counted.output_tokens or 0) > (reservation.cap or 0):
+            return f"its cap of {reservation.cap} output tokens"
+        used = {
+            Measure.INPUT: counted.input_tokens,
+            Measure.TOTAL: counted.total_tokens,
+            Measure.COST: to_nano(counted.cost or Decimal(0)),
+        }
+        for ceiling in reservation.ceilings:
+            if (used.get(ceiling.measure) or 0) > ceiling.left:
+                return f"the {ceiling.measure} of {ceiling.name}"
+        return None

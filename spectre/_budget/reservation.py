@@ -1,0 +1,139 @@
+"""What an attempt sets aside before it is sent, given what the limits have left."""
+
+import math
+from collections.abc import Sequence
+from decimal import Decimal
+from enum import StrEnum
+
+import attrs
+
+from spectre._budget.pricing import nano_per_token, to_dollars
+from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.money import Prices
+
+DEFAULT_OUTPUT_CAP = 4096
+"""The most that is asked for, under a limit, when the caller names no `max_output_tokens`."""
+
+
+class Measure(StrEnum):
+    """Each value is a field of `Budget`."""
+
+    INPUT = "input_tokens"
+    OUTPUT = "output_tokens"
+    TOTAL = "total_tokens"
+    COST = "cost"
+    ATTEMPTS = "attempts"
+
+
+@attrs.frozen
+class Ceiling:
+    """What one limit has left. `shared` limits are allowances, which other Runs also draw on."""
+
+    measure: Measure
+    left: int
+    name: str
+    shared: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Quote:
+    """The facts about an attempt that decide its reservation."""
+
+    model: str
+    provider: str
+    input_tokens: int
+    max_output_tokens: int | None
+    model_max_output_tokens: int | None
+    prices: Prices | None
+    reports_cost: bool
+
+
+@attrs.frozen(kw_only=True)
+class Reservation:
+    """A session's immutable snapshot of what it may spend.
+
+    `cap` is the `max_output_tokens` to send, enforced if `limited`. `ceilings` are the limits
+    that the provider's own counters may not pass.
+    """
+
+    quote: Quote
+    cap: int | None
+    cost: int
+    limited: bool
+    ceilings: tuple[Ceiling, ...]
+
+
+def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
+    """Raises `budget_exhausted` unless the attempt fits under every ceiling."""
+    on_cost = [ceiling for ceiling in ceilings if ceiling.measure is Measure.COST]
+    if on_cost and quote.prices is None and not quote.reports_cost:
+        raise SpectreError(
+            "price_required",
+            f"{on_cost[0].name} limits cost, but {quote.model} has no prices: declare it as "
+            "Model(name, prices=Prices(input=..., output=...))",
+            dispatch=Dispatch.NOT_SENT,
+        )
+    for ceiling in ceilings:
+        if (needed := _need(quote, ceiling.measure, quote.max_output_tokens or 1)) > ceiling.left:
+            raise _exhausted(quote, ceiling, needed)
+
+    limited = any(ceiling.measure not in (Measure.INPUT, Measure.ATTEMPTS) for ceiling in ceilings)
+    cap = quote.max_output_tokens
+    if cap is None and limited:
+        fitting = (_most_output(quote, ceiling) for ceiling in ceilings)
+        cap = min(DEFAULT_OUTPUT_CAP, quote.model_max_output_tokens or DEFAULT_OUTPUT_CAP, *fitting)
+
+    own = [ceiling for ceiling in ceilings if not ceiling.shared]
+    if quote.prices is not None:
+        cost = _need(quote, Measure.COST, cap or 0)
+    elif on_cost:
+        # With no prices the worst case is unknown, so the call takes all that it could spend.
+        own.append(tightest := min(on_cost, key=lambda ceiling: ceiling.left))
+        cost = tightest.left
+    else:
+        cost = 0
+    return Reservation(quote=quote, cap=cap, cost=cost, limited=limited, ceilings=tuple(own))
+
+
+def _input_cost(quote: Quote, prices: Prices) -> Decimal:
+    return quote.input_tokens * nano_per_token(
+        max(prices.input, prices.cache_write or prices.input)
+    )
+
+
+def _need(quote: Quote, measure: Measure, output_tokens: int) -> int:
+    match measure, quote.prices:
+        case Measure.INPUT, _:
+            return quote.input_tokens
+        case Measure.OUTPUT, _:
+            return output_tokens
+        case Measure.TOTAL, _:
+            return quote.input_tokens + output_tokens
+        case Measure.COST, Prices() as prices:
+            output_cost = output_tokens * nano_per_token(prices.output)
+            return math.ceil(_input_cost(quote, prices) + output_cost)
+    return 1
+
+
+def _most_output(quote: Quote, ceiling: Ceiling) -> int:
+    match ceiling.measure, quote.prices:
+        case Measure.OUTPUT, _:
+            return ceiling.left
+        case Measure.TOTAL, _:
+            return ceiling.left - quote.input_tokens
+        case Measure.COST, Prices() as prices if prices.output:
+            return int((ceiling.left - _input_cost(quote, prices)) / nano_per_token(prices.output))
+    return DEFAULT_OUTPUT_CAP
+
+
+def _exhausted(quote: Quote, ceiling: Ceiling, needed: int) -> SpectreError:
+    left = max(ceiling.left, 0)
+    if ceiling.measure is Measure.COST:
+        figures = f"${to_dollars(left):f} left, and this call needs ${to_dollars(needed):f}"
+    else:
+        figures = f"{left} {ceiling.measure} left, and this call needs {needed}"
+    smaller_would_fit = _need(quote, ceiling.measure, 1) <= left
+    cure = "raise it, or lower max_output_tokens" if smaller_would_fit else "raise it"
+    return SpectreError(
+        "budget_exhausted", f"{ceiling.name} has {figures}: {cure}", dispatch=Dispatch.NOT_SENT
+    )

@@ -1,0 +1,88 @@
+"""How an epoch ended, and the two forms in which a reader learns of it."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from spectre._values import events
+from spectre._values.attempt import Attempt
+from spectre._values.errors import SpectreError
+from spectre._values.events import Event, EventKind, RemoteStatus
+from spectre._values.result import Result
+from spectre._values.usage import NOTHING, Usage
+
+_STOPPED: Mapping[
+    EventKind, type[events.Failed | events.Cancelled | events.Interrupted | events.Ambiguous]
+] = {
+    EventKind.FAILED: events.Failed,
+    EventKind.CANCELLED: events.Cancelled,
+    EventKind.INTERRUPTED: events.Interrupted,
+    EventKind.AMBIGUOUS: events.Ambiguous,
+}
+
+
+@attrs.frozen
+class Ending:
+    """Holds a Result or an error. The store fills in `usage` and `attempts` from the ledger."""
+
+    kind: EventKind
+    error: SpectreError | None = None
+    remote_status: RemoteStatus = RemoteStatus.CONFIRMED
+    result: Result | None = None
+    usage: Usage = NOTHING
+    attempts: tuple[Attempt, ...] = ()
+    partial_text: str = attrs.field(default="", repr=False)
+
+    def failure(self, run_id: str) -> SpectreError:
+        """A copy for each reader, since raising an exception changes it."""
+        assert self.error is not None
+        error = copy.copy(self.error)
+        error.kind, error.run_id, error.partial_text = self.kind, run_id, self.partial_text
+        error.usage, error.attempts = self.usage, self.attempts
+        return error
+
+    def unwrap(self, run_id: str) -> Result:
+        if self.result is None:
+            raise self.failure(run_id)
+        return self.result
+
+    def event(self, run_id: str, epoch: int, sequence: int, cursor: str | None = None) -> Event:
+        place: dict[str, Any] = {
+            "run_id": run_id,
+            "epoch": epoch,
+            "sequence": sequence,
+            "cursor": cursor,
+        }
+        if self.result is not None:
+            return events.Committed(**place, result=self.result)
+        fields: dict[str, Any] = {
+            **place,
+            "error": self.failure(run_id),
+            "usage": self.usage,
+            "partial_text": self.partial_text,
+            "remote_status": self.remote_status,
+        }
+        if self.kind is EventKind.SUPERSEDED:
+            return events.Superseded(**fields, next_epoch=epoch + 1)
+        return _STOPPED[self.kind](**fields)
+
+
+def cancelled(reason: str, remote_status: RemoteStatus) -> Ending:
+    error = SpectreError("cancelled", f"the Run was cancelled: {reason}")
+    return Ending(EventKind.CANCELLED, error, remote_status)
+
+
+def superseded(cause: str, remote_status: RemoteStatus) -> Ending:
+    error = SpectreError("superseded", f"{cause}, so this text is replaced: read the next epoch")
+    return Ending(EventKind.SUPERSEDED, error, remote_status)
+
+
+def orphaned(cause: str, *, silent: bool, remote_status: RemoteStatus) -> Ending:
+    """The ending of a Run that lost its owner. `silent`: it was sent, and nothing came back."""
+    if silent:
+        message = f"{cause} after the request was sent, so it may be billed: check, then resolve it"
+        return Ending(EventKind.AMBIGUOUS, SpectreError("ambiguous", message), remote_status)
+    error = SpectreError("interrupted", f"{cause} before the answer was complete: ask again")
+    return Ending(EventKind.INTERRUPTED, error, remote_status)

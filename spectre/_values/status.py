@@ -1,0 +1,33 @@
+"""A look at a Run."""
+
+from datetime import datetime
+
+import attrs
+
+from spectre._values.attempt import Attempt
+from spectre._values.errors import SpectreError
+from spectre._values.events import RemoteStatus
+from spectre._values.result import Result
+from spectre._values.states import RunState
+from spectre._values.usage import Usage
+
+
+@attrs.frozen(kw_only=True)
+class RunStatus:
+    """`state` is `cancelled` from the moment that a cancel is committed.
+
+    `error` and `remote_status` follow, and `usage` becomes final, once the owner has hung up.
+    """
+
+    key: str
+    id: str
+    state: RunState
+    epoch: int
+    model: str
+    usage: Usage
+    attempts: tuple[Attempt, ...]
+    created_at: datetime
+    updated_at: datetime
+    result: Result | None = None
+    error: SpectreError | None = None
+    remote_status: RemoteStatus | None = None
