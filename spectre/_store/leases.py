@@ -1,0 +1,99 @@
+"""Who owns which Run. A Runtime holds one lease, judged by the store's clock."""
+
+from collections.abc import Collection
+from collections.abc import Set as AbstractSet
+
+from spectre._store import commands, epochs, ledger, rows
+from spectre._store.database import Tx
+from spectre._store.records import Claim, Lane, Lease, Orphan, Saved
+from spectre._store.rows import RELEASED, RunRow
+from spectre._values import codec
+from spectre._values.usage import Usage
+
+
+def hold(tx: Tx, lease: Lease) -> bool:
+    """Take or extend the lease. `True` if a Run may have been taken since the last `audit`."""
+    ((doubted,),) = tx.all(
+        """INSERT INTO owners VALUES (?, ?, 1)
+        ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at RETURNING doubted""",
+        *(lease.owner, tx.now + lease.seconds),
+    )
+    return bool(doubted)
+
+
+def audit(tx: Tx, lease: Lease, tended: AbstractSet[str]) -> set[str]:
+    """Release the Runs that their owner no longer tends, and return the rest."""
+    tx.run("UPDATE owners SET doubted = 0 WHERE id = ?", lease.owner)
+    owned = {uid for (uid,) in tx.all("SELECT uid FROM runs WHERE owner = ?", lease.owner)}
+    tx.many("UPDATE runs SET owner = ? WHERE uid = ?", [(RELEASED, uid) for uid in owned - tended])
+    return owned & tended
+
+
+def resign(tx: Tx, owner: str) -> None:
+    tx.run("UPDATE runs SET owner = ? WHERE owner = ?", RELEASED, owner)
+    tx.run("DELETE FROM owners WHERE id = ?", owner)
+
+
+def as_orphan(tx: Tx, run: RunRow) -> Orphan | None:
+    if run.owner is None:
+        return None
+    if tx.one("SELECT 1 FROM owners WHERE id = ? AND expires_at >= ?", run.owner, tx.now):
+        return None
+    return Orphan(uid=run.uid, key=run.key, provider=run.provider, model=run.model)
+
+
+def orphans(tx: Tx, me: str, providers: Collection[str], most: int) -> list[Orphan]:
+    found = tx.all(
+        f"""SELECT uid, instance, provider, model FROM runs
+        WHERE owner IN (SELECT ? UNION SELECT id FROM owners WHERE expires_at < ? AND id <> ?)
+        AND provider IN ({", ".join("?" * len(providers))}) LIMIT ?""",
+        *(RELEASED, tx.now, me, *providers, most),
+    )
+    return [Orphan(uid=u, key=key, provider=p, model=model) for u, key, p, model in found]
+
+
+def adopt(tx: Tx, lease: Lease, uid: str) -> Saved | None:
+    """Take a Run from an owner that is gone. `None` if someone else was quicker."""
+    run = rows.by_uid(tx, uid)
+    if run is None or as_orphan(tx, run) is None:
+        return None
+    hold(tx, lease)
+    claim = seize(tx, run, lease.owner)
+    ((spec, answer),) = tx.all(
+        "SELECT spec, answer FROM epochs WHERE uid = ? AND epoch = ?", uid, run.epoch
+    )
+    ((usage, mark),) = tx.all(
+        "SELECT usage, mark FROM attempts WHERE uid = ? AND number = ?", uid, run.attempt
+    )
+    return Saved(
+        claim=claim,
+        run_id=run.run_id,
+        phase=run.phase,
+        epoch=run.epoch,
+        attempt=run.attempt,
+        detached=bool(run.detached),
+        seconds_left=run.deadline - tx.now,
+        spec=spec,
+        opened=ledger.opened(tx, run),
+        usage=codec.decode(Usage, usage),
+        mark=mark,
+        lanes={lane: epochs.read(tx, uid, lane) for lane in Lane},
+        answer=answer,
+        command=commands.pending(tx, uid),
+    )
+
+
+def seize(tx: Tx, run: RunRow, owner: str) -> Claim:
+    claim = Claim(run.uid, owner, run.fence + 1)
+    tx.run("UPDATE owners SET doubted = 1 WHERE id = ?", run.owner)
+    tx.run("UPDATE runs SET owner = ?, fence = ? WHERE uid = ?", owner, claim.fence, run.uid)
+    return claim
+
+
+def forget_idle(tx: Tx, before: float) -> None:
+    """Drop the leases of long-dead owners that have no Run left."""
+    tx.run(
+        """DELETE FROM owners WHERE expires_at < ?
+        AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.owner = owners.id)""",
+        before,
+    )

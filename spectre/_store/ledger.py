@@ -1,0 +1,170 @@
+"""One row per attempt: reserved, then settled once, in the period of its reservation."""
+
+from collections.abc import Iterator
+from decimal import Decimal
+from enum import StrEnum
+
+import attrs
+
+from spectre._budget.pricing import cost_of, to_dollars, to_nano
+from spectre._budget.reservation import Ceiling, Measure, Quote, Reservation, reserve
+from spectre._store import balances
+from spectre._store.database import Tx
+from spectre._store.records import Closing, Opened
+from spectre._store.rows import RunRow
+from spectre._values import codec
+from spectre._values.attempt import Attempt
+from spectre._values.errors import UNBILLED, Dispatch
+from spectre._values.money import Budget
+from spectre._values.usage import NOTHING, UNAVAILABLE, Quality, Usage, total
+
+
+class Standing(StrEnum):
+    RESERVED = "reserved"
+    HELD = "held"
+    SETTLED = "settled"
+
+
+def open_attempt(tx: Tx, run: RunRow, quote: Quote, budget: Budget) -> Opened:
+    """Reserve the Run's current attempt. Raises `budget_exhausted` if it does not fit."""
+    day = balances.day_of(tx.now)
+    ceilings = [*_budget_ceilings(tx, run, budget), *balances.ceilings(tx, run.key, day)]
+    reservation = reserve(quote, ceilings)
+    output_tokens = reservation.cap or 0
+    tx.run(
+        """INSERT INTO attempts (uid, number, instance, run_id, epoch, model, day, standing,
+            input_tokens, output_tokens, cost, dispatch, usage, reservation)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+        *(run.uid, run.attempt, run.key, run.run_id, run.epoch, quote.model, day),
+        *(Standing.RESERVED.value, quote.input_tokens, output_tokens, reservation.cost),
+        *(Dispatch.NOT_SENT.value, codec.encode(NOTHING), codec.encode(reservation)),
+    )
+    held = balances.Sum(reservation.cost, quote.input_tokens + output_tokens)
+    balances.move(tx, run.key, day, held=held)
+    return Opened(reservation=reservation, earlier=_earlier(tx, run))
+
+
+def opened(tx: Tx, run: RunRow) -> Opened:
+    ((stored,),) = tx.all(
+        "SELECT reservation FROM attempts WHERE uid = ? AND number = ?", run.uid, run.attempt
+    )
+    return Opened(reservation=codec.decode(Reservation, stored), earlier=_earlier(tx, run))
+
+
+def _earlier(tx: Tx, run: RunRow) -> Usage:
+    if run.attempt == 1:
+        return NOTHING
+    return total(past.usage for past in attempts(tx, run.uid) if past.number < run.attempt)
+
+
+def _budget_ceilings(tx: Tx, run: RunRow, budget: Budget) -> Iterator[Ceiling]:
+    used = dict.fromkeys(Measure, 0)
+    if run.attempt > 1:
+        for input_tokens, output_tokens, cost, dispatch in tx.all(
+            "SELECT input_tokens, output_tokens, cost, dispatch FROM attempts WHERE uid = ?",
+            run.uid,
+        ):
+            used[Measure.INPUT] += input_tokens
+            used[Measure.OUTPUT] += output_tokens
+            used[Measure.TOTAL] += input_tokens + output_tokens
+            used[Measure.COST] += cost
+            used[Measure.ATTEMPTS] += dispatch not in UNBILLED
+    for measure in Measure:
+        if (limit := getattr(budget, measure)) is not None:
+            whole = to_nano(limit) if isinstance(limit, Decimal) else limit
+            yield Ceiling(measure, whole - used[measure], "the Run's budget")
+
+
+def note(
+    tx: Tx,
+    run: RunRow,
+    dispatch: Dispatch = Dispatch.UNKNOWN,
+    usage: Usage = UNAVAILABLE,
+    mark: bytes | None = None,
+) -> None:
+    """Record how far the current attempt has got. Moves no money."""
+    tx.run(
+        "UPDATE attempts SET dispatch = ?, usage = ?, mark = ? WHERE uid = ? AND number = ?",
+        *(dispatch.value, codec.encode(usage), mark, run.uid, run.attempt),
+    )
+
+
+def close_attempt(tx: Tx, uid: str, number: int, closing: Closing) -> None:
+    ((key, day, standing, input_tokens, output_tokens, cost),) = tx.all(
+        """SELECT instance, day, standing, input_tokens, output_tokens, cost
+        FROM attempts WHERE uid = ? AND number = ?""",
+        *(uid, number),
+    )
+    assert standing != Standing.SETTLED, "an attempt is settled once"
+    usage = closing.usage
+    # Money was set aside and nobody has said how much of it went.
+    if closing.hold or (cost and usage.cost is None):
+        standing = Standing.HELD
+    else:
+        standing = Standing.SETTLED
+        released = balances.Sum(-cost, -input_tokens - output_tokens)
+        input_tokens, output_tokens = usage.input_tokens or 0, usage.output_tokens or 0
+        cost = to_nano(usage.cost or Decimal(0))
+        spent = balances.Sum(cost, input_tokens + output_tokens)
+        balances.move(tx, key, day, held=released, spent=spent, unpriced=usage.cost is None)
+    tx.run(
+        """UPDATE attempts SET standing = ?, input_tokens = ?, output_tokens = ?, cost = ?,
+            dispatch = ?, error = ?, usage = ?, mark = NULL
+        WHERE uid = ? AND number = ?""",
+        *(standing.value, input_tokens, output_tokens, cost, closing.dispatch.value),
+        *(closing.error, codec.encode(usage), uid, number),
+    )
+
+
+def resolve(tx: Tx, key: str, run_id: str, billed: bool | Usage) -> int:
+    """Settle a Run's held attempts, even after it was deleted. Returns how many there were.
+
+    A stated usage is the bill for all of them together, so it goes on the last.
+    """
+    held = tx.all(
+        """SELECT uid, number, dispatch, error, reservation FROM attempts
+        WHERE instance = ? AND run_id = ? AND standing = 'held' ORDER BY uid DESC, number DESC""",
+        *(key, run_id),
+    )
+    for uid, number, dispatch, error, stored in held:
+        usage = _bill(codec.decode(Reservation, stored), billed)
+        close_attempt(tx, uid, number, Closing(Dispatch(dispatch), usage, error))
+        billed = billed is True
+    return len(held)
+
+
+def _bill(reservation: Reservation, billed: bool | Usage) -> Usage:
+    if billed is False:
+        return NOTHING
+    prices = reservation.quote.prices
+    reserved = to_dollars(reservation.cost) if prices or reservation.cost else None
+    if billed is True:
+        return Usage(
+            input_tokens=reservation.quote.input_tokens,
+            output_tokens=reservation.cap,
+            cost=reserved,
+            quality=Quality.ESTIMATED,
+        )
+    if billed.cost is not None:
+        return billed
+    cost = cost_of(billed, prices) if prices else None
+    return attrs.evolve(billed, cost=reserved if cost is None else cost)
+
+
+def attempts(tx: Tx, uid: str) -> tuple[Attempt, ...]:
+    return tuple(
+        Attempt(
+            number=number,
+            epoch=epoch,
+            model=model,
+            dispatch=Dispatch(dispatch),
+            usage=codec.decode(Usage, usage),
+            error=error,
+            held=standing == Standing.HELD,
+        )
+        for number, epoch, model, dispatch, usage, error, standing in tx.all(
+            """SELECT number, epoch, model, dispatch, usage, error, standing
+            FROM attempts WHERE uid = ? ORDER BY number""",
+            uid,
+        )
+    )

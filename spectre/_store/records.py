@@ -1,0 +1,172 @@
+"""What passes between the store and the layers above it."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import TypeAlias
+
+import attrs
+
+from spectre._budget.reservation import Quote, Reservation
+from spectre._values.ending import Ending
+from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.money import Budget
+from spectre._values.states import Phase
+from spectre._values.usage import Usage
+
+
+@attrs.frozen
+class Claim:
+    """An owner's right to write to a Run. Every adoption raises the fence."""
+
+    uid: str
+    owner: str
+    fence: int
+
+
+@attrs.frozen
+class Lease:
+    owner: str
+    seconds: float
+
+
+@attrs.frozen(kw_only=True)
+class NewEpoch:
+    """`spec` is opaque here. A `detached` epoch drains itself, and may begin after a crash."""
+
+    spec: bytes
+    quote: Quote
+    budget: Budget
+    detached: bool
+    token_digest: str | None
+
+
+@attrs.frozen(kw_only=True)
+class NewRun:
+    uid: str
+    key: str
+    run_id: str
+    digest: str
+    sanitized: bool
+    duration: float
+    first: NewEpoch
+
+
+@attrs.frozen
+class Closing:
+    """How an attempt ended. With `hold`, its bill is unknown and its reservation stays."""
+
+    dispatch: Dispatch
+    usage: Usage
+    error: str | None = None
+    hold: bool = False
+
+
+class Lane(StrEnum):
+    """`text` is what readers saw. The others are kept only for calls that can be resumed."""
+
+    TEXT = "text"
+    RAW = "raw"
+    REASONING = "reasoning"
+
+
+@attrs.frozen
+class Tail:
+    start: int
+    data: bytes
+
+
+@attrs.frozen(kw_only=True)
+class Checkpoint:
+    """New bytes in each lane, with the opaque `mark` that matches their ends."""
+
+    epoch: int
+    attempt: int
+    tails: Mapping[Lane, Tail]
+    mark: bytes
+    dispatch: Dispatch
+    usage: Usage
+
+
+@attrs.frozen
+class Cancel:
+    reason: str
+
+
+@attrs.frozen(kw_only=True)
+class Steer:
+    """`token_digest` is that of the successor's Stream, if it is to have one."""
+
+    id: str
+    text: str = attrs.field(repr=False)
+    token_digest: str | None = None
+    detached: bool = True
+
+
+Command: TypeAlias = Cancel | Steer
+
+
+@attrs.frozen
+class Verdict:
+    """What became of a steer: the epoch that it began, or why it was refused."""
+
+    epoch: int | None = None
+    refusal: SpectreError | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Opened:
+    """A new attempt's reservation, and what the Run had used before it."""
+
+    reservation: Reservation
+    earlier: Usage
+
+
+@attrs.frozen(kw_only=True)
+class Saved:
+    """All that the store has of a Run that was just adopted."""
+
+    claim: Claim
+    run_id: str
+    phase: Phase
+    epoch: int
+    attempt: int
+    detached: bool
+    seconds_left: float
+    spec: bytes
+    opened: Opened
+    usage: Usage
+    mark: bytes | None
+    lanes: Mapping[Lane, bytes]
+    answer: bytes | None
+    command: Command | None
+
+
+@attrs.frozen(kw_only=True)
+class Orphan:
+    uid: str
+    key: str
+    provider: str
+    model: str
+
+
+@attrs.frozen(kw_only=True)
+class View:
+    """One epoch as a follower sees it. `text` starts at the offset that was asked for."""
+
+    epoch: int
+    sanitized: bool
+    text: bytes
+    answered: Usage | None
+    ending: Ending | None
+    orphan: Orphan | None = None
+
+
+class Fenced(Exception):
+    """The claim is no longer good: another owner has the Run, or has ended it."""
+
+
+class CommandPending(Exception):
+    """A committed command outranks the write, which did not happen."""
+
+    def __init__(self, command: Command) -> None:
+        self.command = command

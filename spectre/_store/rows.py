@@ -1,0 +1,90 @@
+"""A Run's own row: finding it, checking a claim on it, and moving it."""
+
+import attrs
+
+from spectre._store.database import Row, Tx
+from spectre._store.records import Claim, Fenced
+from spectre._values.errors import SpectreError
+from spectre._values.states import MOVES, Phase
+
+RELEASED = ""
+SELECT = """SELECT uid, instance, run_id, digest, provider, model, phase, epoch, attempt, owner,
+    fence, detached, sanitized, joined, resolved, deadline, created_at, updated_at FROM runs"""
+
+
+@attrs.define
+class RunRow:
+    uid: str
+    key: str
+    run_id: str
+    digest: str
+    provider: str
+    model: str
+    phase: Phase
+    epoch: int
+    attempt: int
+    owner: str | None
+    fence: int
+    detached: bool
+    sanitized: bool
+    joined: bool
+    resolved: bool
+    deadline: float
+    created_at: float
+    updated_at: float
+
+
+def parse(row: Row) -> RunRow:
+    run = RunRow(*row)
+    run.phase = Phase(run.phase)
+    return run
+
+
+def by_uid(tx: Tx, uid: str) -> RunRow | None:
+    row = tx.one(f"{SELECT} WHERE uid = ?", uid)
+    return None if row is None else parse(row)
+
+
+def by_address(tx: Tx, key: str, run_id: str) -> RunRow | None:
+    row = tx.one(f"{SELECT} WHERE instance = ? AND run_id = ?", key, run_id)
+    return None if row is None else parse(row)
+
+
+def find(tx: Tx, key: str, run_id: str) -> RunRow:
+    if (run := by_address(tx, key, run_id)) is None:
+        raise not_found(run_id)
+    return run
+
+
+def not_found(run_id: str) -> SpectreError:
+    return SpectreError(
+        "run_not_found",
+        f'this key has no Run "{run_id}": check the key and the id. It may have been deleted '
+        "or, without a store, dropped after `retention`",
+    )
+
+
+def claimed(tx: Tx, claim: Claim) -> RunRow:
+    run = by_uid(tx, claim.uid)
+    if run is None or (run.owner, run.fence) != (claim.owner, claim.fence):
+        raise Fenced
+    return run
+
+
+def move(tx: Tx, run: RunRow, phase: Phase) -> None:
+    """Write `run` back in its next phase."""
+    assert phase in MOVES[run.phase], f"a Run cannot go from {run.phase} to {phase}"
+    run.phase = phase
+    tx.run(
+        """UPDATE runs SET phase = ?, epoch = ?, attempt = ?, owner = ?, provider = ?, model = ?,
+            detached = ?, updated_at = ? WHERE uid = ?""",
+        *(phase.value, run.epoch, run.attempt, run.owner, run.provider, run.model),
+        *(int(run.detached), tx.now, run.uid),
+    )
+
+
+def erase(tx: Tx, uid: str, *, ledger: bool = False) -> None:
+    for table in ("chunks", "commands", "epochs", "runs"):
+        tx.run(f"DELETE FROM {table} WHERE uid = ?", uid)
+    if ledger:
+        tx.run("DELETE FROM attempts WHERE uid = ? AND standing = 'settled'", uid)

@@ -1,0 +1,236 @@
+"""An owner's writes to a Run, in the order in which a session makes them.
+
+Each checks the claim, and each is safe to repeat: a connection can break between a commit and its
+reply. A write that would send something, or settle the answer, yields to a pending command.
+"""
+
+from collections.abc import Mapping
+
+import attrs
+
+from spectre._budget.reservation import Quote
+from spectre._store import commands, epochs, leases, ledger, rows
+from spectre._store.database import Tx
+from spectre._store.records import (
+    Cancel,
+    Checkpoint,
+    Claim,
+    Closing,
+    CommandPending,
+    Fenced,
+    Lane,
+    Lease,
+    NewEpoch,
+    NewRun,
+    Opened,
+    Steer,
+    Tail,
+    Verdict,
+)
+from spectre._store.rows import RunRow
+from spectre._values import codec
+from spectre._values import ending as endings
+from spectre._values.ending import Ending
+from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.events import EventKind, RemoteStatus
+from spectre._values.money import Budget
+from spectre._values.states import Phase, is_live, outcome_of
+from spectre._values.usage import NOTHING, Usage
+
+
+def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> Opened | None:
+    """Create a Run with its first reservation, or return `None` for one that was joined."""
+    if join(tx, new, may_join=may_join):
+        return None
+    leases.hold(tx, lease)
+    quote = new.first.quote
+    tx.run(
+        """INSERT INTO runs (uid, instance, run_id, digest, provider, model, phase, epoch, attempt,
+            owner, fence, detached, sanitized, deadline, created_at, updated_at)
+        VALUES (?, ?, ?, ?, ?, ?, ?, 1, 1, ?, 1, ?, ?, ?, ?, ?)""",
+        *(new.uid, new.key, new.run_id, new.digest, quote.provider, quote.model),
+        *(Phase.PENDING.value, lease.owner, int(new.first.detached), int(new.sanitized)),
+        *(tx.now + new.duration, tx.now, tx.now),
+    )
+    run = rows.find(tx, new.key, new.run_id)
+    epochs.begin(tx, run, new.first.spec, new.first.token_digest)
+    return ledger.open_attempt(tx, run, quote, new.first.budget)
+
+
+def join(tx: Tx, new: NewRun, *, may_join: bool) -> bool:
+    """Whether this very request already has a Run. Raises `run_exists` if its id is taken."""
+    if (run := rows.by_address(tx, new.key, new.run_id)) is None:
+        return False
+    if not may_join or run.digest != new.digest:
+        clash = (
+            "with a different request" if may_join else "and only its first caller can stream it"
+        )
+        raise SpectreError(
+            "run_exists",
+            f'Run "{new.run_id}" exists {clash}: use a new run_id, or follow the Run',
+            dispatch=Dispatch.NOT_SENT,
+        )
+    tx.run("UPDATE runs SET joined = 1 WHERE uid = ? AND joined = 0", run.uid)
+    return True
+
+
+def withdraw(tx: Tx, claim: Claim) -> bool:
+    """Undo `admit` for a caller that has gone, unless another caller now counts on the Run."""
+    run = rows.claimed(tx, claim)
+    if run.joined:
+        return False
+    ledger.close_attempt(tx, run.uid, run.attempt, Closing(Dispatch.NOT_SENT, NOTHING))
+    rows.erase(tx, run.uid, ledger=True)
+    return True
+
+
+def _uncommanded(tx: Tx, claim: Claim) -> RunRow:
+    run = rows.claimed(tx, claim)
+    if (command := commands.pending(tx, run.uid)) is not None:
+        raise CommandPending(command)
+    return run
+
+
+def dispatch(tx: Tx, claim: Claim) -> None:
+    """The intent to send. From here on, a crash never leads to a second request."""
+    run = _uncommanded(tx, claim)
+    rows.move(tx, run, Phase.DISPATCHED)
+    ledger.note(tx, run)
+
+
+def retry(
+    tx: Tx, claim: Claim, attempt: int, closing: Closing, quote: Quote, budget: Budget
+) -> Opened:
+    """Close `attempt`, and reserve the next one in the same epoch."""
+    if (run := rows.claimed(tx, claim)).attempt > attempt:
+        return ledger.opened(tx, run)
+    return _next_attempt(tx, _uncommanded(tx, claim), closing, quote, budget)
+
+
+def _next_attempt(tx: Tx, run: RunRow, closing: Closing, quote: Quote, budget: Budget) -> Opened:
+    ledger.close_attempt(tx, run.uid, run.attempt, closing)
+    run.attempt += 1
+    run.provider, run.model = quote.provider, quote.model
+    rows.move(tx, run, Phase.PENDING)
+    return ledger.open_attempt(tx, run, quote, budget)
+
+
+def checkpoint(tx: Tx, progress: Mapping[Claim, Checkpoint]) -> list[Claim]:
+    """Save many sessions at once. Returns the claims that are no longer good."""
+    fenced = []
+    for claim, point in progress.items():
+        try:
+            _save(tx, rows.claimed(tx, claim), point)
+        except Fenced:
+            fenced.append(claim)
+    return fenced
+
+
+def _save(tx: Tx, run: RunRow, point: Checkpoint) -> None:
+    if (run.phase, run.epoch, run.attempt) == (Phase.DISPATCHED, point.epoch, point.attempt):
+        epochs.append(tx, run.uid, point.tails)
+        ledger.note(tx, run, point.dispatch, point.usage, point.mark)
+
+
+def store_answer(
+    tx: Tx, claim: Claim, answer: bytes, text: Tail, usage: Usage, run_usage: Usage
+) -> None:
+    """Milestone 1."""
+    run = _uncommanded(tx, claim)
+    if run.phase is Phase.ANSWERED:
+        return
+    rows.move(tx, run, Phase.ANSWERED)
+    epochs.append(tx, run.uid, {Lane.TEXT: text})
+    ledger.note(tx, run, Dispatch.ANSWERED, usage)
+    tx.run(
+        "UPDATE epochs SET answer = ?, answered = ? WHERE uid = ? AND epoch = ?",
+        *(answer, codec.encode(run_usage), run.uid, run.epoch),
+    )
+
+
+def finish(tx: Tx, claim: Claim, ending: Ending, text: bytes, closing: Closing) -> Ending:
+    """The outcome and its settlement, together."""
+    run = rows.by_uid(tx, claim.uid)
+    if run is not None and run.fence == claim.fence and not is_live(run.phase):
+        stored = epochs.ending_of(tx, run.uid, run.epoch)
+        assert stored is not None
+        return stored
+    run = rows.claimed(tx, claim)
+    # A cancel that was committed has already been reported as the outcome.
+    if isinstance(command := commands.pending(tx, run.uid), Cancel):
+        ending = endings.cancelled(command.reason, ending.remote_status)
+    if command is not None:
+        commands.close(tx, run.uid)
+    if ending.error is not None:
+        ending.error.dispatch = closing.dispatch
+        closing = attrs.evolve(closing, error=ending.error.code)
+    ledger.close_attempt(tx, run.uid, run.attempt, closing)
+    run.owner = None
+    rows.move(tx, run, outcome_of(ending.kind))
+    return epochs.end(tx, run, ending, text)
+
+
+def steer(
+    tx: Tx,
+    claim: Claim,
+    command: Steer,
+    ending: Ending,
+    text: bytes,
+    closing: Closing,
+    successor: NewEpoch,
+) -> tuple[Ending, Opened] | None:
+    """Settle the old attempt and reserve the new one, or raise and change nothing.
+
+    Returns `None` if the command was withdrawn or overtaken.
+    """
+    run = rows.claimed(tx, claim)
+    if (verdict := commands.verdict(tx, run.uid, command.id)) is not None:
+        if verdict.epoch != run.epoch:
+            return None
+        stored = epochs.ending_of(tx, run.uid, run.epoch - 1)
+        assert stored is not None
+        return stored, ledger.opened(tx, run)
+    old = attrs.evolve(run)
+    run.epoch += 1
+    run.detached = successor.detached
+    opened = _next_attempt(tx, run, closing, successor.quote, successor.budget)
+    epochs.begin(tx, run, successor.spec, successor.token_digest)
+    commands.decide(tx, run.uid, command.id, Verdict(run.epoch))
+    return epochs.end(tx, old, ending, text), opened
+
+
+def note_remote_status(tx: Tx, claim: Claim, epoch: int, status: RemoteStatus) -> None:
+    """A steer is committed before the provider hears of it, so this part comes later."""
+    rows.claimed(tx, claim)
+    ending = epochs.ending_of(tx, claim.uid, epoch)
+    assert ending is not None
+    assert ending.kind is EventKind.SUPERSEDED
+    stored = codec.encode(attrs.evolve(ending, remote_status=status, partial_text=""))
+    tx.run("UPDATE epochs SET ending = ? WHERE uid = ? AND epoch = ?", stored, claim.uid, epoch)
+
+
+def resume(tx: Tx, claim: Claim, ending: Ending, text: bytes, replayed: Checkpoint) -> Ending:
+    """Begin an epoch that continues the same provider call, from what it has replayed."""
+    if (run := rows.claimed(tx, claim)).epoch == replayed.epoch:
+        stored = epochs.ending_of(tx, run.uid, run.epoch - 1)
+        assert stored is not None
+        return stored
+    run = _uncommanded(tx, claim)
+    ending = epochs.end(tx, run, ending, text)
+    ((spec, token_digest),) = tx.all(
+        "SELECT spec, token_digest FROM epochs WHERE uid = ? AND epoch = ?", run.uid, run.epoch
+    )
+    run.epoch += 1
+    run.detached = True
+    rows.move(tx, run, Phase.DISPATCHED)
+    epochs.begin(tx, run, spec, token_digest)
+    _save(tx, run, replayed)
+    return ending
+
+
+def release(tx: Tx, claim: Claim, point: Checkpoint | None) -> None:
+    """Hand a Run over, without waiting for the lease to lapse."""
+    run = rows.claimed(tx, claim)
+    if point is not None:
+        _save(tx, run, point)
+    tx.run("UPDATE runs SET owner = ? WHERE uid = ?", rows.RELEASED, run.uid)

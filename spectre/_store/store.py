@@ -1,0 +1,157 @@
+"""Runs operations, which are plain functions of a `Tx`, in the order in which they were asked.
+
+A durable store has a thread of its own, where the writes that are waiting share one commit. The
+memory store runs inline, so a mock clock never races a thread.
+"""
+
+import contextlib
+import itertools
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import attrs
+import msgspec
+import trio
+
+from spectre._store.database import Database, StoreError, Tx
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+# Keeps the write lock short enough for other processes to get a turn.
+_MOST_PER_COMMIT = 256
+
+
+@attrs.define(eq=False)
+class _Job:
+    operation: Callable[[Tx], Any]
+    writing: bool
+    done: trio.Event = attrs.Factory(trio.Event)
+    abandoned: bool = False
+    value: Any = None
+    error: Exception | None = None
+
+
+class Store:
+    """Every method raises `StoreError` if the database fails or is silent for `timeout`."""
+
+    def __init__(self, database: Database, *, timeout: float, inline: bool = False) -> None:
+        self.durable = database.durable
+        self._database = database
+        self._timeout = timeout
+        self._inline = inline or not database.durable
+        # Each job has a task waiting on it, so the number of tasks bounds the queue.
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._stopped = trio.Event()
+
+    async def open(self) -> None:
+        try:
+            if self._inline:
+                self._database.open()
+                return
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(self._database.open)
+        except self._database.errors as error:
+            raise self._database.explain(error) from error
+        token = trio.lowlevel.current_trio_token()
+        threading.Thread(
+            target=self._serve, args=[token], name="spectre-store", daemon=True
+        ).start()
+
+    async def aclose(self) -> None:
+        if self._inline:
+            self._database.close()
+            return
+        self._jobs.put(None)
+        with trio.move_on_after(self._timeout, shield=True):
+            await self._stopped.wait()
+
+    async def read(
+        self, operation: Callable[Concatenate[Tx, _P], _T], *args: _P.args, **kwargs: _P.kwargs
+    ) -> _T:
+        return await self._submit(lambda tx: operation(tx, *args, **kwargs), writing=False)
+
+    async def write(
+        self, operation: Callable[Concatenate[Tx, _P], _T], *args: _P.args, **kwargs: _P.kwargs
+    ) -> _T:
+        """An operation that raises changes nothing. One that is cancelled may still land."""
+        return await self._submit(lambda tx: operation(tx, *args, **kwargs), writing=True)
+
+    async def _submit(self, operation: Callable[[Tx], _T], *, writing: bool) -> _T:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        job = _Job(operation, writing)
+        if self._inline:
+            self._transact([job])
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        else:
+            self._jobs.put(job)
+            try:
+                with trio.move_on_after(self._timeout) as wait:
+                    await job.done.wait()
+            finally:
+                job.abandoned = True
+            if wait.cancelled_caught:
+                raise StoreError(
+                    "store_unavailable",
+                    f"the store did not answer in {self._timeout:g} s: check that it is "
+                    "reachable and not locked",
+                    retryable=True,
+                )
+        if job.error is not None:
+            raise job.error
+        value: _T = job.value
+        return value
+
+    def _serve(self, token: trio.lowlevel.TrioToken) -> None:
+        def announce(events: list[trio.Event]) -> None:
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(_set_all, events)
+
+        closing = False
+        while not closing:
+            batch = [self._jobs.get()]
+            while len(batch) < _MOST_PER_COMMIT and not self._jobs.empty():
+                batch.append(self._jobs.get())
+            closing = None in batch
+            wanted = (job for job in batch if job is not None and not job.abandoned)
+            for _, group in itertools.groupby(wanted, key=lambda job: job.writing):
+                jobs = list(group)
+                self._transact(jobs)
+                announce([job.done for job in jobs])
+        with contextlib.suppress(*self._database.errors):
+            self._database.close()
+        announce([self._stopped])
+
+    def _transact(self, jobs: Sequence[_Job]) -> None:
+        try:
+            with self._database.transaction(writing=jobs[0].writing) as tx:
+                for job in jobs:
+                    self._apply(tx, job)
+        except self._database.errors as error:
+            for job in jobs:
+                job.error = self._database.explain(error)
+
+    def _apply(self, tx: Tx, job: _Job) -> None:
+        if job.writing:
+            tx.run("SAVEPOINT job")
+        try:
+            job.value = job.operation(tx)
+        except self._database.errors:
+            raise
+        except msgspec.DecodeError as error:
+            job.error = StoreError(
+                "store_corrupt", f"a stored record is damaged ({error}): restore it from a backup"
+            )
+        except Exception as error:  # noqa: BLE001 - raised again in the task that asked
+            job.error = error
+        if job.writing:
+            if job.error is not None:
+                tx.run("ROLLBACK TO SAVEPOINT job")
+            tx.run("RELEASE SAVEPOINT job")
+
+
+def _set_all(events: list[trio.Event]) -> None:
+    for event in events:
+        event.set()
