@@ -1,5 +1,13 @@
 """Supervised streaming model inference: every call ends in one truthful, committed outcome."""
 
+from spectre._instance.follower import Follower
+from spectre._instance.instance import Instance
+from spectre._instance.options import Options
+from spectre._instance.run import Run
+from spectre._instance.stream import Stream
+from spectre._runtime import Runtime, open_runtime
+from spectre._sanitize import Extension, Markup
+from spectre._values.attempt import Attempt
 from spectre._values.errors import Dispatch, SpectreError, WaitTimeout
 from spectre._values.events import (
     AlreadyConsumed,
@@ -31,16 +39,22 @@ from spectre._values.messages import (
     ToolCall,
     ToolResult,
 )
-from spectre._values.money import Prices
+from spectre._values.money import Allowance, Amount, Budget, Period, Prices, Spending
 from spectre._values.provider import Model, Provider
 from spectre._values.report import Decision, Disposition
 from spectre._values.request import Tool
 from spectre._values.result import Finish, Result, Timings
+from spectre._values.states import RunState
+from spectre._values.status import RunStatus
 from spectre._values.usage import Quality, Usage
 
 __all__ = [
+    "Allowance",
     "AlreadyConsumed",
     "Ambiguous",
+    "Amount",
+    "Attempt",
+    "Budget",
     "Cancelled",
     "Committed",
     "ContentClass",
@@ -50,16 +64,22 @@ __all__ = [
     "Disposition",
     "Event",
     "EventKind",
+    "Extension",
     "Failed",
     "File",
     "Finish",
+    "Follower",
     "Image",
     "InferenceCompleted",
+    "Instance",
     "Interrupted",
     "Limits",
+    "Markup",
     "Message",
     "Model",
+    "Options",
     "Part",
+    "Period",
     "Prices",
     "Provider",
     "Quality",
@@ -69,7 +89,13 @@ __all__ = [
     "Result",
     "Retry",
     "Role",
+    "Run",
+    "RunState",
+    "RunStatus",
+    "Runtime",
     "SpectreError",
+    "Spending",
+    "Stream",
     "StreamExpired",
     "Superseded",
     "Text",
@@ -80,4 +106,5 @@ __all__ = [
     "Usage",
     "UsageUpdate",
     "WaitTimeout",
+    "open_runtime",
 ]

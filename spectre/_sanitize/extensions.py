@@ -104,8 +104,8 @@ class Extended(Incremental):
     def feed(self, text: str) -> str:
         return self._pass(self._inner.feed(text))
 
-    def finish(self, *, cut_short: bool) -> str:
-        released = self._pass(self._inner.finish(cut_short=cut_short))
+    def finish(self) -> str:
+        released = self._pass(self._inner.finish())
         rest = _call(self._selected, "finish_stream", self._state)
         return released + self._allowance.spend("", rest)
 

@@ -24,7 +24,7 @@ class Incremental(Protocol):
     def feed(self, text: str) -> str:
         """Take more of the reply, and return what may be shown now, which may be nothing."""
 
-    def finish(self, *, cut_short: bool) -> str:
+    def finish(self) -> str:
         """Return what was held back. Call it once, and only if the provider completed."""
 
 
@@ -34,7 +34,7 @@ class Verbatim(Incremental):
     def feed(self, text: str) -> str:
         return text
 
-    def finish(self, *, cut_short: bool) -> str:
+    def finish(self) -> str:
         return ""
 
 
@@ -91,7 +91,7 @@ class Screen(Incremental):
         )
         return released
 
-    def finish(self, *, cut_short: bool) -> str:
+    def finish(self) -> str:
         # `cut_short` decides only the fate of an unclosed block, which this lane never shows.
         if self._block:
             return ""

@@ -59,7 +59,7 @@ def stream(sanitizer, chunks):
     lane = sanitizer.incremental()
     for chunk in chunks:
         lane.feed(chunk)
-    lane.finish(cut_short=False)
+    lane.finish()
 
 
 def lanes(sanitizer, text):

@@ -27,7 +27,7 @@ def sanitizer(*extensions, **options):
 
 def deltas(policy, chunks):
     lane = policy.incremental()
-    return "".join(map(lane.feed, chunks)) + lane.finish(cut_short=False)
+    return "".join(map(lane.feed, chunks)) + lane.finish()
 
 
 def crash(*args):
@@ -109,7 +109,7 @@ def test_text_can_be_held_after_a_long_suppression_in_bounded_memory():
     finally:
         tracemalloc.stop()
     assert peak < 10 * MAX_HELD
-    assert len(lane.finish(cut_short=False)) == MAX_HELD
+    assert len(lane.finish()) == MAX_HELD
 
 
 @pytest.mark.parametrize("missing", ["init_stream", "sanitize_chunk", "finish_stream"])

@@ -31,7 +31,7 @@ def examples():
 def both_lanes(chunks, *, cut_short=False, structured=False, **fields):
     sanitizer = Sanitizer(Markup(**fields), [], structured=structured)
     lane = sanitizer.incremental()
-    deltas = "".join(map(lane.feed, chunks)) + lane.finish(cut_short=cut_short)
+    deltas = "".join(map(lane.feed, chunks)) + lane.finish()
     return sanitizer.terminal("".join(chunks), cut_short=cut_short), deltas
 
 

@@ -62,7 +62,7 @@ def divide(reply, sizes):
 
 def deltas(sanitizer, chunks, cut_short=False):
     lane = sanitizer.incremental()
-    return "".join(map(lane.feed, chunks)) + lane.finish(cut_short=cut_short)
+    return "".join(map(lane.feed, chunks)) + lane.finish()
 
 
 def held_characters(value):

@@ -1,0 +1,1 @@
+"""Providers, their models and their keys."""

@@ -1,0 +1,38 @@
+"""Taking over Runs whose owner has gone."""
+
+import logging
+
+from spectre._instance.node import Node
+from spectre._instance.supervisor import Supervisor
+from spectre._session.recovery import recover
+from spectre._store import leases
+from spectre._store.database import StoreError
+from spectre._store.records import Orphan
+
+_log = logging.getLogger("spectre")
+
+
+def adopt_soon(node: Node, orphan: Orphan) -> bool:
+    """Returns whether this Runtime has the provider that it takes."""
+    if node.services.closing or node.draining:
+        return False
+    if (target := node.catalog.heir(orphan.provider, orphan.model)) is None:
+        return False
+
+    async def adopt(supervisor: Supervisor) -> None:
+        if orphan.uid in node.slots or node.no_room(supervisor) or node.services.closing:
+            return
+        with node.slot(supervisor, orphan.uid):
+            try:
+                saved = await node.store.write(leases.adopt, node.lease, orphan.uid)
+            except StoreError:
+                node.doubt.set()
+                return
+            if saved is not None:
+                _log.info("run %s: adopted while %s", orphan.uid, saved.phase)
+                session = recover(node.services, saved, target)
+                node.watches.announce(orphan.uid)
+                await node.own(supervisor, session)
+
+    node.post(orphan.key, adopt)
+    return True

@@ -1,0 +1,101 @@
+"""The keyword options of `stream`, `generate` and `start`, defined once."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict
+
+import attrs
+
+from spectre._sanitize import Markup
+from spectre._session import structured
+from spectre._session.spec import Named, Spec
+from spectre._values import chat, checks
+from spectre._values.chat import Prompt
+from spectre._values.errors import SpectreError
+from spectre._values.limits import Limits, Retry, overlay
+from spectre._values.money import Budget
+from spectre._values.request import Request, Tool
+
+Names: TypeAlias = str | Sequence[str] | Mapping[str, Mapping[str, Any]]
+
+_DEFAULT_MARKUP = Markup()
+_NO_BUDGET = Budget()
+_REQUEST_FIELDS = frozenset(attrs.fields_dict(Request)) - {"messages", "model", "tools"}
+_OTHER_NAMES = {
+    "max_tokens": "max_output_tokens",
+    "max_completion_tokens": "max_output_tokens",
+    "response_format": "output_schema",
+}
+
+
+class Options(TypedDict, total=False):
+    """docs/streams.md explains each. `None` is the same as leaving one out."""
+
+    model: str
+    system: str | None
+    max_output_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    tools: Sequence[Tool | Mapping[str, Any]] | None
+    tool_choice: str | None
+    output_schema: dict[str, Any] | None
+    reasoning_effort: str | None
+    include_reasoning: bool | None
+    run_id: str | None
+    budget: Budget | None
+    limits: Limits | None
+    retry: Retry | None
+    sanitizer: Markup | bool | None
+    extensions: Names | None
+    guard: Names | None
+
+
+def specify(prompt: Prompt, options: Options, limits: Limits, retry: Retry) -> Spec:
+    """Check a call's arguments, and put the Runtime's defaults under them."""
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    for name in options:
+        if name not in Options.__annotations__:
+            cure = checks.suggest(_OTHER_NAMES.get(name, name), Options.__annotations__)
+            raise SpectreError("invalid_request", f'"{name}" is not an option: {cure}')
+    for name, kind in (("budget", Budget), ("limits", Limits), ("retry", Retry)):
+        if name in given and not isinstance(given[name], kind):
+            raise checks.invalid(name, f"a spectre.{kind.__name__}", given[name])
+    request = Request(
+        model=given.get("model", ""),
+        messages=chat.messages(prompt),
+        tools=chat.tools(given.get("tools", ())),
+        **{name: value for name, value in given.items() if name in _REQUEST_FIELDS},
+    )
+    if request.output_schema is not None:
+        structured.check_schema(request.output_schema)
+    return Spec(
+        request=request,
+        markup=_markup(given.get("sanitizer", True)),
+        extensions=_named("extensions", given.get("extensions", ())),
+        guards=_named("guard", given.get("guard", ())),
+        include_reasoning=bool(given.get("include_reasoning")),
+        budget=given.get("budget", _NO_BUDGET),
+        limits=overlay(limits, given["limits"]) if "limits" in given else limits,
+        retry=given.get("retry", retry),
+    )
+
+
+def _markup(sanitizer: object) -> Markup | None:
+    if isinstance(sanitizer, bool):
+        return _DEFAULT_MARKUP if sanitizer else None
+    if not isinstance(sanitizer, Markup):
+        raise checks.invalid("sanitizer", "a Markup or False", sanitizer)
+    return sanitizer
+
+
+def _named(option: str, names: object) -> tuple[Named, ...]:
+    if isinstance(names, str):
+        names = [names]
+    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+        names = {name: {} for name in names}
+    if not isinstance(names, Mapping) or not all(isinstance(o, Mapping) for o in names.values()):
+        expected = "names registered with open_runtime, or a dict from each to its options"
+        raise checks.invalid(option, expected, names)
+    return tuple(Named(name, dict(options)) for name, options in names.items())

@@ -1,0 +1,214 @@
+"""The live, one-shot handle on one epoch."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import NoReturn, Self, TypeVar
+
+import attrs
+import trio
+
+from spectre._instance import control, waiting
+from spectre._instance.admission import Ticket
+from spectre._instance.follower import call_soon
+from spectre._instance.node import Node
+from spectre._instance.replay import Replay
+from spectre._session.outlet import Outlet
+from spectre._values.errors import SpectreError
+from spectre._values.events import (
+    AlreadyConsumed,
+    Committed,
+    Delta,
+    Event,
+    InferenceCompleted,
+    ReasoningDelta,
+    StreamExpired,
+    UsageUpdate,
+)
+from spectre._values.result import Result
+
+_Notice = TypeVar("_Notice", AlreadyConsumed, StreamExpired)
+
+_GOES_ON = frozenset({Delta, ReasoningDelta, UsageUpdate, InferenceCompleted})
+_STOPPED_EARLY = "its reader stopped early"
+
+
+class Stream:
+    """Enumerate it once, or await its `result`. The provider is opened on the first of the two.
+
+    Stopping early cancels: at once when an `async with` block is left, and after a bare
+    `async for` when its iterator is dropped. It holds a bearer token, so it can be neither
+    copied nor pickled; to reach a Run from elsewhere, use its `run_id`.
+    """
+
+    __slots__ = ("_blocks", "_enumerable", "_node", "_source", "_ticket")
+
+    def __init__(
+        self, node: Node, ticket: Ticket, source: Outlet | Replay, *, enumerable: bool = True
+    ) -> None:
+        self._node = node
+        self._ticket = ticket
+        self._source = source
+        self._enumerable = enumerable
+        self._blocks = 0
+
+    @property
+    def run_id(self) -> str:
+        return self._ticket.run_id
+
+    @property
+    def epoch(self) -> int:
+        return self._ticket.epoch
+
+    def __repr__(self) -> str:
+        return f"<spectre.Stream run_id={self.run_id!r} epoch={self.epoch}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Stream holds a bearer token and cannot be copied: keep its run_id")
+
+    async def __aenter__(self) -> Self:
+        self._node.check_open()
+        # A block opened beside a bare reader must not cancel that reader's Run when it ends.
+        self._blocks += 2 if self._source.reading and not self._blocks else 1
+        return self
+
+    async def __aexit__(self, *_exception: object) -> None:
+        self._blocks -= 1
+        if not self._blocks:
+            await self.aclose()
+
+    async def aclose(self) -> None:
+        """Cancel this epoch unless it has ended, and wait briefly for the connection to close."""
+        if not self._source.ended:
+            self._abandon()
+            with (
+                trio.move_on_after(self._node.limits.shutdown_grace, shield=True),
+                contextlib.suppress(SpectreError),
+            ):
+                await self._source.ending()
+
+    def _abandon(self) -> None:
+        if not self._source.ended:
+            control.abandon(self._node, self._ticket, _STOPPED_EARLY)
+
+    def __aiter__(self) -> AsyncIterator[Event]:
+        """Yields events up to and including the terminal one. A failed Run raises nothing."""
+        return _Events(self)
+
+    def text(self) -> AsyncIterator[str]:
+        """The deltas alone. Raises `SpectreError` on any ending but success."""
+        return _Text(_Events(self))
+
+    async def result(self, timeout: float | None = None) -> Result:
+        """Wait for this epoch's Result, driving the stream if nobody reads it.
+
+        Raises `SpectreError` for any other ending. A timeout, or cancelling the caller, ends only
+        this wait.
+        """
+        seconds, ticket = waiting.seconds(timeout), self._ticket
+        self._node.check_open()
+        if self._source.expired:
+            raise self._expired().error
+        with self._node.watches.add(ticket.uid, seats=ticket.seats):
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self._source.claim(reading=False)
+            with waiting.at_most(seconds):
+                ending = await self._source.ending()
+        return ending.unwrap(self.run_id)
+
+    async def cancel(self, reason: str = "the caller asked") -> None:
+        """Idempotent. Does nothing once the answer is stored, or another epoch has begun."""
+        ticket = self._ticket
+        await control.cancel(self._node, ticket.key, ticket.run_id, ticket.uid, self.epoch, reason)
+
+    async def steer(self, text: str) -> "Stream":
+        """Replace this epoch with one that also follows `text`, and return its Stream.
+
+        This Stream ends as `superseded`. If the steer is refused, it goes on and this raises.
+        """
+        node, old = self._node, self._ticket
+        ticket = Ticket(old.key, old.run_id, old.uid, old.epoch + 1, old.seats)
+        outlet = self._source.successor() if isinstance(self._source, Outlet) else None
+        successor = control.Successor(ticket, outlet)
+        _, taken = await control.steer(
+            node, old.key, old.run_id, old.uid, old.epoch, text, successor
+        )
+        ours = outlet if outlet is not None and taken else Replay(node, ticket)
+        return Stream(node, ticket, ours, enumerable=self._enumerable)
+
+    def _expired(self) -> StreamExpired:
+        message = "this stream ended more than `retention` ago: read the Run instead"
+        return self._notice(StreamExpired, SpectreError("stream_expired", message))
+
+    def _notice(self, kind: type[_Notice], error: SpectreError) -> _Notice:
+        error.kind, error.run_id = kind.kind, self.run_id
+        return kind(run_id=self.run_id, epoch=self.epoch, sequence=1, error=error)
+
+    def _attach(self) -> AlreadyConsumed | StreamExpired | None:
+        self._node.check_open()
+        if not self._enumerable:
+            raise SpectreError(
+                "invalid_sanitizer",
+                "an extension of this call cannot work incrementally: await result(), or give it "
+                "init_stream, sanitize_chunk and finish_stream",
+            )
+        if self._source.expired:
+            return self._expired()
+        if not self._source.claim(reading=True):
+            message = "this stream already has its one consumer: follow the Run instead"
+            return self._notice(AlreadyConsumed, SpectreError("already_consumed", message))
+        return None
+
+
+class _Events:
+    __slots__ = ("_attached", "_over", "_stream")
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._attached = False
+        self._over = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._over:
+            raise StopAsyncIteration
+        if not self._attached:
+            if (notice := self._stream._attach()) is not None:
+                self._over = True
+                return notice
+            self._attached = True
+        event = await self._stream._source.next()
+        self._over = type(event) not in _GOES_ON
+        return event
+
+    async def aclose(self) -> None:
+        if self._attached and not self._over:
+            self._over = True
+            await self._stream.aclose()
+
+    def __del__(self) -> None:
+        if self._attached and not self._over:
+            call_soon(self._stream._node, self._stream._abandon)
+
+
+@attrs.frozen
+class _Text:
+    _events: _Events
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        while True:
+            match await anext(self._events):
+                case Delta(text=text):
+                    return text
+                case ReasoningDelta() | UsageUpdate() | InferenceCompleted() | Committed():
+                    pass
+                case terminal:
+                    raise terminal.error
+
+    async def aclose(self) -> None:
+        await self._events.aclose()

@@ -1,0 +1,113 @@
+"""A Runtime's periodic duties. They outlast its sessions, which need them to the end."""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from spectre._instance.adoption import adopt_soon
+from spectre._instance.node import Node
+from spectre._session.endings import crash
+from spectre._store import commands, housekeeping, leases, runs
+from spectre._store.database import StoreError
+from spectre._store.records import Fenced
+
+_COMMAND_POLL = 0.2
+_SWEEP = 1.0
+_ADOPTIONS_PER_SWEEP = 1024
+
+_log = logging.getLogger("spectre")
+
+
+def start(node: Node, nursery: trio.Nursery) -> None:
+    limits = node.limits
+    nursery.start_soon(_repeat, node, _audit, 0)
+    if node.store.durable:
+        nursery.start_soon(_repeat, node, _checkpoint, limits.checkpoint_interval)
+        nursery.start_soon(_repeat, node, _fetch_commands, _COMMAND_POLL)
+        nursery.start_soon(_repeat, node, _renew, limits.lease / 3)
+        nursery.start_soon(_repeat, node, _sweep, min(_SWEEP, limits.lease / 2))
+    else:
+        nursery.start_soon(_repeat, node, _expire, 0)
+
+
+@trio.lowlevel.enable_ki_protection
+async def _repeat(node: Node, duty: Callable[[Node], Awaitable[None]], interval: float) -> None:
+    failing = False
+    while True:
+        due = trio.current_time() + interval
+        try:
+            await duty(node)
+            failing = False
+        except Exception as error:  # noqa: BLE001 - a duty is tried again
+            if not failing:
+                cause = error if isinstance(error, StoreError) else crash(error)
+                _log.warning("%s failed: %s", duty.__name__.strip("_"), cause)
+            failing = True
+            due = trio.current_time() + (interval or _SWEEP)
+        await trio.sleep_until(due)
+
+
+async def _checkpoint(node: Node) -> None:
+    unsaved = {
+        tenure.claim: (progress, point)
+        for tenure in node.tenures.values()
+        if tenure.session.transcript.current
+        and (point := (progress := tenure.session.progress).unsaved())
+    }
+    if not unsaved:
+        return
+    points = {claim: point for claim, (_, point) in unsaved.items()}
+    if await node.store.write(runs.checkpoint, points):
+        node.doubt.set()
+    for progress, point in unsaved.values():
+        progress.saved(point)
+
+
+async def _fetch_commands(node: Node) -> None:
+    if node.tenures:
+        for uid, command in (await node.store.read(commands.pending_for, node.lease.owner)).items():
+            if (tenure := node.tenures.get(uid)) is not None:
+                tenure.mailbox.deliver(command)
+
+
+async def _renew(node: Node) -> None:
+    if not node.slots:
+        return
+    if await node.store.write(leases.hold, node.lease):
+        node.doubt.set()
+
+
+async def _audit(node: Node) -> None:
+    await node.doubt.wait()
+    node.doubt = trio.Event()
+    # The store works in order, so it judges these as they stand now.
+    tenures, tended = list(node.tenures.values()), frozenset(node.slots)
+    try:
+        owned = await node.store.write(leases.audit, node.lease, tended)
+    except StoreError:
+        node.doubt.set()
+        raise
+    for tenure in tenures:
+        if tenure.claim.uid not in owned:
+            tenure.mailbox.stop(Fenced())
+    await _sweep(node)
+
+
+async def _sweep(node: Node) -> None:
+    """A Runtime with no provider in use only looks at its store, and adopts nothing."""
+    providers = {source.identity for source in node.catalog.sources.values()}
+    if providers and not (node.draining or node.services.closing):
+        me = node.lease.owner
+        for orphan in await node.store.read(leases.orphans, me, providers, _ADOPTIONS_PER_SWEEP):
+            adopt_soon(node, orphan)
+
+
+async def _expire(node: Node) -> None:
+    while not node.expiring:
+        await node.vacated.park()
+    await trio.sleep_until(node.expiring[0][0])
+    due = []
+    while node.expiring and node.expiring[0][0] <= trio.current_time():
+        due.append(node.expiring.popleft()[1])
+    await node.store.write(housekeeping.expire, due)

@@ -1,0 +1,29 @@
+"""A waiter's own timeout, which ends that wait and nothing else."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import trio
+
+from spectre._values import checks
+from spectre._values.errors import WaitTimeout
+
+
+def seconds(timeout: float | None) -> float:
+    if timeout is None or timeout == math.inf:
+        return math.inf
+    if not checks.is_number(timeout) or timeout < 0:
+        raise checks.invalid("timeout", "a number of seconds, or None", timeout)
+    return timeout
+
+
+@contextlib.contextmanager
+def at_most(timeout: float) -> Iterator[None]:
+    with trio.move_on_after(timeout) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise WaitTimeout(
+            "wait_timeout",
+            f"no result in {timeout:g} s, and the Run goes on: wait again, or cancel",
+        )

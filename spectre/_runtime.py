@@ -1,0 +1,170 @@
+"""Opening and closing a Runtime."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import trio
+
+from spectre._catalog.catalog import Catalog
+from spectre._instance import accounts, upkeep, waiting
+from spectre._instance.instance import Instance
+from spectre._instance.node import Node
+from spectre._sanitize import Extension
+from spectre._session.endings import crash
+from spectre._session.review import Guard, Registry
+from spectre._session.tenure import Services
+from spectre._store import balances, leases
+from spectre._store.database import StoreError
+from spectre._store.sqlite import SQLite
+from spectre._store.store import Store
+from spectre._values import checks
+from spectre._values.errors import SpectreError
+from spectre._values.limits import Limits, Retry
+from spectre._values.money import Allowance, Period, Spending
+from spectre._values.provider import Provider
+from spectre._values.states import RunState
+from spectre._values.status import RunStatus
+
+if TYPE_CHECKING:
+    import httpx
+
+_DEFAULT_LIMITS = Limits()
+_DEFAULT_RETRY = Retry()
+
+
+class Runtime:
+    """Providers, a store and capacity, shared by a process. Get one from `open_runtime`."""
+
+    __slots__ = ("_node",)
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def instance(self, key: str = "default") -> Instance:
+        """The handle on a key. It is cheap, and does no I/O."""
+        self._node.check_open()
+        return Instance(self._node, key)
+
+    async def drain(self, timeout: float | None = None) -> bool:
+        """Refuse new calls, and wait for those under way. Returns whether they all ended."""
+        node, seconds = self._node, waiting.seconds(timeout)
+        node.check_open()
+        node.draining = True
+        with trio.move_on_after(seconds):
+            while node.slots:
+                await node.vacated.park()
+        return not node.slots
+
+    async def runs(
+        self, *, state: RunState | str | None = None, limit: int = 50
+    ) -> list[RunStatus]:
+        """The newest Runs of every key."""
+        return await accounts.runs(self._node, None, state, limit)
+
+    async def prune(self, *, older_than: float) -> int:
+        """Delete the Runs that ended `older_than` seconds ago or more, and return how many.
+
+        Those with a held reservation stay, and so does the ledger.
+        """
+        if older_than is None:
+            raise checks.invalid("older_than", "a number of seconds", older_than)
+        return await accounts.prune(self._node, None, older_than)
+
+    async def set_allowance(self, *allowances: Allowance | None) -> None:
+        """Store the allowances that all keys share, one per period, in place of any before."""
+        await accounts.set_allowances(self._node, balances.WHOLE_STORE, allowances)
+
+    async def set_default_allowance(self, *allowances: Allowance | None) -> None:
+        """Store the allowances that each key has until it is given its own."""
+        await accounts.set_allowances(self._node, balances.EVERY_KEY, allowances)
+
+    async def spending(self, per: Period | str | None = None) -> Spending:
+        """The whole store's. By default, for the shortest period that has an allowance."""
+        return await accounts.spending(self._node, balances.WHOLE_STORE, per)
+
+
+@contextlib.asynccontextmanager
+async def open_runtime(
+    *,
+    providers: Iterable[Provider] = (),
+    store: str | os.PathLike[str] | None = None,
+    limits: Limits = _DEFAULT_LIMITS,
+    retry: Retry = _DEFAULT_RETRY,
+    extensions: Mapping[str, Extension] | None = None,
+    guards: Mapping[str, Guard] | None = None,
+    http_client: "httpx.AsyncClient | None" = None,
+) -> AsyncIterator[Runtime]:
+    """Run a Runtime for the length of the block.
+
+    `store` is a SQLite path; without one, state is in memory. Leaving the block interrupts live
+    Streams, hands resumable Runs over and ends the rest, even if the block was cancelled. An
+    exception from the block comes out as the very same object.
+    """
+    for name, value, kind in (("limits", limits, Limits), ("retry", retry, Retry)):
+        if not isinstance(value, kind):
+            raise checks.invalid(name, f"a spectre.{kind.__name__}", value)
+    for name, named in (("extensions", extensions), ("guards", guards)):
+        if not isinstance(named, Mapping | None):
+            raise checks.invalid(name, "a dict from names", named)
+    catalog = Catalog(providers, http_client)
+    services = Services(_store(store, limits), Registry(dict(extensions or {}), dict(guards or {})))
+    node = Node(services, catalog, limits, retry)
+    await services.store.open()
+
+    failure: BaseException | None = None
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(_serve, node)
+            try:
+                await node.serving.wait()
+                yield Runtime(node)
+            except BaseException as error:  # noqa: BLE001 - raised below, outside the group
+                failure = error
+            finally:
+                node.close()
+    except BaseExceptionGroup as group:
+        # Only a Ctrl-C or a cancellation that came while closing.
+        failure = failure or group.exceptions[0]
+    except trio.Cancelled as cancelled:
+        failure = failure or cancelled
+    if failure is not None:
+        try:
+            raise failure
+        finally:
+            del failure
+
+
+def _store(store: object, limits: Limits) -> Store:
+    if isinstance(store, Store):
+        return store
+    if store is None or store == ":memory:":
+        return Store(SQLite(None), timeout=limits.commit_timeout)
+    if not isinstance(store, str | os.PathLike) or not str(store) or "://" in str(store):
+        # Not shown, since a URL may hold a password.
+        raise SpectreError("invalid_request", "store must be the path of a SQLite file")
+    return Store(SQLite(Path(store).expanduser()), timeout=limits.commit_timeout)
+
+
+@trio.lowlevel.enable_ki_protection
+async def _serve(node: Node) -> None:
+    """Shielded, and closed from the inside out: sessions need the store and pools to the last."""
+    with trio.CancelScope(shield=True):
+        try:
+            async with trio.open_nursery() as duties:
+                upkeep.start(node, duties)
+                await node.serve()
+                duties.cancel_scope.cancel()
+            if node.has_owned and node.store.durable:
+                with contextlib.suppress(StoreError):
+                    await node.store.write(leases.resign, node.lease.owner)
+            for source in node.catalog.sources.values():
+                try:
+                    with trio.move_on_after(node.limits.commit_timeout):
+                        await source.aclose()
+                except Exception as error:  # noqa: BLE001 - an adapter's code
+                    crash(error)
+        finally:
+            await node.store.aclose()

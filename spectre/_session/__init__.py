@@ -1,0 +1,1 @@
+"""One epoch of one Run, from its first demand to its committed ending."""

@@ -1,0 +1,154 @@
+"""The bounded channel from a session to the one reader of its Stream."""
+
+from collections import deque
+from typing import TypeAlias
+
+import trio
+
+from spectre._values.ending import Ending
+from spectre._values.errors import SpectreError
+from spectre._values.events import (
+    ContentClass,
+    Delta,
+    Event,
+    EventKind,
+    InferenceCompleted,
+    ReasoningDelta,
+    UsageUpdate,
+)
+from spectre._values.limits import Limits
+from spectre._values.usage import Usage
+
+End: TypeAlias = Ending | SpectreError
+"""An error here is no outcome: it says that the session could not learn or commit one."""
+
+
+class Outlet:
+    """The ending has a cell of its own, so it is never held up by a full buffer."""
+
+    __slots__ = (
+        "_bytes",
+        "_credit",
+        "_end",
+        "_ended_at",
+        "_events",
+        "_limits",
+        "_readers",
+        "_sequence",
+        "_waiters",
+        "claimed",
+        "epoch",
+        "reading",
+        "run_id",
+    )
+
+    def __init__(self, run_id: str, epoch: int, limits: Limits) -> None:
+        self.run_id = run_id
+        self.epoch = epoch
+        self.claimed = False
+        self.reading = False
+        self._limits = limits
+        self._events: deque[tuple[Event, int]] = deque()
+        self._bytes = 0
+        self._sequence = 0
+        self._end: End | None = None
+        self._ended_at = 0.0
+        self._credit = trio.lowlevel.ParkingLot()
+        self._readers = trio.lowlevel.ParkingLot()
+        self._waiters = trio.lowlevel.ParkingLot()
+
+    # The session's side.
+
+    @property
+    def full(self) -> bool:
+        limits = self._limits
+        return (
+            len(self._events) >= limits.max_buffer_events or self._bytes >= limits.max_buffer_bytes
+        )
+
+    async def wait_for_claim(self) -> None:
+        while not self.claimed:
+            await self._credit.park()
+
+    async def wait_for_credit(self) -> None:
+        while self.full:
+            await self._credit.park()
+
+    def put_delta(self, text: str, size: int, content_class: ContentClass) -> None:
+        event = Delta(
+            run_id=self.run_id,
+            epoch=self.epoch,
+            sequence=self._sequence + 1,
+            text=text,
+            content_class=content_class,
+        )
+        self._put(event, size)
+
+    def put_reasoning(self, text: str, size: int) -> None:
+        sequence = self._sequence + 1
+        event = ReasoningDelta(run_id=self.run_id, epoch=self.epoch, sequence=sequence, text=text)
+        self._put(event, size)
+
+    def put_usage(self, kind: type[UsageUpdate | InferenceCompleted], usage: Usage) -> None:
+        sequence = self._sequence + 1
+        self._put(kind(run_id=self.run_id, epoch=self.epoch, sequence=sequence, usage=usage), 0)
+
+    def _put(self, event: Event, size: int) -> None:
+        if self.reading:
+            self._sequence += 1
+            self._events.append((event, size))
+            self._bytes += size
+            if self._readers:
+                self._readers.unpark_all()
+
+    def end(self, end: End) -> None:
+        self._end, self._ended_at = end, trio.current_time()
+        self._readers.unpark_all()
+        self._waiters.unpark_all()
+
+    # The Stream's side.
+
+    @property
+    def ended(self) -> bool:
+        return self._end is not None
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether the reader was left without the epoch's own ending."""
+        return not isinstance(self._end, Ending) or self._end.kind is EventKind.INTERRUPTED
+
+    @property
+    def expired(self) -> bool:
+        return self.ended and trio.current_time() > self._ended_at + self._limits.retention
+
+    def successor(self) -> "Outlet":
+        return Outlet(self.run_id, self.epoch + 1, self._limits)
+
+    def claim(self, *, reading: bool) -> bool:
+        """The first demand. Without `reading` nothing is buffered, so credit never runs out."""
+        if self.claimed:
+            return False
+        self.claimed, self.reading = True, reading
+        self._credit.unpark_all()
+        return True
+
+    async def next(self) -> Event:
+        while not self._events:
+            if self._end is not None:
+                return self._unwrap(self._end).event(self.run_id, self.epoch, self._sequence + 1)
+            await self._readers.park()
+        event, size = self._events.popleft()
+        self._bytes -= size
+        if self._credit and not self.full:
+            self._credit.unpark_all()
+        return event
+
+    async def ending(self) -> Ending:
+        while self._end is None:
+            await self._waiters.park()
+        return self._unwrap(self._end)
+
+    def _unwrap(self, end: End) -> Ending:
+        if isinstance(end, SpectreError):
+            raise SpectreError(end.code, end.message, retryable=end.retryable)
+        return end

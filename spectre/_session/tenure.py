@@ -1,0 +1,62 @@
+"""A Runtime's ownership of one Run, which spans its epochs there."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+
+import attrs
+import trio
+
+from spectre._session.mailbox import InterruptHalt, Mailbox
+from spectre._session.outlet import Outlet
+from spectre._session.review import Registry
+from spectre._session.watches import Watches
+from spectre._store.database import StoreError, Tx
+from spectre._store.records import Claim
+from spectre._store.store import Store
+
+if TYPE_CHECKING:
+    from spectre._session.session import Session
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+_RETRY_PAUSE = 0.25
+
+
+@attrs.define(eq=False)
+class Services:
+    """What sessions share. `successors` holds the outlet that each local steer is waiting with."""
+
+    store: Store
+    registry: Registry
+    watches: Watches = attrs.Factory(Watches)
+    successors: dict[str, Outlet] = attrs.Factory(dict)
+    closing: bool = False
+
+
+@attrs.define(eq=False)
+class Tenure:
+    services: Services
+    claim: Claim
+    run_id: str
+    deadline: float
+    commit_timeout: float
+    mailbox: Mailbox = attrs.Factory(Mailbox)
+    session: "Session" = attrs.field(init=False)
+
+    async def write(
+        self,
+        operation: Callable[Concatenate[Tx, Claim, _P], _T],
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> _T:
+        """A fenced write. A paid answer is worth waiting for, so a short outage is ridden out."""
+        give_up = trio.current_time() + self.commit_timeout
+        while True:
+            try:
+                return await self.services.store.write(operation, self.claim, *args, **kwargs)
+            except StoreError as error:
+                leaving = isinstance(self.mailbox.halt, InterruptHalt) or self.services.closing
+                if leaving or not error.retryable or trio.current_time() + _RETRY_PAUSE > give_up:
+                    raise
+            await trio.sleep(_RETRY_PAUSE)

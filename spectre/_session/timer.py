@@ -1,0 +1,67 @@
+"""One cancel scope for all of a session's waits, so that a token costs no scope of its own."""
+
+import contextlib
+from collections.abc import Iterator
+
+import trio
+
+from spectre._values.errors import SpectreError
+from spectre._values.limits import Limits
+
+_TIMEOUTS = {
+    "attach_timeout": ("consumer_never_attached", "nobody read the stream", "read or await it"),
+    "idle_timeout": ("consumer_too_slow", "the reader took no event", "read faster"),
+    "open_timeout": ("provider_open_timeout", "the provider gave no output", "try again"),
+    "stall_timeout": ("provider_stall_timeout", "the provider gave no more output", "try again"),
+}
+
+
+class Timer:
+    """Times one wait at a time, named by its `Limits` field, under the Run's own deadline."""
+
+    __slots__ = ("_deadline", "_due", "_limit", "_limits", "_scope")
+
+    def __init__(self, limits: Limits, deadline: float) -> None:
+        self._limits = limits
+        self._deadline = deadline
+        self._limit = ""
+        self._due = deadline
+        self._scope = trio.CancelScope(deadline=deadline)
+
+    def expect(self, limit: str) -> None:
+        self._set(limit, getattr(self._limits, limit))
+
+    def _set(self, limit: str, seconds: float) -> None:
+        if not self._scope.cancel_called:
+            self._limit = limit
+            self._due = trio.current_time() + seconds
+            self._scope.deadline = min(self._due, self._deadline)
+
+    @contextlib.contextmanager
+    def meanwhile(self, limit: str) -> Iterator[None]:
+        """Time another wait, with the clock of the current one stopped."""
+        interrupted, left = self._limit, self._due - trio.current_time()
+        self.expect(limit)
+        yield
+        self._set(interrupted, left)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self._scope:
+            yield
+        if not self._scope.cancelled_caught:
+            return
+        if self._due >= self._deadline:
+            raise deadline_exceeded()
+        code, what, cure = _TIMEOUTS[self._limit]
+        raise SpectreError(
+            code,
+            f"{what} for {getattr(self._limits, self._limit):g} s: {cure}, or raise {self._limit}",
+            retryable=code.startswith("provider"),
+        )
+
+
+def deadline_exceeded() -> SpectreError:
+    return SpectreError(
+        "deadline_exceeded", "the Run ran out of time: raise max_duration, or the budget's duration"
+    )
