@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint bench
 
 demo: $(VENV)/.with-local
-	@$(BIN)/spectre ask "Why is the sky blue? Answer in two sentences."
+	@$(BIN)/spectre ask "Why is the sky blue? Answer in two sentences." </dev/null
 
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -q -n auto

@@ -1,0 +1,34 @@
+"""The `spectre` command. It is a client of the public API, with one module per subcommand."""
+
+import sys
+from typing import NoReturn
+
+import click
+
+from spectre import SpectreError
+from spectre._cli import exits, terminal
+from spectre._cli.ask import ask
+
+
+@click.group(commands=[ask], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="spectre-runtime", prog_name="spectre")
+def spectre() -> None:
+    """Stream answers from language models, on this machine or over HTTP."""
+
+
+def main() -> NoReturn:
+    """A subcommand returns its `Exit`, or raises `SpectreError`."""
+    try:
+        code = spectre.main(prog_name="spectre", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        code = exits.Exit.USAGE
+    except click.ClickException as error:
+        terminal.say(error.format_message())
+        code = exits.Exit.USAGE
+    except SpectreError as error:
+        terminal.say(exits.explain(error))
+        code = exits.for_error(error)
+    except (click.Abort, KeyboardInterrupt):
+        code = exits.Exit.INTERRUPTED
+    sys.exit(code)

@@ -1,0 +1,94 @@
+"""What is shown of one call: its text on stdout, and how it ended on stderr."""
+
+import json
+import time
+from collections.abc import Callable
+
+from spectre import Finish, Result, SpectreError, Usage
+from spectre._cli import exits, figures, terminal
+from spectre._cli.exits import Exit
+from spectre._cli.stdout import Stdout
+
+_LAST_WRITE = 0.2
+_CUT = {
+    Finish.LENGTH: "the answer was cut at the length limit: raise --max-output-tokens, or shorten "
+    "the prompt",
+    Finish.CONTENT_FILTER: "the answer was cut by the provider's content filter",
+}
+
+
+class Answer:
+    """`stopped` is set if a signal ended the call, and `usage` once there is a Run."""
+
+    def __init__(self, *, as_json: bool, on_unwritable: Callable[[], None]) -> None:
+        self.run_id: str | None = None
+        self.usage: Usage | None = None
+        self.stopped: Exit | None = None
+        self._as_json = as_json
+        self._stdout = Stdout(on_unwritable)
+        self._began = time.monotonic()
+        self._deltas: list[str] = []
+        self._result: Result | None = None
+        self._error: SpectreError | None = None
+
+    def add(self, text: str) -> None:
+        self._deltas.append(text)
+        if not self._as_json:
+            self._stdout.write(text)
+
+    def approve(self, result: Result) -> None:
+        self._result, self.usage = result, result.usage
+        if result.text.startswith(shown := "".join(self._deltas)):
+            self.add(result.text[len(shown) :])
+
+    def fail(self, error: SpectreError) -> None:
+        self._error, self.usage = error, error.usage or self.usage
+
+    def conclude(self) -> Exit:
+        """Blocks while stdout is not read, unless a signal has asked for haste."""
+        seconds = time.monotonic() - self._began
+        if self._as_json:
+            self._stdout.write(json.dumps(self._document(seconds)))
+        try:
+            self._stdout.close(_LAST_WRITE if self.stopped else None)
+        except KeyboardInterrupt:
+            self.stopped = Exit.INTERRUPTED
+        code, remark = self._verdict()
+        if remark:
+            terminal.say(remark)
+        if self.usage is not None:
+            terminal.aside(figures.summary(self.usage, seconds))
+        return code
+
+    def _verdict(self) -> tuple[Exit, str | None]:
+        if self.stopped:
+            return self.stopped, "stopped"
+        if isinstance(self._stdout.error, BrokenPipeError):
+            return Exit.PIPE_CLOSED, None
+        if self._stdout.error:
+            return Exit.FAILED, f"stdout cannot be written: {self._stdout.error.strerror}"
+        if self._error:
+            return exits.for_error(self._error), exits.explain(self._error)
+        assert self._result is not None
+        if not self._as_json and self._result.text.strip() != "".join(self._deltas).strip():
+            return Exit.OK, "the approved answer differs from what was streamed: use --json for it"
+        return Exit.OK, _CUT.get(self._result.finish)
+
+    def _document(self, seconds: float) -> dict[str, object]:
+        result = self._result
+        error = self._error or SpectreError("cancelled", "the command was stopped")
+        return {
+            "text": result and result.text,
+            "finish": result and result.finish,
+            "model": result and result.model,
+            "run_id": self.run_id,
+            "usage": self.usage and figures.as_json(self.usage),
+            "seconds": round(seconds, 3),
+            "error": None
+            if result
+            else {
+                "code": error.code,
+                "message": exits.explain(error),
+                "partial_text": error.partial_text or "".join(self._deltas),
+            },
+        }

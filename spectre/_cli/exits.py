@@ -1,0 +1,78 @@
+"""How a command ends: its exit code, and the sentence that explains a failure."""
+
+from enum import IntEnum
+
+from spectre import SpectreError
+
+
+class Exit(IntEnum):
+    """Scripts depend on these numbers. From 128 on, they are a shell's for the matching signal."""
+
+    OK = 0
+    FAILED = 1
+    USAGE = 2
+    SETUP = 3
+    UNAVAILABLE = 4
+    REJECTED = 5
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+    TERMINATED = 143
+
+
+_CODES = {
+    Exit.USAGE: {
+        "invalid_provider",
+        "invalid_request",
+        "request_rejected",
+        "unknown_model",
+        "unknown_provider",
+    },
+    Exit.SETUP: {
+        "insecure_endpoint",
+        "invalid_api_key",
+        "missing_api_key",
+        "missing_extra",
+        "model_cache_unwritable",
+        "model_corrupt",
+        "model_not_found",
+        "model_unsupported",
+        "provider_auth_failed",
+        "store_corrupt",
+        "store_invalid",
+        "store_too_new",
+        "store_unavailable",
+        "tls_failed",
+    },
+    Exit.UNAVAILABLE: {
+        "model_download_failed",
+        "provider_rate_limited",
+        "provider_unavailable",
+        "provider_unreachable",
+    },
+    Exit.REJECTED: {
+        "budget_exhausted",
+        "context_length_exceeded",
+        "provider_quota_exhausted",
+        "provider_rejected",
+    },
+}
+
+# The runtime names its cures as Python arguments.
+_AS_OPTIONS = {
+    "pass api_key=": "pass --api-key-env",
+    "allow_http=True": "--allow-http",
+    "declare it with Provider(...)": "give its --base-url",
+    "as base_url": "as --base-url",
+    "use api_key= or headers=": "use --api-key-env",
+}
+
+
+def for_error(error: SpectreError) -> Exit:
+    return next((exit for exit, codes in _CODES.items() if error.code in codes), Exit.FAILED)
+
+
+def explain(error: SpectreError) -> str:
+    message = error.message
+    for argument, option in _AS_OPTIONS.items():
+        message = message.replace(argument, option)
+    return message

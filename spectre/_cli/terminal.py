@@ -1,0 +1,51 @@
+"""Text that is safe to show, and the lines that go to stderr."""
+
+import contextlib
+import os
+import select
+import sys
+from typing import TextIO
+
+import click
+
+# Each character is mapped alone, so a sequence split across deltas is as harmless as a whole one.
+_VISIBLE: dict[int, int | None] = {
+    **{code: 0x2400 + code for code in range(0x20) if chr(code) not in "\t\n"},
+    ord("\r"): None,
+    0x7F: ord("\N{SYMBOL FOR DELETE}"),
+    **dict.fromkeys(range(0x80, 0xA0), ord("\N{REPLACEMENT CHARACTER}")),
+}
+
+
+def printable(text: str) -> str:
+    """With a visible symbol for each control character but tab and newline."""
+    return text.translate(_VISIBLE)
+
+
+def write(file: TextIO, text: str) -> None:
+    """Unbuffered, so that a closed pipe leaves the interpreter nothing to flush as it exits."""
+    data = memoryview(text.encode(file.encoding, "replace"))
+    while data:
+        try:
+            data = data[os.write(file.fileno(), data) :]
+        except BlockingIOError:
+            select.select([], [file], [])
+
+
+def say(sentence: str) -> None:
+    """An error or a warning."""
+    _line(f"spectre: {sentence}", dim=False)
+
+
+def aside(text: str) -> None:
+    _line(text, dim=True)
+
+
+def _line(text: str, *, dim: bool) -> None:
+    if sys.stderr is None:
+        return
+    line = printable(" ".join(text.splitlines()))
+    if dim and sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
+        line = click.style(line, dim=True)
+    with contextlib.suppress(OSError):
+        write(sys.stderr, line + "\n")
