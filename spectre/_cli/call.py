@@ -14,6 +14,8 @@ from spectre import (
     Options,
     ReasoningDelta,
     Run,
+    RunState,
+    RunStatus,
     SpectreError,
     Stream,
     UsageUpdate,
@@ -24,7 +26,7 @@ from spectre._cli.setup import Setup
 
 _SIGNALS: dict[int, Exit] = {signal.SIGINT: Exit.INTERRUPTED, signal.SIGTERM: Exit.TERMINATED}
 _CANCEL_TIMEOUT = 5.0
-_GRACE = 1.0
+_GRACE = 0.5
 
 
 def call(setup: Setup, prompt: str, options: Options, *, as_json: bool) -> Exit:
@@ -89,9 +91,20 @@ class _Call:
         with trio.move_on_after(_CANCEL_TIMEOUT), contextlib.suppress(SpectreError):
             await self._admitted.wait()
             assert self._run is not None
-            await self._run.cancel("the command was stopped")
-            self._answer.usage = (await self._run.status()).usage
+            usage = (await _commit_cancel(self._run)).usage
+            if self._answer.usage is None or usage.total_tokens is not None:
+                self._answer.usage = usage
         await trio.sleep(_GRACE)
         # A local engine cannot be stopped while it reads a prompt, and both the Runtime and the
         # interpreter would wait for its thread.
         os._exit(self._answer.conclude())
+
+
+async def _commit_cancel(run: Run) -> RunStatus:
+    """`Run.cancel` also waits for the provider to stop, which is not needed here."""
+    while True:
+        with trio.move_on_after(_GRACE) as wait:
+            await run.cancel("the command was stopped")
+        status = await run.status()
+        if status.state is RunState.CANCELLED or not wait.cancelled_caught:
+            return status
