@@ -1,6 +1,8 @@
+import inspect
 import os
 
 import pytest
+import trio.testing
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -8,6 +10,15 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("ci"), derandomize=False, max_examples=5_000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
+
+
+def _run_on_mock_clock(test, **options):
+    return trio.run(test, **{**options, "clock": trio.testing.MockClock(autojump_threshold=0)})
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("mock_clock") and inspect.iscoroutinefunction(item.obj):
+        item.add_marker(pytest.mark.trio(run=_run_on_mock_clock), append=False)
 
 
 @pytest.fixture(autouse=True)

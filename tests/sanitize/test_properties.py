@@ -60,7 +60,7 @@ def divide(reply, sizes):
         data = data[size:]
 
 
-def deltas(sanitizer, chunks, cut_short=False):
+def deltas(sanitizer, chunks):
     lane = sanitizer.incremental()
     return "".join(map(lane.feed, chunks)) + lane.finish()
 
@@ -75,7 +75,7 @@ def held_characters(value):
 
 @given(sanitizers, replies(EVERYTHING), chunk_sizes, st.booleans())
 def test_deltas_hold_no_source_position_that_the_result_lacks(sanitizer, reply, sizes, cut_short):
-    released = deltas(sanitizer, divide(reply, sizes), cut_short)
+    released = deltas(sanitizer, divide(reply, sizes))
     result = sanitizer.terminal(reply, cut_short=cut_short)
     assert marks(released) <= marks(result)
     # Between the marks, too, the deltas are the start of the Result, less excess indentation.
@@ -110,7 +110,7 @@ LOOKALIKES = ["<thead>", "<alert>", "</thinker>", "<replying a>", "a < b", "<!--
 def test_text_without_markup_is_only_trimmed(reply, sizes, cut_short, structured):
     sanitizer = Sanitizer(Markup(), [], structured=structured)
     assert sanitizer.terminal(reply, cut_short=cut_short) == reply.strip()
-    assert deltas(sanitizer, divide(reply, sizes), cut_short) == reply.strip()
+    assert deltas(sanitizer, divide(reply, sizes)) == reply.strip()
 
 
 @given(markups, replies(TAGS + SCRAPS + LINES + LONG), chunk_sizes)
