@@ -92,7 +92,6 @@ class Screen(Incremental):
         return released
 
     def finish(self) -> str:
-        # `cut_short` decides only the fate of an unclosed block, which this lane never shows.
         if self._block:
             return ""
         rest = self._seam.feed(self._undecided) + self._seam.finish()

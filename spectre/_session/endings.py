@@ -147,7 +147,7 @@ async def abandon(session: Session, cause: str) -> None:
     """End a Run that no owner can go on with."""
     closing = session.reply.closing()
     status = await _tell_provider(session, closing)
-    silent = closing.dispatch is Dispatch.UNKNOWN
+    silent = closing.dispatch is Dispatch.UNKNOWN and status is not RemoteStatus.NOT_STARTED
     await session.finish(endings.orphaned(cause, silent=silent, remote_status=status), closing)
 
 

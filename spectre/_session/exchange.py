@@ -151,7 +151,7 @@ class Exchange:
             if not pulls and outlet is not None and outlet.full:
                 _refuse_text(events)
             if events and self._advance(events, decoder):
-                timer.expect("stall_timeout")
+                timer.progress()
                 linger_until = None
             if unannounced and reply.mark.request_id is not None:
                 # Until its id is stored, a crash would orphan a call that goes on billing.

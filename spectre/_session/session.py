@@ -48,7 +48,7 @@ from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import EventKind, RemoteStatus
 from spectre._values.messages import Reasoning
 from spectre._values.result import Result, Timings
-from spectre._values.usage import total
+from spectre._values.usage import NOTHING, total
 from spectre.adapter import ProviderCompleted
 
 _P = ParamSpec("_P")
@@ -137,8 +137,8 @@ class Session:
             return error
         return None
 
-    async def listen(self) -> None:
-        await self.attend(lambda: self.exchange.run(self.tenure.deadline))
+    def listen(self) -> Awaitable[None]:
+        return self.attend(lambda: self.exchange.run(self.tenure.deadline))
 
     async def _retry(self, error: SpectreError, tries: int) -> None:
         """Reserve the next attempt and wait for its turn, or raise `error`."""
@@ -212,6 +212,11 @@ class Session:
         await self.finish(Ending(EventKind.RESULT, result=result), closing)
 
     async def finish(self, ending: Ending, closing: Closing) -> None:
+        if (
+            ending.remote_status is RemoteStatus.NOT_STARTED
+            and closing.dispatch is Dispatch.UNKNOWN
+        ):
+            closing = Closing(Dispatch.NOT_SENT, NOTHING)
         text = bytes(self.transcript.text)
         self.transcript.end(await self.tenure.write(runs.finish, ending, text, closing))
 
@@ -224,8 +229,8 @@ class Session:
 
     # Commands.
 
-    async def attend(self, wait: Callable[[], Awaitable[_T]]) -> _T:
-        return await self.tenure.mailbox.attend(wait, self._weigh)
+    def attend(self, wait: Callable[[], Awaitable[_T]]) -> Awaitable[_T]:
+        return self.tenure.mailbox.attend(wait, self._weigh)
 
     async def commit(
         self,

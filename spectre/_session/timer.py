@@ -31,6 +31,14 @@ class Timer:
     def expect(self, limit: str) -> None:
         self._set(limit, getattr(self._limits, limit))
 
+    def progress(self) -> None:
+        """Restart `stall_timeout`. Moving a deadline is costly, so it may run up to 1% late."""
+        seconds = self._limits.stall_timeout
+        if self._limit != "stall_timeout":
+            self._set("stall_timeout", seconds)
+        elif self._due < trio.current_time() + seconds:
+            self._set("stall_timeout", seconds * 1.01)
+
     def _set(self, limit: str, seconds: float) -> None:
         if not self._scope.cancel_called:
             self._limit = limit

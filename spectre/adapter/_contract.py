@@ -157,7 +157,10 @@ class Adapter(ABC):
         raise NotImplementedError
 
     async def cancel(self, descriptor: Descriptor, request_id: str | None) -> RemoteStatus:
-        """Stop a call whose transport is closed, if that takes more than hanging up."""
+        """Stop a call whose transport is closed, if that takes more than hanging up.
+
+        Return `not_started` only if the request is known never to have reached the model.
+        """
         return RemoteStatus.CLOSED
 
     async def aclose(self) -> None:  # noqa: B027

@@ -1,7 +1,10 @@
 """The adapter. Nothing that this module imports loads a package of the `local` extra."""
 
+from collections import deque
 from collections.abc import Set as AbstractSet
 from importlib.util import find_spec
+
+import trio
 
 from spectre import Dispatch, RemoteStatus, SpectreError
 from spectre.adapter import (
@@ -45,6 +48,7 @@ class LocalAdapter(Adapter):
         self._worker = Worker(settings)
         self._max_queued = settings.max_queued
         self._opening = 0
+        self._never_began: deque[Descriptor] = deque(maxlen=settings.max_queued)
 
     def capabilities(self, model: str) -> AbstractSet[Capability]:
         return _CAPABILITIES
@@ -68,10 +72,15 @@ class LocalAdapter(Adapter):
         try:
             location = await self._cache.get(descriptor.body["model"])
             return await self._worker.start(location, descriptor, bounds)
+        except trio.Cancelled:
+            self._never_began.append(descriptor)
+            raise
         finally:
             self._opening -= 1
 
     async def cancel(self, descriptor: Descriptor, request_id: str | None) -> RemoteStatus:
+        if any(descriptor is other for other in self._never_began):
+            return RemoteStatus.NOT_STARTED
         await self._worker.wait_stopped(descriptor)
         return RemoteStatus.CONFIRMED
 
