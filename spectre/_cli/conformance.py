@@ -1,0 +1,46 @@
+"""`spectre conformance`: run the conformance suite on an adapter."""
+
+import importlib
+import os
+import pkgutil
+import sys
+
+import click
+
+from spectre._cli import terminal
+from spectre._cli.exits import Exit
+
+
+@click.command()
+@click.argument("name", metavar="MODULE:SUBJECT")
+def conformance(name: str) -> Exit:
+    """Check an adapter against the contract.
+
+    MODULE:SUBJECT names a spectre_conformance.Subject. The current folder is searched first.
+    """
+    # The suite is built on the runtime, which therefore knows it by name alone.
+    suite = importlib.import_module("spectre_conformance")
+    subject = _load(name)
+    if not isinstance(subject, suite.Subject):
+        raise click.UsageError(
+            f"{name} is a {type(subject).__name__}: name a spectre_conformance.Subject"
+        )
+    report = suite.run(subject)
+    try:
+        terminal.write(sys.stdout, terminal.printable(f"{report}\n"))
+    except BrokenPipeError:
+        return Exit.PIPE_CLOSED
+    return Exit.OK if report.ok else Exit.FAILED
+
+
+def _load(name: str) -> object:
+    if not all(name.partition(":")):
+        raise click.UsageError("name the subject as MODULE:SUBJECT, such as test_acme:subject")
+    sys.path.insert(0, os.getcwd())
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:
+        raise click.UsageError(
+            f"{name} cannot be loaded ({type(error).__name__}: {error}): check the name, and run "
+            "this where the module can be imported"
+        ) from error
