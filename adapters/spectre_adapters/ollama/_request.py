@@ -1,0 +1,144 @@
+"""A request as an `/api/chat` body."""
+
+import base64
+from typing import Any
+
+from spectre import (
+    Decision,
+    Disposition,
+    File,
+    Image,
+    Message,
+    Part,
+    Reasoning,
+    Role,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
+from spectre.adapter import Descriptor, Request
+from spectre_adapters.ollama._settings import Settings
+
+FIELDS = frozenset(
+    {
+        "messages",
+        "system",
+        "max_output_tokens",
+        "temperature",
+        "top_p",
+        "top_k",
+        "seed",
+        "stop",
+        "tools",
+        "tool_choice",
+        "output_schema",
+        "reasoning_effort",
+    }
+)
+
+_Json = dict[str, Any]
+
+
+def compile_request(request: Request, settings: Settings) -> Descriptor:
+    history = _History()
+    if request.system:
+        history.messages.append({"role": "system", "content": request.system})
+    for position, message in enumerate(request.messages):
+        history.add(message, f"messages[{position}]")
+    decisions = history.decisions
+    if request.tool_choice not in (None, "auto", "none"):
+        reason = 'Ollama cannot force a tool call: use "auto", or output_schema'
+        decisions.append(Decision("tool_choice", Disposition.REJECTED, reason))
+    # The wire has no tool_choice, so the way to forbid calls is to offer no tools.
+    tools = () if request.tool_choice == "none" else request.tools
+    options = {
+        "num_ctx": settings.num_ctx,
+        "num_predict": request.max_output_tokens,
+        "temperature": request.temperature,
+        "top_p": request.top_p,
+        "top_k": request.top_k,
+        "seed": request.seed,
+        "stop": list(request.stop) or None,
+    }
+    body = {
+        "model": request.model,
+        "messages": history.messages,
+        "stream": True,
+        "truncate": settings.truncate,
+        "shift": settings.shift,
+        "keep_alive": settings.keep_alive,
+        "options": _given(options) or None,
+        "tools": [_tool(tool) for tool in tools] or None,
+        "format": request.output_schema,
+        "think": False if request.reasoning_effort == "none" else request.reasoning_effort,
+    }
+    return Descriptor(body=_given(body), path="/api/chat", decisions=tuple(decisions))
+
+
+def _given(fields: _Json) -> _Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _tool(tool: Tool) -> _Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
+
+
+class _History:
+    """Messages in the wire's form, and what could not be put in it."""
+
+    def __init__(self) -> None:
+        self.messages: list[_Json] = []
+        self.decisions: list[Decision] = []
+        self._tool_names: dict[str, str] = {}
+
+    def add(self, message: Message, place: str) -> None:
+        if message.role is not Role.TOOL:
+            self.messages.append(self._turn(message.role, message.content, place))
+            return
+        for position, result in enumerate(message.content):
+            assert isinstance(result, ToolResult)
+            turn = self._turn(Role.TOOL, result.content, f"{place}.content[{position}]")
+            if result.is_error:
+                # The wire has no flag for a failure, so the model is told in words.
+                turn["content"] = f"Error: {turn['content']}"
+            # Most templates show the model the tool's name, and not the call's id.
+            name = self._tool_names.get(result.call_id)
+            self.messages.append(turn | _given({"tool_call_id": result.call_id, "tool_name": name}))
+
+    def _turn(self, role: Role, parts: tuple[Part, ...], place: str) -> _Json:
+        turn: _Json = {"role": role.value, "content": ""}
+        for position, part in enumerate(parts):
+            where = f"{place}.content[{position}]"
+            match part:
+                case Text():
+                    turn["content"] += part.text
+                case Image(data=bytes(data)):
+                    turn.setdefault("images", []).append(base64.b64encode(data).decode())
+                case Image():
+                    self._reject(where, "Ollama cannot fetch an image: pass its bytes as data=")
+                case File():
+                    self._reject(where, "Ollama takes no files: pass text or an Image")
+                case Reasoning() if role is Role.ASSISTANT and part.text:
+                    turn["thinking"] = turn.get("thinking", "") + part.text
+                case Reasoning() if role is Role.ASSISTANT:
+                    self._drop(where, "Ollama takes reasoning back only as text")
+                case ToolCall() if role is Role.ASSISTANT:
+                    turn.setdefault("tool_calls", []).append(self._call(part, where))
+                case _:
+                    kind = type(part).__name__
+                    self._reject(where, f"Ollama cannot carry a {kind} here: remove it")
+        return turn
+
+    def _call(self, call: ToolCall, place: str) -> _Json:
+        self._tool_names[call.id] = call.name
+        if call.signature:
+            self._drop(f"{place}.signature", "Ollama takes no signatures back")
+        return {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+
+    def _drop(self, place: str, reason: str) -> None:
+        self.decisions.append(Decision(place, Disposition.DROPPED, reason))
+
+    def _reject(self, place: str, reason: str) -> None:
+        self.decisions.append(Decision(place, Disposition.REJECTED, reason))
