@@ -4,7 +4,7 @@ import functools
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 import msgspec
 
@@ -34,6 +34,10 @@ _FRAMINGS = {"sse": SseFraming, "ndjson": NdjsonFraming}
 _KEEP_ALIVES = frozenset({"", "ping", "keepalive", "keep-alive", "heartbeat"})
 # ValueError covers bad UTF-8, and in older versions of msgspec DecodeError is not one.
 _UNREADABLE = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
+
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+"""For token counts that get added up, where a negative one would go unnoticed."""
 
 
 class Frame(msgspec.Struct, kw_only=True, gc=False):
@@ -102,11 +106,7 @@ class FrameDecoder(Decoder, Generic[_F]):
     def finish(self) -> Sequence[ProviderEvent]:
         if not self._closed:
             try:
-                self._take([event for event in self._framing.finish() if self._is_uncut(event)])
-                if self._stray is not None and not self._started:
-                    raise _not_a_stream(bytes(self._stray))
-                if self._reply._finish is not None and not self._closed:
-                    self._complete()
+                self._take_last(self._framing.finish())
             except SpectreError as error:
                 self._close(ProviderFailed(error))
             self._closed = True
@@ -157,6 +157,21 @@ class FrameDecoder(Decoder, Generic[_F]):
                 break
         self.finishing = reply._finishing
 
+    def _take_last(self, events: list[WireEvent]) -> None:
+        uncut = [event for event in events if self._is_uncut(event)]
+        self._take(uncut)
+        if self._closed:
+            return
+        if self._stray is not None:
+            if not self._started:
+                raise _not_a_stream(bytes(self._stray))
+            # Google breaks off a stream with an error that is spread over many bare lines.
+            if is_error(parse(self._stray)):
+                raise frame_error(bytes(self._stray))
+        # After a reason that was not final, half a frame may be half of more output.
+        if self._reply._finish is not None and (self._reply._finishing or uncut == events):
+            self._complete()
+
     def _is_frame(self, name: str, data: bytes) -> bool:
         if name == ERROR:
             raise frame_error(data)
@@ -166,11 +181,12 @@ class FrameDecoder(Decoder, Generic[_F]):
             return name not in _KEEP_ALIVES
         if is_error(parse(data)):
             raise frame_error(data)
-        if not self._started:
-            self._stray = self._stray or bytearray()
-            self._stray += data[:MAX_WORDS] + b"\n"
-            if len(self._stray) > MAX_WORDS:
+        self._stray = self._stray or bytearray()
+        self._stray += data[:MAX_WORDS] + b"\n"
+        if len(self._stray) > MAX_WORDS:
+            if not self._started:
                 raise _not_a_stream(bytes(self._stray))
+            self._stray = None
         return False
 
     def _salvage(self, data: bytes) -> Any:

@@ -1,12 +1,14 @@
 """A provider's `wire` settings, checked against what its dialect declares."""
 
 import difflib
-from typing import Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
 from spectre import SpectreError
 from spectre.adapter import Endpoint
+
+HeaderName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]+\Z")]
 
 _S = TypeVar("_S", bound=msgspec.Struct)
 

@@ -2,15 +2,16 @@ from collections.abc import Set as AbstractSet
 
 from spectre.adapter import Bounds, Capability, Decoder, Descriptor, Endpoint, Request
 from spectre_adapters.http import HttpAdapter, wire_settings
+from spectre_adapters.http._lowering import ALL_FIELDS, key_header
 from spectre_adapters.openai_chat._decoding import ChatDecoder
-from spectre_adapters.openai_chat._request import FIELDS, compile_request
+from spectre_adapters.openai_chat._request import compile_request
 from spectre_adapters.openai_chat._settings import Settings
 
 
 class OpenAIChatAdapter(HttpAdapter):
     """Streams from `{base_url}/chat/completions`."""
 
-    fields = FIELDS
+    fields = ALL_FIELDS
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._settings = wire_settings(endpoint, Settings)
@@ -21,8 +22,7 @@ class OpenAIChatAdapter(HttpAdapter):
         return {*super().capabilities(model), *cost}
 
     def headers(self, key: str | None) -> dict[str, str]:
-        name = self._settings.auth_header.lower()
-        return {name: f"Bearer {key}" if name == "authorization" else key} if key else {}
+        return key_header(self._settings.auth_header, key)
 
     def compile(self, request: Request) -> Descriptor:
         return compile_request(request, self._settings)

@@ -1,9 +1,5 @@
 """A request as a Chat Completions body."""
 
-import base64
-import json
-from typing import Any
-
 from spectre import (
     Decision,
     Disposition,
@@ -13,35 +9,25 @@ from spectre import (
     Part,
     Reasoning,
     Role,
-    SpectreError,
     Text,
     Tool,
     ToolCall,
     ToolResult,
 )
 from spectre.adapter import Descriptor, Request
+from spectre_adapters.http._lowering import (
+    Json,
+    base64_of,
+    data_url,
+    given,
+    json_text,
+    placed,
+    schema_rule,
+)
 from spectre_adapters.openai_chat._details import replay
 from spectre_adapters.openai_chat._settings import Settings
 
-FIELDS = frozenset(
-    {
-        "messages",
-        "system",
-        "max_output_tokens",
-        "temperature",
-        "top_p",
-        "top_k",
-        "seed",
-        "stop",
-        "tools",
-        "tool_choice",
-        "output_schema",
-        "reasoning_effort",
-    }
-)
-
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
-_Json = dict[str, Any]
 
 
 def compile_request(request: Request, settings: Settings) -> Descriptor:
@@ -71,33 +57,32 @@ def compile_request(request: Request, settings: Settings) -> Descriptor:
         "response_format": _response_format(request.output_schema, settings),
         "reasoning_effort": request.reasoning_effort,
     }
-    given = {name: value for name, value in body.items() if value is not None}
     return Descriptor(
-        body=settings.extra_body | given, path="/chat/completions", decisions=tuple(decisions)
+        body=settings.extra_body | given(body), path="/chat/completions", decisions=tuple(decisions)
     )
 
 
 def _system(request: Request, settings: Settings) -> str | None:
     if request.output_schema is None or settings.structured_output != "json_object":
         return request.system
-    rule = f"Reply with JSON that satisfies this schema: {_json(request.output_schema)}"
+    rule = schema_rule(request.output_schema)
     return f"{request.system}\n\n{rule}" if request.system else rule
 
 
-def _tool(tool: Tool) -> _Json:
-    function: _Json = {"name": tool.name, "parameters": tool.parameters}
+def _tool(tool: Tool) -> Json:
+    function: Json = {"name": tool.name, "parameters": tool.parameters}
     if tool.description:
         function["description"] = tool.description
     return {"type": "function", "function": function}
 
 
-def _tool_choice(choice: str | None) -> str | _Json | None:
+def _tool_choice(choice: str | None) -> str | Json | None:
     if choice in (None, "auto", "none", "required"):
         return choice
     return {"type": "function", "function": {"name": choice}}
 
 
-def _response_format(schema: _Json | None, settings: Settings) -> _Json | None:
+def _response_format(schema: Json | None, settings: Settings) -> Json | None:
     if schema is None:
         return None
     if settings.structured_output == "json_object":
@@ -110,13 +95,13 @@ class _History:
     """Messages in the wire's form, and what could not be put in it."""
 
     def __init__(self, settings: Settings) -> None:
-        self.messages: list[_Json] = []
+        self.messages: list[Json] = []
         self.decisions: list[Decision] = []
         self._settings = settings
-        self._attachments: list[_Json] = []
+        self._attachments: list[Json] = []
 
     def add(self, message: Message, place: str) -> None:
-        parts = _placed(message.content, place)
+        parts = placed(message.content, place)
         if message.role is Role.TOOL:
             for where, part in parts:
                 assert isinstance(part, ToolResult)
@@ -142,7 +127,7 @@ class _History:
         text = "".join(part.text for part in result.content if isinstance(part, Text))
         media = [
             block
-            for where, part in _placed(result.content, place)
+            for where, part in placed(result.content, place)
             if not isinstance(part, Text) and (block := self._block(part, where))
         ]
         if media:
@@ -154,7 +139,7 @@ class _History:
         self.messages.append({"role": "tool", "tool_call_id": result.call_id, "content": content})
 
     def _add_assistant(self, text: str, parts: list[tuple[str, Part]]) -> None:
-        message: _Json = {"role": "assistant", "content": text}
+        message: Json = {"role": "assistant", "content": text}
         field = self._settings.reasoning_field
         for where, part in parts:
             if isinstance(part, ToolCall):
@@ -171,9 +156,9 @@ class _History:
                 self.decisions.append(Decision(where, Disposition.DROPPED, reason))
         self.messages.append(message)
 
-    def _call(self, call: ToolCall, place: str) -> _Json:
-        function = {"name": call.name, "arguments": _json(call.arguments)}
-        lowered: _Json = {"id": call.id, "type": "function", "function": function}
+    def _call(self, call: ToolCall, place: str) -> Json:
+        function = {"name": call.name, "arguments": json_text(call.arguments)}
+        lowered: Json = {"id": call.id, "type": "function", "function": function}
         if call.signature and self._settings.tool_signatures:
             lowered["extra_content"] = {"google": {"thought_signature": call.signature}}
         elif call.signature:
@@ -181,41 +166,24 @@ class _History:
             self.decisions.append(Decision(f"{place}.signature", Disposition.DROPPED, reason))
         return lowered
 
-    def _block(self, part: Part, place: str) -> _Json | None:
+    def _block(self, part: Part, place: str) -> Json | None:
         match part:
             case Text():
                 return {"type": "text", "text": part.text}
             case Image():
-                return {"type": "image_url", "image_url": {"url": part.url or _data_url(part)}}
+                return {"type": "image_url", "image_url": {"url": part.url or data_url(part)}}
             case File(data=None):
                 reason = "Chat Completions cannot fetch a file from a URL: pass its bytes as data="
-            case File(media_type=str(kind), data=bytes(data)) if kind in _AUDIO_FORMATS:
-                audio = {"data": base64.b64encode(data).decode(), "format": _AUDIO_FORMATS[kind]}
+            case File(media_type=str(kind)) if kind in _AUDIO_FORMATS:
+                audio = {"data": base64_of(part), "format": _AUDIO_FORMATS[kind]}
                 return {"type": "input_audio", "input_audio": audio}
             case File(media_type=str(kind)) if kind.startswith("audio/"):
                 reason = "Chat Completions takes audio as WAV or MP3 only: convert it"
             case File():
                 # OpenAI refuses a file without a name.
                 name = part.name or ("file.pdf" if part.media_type == "application/pdf" else "file")
-                return {"type": "file", "file": {"filename": name, "file_data": _data_url(part)}}
+                return {"type": "file", "file": {"filename": name, "file_data": data_url(part)}}
             case _:
                 reason = f"Chat Completions cannot carry a {type(part).__name__} here: remove it"
         self.decisions.append(Decision(place, Disposition.REJECTED, reason))
         return None
-
-
-def _placed(parts: tuple[Part, ...], place: str) -> list[tuple[str, Part]]:
-    return [(f"{place}.content[{position}]", part) for position, part in enumerate(parts)]
-
-
-def _data_url(media: Image | File) -> str:
-    return f"data:{media.media_type};base64,{base64.b64encode(media.data or b'').decode()}"
-
-
-def _json(value: _Json) -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    except (TypeError, ValueError, RecursionError):
-        raise SpectreError(
-            "invalid_request", "tool arguments and schemas must be plain JSON data: convert them"
-        ) from None

@@ -1,14 +1,16 @@
 """Where servers that speak this dialect differ."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
+
+from spectre_adapters.http._settings import HeaderName
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """A provider's `wire`. The defaults ask nothing that a compatible server may not know."""
 
-    auth_header: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]+\Z")] = "authorization"
+    auth_header: HeaderName = "authorization"
     """Any other header, such as Azure's `api-key`, carries the key without `Bearer`."""
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     seed_field: Literal["seed", "random_seed"] = "seed"

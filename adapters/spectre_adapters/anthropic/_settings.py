@@ -1,0 +1,26 @@
+"""Where servers that speak this dialect differ."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from spectre_adapters.http._settings import HeaderName
+
+DEFAULT_MAX_TOKENS = 16_384
+
+_Optional = Literal["temperature", "top_p", "top_k", "stop", "tool_choice", "reasoning_effort"]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """A provider's `wire`."""
+
+    auth_header: HeaderName = "x-api-key"
+    """With `authorization`, the key travels as a bearer token."""
+    default_max_tokens: Annotated[int, msgspec.Meta(gt=0)] = DEFAULT_MAX_TOKENS
+    """The API demands a cap. This one is sent when the call has none."""
+    structured_output: Literal["json_schema", "instruction"] = "json_schema"
+    """`instruction` puts the schema in the system prompt, for a server that cannot enforce it."""
+    system_turns: bool = False
+    """The model takes system messages in the middle of a conversation, as recent Claudes do."""
+    unsupported: tuple[_Optional, ...] = ()
+    """Request fields that the server would ignore. A call that uses one is rejected."""

@@ -1,0 +1,48 @@
+"""Usage reports, whose input comes in three shares that a later report may leave out."""
+
+from msgspec import Struct
+
+from spectre_adapters.http import Reply
+from spectre_adapters.http._decoder import Count
+
+_INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+
+
+class _Counts(Struct, gc=False):
+    input_tokens: Count | None = None
+    cache_read_input_tokens: Count | None = None
+    cache_creation_input_tokens: Count | None = None
+    output_tokens: Count | None = None
+
+
+class _OutputDetails(Struct, gc=False):
+    thinking_tokens: Count | None = None
+
+
+class Report(_Counts, gc=False):
+    output_tokens_details: _OutputDetails | None = None
+    iterations: list[_Counts] | None = None
+
+    def figure(self, name: str) -> int | None:
+        """Compaction and advisors are billed, but counted only among the iterations."""
+        stated: int | None = getattr(self, name)
+        summed = sum(getattr(iteration, name) or 0 for iteration in self.iterations or ())
+        return summed if summed > (stated or 0) else stated
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._inputs: dict[str, int] = {}
+
+    def read(self, report: Report, reply: Reply) -> None:
+        inputs = {name: count for name in _INPUTS if (count := report.figure(name)) is not None}
+        # Gateways fill a report with zeros for what they said before.
+        if any(inputs.values()):
+            self._inputs |= inputs
+        reply.usage(
+            input_tokens=sum(self._inputs.values()),
+            output_tokens=report.figure("output_tokens"),
+            cache_read_tokens=self._inputs.get("cache_read_input_tokens"),
+            cache_write_tokens=self._inputs.get("cache_creation_input_tokens"),
+            reasoning_tokens=(report.output_tokens_details or _OutputDetails()).thinking_tokens,
+        )

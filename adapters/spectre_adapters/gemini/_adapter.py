@@ -1,0 +1,39 @@
+from collections.abc import Set as AbstractSet
+
+import msgspec
+
+from spectre.adapter import Bounds, Capability, Decoder, Descriptor, Endpoint, Request
+from spectre_adapters.gemini._decoding import ContentDecoder
+from spectre_adapters.gemini._request import compile_request
+from spectre_adapters.http import HttpAdapter, wire_settings
+from spectre_adapters.http._lowering import ALL_FIELDS, key_header
+from spectre_adapters.http._settings import HeaderName
+
+
+class _Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """A provider's `wire`."""
+
+    auth_header: HeaderName = "x-goog-api-key"
+    """With `authorization`, the key travels as a bearer token."""
+
+
+class GeminiAdapter(HttpAdapter):
+    """Streams from `{base_url}/v1beta/models/{model}:streamGenerateContent`."""
+
+    fields = ALL_FIELDS
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._settings = wire_settings(endpoint, _Settings)
+        super().__init__(endpoint)
+
+    def capabilities(self, model: str) -> AbstractSet[Capability]:
+        return {*super().capabilities(model), Capability.INCREMENTAL_USAGE}
+
+    def headers(self, key: str | None) -> dict[str, str]:
+        return key_header(self._settings.auth_header, key)
+
+    def compile(self, request: Request) -> Descriptor:
+        return compile_request(request)
+
+    def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
+        return ContentDecoder(descriptor, bounds)

@@ -1,0 +1,100 @@
+"""A conversation as `contents`."""
+
+from spectre import File, Image, Part, Reasoning, Role, Text, ToolCall, ToolResult
+from spectre.adapter import Request
+from spectre_adapters.http._lowering import Json, base64_of, given, placed
+from spectre_adapters.http._turns import Turn, Turns
+
+_SIGNATURE = "thoughtSignature"
+# Gemini 3 refuses a step with no signed call. Google names this value for calls made elsewhere.
+_UNSIGNED = "skip_thought_signature_validator"
+
+
+class History(Turns):
+    def __init__(self, request: Request) -> None:
+        self._names: dict[str, str] = {}
+        super().__init__(request)
+
+    def contents(self) -> list[Json]:
+        contents: list[Json] = []
+        order: dict[str, int] = {}
+        for turn in self.turns:
+            if turn.role is Role.ASSISTANT:
+                contents.append({"role": "model", "parts": _signed(turn.blocks)})
+                calls = [part["functionCall"] for part in turn.blocks if "functionCall" in part]
+                order = {call["id"]: position for position, call in enumerate(calls)}
+            else:
+                contents += _user_contents(turn, order)
+        return contents
+
+    def block(self, part: Part, place: str) -> Json | None:
+        match part:
+            case Text():
+                return {"text": part.text}
+            case Image() | File() if part.url:
+                return {"fileData": given({"fileUri": part.url, "mimeType": part.media_type})}
+            case Image() | File():
+                return {"inlineData": {"mimeType": part.media_type, "data": base64_of(part)}}
+            case Reasoning() if part.text or part.signature:
+                thought = True if part.text else None
+                return given({"text": part.text, "thought": thought, _SIGNATURE: part.signature})
+            case Reasoning():
+                self.drop(place, "Gemini takes reasoning back only as text or a signature")
+            case ToolCall():
+                self._names[part.id] = part.name
+                call = {"id": part.id, "name": part.name, "args": part.arguments}
+                return given({"functionCall": call, _SIGNATURE: part.signature})
+            case ToolResult() if part.call_id in self._names:
+                return self._response(part, place)
+            case ToolResult():
+                self.reject(place, "Gemini needs the call that a result answers in an earlier turn")
+            case _:
+                self.reject(place, f"Gemini cannot carry a {type(part).__name__}")
+        return None
+
+    def _response(self, result: ToolResult, place: str) -> Json:
+        text, media = "", []
+        for where, part in placed(result.content, place):
+            if isinstance(part, Text):
+                text += part.text
+            elif isinstance(part, Image | File):
+                media.append(self.block(part, where))
+            else:
+                self.reject(where, "a tool result can hold only text, images and files")
+        response = {
+            "id": result.call_id,
+            "name": self._names[result.call_id],
+            "response": {"error" if result.is_error else "output": text},
+        }
+        return {"functionResponse": response, "media": media}
+
+
+def _user_contents(turn: Turn, order: dict[str, int]) -> list[Json]:
+    """Responses stand alone and in the order of their calls, which older models match them by.
+
+    Their media follow as the user's, since only some models take some media inside a response.
+    """
+    results = [block for block in turn.blocks if "functionResponse" in block]
+    results.sort(key=lambda block: order.get(block["functionResponse"]["id"], len(order)))
+    responses, others = [], []
+    for result in results:
+        response = result["functionResponse"]
+        responses.append({"functionResponse": response})
+        if result["media"]:
+            others += [{"text": f"Returned by tool call {response['id']}:"}, *result["media"]]
+    others += [block for block in turn.blocks if "functionResponse" not in block]
+    return [{"role": "user", "parts": parts} for parts in (responses, others) if parts]
+
+
+def _signed(blocks: list[Json]) -> list[Json]:
+    """A model's turn, with each signature on the part that it came with."""
+    parts: list[Json] = []
+    for block in blocks:
+        # The answer's signature is kept as a trace without text, just before the answer.
+        if parts and parts[-1].get("text") == "" and block.keys() == {"text"}:
+            parts[-1] = parts[-1] | block
+        else:
+            parts.append(dict(block))
+    if first_call := next((part for part in parts if "functionCall" in part), None):
+        first_call.setdefault(_SIGNATURE, _UNSIGNED)
+    return parts

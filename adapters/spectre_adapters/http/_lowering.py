@@ -1,0 +1,57 @@
+"""Steps that dialects share in turning a request into a body."""
+
+import base64
+import json
+from typing import Any
+
+import attrs
+
+from spectre import File, Image, Part, SpectreError
+from spectre.adapter import Request
+
+Json = dict[str, Any]
+
+ALL_FIELDS = frozenset(attrs.fields_dict(Request)) - {"model"}
+
+
+def given(fields: Json) -> Json:
+    """The fields that are not `None`."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def placed(parts: tuple[Part, ...], place: str) -> list[tuple[str, Part]]:
+    """Each part, with the path by which a `Decision` names it."""
+    return [(f"{place}.content[{position}]", part) for position, part in enumerate(parts)]
+
+
+def base64_of(media: Image | File) -> str:
+    return base64.b64encode(media.data or b"").decode()
+
+
+def data_url(media: Image | File) -> str:
+    return f"data:{media.media_type};base64,{base64_of(media)}"
+
+
+def json_text(value: Json) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError):
+        raise SpectreError(
+            "invalid_request", "tool arguments and schemas must be plain JSON data: convert them"
+        ) from None
+
+
+def schema_rule(schema: Json) -> str:
+    """An instruction that stands in for a schema which the server cannot enforce."""
+    return f"Reply with JSON that satisfies this schema: {json_text(schema)}"
+
+
+def token_budget(effort: str) -> int | None:
+    """The number of thinking tokens, if a reasoning effort is written as one."""
+    return int(effort) if effort.isascii() and effort.isdigit() and len(effort) < 10 else None
+
+
+def key_header(name: str, key: str | None) -> dict[str, str]:
+    """Only `authorization` carries its key as a bearer token."""
+    name = name.lower()
+    return {name: f"Bearer {key}" if name == "authorization" else key} if key else {}

@@ -1,0 +1,68 @@
+"""A conversation for a wire whose turns alternate and whose system prompt stands apart."""
+
+from abc import ABC, abstractmethod
+
+import attrs
+
+from spectre import Decision, Disposition, Part, Role, Text
+from spectre.adapter import Request
+from spectre_adapters.http._lowering import Json, placed
+
+
+@attrs.frozen
+class Turn:
+    role: Role
+    blocks: list[Json]
+
+
+class Turns(ABC):
+    """Tool results are the user's, neighbours with one role merge, and empty turns vanish.
+
+    System messages join `system`, unless `system_turns` lets those after the start stay.
+    """
+
+    def __init__(self, request: Request, *, system_turns: bool = False) -> None:
+        self.system = [request.system] if request.system else []
+        self.turns: list[Turn] = []
+        self.decisions: list[Decision] = []
+        speaker = None
+        for position, message in enumerate(request.messages):
+            place = f"messages[{position}]"
+            if message.role is Role.SYSTEM and not (system_turns and self.turns):
+                self._hoist(message.text, place)
+            else:
+                speaker = Role.USER if message.role is Role.TOOL else message.role
+                self._add(speaker, self.blocks(message.content, place))
+        # Without its last user turn, a conversation would ask for the previous answer to go on.
+        if not self.turns or (speaker is Role.USER and self.turns[-1].role is Role.ASSISTANT):
+            self.reject("messages", "the conversation must end in a turn that is not empty")
+
+    @abstractmethod
+    def block(self, part: Part, place: str) -> Json | None:
+        """The part in the wire's form, or `None` once it has been dropped or rejected."""
+
+    def blocks(self, parts: tuple[Part, ...], place: str) -> list[Json]:
+        return [
+            block
+            for where, part in placed(parts, place)
+            if part != Text("") and (block := self.block(part, where))
+        ]
+
+    def drop(self, place: str, reason: str) -> None:
+        self.decisions.append(Decision(place, Disposition.DROPPED, reason))
+
+    def reject(self, place: str, reason: str) -> None:
+        self.decisions.append(Decision(place, Disposition.REJECTED, reason))
+
+    def _hoist(self, text: str, place: str) -> None:
+        if text:
+            self.system.append(text)
+            if self.turns:
+                reason = "this server has no system turns, so the text joined the system prompt"
+                self.drop(f"{place}.position", reason)
+
+    def _add(self, role: Role, blocks: list[Json]) -> None:
+        if self.turns and self.turns[-1].role is role:
+            self.turns[-1].blocks.extend(blocks)
+        elif blocks:
+            self.turns.append(Turn(role, blocks))
