@@ -1,0 +1,254 @@
+"""A scripted provider, to test your own code offline through the real runtime.
+
+docs/testing.md is the guide.
+"""
+
+import json
+import math
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Set as AbstractSet
+from typing import TypeAlias
+
+import attrs
+import trio
+
+from spectre import Dispatch, Finish, Model, Provider, Reasoning, SpectreError, ToolCall, Usage
+from spectre.adapter import (
+    Adapter,
+    Bounds,
+    Capability,
+    Decoder,
+    Descriptor,
+    Endpoint,
+    ProviderArguments,
+    ProviderCompleted,
+    ProviderDelta,
+    ProviderEvent,
+    ProviderFailed,
+    ProviderReasoning,
+    ProviderStarted,
+    ProviderUsage,
+    Request,
+    Transport,
+)
+
+__all__ = ["Cut", "Refusal", "ScriptedProvider", "Stall"]
+
+
+@attrs.frozen
+class Cut:
+    """The connection breaks here."""
+
+
+@attrs.frozen
+class Stall:
+    """The provider is silent for `seconds` on Trio's clock: by default, for ever."""
+
+    seconds: float = math.inf
+
+    def __attrs_post_init__(self) -> None:
+        _check_seconds("a Stall", self.seconds)
+
+
+@attrs.frozen
+class Refusal:
+    """An error with this HTTP status. Its code, dispatch and retries are a real provider's."""
+
+    status: int
+    retry_after: float | None = attrs.field(default=None, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if not (isinstance(self.status, int) and 400 <= self.status < 600):
+            raise SpectreError("invalid_request", "a Refusal needs a status from 400 to 599")
+        if self.retry_after is not None:
+            _check_seconds("retry_after", self.retry_after)
+
+
+_Step: TypeAlias = str | Reasoning | ToolCall | Usage | Finish | Cut | Stall | Refusal
+
+
+class ScriptedProvider(Provider):
+    """A `Provider` that plays the next of its `replies` for each attempt, retries included.
+
+    A reply is a step or a list of steps: text, `Reasoning`, `ToolCall`, `Usage`, `Finish`, `Cut`,
+    `Stall` or `Refusal`. An attempt with no reply left fails as `invalid_provider`. Runtimes in
+    any threads may share one script.
+    """
+
+    __slots__ = ("_script",)
+    _script: "_Script"
+
+    def __init__(
+        self,
+        *replies: _Step | Sequence[_Step],
+        name: str = "test",
+        models: Iterable[Model | str] = (),
+    ) -> None:
+        script = _Script([_steps(reply, number) for number, reply in enumerate(replies, 1)])
+        # The key lets a script take the name of a preset that requires one.
+        super().__init__(name, api=script.adapter, api_key="scripted-key", models=models)
+        object.__setattr__(self, "_script", script)
+
+    @property
+    def requests(self) -> list[Request]:
+        """What each attempt so far has asked, in order."""
+        return self._script.received()
+
+
+def _check_seconds(name: str, seconds: object) -> None:
+    if not (isinstance(seconds, int | float) and seconds >= 0):
+        raise SpectreError("invalid_request", f"{name} needs a number of seconds, 0 or more")
+
+
+def _steps(reply: object, number: int) -> tuple[_Step, ...]:
+    steps = tuple(reply) if isinstance(reply, list | tuple) else (reply,)
+    for step in steps:
+        if not isinstance(step, _Step):
+            what = f"the class {step.__name__}" if isinstance(step, type) else type(step).__name__
+            raise SpectreError(
+                "invalid_request",
+                f"reply {number} holds {what}, which is no step: use text, Reasoning(...), "
+                "ToolCall(...), Usage(...), a Finish, Cut(), Stall() or Refusal(...)",
+            )
+    for step in steps[:-1]:
+        if isinstance(step, Cut | Refusal) or step == Stall():
+            raise SpectreError(
+                "invalid_request",
+                f"reply {number} has steps after {step}, which ends it: make them the next reply",
+            )
+    return steps
+
+
+class _Script:
+    def __init__(self, replies: Sequence[Sequence[_Step]]) -> None:
+        self._replies = replies
+        self._requests: list[Request] = []
+        self._lock = threading.Lock()
+        self.states_cost = any(
+            isinstance(step, Usage) and step.cost is not None for steps in replies for step in steps
+        )
+
+    def adapter(self, endpoint: Endpoint) -> Adapter:
+        return _Adapter(endpoint, self)
+
+    def received(self) -> list[Request]:
+        with self._lock:
+            return list(self._requests)
+
+    def answer(self, request: Request, provider: str) -> Sequence[_Step]:
+        with self._lock:
+            self._requests.append(request)
+            number = len(self._requests)
+        if number > len(self._replies):
+            raise SpectreError(
+                "invalid_provider",
+                f'the script of provider "{provider}" has run out, with no reply for request '
+                f"{number}: add one, and note that each retry and steer takes its own",
+                dispatch=Dispatch.NOT_SENT,
+            )
+        return self._replies[number - 1]
+
+
+@attrs.frozen(kw_only=True)
+class _Descriptor(Descriptor):
+    request: Request
+
+
+class _Adapter(Adapter):
+    fields = frozenset(attrs.fields_dict(Request))
+
+    def __init__(self, endpoint: Endpoint, script: _Script) -> None:
+        super().__init__(endpoint)
+        self._script = script
+
+    def capabilities(self, model: str) -> AbstractSet[Capability]:
+        always = {Capability.STREAM, Capability.PULL_TRANSPORT, Capability.INCREMENTAL_USAGE}
+        return always | {Capability.COST_USAGE} if self._script.states_cost else always
+
+    def compile(self, request: Request) -> Descriptor:
+        return _Descriptor(body={}, request=request)
+
+    def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
+        return _Decoder()
+
+    async def open(self, descriptor: Descriptor, bounds: Bounds) -> Transport:
+        assert isinstance(descriptor, _Descriptor)
+        steps = self._script.answer(descriptor.request, self.endpoint.name)
+        if steps and isinstance(steps[0], Refusal):
+            raise _error(steps[0])
+        return _Transport(_play(steps, bounds.max_delta_bytes))
+
+
+class _Decoder(Decoder):
+    def feed(self, item: ProviderEvent) -> Sequence[ProviderEvent]:
+        return (item,)
+
+
+class _Transport(Transport):
+    def __init__(self, items: Iterator[ProviderEvent | Stall]) -> None:
+        self._items = items
+
+    async def receive(self) -> ProviderEvent | None:
+        await trio.lowlevel.checkpoint()
+        for item in self._items:
+            if not isinstance(item, Stall):
+                return item
+            await trio.sleep(item.seconds)
+        return None
+
+    async def aclose(self) -> None:
+        """There is no connection to release."""
+
+
+def _play(steps: Sequence[_Step], most_bytes: int) -> Iterator[ProviderEvent | Stall]:
+    def pieces(text: str) -> Iterator[bytes]:
+        data = text.encode(errors="surrogatepass")
+        return (data[start : start + most_bytes] for start in range(0, len(data), most_bytes))
+
+    calls = tuple(step for step in steps if isinstance(step, ToolCall))
+    traces = tuple(step for step in steps if isinstance(step, Reasoning))
+    finish, usage = Finish.TOOL_CALLS if calls else Finish.STOP, None
+    yield ProviderStarted()
+    for step in steps:
+        match step:
+            case Finish():  # Before `str`, since it is one.
+                finish = step
+            case str():
+                yield from map(ProviderDelta, pieces(step))
+            case Reasoning():
+                yield from map(ProviderReasoning, pieces(step.text))
+            case ToolCall():
+                yield from map(ProviderArguments, pieces(json.dumps(step.arguments)))
+            case Usage():
+                yield (usage := ProviderUsage(step))
+            case Stall():
+                yield step
+            case Refusal():
+                yield ProviderFailed(_error(step))
+                return
+            case Cut():
+                return
+    if usage is not None:
+        yield usage  # Only a report that no output follows is the bill.
+    yield ProviderCompleted(finish, calls, traces)
+
+
+_CODES = {
+    **dict.fromkeys((401, 403), "provider_auth_failed"),
+    402: "provider_quota_exhausted",
+    429: "provider_rate_limited",
+    **dict.fromkeys((408, 502, 503, 504, 529), "provider_unavailable"),
+}
+
+
+def _error(refusal: Refusal) -> SpectreError:
+    status = refusal.status
+    return SpectreError(
+        _CODES.get(status, "provider_rejected" if status < 500 else "provider_error"),
+        f"the provider refused the request (HTTP {status}), as its script says",
+        dispatch=Dispatch.UNKNOWN if status in (502, 504) else Dispatch.REFUSED,
+        retryable=status in (408, 429, 500, 502, 503, 504, 529),
+        status=status,
+        retry_after=refusal.retry_after,
+    )
