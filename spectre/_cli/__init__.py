@@ -8,9 +8,15 @@ import click
 from spectre import SpectreError
 from spectre._cli import exits, terminal
 from spectre._cli.ask import ask
+from spectre._cli.conformance import conformance
+from spectre._cli.runs import runs
+from spectre._cli.usage import usage
 
 
-@click.group(commands=[ask], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[ask, conformance, runs, usage],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="spectre-runtime", prog_name="spectre")
 def spectre() -> None:
     """Stream answers from language models, on this machine or over HTTP."""

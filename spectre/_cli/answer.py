@@ -63,10 +63,8 @@ class Answer:
     def _verdict(self) -> tuple[Exit, str | None]:
         if self.stopped:
             return self.stopped, "stopped"
-        if isinstance(self._stdout.error, BrokenPipeError):
-            return Exit.PIPE_CLOSED, None
         if self._stdout.error:
-            return Exit.FAILED, f"stdout cannot be written: {self._stdout.error.strerror}"
+            return exits.for_unwritable(self._stdout.error)
         if self._error:
             return exits.for_error(self._error), exits.explain(self._error)
         assert self._result is not None

@@ -14,6 +14,8 @@ class Exit(IntEnum):
     SETUP = 3
     UNAVAILABLE = 4
     REJECTED = 5
+    NOT_FOUND = 6
+    CONFLICT = 7
     INTERRUPTED = 130
     PIPE_CLOSED = 141
     TERMINATED = 143
@@ -55,6 +57,8 @@ _CODES = {
         "provider_quota_exhausted",
         "provider_rejected",
     },
+    Exit.NOT_FOUND: {"run_not_found"},
+    Exit.CONFLICT: {"run_active"},
 }
 
 # The runtime names its cures as Python arguments.
@@ -64,11 +68,19 @@ _AS_OPTIONS = {
     "declare it with Provider(...)": "give its --base-url",
     "as base_url": "as --base-url",
     "use api_key= or headers=": "use --api-key-env",
+    "check the key and the id": "check --key and the id",
+    " or, without a store, dropped after `retention`": "",
 }
 
 
 def for_error(error: SpectreError) -> Exit:
     return next((exit for exit, codes in _CODES.items() if error.code in codes), Exit.FAILED)
+
+
+def for_unwritable(error: OSError) -> tuple[Exit, str | None]:
+    if isinstance(error, BrokenPipeError):
+        return Exit.PIPE_CLOSED, None
+    return Exit.FAILED, f"stdout cannot be written: {error.strerror}"
 
 
 def explain(error: SpectreError) -> str:

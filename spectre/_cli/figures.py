@@ -1,5 +1,7 @@
 """Usage as people read it, and as JSON."""
 
+from decimal import Decimal
+
 import attrs
 
 from spectre import Quality, Usage
@@ -13,13 +15,28 @@ def summary(usage: Usage, seconds: float) -> str:
         tokens = f"{_count(usage.input_tokens)} tokens in, {_count(usage.output_tokens)} out"
     if usage.quality is Quality.ESTIMATED:
         tokens += " (estimated)"
-    cost = [] if usage.cost is None else [f"${usage.cost.normalize():f}"]
+    cost = [] if usage.cost is None else [dollars(usage.cost)]
     return ", ".join([tokens, *cost, f"{seconds:.1f} s"])
 
 
+def total_tokens(usage: Usage) -> str:
+    """One word, such as `52`, `~52` for an estimate, or `-`."""
+    if usage.total_tokens is None:
+        return "-"
+    return f"{'~' if usage.quality is Quality.ESTIMATED else ''}{usage.total_tokens}"
+
+
+def dollars(cost: Decimal | None) -> str:
+    return "-" if cost is None else f"${exact(cost)}"
+
+
+def exact(cost: Decimal | None) -> str | None:
+    """For JSON, whose numbers would round it."""
+    return None if cost is None else f"{cost.normalize():f}"
+
+
 def as_json(usage: Usage) -> dict[str, object]:
-    """The cost is a string, which keeps it exact."""
-    return attrs.asdict(usage) | {"cost": None if usage.cost is None else f"{usage.cost:f}"}
+    return attrs.asdict(usage) | {"cost": exact(usage.cost)}
 
 
 def _count(tokens: int | None) -> str:

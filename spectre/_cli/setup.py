@@ -73,10 +73,6 @@ async def _is_preset(name: str) -> bool:
         return False
 
 
-store_option = click.option(
-    "--store", metavar="FILE", help="Keep Runs and spending in this SQLite file."
-)
-
 _OPTIONS = (
     click.option(
         "-m",
@@ -100,7 +96,7 @@ _OPTIONS = (
     click.option(
         "--allow-http", is_flag=True, help="Let the key travel unencrypted to another machine."
     ),
-    store_option,
+    click.option("--store", metavar="FILE", help="Keep Runs and spending in this SQLite file."),
 )
 
 

@@ -15,11 +15,17 @@ _VISIBLE: dict[int, int | None] = {
     0x7F: ord("\N{SYMBOL FOR DELETE}"),
     **dict.fromkeys(range(0x80, 0xA0), ord("\N{REPLACEMENT CHARACTER}")),
 }
+_BREAKS = {0x09: 0x2409, 0x0A: 0x240A, 0x0D: 0x240D, 0x2028: 0x240A, 0x2029: 0x240A}
 
 
 def printable(text: str) -> str:
     """With a visible symbol for each control character but tab and newline."""
     return text.translate(_VISIBLE)
+
+
+def cell(text: str) -> str:
+    """Printable, and unable to pass for another column or row."""
+    return printable(text.translate(_BREAKS))
 
 
 def write(file: TextIO, text: str) -> None:

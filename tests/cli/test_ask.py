@@ -1,16 +1,14 @@
-"""`spectre ask` as a subprocess, against servers on loopback."""
+"""`spectre ask` against servers on loopback. It is a subprocess only where that is the point."""
 
 import contextlib
 import json
-import os
-import pty
 import re
 import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import Future, ThreadPoolExecutor
 
-import attrs
 import pytest
 import trio
 
@@ -22,34 +20,30 @@ CLOSING = re.compile(r"[\d,]+ tokens in, [\d,]+ out( \(estimated\))?(, \$[\d.]+)
 USAGE = {"prompt_tokens": 7, "completion_tokens": 2}
 
 
-@pytest.fixture(autouse=True)
-def no_ambient_settings(monkeypatch, tmp_path):
-    monkeypatch.delenv("SPECTRE_MODEL", raising=False)
-    monkeypatch.setenv("SPECTRE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("PYTHONUTF8", "1")
-
-
-@attrs.frozen
-class Ended:
-    code: int
-    out: str
-    err: list[str]
-
-
 def command(arguments, prelude):
     return [sys.executable, "-c", f"{prelude}\nfrom spectre._cli import main; main()", *arguments]
 
 
-async def ask(*arguments, stdin=b"", prelude="", stdout=subprocess.PIPE):
-    done = await trio.run_process(
-        command(["ask", *arguments], prelude),
-        stdin=stdin,
-        capture_stderr=True,
-        check=False,
-        **({"capture_stdout": True} if stdout == subprocess.PIPE else {"stdout": stdout}),
-    )
-    return Ended(done.returncode, (done.stdout or b"").decode(), done.stderr.decode().splitlines())
+@contextlib.contextmanager
+def serving(handler):
+    """A server in another thread, since the command needs the main one for its signals."""
+    ready = Future()
+
+    async def run():
+        async with serve(handler) as server:
+            with trio.CancelScope() as scope:
+                ready.set_result((server, scope, trio.lowlevel.current_trio_token()))
+                await trio.sleep_forever()
+
+    with ThreadPoolExecutor(1) as thread:
+        served = thread.submit(trio.run, run)
+        server, scope, token = ready.result(10)
+        try:
+            yield server
+        finally:
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(scope.cancel)
+            served.result()
 
 
 @contextlib.asynccontextmanager
@@ -102,11 +96,12 @@ async def stored(path):
     return run
 
 
-async def test_options_and_piped_input_reach_the_server_and_stdout_is_the_answer(monkeypatch):
+def test_options_and_piped_input_reach_the_server_and_stdout_is_the_answer(monkeypatch, cli):
     monkeypatch.setenv("MINE", "secret-key")
-    async with serve(says("Hé", "llo")) as server:
+    with serving(says("Hé", "llo")) as server:
         monkeypatch.setenv("SPECTRE_MODEL", "mine/org/m")
-        ended = await ask(
+        ended = cli(
+            "ask",
             *("--base-url", f"{server.url}/v1", "--api-key-env", "MINE", "--system", "Be brief."),
             *("--max-output-tokens", "9", "--temperature", "0", "Sum", "up."),
             stdin=b"A text.\n",
@@ -126,33 +121,24 @@ async def test_options_and_piped_input_reach_the_server_and_stdout_is_the_answer
 
 
 @pytest.mark.parametrize(("finish", "word"), [("length", "length"), ("content_filter", "filter")])
-async def test_a_cut_answer_is_said_to_be_cut(finish, word):
-    async with serve(says("Half", finish=finish)) as server:
-        ended = await ask(*at(server), "Hi")
+def test_a_cut_answer_is_said_to_be_cut(finish, word, cli):
+    with serving(says("Half", finish=finish)) as server:
+        ended = cli("ask", *at(server), "Hi")
     assert (ended.code, ended.out) == (0, "Half\n")
     assert word in ended.err[0]
     assert CLOSING.fullmatch(ended.err[1])
 
 
-async def test_a_terminal_gets_no_control_character_from_a_model():
-    screen, terminal = pty.openpty()
-    try:
-        async with serve(says("a\x1b", "]0;title\x07b\x9b2J\r\x08\x7f\tc")) as server:
-            ended = await ask(*at(server), "Hi", stdout=terminal)
-        shown = b""
-        while not shown.endswith(b"\n"):
-            shown += os.read(screen, 1000)
-    finally:
-        os.close(screen)
-        os.close(terminal)
-    assert ended.code == 0
-    assert shown.decode() == "a␛]0;title␇b�2J␈␡\tc\r\n"
+def test_a_terminal_gets_no_control_character_from_a_model(on_terminal):
+    with serving(says("a\x1b", "]0;title\x07b\x9b2J\r\x08\x7f\tc")) as server:
+        ended = on_terminal("ask", *at(server), "Hi")
+    assert (ended.code, ended.out) == (0, "a␛]0;title␇b�2J␈␡\tc\n")
 
 
-async def test_json_holds_the_exact_text():
+def test_json_holds_the_exact_text(cli):
     text = "é\x1b[2J\x9b\x7f\r\n."
-    async with serve(says(text)) as server:
-        ended = await ask(*at(server), "--json", "Hi")
+    with serving(says(text)) as server:
+        ended = cli("ask", *at(server), "--json", "Hi")
     document = json.loads(ended.out)
     assert ended.out.isascii()
     assert (document["text"], document["finish"], document["error"]) == (text, "stop", None)
@@ -160,12 +146,12 @@ async def test_json_holds_the_exact_text():
 
 
 @pytest.mark.parametrize(("status", "code"), [(401, 3), (400, 5)])
-async def test_a_providers_refusal_is_one_harmless_line(status, code):
+def test_a_providers_refusal_is_one_harmless_line(status, code, cli):
     async def refuse(request, reply):
         await reply.whole(status, {"error": {"message": "no\x1b[2J\x9b\nway"}})
 
-    async with serve(refuse) as server:
-        ended = await ask(*at(server), "Hi")
+    with serving(refuse) as server:
+        ended = cli("ask", *at(server), "Hi")
     assert (ended.code, ended.out) == (code, "")
     error, closing = ended.err
     assert "way" in error
@@ -173,13 +159,13 @@ async def test_a_providers_refusal_is_one_harmless_line(status, code):
     assert CLOSING.fullmatch(closing)
 
 
-async def test_a_cut_connection_fails_with_its_partial_text_and_an_estimate():
+def test_a_cut_connection_fails_with_its_partial_text_and_an_estimate(cli):
     async def cut(request, reply):
         await reply.send(chunk("Half."))
         await reply.cut()
 
-    async with serve(cut) as server:
-        ended = await ask(*at(server), "--json", "Hi")
+    with serving(cut) as server:
+        ended = cli("ask", *at(server), "--json", "Hi")
     document = json.loads(ended.out)
     assert (ended.code, document["text"], document["error"]["partial_text"]) == (1, None, "Half.")
     assert "(estimated)" in ended.err[-1]
@@ -232,39 +218,51 @@ async def test_a_call_is_committed_while_nobody_reads_stdout(tmp_path):
         assert await process.wait() == 0
 
 
-async def test_a_refused_connection_is_one_sentence():
+def test_a_refused_connection_is_one_sentence(cli, monkeypatch):
+    monkeypatch.setattr("spectre._session.retries._jitter.uniform", lambda *_: 0)
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
-        ended = await ask("--model", "openai/m", "--base-url", url, "Hi")
+        ended = cli("ask", "--model", "openai/m", "--base-url", url, "Hi")
     error, closing = ended.err
     assert (ended.code, ended.out) == (4, "")
     assert "127.0.0.1" in error
     assert CLOSING.fullmatch(closing)
 
 
-# Ends the process before any name is looked up or any address dialled.
-NO_NETWORK = """
+@pytest.mark.parametrize(
+    ("model", "code", "cure"),
+    [("openai/m", 3, "set OPENAI_API_KEY or pass --api-key-env"), ("opnai/m", 2, "its --base-url")],
+)
+def test_a_mistake_gets_one_sentence_and_dials_nothing(model, code, cure, cli, monkeypatch):
+    dials = []
+
+    def refuse(*address, **_):
+        dials.append(address)
+        raise OSError("no network")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    ended = cli("ask", "-m", model, "Hi")
+    [sentence] = ended.err
+    assert (ended.code, ended.out, dials) == (code, "", [])
+    assert cure in sentence
+
+
+# The hook ends the process before any name is looked up or any address dialled.
+NO_EXTRA = """
 import os, sys
 DIALS = ("socket.connect", "socket.getaddrinfo")
 sys.addaudithook(lambda event, _: event in DIALS and os._exit(99))
+sys.modules["ctranslate2"] = None
 """
-NO_EXTRA = "sys.modules['ctranslate2'] = None"
 
 
-@pytest.mark.parametrize(
-    ("arguments", "code", "cure"),
-    [
-        (["-m", "openai/m", "Hi"], 3, "set OPENAI_API_KEY or pass --api-key-env"),
-        (["-m", "opnai/m", "Hi"], 2, "give its --base-url"),
-        (["Hi"], 3, "install the local extra"),
-    ],
-)
-async def test_a_mistake_gets_one_sentence_and_dials_nothing(arguments, code, cure):
-    ended = await ask(*arguments, prelude=NO_NETWORK + NO_EXTRA)
-    [sentence] = ended.err
-    assert (ended.code, ended.out) == (code, "")
-    assert cure in sentence
+async def test_the_default_model_asks_for_its_extra_and_dials_nothing():
+    async with asking("Hi", prelude=NO_EXTRA) as process:
+        [sentence] = (await read(process.stderr)).splitlines()
+        assert (await process.wait(), await read(process.stdout)) == (3, "")
+    assert "install the local extra" in sentence
 
 
 # Stands for a prompt that takes the engine longer to read than the test may run.

@@ -1,0 +1,228 @@
+"""`spectre runs`."""
+
+import re
+
+import click
+
+from spectre import Run, RunState, RunStatus, Runtime, SpectreError, Usage
+from spectre._cli import status, tables, terminal
+from spectre._cli.exits import Exit
+from spectre._cli.store import store_option, visit
+from spectre._cli.tables import json_option
+
+_DEFAULT_KEY = "default"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
+_COUNT = click.IntRange(0, 10**12)
+
+_EPILOG = """\b
+Examples:
+  export SPECTRE_STORE=runs.db
+  spectre runs list --state ambiguous
+  spectre runs resolve ID --key ada --not-billed
+  spectre runs prune --older-than 7d
+
+\b
+Exit codes:
+  0 done   1 failed   2 bad usage   3 store needs fixing
+  6 no such Run   7 the Run's state does not allow it
+  130 Ctrl-C   141 pipe closed
+"""
+
+_id_argument = click.argument("run_id", metavar="ID")
+_key_option = click.option(
+    "--key", metavar="KEY", default=_DEFAULT_KEY, show_default=True, help="The Run's key."
+)
+
+
+@click.group(epilog=_EPILOG)
+def runs() -> None:
+    """List, cancel, settle and delete the Runs in a store.
+
+    These commands never contact a provider, and are safe beside running programs.
+    """
+
+
+@runs.command("list")
+@store_option
+@click.option("--key", metavar="KEY", help="Only this key's. By default, every key's.")
+@click.option(
+    "--state", type=click.Choice([state.value for state in RunState]), help="Only in this state."
+)
+@click.option(
+    "--limit", type=click.IntRange(1, 100_000), metavar="N", default=50, help="By default 50."
+)
+@json_option
+def list_runs(
+    *, store: str | None, key: str | None, state: str | None, limit: int, as_json: bool
+) -> Exit:
+    """List Runs, newest first.
+
+    A count that begins with ~ is an estimate. A cost of "held" is not known: see resolve.
+    """
+
+    async def work(runtime: Runtime) -> list[RunStatus]:
+        scope = runtime if key is None else runtime.instance(key)
+        return await scope.runs(state=state, limit=limit + 1)
+
+    found = visit(store, work)
+    if as_json:
+        code = tables.show_json([status.as_json(run) for run in found[:limit]])
+    else:
+        code = tables.show(status.listing(found[:limit]))
+    if len(found) > limit and code is Exit.OK:
+        terminal.aside(f"There are more than {limit}: raise --limit to see them.")
+    elif not (found or as_json):
+        terminal.aside("No Runs match.")
+    return code
+
+
+@runs.command()
+@_id_argument
+@store_option
+@_key_option
+@json_option
+def show(*, run_id: str, store: str | None, key: str, as_json: bool) -> Exit:
+    """Show a Run, its attempts, and its answer or partial text."""
+    run = visit(store, lambda runtime: runtime.instance(key).run(run_id).status())
+    if as_json:
+        return tables.show_json(status.as_json(run, with_text=True))
+    return tables.show(*status.details(run))
+
+
+@runs.command()
+@_id_argument
+@store_option
+@_key_option
+@click.option("--reason", metavar="TEXT", default="an operator asked", help="Kept in its error.")
+@json_option
+def cancel(*, run_id: str, store: str | None, key: str, reason: str, as_json: bool) -> Exit:
+    """Cancel a Run, whichever process drives it.
+
+    The cancel is stored, and the Run's owner then stops the provider. Cancelling again is harmless.
+    """
+
+    async def work(runtime: Runtime) -> RunStatus:
+        run = runtime.instance(key).run(run_id)
+        await run.cancel(reason)
+        return await run.status()
+
+    run = visit(store, work)
+    code = _show_one(run, as_json)
+    if run.state is not RunState.CANCELLED:
+        now = run.state if status.has_outcome(run) else "answered"
+        terminal.say(f"it is too late to cancel: the Run is already {now}")
+        return Exit.CONFLICT
+    if not status.has_outcome(run):
+        terminal.say(
+            "the cancel is stored, but no owner has stopped the provider yet: restart the Run's "
+            "program, or end the Run with spectre runs resolve"
+        )
+    return code
+
+
+@runs.command()
+@_id_argument
+@store_option
+@_key_option
+@click.option("--billed", is_flag=True, help="It cost all that was reserved for it.")
+@click.option("--not-billed", is_flag=True, help="It cost nothing.")
+@click.option("--input-tokens", type=_COUNT, metavar="N", help="As the provider billed them.")
+@click.option("--output-tokens", type=_COUNT, metavar="N", help="As the provider billed them.")
+@click.option("--cost", metavar="USD", help="As billed. By default, from the model's prices.")
+@json_option
+def resolve(
+    *,
+    run_id: str,
+    store: str | None,
+    key: str,
+    billed: bool,
+    not_billed: bool,
+    input_tokens: int | None,
+    output_tokens: int | None,
+    cost: str | None,
+    as_json: bool,
+) -> Exit:
+    """State an unknown bill, and free what is held for it.
+
+    Check the provider's records, then pass --billed, --not-billed, or the tokens, the cost or both.
+    This cannot be undone. It also ends a Run whose owner is gone.
+    """
+    itemized = (input_tokens, output_tokens, cost) != (None, None, None)
+    if billed + not_billed + itemized != 1:
+        raise click.UsageError(
+            "state the bill in one way: --billed, --not-billed, or --input-tokens and "
+            "--output-tokens and/or --cost"
+        )
+    if (input_tokens is None) != (output_tokens is None):
+        raise click.UsageError("--input-tokens and --output-tokens go together: pass both")
+    usage = Usage(input_tokens=input_tokens, output_tokens=output_tokens, cost=cost)
+
+    async def work(runtime: Runtime) -> tuple[RunStatus | None, RunStatus | None]:
+        run = runtime.instance(key).run(run_id)
+        before = await _unless_pruned(run)
+        await run.resolve(billed=usage if itemized else billed)
+        return before, await _unless_pruned(run)
+
+    before, after = visit(store, work)
+    if before is not None and status.has_outcome(before) and not status.is_held(before):
+        terminal.say("nothing was held for this Run, so its bill is unchanged")
+    if after is None:
+        return tables.show_json(None) if as_json else tables.show("Resolved a pruned Run's bill.")
+    return _show_one(after, as_json)
+
+
+async def _unless_pruned(run: Run) -> RunStatus | None:
+    """A held bill outlives its Run."""
+    try:
+        return await run.status()
+    except SpectreError as error:
+        if error.code != "run_not_found":
+            raise
+        return None
+
+
+def _show_one(run: RunStatus, as_json: bool) -> Exit:
+    return tables.show_json(status.as_json(run)) if as_json else tables.show(status.listing([run]))
+
+
+@runs.command()
+@store_option
+@click.option("--id", "run_id", metavar="ID", help=f'One Run, of --key or else "{_DEFAULT_KEY}".')
+@click.option("--key", metavar="KEY", help="This key's Runs.")
+@click.option("--older-than", metavar="AGE", help="Those ended this long ago: 90m, 12h, 7d or 4w.")
+@json_option
+def prune(
+    *, store: str | None, run_id: str | None, key: str | None, older_than: str | None, as_json: bool
+) -> Exit:
+    """Delete ended Runs, with their prompts and answers.
+
+    What they spent stays in the ledger. --older-than spares a Run whose bill is still held.
+    """
+    if run_id is None and key is None and older_than is None:
+        raise click.UsageError("say what to delete: pass --id, --key or --older-than")
+    if run_id is not None and older_than is not None:
+        raise click.UsageError("--id names one Run, whatever its age: leave out --older-than")
+    age = None if older_than is None else _seconds(older_than)
+
+    async def work(runtime: Runtime) -> int:
+        if key is None and age is not None:
+            return await runtime.prune(older_than=age)
+        instance = runtime.instance(_DEFAULT_KEY if key is None else key)
+        if run_id is None:
+            return await instance.prune(older_than=age)
+        await instance.run(run_id).delete()
+        return 1
+
+    deleted = visit(store, work)
+    if as_json:
+        return tables.show_json({"deleted": deleted})
+    return tables.show(f"Deleted {deleted} {'Run' if deleted == 1 else 'Runs'}.")
+
+
+def _seconds(age: str) -> int:
+    """A bare number or a zero is more likely a slip than a wish to delete everything."""
+    if (match := re.fullmatch(r"([1-9][0-9]{0,8})([smhdw])", age)) is None:
+        raise click.UsageError(
+            "--older-than takes a whole number above 0 and a unit (s, m, h, d or w), such as 7d"
+        )
+    return int(match[1]) * _SECONDS[match[2]]

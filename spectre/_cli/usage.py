@@ -1,0 +1,58 @@
+"""`spectre usage`."""
+
+import click
+
+from spectre import Period, Runtime, Spending
+from spectre._cli import figures, tables, terminal
+from spectre._cli.exits import Exit
+from spectre._cli.store import store_option, visit
+from spectre._cli.tables import Table, json_option
+
+_PERIODS = {Period.DAY: "today (UTC)", Period.MONTH: "this month (UTC)", Period.FOREVER: "all time"}
+
+
+@click.command()
+@store_option
+@click.option("--key", metavar="KEY", help="Only this key's. By default, the whole store's.")
+@click.option(
+    "--per",
+    type=click.Choice([period.value for period in Period]),
+    help="By default the shortest period that has an allowance, or else forever.",
+)
+@json_option
+def usage(*, store: str | None, key: str | None, per: str | None, as_json: bool) -> Exit:
+    """Show what is spent, held and remaining.
+
+    Held is what is reserved for calls in flight, and for those whose bill is unknown: settle these
+    with spectre runs resolve. Remaining is what the allowance for the period still permits.
+    """
+
+    async def work(runtime: Runtime) -> Spending:
+        return await (runtime if key is None else runtime.instance(key)).spending(per)
+
+    spending = visit(store, work)
+    amounts = {"spent": spending.spent, "held": spending.held, "remaining": spending.remaining}
+    unpriced = spending.unpriced_attempts
+    if as_json:
+        exact = {
+            name: {"cost": figures.exact(amount.cost), "total_tokens": amount.total_tokens}
+            for name, amount in amounts.items()
+        }
+        return tables.show_json(
+            {"key": key, "per": spending.per, **exact, "unpriced_attempts": unpriced}
+        )
+    rows = [
+        (
+            name,
+            "no limit" if amount.total_tokens is None else str(amount.total_tokens),
+            "no limit" if amount.cost is None else figures.dollars(amount.cost),
+        )
+        for name, amount in amounts.items()
+    ]
+    code = tables.show(Table(rows, ("", "tokens", "cost")))
+    scope = "The whole store" if key is None else f'Key "{key}"'
+    terminal.aside(f"{scope}, {_PERIODS[spending.per]}.")
+    if unpriced:
+        attempts = "1 attempt" if unpriced == 1 else f"{unpriced} attempts"
+        terminal.say(f"the cost spent leaves out {attempts} with no price")
+    return code
