@@ -1,0 +1,108 @@
+"""How far a response has been read. Written out as JSON, it is the cursor of a resume.
+
+The wire says most things up to four times: in deltas, in a `done` event, in the finished item and
+in the final snapshot. Servers leave out any of these, so each item remembers what was taken of it.
+"""
+
+import json
+import zlib
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from spectre import Dispatch, SpectreError
+
+Kind: TypeAlias = Literal["message", "reasoning", "function_call"]
+
+_MAX_ITEMS = 1024
+_MAX_LABEL = 512
+
+
+class Item(msgspec.Struct, array_like=True):
+    """One output item. `size` and `checksum` describe its text so far, which is not kept."""
+
+    kind: Kind
+    number: int
+    index: int | None
+    id: str | None
+    size: int = 0
+    checksum: int = 0
+    finished: bool = False
+    commentary: bool = False
+    call_id: str | None = None
+    name: str | None = None
+    arguments: list[str] = []
+
+    def take(self, text: str) -> None:
+        data = _units(text)
+        self.size += len(data)
+        self.checksum = zlib.crc32(data, self.checksum)
+
+    def rest(self, whole: str) -> str:
+        """What `whole` adds to the text taken. If the two disagree, what was taken stands."""
+        data = _units(whole)
+        if zlib.crc32(data[: self.size]) != self.checksum:
+            return ""
+        return data[self.size :].decode("utf-16-le", "surrogatepass")
+
+
+class Place(msgspec.Struct):
+    response_id: str = ""
+    sequence: int | None = None
+    refused: bool = False
+    items: list[Item] = []
+
+    @classmethod
+    def load(cls, cursor: str) -> "Place":
+        try:
+            return msgspec.convert(json.loads(cursor), cls)
+        except (msgspec.ValidationError, ValueError, RecursionError):
+            raise SpectreError(
+                "provider_protocol_error",
+                "the cursor to resume from is not one that this adapter made: ask again",
+            ) from None
+
+    def dump(self) -> str:
+        # msgspec would refuse half a surrogate pair.
+        return json.dumps(msgspec.to_builtins(self), separators=(",", ":"))
+
+    def add(self, kind: Kind, index: int | None, id: str | None) -> Item:
+        if len(self.items) == _MAX_ITEMS:
+            raise SpectreError(
+                "provider_response_too_large",
+                f"the reply has more than {_MAX_ITEMS:,} parts: lower max_output_tokens",
+                dispatch=Dispatch.UNKNOWN,
+            )
+        self.items.append(item := Item(kind, len(self.items), index, _label(id)))
+        return item
+
+    def named(self, kind: Kind, index: int | None, id: str | None) -> Item | None:
+        """The item with this id. Where several share it, the index decides."""
+        id = _label(id)
+        found = [item for item in self.of(kind) if id and id in (item.id, item.call_id)]
+        return next((item for item in found if index in (None, item.index)), None)
+
+    def find(self, kind: Kind, index: int | None, id: str | None) -> Item:
+        """The item that an event continues. Some servers omit indexes, and some change ids."""
+        if self.items:
+            last = self.items[-1]
+            if last.index == index and last.id == id and last.kind == kind and not last.finished:
+                return last
+        if item := self.named(kind, index, id):
+            return item
+        for item in reversed(self.of(kind)):
+            if index in (None, item.index) and not item.finished:
+                return item
+        return self.named(kind, None, id) or self.add(kind, index, id)
+
+    def of(self, kind: Kind) -> list[Item]:
+        return [item for item in self.items if item.kind == kind]
+
+
+def _label(id: str | None) -> str | None:
+    return id[:_MAX_LABEL] if id else None
+
+
+def _units(text: str) -> bytes:
+    """UTF-16, in which a pair that was split between deltas equals the character it makes."""
+    return text.encode("utf-16-le", "surrogatepass")

@@ -1,0 +1,223 @@
+"""A request as a Responses body."""
+
+import base64
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from spectre import (
+    Decision,
+    Disposition,
+    File,
+    Image,
+    Message,
+    Part,
+    Reasoning,
+    Role,
+    SpectreError,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
+from spectre.adapter import Descriptor, Request
+from spectre_adapters.openai_responses._settings import Settings
+from spectre_adapters.openai_responses._traces import COMMENTARY, VERBATIM
+
+# The wire has no `stop`, `seed` or `top_k`.
+FIELDS = frozenset(
+    {
+        "messages",
+        "system",
+        "max_output_tokens",
+        "temperature",
+        "top_p",
+        "tools",
+        "tool_choice",
+        "output_schema",
+        "reasoning_effort",
+    }
+)
+
+_Json = dict[str, Any]
+
+
+def compile_request(request: Request, settings: Settings, *, background: bool) -> Descriptor:
+    history = _History()
+    for position, message in enumerate(request.messages):
+        history.add(message, f"messages[{position}]")
+    reasoning = _given({"effort": request.reasoning_effort, "summary": settings.reasoning_summary})
+    encrypted = settings.encrypted_reasoning
+    if encrypted is None:
+        # Asking a model that does not reason is an error.
+        encrypted = bool(reasoning) or any("encrypted_content" in item for item in history.items)
+    body = {
+        "model": request.model,
+        "instructions": request.system or None,
+        "input": history.items,
+        "stream": True,
+        "store": None if settings.store == "omit" else bool(settings.store or background),
+        "background": background or None,
+        "include": ["reasoning.encrypted_content"] if encrypted else None,
+        "max_output_tokens": request.max_output_tokens,
+        "temperature": request.temperature,
+        "top_p": request.top_p,
+        "tools": [_tool(tool) for tool in request.tools] or None,
+        "tool_choice": _tool_choice(request.tool_choice),
+        "text": _text_format(request.output_schema, settings),
+        "reasoning": reasoning or None,
+    }
+    return Descriptor(body=_given(body), path="/responses", decisions=tuple(history.decisions))
+
+
+def _tool(tool: Tool) -> _Json:
+    return _given(
+        {
+            "type": "function",
+            "name": tool.name,
+            "description": tool.description or None,
+            "parameters": tool.parameters,
+            # Left out, it is on, and every optional parameter becomes required.
+            "strict": False,
+        }
+    )
+
+
+def _tool_choice(choice: str | None) -> str | _Json | None:
+    if choice in (None, "auto", "none", "required"):
+        return choice
+    return {"type": "function", "name": choice}
+
+
+def _text_format(schema: _Json | None, settings: Settings) -> _Json | None:
+    if schema is None:
+        return None
+    strict = settings.structured_output == "strict"
+    return {"format": {"type": "json_schema", "name": "output", "schema": schema, "strict": strict}}
+
+
+class _History:
+    """Messages as input items, and what could not be put in them."""
+
+    def __init__(self) -> None:
+        self.items: list[_Json] = []
+        self.decisions: list[Decision] = []
+
+    def add(self, message: Message, place: str) -> None:
+        if message.role is Role.ASSISTANT:
+            self._add_assistant(message.content, place)
+        elif message.role is Role.TOOL:
+            for where, part in _placed(message.content, place):
+                assert isinstance(part, ToolResult)
+                self._add_result(part, where)
+        else:
+            self.items.append(_message(message.role, self._content(message.content, place)))
+
+    def _add_result(self, result: ToolResult, place: str) -> None:
+        output = self._content(result.content, place)
+        # The wire has no flag for a failure, so the model is told in words.
+        if result.is_error and isinstance(output, str):
+            output = f"Error: {output}"
+        elif result.is_error:
+            output = [{"type": "input_text", "text": "Error:"}, *output]
+        self.items.append(
+            {"type": "function_call_output", "call_id": result.call_id, "output": output}
+        )
+
+    def _add_assistant(self, parts: tuple[Part, ...], place: str) -> None:
+        items: list[_Json] = []
+        phase: _Json = {}
+        said = [n for n, part in enumerate(parts) if _is_said(part)]
+        for position, (where, part) in enumerate(_placed(parts, place)):
+            match part:
+                case Reasoning() if part.signature == COMMENTARY:
+                    phase = {"phase": "commentary"}
+                case Reasoning() if not (part.encrypted or part.signature == VERBATIM):
+                    self._drop(where, "it is only a summary (see the wire's encrypted_reasoning)")
+                case Reasoning() if not said or position > said[-1]:
+                    self._drop(where, "the provider refuses reasoning that no output follows")
+                case Reasoning():
+                    items.append(_reasoning(part))
+                case ToolCall():
+                    items.append(_call(part))
+                    if part.signature:
+                        self._drop(f"{where}.signature", "Responses takes no signatures back")
+                case Text() if items and items[-1]["type"] == "message":
+                    items[-1]["content"] += part.text
+                case Text() if part.text:
+                    items.append(_message(Role.ASSISTANT, part.text) | phase)
+        self.items += items or [_message(Role.ASSISTANT, "")]
+
+    def _content(self, parts: tuple[Part, ...], place: str) -> str | list[_Json]:
+        texts = [part.text for part in parts if isinstance(part, Text)]
+        if len(texts) == len(parts):
+            return "".join(texts)
+        return [
+            block for where, part in _placed(parts, place) if (block := self._block(part, where))
+        ]
+
+    def _block(self, part: Part, place: str) -> _Json | None:
+        match part:
+            case Text():
+                return {"type": "input_text", "text": part.text}
+            case Image():
+                url = part.url or _data_url(part)
+                return {"type": "input_image", "image_url": url, "detail": "auto"}
+            case File(media_type=str(kind), data=None) if kind.startswith("audio/"):
+                reason = "Responses cannot fetch audio from a URL: pass its bytes as data="
+            case File(media_type=str(kind)) if kind.startswith("audio/"):
+                return {"type": "input_audio", "audio_url": _data_url(part)}
+            case File(data=None):
+                return {"type": "input_file", "file_url": part.url}
+            case File():
+                # OpenAI refuses a file without a name.
+                name = part.name or ("file.pdf" if part.media_type == "application/pdf" else "file")
+                return {"type": "input_file", "filename": name, "file_data": _data_url(part)}
+            case _:
+                reason = f"Responses cannot carry a {type(part).__name__} here: remove it"
+        self.decisions.append(Decision(place, Disposition.REJECTED, reason))
+        return None
+
+    def _drop(self, place: str, reason: str) -> None:
+        self.decisions.append(Decision(place, Disposition.DROPPED, reason))
+
+
+def _is_said(part: Part) -> bool:
+    return isinstance(part, ToolCall) or (isinstance(part, Text) and bool(part.text))
+
+
+def _message(role: Role, content: str | list[_Json]) -> _Json:
+    return {"type": "message", "role": role.value, "content": content}
+
+
+def _reasoning(trace: Reasoning) -> _Json:
+    item: _Json = {"type": "reasoning", "id": trace.id, "summary": []}
+    if trace.signature == VERBATIM:
+        item["content"] = [{"type": "reasoning_text", "text": trace.text}]
+    elif trace.text:
+        item["summary"] = [{"type": "summary_text", "text": trace.text}]
+    return _given(item | {"encrypted_content": trace.encrypted})
+
+
+def _call(call: ToolCall) -> _Json:
+    try:
+        text = json.dumps(
+            call.arguments, ensure_ascii=False, allow_nan=False, separators=(",", ":")
+        )
+    except (TypeError, ValueError, RecursionError):
+        raise SpectreError(
+            "invalid_request", "tool arguments must be plain JSON data: convert them"
+        ) from None
+    return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": text}
+
+
+def _given(fields: _Json) -> _Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _placed(parts: tuple[Part, ...], place: str) -> Iterator[tuple[str, Part]]:
+    return ((f"{place}.content[{position}]", part) for position, part in enumerate(parts))
+
+
+def _data_url(media: Image | File) -> str:
+    return f"data:{media.media_type};base64,{base64.b64encode(media.data or b'').decode()}"

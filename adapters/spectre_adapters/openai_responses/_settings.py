@@ -1,0 +1,20 @@
+"""Where servers that speak this dialect differ."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """A provider's `wire`. The defaults ask nothing that a plain model may refuse."""
+
+    auth_header: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]+\Z")] = "authorization"
+    """Any other header, such as Azure's `api-key`, carries the key without `Bearer`."""
+    store: bool | Literal["omit"] | None = None
+    """Whether the provider keeps responses. By default it does so only in the background."""
+    encrypted_reasoning: bool | None = None
+    """Ask for replayable traces. By default, only when a request shows that its model reasons."""
+    reasoning_summary: Literal["auto", "concise", "detailed", None] = None
+    """Ask for readable reasoning, which OpenAI otherwise keeps to itself."""
+    structured_output: Literal["json_schema", "strict"] = "json_schema"
+    """`strict` has OpenAI enforce the schema, and refuse one outside the subset that it knows."""
