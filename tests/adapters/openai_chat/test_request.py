@@ -1,13 +1,10 @@
-import typing
-from collections.abc import Iterable, Sequence
-from types import UnionType
-
 import attrs
 import pytest
 
 from spectre import File, Image, Message, Reasoning, SpectreError, Tool, ToolCall, ToolResult
 from spectre.adapter import Capability, Endpoint, Request
 from spectre_adapters.openai_chat import OpenAIChatAdapter
+from tests.support.sdk_types import fits
 
 PNG = Image(data=b"png", media_type="image/png")
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}}
@@ -129,30 +126,6 @@ def test_json_mode_is_told_the_schema():
 def test_arguments_that_are_not_json_are_refused():
     with pytest.raises(SpectreError, match="plain JSON"):
         lower(Message("assistant", ToolCall("a", "f", {"n": {1}})))
-
-
-def fits(value, kind):
-    """Whether JSON data is of an SDK's type, with no key that the type lacks."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, UnionType):
-        return any(fits(value, option) for option in arguments)
-    if origin in (typing.Required, typing.NotRequired):
-        return fits(value, arguments[0])
-    if origin is typing.Literal:
-        return value in arguments
-    if origin is dict:
-        return isinstance(value, dict)
-    if origin in (list, Iterable, Sequence):
-        return isinstance(value, list) and all(fits(item, arguments[0]) for item in value)
-    if hasattr(kind, "__required_keys__"):
-        hints = typing.get_type_hints(kind, include_extras=True)
-        required = {k for k, hint in hints.items() if typing.get_origin(hint) is typing.Required}
-        return (
-            isinstance(value, dict)
-            and required <= value.keys() <= hints.keys()
-            and all(fits(item, hints[key]) for key, item in value.items())
-        )
-    return isinstance(value, kind)
 
 
 @pytest.mark.parametrize(
