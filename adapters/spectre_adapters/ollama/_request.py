@@ -1,8 +1,5 @@
 """A request as an `/api/chat` body."""
 
-import base64
-from typing import Any
-
 from spectre import (
     Decision,
     Disposition,
@@ -18,26 +15,8 @@ from spectre import (
     ToolResult,
 )
 from spectre.adapter import Descriptor, Request
+from spectre_adapters.http._lowering import Json, base64_of, given, placed
 from spectre_adapters.ollama._settings import Settings
-
-FIELDS = frozenset(
-    {
-        "messages",
-        "system",
-        "max_output_tokens",
-        "temperature",
-        "top_p",
-        "top_k",
-        "seed",
-        "stop",
-        "tools",
-        "tool_choice",
-        "output_schema",
-        "reasoning_effort",
-    }
-)
-
-_Json = dict[str, Any]
 
 
 def compile_request(request: Request, settings: Settings) -> Descriptor:
@@ -68,19 +47,15 @@ def compile_request(request: Request, settings: Settings) -> Descriptor:
         "truncate": settings.truncate,
         "shift": settings.shift,
         "keep_alive": settings.keep_alive,
-        "options": _given(options) or None,
+        "options": given(options) or None,
         "tools": [_tool(tool) for tool in tools] or None,
         "format": request.output_schema,
         "think": False if request.reasoning_effort == "none" else request.reasoning_effort,
     }
-    return Descriptor(body=_given(body), path="/api/chat", decisions=tuple(decisions))
+    return Descriptor(body=given(body), path="/api/chat", decisions=tuple(decisions))
 
 
-def _given(fields: _Json) -> _Json:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _tool(tool: Tool) -> _Json:
+def _tool(tool: Tool) -> Json:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
 
@@ -89,7 +64,7 @@ class _History:
     """Messages in the wire's form, and what could not be put in it."""
 
     def __init__(self) -> None:
-        self.messages: list[_Json] = []
+        self.messages: list[Json] = []
         self.decisions: list[Decision] = []
         self._tool_names: dict[str, str] = {}
 
@@ -97,25 +72,24 @@ class _History:
         if message.role is not Role.TOOL:
             self.messages.append(self._turn(message.role, message.content, place))
             return
-        for position, result in enumerate(message.content):
+        for where, result in placed(message.content, place):
             assert isinstance(result, ToolResult)
-            turn = self._turn(Role.TOOL, result.content, f"{place}.content[{position}]")
+            turn = self._turn(Role.TOOL, result.content, where)
             if result.is_error:
                 # The wire has no flag for a failure, so the model is told in words.
                 turn["content"] = f"Error: {turn['content']}"
             # Most templates show the model the tool's name, and not the call's id.
             name = self._tool_names.get(result.call_id)
-            self.messages.append(turn | _given({"tool_call_id": result.call_id, "tool_name": name}))
+            self.messages.append(turn | given({"tool_call_id": result.call_id, "tool_name": name}))
 
-    def _turn(self, role: Role, parts: tuple[Part, ...], place: str) -> _Json:
-        turn: _Json = {"role": role.value, "content": ""}
-        for position, part in enumerate(parts):
-            where = f"{place}.content[{position}]"
+    def _turn(self, role: Role, parts: tuple[Part, ...], place: str) -> Json:
+        turn: Json = {"role": role.value, "content": ""}
+        for where, part in placed(parts, place):
             match part:
                 case Text():
                     turn["content"] += part.text
-                case Image(data=bytes(data)):
-                    turn.setdefault("images", []).append(base64.b64encode(data).decode())
+                case Image(url=None):
+                    turn.setdefault("images", []).append(base64_of(part))
                 case Image():
                     self._reject(where, "Ollama cannot fetch an image: pass its bytes as data=")
                 case File():
@@ -131,7 +105,7 @@ class _History:
                     self._reject(where, f"Ollama cannot carry a {kind} here: remove it")
         return turn
 
-    def _call(self, call: ToolCall, place: str) -> _Json:
+    def _call(self, call: ToolCall, place: str) -> Json:
         self._tool_names[call.id] = call.name
         if call.signature:
             self._drop(f"{place}.signature", "Ollama takes no signatures back")
