@@ -1,14 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLLAMA ?= $(or $(shell command -v ollama),.cache/ollama/bin/ollama)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-live lint bench
 
 demo: $(VENV)/.with-local
 	@$(BIN)/spectre ask "Why is the sky blue? Answer in two sentences." </dev/null
 
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -q -n auto
+
+test-live: $(filter .cache/ollama/bin/ollama,$(OLLAMA)) $(VENV)/.with-dev
+	OLLAMA="$(OLLAMA)" $(BIN)/pytest -q -o timeout_func_only=true tests/live
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
@@ -18,6 +22,10 @@ lint: $(VENV)/.with-dev
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m tests.benchmarks
+
+.cache/ollama/bin/ollama:
+	@command -v micromamba >/dev/null || { echo "The live tests need Ollama: put ollama on PATH, name it with OLLAMA=, or install micromamba to have it fetched" >&2; exit 1; }
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.cache/ollama" --override-channels --channel conda-forge 'ollama=*=cpu*'
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Spectre needs Python 3.11 or later: run make PYTHON=python3.11")'
