@@ -119,8 +119,9 @@ async def open_runtime(
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_serve, node)
             try:
-                await node.serving.wait()
-                yield Runtime(node)
+                with services.block:
+                    await node.serving.wait()
+                    yield Runtime(node)
             except BaseException as error:  # noqa: BLE001 - raised below, outside the group
                 failure = error
             finally:
@@ -130,7 +131,7 @@ async def open_runtime(
         failure = failure or group.exceptions[0]
     except trio.Cancelled as cancelled:
         failure = failure or cancelled
-    if failure is not None:
+    if (failure := services.order_to_exit or failure) is not None:
         try:
             raise failure
         finally:
@@ -153,10 +154,12 @@ async def _serve(node: Node) -> None:
     """Shielded, and closed from the inside out: sessions need the store and pools to the last."""
     with trio.CancelScope(shield=True):
         try:
-            async with trio.open_nursery() as duties:
-                upkeep.start(node, duties)
-                await node.serve()
-                duties.cancel_scope.cancel()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(node.serve)
+                async with trio.open_nursery() as duties:
+                    upkeep.start(node, duties)
+                    await node.close_requested.wait()
+                    duties.cancel_scope.cancel()
             if node.has_owned and node.store.durable:
                 with contextlib.suppress(StoreError):
                     await node.store.write(leases.resign, node.lease.owner)

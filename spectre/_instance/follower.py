@@ -90,9 +90,10 @@ class Follower:
     async def __anext__(self) -> Event:
         await trio.lowlevel.checkpoint()
         while not self._ready:
-            if self._over:
+            lookout = None if self._over else await self._open()
+            if lookout is None or self._over:
+                self._close()
                 raise StopAsyncIteration
-            lookout = await self._open()
             try:
                 self._absorb(await lookout.look(self._place.epoch, self._place.offset))
             except SpectreError:

@@ -1,9 +1,9 @@
 """The state of one Runtime: its supervisors, the Runs that it owns, and its capacity."""
 
 import contextlib
+import heapq
 import logging
 import secrets
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
@@ -37,7 +37,8 @@ class Node:
         self.tenures: dict[str, Tenure] = {}
         self.slots: set[str] = set()
         """The Runs that hold a slot: every tenure, and those being admitted or adopted."""
-        self.expiring: deque[tuple[float, str]] = deque()
+        self.expiring: list[tuple[float, str]] = []
+        self.expires_sooner = trio.lowlevel.ParkingLot()
         self.has_owned = False
         self.draining = False
         self.doubt = trio.Event()
@@ -46,7 +47,7 @@ class Node:
         self.serving = trio.Event()
         self._supervisors: dict[str, Supervisor] = {}
         self._nursery: trio.Nursery | None = None
-        self._close_requested = trio.Event()
+        self.close_requested = trio.Event()
 
     def check_open(self) -> None:
         if self.services.closing:
@@ -55,19 +56,22 @@ class Node:
                 "the Runtime is closed: use its handles inside the `open_runtime` block",
             )
 
+    @trio.lowlevel.enable_ki_protection
     async def serve(self) -> None:
         """Hold the supervisors. Returns after `close`, once every Run is ended or handed over."""
         async with trio.open_nursery() as self._nursery:
             self.serving.set()
-            await self._close_requested.wait()
+            await self.close_requested.wait()
 
+    @trio.lowlevel.enable_ki_protection
     def close(self) -> None:
         self.services.closing = True
         for tenure in self.tenures.values():
             tenure.mailbox.stop(InterruptHalt())
         self.watches.announce_all()
-        self._close_requested.set()
+        self.close_requested.set()
 
+    @trio.lowlevel.enable_ki_protection
     def post(self, key: str, job: Job) -> None:
         self.check_open()
         assert self._nursery is not None
@@ -76,12 +80,14 @@ class Node:
             self._nursery.start_soon(self._supervise, supervisor)
         supervisor.post(job)
 
+    @trio.lowlevel.enable_ki_protection
     async def _supervise(self, supervisor: Supervisor) -> None:
         try:
             await supervisor.serve(lambda: self.doubt.set())
         finally:
             del self._supervisors[supervisor.key]
 
+    @trio.lowlevel.enable_ki_protection
     async def ask(self, key: str, work: Callable[[Supervisor, Caller[_T]], Awaitable[None]]) -> _T:
         """Have the key's supervisor do something that must not be left half done."""
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -156,4 +162,6 @@ class Node:
             return
         _log.info("run %s: %s", uid, ending.error.code if ending.error else "completed")
         if not self.store.durable:
-            self.expiring.append((trio.current_time() + self.limits.retention, uid))
+            heapq.heappush(self.expiring, (trio.current_time() + last.spec.limits.retention, uid))
+            if self.expiring[0][1] == uid:
+                self.expires_sooner.unpark_all()

@@ -15,7 +15,6 @@ class Replay:
 
     def __init__(self, node: Node, ticket: Ticket) -> None:
         self.claimed = False
-        self.reading = False
         self.ended = False
         self._node = node
         self._ticket = ticket
@@ -28,7 +27,7 @@ class Replay:
     def claim(self, *, reading: bool) -> bool:
         if self.claimed:
             return False
-        self.claimed, self.reading = True, reading
+        self.claimed = True
         return True
 
     async def next(self) -> Event:

@@ -40,7 +40,7 @@ class Stream:
     copied nor pickled; to reach a Run from elsewhere, use its `run_id`.
     """
 
-    __slots__ = ("_blocks", "_enumerable", "_node", "_source", "_ticket")
+    __slots__ = ("_blocks", "_enumerable", "_node", "_reader", "_source", "_ticket")
 
     def __init__(
         self, node: Node, ticket: Ticket, source: Outlet | Replay, *, enumerable: bool = True
@@ -50,6 +50,7 @@ class Stream:
         self._source = source
         self._enumerable = enumerable
         self._blocks = 0
+        self._reader: trio.lowlevel.Task | None = None
 
     @property
     def run_id(self) -> str:
@@ -67,10 +68,12 @@ class Stream:
 
     async def __aenter__(self) -> Self:
         self._node.check_open()
-        # A block opened beside a bare reader must not cancel that reader's Run when it ends.
-        self._blocks += 2 if self._source.reading and not self._blocks else 1
+        # A block opened beside another task's bare reader must not cancel its Run when it ends.
+        beside = self._reader not in (None, trio.lowlevel.current_task())
+        self._blocks += 2 if beside and not self._blocks else 1
         return self
 
+    @trio.lowlevel.enable_ki_protection
     async def __aexit__(self, *_exception: object) -> None:
         self._blocks -= 1
         if not self._blocks:
@@ -156,12 +159,14 @@ class Stream:
         if not self._source.claim(reading=True):
             message = "this stream already has its one consumer: follow the Run instead"
             return self._notice(AlreadyConsumed, SpectreError("already_consumed", message))
+        self._reader = trio.lowlevel.current_task()
         return None
 
 
 class _Events:
     __slots__ = ("_attached", "_over", "_stream")
 
+    @trio.lowlevel.enable_ki_protection
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._attached = False
@@ -170,6 +175,7 @@ class _Events:
     def __aiter__(self) -> Self:
         return self
 
+    @trio.lowlevel.enable_ki_protection
     async def __anext__(self) -> Event:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._over:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeAlias, TypeVar
 
+import outcome
 import trio
 
 from spectre._session.endings import crash
@@ -23,32 +24,33 @@ class Caller(Generic[_T]):
     The job is not cancelled with them. It learns from `gone` that it must undo what it did.
     """
 
-    __slots__ = ("_answered", "_error", "_values", "gone")
+    __slots__ = ("_task", "gone")
 
     def __init__(self) -> None:
         self.gone = False
-        self._answered = trio.Event()
-        self._values: list[_T] = []
-        self._error: SpectreError | None = None
+        self._task: trio.lowlevel.Task | None = None
 
     def answer(self, value: _T) -> None:
-        self._values.append(value)
-        self._answered.set()
+        self._wake(outcome.Value(value))
 
     def refuse(self, error: SpectreError) -> None:
-        self._error = error
-        self._answered.set()
+        self._wake(outcome.Error(error))
 
+    def _wake(self, reply: outcome.Outcome[_T]) -> None:
+        if self._task is not None:
+            task, self._task = self._task, None
+            trio.lowlevel.reschedule(task, reply)
+
+    @trio.lowlevel.enable_ki_protection
     async def wait(self) -> _T:
-        try:
-            await self._answered.wait()
-        finally:
-            self.gone = True
-        if self._values:
-            # The job goes on to run the session, and must not keep the handle alive.
-            return self._values.pop()
-        assert self._error is not None
-        raise self._error
+        # With an Event, a caller would be cancelled a turn before it could say so.
+        def leave(_raise_cancel: object) -> trio.lowlevel.Abort:
+            self.gone, self._task = True, None
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        self._task = trio.lowlevel.current_task()
+        value: _T = await trio.lowlevel.wait_task_rescheduled(leave)
+        return value
 
 
 class Supervisor:
@@ -88,13 +90,15 @@ class Supervisor:
     async def _dispatch(self, nursery: trio.Nursery) -> None:
         while self._mailbox or self._busy:
             while self._mailbox:
-                self._start(nursery, *self._mailbox.popleft())
+                # Taken off only once started, so that a crash here loses no job.
+                self._start(nursery, *self._mailbox[0])
+                self._mailbox.popleft()
             self._wake = trio.Event()
             await self._wake.wait()
 
     def _start(self, nursery: trio.Nursery, job: Job, context: contextvars.Context) -> None:
-        self._busy += 1
         context.run(nursery.start_soon, self._work, job)
+        self._busy += 1
 
     @trio.lowlevel.enable_ki_protection
     async def _work(self, job: Job) -> None:

@@ -1,6 +1,8 @@
-"""A Runtime's periodic duties. They outlast its sessions, which need them to the end."""
+"""A Runtime's periodic duties."""
 
+import heapq
 import logging
+import math
 from collections.abc import Awaitable, Callable
 
 import trio
@@ -104,10 +106,11 @@ async def _sweep(node: Node) -> None:
 
 
 async def _expire(node: Node) -> None:
-    while not node.expiring:
-        await node.vacated.park()
-    await trio.sleep_until(node.expiring[0][0])
+    expiring = node.expiring
+    while not expiring or expiring[0][0] > trio.current_time():
+        with trio.move_on_at(expiring[0][0] if expiring else math.inf):
+            await node.expires_sooner.park()
     due = []
-    while node.expiring and node.expiring[0][0] <= trio.current_time():
-        due.append(node.expiring.popleft()[1])
+    while expiring and expiring[0][0] <= trio.current_time():
+        due.append(heapq.heappop(expiring)[1])
     await node.store.write(housekeeping.expire, due)

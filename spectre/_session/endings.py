@@ -53,14 +53,25 @@ async def _conclude(session: Session) -> Session | None:
         await session.finish(endings.cancelled(cancel.reason, status), closing)
     except InterruptHalt:
         await _leave(session)
-    except (Fenced, StoreError):
+    except (Fenced, StoreError, GeneratorExit):
         raise
-    except Exception as error:  # noqa: BLE001 - an adapter's bug, or ours, fails only this Run
-        await _fail(session, error if isinstance(error, SpectreError) else crash(error))
+    except BaseException as error:  # noqa: BLE001 - an adapter's bug, or ours, fails only this Run
+        if (order := _order_to_exit(error)) is not None:
+            session.tenure.services.abort(order)
+            await _leave(session)
+        else:
+            await _fail(session, error if isinstance(error, SpectreError) else crash(error))
     return None
 
 
-def crash(error: Exception) -> SpectreError:
+def _order_to_exit(error: BaseException) -> BaseException | None:
+    """Ctrl-C lands in whichever task is running, but is meant for the whole program."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(_order_to_exit, error.exceptions)), None)
+    return error if isinstance(error, KeyboardInterrupt | SystemExit) else None
+
+
+def crash(error: BaseException) -> SpectreError:
     # The exception's own message may quote a prompt or a key, so only the frames are logged.
     name, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
     _log.error("unexpected %s\n%s", name, frames)
@@ -123,7 +134,7 @@ async def _leave(session: Session) -> None:
     else:
         can_go_on = session.detached and not session.intent_stored
     somebody_can = services.store.durable or not services.closing
-    if not (session.answered or (can_go_on and somebody_can)):
+    if not ((session.answered or can_go_on) and somebody_can):
         await abandon(session, cause)
         return
     await session.tenure.write(runs.release, session.progress.unsaved())
@@ -145,7 +156,7 @@ async def _leave(session: Session) -> None:
 
 async def abandon(session: Session, cause: str) -> None:
     """End a Run that no owner can go on with."""
-    closing = session.reply.closing()
+    closing = session.answered or session.reply.closing()
     status = await _tell_provider(session, closing)
     silent = closing.dispatch is Dispatch.UNKNOWN and status is not RemoteStatus.NOT_STARTED
     await session.finish(endings.orphaned(cause, silent=silent, remote_status=status), closing)

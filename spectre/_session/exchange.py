@@ -134,7 +134,7 @@ class Exchange:
             if not (events := decoder.more()):
                 try:
                     if decoder.finishing:
-                        linger_until = linger_until or self._linger()
+                        linger_until = linger_until or timer.within(_LINGER)
                         item = await _receive_until(transport, linger_until)
                     else:
                         item = await transport.receive()
@@ -160,9 +160,6 @@ class Exchange:
             turns += 1
             if turns % _ITEMS_PER_TURN == 0:
                 await trio.lowlevel.checkpoint()
-
-    def _linger(self) -> float:
-        return trio.current_time() + min(_LINGER, self.reply.limits.stall_timeout / 2)
 
     def _advance(self, events: Sequence[ProviderEvent], decoder: Decoder) -> bool:
         """Returns whether there was progress, which only output is."""

@@ -105,6 +105,7 @@ class Mailbox:
             self.deciding = trio.Event()
             wait.nursery.start_soon(self._weigh, wait, wait.weigh, self.deciding)
 
+    @trio.lowlevel.enable_ki_protection
     async def _weigh(self, wait: _Wait, weigh: _Weigh, decided: trio.Event) -> None:
         try:
             while (steer := self._steer) is not None:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
+import trio
 
 from spectre._sanitize import Extension, Sanitizer
 from spectre._session import structured
@@ -38,9 +39,12 @@ class Review:
             structured.check_reply(result, self.schema)
         for name, guard, options in self.guards:
             await _consult(name, guard, options, result)
+            # A plain function cannot be cut short, but its late approval does not count.
+            await trio.lowlevel.checkpoint()
         return result
 
 
+@trio.lowlevel.disable_ki_protection
 async def _consult(name: str, guard: Guard, options: Mapping[str, Any], result: Result) -> None:
     try:
         # Tool arguments are dicts, and a guard may not rewrite.

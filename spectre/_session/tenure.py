@@ -32,6 +32,15 @@ class Services:
     watches: Watches = attrs.Factory(Watches)
     successors: dict[str, Outlet] = attrs.Factory(dict)
     closing: bool = False
+    block: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    """Around the body of `open_runtime`."""
+    order_to_exit: BaseException | None = None
+
+    def abort(self, order_to_exit: BaseException) -> None:
+        """Unwind the body of `open_runtime`, which then raises this."""
+        self.closing = True
+        self.order_to_exit = self.order_to_exit or order_to_exit
+        self.block.cancel()
 
 
 @attrs.define(eq=False)

@@ -39,6 +39,11 @@ class Timer:
         elif self._due < trio.current_time() + seconds:
             self._set("stall_timeout", seconds * 1.01)
 
+    def within(self, seconds: float) -> float:
+        """A deadline for an optional wait, which must end before any that fails the Run."""
+        now = trio.current_time()
+        return now + min(seconds, (self._scope.deadline - now) / 2)
+
     def _set(self, limit: str, seconds: float) -> None:
         if not self._scope.cancel_called:
             self._limit = limit

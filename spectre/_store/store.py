@@ -79,6 +79,7 @@ class Store:
         """An operation that raises changes nothing. One that is cancelled may still land."""
         return await self._submit(lambda tx: operation(tx, *args, **kwargs), writing=True)
 
+    @trio.lowlevel.enable_ki_protection
     async def _submit(self, operation: Callable[[Tx], _T], *, writing: bool) -> _T:
         await trio.lowlevel.checkpoint_if_cancelled()
         job = _Job(operation, writing)

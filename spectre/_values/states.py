@@ -46,7 +46,7 @@ MOVES: Mapping[Phase, frozenset[Phase]] = {
             *_STOPPED,
         }
     ),
-    Phase.ANSWERED: frozenset({Phase.COMPLETED, Phase.FAILED}),
+    Phase.ANSWERED: frozenset({Phase.COMPLETED, Phase.FAILED, Phase.INTERRUPTED}),
 }
 
 COMMANDABLE = frozenset({Phase.PENDING, Phase.DISPATCHED})

@@ -1,3 +1,4 @@
+import asyncio
 import logging
 
 import pytest
@@ -135,3 +136,36 @@ async def test_drain_refuses_new_calls_and_lets_the_rest_finish():
         assert (await raised(lab.start())).code == "runtime_closed"
         assert await lab.runtime.drain(10)
         assert (await run.result(timeout=0)).text == "a"
+
+
+@pytest.mark.parametrize("order", [KeyboardInterrupt(), SystemExit(3)])
+async def test_ctrl_c_in_a_sessions_task_ends_every_run_and_comes_out_of_the_block(order):
+    with pytest.raises(type(order)) as caught:  # noqa: PT012
+        async with open_lab(["a", HANG], ["b", 1, BaseExceptionGroup("", [order])]) as lab:
+            readers = [aiter(await lab.stream()), aiter(await lab.stream())]
+            for reader in readers:
+                await anext(reader)
+            await trio.sleep_forever()
+    assert caught.value is order
+    assert [(await anext(reader)).kind for reader in readers] == ["interrupted"] * 2
+
+
+async def test_a_foreign_cancellation_in_a_session_fails_only_its_run():
+    async with open_lab(["a", asyncio.CancelledError()], [DONE]) as lab:
+        assert (await lab.failure()).code == "internal_error"
+        assert (await lab.generate()).finish == "stop"
+
+
+async def test_closing_the_memory_store_during_a_guard_claims_no_handover():
+    async def stuck(result):
+        await trio.sleep_forever()
+
+    async with open_lab(["a", DONE], guards={"g": stuck}) as lab:
+        await anext(reader := aiter(await lab.stream(guard="g")))
+        await settle()
+    last = (await collect(reader))[-1]
+    assert (last.kind, last.remote_status, last.usage.output_tokens) == (
+        "interrupted",
+        "confirmed",
+        1,
+    )

@@ -76,14 +76,18 @@ async def test_a_stream_that_nobody_reads_fails_and_frees_its_slot():
 
 
 async def test_a_second_reader_is_turned_away_and_disturbs_nothing():
-    async with open_lab(["a", 1, "b", DONE]) as lab:
-        stream = await lab.stream()
-        first = aiter(stream)
-        head = await anext(first)
+    async def read_too():
         async with stream:
             [second] = await collect(stream)
         assert (second.kind, second.error.code) == ("already_consumed", "already_consumed")
         assert (await raised(collect(stream.text()))).code == "already_consumed"
+
+    async with open_lab(["a", 1, "b", DONE]) as lab:
+        stream = await lab.stream()
+        first = aiter(stream)
+        head = await anext(first)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(read_too)
         rest = await collect(first)
     assert text_of([head, *rest]) == rest[-1].result.text == "ab"
 
@@ -116,7 +120,7 @@ async def test_result_drives_a_reply_far_larger_than_the_buffer():
         assert (await lab.generate(limits=spectre.Limits(max_buffer_events=1))).text == "x" * 500
 
 
-async def test_result_waits_beside_a_reader(nursery):
+async def test_result_waits_beside_a_reader():
     async with open_lab(["a", 5, "b", DONE]) as lab:
         stream = await lab.stream()
         reader = aiter(stream)
@@ -176,6 +180,12 @@ async def by_cancel_scope(stream):
             await collect(stream)
 
 
+async def by_block_after_a_peek(stream):
+    await anext(reader := aiter(stream))
+    async with stream:
+        assert reader
+
+
 async def by_bare_break(stream):
     async for _ in stream:
         break
@@ -191,7 +201,15 @@ async def by_bare_text_break(stream):
 
 
 @pytest.mark.parametrize(
-    "stop", [by_break, by_exception, by_cancel_scope, by_bare_break, by_bare_text_break]
+    "stop",
+    [
+        by_break,
+        by_block_after_a_peek,
+        by_exception,
+        by_cancel_scope,
+        by_bare_break,
+        by_bare_text_break,
+    ],
 )
 async def test_stopping_early_cancels(stop):
     async with open_lab(["Once", HANG]) as lab:
@@ -234,3 +252,11 @@ async def test_a_stream_hides_its_token_and_cannot_be_copied():
         for duplicate in (pickle.dumps, copy.copy, copy.deepcopy):
             with pytest.raises(TypeError, match="bearer token"):
                 duplicate(stream)
+
+
+async def test_a_call_may_name_its_own_retention():
+    async with open_lab([DONE]) as lab:
+        for seconds in (500, 5):
+            await lab.generate(run_id=str(seconds), limits=spectre.Limits(retention=seconds))
+        await trio.sleep(6)
+        assert [run.id for run in await lab.user.runs()] == ["500"]

@@ -95,6 +95,7 @@ async def never(result):
         (lambda result: "a rewritten text", "guard_rejected"),
         (lambda result: 1 / 0, "guard_failed"),
         (never, "commit_timeout"),
+        (lambda result: trio.lowlevel.current_clock().jump(61), "commit_timeout"),
     ],
 )
 async def test_an_answer_that_is_not_approved_fails_with_its_cost(guard, code):

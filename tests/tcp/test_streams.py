@@ -66,7 +66,7 @@ async def test_a_whole_answer_survives_a_server_that_never_ends_its_body(ending)
         await trio.sleep(0.05)
         await getattr(reply, ending)()
 
-    async with open_chat(handler, limits=Limits(stall_timeout=0.6)) as (lab, _):
+    async with open_chat(handler, limits=Limits(max_duration=1.5)) as (lab, _):
         result = await lab.generate()
     assert (result.text, result.usage.quality) == ("a", "estimated")
 

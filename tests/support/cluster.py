@@ -1,0 +1,100 @@
+"""Several Runtimes on one durable store, on a mock clock, with faults to inject."""
+
+import contextlib
+import sqlite3
+
+import trio
+
+import spectre
+from spectre._store.sqlite import SQLite
+from spectre._store.store import Store
+from tests.support.fake import Lab
+
+MIDNIGHT = 1_798_761_600  # the start of a UTC day, month and year
+
+
+class Link:
+    """One Runtime's connection. `down` fails every transaction; `lose_replies`, only its reply."""
+
+    durable = True
+    errors = SQLite.errors
+
+    def __init__(self, database):
+        self._database = database
+        self.explain = database.explain
+        self.down = False
+        self.lose_replies = 0
+
+    def open(self):
+        pass
+
+    def close(self):
+        pass
+
+    @contextlib.contextmanager
+    def transaction(self, *, writing):
+        if self.down:
+            raise sqlite3.OperationalError("down")
+        with self._database.transaction(writing=writing) as tx:
+            yield tx
+        if writing and self.lose_replies:
+            self.lose_replies -= 1
+            raise sqlite3.OperationalError("the reply was lost")
+
+
+class Worker(Lab):
+    __slots__ = ("closed", "link", "stop")
+
+    async def close(self):
+        self.stop.set()
+        await self.closed.wait()
+
+    async def crash(self):
+        """Nothing that it does from here on reaches the store."""
+        self.link.down = True
+        await self.close()
+
+
+class Cluster:
+    def __init__(self, nursery, fake, options):
+        self.fake = fake
+        self.workers = []
+        self.database = SQLite(None, clock=lambda: MIDNIGHT + trio.current_time())
+        self._nursery = nursery
+        self._options = options
+
+    async def worker(self, **options):
+        worker = await self._nursery.start(self._serve, {**self._options, **options})
+        self.workers.append(worker)
+        return worker
+
+    async def _serve(self, options, task_status):
+        link = Link(self.database)
+        options = {"providers": [self.fake.provider], **options}
+        async with spectre.open_runtime(
+            store=Store(link, timeout=60, inline=True), **options
+        ) as runtime:
+            worker = Worker(runtime, self.fake)
+            worker.link, worker.stop, worker.closed = link, trio.Event(), trio.Event()
+            task_status.started(worker)
+            await worker.stop.wait()
+        worker.closed.set()
+
+    def query(self, sql, *parameters):
+        with self.database.transaction(writing=False) as tx:
+            return tx.all(sql, *parameters)
+
+
+@contextlib.asynccontextmanager
+async def open_cluster(fake, **options):
+    async with trio.open_nursery() as nursery:
+        cluster = Cluster(nursery, fake, options)
+        cluster.database.open()
+        try:
+            yield cluster
+            for worker in cluster.workers:
+                await worker.close()
+        finally:
+            cluster.database.close()
+    assert [worker.slots for worker in cluster.workers] == [0] * len(cluster.workers)
+    assert fake.connections == 0
