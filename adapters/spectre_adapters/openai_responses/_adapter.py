@@ -15,6 +15,7 @@ from spectre.adapter import (
     Transport,
 )
 from spectre_adapters.http import HttpAdapter, wire_settings
+from spectre_adapters.http._lowering import key_header
 from spectre_adapters.openai_responses._decoding import ENDED, ResponsesDecoder, stored_events
 from spectre_adapters.openai_responses._place import Place
 from spectre_adapters.openai_responses._request import FIELDS, compile_request
@@ -41,8 +42,7 @@ class OpenAIResponsesAdapter(HttpAdapter):
         return {*super().capabilities(model), *durable}
 
     def headers(self, key: str | None) -> dict[str, str]:
-        name = self._settings.auth_header.lower()
-        return {name: f"Bearer {key}" if name == "authorization" else key} if key else {}
+        return key_header(self._settings.auth_header, key)
 
     def compile(self, request: Request) -> Descriptor:
         return compile_request(request, self._settings, background=self.endpoint.background)

@@ -167,7 +167,7 @@ def stored_events(
     status = response.get("status") if isinstance(response, dict) else None
     if status in _RUNNING:
         return None
-    if not isinstance(status, str):
+    if not (status and isinstance(status, str)):
         raise protocol_error("a stored response with no status")
     frame = (
         b"data: %b\n\n" % json.dumps({"type": "response.completed", "response": response}).encode()

@@ -1,10 +1,5 @@
 """A request as a Responses body."""
 
-import base64
-import json
-from collections.abc import Iterator
-from typing import Any
-
 from spectre import (
     Decision,
     Disposition,
@@ -14,13 +9,13 @@ from spectre import (
     Part,
     Reasoning,
     Role,
-    SpectreError,
     Text,
     Tool,
     ToolCall,
     ToolResult,
 )
 from spectre.adapter import Descriptor, Request
+from spectre_adapters.http._lowering import Json, data_url, given, json_text, placed
 from spectre_adapters.openai_responses._settings import Settings
 from spectre_adapters.openai_responses._traces import COMMENTARY, VERBATIM
 
@@ -39,14 +34,12 @@ FIELDS = frozenset(
     }
 )
 
-_Json = dict[str, Any]
-
 
 def compile_request(request: Request, settings: Settings, *, background: bool) -> Descriptor:
     history = _History()
     for position, message in enumerate(request.messages):
         history.add(message, f"messages[{position}]")
-    reasoning = _given({"effort": request.reasoning_effort, "summary": settings.reasoning_summary})
+    reasoning = given({"effort": request.reasoning_effort, "summary": settings.reasoning_summary})
     encrypted = settings.encrypted_reasoning
     if encrypted is None:
         # Asking a model that does not reason is an error.
@@ -67,11 +60,11 @@ def compile_request(request: Request, settings: Settings, *, background: bool) -
         "text": _text_format(request.output_schema, settings),
         "reasoning": reasoning or None,
     }
-    return Descriptor(body=_given(body), path="/responses", decisions=tuple(history.decisions))
+    return Descriptor(body=given(body), path="/responses", decisions=tuple(history.decisions))
 
 
-def _tool(tool: Tool) -> _Json:
-    return _given(
+def _tool(tool: Tool) -> Json:
+    return given(
         {
             "type": "function",
             "name": tool.name,
@@ -83,13 +76,13 @@ def _tool(tool: Tool) -> _Json:
     )
 
 
-def _tool_choice(choice: str | None) -> str | _Json | None:
+def _tool_choice(choice: str | None) -> str | Json | None:
     if choice in (None, "auto", "none", "required"):
         return choice
     return {"type": "function", "name": choice}
 
 
-def _text_format(schema: _Json | None, settings: Settings) -> _Json | None:
+def _text_format(schema: Json | None, settings: Settings) -> Json | None:
     if schema is None:
         return None
     strict = settings.structured_output == "strict"
@@ -100,14 +93,14 @@ class _History:
     """Messages as input items, and what could not be put in them."""
 
     def __init__(self) -> None:
-        self.items: list[_Json] = []
+        self.items: list[Json] = []
         self.decisions: list[Decision] = []
 
     def add(self, message: Message, place: str) -> None:
         if message.role is Role.ASSISTANT:
             self._add_assistant(message.content, place)
         elif message.role is Role.TOOL:
-            for where, part in _placed(message.content, place):
+            for where, part in placed(message.content, place):
                 assert isinstance(part, ToolResult)
                 self._add_result(part, where)
         else:
@@ -125,10 +118,10 @@ class _History:
         )
 
     def _add_assistant(self, parts: tuple[Part, ...], place: str) -> None:
-        items: list[_Json] = []
-        phase: _Json = {}
+        items: list[Json] = []
+        phase: Json = {}
         said = [n for n, part in enumerate(parts) if _is_said(part)]
-        for position, (where, part) in enumerate(_placed(parts, place)):
+        for position, (where, part) in enumerate(placed(parts, place)):
             match part:
                 case Reasoning() if part.signature == COMMENTARY:
                     phase = {"phase": "commentary"}
@@ -148,31 +141,31 @@ class _History:
                     items.append(_message(Role.ASSISTANT, part.text) | phase)
         self.items += items or [_message(Role.ASSISTANT, "")]
 
-    def _content(self, parts: tuple[Part, ...], place: str) -> str | list[_Json]:
+    def _content(self, parts: tuple[Part, ...], place: str) -> str | list[Json]:
         texts = [part.text for part in parts if isinstance(part, Text)]
         if len(texts) == len(parts):
             return "".join(texts)
         return [
-            block for where, part in _placed(parts, place) if (block := self._block(part, where))
+            block for where, part in placed(parts, place) if (block := self._block(part, where))
         ]
 
-    def _block(self, part: Part, place: str) -> _Json | None:
+    def _block(self, part: Part, place: str) -> Json | None:
         match part:
             case Text():
                 return {"type": "input_text", "text": part.text}
             case Image():
-                url = part.url or _data_url(part)
+                url = part.url or data_url(part)
                 return {"type": "input_image", "image_url": url, "detail": "auto"}
             case File(media_type=str(kind), data=None) if kind.startswith("audio/"):
                 reason = "Responses cannot fetch audio from a URL: pass its bytes as data="
             case File(media_type=str(kind)) if kind.startswith("audio/"):
-                return {"type": "input_audio", "audio_url": _data_url(part)}
+                return {"type": "input_audio", "audio_url": data_url(part)}
             case File(data=None):
                 return {"type": "input_file", "file_url": part.url}
             case File():
                 # OpenAI refuses a file without a name.
                 name = part.name or ("file.pdf" if part.media_type == "application/pdf" else "file")
-                return {"type": "input_file", "filename": name, "file_data": _data_url(part)}
+                return {"type": "input_file", "filename": name, "file_data": data_url(part)}
             case _:
                 reason = f"Responses cannot carry a {type(part).__name__} here: remove it"
         self.decisions.append(Decision(place, Disposition.REJECTED, reason))
@@ -186,38 +179,19 @@ def _is_said(part: Part) -> bool:
     return isinstance(part, ToolCall) or (isinstance(part, Text) and bool(part.text))
 
 
-def _message(role: Role, content: str | list[_Json]) -> _Json:
+def _message(role: Role, content: str | list[Json]) -> Json:
     return {"type": "message", "role": role.value, "content": content}
 
 
-def _reasoning(trace: Reasoning) -> _Json:
-    item: _Json = {"type": "reasoning", "id": trace.id, "summary": []}
+def _reasoning(trace: Reasoning) -> Json:
+    item: Json = {"type": "reasoning", "id": trace.id, "summary": []}
     if trace.signature == VERBATIM:
         item["content"] = [{"type": "reasoning_text", "text": trace.text}]
     elif trace.text:
         item["summary"] = [{"type": "summary_text", "text": trace.text}]
-    return _given(item | {"encrypted_content": trace.encrypted})
+    return given(item | {"encrypted_content": trace.encrypted})
 
 
-def _call(call: ToolCall) -> _Json:
-    try:
-        text = json.dumps(
-            call.arguments, ensure_ascii=False, allow_nan=False, separators=(",", ":")
-        )
-    except (TypeError, ValueError, RecursionError):
-        raise SpectreError(
-            "invalid_request", "tool arguments must be plain JSON data: convert them"
-        ) from None
-    return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": text}
-
-
-def _given(fields: _Json) -> _Json:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _placed(parts: tuple[Part, ...], place: str) -> Iterator[tuple[str, Part]]:
-    return ((f"{place}.content[{position}]", part) for position, part in enumerate(parts))
-
-
-def _data_url(media: Image | File) -> str:
-    return f"data:{media.media_type};base64,{base64.b64encode(media.data or b'').decode()}"
+def _call(call: ToolCall) -> Json:
+    arguments = json_text(call.arguments)
+    return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments}

@@ -1,14 +1,16 @@
 """Where servers that speak this dialect differ."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
+
+from spectre_adapters.http._settings import HeaderName
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """A provider's `wire`. The defaults ask nothing that a plain model may refuse."""
 
-    auth_header: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]+\Z")] = "authorization"
+    auth_header: HeaderName = "authorization"
     """Any other header, such as Azure's `api-key`, carries the key without `Bearer`."""
     store: bool | Literal["omit"] | None = None
     """Whether the provider keeps responses. By default it does so only in the background."""
