@@ -2,6 +2,7 @@
 
 from spectre._instance.follower import Follower
 from spectre._instance.instance import Instance
+from spectre._instance.observers import Observer
 from spectre._instance.options import Options
 from spectre._instance.run import Run
 from spectre._instance.stream import Stream
@@ -40,6 +41,7 @@ from spectre._values.messages import (
     ToolResult,
 )
 from spectre._values.money import Allowance, Amount, Budget, Period, Prices, Spending
+from spectre._values.observation import Observation, ObservationKind
 from spectre._values.provider import Model, Provider
 from spectre._values.report import Decision, Disposition
 from spectre._values.request import Tool
@@ -77,6 +79,9 @@ __all__ = [
     "Markup",
     "Message",
     "Model",
+    "Observation",
+    "ObservationKind",
+    "Observer",
     "Options",
     "Part",
     "Period",

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING
 import trio
 
 from spectre._catalog.catalog import Catalog
-from spectre._instance import accounts, upkeep, waiting
+from spectre._instance import accounts, courier, upkeep, waiting
 from spectre._instance.instance import Instance
 from spectre._instance.node import Node
+from spectre._instance.observers import Observer
 from spectre._sanitize import Extension
 from spectre._session.endings import crash
 from spectre._session.review import Guard, Registry
@@ -25,11 +27,14 @@ from spectre._values.errors import SpectreError
 from spectre._values.limits import Limits, Retry
 from spectre._values.money import Allowance, Period, Spending
 from spectre._values.provider import Provider
+from spectre._values.receipts import ReceiptMode, Receipts
 from spectre._values.states import RunState
 from spectre._values.status import RunStatus
 
 if TYPE_CHECKING:
     import httpx
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
 
 _DEFAULT_LIMITS = Limits()
 _DEFAULT_RETRY = Retry()
@@ -57,6 +62,11 @@ class Runtime:
             while node.slots:
                 await node.vacated.park()
         return not node.slots
+
+    def observe(self) -> Observer:
+        """Watch every Run in this Runtime, without any text."""
+        self._node.check_open()
+        return Observer(self._node.lane, None)
 
     async def runs(
         self, *, state: RunState | str | None = None, limit: int = 50
@@ -95,7 +105,10 @@ async def open_runtime(
     retry: Retry = _DEFAULT_RETRY,
     extensions: Mapping[str, Extension] | None = None,
     guards: Mapping[str, Guard] | None = None,
+    receipts: Receipts | None = None,
     http_client: "httpx.AsyncClient | None" = None,
+    tracer_provider: "TracerProvider | None" = None,
+    meter_provider: "MeterProvider | None" = None,
 ) -> AsyncIterator[Runtime]:
     """Run a Runtime for the length of the block.
 
@@ -109,9 +122,20 @@ async def open_runtime(
     for name, named in (("extensions", extensions), ("guards", guards)):
         if not isinstance(named, Mapping | None):
             raise checks.invalid(name, "a dict from names", named)
+    if not isinstance(receipts, Receipts | None):
+        raise checks.invalid("receipts", "a spectre.receipts.Receipts", receipts)
     catalog = Catalog(providers, http_client)
-    services = Services(_store(store, limits), Registry(dict(extensions or {}), dict(guards or {})))
+    services = Services(
+        _store(store, limits), Registry(dict(extensions or {}), dict(guards or {})), receipts
+    )
     node = Node(services, catalog, limits, retry)
+    if receipts and receipts.mode is ReceiptMode.REQUIRED and not node.store.durable:
+        raise SpectreError("invalid_request", "required receipts need a durable store: pass store=")
+    # A program that has not imported OpenTelemetry has nowhere to send spans.
+    if "opentelemetry.trace" in sys.modules or meter_provider is not None:
+        from spectre._instance.telemetry import Telemetry
+
+        node.span = Telemetry(tracer_provider, meter_provider).span
     await services.store.open()
 
     failure: BaseException | None = None
@@ -160,6 +184,13 @@ async def _serve(node: Node) -> None:
                     upkeep.start(node, duties)
                     await node.close_requested.wait()
                     duties.cancel_scope.cancel()
+            node.lane.close()
+            if node.services.receipts is not None:
+                with (
+                    trio.move_on_after(node.limits.shutdown_grace),
+                    contextlib.suppress(StoreError),
+                ):
+                    await courier.deliver(node)
             if node.has_owned and node.store.durable:
                 with contextlib.suppress(StoreError):
                     await node.store.write(leases.resign, node.lease.owner)

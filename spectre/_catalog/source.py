@@ -69,6 +69,7 @@ class Source:
             http_client=http_client,
         )
         self._adapter: Adapter | None = None
+        self.base_url = base_url
         self.identity = f"{_api_name(self._api)} {(base_url or '').partition('?')[0]}".strip()
 
     def _invalid(self, problem: str) -> SpectreError:

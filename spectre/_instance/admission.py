@@ -1,6 +1,7 @@
 """From a call to a Run: compile it, take a slot, reserve, and hand it to its first session."""
 
 import hashlib
+import logging
 import secrets
 import time
 
@@ -16,10 +17,13 @@ from spectre._session.session import Session
 from spectre._session.spec import Spec
 from spectre._session.tenure import Tenure
 from spectre._store import runs
-from spectre._store.records import Claim, NewEpoch, NewRun
+from spectre._store.records import Claim, NewEpoch, NewRun, ReceiptPolicy
 from spectre._values import checks, codec
 from spectre._values.chat import Prompt
 from spectre._values.errors import SpectreError
+from spectre._values.receipts import ReceiptMode, Receipts
+
+_log = logging.getLogger("spectre")
 
 
 @attrs.frozen
@@ -69,6 +73,7 @@ async def admit(
         run_id=run_id,
         digest=spec.digest(),
         sanitized=spec.markup is not None,
+        receipts=_policy(node.services.receipts),
         duration=min(spec.limits.max_duration, spec.budget.duration or spec.limits.max_duration),
         first=NewEpoch(
             spec=stored,
@@ -82,6 +87,12 @@ async def admit(
     admission = _Admission(node, spec, compiled, new, outlet, may_join)
     created: bool = await node.ask(key, admission.run)
     return Admitted(ticket, outlet if created else None, review.sanitizer.streamable)
+
+
+def _policy(receipts: Receipts | None) -> ReceiptPolicy | None:
+    if receipts is None:
+        return None
+    return ReceiptPolicy(receipts.mode is ReceiptMode.REQUIRED, receipts.include_text)
 
 
 def storable(value: object) -> bytes:
@@ -116,13 +127,17 @@ class _Admission:
             if opened is None:
                 caller.answer(False)
                 return
+            node.services.mail.set()
+            _log.debug("run %s: admitted for %s", new.uid, self.compiled.target.address)
             claim = Claim(new.uid, node.lease.owner, fence=1)
             if caller.gone:
                 if await node.store.write(runs.withdraw, claim):
                     return
                 outlet = None
             timeout = self.spec.limits.commit_timeout
-            tenure = Tenure(node.services, claim, new.run_id, deadline, timeout)
+            tenure = Tenure(
+                node.services, claim, new.key, new.run_id, new.receipts, deadline, timeout
+            )
             session = Session(
                 tenure, self.spec, self.compiled, epoch=1, attempt=1, opened=opened, outlet=outlet
             )

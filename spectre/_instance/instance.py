@@ -8,6 +8,7 @@ from spectre._instance import accounts, control, waiting
 from spectre._instance.admission import admit
 from spectre._instance.lookout import Lookout
 from spectre._instance.node import Node
+from spectre._instance.observers import Observer
 from spectre._instance.options import Options
 from spectre._instance.replay import Replay
 from spectre._instance.run import Run
@@ -114,6 +115,11 @@ class Instance:
         else:
             raise _stale("was replaced by a steer")
         return Stream(node, successor, Replay(node, successor), enumerable=old._enumerable)
+
+    def observe(self) -> Observer:
+        """Watch this key's Runs in this Runtime, without any text."""
+        self._node.check_open()
+        return Observer(self._node.lane, self._key)
 
     async def runs(
         self, *, state: RunState | str | None = None, limit: int = 50

@@ -5,11 +5,13 @@ import heapq
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import trio
 
 from spectre._catalog.catalog import Catalog
+from spectre._instance.observers import ObserverLane
 from spectre._instance.supervisor import Caller, Job, Supervisor
 from spectre._session.endings import crash, supervise
 from spectre._session.mailbox import InterruptHalt
@@ -22,6 +24,10 @@ from spectre._values.limits import Limits, Retry
 
 _T = TypeVar("_T")
 _log = logging.getLogger("spectre")
+
+
+def _no_span(_first: Session) -> AbstractContextManager[None]:
+    return contextlib.nullcontext()
 
 
 class Node:
@@ -39,6 +45,8 @@ class Node:
         """The Runs that hold a slot: every tenure, and those being admitted or adopted."""
         self.expiring: list[tuple[float, str]] = []
         self.expires_sooner = trio.lowlevel.ParkingLot()
+        self.lane = ObserverLane()
+        self.span: Callable[[Session], AbstractContextManager[None]] = _no_span
         self.has_owned = False
         self.draining = False
         self.doubt = trio.Event()
@@ -148,10 +156,13 @@ class Node:
         if self.services.closing or supervisor.crashed:
             tenure.mailbox.stop(InterruptHalt())
         session: Session | None = first
+        tenure.session = first
         try:
-            while session is not None:
-                tenure.session = session
-                session = await supervise(session)
+            with self.span(first):
+                while session is not None:
+                    tenure.session = session
+                    session = await supervise(session)
+                    self.lane.ending(tenure.session)
         finally:
             del self.tenures[uid]
             supervisor.tenures.remove(tenure)

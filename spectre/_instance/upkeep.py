@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from spectre._instance import courier
 from spectre._instance.adoption import adopt_soon
 from spectre._instance.node import Node
 from spectre._session.endings import crash
@@ -24,6 +25,9 @@ _log = logging.getLogger("spectre")
 def start(node: Node, nursery: trio.Nursery) -> None:
     limits = node.limits
     nursery.start_soon(_repeat, node, _audit, 0)
+    nursery.start_soon(_repeat, node, _report_progress, 0)
+    if node.services.receipts is not None:
+        nursery.start_soon(_repeat, node, courier.deliver_when_due, 0)
     if node.store.durable:
         nursery.start_soon(_repeat, node, _checkpoint, limits.checkpoint_interval)
         nursery.start_soon(_repeat, node, _fetch_commands, _COMMAND_POLL)
@@ -60,10 +64,21 @@ async def _checkpoint(node: Node) -> None:
     if not unsaved:
         return
     points = {claim: point for claim, (_, point) in unsaved.items()}
-    if await node.store.write(runs.checkpoint, points):
+    for claim in await node.store.write(runs.checkpoint, points):
+        del unsaved[claim]
         node.doubt.set()
     for progress, point in unsaved.values():
         progress.saved(point)
+
+
+async def _report_progress(node: Node) -> None:
+    """The only reason for which the memory store ever takes a checkpoint."""
+    while not node.lane.observers:
+        await node.lane.joined.park()
+    await trio.sleep(node.limits.progress_interval)
+    await _checkpoint(node)
+    for tenure in node.tenures.values():
+        node.lane.progress(tenure.session)
 
 
 async def _fetch_commands(node: Node) -> None:

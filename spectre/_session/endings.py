@@ -143,15 +143,14 @@ async def _leave(session: Session) -> None:
         f"{cause}, and handed the Run over: resume this stream, or follow the Run",
         dispatch=closing.dispatch,
     )
-    session.transcript.retire(
-        Ending(
-            EventKind.INTERRUPTED,
-            error,
-            RemoteStatus.CLOSED,
-            usage=total((reply.earlier, closing.usage)),
-            partial_text=session.transcript.text.decode(),
-        )
+    session.handed_over = Ending(
+        EventKind.INTERRUPTED,
+        error,
+        RemoteStatus.CLOSED,
+        usage=total((reply.earlier, closing.usage)),
+        partial_text=session.transcript.text.decode(),
     )
+    session.transcript.retire(session.handed_over)
 
 
 async def abandon(session: Session, cause: str) -> None:

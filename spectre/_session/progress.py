@@ -11,6 +11,7 @@ from spectre._values import codec
 class Progress:
     exchange: Exchange
     attempt: int
+    unobserved: Checkpoint | None = None
     _stored: dict[Lane, int] = attrs.Factory(lambda: dict.fromkeys(Lane, 0))
     _stored_mark: bytes = b""
 
@@ -42,5 +43,6 @@ class Progress:
 
     def saved(self, point: Checkpoint) -> None:
         self._stored_mark = point.mark
+        self.unobserved = attrs.evolve(point, tails={})
         for lane, tail in point.tails.items():
             self._stored[lane] = max(self._stored[lane], tail.start + len(tail.data))

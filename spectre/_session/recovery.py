@@ -10,6 +10,7 @@
 | anything else                  | interrupted if output was seen, else ambiguous     |
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -19,6 +20,7 @@ import trio
 from spectre._budget.meter import Meter
 from spectre._catalog.catalog import Target
 from spectre._catalog.compile import Compiled, compile_request
+from spectre._session import receipted
 from spectre._session.endings import abandon
 from spectre._session.exchange import bounds_of
 from spectre._session.reply import Mark
@@ -50,7 +52,15 @@ _FIRST_POLL, _SLOWEST_POLL = 0.25, 10.0
 def recover(services: Services, saved: Saved, target: Target) -> Session:
     spec = codec.decode(Spec, saved.spec)
     deadline = trio.current_time() + saved.seconds_left
-    tenure = Tenure(services, saved.claim, saved.run_id, deadline, spec.limits.commit_timeout)
+    tenure = Tenure(
+        services,
+        saved.claim,
+        saved.key,
+        saved.run_id,
+        saved.receipts,
+        deadline,
+        spec.limits.commit_timeout,
+    )
     fault = None
     try:
         compiled = compile_request(spec.request, target)
@@ -59,6 +69,8 @@ def recover(services: Services, saved: Saved, target: Target) -> Session:
     session = _session(tenure, spec, compiled, saved, saved.epoch, _mark(saved))
     session.transcript.text += saved.lanes[Lane.TEXT]
     session.detached = saved.detached
+    if saved.answer is not None:
+        session.answered = Closing(Dispatch.ANSWERED, saved.usage)
     session.drive = functools.partial(_decide, saved=saved, fault=fault)
     return session
 
@@ -79,9 +91,13 @@ def _session(
 
 
 async def _decide(session: Session, *, saved: Saved, fault: SpectreError | None) -> None:
-    if saved.answer is not None:
-        closing = Closing(Dispatch.ANSWERED, saved.usage)
-        await session.conclude(codec.decode(Result, saved.answer), closing)
+    if saved.receipts and saved.receipts.required and saved.command is None:
+        # Old receipts go first, but a sink that is down does not cost an answer that is paid for.
+        with contextlib.suppress(SpectreError):
+            drain = functools.partial(receipted.acknowledged, session.tenure)
+            await session.tenure.mailbox.attend(drain, None)
+    if saved.answer is not None and session.answered is not None:
+        await session.conclude(codec.decode(Result, saved.answer), session.answered)
         return
     if saved.command is not None:
         await session.obey(saved.command)

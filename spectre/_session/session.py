@@ -17,7 +17,7 @@ import trio
 from spectre._budget.meter import Meter
 from spectre._catalog.compile import Compiled, compile_request
 from spectre._sanitize import Incremental, Sanitizer
-from spectre._session import retries
+from spectre._session import receipted, retries
 from spectre._session.exchange import Exchange
 from spectre._session.mailbox import CancelHalt, Halt
 from spectre._session.outlet import Outlet
@@ -85,6 +85,7 @@ class Session:
         self.detached = outlet is None
         self.transcript = Transcript(tenure.claim.uid, epoch, spec, tenure.services.watches, outlet)
         self.answered: Closing | None = None
+        self.handed_over: Ending | None = None
         self.drive: Callable[[Session], Awaitable[None]] = Session.begin
         self.prepare(attempt, opened)
 
@@ -127,7 +128,11 @@ class Session:
             raise deadline_exceeded()
         self.reply.sanitizer = self.new_sanitizer()
         self.exchange.compiled = self.compiled.capped(self.opened.reservation.cap)
+        if self.tenure.receipts is not None and self.tenure.receipts.required:
+            await self.commit(runs.announce)
+            await self.attend(functools.partial(receipted.acknowledged, self.tenure))
         await self.commit(runs.dispatch)
+        _log.debug("run %s: sending attempt %d", self.tenure.claim.uid, self.progress.attempt)
         self.intent_stored = True
         try:
             await self.listen()
@@ -253,7 +258,7 @@ class Session:
     async def _weigh(self, steer: Steer) -> None:
         """Raise `Superseded` if the steer fits. Otherwise record why not, and change nothing."""
         tenure, text = self.tenure, bytes(self.transcript.text)
-        closing = self.reply.closing(by_choice=True)
+        closing = attrs.evolve(self.reply.closing(by_choice=True), error="superseded")
         ending = endings.superseded("the Run was steered", self._status_before_telling(closing))
         spec = self.spec.steered(text.decode(), steer.text)
         # Taken before the commit, which is when the caller can first learn the verdict.

@@ -11,8 +11,9 @@ from spectre._session.outlet import Outlet
 from spectre._session.review import Registry
 from spectre._session.watches import Watches
 from spectre._store.database import StoreError, Tx
-from spectre._store.records import Claim
+from spectre._store.records import Claim, ReceiptPolicy
 from spectre._store.store import Store
+from spectre._values.receipts import Receipts
 
 if TYPE_CHECKING:
     from spectre._session.session import Session
@@ -29,6 +30,9 @@ class Services:
 
     store: Store
     registry: Registry
+    receipts: Receipts | None
+    mail: trio.Event = attrs.Factory(trio.Event)
+    """Set when the outbox may have something new."""
     watches: Watches = attrs.Factory(Watches)
     successors: dict[str, Outlet] = attrs.Factory(dict)
     closing: bool = False
@@ -47,7 +51,9 @@ class Services:
 class Tenure:
     services: Services
     claim: Claim
+    key: str
     run_id: str
+    receipts: ReceiptPolicy | None
     deadline: float
     commit_timeout: float
     mailbox: Mailbox = attrs.Factory(Mailbox)
@@ -68,4 +74,6 @@ class Tenure:
                 leaving = isinstance(self.mailbox.halt, InterruptHalt) or self.services.closing
                 if leaving or not error.retryable or trio.current_time() + _RETRY_PAUSE > give_up:
                     raise
+            finally:
+                self.services.mail.set()
             await trio.sleep(_RETRY_PAUSE)

@@ -67,7 +67,9 @@ def adopt(tx: Tx, lease: Lease, uid: str) -> Saved | None:
     )
     return Saved(
         claim=claim,
+        key=run.key,
         run_id=run.run_id,
+        receipts=run.receipts,
         phase=run.phase,
         epoch=run.epoch,
         attempt=run.attempt,

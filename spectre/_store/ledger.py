@@ -75,6 +75,11 @@ def _budget_ceilings(tx: Tx, run: RunRow, budget: Budget) -> Iterator[Ceiling]:
             yield Ceiling(measure, whole - used[measure], "the Run's budget")
 
 
+def start(tx: Tx, run: RunRow) -> None:
+    """The point of an attempt's `attempt_started` receipt."""
+    tx.run("UPDATE attempts SET started = 1 WHERE uid = ? AND number = ?", run.uid, run.attempt)
+
+
 def note(
     tx: Tx,
     run: RunRow,

@@ -10,6 +10,7 @@ from spectre._budget.reservation import Quote, Reservation
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.money import Budget
+from spectre._values.receipts import Receipt
 from spectre._values.states import Phase
 from spectre._values.usage import Usage
 
@@ -27,6 +28,25 @@ class Claim:
 class Lease:
     owner: str
     seconds: float
+
+
+@attrs.frozen
+class ReceiptPolicy:
+    """Kept with the Run, so that whoever writes to it records its receipts."""
+
+    required: bool
+    include_text: bool
+
+
+@attrs.frozen
+class Letter:
+    """A receipt in the outbox, with the payload that it only refers to."""
+
+    uid: str
+    position: int
+    required: bool
+    receipt: Receipt
+    payload: bytes | None = attrs.field(repr=False)
 
 
 @attrs.frozen(kw_only=True)
@@ -47,6 +67,7 @@ class NewRun:
     run_id: str
     digest: str
     sanitized: bool
+    receipts: ReceiptPolicy | None
     duration: float
     first: NewEpoch
 
@@ -126,7 +147,9 @@ class Saved:
     """All that the store has of a Run that was just adopted."""
 
     claim: Claim
+    key: str
     run_id: str
+    receipts: ReceiptPolicy | None
     phase: Phase
     epoch: int
     attempt: int

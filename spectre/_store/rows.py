@@ -3,13 +3,15 @@
 import attrs
 
 from spectre._store.database import Row, Tx
-from spectre._store.records import Claim, Fenced
+from spectre._store.records import Claim, Fenced, ReceiptPolicy
+from spectre._values import codec
 from spectre._values.errors import SpectreError
 from spectre._values.states import MOVES, Phase
 
 RELEASED = ""
 SELECT = """SELECT uid, instance, run_id, digest, provider, model, phase, epoch, attempt, owner,
-    fence, detached, sanitized, joined, resolved, deadline, created_at, updated_at FROM runs"""
+    fence, detached, sanitized, joined, resolved, deadline, created_at, updated_at, receipts
+    FROM runs"""
 
 
 @attrs.define
@@ -32,10 +34,12 @@ class RunRow:
     deadline: float
     created_at: float
     updated_at: float
+    receipts: ReceiptPolicy | None
 
 
 def parse(row: Row) -> RunRow:
     run = RunRow(*row)
+    run.receipts = row[-1] and codec.decode(ReceiptPolicy, row[-1])
     run.phase = Phase(run.phase)
     return run
 

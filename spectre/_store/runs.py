@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import attrs
 
 from spectre._budget.reservation import Quote
-from spectre._store import commands, epochs, leases, ledger, rows
+from spectre._store import commands, epochs, leases, ledger, outbox, rows
 from spectre._store.database import Tx
 from spectre._store.records import (
     Cancel,
@@ -42,19 +42,22 @@ def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> Opened | None
     """Create a Run with its first reservation, or return `None` for one that was joined."""
     if join(tx, new, may_join=may_join):
         return None
+    outbox.check_room(tx, new.key, new.receipts)
     leases.hold(tx, lease)
     quote = new.first.quote
     tx.run(
         """INSERT INTO runs (uid, instance, run_id, digest, provider, model, phase, epoch, attempt,
-            owner, fence, detached, sanitized, deadline, created_at, updated_at)
-        VALUES (?, ?, ?, ?, ?, ?, ?, 1, 1, ?, 1, ?, ?, ?, ?, ?)""",
+            owner, fence, detached, sanitized, deadline, created_at, updated_at, receipts)
+        VALUES (?, ?, ?, ?, ?, ?, ?, 1, 1, ?, 1, ?, ?, ?, ?, ?, ?)""",
         *(new.uid, new.key, new.run_id, new.digest, quote.provider, quote.model),
         *(Phase.PENDING.value, lease.owner, int(new.first.detached), int(new.sanitized)),
-        *(tx.now + new.duration, tx.now, tx.now),
+        *(tx.now + new.duration, tx.now, tx.now, new.receipts and codec.encode(new.receipts)),
     )
     run = rows.find(tx, new.key, new.run_id)
     epochs.begin(tx, run, new.first.spec, new.first.token_digest)
-    return ledger.open_attempt(tx, run, quote, new.first.budget)
+    opened = ledger.open_attempt(tx, run, quote, new.first.budget)
+    outbox.record(tx, run, lease.owner)
+    return opened
 
 
 def join(tx: Tx, new: NewRun, *, may_join: bool) -> bool:
@@ -79,7 +82,8 @@ def withdraw(tx: Tx, claim: Claim) -> bool:
     run = rows.claimed(tx, claim)
     if run.joined:
         return False
-    ledger.close_attempt(tx, run.uid, run.attempt, Closing(Dispatch.NOT_SENT, NOTHING))
+    ledger.close_attempt(tx, run.uid, run.attempt, Closing(Dispatch.NOT_SENT, NOTHING, "cancelled"))
+    outbox.record(tx, run, claim.owner)
     rows.erase(tx, run.uid, ledger=True)
     return True
 
@@ -91,11 +95,20 @@ def _uncommanded(tx: Tx, claim: Claim) -> RunRow:
     return run
 
 
+def announce(tx: Tx, claim: Claim) -> None:
+    """A required receipt goes ahead of the intent, so that waiting for the sink risks nothing."""
+    run = _uncommanded(tx, claim)
+    ledger.start(tx, run)
+    outbox.record(tx, run, claim.owner)
+
+
 def dispatch(tx: Tx, claim: Claim) -> None:
     """The intent to send. From here on, a crash never leads to a second request."""
     run = _uncommanded(tx, claim)
     rows.move(tx, run, Phase.DISPATCHED)
     ledger.note(tx, run)
+    if run.receipts is not None:
+        announce(tx, claim)
 
 
 def retry(
@@ -104,7 +117,10 @@ def retry(
     """Close `attempt`, and reserve the next one in the same epoch."""
     if (run := rows.claimed(tx, claim)).attempt > attempt:
         return ledger.opened(tx, run)
-    return _next_attempt(tx, _uncommanded(tx, claim), closing, quote, budget)
+    run = _uncommanded(tx, claim)
+    opened = _next_attempt(tx, run, closing, quote, budget)
+    outbox.record(tx, run, claim.owner)
+    return opened
 
 
 def _next_attempt(tx: Tx, run: RunRow, closing: Closing, quote: Quote, budget: Budget) -> Opened:
@@ -167,7 +183,9 @@ def finish(tx: Tx, claim: Claim, ending: Ending, text: bytes, closing: Closing) 
     ledger.close_attempt(tx, run.uid, run.attempt, closing)
     run.owner = None
     rows.move(tx, run, outcome_of(ending.kind))
-    return epochs.end(tx, run, ending, text)
+    ending = epochs.end(tx, run, ending, text)
+    outbox.record(tx, run, claim.owner)
+    return ending
 
 
 def steer(
@@ -196,7 +214,9 @@ def steer(
     opened = _next_attempt(tx, run, closing, successor.quote, successor.budget)
     epochs.begin(tx, run, successor.spec, successor.token_digest)
     commands.decide(tx, run.uid, command.id, Verdict(run.epoch))
-    return epochs.end(tx, old, ending, text), opened
+    ending = epochs.end(tx, old, ending, text)
+    outbox.record(tx, run, claim.owner)
+    return ending, opened
 
 
 def note_remote_status(tx: Tx, claim: Claim, epoch: int, status: RemoteStatus) -> None:

@@ -33,6 +33,9 @@ _VERSION_1 = (
         sanitized BIGINT NOT NULL,
         joined BIGINT NOT NULL DEFAULT 0,
         resolved BIGINT NOT NULL DEFAULT 0,
+        receipts BLOB,
+        receipt_count BIGINT NOT NULL DEFAULT 0,
+        receipt_id TEXT,
         deadline DOUBLE PRECISION NOT NULL,
         created_at DOUBLE PRECISION NOT NULL,
         updated_at DOUBLE PRECISION NOT NULL,
@@ -79,6 +82,7 @@ _VERSION_1 = (
         epoch BIGINT NOT NULL,
         model TEXT NOT NULL,
         day TEXT NOT NULL,
+        started BIGINT NOT NULL DEFAULT 0,
         standing TEXT NOT NULL,
         input_tokens BIGINT NOT NULL,
         output_tokens BIGINT NOT NULL,
@@ -102,6 +106,19 @@ _VERSION_1 = (
         unpriced BIGINT NOT NULL,
         PRIMARY KEY (scope, period)
     )""",
+    # Receipts that the sink has yet to take. `owner` is the Runtime that is to deliver them.
+    """CREATE TABLE outbox (
+        uid TEXT NOT NULL,
+        position BIGINT NOT NULL,
+        instance TEXT NOT NULL,
+        owner TEXT NOT NULL,
+        required BIGINT NOT NULL,
+        retry_at DOUBLE PRECISION NOT NULL,
+        receipt BLOB NOT NULL,
+        payload BLOB,
+        PRIMARY KEY (uid, position)
+    )""",
+    "CREATE INDEX outbox_by_key ON outbox (instance)",
     """CREATE TABLE allowances (
         scope TEXT NOT NULL,
         per TEXT NOT NULL,

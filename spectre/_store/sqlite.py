@@ -15,6 +15,12 @@ _BUSY_SECONDS = 5.0
 _CHECK_UP_TO_BYTES = 32_000_000
 
 
+def create_private(path: Path) -> None:
+    """The file will hold prompts. SQLite gives its side files the same mode."""
+    with contextlib.suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+
+
 class _Tx:
     def __init__(self, connection: sqlite3.Connection, now: float) -> None:
         self._connection = connection
@@ -46,9 +52,7 @@ class SQLite:
 
     def open(self) -> None:
         if self._path is not None:
-            # It will hold prompts. SQLite gives its side files the same mode.
-            with contextlib.suppress(FileExistsError):
-                os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+            create_private(self._path)
         self._connection = sqlite3.connect(
             self._path.absolute() if self._path else ":memory:",
             timeout=_BUSY_SECONDS,

@@ -50,6 +50,7 @@ class Limits(_RemembersArguments):
     max_streams_per_instance: int = _count(256)
     max_streams: int = _count(16_384)
     checkpoint_interval: float = _seconds(0.5)
+    progress_interval: float = _seconds(5)
     lease: float = _seconds(10)
     shutdown_grace: float = _seconds(1)
 

@@ -275,7 +275,8 @@ async def test_a_resumed_stream_can_be_steered_and_stopped():
         await collect(reader)
         heir = await cluster.worker()
         async with await (await heir.user.resume(old)).steer("Shorter") as third:
-            assert (third.epoch, await anext(texts := third.text())) == (3, "New")
+            texts = third.text()
+            assert (third.epoch, await anext(texts)) == (3, "New")
         await texts.aclose()
         assert (await heir.user.run(old.run_id).status()).state == "cancelled"
 

@@ -113,9 +113,9 @@ class Machine(RuleBasedStateMachine):
 
         self.nursery.start_soon(run)
 
-    async def pass_time(self, wait):
+    async def pass_time(self, wait, *arguments):
         self.clock.autojump_threshold = 0
-        await wait
+        await wait(*arguments)
         self.clock.autojump_threshold = math.inf
 
     def run(self, worker, pick):
@@ -176,14 +176,14 @@ class Machine(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([0.3, 0.7, 1.1, 4.5]))
     @in_trio
     async def wait(self, seconds):
-        await self.pass_time(trio.sleep(seconds))
+        await self.pass_time(trio.sleep, seconds)
 
     @rule(worker=WORKER, seconds=st.sampled_from([0.5, 4.5, 7]))
     @in_trio
     async def lose_store(self, worker, seconds):
         link = self.workers[worker].link
         link.down = True
-        await self.pass_time(trio.sleep(seconds))
+        await self.pass_time(trio.sleep, seconds)
         link.down = False
 
     @rule(worker=WORKER, replies=st.integers(1, 3))
@@ -194,7 +194,7 @@ class Machine(RuleBasedStateMachine):
     @rule(worker=WORKER, how=st.sampled_from(["close", "crash"]))
     @in_trio
     async def restart(self, worker, how):
-        await self.pass_time(getattr(self.workers[worker], how)())
+        await self.pass_time(getattr(self.workers[worker], how))
         self.workers[worker] = await self.cluster.worker()
 
     @invariant()

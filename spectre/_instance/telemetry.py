@@ -1,0 +1,119 @@
+"""OpenTelemetry, under the GenAI semantic conventions: one span for each Run in this Runtime.
+
+Importing this module imports OpenTelemetry. No attribute holds text or an error's message.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+import trio
+from opentelemetry import metrics, trace
+
+from spectre._session.session import Session
+from spectre._session.tenure import Tenure
+from spectre._values.ending import Ending
+from spectre._values.events import EventKind
+
+# The conventions' own names for the presets that they spell differently.
+_PROVIDERS = {"azure": "azure.ai.openai", "gemini": "gcp.gemini", "mistral": "mistral_ai"}
+_PORTS = {"http": 80, "https": 443}
+_SECONDS = [0.01 * 2**step for step in range(14)]
+_TOKENS = [float(4**step) for step in range(14)]
+
+
+class Telemetry:
+    def __init__(
+        self, tracers: trace.TracerProvider | None, meters: metrics.MeterProvider | None
+    ) -> None:
+        self._tracer = trace.get_tracer("spectre", tracer_provider=tracers)
+        meter = metrics.get_meter("spectre", meter_provider=meters)
+
+        def histogram(name: str, unit: str, buckets: list[float]) -> metrics.Histogram:
+            return meter.create_histogram(name, unit, explicit_bucket_boundaries_advisory=buckets)
+
+        self._duration = histogram("gen_ai.client.operation.duration", "s", _SECONDS)
+        self._first = histogram("gen_ai.client.operation.time_to_first_chunk", "s", _SECONDS)
+        self._tokens = histogram("gen_ai.client.token.usage", "{token}", _TOKENS)
+
+    @contextlib.contextmanager
+    def span(self, first: Session) -> Iterator[None]:
+        """A session's task starts with its caller's context, which makes that span the parent."""
+        tenure, request, began = first.tenure, first.compiled.request, trio.current_time()
+        asked = {
+            "gen_ai.request.stream": True,
+            "gen_ai.request.max_tokens": first.opened.reservation.cap,
+            "gen_ai.request.temperature": request.temperature,
+            "gen_ai.request.top_p": request.top_p,
+            "gen_ai.request.top_k": request.top_k,
+            "gen_ai.request.seed": request.seed,
+            "gen_ai.output.type": None if request.output_schema is None else "json",
+            "spectre.run.id": tenure.run_id,
+        }
+        with self._tracer.start_as_current_span(
+            f"chat {request.model}",
+            kind=trace.SpanKind.CLIENT,
+            attributes=_known({**_target(first), **asked}),
+            record_exception=False,
+            set_status_on_exception=False,
+        ) as span:
+            yield
+            self._finish(span, tenure, trio.current_time() - began)
+
+    def _finish(self, span: trace.Span, tenure: Tenure, seconds: float) -> None:
+        session = tenure.session
+        ending = session.transcript.ending
+        labels = _target(session)
+        if ending is None or ending.kind not in (EventKind.RESULT, EventKind.CANCELLED):
+            labels["error.type"] = ending.error.code if ending and ending.error else "interrupted"
+            span.set_status(trace.StatusCode.ERROR)
+        span.set_attributes(labels)
+        self._duration.record(seconds, labels)
+        # With no ending here, the Run's next owner reports its tokens.
+        if ending is None:
+            return
+        span.set_attributes(_known(_outcome(session, ending)))
+        if ending.result and (first := ending.result.timings.first_token) is not None:
+            self._first.record(first, labels)
+        labels.pop("error.type", None)
+        for kind in ("input", "output"):
+            if tokens := getattr(ending.usage, f"{kind}_tokens"):
+                self._tokens.record(tokens, {**labels, "gen_ai.token.type": kind})
+
+
+def _target(session: Session) -> dict[str, Any]:
+    target = session.compiled.target
+    address = urlsplit(target.source.base_url or "")
+    return _known(
+        {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": _PROVIDERS.get(target.source.name, target.source.name),
+            "gen_ai.request.model": target.model.name,
+            "server.address": address.hostname,
+            "server.port": address.port or _PORTS.get(address.scheme),
+        }
+    )
+
+
+def _outcome(session: Session, ending: Ending) -> dict[str, Any]:
+    usage, result = ending.usage, ending.result
+    return {
+        "gen_ai.response.id": session.reply.mark.request_id,
+        "gen_ai.response.finish_reasons": [str(result.finish)] if result else None,
+        "gen_ai.response.time_to_first_chunk": result.timings.first_token if result else None,
+        "gen_ai.usage.input_tokens": usage.input_tokens,
+        "gen_ai.usage.output_tokens": usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
+        "spectre.outcome": str(ending.kind),
+        "spectre.epoch": session.transcript.epoch,
+        "spectre.attempts": len(ending.attempts),
+        "spectre.usage.cost": None if usage.cost is None else float(usage.cost),
+        "spectre.usage.quality": str(usage.quality),
+    }
+
+
+def _known(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value is not None}

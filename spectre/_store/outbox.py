@@ -1,0 +1,172 @@
+"""Receipts, committed together with the boundaries that they record.
+
+A Run's receipts are a function of its attempts, and that list only ever grows. So `record` may be
+called after any write, by any process, any number of times: it adds those not yet written.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import attrs
+
+from spectre._store.database import Tx
+from spectre._store.records import Letter, ReceiptPolicy
+from spectre._store.rows import RunRow
+from spectre._values import codec
+from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.receipts import Privacy, Receipt, ReceiptKind, digest
+
+_VERSION = 1
+_MOST_PER_KEY = 256
+_MOST_IN_ALL = 65_536
+_ENDINGS = {
+    "superseded": ReceiptKind.ATTEMPT_SUPERSEDED,
+    "consumer_never_attached": ReceiptKind.CONSUMER_NEVER_ATTACHED,
+}
+
+
+@attrs.frozen
+class _Boundary:
+    kind: ReceiptKind
+    epoch: int
+    attempt: int | None
+    facts: dict[str, Any]
+
+
+def _is_full(tx: Tx, key: str) -> bool:
+    return bool(
+        tx.one("SELECT 1 FROM outbox WHERE instance = ? LIMIT 1 OFFSET ?", key, _MOST_PER_KEY - 1)
+        or tx.one("SELECT 1 FROM outbox LIMIT 1 OFFSET ?", _MOST_IN_ALL - 1)
+    )
+
+
+def check_room(tx: Tx, key: str, policy: ReceiptPolicy | None) -> None:
+    """A full outbox refuses new work. Work under way may still record how it ends."""
+    if policy is not None and policy.required and _is_full(tx, key):
+        raise SpectreError(
+            "receipt_outbox_full",
+            "too many required receipts are waiting for the sink: check the sink, then try again",
+            dispatch=Dispatch.NOT_SENT,
+            retryable=True,
+        )
+
+
+def record(tx: Tx, run: RunRow, owner: str) -> None:
+    if (policy := run.receipts) is None:
+        return
+    ((written, previous),) = tx.all(
+        "SELECT receipt_count, receipt_id FROM runs WHERE uid = ?", run.uid
+    )
+    boundaries = list(_boundaries(tx, run))
+    keep = policy.required or not _is_full(tx, run.key)
+    for position, boundary in enumerate(boundaries[written:], written):
+        text = _text(tx, run, boundary) if policy.include_text else {}
+        payload = codec.canonical({**boundary.facts, **text})
+        receipt = _seal(tx, run, boundary, payload, previous, confidential=bool(text))
+        previous = receipt.id
+        if keep:
+            tx.run(
+                "INSERT INTO outbox VALUES (?, ?, ?, ?, ?, 0, ?, ?)",
+                *(run.uid, position, run.key, owner),
+                *(int(policy.required), codec.encode(receipt), payload if text else None),
+            )
+    tx.run(
+        "UPDATE runs SET receipt_count = ?, receipt_id = ? WHERE uid = ?",
+        *(len(boundaries), previous, run.uid),
+    )
+
+
+def _boundaries(tx: Tx, run: RunRow) -> Iterator[_Boundary]:
+    yield _Boundary(ReceiptKind.INPUT_ADMITTED, 1, None, {"request_digest": run.digest})
+    for number, epoch, model, started, standing, dispatch, error, usage in tx.all(
+        """SELECT number, epoch, model, started, standing, dispatch, error, usage
+        FROM attempts WHERE uid = ? ORDER BY number""",
+        run.uid,
+    ):
+        yield _Boundary(ReceiptKind.MODEL_SELECTED, epoch, number, {"model": model})
+        if started:
+            yield _Boundary(ReceiptKind.ATTEMPT_STARTED, epoch, number, {"model": model})
+        if standing != "reserved":
+            facts = {
+                "model": model,
+                "dispatch": dispatch,
+                "error": error,
+                "usage": json.loads(usage),
+            }
+            yield _Boundary(_ENDINGS.get(error, ReceiptKind.ATTEMPT_TERMINAL), epoch, number, facts)
+
+
+def _text(tx: Tx, run: RunRow, boundary: _Boundary) -> dict[str, Any]:
+    if boundary.kind is ReceiptKind.ATTEMPT_STARTED:
+        ((spec,),) = tx.all(
+            "SELECT spec FROM epochs WHERE uid = ? AND epoch = ?", run.uid, boundary.epoch
+        )
+        return {"request": json.loads(spec)["request"]}
+    if boundary.facts.get("dispatch") != Dispatch.ANSWERED:
+        return {}
+    # Recovery may have carried the attempt into later epochs; the last to end has its text.
+    ((ending, text),) = tx.all(
+        """SELECT ending, text FROM epochs WHERE uid = ? AND ending IS NOT NULL
+        ORDER BY epoch DESC LIMIT 1""",
+        run.uid,
+    )
+    result = json.loads(ending)["result"]
+    return {"text": result["text"] if result else text.decode()}
+
+
+def _seal(
+    tx: Tx,
+    run: RunRow,
+    boundary: _Boundary,
+    payload: bytes,
+    cause: str | None,
+    *,
+    confidential: bool,
+) -> Receipt:
+    receipt = Receipt(
+        version=_VERSION,
+        id="",
+        kind=boundary.kind,
+        key=run.key,
+        run_id=run.run_id,
+        epoch=boundary.epoch,
+        attempt=boundary.attempt,
+        causation_id=cause,
+        payload=None if confidential else json.loads(payload),
+        payload_digest=digest(payload),
+        privacy=Privacy.CONFIDENTIAL if confidential else Privacy.INTERNAL,
+        time=datetime.fromtimestamp(tx.now, UTC),
+    )
+    return attrs.evolve(receipt, id=digest(receipt.to_json()))
+
+
+def due(tx: Tx, me: str, most: int) -> list[Letter]:
+    """Ours, and those of owners that are gone, in order. A Run's later ones wait for its first."""
+    found = tx.all(
+        """SELECT uid, position, required, receipt, payload FROM outbox
+        WHERE (owner = ? OR owner NOT IN (SELECT id FROM owners WHERE expires_at >= ?))
+        AND uid NOT IN (SELECT uid FROM outbox WHERE retry_at > ?)
+        ORDER BY uid, position LIMIT ?""",
+        *(me, tx.now, tx.now, most),
+    )
+    return [
+        Letter(uid, position, bool(required), codec.decode(Receipt, receipt), payload)
+        for uid, position, required, receipt, payload in found
+    ]
+
+
+def settle(tx: Tx, done: Sequence[Letter], failed: Sequence[Letter], pause: float) -> None:
+    tx.many(
+        "DELETE FROM outbox WHERE uid = ? AND position = ?",
+        [(one.uid, one.position) for one in done],
+    )
+    tx.many(
+        "UPDATE outbox SET retry_at = ? WHERE uid = ? AND position = ?",
+        [(tx.now + pause, one.uid, one.position) for one in failed],
+    )
+
+
+def is_waiting(tx: Tx, uid: str) -> bool:
+    return tx.one("SELECT 1 FROM outbox WHERE uid = ? LIMIT 1", uid) is not None
