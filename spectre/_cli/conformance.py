@@ -1,4 +1,4 @@
-"""`spectre conformance`: run the conformance suite on an adapter."""
+"""`spectre conformance`: run the conformance suite on an adapter or a sink."""
 
 import importlib
 import os
@@ -14,16 +14,17 @@ from spectre._cli.exits import Exit
 @click.command()
 @click.argument("name", metavar="MODULE:SUBJECT")
 def conformance(name: str) -> Exit:
-    """Check an adapter against the contract.
+    """Check an adapter or a receipt sink.
 
-    MODULE:SUBJECT names a spectre_conformance.Subject. The current folder is searched first.
+    MODULE:SUBJECT names a Subject or a SinkSubject of spectre_conformance. The current folder is
+    searched first.
     """
     # The suite is built on the runtime, which therefore knows it by name alone.
     suite = importlib.import_module("spectre_conformance")
     subject = _load(name)
-    if not isinstance(subject, suite.Subject):
+    if not isinstance(subject, suite.Subject | suite.SinkSubject):
         raise click.UsageError(
-            f"{name} is a {type(subject).__name__}: name a spectre_conformance.Subject"
+            f"{name} is a {type(subject).__name__}: name a Subject or a SinkSubject"
         )
     report = suite.run(subject)
     try:
