@@ -5,16 +5,19 @@ import os
 import sys
 from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
 
 import trio
 
-from spectre._catalog.catalog import Catalog
-from spectre._instance import accounts, courier, upkeep, waiting
+from spectre._catalog.catalog import Binding, Catalog
+from spectre._instance import accounts, courier, prepared, upkeep, waiting
 from spectre._instance.instance import Instance
 from spectre._instance.node import Node
 from spectre._instance.observers import Observer
+from spectre._instance.options import Options
+from spectre._instance.prepared import Prepared
 from spectre._sanitize import Extension
+from spectre._session.audio import AudioPipe
 from spectre._session.endings import crash
 from spectre._session.review import Guard, Registry
 from spectre._session.tenure import Services
@@ -23,11 +26,14 @@ from spectre._store.database import StoreError
 from spectre._store.sqlite import SQLite
 from spectre._store.store import Store
 from spectre._values import checks
+from spectre._values.chat import Prompt
 from spectre._values.errors import SpectreError
 from spectre._values.limits import Limits, Retry
 from spectre._values.money import Allowance, Period, Spending
 from spectre._values.provider import Provider
 from spectre._values.receipts import ReceiptMode, Receipts
+from spectre._values.report import Explanation
+from spectre._values.route import Route
 from spectre._values.states import RunState
 from spectre._values.status import RunStatus
 
@@ -52,6 +58,24 @@ class Runtime:
         """The handle on a key. It is cheap, and does no I/O."""
         self._node.check_open()
         return Instance(self._node, key)
+
+    def bind(self, model: str, *, profile: str | None = None) -> Binding:
+        """Fix a model and its key, to pass as `model=`. Binding again picks up a rotated key."""
+        self._node.check_open()
+        return self._node.catalog.bind(model, profile)
+
+    def prepare(self, prompt: Prompt, **options: Unpack[Options]) -> Prepared:
+        """Check and compile a request once, to pass in place of a prompt. Does no I/O."""
+        return prepared.prepare(self._node, prompt, options)
+
+    def explain(self, prompt: Prompt, **options: Unpack[Options]) -> Explanation:
+        """What a call would send, and what it would drop or reject. Needs no key, does no I/O."""
+        return prepared.explain(self._node, prompt, options)
+
+    def audio_pipe(self, *, sample_rate: int = 24_000, max_bytes: int = 256_000) -> AudioPipe:
+        """A pipe for `listen`, which holds up to `max_bytes` of 16-bit mono PCM."""
+        self._node.check_open()
+        return AudioPipe(sample_rate, max_bytes)
 
     async def drain(self, timeout: float | None = None) -> bool:
         """Refuse new calls, and wait for those under way. Returns whether they all ended."""
@@ -100,6 +124,7 @@ class Runtime:
 async def open_runtime(
     *,
     providers: Iterable[Provider] = (),
+    routes: Iterable[Route] = (),
     store: str | os.PathLike[str] | None = None,
     limits: Limits = _DEFAULT_LIMITS,
     retry: Retry = _DEFAULT_RETRY,
@@ -124,7 +149,7 @@ async def open_runtime(
             raise checks.invalid(name, "a dict from names", named)
     if not isinstance(receipts, Receipts | None):
         raise checks.invalid("receipts", "a spectre.receipts.Receipts", receipts)
-    catalog = Catalog(providers, http_client)
+    catalog = Catalog(providers, routes, http_client)
     services = Services(
         _store(store, limits), Registry(dict(extensions or {}), dict(guards or {})), receipts
     )

@@ -1,5 +1,8 @@
 """Token counts without a tokenizer. They are floors and reservations, never reasons to cut."""
 
+import math
+import struct
+
 from spectre._values import codec
 from spectre._values.messages import File, Image, Part, Reasoning, Text, ToolCall, ToolResult
 from spectre._values.request import Request
@@ -9,6 +12,9 @@ _TOKENS_PER_MESSAGE = 4
 _TOKENS_PER_ATTACHMENT = 1000
 # Documents and recordings are mostly encoding, not text.
 _FILE_BYTES_PER_TOKEN = 64
+_TOKENS_HEARD_PER_SECOND = 17
+_TOKENS_SPOKEN_PER_SECOND = 5
+_COMPRESSED_BYTES_PER_SECOND = 8000  # 64 kbit/s
 
 
 def tokens_in(size: int) -> int:
@@ -21,6 +27,22 @@ def input_tokens(request: Request) -> int:
     for message in request.messages:
         tokens += _TOKENS_PER_MESSAGE + sum(map(_part_tokens, message.content))
     return tokens
+
+
+def speech_tokens(seconds: float) -> tuple[int, int]:
+    """The input and output of a transcription, for models that are billed by the token."""
+    return (
+        math.ceil(seconds * _TOKENS_HEARD_PER_SECOND),
+        math.ceil(seconds * _TOKENS_SPOKEN_PER_SECOND),
+    )
+
+
+def audio_seconds(recording: bytes) -> float:
+    """A WAV file states its own rate. Any other is taken for compressed speech."""
+    rate = _COMPRESSED_BYTES_PER_SECOND
+    if recording[:4] == b"RIFF" and (at := recording.find(b"fmt ", 12, 4096)) > 0:
+        rate = struct.unpack("<I", recording[at + 16 : at + 20].ljust(4, b"\0"))[0] or rate
+    return round(len(recording) / rate, 2)
 
 
 def _part_tokens(part: Part) -> int:

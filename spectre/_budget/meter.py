@@ -4,14 +4,16 @@ from decimal import Decimal
 
 import attrs
 
-from spectre._budget.estimate import tokens_in
+from spectre._budget.estimate import speech_tokens, tokens_in
 from spectre._budget.pricing import cost_of, to_nano
 from spectre._budget.reservation import Measure, Reservation
 from spectre._values.errors import SpectreError
+from spectre._values.request import Operation
 from spectre._values.usage import FIGURES, UNAVAILABLE, Quality, Usage
 
 # Far above the longest real token, so that only a runaway reply passes it.
 _MOST_BYTES_PER_TOKEN = 128
+_SPEECH = (Operation.TRANSCRIBE, Operation.LISTEN)
 
 
 @attrs.define
@@ -25,10 +27,21 @@ class Meter:
     reported_at: int | None = None  # `deltas` when the provider last counted the output
     peak: Usage = attrs.Factory(Usage)  # the running usage at the last report
     overrun: str | None = None  # a limit that the provider's own counters have passed
+    heard: float = 0  # seconds of live audio sent
 
     def add(self, deltas: int, size: int) -> None:
         self.deltas += deltas
         self.size += size
+
+    def hear(self, seconds: float) -> None:
+        """Count live audio that is about to be sent, or raise if it is not paid for."""
+        most = self.reservation.most_audio
+        if most is not None and round(self.heard + seconds, 6) > most:
+            raise SpectreError(
+                "budget_exceeded",
+                f"the audio went past the {most:g} s that its limits allow: raise them",
+            )
+        self.heard += seconds
 
     def refusal(self, deltas: int, size: int) -> SpectreError | None:
         """Why this much more output may not be taken.
@@ -64,6 +77,8 @@ class Meter:
 
     def running(self) -> Usage:
         """Never falls, and stays `estimated` once a floor has raised it."""
+        if self.reservation.quote.operation in _SPEECH:
+            return self._of_speech(ended=False)
         reported, peak = self.reported, self.peak
         input_tokens = max(
             reported.input_tokens or self.reservation.quote.input_tokens, peak.input_tokens or 0
@@ -83,6 +98,8 @@ class Meter:
 
     def final(self) -> Usage:
         """For a call that the provider ended: its own totals, if it sent them."""
+        if self.reservation.quote.operation in _SPEECH:
+            return self._of_speech(ended=True)
         reported = self.reported
         if self.reported_at != self.deltas or reported.output_tokens is None:
             return self.running()
@@ -92,6 +109,23 @@ class Meter:
             exact=reported.input_tokens is not None,
         )
 
+    def _of_speech(self, *, ended: bool) -> Usage:
+        """Providers count tokens or seconds. Their count stands if it is the one with a price."""
+        reported, quote = self.reported, self.reservation.quote
+        counted = reported.total_tokens is not None or reported.audio_seconds is not None
+        if ended and counted and (quote.prices is None or self._priced(reported) is not None):
+            return self._with_cost(reported)
+        own = round(self.heard, 2) if quote.operation is Operation.LISTEN else quote.audio_seconds
+        seconds = max(reported.audio_seconds or 0, own if not ended else 0) or own
+        estimate = attrs.evolve(
+            reported,
+            audio_seconds=seconds,
+            input_tokens=max(reported.input_tokens or 0, speech_tokens(seconds)[0]),
+            output_tokens=max(reported.output_tokens or 0, tokens_in(self.size)),
+            quality=Quality.ESTIMATED,
+        )
+        return self._with_cost(estimate)
+
     def _usage(self, input_tokens: int, output_tokens: int, *, exact: bool) -> Usage:
         usage = attrs.evolve(
             self.reported,
@@ -99,6 +133,9 @@ class Meter:
             output_tokens=output_tokens,
             quality=self.reported.quality if exact else Quality.ESTIMATED,
         )
+        return self._with_cost(usage)
+
+    def _with_cost(self, usage: Usage) -> Usage:
         quote = self.reservation.quote
         if quote.prices is None or (quote.reports_cost and usage.cost is not None):
             return usage

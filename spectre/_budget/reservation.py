@@ -7,9 +7,11 @@ from enum import StrEnum
 
 import attrs
 
-from spectre._budget.pricing import nano_per_token, to_dollars
+from spectre._budget.estimate import speech_tokens
+from spectre._budget.pricing import nano_for_audio, nano_per_token, to_dollars
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.money import Prices
+from spectre._values.request import Operation
 
 DEFAULT_OUTPUT_CAP = 4096
 """The most that is asked for, under a limit, when the caller names no `max_output_tokens`."""
@@ -46,6 +48,16 @@ class Quote:
     model_max_output_tokens: int | None
     prices: Prices | None
     reports_cost: bool
+    profile: str | None = None
+    operation: Operation = Operation.GENERATE
+    audio_seconds: float = 0
+    self_hosted: bool = False
+
+    def lasting(self, seconds: float) -> "Quote":
+        heard, spoken = speech_tokens(seconds)
+        return attrs.evolve(
+            self, audio_seconds=seconds, input_tokens=heard, max_output_tokens=spoken
+        )
 
 
 @attrs.frozen(kw_only=True)
@@ -53,7 +65,8 @@ class Reservation:
     """A session's immutable snapshot of what it may spend.
 
     `cap` is the `max_output_tokens` to send, enforced if `limited`. `ceilings` are the limits
-    that the provider's own counters may not pass.
+    that the provider's own counters may not pass. `most_audio` is the seconds of live audio that
+    may be sent.
     """
 
     quote: Quote
@@ -61,10 +74,13 @@ class Reservation:
     cost: int
     limited: bool
     ceilings: tuple[Ceiling, ...]
+    most_audio: float | None = None
 
 
 def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
     """Raises `budget_exhausted` unless the attempt fits under every ceiling."""
+    if quote.self_hosted and quote.prices is None:
+        ceilings = [ceiling for ceiling in ceilings if ceiling.measure is not Measure.COST]
     on_cost = [ceiling for ceiling in ceilings if ceiling.measure is Measure.COST]
     if on_cost and quote.prices is None and not quote.reports_cost:
         raise SpectreError(
@@ -73,11 +89,15 @@ def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
             "Model(name, prices=Prices(input=..., output=...))",
             dispatch=Dispatch.NOT_SENT,
         )
+    if quote.operation is Operation.LISTEN:
+        quote = _longest(quote, ceilings)
+    least_output = 1 if quote.max_output_tokens is None else quote.max_output_tokens
     for ceiling in ceilings:
-        if (needed := _need(quote, ceiling.measure, quote.max_output_tokens or 1)) > ceiling.left:
+        if (needed := _need(quote, ceiling.measure, least_output)) > ceiling.left:
             raise _exhausted(quote, ceiling, needed)
 
     limited = any(ceiling.measure not in (Measure.INPUT, Measure.ATTEMPTS) for ceiling in ceilings)
+    limited = limited and quote.operation is Operation.GENERATE
     cap = quote.max_output_tokens
     if cap is None and limited:
         fitting = (_most_output(quote, ceiling) for ceiling in ceilings)
@@ -92,13 +112,33 @@ def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
         cost = tightest.left
     else:
         cost = 0
-    return Reservation(quote=quote, cap=cap, cost=cost, limited=limited, ceilings=tuple(own))
+    metered = quote.operation is Operation.LISTEN and any(
+        ceiling.measure is not Measure.ATTEMPTS for ceiling in ceilings
+    )
+    return Reservation(
+        quote=quote,
+        cap=cap,
+        cost=cost,
+        limited=limited,
+        ceilings=tuple(own),
+        most_audio=quote.audio_seconds if metered else None,
+    )
 
 
 def _input_cost(quote: Quote, prices: Prices) -> Decimal:
-    return quote.input_tokens * nano_per_token(
-        max(prices.input, prices.cache_write or prices.input)
-    )
+    dearest = max(nano_per_token(prices.input), nano_per_token(prices.cache_write))
+    return quote.input_tokens * dearest + nano_for_audio(quote.audio_seconds, prices)
+
+
+def _longest(quote: Quote, ceilings: Sequence[Ceiling]) -> Quote:
+    """The most live audio that fits, in whole seconds, and at least one."""
+    second, seconds = quote.lasting(1), int(quote.audio_seconds)
+    for ceiling in ceilings:
+        unpriced = ceiling.measure is Measure.COST and quote.prices is None
+        need = _need(second, ceiling.measure, second.max_output_tokens or 0)
+        if need and not unpriced and ceiling.measure is not Measure.ATTEMPTS:
+            seconds = min(seconds, ceiling.left // need)
+    return quote.lasting(max(seconds, 1))
 
 
 def _need(quote: Quote, measure: Measure, output_tokens: int) -> int:
@@ -132,7 +172,8 @@ def _exhausted(quote: Quote, ceiling: Ceiling, needed: int) -> SpectreError:
         figures = f"${to_dollars(left):f} left, and this call needs ${to_dollars(needed):f}"
     else:
         figures = f"{left} {ceiling.measure} left, and this call needs {needed}"
-    smaller_would_fit = _need(quote, ceiling.measure, 1) <= left
+    generates = quote.operation is Operation.GENERATE
+    smaller_would_fit = generates and _need(quote, ceiling.measure, 1) <= left
     cure = "raise it, or lower max_output_tokens" if smaller_would_fit else "raise it"
     return SpectreError(
         "budget_exhausted", f"{ceiling.name} has {figures}: {cure}", dispatch=Dispatch.NOT_SENT

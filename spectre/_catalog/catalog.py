@@ -1,58 +1,129 @@
-"""From `"provider/name"` to something that can be called."""
+"""From `"provider/name"`, or a route's name, to something that can be called."""
 
+import functools
+import logging
 from collections.abc import Iterable
-from collections.abc import Set as AbstractSet
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import attrs
 
+from spectre._catalog.circuits import Circuits
+from spectre._catalog.credential import Credential
 from spectre._catalog.presets import PRESETS
-from spectre._catalog.source import Source
+from spectre._catalog.source import DEFAULT_PROFILE, Source
+from spectre._catalog.target import Target, kind_for, resolve
 from spectre._values import checks
 from spectre._values.errors import SpectreError
-from spectre._values.provider import Model, Provider
-from spectre.adapter import Capability
+from spectre._values.provider import Provider
+from spectre._values.request import Operation
+from spectre._values.route import Route, ranked
 
 if TYPE_CHECKING:
     import httpx
 
+_D = TypeVar("_D", Provider, Route)
+_TARGETS_KEPT = 256
+
+_log = logging.getLogger("spectre")
+
 
 @attrs.frozen
-class Target:
-    source: Source
-    model: Model
-    capabilities: AbstractSet[Capability]
+class Binding:
+    """A model, with the key that its profile had when it was bound. Pass it as `model=`."""
 
-    @property
-    def address(self) -> str:
-        return f"{self.source.name}/{self.model.name}"
-
-    @property
-    def outlives_connection(self) -> bool:
-        """Whether the provider goes on after a hang-up, until it is told to stop."""
-        return Capability.RESUME in self.capabilities or Capability.RECONCILE in self.capabilities
+    model: str
+    profile: str | None
+    _credential: Credential | None = attrs.field(default=None, repr=False)
 
 
 class Catalog:
-    """The declared providers, and the presets that calls have named."""
+    """The declared providers and routes, and the presets that have been named."""
 
     def __init__(
-        self, providers: Iterable[Provider], http_client: "httpx.AsyncClient | None" = None
+        self,
+        providers: Iterable[Provider],
+        routes: Iterable[Route] = (),
+        http_client: "httpx.AsyncClient | None" = None,
     ) -> None:
         self._http_client = http_client
-        self.sources: dict[str, Source] = {}
-        if not isinstance(providers, Iterable):
-            raise checks.invalid("providers", "a list of Provider", providers)
-        for provider in providers:
-            if not isinstance(provider, Provider):
-                raise checks.invalid("each provider", "a Provider", provider)
-            if provider.name in self.sources:
-                raise SpectreError(
-                    "invalid_provider", f'two providers are named "{provider.name}": rename one'
-                )
-            self.sources[provider.name] = Source(provider, http_client)
+        self._resolve = functools.lru_cache(_TARGETS_KEPT)(_resolve_and_log)
+        self.circuits = Circuits()
+        self.sources = {
+            name: Source(provider, http_client)
+            for name, provider in _by_name(providers, Provider).items()
+        }
+        self.in_use = {source.identity for source in self.sources.values()}
+        """The endpoints that were declared or called. Looking at a Run adds none."""
+        self.routes = _by_name(routes, Route)
+        for route in self.routes.values():
+            for target in ranked(route):
+                try:
+                    self._locate(target.model)[0].credential(target.profile)
+                except SpectreError as error:
+                    raise SpectreError(error.code, f'route "{route.name}": {error}') from None
 
-    def target(self, address: object) -> Target:
+    def check(self) -> None:
+        """Build every adapter, which finds the mistakes in its settings. Does no I/O."""
+        for source in self.sources.values():
+            assert source.adapter is not None
+
+    def bind(self, address: str, profile: str | None) -> Binding:
+        credential = self._locate(address)[0].credential(profile)
+        return Binding(address, profile, credential.pinned())
+
+    def target(self, binding: Binding, operation: Operation) -> Target:
+        source, name = self._locate(binding.model)
+        profile = None if binding.profile == DEFAULT_PROFILE else binding.profile
+        target = self._resolve(source, name, profile, operation)
+        if binding._credential is None:
+            return target
+        if not binding._credential.is_copy_of(target.credential):
+            raise SpectreError("invalid_request", "that Binding is another Runtime's: bind again")
+        return attrs.evolve(target, credential=binding._credential)
+
+    def route(self, name: str) -> Route:
+        if not isinstance(name, str) or name not in self.routes:
+            raise SpectreError(
+                "unknown_route", f'no route is named "{name}": {checks.suggest(name, self.routes)}'
+            )
+        return self.routes[name]
+
+    def choices(self, route: Route, operation: Operation) -> list[Binding]:
+        """A route's targets for one operation, best first.
+
+        Vectors of different models cannot be compared, so to embed only those count that share
+        the first one's space.
+        """
+        chosen, spaces = [], []
+        for target in ranked(route):
+            source, name = self._locate(target.model)
+            model = source.declaration(name)
+            if model is None or model.kind is kind_for(operation):
+                spaces.append((model and model.space) or target.model)
+                if operation is not Operation.EMBED or spaces[-1] == spaces[0]:
+                    chosen.append(Binding(target.model, target.profile))
+        if not chosen:
+            raise SpectreError(
+                "operation_unsupported",
+                f'route "{route.name}" has no model of kind {kind_for(operation)}: add one',
+            )
+        return chosen
+
+    def heir(
+        self, identity: str, address: str, profile: str | None, operation: Operation
+    ) -> Target | None:
+        """What would carry on another Runtime's call: the same api at the same endpoint."""
+        provider, _, name = address.partition("/")
+        for source in (self._source(provider), *self.sources.values()):
+            if source is not None and source.identity == identity:
+                try:
+                    source.credential(profile)()
+                    return self._resolve(source, name, profile, operation)
+                except SpectreError:
+                    continue
+        return None
+
+    def _locate(self, address: object) -> tuple[Source, str]:
         provider, _, name = address.partition("/") if isinstance(address, str) else ("", "", "")
         if not (provider and name):
             raise checks.invalid("model", '"provider/name", such as "openai/gpt-4o"', address)
@@ -63,19 +134,9 @@ class Catalog:
                 f'no provider is named "{provider}": declare it with Provider(...), or '
                 + checks.suggest(provider, {*self.sources, *PRESETS}),
             )
-        return _target(source, source.model(name))
-
-    def heir(self, identity: str, address: str) -> Target | None:
-        """What would carry on another Runtime's call: the same api at the same endpoint."""
-        provider, _, name = address.partition("/")
-        for source in (self._source(provider), *self.sources.values()):
-            if source is not None and source.identity == identity:
-                try:
-                    source.credential()
-                    return _target(source, source.admitted_model(name))
-                except SpectreError:
-                    continue
-        return None
+        source.check_model(name)
+        self.in_use.add(source.identity)
+        return source, name
 
     def _source(self, name: str) -> Source | None:
         if name not in self.sources and name in PRESETS:
@@ -83,22 +144,24 @@ class Catalog:
         return self.sources.get(name)
 
 
-def _target(source: Source, model: Model) -> Target:
-    capabilities = frozenset(source.adapter.capabilities(model.name))
-    pull, push = (
-        Capability.PULL_TRANSPORT in capabilities,
-        Capability.PUSH_TRANSPORT in capabilities,
-    )
-    if Capability.STREAM not in capabilities:
-        fault = "does not declare `stream`"
-    elif pull == push:
-        fault = "must declare exactly one of `pull_transport` and `push_transport`"
-    elif push and Capability.BOUNDED_PUSH_TRANSPORT not in capabilities:
-        fault = "pushes without declaring `bounded_push_transport`"
-    else:
-        return Target(source, model, capabilities)
-    raise SpectreError(
-        "streaming_unsupported",
-        f"{source.name}/{model.name} cannot stream, because its adapter {fault}: choose another "
-        "model, or fix the adapter",
-    )
+def _resolve_and_log(source: Source, name: str, profile: str | None, op: Operation) -> Target:
+    target = resolve(source, name, profile, op)
+    _log.debug("opened %s with profile %s", target.address, profile or DEFAULT_PROFILE)
+    if target.model.lifecycle == "deprecated":
+        instead = target.model.replacement or "another model"
+        _log.warning("%s is deprecated: move to %s", target.address, instead)
+    return target
+
+
+def _by_name(declared: Iterable[_D], kind: type[_D]) -> dict[str, _D]:
+    word = kind.__name__.lower()
+    if not isinstance(declared, Iterable):
+        raise checks.invalid(f"{word}s", f"a list of {kind.__name__}", declared)
+    named: dict[str, _D] = {}
+    for one in declared:
+        if not isinstance(one, kind):
+            raise checks.invalid(f"each {word}", f"a {kind.__name__}", one)
+        if named.setdefault(one.name, one) is not one:
+            code = "invalid_provider" if kind is Provider else "invalid_request"
+            raise SpectreError(code, f'two {word}s are named "{one.name}": rename one')
+    return named

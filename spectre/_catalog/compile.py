@@ -2,93 +2,150 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
 from spectre._budget import estimate
 from spectre._budget.reservation import Quote
-from spectre._catalog.catalog import Target
+from spectre._catalog import patch, screen
+from spectre._catalog.target import Target
 from spectre._values.errors import Dispatch, SpectreError
-from spectre._values.messages import Message, Reasoning
+from spectre._values.messages import File
 from spectre._values.report import Decision, Disposition
-from spectre._values.request import Request, fields_in_use
+from spectre._values.request import Operation, Request, fields_in_use
 from spectre.adapter import Capability, Descriptor
 
 _SEVERITY = list(Disposition)
+_WRITTEN_HERE = frozenset({"metadata", "json_set"})
+# The answer is the same without these, so they do not cost a call its target.
+_HINTS = frozenset({"cache_prefix", "context_tokens"})
 
 
 @attrs.frozen
 class Compiled:
+    """`input_tokens` is a count that is better than the estimate, where one was made."""
+
     target: Target
     request: Request
     descriptor: Descriptor
     report: tuple[Decision, ...]
+    input_tokens: int | None = None
 
-    def quote(self) -> Quote:
-        target = self.target
-        return Quote(
+    def quote(self, duration: float) -> Quote:
+        """`duration` is the longest that live audio could last."""
+        target, request = self.target, self.request
+        quote = Quote(
             model=target.address,
+            profile=target.profile,
             provider=target.source.identity,
-            input_tokens=estimate.input_tokens(self.request),
-            max_output_tokens=self.request.max_output_tokens,
+            operation=request.operation,
+            input_tokens=self.input_tokens or estimate.input_tokens(request),
+            max_output_tokens=0
+            if request.operation is Operation.EMBED
+            else request.max_output_tokens,
             model_max_output_tokens=target.model.max_output_tokens,
             prices=target.model.prices,
             reports_cost=Capability.COST_USAGE in target.capabilities,
+            self_hosted=target.self_hosted,
         )
+        if request.operation is Operation.LISTEN:
+            return quote.lasting(duration)
+        if request.operation is Operation.TRANSCRIBE:
+            recording = request.messages[0].content[0]
+            assert isinstance(recording, File)
+            return quote.lasting(estimate.audio_seconds(recording.data or b""))
+        return quote
 
     def capped(self, cap: int | None) -> "Compiled":
         """With the output cap that a reservation chose, where the adapter can send one."""
-        adapter = self.target.source.adapter
-        if cap == self.request.max_output_tokens or "max_output_tokens" not in adapter.fields:
+        request, target = self.request, self.target
+        if (
+            cap == request.max_output_tokens
+            or request.operation is not Operation.GENERATE
+            or "max_output_tokens" not in target.adapter.fields
+        ):
             return self
-        request = attrs.evolve(self.request, max_output_tokens=cap)
-        return attrs.evolve(self, descriptor=adapter.compile(request))
+        capped = compile_request(attrs.evolve(request, max_output_tokens=cap), target)
+        return attrs.evolve(self, descriptor=capped.descriptor)
 
-
-def compile_request(request: Request, target: Target) -> Compiled:
-    """Raises `request_rejected` if the target cannot take some part of the request."""
-    adapter = target.source.adapter
-    fields = fields_in_use(request)
-    messages, decisions = _without_foreign_traces(request.messages, target.address)
-    request = attrs.evolve(request, model=target.model.name, messages=messages)
-    decisions += [
-        Decision(field, Disposition.REJECTED, "its adapter does not support this")
-        for field in fields
-        if field not in adapter.fields
-    ]
-    most = target.model.max_output_tokens
-    if most is not None and (request.max_output_tokens or 0) > most:
-        reason = f"the model's declared maximum is {most}"
-        decisions.append(Decision("max_output_tokens", Disposition.REJECTED, reason))
-    descriptor = adapter.compile(request)
-    decisions += descriptor.decisions
-    if rejected := [d for d in decisions if d.disposition is Disposition.REJECTED]:
-        raise SpectreError(
+    def rejection(self) -> SpectreError | None:
+        rejected = [
+            note
+            for decision in self.report
+            if decision.disposition is Disposition.REJECTED
+            for note in decision.components or [decision]
+            if note.disposition is Disposition.REJECTED
+        ]
+        if not rejected:
+            return None
+        return SpectreError(
             "request_rejected",
-            f"{target.address} cannot take "
+            f"{self.target.address} cannot take "
             + "; ".join(f"{decision.field} ({decision.reason})" for decision in rejected[:5])
             + ": change that, or choose another model",
             dispatch=Dispatch.NOT_SENT,
         )
+
+
+def compile_request(request: Request, target: Target) -> Compiled:
+    """Raises `request_rejected` if the target cannot take some part of the request."""
+    compiled = examine(request, target)
+    if (rejection := compiled.rejection()) is not None:
+        raise rejection
+    return compiled
+
+
+def examine(request: Request, target: Target) -> Compiled:
+    fields, history = fields_in_use(request), screen.History(request, target)
+    decisions = [*screen.refusals(request, target), *history.decisions]
+    decisions += [
+        Decision(
+            field,
+            Disposition.DROPPED if field in _HINTS else Disposition.REJECTED,
+            "its adapter does not support this",
+        )
+        for field in fields
+        if field not in target.adapter.fields and field not in _WRITTEN_HERE
+    ]
+    request = attrs.evolve(request, model=target.model.name, messages=history.messages)
+    descriptor = target.adapter.compile(request)
+    decisions += map(history.as_asked, descriptor.decisions)
+    if (
+        body := _with_additions(descriptor.body, request, target, decisions)
+    ) is not descriptor.body:
+        descriptor = attrs.evolve(descriptor, body=body)
     return Compiled(target, request, descriptor, _report(fields, decisions))
 
 
-def _without_foreign_traces(
-    messages: tuple[Message, ...], scope: str
-) -> tuple[tuple[Message, ...], list[Decision]]:
-    """A provider rejects, for good, a conversation that holds a trace which it did not sign."""
-    kept, decisions = [], []
-    for index, message in enumerate(messages):
-        parts = []
-        for position, part in enumerate(message.content):
-            if isinstance(part, Reasoning) and part.source != scope:
-                reason = f"the trace is from {part.source or 'an unknown model'}, not {scope}"
-                path = f"messages[{index}].content[{position}]"
-                decisions.append(Decision(path, Disposition.DROPPED, reason))
-            else:
-                parts.append(part)
-        kept.append(message if len(parts) == len(message.content) else Message(message.role, parts))
-    return tuple(kept), decisions
+def _with_additions(
+    body: dict[str, Any], request: Request, target: Target, decisions: list[Decision]
+) -> dict[str, Any]:
+    source, reserved = target.source, target.adapter.reserved
+    if request.metadata:
+        envelope = source.metadata_envelope
+        written = None
+        if envelope and reserved is not None:
+            written = patch.write(body, (envelope,), request.metadata)
+        if written is None:
+            reason = "the provider has no usable wire.metadata_envelope to carry it"
+            decisions.append(Decision("metadata", Disposition.DROPPED, reason))
+        body = written or body
+    if request.operation is not Operation.GENERATE or not (request.json_set or source.extra_body):
+        return body
+    json_set = request.json_set or {}
+    if json_set and (fault := patch.fault(json_set, reserved)) is not None:
+        decisions.append(Decision("json_set", Disposition.REJECTED, f"it {fault}"))
+        return body
+    decisions += [Decision(f"json_set.{key}", Disposition.NATIVE) for key in json_set]
+    asked = patch.combine(json_set)
+    for path, value in patch.combine(source.extra_body, json_set).items():
+        if (written := patch.write(body, path, value)) is not None:
+            body = written
+        elif path in asked:
+            reason = "an option of this request already sets it"
+            decisions.append(Decision(f"json_set.{'.'.join(path)}", Disposition.REJECTED, reason))
+    return body
 
 
 def _report(fields: Sequence[str], decisions: Sequence[Decision]) -> tuple[Decision, ...]:

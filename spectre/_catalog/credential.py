@@ -1,10 +1,13 @@
 """A provider's key: read when it is needed, checked, and kept out of messages."""
 
+import contextlib
+import copy
 import ipaddress
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from urllib.parse import urlsplit
 
 from spectre._values.errors import Dispatch, SpectreError
@@ -14,6 +17,9 @@ _HEADER_SAFE = re.compile(r"[ -~]+")
 # Replacing a shorter string would mangle ordinary words, and protect nothing.
 _SHORTEST_SECRET = 6
 _KEYS_REMEMBERED = 4
+
+# One adapter, and so one connection pool, serves every profile and binding of a provider.
+_IN_USE: ContextVar["Credential | None"] = ContextVar("spectre_credential", default=None)
 
 
 def is_loopback(host: str) -> bool:
@@ -65,6 +71,27 @@ class Credential:
             self._recent.append(key)
         return key
 
+    def pinned(self) -> "Credential":
+        """A copy that keeps the key as it is now."""
+        pinned = copy.copy(self)
+        pinned._source = self() or ""
+        return pinned
+
+    def is_copy_of(self, other: "Credential") -> bool:
+        return self._recent is other._recent
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Make this the key that adapters get in the current task."""
+        token = _IN_USE.set(self)
+        try:
+            yield
+        finally:
+            _IN_USE.reset(token)
+
+    def unless_another_is_in_use(self) -> str | None:
+        return (_IN_USE.get() or self)()
+
     def _read(self) -> str:
         if self._source is None:
             return os.environ.get(self._variable or "", "").strip()
@@ -78,7 +105,8 @@ class Credential:
         return SpectreError(code, message, dispatch=Dispatch.NOT_SENT)
 
     def scrub(self, text: str) -> str:
-        for secret in (*self._recent, *self._other_secrets):
+        fixed = self._source.strip() if isinstance(self._source, str) else ""
+        for secret in (fixed, *self._recent, *self._other_secrets):
             if len(secret) >= _SHORTEST_SECRET:
                 text = text.replace(secret, "[redacted]")
         return text

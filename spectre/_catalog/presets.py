@@ -15,6 +15,7 @@ class Preset:
     key_variable: str | None = None
     wire: Mapping[str, Any] = attrs.field(factory=dict)
     home_wire: Mapping[str, Any] = attrs.field(factory=dict)
+    self_hosted: bool = False
 
 
 PRESETS: Mapping[str, Preset] = {
@@ -56,6 +57,7 @@ PRESETS: Mapping[str, Preset] = {
         "openai-chat",
         "http://127.0.0.1:8080/v1",
         wire={"reasoning_field": "reasoning_content", "top_k": True},
+        self_hosted=True,
     ),
     "local": Preset("local"),
     # Its Chat Completions endpoint mixes reasoning into the answer.
@@ -89,5 +91,6 @@ PRESETS: Mapping[str, Preset] = {
         "openai-chat",
         "http://127.0.0.1:8000/v1",
         wire={"reasoning_field": "reasoning", "top_k": True},
+        self_hosted=True,
     ),
 }

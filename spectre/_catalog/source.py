@@ -7,15 +7,19 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
+from spectre._catalog import patch
 from spectre._catalog.credential import Credential
 from spectre._catalog.presets import PRESETS, Preset
 from spectre._values import checks
 from spectre._values.errors import SpectreError
-from spectre._values.provider import Model, Provider
+from spectre._values.model import Model, ModelKind
+from spectre._values.provider import Provider
 from spectre.adapter import Adapter, Endpoint
 
 if TYPE_CHECKING:
     import httpx
+
+DEFAULT_PROFILE = "default"
 
 _SECRET_NAME = re.compile("auth|key|token|secret|sig|cookie|password", re.IGNORECASE)
 
@@ -47,24 +51,39 @@ class Source:
         if self._api == preset.api:
             wire = {**preset.wire, **(preset.home_wire if at_home else {})}
         named = [*provider.headers.items(), *parse_qsl(urlsplit(base_url or "").query)]
-        self.credential = Credential(
-            provider.name,
-            provider.api_key,
-            variable=preset.key_variable,
-            required=at_home and preset.key_variable is not None,
-            cleartext_url=None if provider.allow_http else base_url,
-            other_secrets=[
-                str(value).removeprefix("Bearer ")
-                for name, value in named
-                if _SECRET_NAME.search(str(name))
-            ],
-        )
+        secrets = [
+            str(value).removeprefix("Bearer ")
+            for name, value in named
+            if _SECRET_NAME.search(str(name))
+        ]
+        if provider.api_key is not None and DEFAULT_PROFILE in provider.profiles:
+            raise self._invalid(f'has both api_key and a profile "{DEFAULT_PROFILE}": remove one')
+        keys = {DEFAULT_PROFILE: provider.api_key, **provider.profiles}
+        self._credentials = {
+            profile: Credential(
+                provider.name,
+                key,
+                variable=preset.key_variable if profile == DEFAULT_PROFILE else None,
+                required=at_home and preset.key_variable is not None,
+                cleartext_url=None if provider.allow_http else base_url,
+                other_secrets=secrets,
+            )
+            for profile, key in keys.items()
+        }
+        wire.update(provider.wire)
+        self.extra_body = self._setting(wire, "extra_body", Mapping) or {}
+        self.metadata_envelope = self._setting(wire, "metadata_envelope", str)
+        self.reasoning_scope = self._setting(wire, "reasoning_scope", str)
+        self.self_hosted = provider.self_hosted
+        if self.self_hosted is None and preset.self_hosted:
+            self.self_hosted = True
         self._endpoint = Endpoint(
             name=provider.name,
             base_url=base_url,
-            api_key=self.credential,
+            api_key=self._credentials[DEFAULT_PROFILE].unless_another_is_in_use,
             headers=dict(provider.headers),
-            wire={**wire, **provider.wire},
+            wire=wire,
+            models=self._models,
             background=provider.background,
             http_client=http_client,
         )
@@ -74,6 +93,13 @@ class Source:
 
     def _invalid(self, problem: str) -> SpectreError:
         return SpectreError("invalid_provider", f'provider "{self.name}" {problem}')
+
+    def _setting(self, wire: dict[str, Any], name: str, kind: type) -> Any:
+        """Take out a wire setting that the runtime applies itself, whatever the adapter."""
+        if (value := wire.pop(name, None)) is not None and not isinstance(value, kind):
+            expected = "a string" if kind is str else "a table of fields"
+            raise self._invalid(f'has an invalid wire setting "{name}": use {expected}')
+        return value
 
     def _checked_url(self, url: str) -> str:
         try:
@@ -92,10 +118,34 @@ class Source:
         if self._adapter is None:
             api = self._api
             build = _registered()[api].load() if isinstance(api, str) else api
-            self._adapter = build(self._endpoint)
+            adapter = build(self._endpoint)
+            self._check_additions(adapter)
+            self._adapter = adapter
         return self._adapter
 
-    def model(self, name: str) -> Model:
+    def _check_additions(self, adapter: Adapter) -> None:
+        if not self.extra_body:
+            return
+        if self._models and all(m.kind is not ModelKind.GENERATE for m in self._models.values()):
+            fault: str | None = "applies only to models that generate, and none is declared"
+        else:
+            fault = patch.fault(self.extra_body, adapter.reserved)
+        if fault is not None:
+            raise self._invalid(f'has an invalid wire setting "extra_body": it {fault}')
+
+    def credential(self, profile: str | None) -> Credential:
+        if (credential := self._credentials.get(profile or DEFAULT_PROFILE)) is None:
+            raise SpectreError(
+                "unknown_profile",
+                f'provider "{self.name}" has no profile "{profile}": '
+                + checks.suggest(profile, self._credentials),
+            )
+        return credential
+
+    def declaration(self, name: str) -> Model | None:
+        return self._models.get(name)
+
+    def check_model(self, name: str) -> None:
         """With declared models, the catalog fails closed."""
         if self._models and name not in self._models:
             raise SpectreError(
@@ -103,10 +153,6 @@ class Source:
                 f'provider "{self.name}" does not declare model "{name}": '
                 + checks.suggest(name, self._models),
             )
-        return self.admitted_model(name)
-
-    def admitted_model(self, name: str) -> Model:
-        return self._models.get(name) or Model(name)
 
     async def aclose(self) -> None:
         if self._adapter is not None:

@@ -10,6 +10,7 @@ import trio
 from spectre import (
     Committed,
     Delta,
+    Hypothesis,
     InferenceCompleted,
     Options,
     ReasoningDelta,
@@ -69,7 +70,7 @@ class _Call:
                     self._answer.add(text)
                 case UsageUpdate(usage=usage) | InferenceCompleted(usage=usage):
                     self._answer.usage = usage
-                case ReasoningDelta():
+                case ReasoningDelta() | Hypothesis():
                     pass
                 case Committed(result=result):
                     self._answer.approve(result)

@@ -21,8 +21,7 @@ def visit(store: str | None, work: Callable[[Runtime], Awaitable[_T]]) -> _T:
 
     async def run() -> _T:
         async with open_runtime(store=path) as runtime:
-            # A draining Runtime adopts nothing. Any other, once it has met one orphan of a preset,
-            # takes up the rest at its next sweep, and sends those that were never sent.
+            # A draining Runtime adopts nothing, so it cannot send what was never sent.
             await runtime.drain()
             return await work(runtime)
 

@@ -1,4 +1,4 @@
-"""From a call to a Run: compile it, take a slot, reserve, and hand it to its first session."""
+"""From a call to a Run: take a slot, reserve for a target, and hand it to its first session."""
 
 import hashlib
 import logging
@@ -8,20 +8,22 @@ import time
 import attrs
 import trio
 
-from spectre._catalog.compile import Compiled, compile_request
+from spectre._catalog.compile import Compiled
+from spectre._catalog.itinerary import Itinerary
 from spectre._instance.node import Node
-from spectre._instance.options import Options, specify
+from spectre._instance.prepared import Call
 from spectre._instance.supervisor import Caller, Supervisor
+from spectre._session.audio import AudioPipe
 from spectre._session.outlet import Outlet
 from spectre._session.session import Session
-from spectre._session.spec import Spec
 from spectre._session.tenure import Tenure
 from spectre._store import runs
-from spectre._store.records import Claim, NewEpoch, NewRun, ReceiptPolicy
-from spectre._values import checks, codec
-from spectre._values.chat import Prompt
+from spectre._store.records import Claim, JobTerms, NewEpoch, NewRun, Opened, ReceiptPolicy
+from spectre._values import checks
 from spectre._values.errors import SpectreError
 from spectre._values.receipts import ReceiptMode, Receipts
+
+_LEDGER_REFUSALS = frozenset({"budget_exhausted", "price_required"})
 
 _log = logging.getLogger("spectre")
 
@@ -48,45 +50,29 @@ class Admitted:
 
     ticket: Ticket
     outlet: Outlet | None
-    enumerable: bool
+    created: bool
 
 
 async def admit(
-    node: Node, key: str, prompt: Prompt, options: Options, *, detached: bool, may_join: bool
+    node: Node,
+    key: str,
+    call: Call,
+    run_id: str | None,
+    *,
+    detached: bool,
+    may_join: bool,
+    audio: AudioPipe | None = None,
+    job: JobTerms | None = None,
 ) -> Admitted:
-    node.check_open()
-    spec = specify(prompt, options, node.limits, node.retry)
-    target = node.catalog.target(spec.request.model)
-    target.source.credential()
-    review = node.services.registry.review(spec)
-    stored = storable(spec)
-    compiled = compile_request(spec.request, target)
-
     # Time first, so that new rows go to one end of the store's indexes.
     uid = f"{time.time_ns() // 1000:013x}{secrets.token_hex(8)}"
-    run_id = options.get("run_id")
     run_id = f"run_{uid}" if run_id is None else checks.name("run_id", run_id)
-    ticket = Ticket(key, run_id, uid, 1, spec.limits.max_waiters)
-    new = NewRun(
-        uid=uid,
-        key=key,
-        run_id=run_id,
-        digest=spec.digest(),
-        sanitized=spec.markup is not None,
-        receipts=_policy(node.services.receipts),
-        duration=min(spec.limits.max_duration, spec.budget.duration or spec.limits.max_duration),
-        first=NewEpoch(
-            spec=stored,
-            quote=compiled.quote(),
-            budget=spec.budget,
-            detached=detached,
-            token_digest=None if detached else ticket.token_digest,
-        ),
-    )
-    outlet = None if detached else Outlet(run_id, 1, spec.limits)
-    admission = _Admission(node, spec, compiled, new, outlet, may_join)
+    ticket = Ticket(key, run_id, uid, 1, call.spec.limits.max_waiters)
+    outlet = None if detached else Outlet(run_id, 1, call.spec.limits)
+    itinerary = attrs.evolve(call.itinerary)
+    admission = _Admission(node, call, itinerary, ticket, outlet, may_join, audio, job)
     created: bool = await node.ask(key, admission.run)
-    return Admitted(ticket, outlet if created else None, review.sanitizer.streamable)
+    return Admitted(ticket, outlet if created else None, created)
 
 
 def _policy(receipts: Receipts | None) -> ReceiptPolicy | None:
@@ -95,51 +81,98 @@ def _policy(receipts: Receipts | None) -> ReceiptPolicy | None:
     return ReceiptPolicy(receipts.mode is ReceiptMode.REQUIRED, receipts.include_text)
 
 
-def storable(value: object) -> bytes:
-    try:
-        return codec.encode(value)
-    except UnicodeEncodeError:
-        problem = "holds a lone surrogate, which is not text: decode its source as UTF-8"
-    except (TypeError, OverflowError, RecursionError) as error:
-        problem = f"holds something that is not JSON ({error}): convert it"
-    raise SpectreError("invalid_request", f"the request {problem}")
-
-
 @attrs.frozen
 class _Admission:
     node: Node
-    spec: Spec
-    compiled: Compiled
-    new: NewRun
+    call: Call
+    itinerary: Itinerary
+    ticket: Ticket
     outlet: Outlet | None
     may_join: bool
+    audio: AudioPipe | None
+    job: JobTerms | None
 
     async def run(self, supervisor: Supervisor, caller: Caller[bool]) -> None:
-        node, new, outlet = self.node, self.new, self.outlet
+        node, spec, ticket, outlet = self.node, self.call.spec, self.ticket, self.outlet
         if (refusal := node.no_room(supervisor)) is not None:
-            if not await node.store.write(runs.join, new, may_join=self.may_join):
-                raise refusal
+            await self._join_or_raise(refusal)
             caller.answer(False)
             return
-        with node.slot(supervisor, new.uid):
-            deadline = trio.current_time() + new.duration
-            opened = await node.store.write(runs.admit, node.lease, new, may_join=self.may_join)
-            if opened is None:
+        with node.slot(supervisor, ticket.uid):
+            deadline = trio.current_time() + spec.duration
+            if (reserved := await self._reserve()) is None:
                 caller.answer(False)
                 return
+            compiled, opened = reserved
             node.services.mail.set()
-            _log.debug("run %s: admitted for %s", new.uid, self.compiled.target.address)
-            claim = Claim(new.uid, node.lease.owner, fence=1)
+            _log.debug("run %s: admitted for %s", ticket.uid, compiled.target.address)
+            claim = Claim(ticket.uid, node.lease.owner, fence=1)
             if caller.gone:
                 if await node.store.write(runs.withdraw, claim):
                     return
                 outlet = None
-            timeout = self.spec.limits.commit_timeout
             tenure = Tenure(
-                node.services, claim, new.key, new.run_id, new.receipts, deadline, timeout
+                node.services,
+                claim,
+                ticket.key,
+                ticket.run_id,
+                _policy(node.services.receipts),
+                deadline,
+                spec.limits.commit_timeout,
+                self.audio,
             )
             session = Session(
-                tenure, self.spec, self.compiled, epoch=1, attempt=1, opened=opened, outlet=outlet
+                tenure, spec, self.itinerary, compiled, epoch=1, opened=opened, outlet=outlet
             )
             caller.answer(True)
             await node.own(supervisor, session)
+
+    async def _reserve(self) -> tuple[Compiled, Opened] | None:
+        """Create the Run for the first target that fits. `None` if it was there already."""
+        node, itinerary = self.node, self.itinerary
+        while (compiled := itinerary.advance()) is not None:
+            new = self._new_run(compiled)
+            try:
+                opened = await node.store.write(runs.admit, node.lease, new, may_join=self.may_join)
+            except SpectreError as refusal:
+                itinerary.pass_over(refusal)
+                if refusal.code not in _LEDGER_REFUSALS:
+                    raise
+                continue
+            if opened is None:
+                itinerary.abstain()
+                return None
+            return compiled, opened
+        await self._join_or_raise(itinerary.refusal())
+        return None
+
+    async def _join_or_raise(self, refusal: SpectreError) -> None:
+        """Joining needs neither room nor a provider."""
+        ticket = self.ticket
+        named = ticket.run_id != f"run_{ticket.uid}" and self.job is None
+        digest = self.call.digest if self.may_join else None
+        if not (
+            named and await self.node.store.write(runs.join, ticket.key, ticket.run_id, digest)
+        ):
+            raise refusal
+
+    def _new_run(self, compiled: Compiled) -> NewRun:
+        spec, ticket = self.call.spec, self.ticket
+        return NewRun(
+            uid=ticket.uid,
+            key=ticket.key,
+            run_id=ticket.run_id,
+            digest=self.call.digest,
+            sanitized=spec.markup is not None,
+            receipts=_policy(self.node.services.receipts),
+            duration=spec.duration,
+            first=NewEpoch(
+                spec=self.call.stored,
+                quote=compiled.quote(spec.duration),
+                budget=spec.budget,
+                detached=self.outlet is None,
+                token_digest=None if self.outlet is None else ticket.token_digest,
+            ),
+            passed=self.itinerary.passed,
+            job=self.job,
+        )

@@ -8,6 +8,7 @@ from spectre._session.recovery import recover
 from spectre._store import leases
 from spectre._store.database import StoreError
 from spectre._store.records import Orphan
+from spectre._values.request import Operation
 
 _log = logging.getLogger("spectre")
 
@@ -16,7 +17,9 @@ def adopt_soon(node: Node, orphan: Orphan) -> bool:
     """Returns whether this Runtime has the provider that it takes."""
     if node.services.closing or node.draining:
         return False
-    if (target := node.catalog.heir(orphan.provider, orphan.model)) is None:
+    operation = Operation(orphan.operation)
+    target = node.catalog.heir(orphan.provider, orphan.model, orphan.profile, operation)
+    if target is None:
         return False
 
     async def adopt(supervisor: Supervisor) -> None:
@@ -30,7 +33,7 @@ def adopt_soon(node: Node, orphan: Orphan) -> bool:
                 return
             if saved is not None:
                 _log.info("run %s: adopted while %s", orphan.uid, saved.phase)
-                session = recover(node.services, saved, target)
+                session = recover(node.services, node.catalog, saved, target)
                 node.watches.announce(orphan.uid)
                 await node.own(supervisor, session)
 

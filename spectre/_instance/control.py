@@ -7,9 +7,10 @@ from typing import Any
 import attrs
 import trio
 
-from spectre._instance.admission import Ticket, storable
+from spectre._instance.admission import Ticket
 from spectre._instance.lookout import Lookout
 from spectre._instance.node import Node
+from spectre._instance.prepared import storable
 from spectre._instance.supervisor import Caller, Supervisor
 from spectre._session.outlet import Outlet
 from spectre._store import commands

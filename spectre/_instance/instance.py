@@ -1,23 +1,28 @@
 """The handle on one key: its calls, its Runs and its spending."""
 
+import os
+from collections.abc import Sequence
 from typing import Unpack
 
 import attrs
 
-from spectre._instance import accounts, control, waiting
+from spectre._instance import accounts, calls, embedding, transcription, waiting
 from spectre._instance.admission import admit
 from spectre._instance.lookout import Lookout
 from spectre._instance.node import Node
 from spectre._instance.observers import Observer
-from spectre._instance.options import Options
+from spectre._instance.options import Options, RunOptions, checked
+from spectre._instance.prepared import Prepared, generation
 from spectre._instance.replay import Replay
 from spectre._instance.run import Run
 from spectre._instance.stream import Stream
+from spectre._session.audio import AudioPipe
 from spectre._store import balances, views
 from spectre._values import checks
 from spectre._values.chat import Prompt
 from spectre._values.errors import SpectreError
 from spectre._values.events import EventKind
+from spectre._values.messages import File
 from spectre._values.money import Allowance, Period, Spending
 from spectre._values.result import Result
 from spectre._values.states import RunState
@@ -40,45 +45,63 @@ class Instance:
     def __repr__(self) -> str:
         return f"<spectre.Instance key={self._key!r}>"
 
-    async def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+    async def stream(self, prompt: Prompt | Prepared, **options: Unpack[Options]) -> Stream:
         """Admit a call and return its Stream. A refusal is raised here; nothing is sent yet."""
-        node = self._node
-        admitted = await admit(node, self._key, prompt, options, detached=False, may_join=False)
-        assert admitted.outlet is not None
-        return Stream(node, admitted.ticket, admitted.outlet, enumerable=admitted.enumerable)
+        call = generation(self._node, prompt, options)
+        return await calls.stream(self._node, self._key, call, options.get("run_id"))
 
-    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
+    async def generate(self, prompt: Prompt | Prepared, **options: Unpack[Options]) -> Result:
         """Return the committed Result, or raise `SpectreError`. Cancelling this cancels the Run.
 
         If `run_id` names a Run of the same request, this waits for that one, and only waits.
         """
-        node = self._node
-        admitted = await admit(node, self._key, prompt, options, detached=False, may_join=True)
-        run = self.run(admitted.ticket.run_id)
-        if admitted.outlet is None:
-            return await run.result()
-        stream = Stream(node, admitted.ticket, admitted.outlet)
-        try:
-            try:
-                return await stream.result()
-            except SpectreError as error:
-                if error.kind is not EventKind.SUPERSEDED:
-                    raise
-            return await run.result()
-        except SpectreError:
-            raise
-        except BaseException:
-            control.abandon(node, admitted.ticket, "its caller was cancelled", any_epoch=True)
-            await stream.aclose()
-            raise
+        call = generation(self._node, prompt, options)
+        return await calls.result(self._node, self._key, call, options.get("run_id"))
 
-    async def start(self, prompt: Prompt, **options: Unpack[Options]) -> Run:
+    async def start(self, prompt: Prompt | Prepared, **options: Unpack[Options]) -> Run:
         """Begin a Run that drains itself and outlives its readers.
 
         If `run_id` names a Run of the same request, no second call is made.
         """
-        admitted = await admit(self._node, self._key, prompt, options, detached=True, may_join=True)
+        node, run_id = self._node, options.get("run_id")
+        call = generation(node, prompt, options)
+        admitted = await admit(node, self._key, call, run_id, detached=True, may_join=True)
         return self.run(admitted.ticket.run_id)
+
+    async def embed(
+        self,
+        texts: str | Sequence[str],
+        *,
+        dimensions: int | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Result:
+        """A Result whose `vectors` are those of `texts`, in order. Each batch is a Run."""
+        given = {**checked(options, RunOptions), "dimensions": dimensions}
+        return await embedding.embed(self._node, self._key, texts, given)
+
+    async def transcribe(
+        self,
+        audio: File | bytes | str | os.PathLike[str],
+        *,
+        language: str | None = None,
+        hint: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Result:
+        """The text of a whole recording. `hint` is names and terms that it is likely to hold."""
+        given = {**checked(options, RunOptions), "language": language, "system": hint}
+        return await transcription.transcribe(self._node, self._key, audio, given)
+
+    async def listen(
+        self,
+        pipe: AudioPipe,
+        *,
+        language: str | None = None,
+        hint: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Stream:
+        """Transcribe live audio. Read the Stream while you feed the pipe: deltas are final text."""
+        given = {**checked(options, RunOptions), "language": language, "system": hint}
+        return await transcription.listen(self._node, self._key, pipe, given)
 
     def run(self, run_id: str) -> Run:
         """A handle on one of this key's Runs. Does no I/O."""

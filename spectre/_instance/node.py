@@ -13,6 +13,7 @@ import trio
 from spectre._catalog.catalog import Catalog
 from spectre._instance.observers import ObserverLane
 from spectre._instance.supervisor import Caller, Job, Supervisor
+from spectre._session import audio
 from spectre._session.endings import crash, supervise
 from spectre._session.mailbox import InterruptHalt
 from spectre._session.session import Session
@@ -168,6 +169,8 @@ class Node:
             supervisor.tenures.remove(tenure)
             last = tenure.session
             del tenure.session
+            if tenure.audio is not None:
+                audio.release(tenure.audio)
         if (ending := last.transcript.ending) is None:
             self.doubt.set()
             return

@@ -1,19 +1,20 @@
-"""The keyword options of `stream`, `generate` and `start`, defined once."""
+"""The keyword options of calls, defined once."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
 import attrs
 
+from spectre._catalog.catalog import Binding
 from spectre._sanitize import Markup
 from spectre._session import structured
 from spectre._session.spec import Named, Spec
 from spectre._values import chat, checks
-from spectre._values.chat import Prompt
 from spectre._values.errors import SpectreError
 from spectre._values.limits import Limits, Retry, overlay
+from spectre._values.messages import Message
 from spectre._values.money import Budget
-from spectre._values.request import Request, Tool
+from spectre._values.request import Operation, Request, Tool
 
 Names: TypeAlias = str | Sequence[str] | Mapping[str, Mapping[str, Any]]
 
@@ -24,13 +25,27 @@ _OTHER_NAMES = {
     "max_tokens": "max_output_tokens",
     "max_completion_tokens": "max_output_tokens",
     "response_format": "output_schema",
+    "extra_body": "json_set",
 }
 
 
-class Options(TypedDict, total=False):
-    """docs/streams.md explains each. `None` is the same as leaving one out."""
+class RunOptions(TypedDict, total=False):
+    """What every operation takes. `None` is the same as leaving one out."""
 
-    model: str
+    model: str | Binding | None
+    route: str | None
+    profile: str | None
+    metadata: dict[str, str] | None
+    run_id: str | None
+    budget: Budget | None
+    limits: Limits | None
+    retry: Retry | None
+    guard: Names | None
+
+
+class Options(RunOptions, total=False):
+    """Of `stream`, `generate` and `start`. docs/streams.md explains each."""
+
     system: str | None
     max_output_tokens: int | None
     temperature: float | None
@@ -43,28 +58,46 @@ class Options(TypedDict, total=False):
     output_schema: dict[str, Any] | None
     reasoning_effort: str | None
     include_reasoning: bool | None
-    run_id: str | None
-    budget: Budget | None
-    limits: Limits | None
-    retry: Retry | None
+    cache_prefix: bool | None
+    json_set: dict[str, Any] | None
     sanitizer: Markup | bool | None
     extensions: Names | None
-    guard: Names | None
 
 
-def specify(prompt: Prompt, options: Options, limits: Limits, retry: Retry) -> Spec:
-    """Check a call's arguments, and put the Runtime's defaults under them."""
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+def checked(options: Mapping[str, Any], known: type) -> dict[str, Any]:
+    """The options that were given, all of which are among the `known` ones."""
     for name in options:
-        if name not in Options.__annotations__:
-            cure = checks.suggest(_OTHER_NAMES.get(name, name), Options.__annotations__)
+        if name not in known.__annotations__:
+            cure = checks.suggest(_OTHER_NAMES.get(name, name), known.__annotations__)
             raise SpectreError("invalid_request", f'"{name}" is not an option: {cure}')
+    given = {name: value for name, value in options.items() if value is not None}
     for name, kind in (("budget", Budget), ("limits", Limits), ("retry", Retry)):
         if name in given and not isinstance(given[name], kind):
             raise checks.invalid(name, f"a spectre.{kind.__name__}", given[name])
+    if "route" in given and ("model" in given or "profile" in given):
+        raise SpectreError(
+            "invalid_request", "a route chooses the model and the profile: pass route= alone"
+        )
+    if "profile" in given:
+        checks.name("profile", given["profile"])
+        if isinstance(given.get("model"), Binding):
+            raise SpectreError("invalid_request", "a Binding has its profile: leave out profile=")
+    return given
+
+
+def binding_of(given: Mapping[str, Any]) -> Binding:
+    model = given.get("model", "")
+    return model if isinstance(model, Binding) else Binding(model, given.get("profile"))
+
+
+def specify(
+    messages: tuple[Message, ...], given: Mapping[str, Any], limits: Limits, retry: Retry
+) -> Spec:
+    """Put the Runtime's defaults under a call's options."""
+    binding = binding_of(given)
     request = Request(
-        model=given.get("model", ""),
-        messages=chat.messages(prompt),
+        model=binding.model,
+        messages=messages,
         tools=chat.tools(given.get("tools", ())),
         **{name: value for name, value in given.items() if name in _REQUEST_FIELDS},
     )
@@ -72,7 +105,10 @@ def specify(prompt: Prompt, options: Options, limits: Limits, retry: Retry) -> S
         structured.check_schema(request.output_schema)
     return Spec(
         request=request,
-        markup=_markup(given.get("sanitizer", True)),
+        route=given.get("route"),
+        profile=binding.profile,
+        input_tokens=given.get("input_tokens"),
+        markup=_markup(given.get("sanitizer", request.operation is Operation.GENERATE)),
         extensions=_named("extensions", given.get("extensions", ())),
         guards=_named("guard", given.get("guard", ())),
         include_reasoning=bool(given.get("include_reasoning")),

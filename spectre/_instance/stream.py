@@ -19,6 +19,7 @@ from spectre._values.events import (
     Committed,
     Delta,
     Event,
+    Hypothesis,
     InferenceCompleted,
     ReasoningDelta,
     StreamExpired,
@@ -28,7 +29,7 @@ from spectre._values.result import Result
 
 _Notice = TypeVar("_Notice", AlreadyConsumed, StreamExpired)
 
-_GOES_ON = frozenset({Delta, ReasoningDelta, UsageUpdate, InferenceCompleted})
+_GOES_ON = frozenset({Delta, ReasoningDelta, Hypothesis, UsageUpdate, InferenceCompleted})
 _STOPPED_EARLY = "its reader stopped early"
 
 
@@ -211,7 +212,13 @@ class _Text:
             match await anext(self._events):
                 case Delta(text=text):
                     return text
-                case ReasoningDelta() | UsageUpdate() | InferenceCompleted() | Committed():
+                case (
+                    ReasoningDelta()
+                    | Hypothesis()
+                    | UsageUpdate()
+                    | InferenceCompleted()
+                    | Committed()
+                ):
                     pass
                 case terminal:
                     raise terminal.error

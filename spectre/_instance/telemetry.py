@@ -15,9 +15,16 @@ from spectre._session.session import Session
 from spectre._session.tenure import Tenure
 from spectre._values.ending import Ending
 from spectre._values.events import EventKind
+from spectre._values.request import Operation
 
 # The conventions' own names for the presets that they spell differently.
 _PROVIDERS = {"azure": "azure.ai.openai", "gemini": "gcp.gemini", "mistral": "mistral_ai"}
+_OPERATIONS = {
+    Operation.GENERATE: "chat",
+    Operation.EMBED: "embeddings",
+    Operation.TRANSCRIBE: "transcription",
+    Operation.LISTEN: "transcription",
+}
 _PORTS = {"http": 80, "https": 443}
 _SECONDS = [0.01 * 2**step for step in range(14)]
 _TOKENS = [float(4**step) for step in range(14)]
@@ -41,9 +48,10 @@ class Telemetry:
     def span(self, first: Session) -> Iterator[None]:
         """A session's task starts with its caller's context, which makes that span the parent."""
         tenure, request, began = first.tenure, first.compiled.request, trio.current_time()
+        generates = request.operation is Operation.GENERATE
         asked = {
-            "gen_ai.request.stream": True,
-            "gen_ai.request.max_tokens": first.opened.reservation.cap,
+            "gen_ai.request.stream": generates or request.operation is Operation.LISTEN,
+            "gen_ai.request.max_tokens": first.opened.reservation.cap if generates else None,
             "gen_ai.request.temperature": request.temperature,
             "gen_ai.request.top_p": request.top_p,
             "gen_ai.request.top_k": request.top_k,
@@ -52,7 +60,7 @@ class Telemetry:
             "spectre.run.id": tenure.run_id,
         }
         with self._tracer.start_as_current_span(
-            f"chat {request.model}",
+            f"{_OPERATIONS[request.operation]} {request.model}",
             kind=trace.SpanKind.CLIENT,
             attributes=_known({**_target(first), **asked}),
             record_exception=False,
@@ -87,7 +95,7 @@ def _target(session: Session) -> dict[str, Any]:
     address = urlsplit(target.source.base_url or "")
     return _known(
         {
-            "gen_ai.operation.name": "chat",
+            "gen_ai.operation.name": _OPERATIONS[session.compiled.request.operation],
             "gen_ai.provider.name": _PROVIDERS.get(target.source.name, target.source.name),
             "gen_ai.request.model": target.model.name,
             "server.address": address.hostname,

@@ -113,7 +113,7 @@ async def _audit(node: Node) -> None:
 
 async def _sweep(node: Node) -> None:
     """A Runtime with no provider in use only looks at its store, and adopts nothing."""
-    providers = {source.identity for source in node.catalog.sources.values()}
+    providers = tuple(node.catalog.in_use)
     if providers and not (node.draining or node.services.closing):
         me = node.lease.owner
         for orphan in await node.store.read(leases.orphans, me, providers, _ADOPTIONS_PER_SWEEP):

@@ -7,6 +7,7 @@ import traceback
 import attrs
 import trio
 
+from spectre._session import reconcile
 from spectre._session.mailbox import CancelHalt, InterruptHalt
 from spectre._session.session import Session, Superseded
 from spectre._store import runs, views
@@ -43,7 +44,7 @@ async def supervise(session: Session) -> Session | None:
 
 async def _conclude(session: Session) -> Session | None:
     try:
-        await session.drive(session)
+        await _drive(session)
     except Superseded as superseded:
         await _give_way(session, superseded)
         return superseded.successor
@@ -62,6 +63,15 @@ async def _conclude(session: Session) -> Session | None:
         else:
             await _fail(session, error if isinstance(error, SpectreError) else crash(error))
     return None
+
+
+async def _drive(session: Session) -> None:
+    try:
+        await session.drive(session)
+    except SpectreError as error:
+        if session.exchange.unreachable and not isinstance(error, StoreError):
+            await reconcile.settle(session)
+        raise
 
 
 def _order_to_exit(error: BaseException) -> BaseException | None:
@@ -83,7 +93,7 @@ def crash(error: BaseException) -> SpectreError:
 
 async def _fail(session: Session, error: SpectreError) -> None:
     closing = session.answered or session.reply.closing(error)
-    scrubbed = session.compiled.target.source.credential.scrub(valid(error.message))
+    scrubbed = session.compiled.target.credential.scrub(valid(error.message))
     told = SpectreError(
         error.code,
         scrubbed[:_LONGEST_MESSAGE],

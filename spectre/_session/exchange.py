@@ -1,5 +1,6 @@
 """One provider call on the wire: open it, read while there is credit, and hang up."""
 
+import functools
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -7,13 +8,15 @@ import attrs
 import trio
 
 from spectre._catalog.compile import Compiled
-from spectre._session.mailbox import Mailbox
+from spectre._session import audio
 from spectre._session.reply import Reply
+from spectre._session.tenure import Tenure
 from spectre._session.timer import Timer
 from spectre._values.errors import SpectreError
 from spectre._values.events import RemoteStatus
 from spectre._values.limits import Limits
 from spectre.adapter import (
+    AudioTransport,
     Bounds,
     Capability,
     Decoder,
@@ -49,7 +52,7 @@ class Exchange:
 
     compiled: Compiled
     reply: Reply
-    mailbox: Mailbox
+    tenure: Tenure
     save: Callable[[], Awaitable[None]]
     began_at: float | None = attrs.field(default=None, init=False)
     first_output_at: float | None = attrs.field(default=None, init=False)
@@ -70,15 +73,15 @@ class Exchange:
         self.reply.mark.cursor = cursor
         return True
 
-    async def run(self, deadline: float) -> None:
+    async def run(self) -> None:
         """Return once the provider has completed the answer, or raise.
 
         A reply that already has a cursor is resumed. Any other is sent, once.
         """
-        reply, timer = self.reply, Timer(self.reply.limits, deadline)
+        reply, timer = self.reply, Timer(self.reply.limits, self.tenure.deadline)
         if reply.mark.cursor is None:
             self.began_at = trio.current_time()
-        with timer.running():
+        with timer.running(), self.compiled.target.credential.in_use():
             timer.expect("stall_timeout" if reply.has_output else "open_timeout")
             delays = iter(_RECONNECT_DELAYS)
             while reply.last is None:
@@ -96,7 +99,7 @@ class Exchange:
             raise reply.last.error
 
     async def _connect(self, timer: Timer) -> None:
-        adapter, descriptor = self.compiled.target.source.adapter, self.compiled.descriptor
+        adapter, descriptor = self.compiled.target.adapter, self.compiled.descriptor
         bounds, cursor = bounds_of(self.reply.limits), self.reply.mark.cursor
         decoder = adapter.decoder(descriptor, bounds, cursor)
         if cursor is None:
@@ -112,14 +115,19 @@ class Exchange:
                 raise (_Dropped(error) if error.retryable else error) from None
         self._decoder, self.connected, self.unreachable = decoder, True, False
         try:
-            await self._read(transport, decoder, timer)
+            if (pipe := self.tenure.audio) is None:
+                await self._read(transport, decoder, timer)
+            else:
+                assert isinstance(transport, AudioTransport), "listening takes an AudioTransport"
+                read = functools.partial(self._read, transport, decoder, timer)
+                await audio.feed_during(read, pipe, transport, self.reply.mark.meter)
             if isinstance(self.reply.last, ProviderCompleted):
                 await _quietly(transport.drain, _DRAIN, shield=False)
         finally:
             await _quietly(transport.aclose, self.reply.limits.shutdown_grace, shield=True)
 
     async def _read(self, transport: Transport, decoder: Decoder, timer: Timer) -> None:
-        reply, outlet = self.reply, self.reply.transcript.outlet
+        reply, outlet, mailbox = self.reply, self.reply.transcript.outlet, self.tenure.mailbox
         pulls = Capability.PULL_TRANSPORT in self.compiled.target.capabilities
         unannounced = self.compiled.target.outlives_connection and reply.mark.request_id is None
         linger_until = None
@@ -129,8 +137,8 @@ class Exchange:
                 with timer.meanwhile("idle_timeout"):
                     await outlet.wait_for_credit()
                 linger_until = None
-            if self.mailbox.deciding:
-                await self.mailbox.decided()
+            if mailbox.deciding is not None:
+                await mailbox.decided()
             if not (events := decoder.more()):
                 try:
                     if decoder.finishing:
@@ -142,8 +150,8 @@ class Exchange:
                     if not decoder.finishing:
                         raise self._drop(error) from None
                     item = None
-                if self.mailbox.deciding:
-                    await self.mailbox.decided()
+                if mailbox.deciding is not None:
+                    await mailbox.decided()
                 if item is None:
                     self._finish(decoder)
                     return
@@ -164,11 +172,11 @@ class Exchange:
     def _advance(self, events: Sequence[ProviderEvent], decoder: Decoder) -> bool:
         """Returns whether there was progress, which only output is."""
         reply = self.reply
-        before = reply.mark.meter.size
+        before = reply.mark.meter.size + reply.revisions
         reply.advance(events)
         if reply.last is not None or not decoder.finishing:
             reply.publish_usage()
-        if reply.mark.meter.size == before:
+        if reply.mark.meter.size + reply.revisions == before:
             return False
         if self.first_output_at is None:
             self.first_output_at = trio.current_time()
@@ -200,8 +208,8 @@ class Exchange:
 
     async def stop_remote(self, seconds: float) -> RemoteStatus:
         """Tell the provider, once the connection is closed. Never raises."""
-        adapter = self.compiled.target.source.adapter
-        with trio.move_on_after(seconds):
+        adapter = self.compiled.target.adapter
+        with trio.move_on_after(seconds), self.compiled.target.credential.in_use():
             try:
                 status = await adapter.cancel(self.compiled.descriptor, self.reply.mark.request_id)
                 return RemoteStatus(status)

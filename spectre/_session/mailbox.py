@@ -101,7 +101,7 @@ class Mailbox:
 
     def _start_weighing(self) -> None:
         wait = self._wait
-        if self._steer and wait and wait.weigh and not (self.deciding or wait.verdict):
+        if self._steer and wait and wait.weigh and self.deciding is None and wait.verdict is None:
             self.deciding = trio.Event()
             wait.nursery.start_soon(self._weigh, wait, wait.weigh, self.deciding)
 

@@ -12,6 +12,7 @@ from spectre._values.events import (
     Delta,
     Event,
     EventKind,
+    Hypothesis,
     InferenceCompleted,
     ReasoningDelta,
     UsageUpdate,
@@ -84,10 +85,9 @@ class Outlet:
         )
         self._put(event, size)
 
-    def put_reasoning(self, text: str, size: int) -> None:
+    def put_text(self, kind: type[ReasoningDelta | Hypothesis], text: str, size: int) -> None:
         sequence = self._sequence + 1
-        event = ReasoningDelta(run_id=self.run_id, epoch=self.epoch, sequence=sequence, text=text)
-        self._put(event, size)
+        self._put(kind(run_id=self.run_id, epoch=self.epoch, sequence=sequence, text=text), size)
 
     def put_usage(self, kind: type[UsageUpdate | InferenceCompleted], usage: Usage) -> None:
         sequence = self._sequence + 1

@@ -15,7 +15,7 @@ from spectre._store.records import Closing
 from spectre._values import codec
 from spectre._values.errors import UNBILLED, Dispatch, SpectreError
 from spectre._values.limits import Limits
-from spectre._values.text import Joiner
+from spectre._values.text import Joiner, valid
 from spectre._values.usage import NOTHING, UNAVAILABLE, Usage, total
 from spectre.adapter import (
     ProviderArguments,
@@ -23,6 +23,7 @@ from spectre.adapter import (
     ProviderDelta,
     ProviderEvent,
     ProviderFailed,
+    ProviderHypothesis,
     ProviderReasoning,
     ProviderStarted,
     ProviderUsage,
@@ -55,13 +56,17 @@ class Reply:
     reasoning: bytearray = attrs.field(factory=bytearray, init=False)
     sent: bool = attrs.field(default=False, init=False)
     last: ProviderCompleted | ProviderFailed | None = attrs.field(default=None, init=False)
+    revisions: int = attrs.field(default=0, init=False)
+    _hypothesis: str = attrs.field(default="", init=False)
     _begun: bool = attrs.field(default=False, init=False)
     _unpublished: bool = attrs.field(default=False, init=False)
     _published: Usage = attrs.field(default=NOTHING, init=False)
 
     @property
     def has_output(self) -> bool:
-        return self.mark.meter.size > 0 or isinstance(self.last, ProviderCompleted)
+        """Live audio counts once it is sent: it is billed, and cannot be sent again."""
+        meter = self.mark.meter
+        return meter.size > 0 or meter.heard > 0 or isinstance(self.last, ProviderCompleted)
 
     def replay(self, raw: bytes, reasoning: bytes) -> None:
         """Bring the sanitizer to where a checkpoint left it."""
@@ -112,6 +117,12 @@ class Reply:
             case ProviderUsage(usage=usage):
                 mark.meter.report(usage)
                 self._unpublished = True
+            case ProviderHypothesis(text=text) if text != self._hypothesis:
+                if (size := len(valid(text).encode())) > self.limits.max_delta_bytes:
+                    raise _overflow(f"a hypothesis of {size} bytes", "max_delta_bytes")
+                self._hypothesis = text
+                self.revisions += 1
+                self.transcript.add_hypothesis(valid(text), size)
             case ProviderFailed():
                 self.last = event
             case ProviderCompleted():
@@ -202,7 +213,9 @@ class Reply:
 
     def usage(self) -> Usage:
         meter = self.mark.meter
-        return meter.running() if self.last is None else meter.final()
+        # Live usage comes turn by turn, so it is the whole bill only if the session completed.
+        cut_short = meter.heard and not isinstance(self.last, ProviderCompleted)
+        return meter.running() if self.last is None or cut_short else meter.final()
 
     def closing(self, error: SpectreError | None = None, *, by_choice: bool = False) -> Closing:
         """The dispatch table. `by_choice`: we hung up, so the silence is ours and not a mystery."""

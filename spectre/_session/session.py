@@ -16,8 +16,10 @@ import trio
 
 from spectre._budget.meter import Meter
 from spectre._catalog.compile import Compiled, compile_request
+from spectre._catalog.itinerary import Itinerary
 from spectre._sanitize import Incremental, Sanitizer
 from spectre._session import receipted, retries
+from spectre._session.answer import answer_of
 from spectre._session.exchange import Exchange
 from spectre._session.mailbox import CancelHalt, Halt
 from spectre._session.outlet import Outlet
@@ -46,10 +48,9 @@ from spectre._values import ending as endings
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import EventKind, RemoteStatus
-from spectre._values.messages import Reasoning
-from spectre._values.result import Result, Timings
-from spectre._values.usage import NOTHING, total
-from spectre.adapter import ProviderCompleted
+from spectre._values.request import Operation
+from spectre._values.result import Result
+from spectre._values.usage import NOTHING
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -72,24 +73,25 @@ class Session:
         self,
         tenure: Tenure,
         spec: Spec,
+        itinerary: Itinerary,
         compiled: Compiled,
         *,
         epoch: int,
-        attempt: int,
         opened: Opened,
         outlet: Outlet | None,
     ) -> None:
         self.tenure = tenure
         self.spec = spec
+        self.itinerary = itinerary
         self.compiled = compiled
         self.detached = outlet is None
         self.transcript = Transcript(tenure.claim.uid, epoch, spec, tenure.services.watches, outlet)
         self.answered: Closing | None = None
         self.handed_over: Ending | None = None
         self.drive: Callable[[Session], Awaitable[None]] = Session.begin
-        self.prepare(attempt, opened)
+        self.prepare(opened)
 
-    def prepare(self, attempt: int, opened: Opened, mark: Mark | None = None) -> None:
+    def prepare(self, opened: Opened, mark: Mark | None = None) -> None:
         """Set up for an attempt that the store has reserved."""
         self.opened = opened
         self.intent_stored = False
@@ -100,8 +102,8 @@ class Session:
             _BYPASS.incremental(),
             self.transcript,
         )
-        self.exchange = Exchange(self.compiled, self.reply, self.tenure.mailbox, self._save)
-        self.progress = Progress(self.exchange, attempt)
+        self.exchange = Exchange(self.compiled, self.reply, self.tenure, self._save)
+        self.progress = Progress(self.exchange, opened.attempt)
 
     def new_sanitizer(self) -> Incremental:
         return self.tenure.services.registry.review(self.spec).sanitizer.incremental()
@@ -110,10 +112,8 @@ class Session:
 
     async def begin(self) -> None:
         await self.attend(self._wait_for_demand)
-        tries = 1
         while (error := await self._try()) is not None:
-            await self._retry(error, tries)
-            tries += 1
+            await self._retry(error)
         await self.store_answer()
 
     async def _wait_for_demand(self) -> None:
@@ -134,70 +134,54 @@ class Session:
         await self.commit(runs.dispatch)
         _log.debug("run %s: sending attempt %d", self.tenure.claim.uid, self.progress.attempt)
         self.intent_stored = True
+        self.itinerary.set_out()
         try:
             await self.listen()
-        except StoreError:
-            raise
-        except SpectreError as error:
+        except BaseException as error:
+            if not isinstance(error, SpectreError) or isinstance(error, StoreError):
+                self.itinerary.abstain()
+                raise
+            self.itinerary.report(error)
             return error
+        self.itinerary.report(None)
         return None
 
     def listen(self) -> Awaitable[None]:
-        return self.attend(lambda: self.exchange.run(self.tenure.deadline))
+        return self.attend(self.exchange.run)
 
-    async def _retry(self, error: SpectreError, tries: int) -> None:
+    async def _retry(self, error: SpectreError) -> None:
         """Reserve the next attempt and wait for its turn, or raise `error`."""
-        closing = self.reply.closing(error)
-        delay = retries.delay(self.spec.retry, error, closing.dispatch, tries)
-        if delay is None or trio.current_time() + delay >= self.tenure.deadline:
+        spec, itinerary, closing = self.spec, self.itinerary, self.reply.closing(error)
+        left = self.tenure.deadline - trio.current_time()
+        onward = retries.onward(spec.retry, itinerary, self.compiled, error, closing.dispatch, left)
+        for step in onward:
+            compiled, delay = step
+            terms = (compiled.quote(spec.duration), spec.budget, itinerary.passed)
+            try:
+                opened = await self.commit(runs.retry, self.opened.attempt, closing, *terms)
+                break
+            except StoreError:
+                raise
+            except SpectreError as refusal:
+                itinerary.pass_over(refusal)
+        else:
             raise error
-        attempt, quote = self.progress.attempt, self.compiled.quote()
-        try:
-            opened = await self.commit(runs.retry, attempt, closing, quote, self.spec.budget)
-        except StoreError:
-            raise
-        except SpectreError:
-            raise error from None
-        _log.info("run %s: retrying in %.2f s after %s", self.tenure.claim.uid, delay, error.code)
+        uid, model = self.tenure.claim.uid, compiled.target.address
+        _log.info("run %s: retrying with %s in %.2f s after %s", uid, model, delay, error.code)
         if closing.hold:
-            await self.exchange.stop_remote(self.spec.limits.shutdown_grace)
-        self.prepare(attempt + 1, opened)
+            await self.exchange.stop_remote(spec.limits.shutdown_grace)
+        self.compiled = compiled
+        self.prepare(opened)
         await self.attend(functools.partial(trio.sleep, delay))
 
     async def store_answer(self) -> None:
-        answer, closing = self._answer(), self.reply.closing()
+        answer = answer_of(self.exchange, self.tenure.run_id, self.compiled.report)
+        closing = self.reply.closing()
         text = Tail(0, bytes(self.transcript.text))
         await self.commit(
             runs.store_answer, codec.encode(answer), text, closing.usage, answer.usage
         )
         await self.conclude(answer, closing)
-
-    def _answer(self) -> Result:
-        """A Result in all but its text, which is still raw."""
-        reply, exchange, model = self.reply, self.exchange, self.compiled.target.address
-        last = reply.last
-        assert isinstance(last, ProviderCompleted)
-        reasoning = reply.reasoning.decode()
-        traces = last.traces or ([Reasoning(text=reasoning)] if reasoning else [])
-        timings = Timings()
-        if (began := exchange.began_at) is not None:
-            first = exchange.first_output_at
-            timings = Timings(
-                first_token=None if first is None else first - began,
-                total=trio.current_time() - began,
-            )
-        return Result(
-            text=reply.raw.decode(),
-            finish=last.finish,
-            usage=total((reply.earlier, reply.usage())),
-            model=model,
-            run_id=self.tenure.run_id,
-            tool_calls=tuple(last.tool_calls),
-            reasoning=reasoning,
-            timings=timings,
-            report=self.compiled.report,
-            traces=tuple(attrs.evolve(trace, source=model) for trace in traces),
-        )
 
     async def conclude(self, answer: Result, closing: Closing) -> None:
         self.answered = closing
@@ -258,16 +242,20 @@ class Session:
     async def _weigh(self, steer: Steer) -> None:
         """Raise `Superseded` if the steer fits. Otherwise record why not, and change nothing."""
         tenure, text = self.tenure, bytes(self.transcript.text)
+        if steer.id == tenure.steered_by:
+            return
         closing = attrs.evolve(self.reply.closing(by_choice=True), error="superseded")
         ending = endings.superseded("the Run was steered", self._status_before_telling(closing))
         spec = self.spec.steered(text.decode(), steer.text)
         # Taken before the commit, which is when the caller can first learn the verdict.
         outlet = tenure.services.successors.pop(steer.id, None)
         try:
+            if spec.request.operation is not Operation.GENERATE:
+                raise SpectreError("invalid_request", "only a generation can be steered: cancel it")
             compiled = compile_request(spec.request, self.compiled.target)
             successor = NewEpoch(
                 spec=codec.encode(spec),
-                quote=compiled.quote(),
+                quote=compiled.quote(spec.duration),
                 budget=spec.budget,
                 detached=steer.detached,
                 token_digest=steer.token_digest,
@@ -280,13 +268,14 @@ class Session:
             await tenure.write(lambda tx, claim: commands.decide(tx, claim.uid, steer.id, verdict))
         tenure.services.watches.announce(tenure.claim.uid)
         if done is not None:
+            tenure.steered_by = steer.id
             ending, opened = done
             session = Session(
                 tenure,
                 spec,
+                self.itinerary.asking(spec.request),
                 compiled,
                 epoch=self.transcript.epoch + 1,
-                attempt=self.progress.attempt + 1,
                 opened=opened,
                 outlet=outlet,
             )

@@ -23,9 +23,15 @@ class Named:
 
 @attrs.frozen(kw_only=True)
 class Spec:
-    """Here `request.model` is the whole `provider/name`."""
+    """Here `request.model` is the whole `provider/name`, or empty for a route.
+
+    `input_tokens` is a job's count of its prompt.
+    """
 
     request: Request
+    route: str | None = None
+    profile: str | None = None
+    input_tokens: int | None = None
     markup: Markup | None
     extensions: tuple[Named, ...] = ()
     guards: tuple[Named, ...] = ()
@@ -33,6 +39,10 @@ class Spec:
     budget: Budget
     limits: Limits
     retry: Retry
+
+    @property
+    def duration(self) -> float:
+        return min(self.limits.max_duration, self.budget.duration or self.limits.max_duration)
 
     def digest(self) -> str:
         """Equal for calls that ask for the same answer, however they bound it.
@@ -42,10 +52,11 @@ class Spec:
         request = attrs.asdict(
             self.request, recurse=False, filter=lambda field, value: value != field.default
         )
-        asked = (request, self.markup, self.extensions, self.guards)
+        asked = (request, self.route, self.profile, self.markup, self.extensions, self.guards)
         return hashlib.sha256(codec.canonical(asked)).hexdigest()
 
     def steered(self, partial_text: str, instruction: str) -> "Spec":
         said = [Message(Role.ASSISTANT, partial_text)] if partial_text.strip() else []
         messages = (*self.request.messages, *said, Message(Role.USER, instruction))
-        return attrs.evolve(self, request=attrs.evolve(self.request, messages=messages))
+        request = attrs.evolve(self.request, messages=messages)
+        return attrs.evolve(self, request=request, input_tokens=None)

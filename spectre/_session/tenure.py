@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 import attrs
 import trio
 
+from spectre._session.audio import AudioPipe
 from spectre._session.mailbox import InterruptHalt, Mailbox
 from spectre._session.outlet import Outlet
 from spectre._session.review import Registry
@@ -56,7 +57,9 @@ class Tenure:
     receipts: ReceiptPolicy | None
     deadline: float
     commit_timeout: float
+    audio: AudioPipe | None = None
     mailbox: Mailbox = attrs.Factory(Mailbox)
+    steered_by: str | None = None
     session: "Session" = attrs.field(init=False)
 
     async def write(

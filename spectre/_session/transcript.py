@@ -5,7 +5,13 @@ from spectre._session.spec import Spec
 from spectre._session.watches import Watches
 from spectre._store.records import View
 from spectre._values.ending import Ending
-from spectre._values.events import ContentClass, InferenceCompleted, UsageUpdate
+from spectre._values.events import (
+    ContentClass,
+    Hypothesis,
+    InferenceCompleted,
+    ReasoningDelta,
+    UsageUpdate,
+)
 from spectre._values.text import pieces
 from spectre._values.usage import Usage
 
@@ -55,7 +61,11 @@ class Transcript:
     def add_reasoning(self, text: str) -> None:
         if self._wants_reasoning and self.outlet is not None:
             for piece in pieces(text.encode(), self._most):
-                self.outlet.put_reasoning(piece.decode(), len(piece))
+                self.outlet.put_text(ReasoningDelta, piece.decode(), len(piece))
+
+    def add_hypothesis(self, text: str, size: int) -> None:
+        if self.outlet is not None:
+            self.outlet.put_text(Hypothesis, text, size)
 
     def add_usage(self, usage: Usage) -> None:
         if self.outlet is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from spectre._store import epochs, leases, ledger, rows, runs
+from spectre._store import epochs, jobs, leases, ledger, rows, runs
 from spectre._store.database import Tx
 from spectre._store.records import Closing, Lane
 from spectre._store.rows import RunRow
@@ -53,7 +53,7 @@ def delete(tx: Tx, key: str, run_id: str) -> None:
 
 
 def prune(tx: Tx, key: str | None, older_than: float | None, most: int) -> int:
-    """Delete up to `most` ended Runs. Age alone never deletes one whose bill is still unknown."""
+    """Delete up to `most` ended Runs. Age alone never deletes one that awaits `resolve`."""
     conditions = ["owner IS NULL"]
     parameters: list[object] = []
     if key is not None:
@@ -64,6 +64,7 @@ def prune(tx: Tx, key: str | None, older_than: float | None, most: int) -> int:
         conditions.append("created_at <= ? AND updated_at <= ?")
         parameters += [tx.now - older_than] * 2
         conditions.append("uid NOT IN (SELECT uid FROM attempts WHERE standing = 'held')")
+        conditions.append(f"NOT {jobs.IN_DOUBT}")
         leases.forget_idle(tx, tx.now - older_than)
     found = tx.all(
         f"SELECT uid FROM runs WHERE {' AND '.join(conditions)} LIMIT ?", *parameters, most
@@ -76,5 +77,6 @@ def prune(tx: Tx, key: str | None, older_than: float | None, most: int) -> int:
 def expire(tx: Tx, uids: Iterable[str]) -> None:
     """Drop ended Runs from the memory store. Their spending stays in the balances."""
     for uid in uids:
-        if (run := rows.by_uid(tx, uid)) is None or not is_live(run.phase):
+        kept = f"SELECT 1 FROM runs WHERE uid = ? AND (owner IS NOT NULL OR {jobs.IN_DOUBT})"
+        if tx.one(kept, uid) is None:
             rows.erase(tx, uid, ledger=True)

@@ -39,17 +39,17 @@ def as_orphan(tx: Tx, run: RunRow) -> Orphan | None:
         return None
     if tx.one("SELECT 1 FROM owners WHERE id = ? AND expires_at >= ?", run.owner, tx.now):
         return None
-    return Orphan(uid=run.uid, key=run.key, provider=run.provider, model=run.model)
+    return Orphan(run.uid, run.key, run.provider, run.model, run.profile, run.operation)
 
 
 def orphans(tx: Tx, me: str, providers: Collection[str], most: int) -> list[Orphan]:
     found = tx.all(
-        f"""SELECT uid, instance, provider, model FROM runs
+        f"""SELECT uid, instance, provider, model, profile, operation FROM runs
         WHERE owner IN (SELECT ? UNION SELECT id FROM owners WHERE expires_at < ? AND id <> ?)
         AND provider IN ({", ".join("?" * len(providers))}) LIMIT ?""",
         *(RELEASED, tx.now, me, *providers, most),
     )
-    return [Orphan(uid=u, key=key, provider=p, model=model) for u, key, p, model in found]
+    return [Orphan(*row) for row in found]
 
 
 def adopt(tx: Tx, lease: Lease, uid: str) -> Saved | None:
@@ -72,7 +72,6 @@ def adopt(tx: Tx, lease: Lease, uid: str) -> Saved | None:
         receipts=run.receipts,
         phase=run.phase,
         epoch=run.epoch,
-        attempt=run.attempt,
         detached=bool(run.detached),
         seconds_left=run.deadline - tx.now,
         spec=spec,

@@ -1,6 +1,6 @@
 """One row per attempt: reserved, then settled once, in the period of its reservation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from enum import StrEnum
 
@@ -32,23 +32,36 @@ def open_attempt(tx: Tx, run: RunRow, quote: Quote, budget: Budget) -> Opened:
     reservation = reserve(quote, ceilings)
     output_tokens = reservation.cap or 0
     tx.run(
-        """INSERT INTO attempts (uid, number, instance, run_id, epoch, model, day, standing,
-            input_tokens, output_tokens, cost, dispatch, usage, reservation)
-        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
-        *(run.uid, run.attempt, run.key, run.run_id, run.epoch, quote.model, day),
+        """INSERT INTO attempts (uid, number, instance, run_id, epoch, model, profile, day,
+            standing, input_tokens, output_tokens, cost, dispatch, usage, reservation)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+        *(run.uid, run.attempt, run.key, run.run_id, run.epoch, quote.model, quote.profile, day),
         *(Standing.RESERVED.value, quote.input_tokens, output_tokens, reservation.cost),
         *(Dispatch.NOT_SENT.value, codec.encode(NOTHING), codec.encode(reservation)),
     )
     held = balances.Sum(reservation.cost, quote.input_tokens + output_tokens)
     balances.move(tx, run.key, day, held=held)
-    return Opened(reservation=reservation, earlier=_earlier(tx, run))
+    return Opened(attempt=run.attempt, reservation=reservation, earlier=_earlier(tx, run))
+
+
+def pass_over(tx: Tx, run: RunRow, passed: Sequence[Attempt]) -> None:
+    """Record the targets that a route left out, just before the Run's current attempt."""
+    for number, one in enumerate(passed, run.attempt - len(passed)):
+        tx.run(
+            """INSERT INTO attempts (uid, number, instance, run_id, epoch, model, profile, day,
+                standing, input_tokens, output_tokens, cost, dispatch, error, usage)
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'settled', 0, 0, 0, ?, ?, ?)""",
+            *(run.uid, number, run.key, run.run_id, run.epoch, one.model, one.profile),
+            *(balances.day_of(tx.now), one.dispatch.value, one.error, codec.encode(one.usage)),
+        )
 
 
 def opened(tx: Tx, run: RunRow) -> Opened:
     ((stored,),) = tx.all(
         "SELECT reservation FROM attempts WHERE uid = ? AND number = ?", run.uid, run.attempt
     )
-    return Opened(reservation=codec.decode(Reservation, stored), earlier=_earlier(tx, run))
+    reservation = codec.decode(Reservation, stored)
+    return Opened(attempt=run.attempt, reservation=reservation, earlier=_earlier(tx, run))
 
 
 def _earlier(tx: Tx, run: RunRow) -> Usage:
@@ -162,13 +175,14 @@ def attempts(tx: Tx, uid: str) -> tuple[Attempt, ...]:
             number=number,
             epoch=epoch,
             model=model,
+            profile=profile,
             dispatch=Dispatch(dispatch),
             usage=codec.decode(Usage, usage),
             error=error,
             held=standing == Standing.HELD,
         )
-        for number, epoch, model, dispatch, usage, error, standing in tx.all(
-            """SELECT number, epoch, model, dispatch, usage, error, standing
+        for number, epoch, model, profile, dispatch, usage, error, standing in tx.all(
+            """SELECT number, epoch, model, profile, dispatch, usage, error, standing
             FROM attempts WHERE uid = ? ORDER BY number""",
             uid,
         )

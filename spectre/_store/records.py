@@ -7,6 +7,7 @@ from typing import TypeAlias
 import attrs
 
 from spectre._budget.reservation import Quote, Reservation
+from spectre._values.attempt import Attempt
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.money import Budget
@@ -60,6 +61,14 @@ class NewEpoch:
     token_digest: str | None
 
 
+@attrs.frozen
+class JobTerms:
+    """`replaces` is the Run that has the job's id now, and that is known to be of no more use."""
+
+    reuse_for: float
+    replaces: str | None
+
+
 @attrs.frozen(kw_only=True)
 class NewRun:
     uid: str
@@ -70,6 +79,8 @@ class NewRun:
     receipts: ReceiptPolicy | None
     duration: float
     first: NewEpoch
+    passed: tuple[Attempt, ...] = ()
+    job: JobTerms | None = None
 
 
 @attrs.frozen
@@ -138,6 +149,7 @@ class Verdict:
 class Opened:
     """A new attempt's reservation, and what the Run had used before it."""
 
+    attempt: int
     reservation: Reservation
     earlier: Usage
 
@@ -152,7 +164,6 @@ class Saved:
     receipts: ReceiptPolicy | None
     phase: Phase
     epoch: int
-    attempt: int
     detached: bool
     seconds_left: float
     spec: bytes
@@ -164,12 +175,14 @@ class Saved:
     command: Command | None
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class Orphan:
     uid: str
     key: str
     provider: str
     model: str
+    profile: str | None
+    operation: str
 
 
 @attrs.frozen(kw_only=True)

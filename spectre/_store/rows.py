@@ -9,8 +9,9 @@ from spectre._values.errors import SpectreError
 from spectre._values.states import MOVES, Phase
 
 RELEASED = ""
-SELECT = """SELECT uid, instance, run_id, digest, provider, model, phase, epoch, attempt, owner,
-    fence, detached, sanitized, joined, resolved, deadline, created_at, updated_at, receipts
+SELECT = """SELECT uid, instance, run_id, digest, provider, model, profile, operation, reuse_for,
+    phase, epoch, attempt, owner, fence, detached, sanitized, joined, resolved, deadline,
+    created_at, updated_at, receipts
     FROM runs"""
 
 
@@ -22,6 +23,9 @@ class RunRow:
     digest: str
     provider: str
     model: str
+    profile: str | None
+    operation: str
+    reuse_for: float | None
     phase: Phase
     epoch: int
     attempt: int
@@ -81,9 +85,9 @@ def move(tx: Tx, run: RunRow, phase: Phase) -> None:
     run.phase = phase
     tx.run(
         """UPDATE runs SET phase = ?, epoch = ?, attempt = ?, owner = ?, provider = ?, model = ?,
-            detached = ?, updated_at = ? WHERE uid = ?""",
+            profile = ?, detached = ?, updated_at = ? WHERE uid = ?""",
         *(phase.value, run.epoch, run.attempt, run.owner, run.provider, run.model),
-        *(int(run.detached), tx.now, run.uid),
+        *(run.profile, int(run.detached), tx.now, run.uid),
     )
 
 

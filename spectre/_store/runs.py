@@ -4,12 +4,12 @@ Each checks the claim, and each is safe to repeat: a connection can break betwee
 reply. A write that would send something, or settle the answer, yields to a pending command.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import attrs
 
 from spectre._budget.reservation import Quote
-from spectre._store import commands, epochs, leases, ledger, outbox, rows
+from spectre._store import commands, epochs, jobs, leases, ledger, outbox, rows
 from spectre._store.database import Tx
 from spectre._store.records import (
     Cancel,
@@ -30,6 +30,7 @@ from spectre._store.records import (
 from spectre._store.rows import RunRow
 from spectre._values import codec
 from spectre._values import ending as endings
+from spectre._values.attempt import Attempt
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import EventKind, RemoteStatus
@@ -40,37 +41,40 @@ from spectre._values.usage import NOTHING, Usage
 
 def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> Opened | None:
     """Create a Run with its first reservation, or return `None` for one that was joined."""
-    if join(tx, new, may_join=may_join):
+    if new.job is not None and new.job.replaces is not None:
+        jobs.set_aside(tx, new.job.replaces, new.run_id)
+    if join(tx, new.key, new.run_id, new.digest if may_join else None):
         return None
     outbox.check_room(tx, new.key, new.receipts)
     leases.hold(tx, lease)
     quote = new.first.quote
     tx.run(
-        """INSERT INTO runs (uid, instance, run_id, digest, provider, model, phase, epoch, attempt,
-            owner, fence, detached, sanitized, deadline, created_at, updated_at, receipts)
-        VALUES (?, ?, ?, ?, ?, ?, ?, 1, 1, ?, 1, ?, ?, ?, ?, ?, ?)""",
-        *(new.uid, new.key, new.run_id, new.digest, quote.provider, quote.model),
-        *(Phase.PENDING.value, lease.owner, int(new.first.detached), int(new.sanitized)),
+        """INSERT INTO runs (uid, instance, run_id, digest, provider, model, profile, operation,
+            reuse_for, phase, epoch, attempt, owner, fence, detached, sanitized, deadline,
+            created_at, updated_at, receipts)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 1, ?, ?, 1, ?, ?, ?, ?, ?, ?)""",
+        *(new.uid, new.key, new.run_id, new.digest, quote.provider, quote.model, quote.profile),
+        *(quote.operation.value, new.job and new.job.reuse_for, Phase.PENDING.value),
+        *(len(new.passed) + 1, lease.owner, int(new.first.detached), int(new.sanitized)),
         *(tx.now + new.duration, tx.now, tx.now, new.receipts and codec.encode(new.receipts)),
     )
     run = rows.find(tx, new.key, new.run_id)
     epochs.begin(tx, run, new.first.spec, new.first.token_digest)
+    ledger.pass_over(tx, run, new.passed)
     opened = ledger.open_attempt(tx, run, quote, new.first.budget)
     outbox.record(tx, run, lease.owner)
     return opened
 
 
-def join(tx: Tx, new: NewRun, *, may_join: bool) -> bool:
-    """Whether this very request already has a Run. Raises `run_exists` if its id is taken."""
-    if (run := rows.by_address(tx, new.key, new.run_id)) is None:
+def join(tx: Tx, key: str, run_id: str, digest: str | None) -> bool:
+    """Whether the request with this digest already has a Run. Raises if its id is taken."""
+    if (run := rows.by_address(tx, key, run_id)) is None:
         return False
-    if not may_join or run.digest != new.digest:
-        clash = (
-            "with a different request" if may_join else "and only its first caller can stream it"
-        )
+    if run.digest != digest:
+        clash = "with a different request" if digest else "and only its first caller can stream it"
         raise SpectreError(
             "run_exists",
-            f'Run "{new.run_id}" exists {clash}: use a new run_id, or follow the Run',
+            f'Run "{run_id}" exists {clash}: use a new run_id, or follow the Run',
             dispatch=Dispatch.NOT_SENT,
         )
     tx.run("UPDATE runs SET joined = 1 WHERE uid = ? AND joined = 0", run.uid)
@@ -112,22 +116,36 @@ def dispatch(tx: Tx, claim: Claim) -> None:
 
 
 def retry(
-    tx: Tx, claim: Claim, attempt: int, closing: Closing, quote: Quote, budget: Budget
+    tx: Tx,
+    claim: Claim,
+    attempt: int,
+    closing: Closing,
+    quote: Quote,
+    budget: Budget,
+    passed: Sequence[Attempt],
 ) -> Opened:
     """Close `attempt`, and reserve the next one in the same epoch."""
     if (run := rows.claimed(tx, claim)).attempt > attempt:
         return ledger.opened(tx, run)
     run = _uncommanded(tx, claim)
-    opened = _next_attempt(tx, run, closing, quote, budget)
+    opened = _next_attempt(tx, run, closing, quote, budget, passed)
     outbox.record(tx, run, claim.owner)
     return opened
 
 
-def _next_attempt(tx: Tx, run: RunRow, closing: Closing, quote: Quote, budget: Budget) -> Opened:
+def _next_attempt(
+    tx: Tx,
+    run: RunRow,
+    closing: Closing,
+    quote: Quote,
+    budget: Budget,
+    passed: Sequence[Attempt] = (),
+) -> Opened:
     ledger.close_attempt(tx, run.uid, run.attempt, closing)
-    run.attempt += 1
-    run.provider, run.model = quote.provider, quote.model
+    run.attempt += len(passed) + 1
+    run.provider, run.model, run.profile = quote.provider, quote.model, quote.profile
     rows.move(tx, run, Phase.PENDING)
+    ledger.pass_over(tx, run, passed)
     return ledger.open_attempt(tx, run, quote, budget)
 
 

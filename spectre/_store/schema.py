@@ -17,6 +17,7 @@ _VERSION_1 = (
     )""",
     # `uid` is never reused, though (instance, run_id) is free again after a delete.
     # `owner` is NULL once the Run has ended, and '' while it waits to be adopted.
+    # `reuse_for` is NULL unless the Run is a job.
     """CREATE TABLE runs (
         uid TEXT PRIMARY KEY,
         instance TEXT NOT NULL,
@@ -24,6 +25,9 @@ _VERSION_1 = (
         digest TEXT NOT NULL,
         provider TEXT NOT NULL,
         model TEXT NOT NULL,
+        profile TEXT,
+        operation TEXT NOT NULL,
+        reuse_for DOUBLE PRECISION,
         phase TEXT NOT NULL,
         epoch BIGINT NOT NULL,
         attempt BIGINT NOT NULL,
@@ -73,7 +77,8 @@ _VERSION_1 = (
     )""",
     "CREATE INDEX commands_pending ON commands (uid) WHERE pending = 1",
     # The ledger. It outlives deleted Runs and holds no text. The three figures are the
-    # reservation until `standing` is 'settled', and the bill from then on.
+    # reservation until `standing` is 'settled', and the bill from then on. A target that a
+    # route passed over has a row too, with no `reservation`.
     """CREATE TABLE attempts (
         uid TEXT NOT NULL,
         number BIGINT NOT NULL,
@@ -81,6 +86,7 @@ _VERSION_1 = (
         run_id TEXT NOT NULL,
         epoch BIGINT NOT NULL,
         model TEXT NOT NULL,
+        profile TEXT,
         day TEXT NOT NULL,
         started BIGINT NOT NULL DEFAULT 0,
         standing TEXT NOT NULL,
@@ -90,7 +96,7 @@ _VERSION_1 = (
         dispatch TEXT NOT NULL,
         error TEXT,
         usage BLOB NOT NULL,
-        reservation BLOB NOT NULL,
+        reservation BLOB,
         mark BLOB,
         PRIMARY KEY (uid, number)
     )""",

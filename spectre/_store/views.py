@@ -61,7 +61,7 @@ def is_recovery(tx: Tx, uid: str, epoch: int) -> bool:
 
 def status(tx: Tx, key: str, run_id: str) -> tuple[str, RunStatus]:
     run = rows.find(tx, key, run_id)
-    return run.uid, _status(tx, run)
+    return run.uid, status_of(tx, run)
 
 
 def newest(tx: Tx, key: str | None, state: RunState | None, most: int) -> list[RunStatus]:
@@ -80,10 +80,10 @@ def newest(tx: Tx, key: str | None, state: RunState | None, most: int) -> list[R
         f"{rows.SELECT} WHERE {' AND '.join(conditions)} ORDER BY created_at DESC LIMIT ?",
         *(*parameters, most),
     )
-    return [_status(tx, rows.parse(row)) for row in found]
+    return [status_of(tx, rows.parse(row)) for row in found]
 
 
-def _status(tx: Tx, run: RunRow) -> RunStatus:
+def status_of(tx: Tx, run: RunRow) -> RunStatus:
     attempts = ledger.attempts(tx, run.uid)
     ending = epochs.ending_of(tx, run.uid, run.epoch)
     stopped = ending if ending and ending.error else None

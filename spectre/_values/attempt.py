@@ -8,11 +8,15 @@ from spectre._values.usage import Usage
 
 @attrs.frozen(kw_only=True)
 class Attempt:
-    """`error` is the code that ended it. `held` means that its bill is unknown: see `resolve`."""
+    """`error` is the code that ended it. `held` means that its bill is unknown: see `resolve`.
+
+    A target that a route passed over is an attempt too: `not_sent`, with the reason as its error.
+    """
 
     number: int
     epoch: int
     model: str
+    profile: str | None = None
     dispatch: Dispatch
     usage: Usage
     error: str | None = None

@@ -12,6 +12,7 @@ import attrs
 from spectre._values.errors import SpectreError
 
 _E = TypeVar("_E", bound=StrEnum)
+_T = TypeVar("_T")
 _Validator = Callable[[Any, "attrs.Attribute[Any]", Any], None]
 
 # Counts and nano-dollars are stored as 64-bit integers; these leave room to add them up.
@@ -46,7 +47,7 @@ def is_count(value: object) -> bool:
 
 def rule(expected: str, holds: Callable[[Any], object]) -> _Validator:
     def validate(_owner: Any, field: "attrs.Attribute[Any]", value: Any) -> None:
-        if not (holds(value) or (value is None and field.default is None)):
+        if not ((value is None and field.default is None) or holds(value)):
             raise invalid(field.name, expected, value)
 
     return validate
@@ -56,6 +57,7 @@ count = rule("a whole number, zero or more", is_count)
 positive_count = rule("a positive whole number", lambda value: is_count(value) and value > 0)
 seconds = rule("a finite, positive number of seconds", lambda value: is_number(value) and value > 0)
 number = rule("a finite number", is_number)
+measure = rule("a finite number, zero or more", lambda value: is_number(value) and value >= 0)
 text = rule("a string", lambda value: isinstance(value, str))
 word = rule("a non-empty string", lambda value: isinstance(value, str) and value)
 flag = rule("True or False", lambda value: isinstance(value, bool))
@@ -63,6 +65,32 @@ flag = rule("True or False", lambda value: isinstance(value, bool))
 
 def a(kind: type) -> _Validator:
     return rule(f"a {kind.__name__}", lambda value: isinstance(value, kind))
+
+
+def each(kind: type) -> _Validator:
+    return rule(
+        f"a non-empty list of {kind.__name__}",
+        lambda items: items and all(isinstance(item, kind) for item in items),
+    )
+
+
+def one_of(*words: str) -> _Validator:
+    return rule(f"one of {', '.join(words)}", lambda value: value in words)
+
+
+def some_of(*words: str) -> _Validator:
+    return rule(
+        f"a list with some of {', '.join(words)}", lambda items: all(w in words for w in items)
+    )
+
+
+def listed(items: Iterable[_T]) -> tuple[_T, ...]:
+    """A list as a tuple. Anything else counts as one item, for a validator to judge."""
+    return tuple(items) if isinstance(items, list | tuple | set | frozenset) else (items,)  # type: ignore[return-value]
+
+
+def optional_listed(items: Iterable[str] | None) -> tuple[str, ...] | None:
+    return None if items is None else listed(items)
 
 
 def member(kind: type[_E], field: str, value: object) -> _E:

@@ -13,6 +13,7 @@ from spectre._values.usage import Usage
 class EventKind(StrEnum):
     DELTA = "delta"
     REASONING = "reasoning"
+    HYPOTHESIS = "hypothesis"
     USAGE = "usage"
     INFERENCE_COMPLETED = "inference_completed"
     RESULT = "result"
@@ -62,6 +63,14 @@ class ReasoningDelta(BaseEvent):
     """Text from the provider's reasoning channel, for calls with `include_reasoning=True`."""
 
     kind = EventKind.REASONING
+    text: str = attrs.field(repr=False)
+
+
+@attrs.frozen(kw_only=True)
+class Hypothesis(BaseEvent):
+    """In a live transcription: the best guess at what follows the deltas. It replaces the last."""
+
+    kind = EventKind.HYPOTHESIS
     text: str = attrs.field(repr=False)
 
 
@@ -152,6 +161,7 @@ class StreamExpired(BaseEvent):
 Event: TypeAlias = (
     Delta
     | ReasoningDelta
+    | Hypothesis
     | UsageUpdate
     | InferenceCompleted
     | Committed

@@ -65,15 +65,28 @@ def overlay(base: Limits, changes: Limits) -> Limits:
     return attrs.evolve(base, **named)
 
 
+_TRANSIENT = ("rate_limit", "timeout", "unavailable")
+_growth = checks.rule("a number, 1 or more", lambda value: checks.is_number(value) and value >= 1)
+
+
 @attrs.frozen(kw_only=True)
 class Retry:
     """When to try again. Nothing is retried once output has been seen.
 
-    The wait doubles from `initial_delay` up to `max_delay`, with jitter, unless the provider
-    names one. `unknown=True` also retries attempts that may have been billed.
+    `max_attempts` is for each target of a route, and `max_total_attempts` for all together. The
+    wait grows from `initial_delay` up to `max_delay`, unless the provider names one. `retryable`
+    narrows the failures that count as transient. `unknown=True` also retries attempts that may
+    have been billed.
     """
 
     max_attempts: int = _count(3)
+    max_total_attempts: int | None = attrs.field(default=None, validator=checks.positive_count)
     initial_delay: float = _seconds(0.5)
     max_delay: float = _seconds(8)
+    multiplier: float = attrs.field(default=2, validator=_growth)
+    jitter: str = attrs.field(default="equal", validator=checks.one_of("none", "equal", "full"))
+    retryable: tuple[str, ...] = attrs.field(
+        default=_TRANSIENT, converter=checks.listed, validator=checks.some_of(*_TRANSIENT)
+    )
+    fallback_on_retry_exhausted: bool = attrs.field(default=True, validator=checks.flag)
     unknown: bool = attrs.field(default=False, validator=checks.flag)

@@ -73,12 +73,16 @@ class File(_Media):
 
 @attrs.frozen
 class ToolCall(Part):
-    """A call that the model wants made. `signature` is proof that some providers want back."""
+    """A call that the model wants made.
+
+    `signature` is proof that some providers want back. It goes only to its `source`.
+    """
 
     id: str = attrs.field(validator=checks.word)
     name: str = attrs.field(validator=checks.word)
     arguments: dict[str, Any] = attrs.field(factory=dict, validator=checks.a(dict), repr=False)
     signature: str | None = attrs.field(default=None, kw_only=True, repr=False)
+    source: str | None = attrs.field(default=None, kw_only=True, repr=False)
     kind: str = _kind("tool_call")
 
 
@@ -96,7 +100,7 @@ class ToolResult(Part):
 class Reasoning(Part):
     """A reasoning trace, with what its provider needs to accept it in a later turn.
 
-    `source` names the model that produced it; it is replayed to that model only.
+    `source` is the reasoning scope that produced it; it is replayed within that scope only.
     """
 
     text: str = attrs.field(default="", validator=checks.text, repr=False)

@@ -11,12 +11,16 @@ from spectre._values.errors import SpectreError
 
 @attrs.frozen(kw_only=True)
 class Prices:
-    """US dollars per million tokens. Cached tokens cost `input` unless they have a price."""
+    """US dollars per million tokens, or per minute of transcribed audio.
 
-    input: Decimal = attrs.field(converter=checks.dollars)
-    output: Decimal = attrs.field(converter=checks.dollars)
+    Cached tokens cost `input` unless they have a price.
+    """
+
+    input: Decimal | None = attrs.field(default=None, converter=checks.optional_dollars)
+    output: Decimal | None = attrs.field(default=None, converter=checks.optional_dollars)
     cache_read: Decimal | None = attrs.field(default=None, converter=checks.optional_dollars)
     cache_write: Decimal | None = attrs.field(default=None, converter=checks.optional_dollars)
+    audio_minute: Decimal | None = attrs.field(default=None, converter=checks.optional_dollars)
 
 
 @attrs.frozen(kw_only=True)

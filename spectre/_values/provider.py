@@ -1,23 +1,14 @@
-"""Providers and models, as users declare them."""
+"""A provider, as users declare it."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 
 from spectre._values import checks
-from spectre._values.money import Prices
+from spectre._values.model import Model
 
-
-@attrs.frozen
-class Model:
-    """A model that a provider serves. A request for more than `max_output_tokens` is refused."""
-
-    name: str = attrs.field(validator=checks.word)
-    prices: Prices | None = attrs.field(default=None, kw_only=True, validator=checks.a(Prices))
-    max_output_tokens: int | None = attrs.field(
-        default=None, kw_only=True, validator=checks.positive_count
-    )
+Key: TypeAlias = str | Callable[[], str]
 
 
 def _models(models: Iterable[Model | str]) -> tuple[Model, ...]:
@@ -40,9 +31,11 @@ class Provider:
 
     A provider named after a preset takes from it whatever is left out here. `api` is a
     registered adapter's name, or an `Adapter` class. `api_key` is the key, `"${env:NAME}"`, or
-    a function that returns it; the last two are read for each call. With no `models`, any model
-    name passes. `wire` holds the settings of the adapter. `allow_http` lets a key travel
-    unencrypted to a host other than loopback.
+    a function that returns it; the last two are read for each call. `profiles` names further
+    keys, which a call picks with `profile=`; `api_key` is the one named "default". With no
+    `models`, any model name passes. `wire` holds the settings of the adapter. `allow_http` lets a
+    key travel unencrypted to a host other than loopback. `self_hosted` says that nobody bills for
+    tokens, so that a cost limit needs no prices.
     """
 
     name: str = attrs.field(validator=_name)
@@ -50,7 +43,10 @@ class Provider:
     base_url: str | None = attrs.field(
         default=None, kw_only=True, validator=checks.word, repr=False
     )
-    api_key: str | Callable[[], str] | None = attrs.field(default=None, kw_only=True, repr=False)
+    api_key: Key | None = attrs.field(default=None, kw_only=True, repr=False)
+    profiles: Mapping[str, Key] = attrs.field(
+        factory=dict, kw_only=True, validator=_mapping, repr=False
+    )
     models: tuple[Model, ...] = attrs.field(default=(), kw_only=True, converter=_models)
     headers: Mapping[str, str] = attrs.field(
         factory=dict, kw_only=True, validator=_mapping, repr=False
@@ -60,3 +56,4 @@ class Provider:
     )
     background: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)
     allow_http: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)
+    self_hosted: bool | None = attrs.field(default=None, kw_only=True, validator=checks.flag)

@@ -4,13 +4,14 @@ These are msgspec structs rather than attrs classes because one is made for ever
 `sequence` is all or nothing: once one event is numbered, each later one is exactly one higher.
 """
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 
 from spectre._values.errors import SpectreError
 from spectre._values.messages import Reasoning, ToolCall
 from spectre._values.result import Finish
+from spectre._values.speech import Speech
 from spectre._values.usage import Usage
 
 
@@ -42,6 +43,13 @@ class ProviderArguments(msgspec.Struct, frozen=True, gc=False):
     sequence: int | None = None
 
 
+class ProviderHypothesis(msgspec.Struct, frozen=True):
+    """All of a live transcription that is not final yet. Final text is a delta."""
+
+    text: str
+    sequence: int | None = None
+
+
 class ProviderUsage(msgspec.Struct, frozen=True):
     """Running totals. Each figure replaces the last one reported, and `None` erases nothing.
 
@@ -53,12 +61,18 @@ class ProviderUsage(msgspec.Struct, frozen=True):
 
 
 class ProviderCompleted(msgspec.Struct, frozen=True):
-    """Last: the provider said that the answer is over. `traces` are for replay in later turns."""
+    """Last: the provider said that the answer is over. `traces` are for replay in later turns.
+
+    `vectors` are in the order of the inputs. `details` is plain JSON data, with no secrets.
+    """
 
     finish: Finish
     tool_calls: tuple[ToolCall, ...] = ()
     traces: tuple[Reasoning, ...] = ()
     sequence: int | None = None
+    vectors: tuple[tuple[float, ...], ...] = ()
+    speech: Speech | None = None
+    details: dict[str, Any] | None = None
 
 
 class ProviderFailed(msgspec.Struct, frozen=True):
@@ -73,6 +87,7 @@ ProviderEvent: TypeAlias = (
     | ProviderDelta
     | ProviderReasoning
     | ProviderArguments
+    | ProviderHypothesis
     | ProviderUsage
     | ProviderCompleted
     | ProviderFailed

@@ -1,8 +1,11 @@
 """What became of each thing that a caller asked for."""
 
 from enum import StrEnum
+from typing import Any
 
 import attrs
+
+from spectre._values.errors import SpectreError
 
 
 class Disposition(StrEnum):
@@ -22,3 +25,20 @@ class Decision:
     disposition: Disposition
     reason: str | None = None
     components: tuple["Decision", ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Explanation:
+    """What a call would send to `model`, or the `error` that it would meet.
+
+    For a route this is the best target that can take the call, and `alternatives` are the others,
+    in order. A budget can add an output cap to `body`.
+    """
+
+    model: str
+    profile: str | None = None
+    report: tuple[Decision, ...] = ()
+    path: str = ""
+    body: dict[str, Any] | None = attrs.field(default=None, repr=False)
+    error: SpectreError | None = None
+    alternatives: tuple["Explanation", ...] = ()

@@ -1,6 +1,7 @@
 """What a provider is asked. Runtime options are not here, so they cannot reach one."""
 
 from collections.abc import Iterable
+from enum import StrEnum
 from typing import Any
 
 import attrs
@@ -10,6 +11,15 @@ from spectre._values.errors import SpectreError
 from spectre._values.messages import Message
 
 _TOOL_MODES = ("auto", "none", "required")
+
+
+class Operation(StrEnum):
+    """`transcribe` takes a whole recording, and `listen` live audio."""
+
+    GENERATE = "generate"
+    EMBED = "embed"
+    TRANSCRIBE = "transcribe"
+    LISTEN = "listen"
 
 
 @attrs.frozen
@@ -30,15 +40,28 @@ def _stops(stop: str | Iterable[str] | None) -> tuple[str, ...]:
     return tuple(stops)
 
 
+_strings = checks.rule(
+    "a dict of strings",
+    lambda bag: isinstance(bag, dict) and all(isinstance(s, str) for s in (*bag, *bag.values())),
+)
+
+
 @attrs.frozen(kw_only=True)
 class Request:
     """A provider-neutral request. `model` is the provider's own name for it.
 
     `tool_choice` is `auto`, `none`, `required` or the name of a tool. `output_schema` is the
-    JSON Schema that the reply must satisfy.
+    JSON Schema that the reply must satisfy. `cache_prefix` asks the provider to cache `system`,
+    and `context_tokens` is the window that the call needs. The runtime itself writes `metadata`
+    and `json_set` into the compiled body.
+
+    To `embed`, each message holds one input. To `transcribe`, the one message holds a `File`,
+    and `system` is the vocabulary hint. To `listen` there is no message: the audio follows, as
+    16-bit mono PCM at `sample_rate`.
     """
 
     model: str
+    operation: Operation = Operation.GENERATE
     messages: tuple[Message, ...]
     system: str | None = attrs.field(default=None, validator=checks.text, repr=False)
     max_output_tokens: int | None = attrs.field(default=None, validator=checks.positive_count)
@@ -53,6 +76,15 @@ class Request:
         default=None, validator=checks.a(dict), repr=False
     )
     reasoning_effort: str | None = attrs.field(default=None, validator=checks.word)
+    cache_prefix: bool = attrs.field(default=False, validator=checks.flag)
+    context_tokens: int | None = None
+    metadata: dict[str, str] | None = attrs.field(default=None, validator=_strings, repr=False)
+    json_set: dict[str, Any] | None = attrs.field(
+        default=None, validator=checks.a(dict), repr=False
+    )
+    dimensions: int | None = attrs.field(default=None, validator=checks.positive_count)
+    language: str | None = attrs.field(default=None, validator=checks.word)
+    sample_rate: int | None = None
 
     def __attrs_post_init__(self) -> None:
         names = [tool.name for tool in self.tools]
@@ -69,5 +101,6 @@ def fields_in_use(request: Request) -> list[str]:
     return [
         field.name
         for field in attrs.fields(Request)
-        if field.name != "model" and getattr(request, field.name) != field.default
+        if field.name not in ("model", "operation")
+        and getattr(request, field.name) not in (field.default, (), {})
     ]

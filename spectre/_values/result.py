@@ -1,12 +1,14 @@
 """The committed answer."""
 
 from enum import StrEnum
+from typing import Any
 
 import attrs
 
 from spectre._values.attempt import Attempt
 from spectre._values.messages import Message, Reasoning, Role, Text, ToolCall
 from spectre._values.report import Decision
+from spectre._values.speech import Speech
 from spectre._values.usage import Usage
 
 
@@ -31,7 +33,8 @@ class Result:
     """A sanitized, guarded and committed answer.
 
     `usage` covers every attempt and epoch of the Run. `model` is the `provider/name` that
-    answered, and `report` says what became of each field of the request.
+    answered, and `report` says what became of each field of the request. `vectors` is for
+    embeddings, `speech` for transcriptions, and `details` for what only this provider reports.
     """
 
     text: str = attrs.field(repr=False)
@@ -45,6 +48,9 @@ class Result:
     attempts: tuple[Attempt, ...] = attrs.field(default=(), repr=False)
     report: tuple[Decision, ...] = attrs.field(default=(), repr=False)
     traces: tuple[Reasoning, ...] = attrs.field(default=(), repr=False)
+    vectors: tuple[tuple[float, ...], ...] = attrs.field(default=(), repr=False)
+    speech: Speech | None = attrs.field(default=None, repr=False)
+    details: dict[str, Any] = attrs.field(factory=dict, repr=False, hash=False)
 
     @property
     def message(self) -> Message:

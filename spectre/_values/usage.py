@@ -21,7 +21,7 @@ class Usage:
     """What a call used. An unknown figure is `None`, never 0.
 
     `input_tokens` includes cache reads and writes, and `output_tokens` includes reasoning.
-    `cost` is in US dollars.
+    `audio_seconds` is the audio that was transcribed. `cost` is in US dollars.
     """
 
     input_tokens: int | None = attrs.field(default=None, validator=checks.count)
@@ -29,6 +29,7 @@ class Usage:
     cache_read_tokens: int | None = attrs.field(default=None, validator=checks.count)
     cache_write_tokens: int | None = attrs.field(default=None, validator=checks.count)
     reasoning_tokens: int | None = attrs.field(default=None, validator=checks.count)
+    audio_seconds: float | None = attrs.field(default=None, validator=checks.measure)
     cost: Decimal | None = attrs.field(default=None, converter=checks.optional_dollars)
     quality: Quality = Quality.PROVIDER
 

@@ -6,13 +6,15 @@ from spectre._values.provider_events import (
     ProviderDelta,
     ProviderEvent,
     ProviderFailed,
+    ProviderHypothesis,
     ProviderReasoning,
     ProviderStarted,
     ProviderUsage,
 )
-from spectre._values.request import Request
+from spectre._values.request import Operation, Request
 from spectre.adapter._contract import (
     Adapter,
+    AudioTransport,
     Bounds,
     Capability,
     Decoder,
@@ -24,16 +26,19 @@ from spectre.adapter._push import PushTransport
 
 __all__ = [
     "Adapter",
+    "AudioTransport",
     "Bounds",
     "Capability",
     "Decoder",
     "Descriptor",
     "Endpoint",
+    "Operation",
     "ProviderArguments",
     "ProviderCompleted",
     "ProviderDelta",
     "ProviderEvent",
     "ProviderFailed",
+    "ProviderHypothesis",
     "ProviderReasoning",
     "ProviderStarted",
     "ProviderUsage",

@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 
+from spectre._values.count import TokenCount
 from spectre._values.events import RemoteStatus
 from spectre._values.limits import Limits
+from spectre._values.model import Model
 from spectre._values.provider_events import ProviderEvent
 from spectre._values.report import Decision
-from spectre._values.request import Request
+from spectre._values.request import Operation, Request
 
 if TYPE_CHECKING:
     import httpx
@@ -33,14 +35,16 @@ class Capability(StrEnum):
     COST_USAGE = "cost_usage"
     RESUME = "resume"
     RECONCILE = "reconcile"
+    SELF_HOSTED = "self_hosted"
 
 
 @attrs.frozen(kw_only=True)
 class Endpoint:
     """A provider's settings as its adapter gets them, with any preset applied.
 
-    Call `api_key()` for each request, since keys rotate. `base_url` has no trailing slash.
-    `http_client` is the user's own, to be used and left open.
+    Call `api_key()` for each request, in the task that was asked for it: keys rotate, and calls
+    differ in their profile. `base_url` has no trailing slash. `models` holds those that were
+    declared. `http_client` is the user's own, to be used and left open.
     """
 
     name: str
@@ -48,6 +52,7 @@ class Endpoint:
     api_key: Callable[[], str | None] = attrs.field(default=lambda: None, repr=False)
     headers: Mapping[str, str] = attrs.field(factory=dict, repr=False)
     wire: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    models: Mapping[str, Model] = attrs.field(factory=dict, repr=False)
     background: bool = False
     http_client: "httpx.AsyncClient | None" = None
 
@@ -121,14 +126,44 @@ class Transport(ABC):
         """Hang up. Must release the connection even when cancelled."""
 
 
+class AudioTransport(Transport):
+    """The connection of a live transcription. One task sends while another receives.
+
+    `open` returns it only once the provider has accepted the session, because audio that was
+    sent cannot be sent elsewhere.
+    """
+
+    @abstractmethod
+    async def send(self, audio: bytes) -> None:
+        """Send whole samples, waiting while the provider is not taking any."""
+
+    @abstractmethod
+    async def send_eof(self) -> None:
+        """No more audio will come. The provider is to finish what it has heard."""
+
+
 class Adapter(ABC):
     """One provider's dialect. A Runtime makes one per provider and shares it among all calls."""
 
     fields: ClassVar[AbstractSet[str]] = frozenset({"messages"})
     """The `Request` fields that `compile` handles. A request that uses another is rejected."""
 
+    reserved: ClassVar[AbstractSet[str] | None] = None
+    """The dotted paths of a body that `json_set` and `extra_body` may not touch, besides those
+    that `compile` wrote. With `None`, the body takes no additions at all."""
+
+    max_batch: ClassVar[int] = 64
+    """For `embed`: the inputs of one request, unless the model declares another number."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
+
+    def for_operation(self, operation: Operation) -> "Adapter | None":
+        """The adapter that serves an operation, or `None`. This one closes whatever it returns.
+
+        To `embed` or `transcribe`, an adapter need not declare `stream`.
+        """
+        return self if operation is Operation.GENERATE else None
 
     @abstractmethod
     def capabilities(self, model: str) -> AbstractSet[Capability]:
@@ -162,6 +197,15 @@ class Adapter(ABC):
         Return `not_started` only if the request is known never to have reached the model.
         """
         return RemoteStatus.CLOSED
+
+    async def count_tokens(self, descriptor: Descriptor, bounds: Bounds) -> TokenCount | None:
+        """The size of a job's prompt, found without generating. `None` if there is no way."""
+        return None
+
+    async def identify(self, model: str, bounds: Bounds) -> Mapping[str, str]:
+        """Facts that change when the same name would give other answers, such as a digest of the
+        weights. They go into a job's fingerprint, so they hold no secret."""
+        return {}
 
     async def aclose(self) -> None:  # noqa: B027
         """Release what calls shared. The Runtime calls this last."""

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Set as AbstractSet
 from typing import Any
 
+import attrs
 import msgspec
 import trio
 
@@ -15,9 +16,25 @@ from spectre_adapters.http._errors import status_error
 from spectre_adapters.http._failures import redirected
 
 _CAPABILITIES = frozenset({Capability.STREAM, Capability.PULL_TRANSPORT})
+# What options lower, and what would change the reply's shape, its bill or who keeps it.
+_RESERVED = frozenset(
+    {"model", "messages", "input", "tools", "tool_choice", "response_format", "text", "n"}
+    | {"max_tokens", "max_completion_tokens", "max_output_tokens", "temperature", "top_p"}
+    | {"store", "metadata", "reasoning", "reasoning_effort", "service_tier", "verbosity"}
+    | {"parallel_tool_calls", "max_tool_calls", "safety_identifier", "prompt_cache_key"}
+    | {"modalities", "audio", "stream", "stream_options"}
+)
 _MAX_ERROR_BYTES = 65_536
 _ERROR_SECONDS = 2.0
 _FETCH_SECONDS = 60.0
+
+
+@attrs.frozen
+class Upload:
+    """A request body that is not JSON."""
+
+    content_type: str
+    content: bytes = attrs.field(repr=False)
 
 
 class HttpAdapter(Adapter):
@@ -25,6 +42,8 @@ class HttpAdapter(Adapter):
 
     Raises `invalid_provider` if the endpoint has no usable `base_url`.
     """
+
+    reserved = _RESERVED
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
@@ -90,7 +109,8 @@ class HttpAdapter(Adapter):
         url, content = self.__client.url(path), _encode(body)
         headers = {"user-agent": "spectre-runtime", "accept-encoding": "identity"}
         if content is not None:
-            headers["content-type"] = "application/json"
+            is_upload = isinstance(body, Upload)
+            headers["content-type"] = body.content_type if is_upload else "application/json"
         for layer in self.headers(self.endpoint.api_key()), self.endpoint.headers:
             headers.update((name.lower(), value) for name, value in layer.items())
 
@@ -109,6 +129,8 @@ class HttpAdapter(Adapter):
 
 
 def _encode(body: Any) -> bytes | None:
+    if isinstance(body, Upload):
+        return body.content
     try:
         return None if body is None else msgspec.json.encode(body)
     except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:

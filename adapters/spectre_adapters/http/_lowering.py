@@ -4,14 +4,14 @@ import base64
 import json
 from typing import Any
 
-import attrs
-
 from spectre import File, Image, Part, SpectreError
-from spectre.adapter import Request
 
 Json = dict[str, Any]
 
-ALL_FIELDS = frozenset(attrs.fields_dict(Request)) - {"model"}
+ALL_FIELDS = frozenset(
+    {"messages", "system", "tools", "tool_choice", "output_schema", "reasoning_effort"}
+    | {"max_output_tokens", "temperature", "top_p", "top_k", "seed", "stop"}
+)
 
 
 def given(fields: Json) -> Json:

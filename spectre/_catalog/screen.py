@@ -1,0 +1,129 @@
+"""Holding a request against what its model is declared to take, before an adapter sees it."""
+
+import re
+from collections.abc import Iterator
+
+import attrs
+
+from spectre._catalog.target import Target
+from spectre._values.messages import (
+    File,
+    Image,
+    Message,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from spectre._values.report import Decision, Disposition
+from spectre._values.request import Operation, Request
+
+_PART = re.compile(r"messages\[\d+\]\.content\[\d+\]")
+
+
+def refusals(request: Request, target: Target) -> Iterator[Decision]:
+    model, effort = target.model, request.reasoning_effort
+    most = model.max_output_tokens
+    instead = f", and replaced by {model.replacement}" if model.replacement else ""
+    fixed_size = target.declared and not model.custom_dimensions
+    for field, refused, reason in (
+        ("model", model.lifecycle == "retired", f"the model is retired{instead}"),
+        (
+            "max_output_tokens",
+            most is not None and (request.max_output_tokens or 0) > most,
+            f"the model's declared maximum is {most}",
+        ),
+        ("tools", request.tools and model.tools is False, "the model is declared without tools"),
+        (
+            "output_schema",
+            request.output_schema is not None and model.structured_output is False,
+            "the model is declared without structured_output",
+        ),
+        (
+            "reasoning_effort",
+            effort and model.reasoning == ("always" if effort == "none" else "none"),
+            f'the model is declared with reasoning="{model.reasoning}"',
+        ),
+        (
+            "dimensions",
+            request.dimensions and fixed_size,
+            "the model is declared without custom_dimensions",
+        ),
+    ):
+        if refused:
+            yield Decision(field, Disposition.REJECTED, reason)
+
+
+class History:
+    """The messages that a target may see, and what became of the rest."""
+
+    def __init__(self, request: Request, target: Target) -> None:
+        self.decisions: list[Decision] = []
+        self._scope = target.reasoning_scope
+        self._inputs = target.model.inputs if request.operation is Operation.GENERATE else None
+        self._origins: dict[str, str] = {}
+        self.messages = tuple(
+            self._screen(message, f"messages[{index}]")
+            for index, message in enumerate(request.messages)
+        )
+
+    def as_asked(self, decision: Decision) -> Decision:
+        """An adapter's decision, with a path into the messages that the caller wrote."""
+        field = _PART.sub(lambda path: self._origins.get(path[0], path[0]), decision.field, 1)
+        return attrs.evolve(decision, field=field)
+
+    def _screen(self, message: Message, place: str) -> Message:
+        if self._inputs is None and all(type(part) is Text for part in message.content):
+            return message
+        parts: list[Part] = []
+        for position, part in enumerate(message.content):
+            path = f"{place}.content[{position}]"
+            if (kept := self._part(part, path)) is not None:
+                self._origins[f"{place}.content[{len(parts)}]"] = path
+                parts.append(kept)
+        return Message(message.role, parts)
+
+    def _part(self, part: Part, path: str) -> Part | None:
+        # A provider rejects, for good, a conversation that holds a proof which it did not sign.
+        match part:
+            case Reasoning(source=source) if source != self._scope:
+                self._foreign(path, "trace", source)
+                return None
+            case ToolCall(signature=str(), source=source) if source != self._scope:
+                self._foreign(f"{path}.signature", "signature", source)
+                return attrs.evolve(part, signature=None)
+            case ToolResult():
+                return self._tool_result(part, path)
+        if reason := self._unfit(part):
+            self.decisions.append(Decision(path, Disposition.REJECTED, reason))
+        return part
+
+    def _foreign(self, path: str, what: str, source: str | None) -> None:
+        reason = f"the {what} is from {source or 'an unknown model'}, not {self._scope}"
+        self.decisions.append(Decision(path, Disposition.DROPPED, reason))
+
+    def _tool_result(self, result: ToolResult, place: str) -> ToolResult:
+        """The caller did not choose what a tool gave, so the call goes on without that part."""
+        reasons = [self._unfit(part) for part in result.content]
+        if not any(reasons):
+            return result
+        content: list[Part] = []
+        for position, (part, reason) in enumerate(zip(result.content, reasons, strict=True)):
+            fate = Disposition.DROPPED if reason else Disposition.NATIVE
+            self.decisions.append(Decision(f"{place}.content[{position}]", fate, reason))
+            content.append(Text(f"[omitted tool output: {_input_kind(part)}]") if reason else part)
+        return attrs.evolve(result, content=content)
+
+    def _unfit(self, part: Part) -> str | None:
+        kind = _input_kind(part)
+        if self._inputs is None or kind is None or kind in self._inputs:
+            return None
+        return f"the model is declared without {kind} input"
+
+
+def _input_kind(part: Part) -> str | None:
+    if isinstance(part, File):
+        family = (part.media_type or "").partition("/")[0]
+        return family if family in ("image", "audio", "video") else "file"
+    return part.kind if isinstance(part, Text | Image) else None

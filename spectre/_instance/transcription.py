@@ -1,0 +1,84 @@
+"""Transcription, of a whole recording or of live audio."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from spectre._instance import calls, control
+from spectre._instance.node import Node
+from spectre._instance.prepared import make_call
+from spectre._instance.stream import Stream
+from spectre._session.audio import AudioPipe
+from spectre._values import checks
+from spectre._values.errors import SpectreError
+from spectre._values.messages import File, Message, Role
+from spectre._values.request import Operation
+from spectre._values.result import Result
+
+_MOST_BYTES = 100_000_000
+# Servers choose their decoder by the file's name, so bare bytes need one that fits.
+_SIGNATURES = (
+    (0, b"RIFF", "wav", "audio/wav"),
+    (0, b"fLaC", "flac", "audio/flac"),
+    (0, b"OggS", "ogg", "audio/ogg"),
+    (0, b"\x1aE\xdf\xa3", "webm", "audio/webm"),
+    (4, b"ftyp", "m4a", "audio/mp4"),
+    (0, b"ID3", "mp3", "audio/mpeg"),
+    (0, b"\xff", "mp3", "audio/mpeg"),
+)
+
+
+async def transcribe(
+    node: Node, key: str, audio: File | bytes | str | os.PathLike[str], given: dict[str, Any]
+) -> Result:
+    if isinstance(audio, str | os.PathLike):
+        audio = await trio.to_thread.run_sync(_read, Path(audio))
+    messages = (Message(Role.USER, _recording(audio)),)
+    call = make_call(node, messages, {**given, "operation": Operation.TRANSCRIBE})
+    return await calls.result(node, key, call, given.get("run_id"))
+
+
+async def listen(node: Node, key: str, pipe: AudioPipe, given: dict[str, Any]) -> Stream:
+    if not isinstance(pipe, AudioPipe):
+        raise checks.invalid("the audio to listen to", "from runtime.audio_pipe()", pipe)
+    live = {"operation": Operation.LISTEN, "sample_rate": pipe.sample_rate}
+    call = make_call(node, (), {**given, **live})
+    with pipe._reserving():
+        stream = await calls.stream(node, key, call, given.get("run_id"), pipe)
+    ticket = stream._ticket
+    pipe._attach(lambda: control.abandon(node, ticket, "its audio was interrupted"))
+    return stream
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(_MOST_BYTES + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise SpectreError(
+            "invalid_request", f'the recording "{path}" cannot be read ({cause}): check the path'
+        ) from None
+
+
+def _recording(audio: object) -> File:
+    data = audio.data if isinstance(audio, File) else audio
+    if isinstance(audio, AudioPipe):
+        raise SpectreError("invalid_request", "transcribe takes a whole recording: use listen")
+    if not isinstance(data, bytes):
+        raise checks.invalid("audio", "a path, bytes, or a File with data=", audio)
+    if not 0 < len(data) <= _MOST_BYTES:
+        problem = "is over 100 MB: split it" if data else "is empty: check its source"
+        raise SpectreError("invalid_request", f"the recording {problem}")
+    if isinstance(audio, File) and audio.name:
+        return audio
+    for offset, signature, suffix, media_type in _SIGNATURES:
+        if data.startswith(signature, offset):
+            return File(data=data, media_type=media_type, name=f"audio.{suffix}")
+    raise SpectreError(
+        "invalid_request",
+        "the recording is not WAV, FLAC, Ogg, WebM, MP4 or MP3: convert it, or pass a File with "
+        "its name and media_type",
+    )

@@ -1,0 +1,67 @@
+"""From a completed reply to a Result in all but its text, which is still raw."""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+import trio
+
+from spectre._session.exchange import Exchange
+from spectre._values.errors import SpectreError
+from spectre._values.messages import Reasoning
+from spectre._values.report import Decision
+from spectre._values.request import Operation, Request
+from spectre._values.result import Result, Timings
+from spectre._values.usage import total
+from spectre.adapter import ProviderCompleted
+
+
+def answer_of(exchange: Exchange, run_id: str, report: tuple[Decision, ...]) -> Result:
+    reply, request, target = exchange.reply, exchange.compiled.request, exchange.compiled.target
+    last, scope = reply.last, target.reasoning_scope
+    assert isinstance(last, ProviderCompleted)
+    if request.operation is Operation.EMBED and (fault := _fault(last.vectors, request)):
+        raise SpectreError(
+            "provider_protocol_error", f"{target.address} sent {fault}: check the server"
+        )
+    reasoning = reply.reasoning.decode()
+    traces = last.traces or ([Reasoning(text=reasoning)] if reasoning else [])
+    return Result(
+        text=reply.raw.decode(),
+        finish=last.finish,
+        usage=total((reply.earlier, reply.usage())),
+        model=target.address,
+        run_id=run_id,
+        tool_calls=tuple(
+            attrs.evolve(call, source=scope) if call.signature else call for call in last.tool_calls
+        ),
+        reasoning=reasoning,
+        timings=_timings(exchange),
+        report=report,
+        traces=tuple(attrs.evolve(trace, source=scope) for trace in traces),
+        vectors=last.vectors,
+        speech=last.speech,
+        details=last.details or {},
+    )
+
+
+def _timings(exchange: Exchange) -> Timings:
+    began, first = exchange.began_at, exchange.first_output_at
+    if began is None:
+        return Timings()
+    return Timings(
+        first_token=None if first is None else first - began, total=trio.current_time() - began
+    )
+
+
+def _fault(vectors: Sequence[Sequence[float]], request: Request) -> str | None:
+    lengths = set(map(len, vectors))
+    if len(vectors) != len(request.messages):
+        return f"{len(vectors)} vectors for {len(request.messages)} inputs"
+    if len(lengths) > 1 or 0 in lengths:
+        return "vectors that are empty or of unequal lengths"
+    if request.dimensions not in (None, *lengths):
+        return f"vectors of {min(lengths)} dimensions, not {request.dimensions}"
+    if not all(all(map(math.isfinite, vector)) for vector in vectors):
+        return "a vector that is not finite"
+    return None

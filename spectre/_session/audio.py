@@ -1,0 +1,156 @@
+"""Live audio, from the caller's pipe to the provider."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Self
+
+import trio
+
+from spectre._budget.meter import Meter
+from spectre._values import checks
+from spectre._values.errors import SpectreError
+from spectre.adapter import AudioTransport
+
+_SAMPLE_BYTES = 2
+_LARGEST_PIECE = 32_768
+
+
+class AudioPipe:
+    """A bounded pipe of 16-bit little-endian mono PCM, for one `listen`.
+
+    Leaving a `with` block closes it, or interrupts it if the block raised.
+    """
+
+    def __init__(self, sample_rate: int, max_bytes: int) -> None:
+        for name, value in (("sample_rate", sample_rate), ("max_bytes", max_bytes)):
+            if not checks.is_count(value) or value < _SAMPLE_BYTES:
+                raise checks.invalid(name, "a whole number, 2 or more", value)
+        self._sample_rate = sample_rate
+        self._most = max_bytes
+        self._buffer = bytearray()
+        self._closed = False
+        self._broken: str | None = None
+        self._taken = False
+        self._on_interrupt: Callable[[], None] | None = None
+        self._sending = trio.StrictFIFOLock()
+        self._changed = trio.lowlevel.ParkingLot()
+
+    @property
+    def sample_rate(self) -> int:
+        return self._sample_rate
+
+    async def send(self, audio: bytes) -> None:
+        """Waits while the pipe is full. Raises `pipe_closed` once it, or its Run, has ended."""
+        if not isinstance(audio, bytes | bytearray | memoryview):
+            raise checks.invalid("audio", "bytes", audio)
+        rest = memoryview(bytes(audio))
+        async with self._sending:
+            self._check_open()
+            while rest:
+                if room := self._most - len(self._buffer):
+                    self._buffer += rest[:room]
+                    rest = rest[room:]
+                    self._changed.unpark_all()
+                else:
+                    await self._changed.park()
+                    self._check_open()
+
+    def close(self) -> None:
+        """End the audio. What the pipe holds is still transcribed."""
+        self._closed = True
+        self._changed.unpark_all()
+
+    def interrupt(self) -> None:
+        """Discard what the pipe holds, and cancel its Run."""
+        on_interrupt = self._on_interrupt
+        self._break("it was interrupted")
+        if on_interrupt is not None:
+            on_interrupt()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_exception: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.interrupt()
+
+    def _break(self, why: str) -> None:
+        self._broken, self._on_interrupt = self._broken or why, None
+        self._buffer.clear()
+        self._changed.unpark_all()
+
+    def _check_open(self) -> None:
+        if self._broken or self._closed:
+            raise _closed(self._broken or "it was closed")
+
+    @contextlib.contextmanager
+    def _reserving(self) -> Iterator[None]:
+        """Around the admission of its Run. A refused call leaves the pipe for another."""
+        if self._broken or self._taken:
+            raise _closed(self._broken or "another call has it")
+        self._taken = True
+        try:
+            yield
+        except BaseException:
+            self._taken = False
+            raise
+
+    def _attach(self, on_interrupt: Callable[[], None]) -> None:
+        if self._broken:
+            on_interrupt()
+        else:
+            self._on_interrupt = on_interrupt
+
+    async def _receive(self) -> bytes | None:
+        """Whole samples, or `None` at the end. After an interrupt, waits to be cancelled."""
+        await trio.lowlevel.checkpoint()
+        while len(self._buffer) < _SAMPLE_BYTES:
+            if self._closed and not self._broken:
+                return None
+            await self._changed.park()
+        size = min(len(self._buffer), _LARGEST_PIECE) // _SAMPLE_BYTES * _SAMPLE_BYTES
+        piece = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        self._changed.unpark_all()
+        return piece
+
+
+def _closed(why: str) -> SpectreError:
+    return SpectreError("pipe_closed", f"this pipe takes no more, because {why}: make a new one")
+
+
+def release(pipe: AudioPipe) -> None:
+    pipe._break("its Run has ended")
+
+
+async def feed_during(
+    read: Callable[[], Awaitable[None]], pipe: AudioPipe, transport: AudioTransport, meter: Meter
+) -> None:
+    """Send the pipe's audio for as long as `read` runs."""
+    failures: list[Exception] = []
+
+    async def pump() -> None:
+        while (piece := await pipe._receive()) is not None:
+            meter.hear(len(piece) / _SAMPLE_BYTES / pipe.sample_rate)
+            try:
+                await transport.send(piece)
+            except SpectreError:
+                await trio.sleep_forever()  # The reader gets the provider's own account of it.
+        with contextlib.suppress(SpectreError):
+            await transport.send_eof()
+        await trio.sleep_forever()
+
+    async def race(work: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await work()
+        except Exception as error:  # noqa: BLE001 - raised below, outside any group
+            failures.append(error)
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(race, pump)
+        await race(read)
+    if failures:
+        raise failures[0]
