@@ -58,7 +58,7 @@ class Catalog:
         for route in self.routes.values():
             for target in ranked(route):
                 try:
-                    self._locate(target.model)[0].credential(target.profile)
+                    self.check_address(target.model, target.profile)
                 except SpectreError as error:
                     raise SpectreError(error.code, f'route "{route.name}": {error}') from None
 
@@ -66,6 +66,9 @@ class Catalog:
         """Build every adapter, which finds the mistakes in its settings. Does no I/O."""
         for source in self.sources.values():
             assert source.adapter is not None
+
+    def check_address(self, address: str, profile: str | None) -> None:
+        self._locate(address)[0].credential(profile)
 
     def bind(self, address: str, profile: str | None) -> Binding:
         credential = self._locate(address)[0].credential(profile)

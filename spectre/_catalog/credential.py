@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from spectre._values.errors import Dispatch, SpectreError
 
-_REFERENCE = re.compile(r"\$\{env:(\w+)\}")
+REFERENCE = re.compile(r"\$\{env:(\w+)\}")
 _HEADER_SAFE = re.compile(r"[ -~]+")
 # Replacing a shorter string would mangle ordinary words, and protect nothing.
 _SHORTEST_SECRET = 6
@@ -40,7 +40,7 @@ class Credential:
         cleartext_url: str | None,
         other_secrets: Iterable[str],
     ) -> None:
-        if isinstance(source, str) and (reference := _REFERENCE.fullmatch(source.strip())):
+        if isinstance(source, str) and (reference := REFERENCE.fullmatch(source.strip())):
             source, variable, required = None, reference[1], True
         self._provider = provider
         self._source = source

@@ -29,11 +29,15 @@ def invalid(field: str, expected: str, value: object) -> SpectreError:
     return SpectreError("invalid_request", f"{field} must be {expected}, not {shown}")
 
 
+def nearest(word: object, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(str(word), sorted(known), n=1)), None)
+
+
 def suggest(word: object, known: Iterable[str]) -> str:
     """The end of a sentence about a name that is not among the `known` ones."""
     names = sorted(known)
-    if close := difflib.get_close_matches(str(word), names, n=1):
-        return f'did you mean "{close[0]}"?'
+    if close := nearest(word, names):
+        return f'did you mean "{close}"?'
     return f"use one of {', '.join(names)}" if names else "there are none"
 
 

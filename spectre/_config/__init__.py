@@ -1,0 +1,71 @@
+"""A deployment file: providers, routes, limits and a store, in TOML."""
+
+import os
+import tomllib
+from collections.abc import Iterable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from spectre._config import coherence, tables
+from spectre._config.keys import Key
+from spectre._values import checks
+from spectre._values.limits import Limits, Retry
+from spectre._values.provider import Provider
+from spectre._values.route import Route
+
+_MOST_BYTES = 4_000_000
+
+
+@attrs.frozen(kw_only=True)
+class Deployment:
+    providers: tuple[Provider, ...] = ()
+    routes: tuple[Route, ...] = ()
+    limits: Limits | None = None
+    retry: Retry | None = None
+    _store: str | None = attrs.field(default=None, repr=False, validator=checks.word)
+    _file: Key = attrs.field(eq=False)
+    _folder: Path = attrs.field(eq=False, repr=False)
+
+    @property
+    def store(self) -> str | None:
+        """A URL may hold a password, so its references are read only when it is asked for."""
+        if self._store is None:
+            return None
+        store = (self._file / "store").expanded(self._store)
+        if "://" in store or store == ":memory:":
+            return store
+        return str(self._folder / os.path.expanduser(store))
+
+
+def load(path: str | os.PathLike[str], *, beside: Iterable[Provider] = ()) -> Deployment:
+    """Raises `invalid_config`. Routes may also name the providers that are declared `beside` it."""
+    if not isinstance(path, str | os.PathLike):
+        raise checks.invalid("config", "the path of a TOML file", type(path))
+    file, root = Path(os.path.expanduser(path)).absolute(), Key(os.fspath(path))
+    try:
+        deployment = tables.build(Deployment, _read(file, root), root, file=root, folder=file.parent)
+    except RecursionError:
+        raise root.mistake("is nested too deeply: flatten it") from None
+    for provider in deployment.providers:
+        coherence.check_provider(provider, root / "providers" / provider.name)
+    coherence.check_routes(deployment.routes, [*deployment.providers, *beside], root / "routes")
+    return deployment
+
+
+def _read(file: Path, root: Key) -> dict[str, Any]:
+    try:
+        with file.open("rb") as opened:
+            data = opened.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise root.mistake(f"is over {_MOST_BYTES:,} bytes: check the path")
+        return tomllib.loads(data.decode("utf-8-sig"), parse_float=Decimal)
+    except OSError as error:
+        problem = f"cannot be read ({str(error.strerror).lower()}): check the path"
+    except UnicodeDecodeError:
+        problem = "is not UTF-8 text: save it as UTF-8"
+    except (ValueError, ArithmeticError) as error:
+        problem = f"is not valid TOML: {error}"
+    raise root.mistake(problem)

@@ -1,0 +1,180 @@
+"""TOML values as attrs objects. The classes' own fields and validators are the schema."""
+
+import re
+import types
+import typing
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import Any, TypeVar
+
+import attrs
+
+from spectre._catalog.credential import REFERENCE
+from spectre._config.keys import Key
+from spectre._values import checks
+from spectre._values.errors import SpectreError
+from spectre._values.model import Model
+from spectre._values.provider import Provider
+from spectre._values.route import Route, RouteTarget
+
+_T = TypeVar("_T")
+
+ENDPOINT = ("base_url", "headers", "allow_http")
+"""The fields of a Provider that a file groups under `endpoint`."""
+
+_KEYED_BY_NAME = (Provider, Route, Model)
+_MAY_BE_A_STRING = (Model, RouteTarget)
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d)")
+_UNITS = {"ms": Decimal("0.001"), "s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def build(kind: type[_T], written: object, key: Key, **fixed: object) -> _T:
+    """`fixed` are fields that the table may not set."""
+    fields = {f.alias: f for f in attrs.fields(kind) if f.alias not in fixed}  # type: ignore[arg-type]
+    hints = typing.get_type_hints(kind)
+    if kind is Provider:
+        entries = _provider_entries(written, key, list(fields))
+    else:
+        entries = _entries(written, key, list(fields))
+    arguments = dict(fixed)
+    for name, field in fields.items():
+        if name in entries:
+            arguments[name] = _field(field, hints[field.name], *entries[name])
+        elif field.default is attrs.NOTHING:
+            raise (key / name).mistake("is missing: add it")
+    try:
+        return kind(**arguments)
+    except SpectreError as error:
+        raise key.mistake(error.message) from None
+
+
+def _table(written: object, key: Key) -> dict[str, Any]:
+    if not isinstance(written, dict):
+        raise key.mistake("must be a table")
+    return written
+
+
+def _entries(
+    written: object, key: Key, known: list[str], elsewhere: Mapping[str, str] | None = None
+) -> dict[str, tuple[Any, Key]]:
+    spellings = {**{name: name for name in known}, **(elsewhere or {})}
+    for name, value in _table(written, key).items():
+        if name in known:
+            continue
+        if near := checks.nearest(name.lower(), spellings):
+            cure = f'did you mean "{spellings[near]}"?'
+        else:
+            cure = f"use one of {', '.join(sorted(known))}"
+            if isinstance(value, dict) and key.path:
+                cure += "; or, if this is the end of a name with a dot, put that name in quotes"
+        raise (key / name).mistake(f"is not a known key: {cure}")
+    return {name: (value, key / name) for name, value in _table(written, key).items()}
+
+
+def _provider_entries(written: object, key: Key, fields: list[str]) -> dict[str, tuple[Any, Key]]:
+    known = [*(name for name in fields if name not in ENDPOINT), "endpoint"]
+    entries = _entries(written, key, known, {name: f"endpoint.{name}" for name in ENDPOINT})
+    if "endpoint" in entries:
+        entries |= _entries(*entries.pop("endpoint"), list(ENDPOINT))
+    return entries
+
+
+def _field(field: "attrs.Attribute[Any]", hint: Any, written: Any, key: Key) -> Any:
+    if field.validator is checks.seconds:
+        value = _seconds(written, key)
+    elif field.alias in _READ_LATER:
+        value = _READ_LATER[field.alias](written, key)
+    else:
+        value = _value(hint, written, key)
+    try:
+        converted = field.converter(value) if callable(field.converter) else value
+        if field.validator is not None:
+            field.validator(None, field, converted)
+    except SpectreError as error:
+        expected = error.message.partition(" must be ")[2].rpartition(", not ")[0]
+        expected = expected.replace("True or False", "true or false").replace("a dict", "a table")
+        raise key.mistake(f"must be {expected}") from None
+    return value
+
+
+def _value(hint: Any, written: Any, key: Key) -> Any:
+    if isinstance(hint, types.UnionType):
+        hint = typing.get_args(hint)[0]
+    if attrs.has(hint):
+        return build(hint, written, key)
+    if typing.get_origin(hint) is tuple and attrs.has(item := typing.get_args(hint)[0]):
+        return _objects(item, written, key)
+    if hint is Decimal and isinstance(written, Decimal):
+        return written
+    return _plain(written, key)
+
+
+def _objects(kind: type[_T], written: object, key: Key) -> tuple[_T, ...]:
+    if kind in _KEYED_BY_NAME and not (kind in _MAY_BE_A_STRING and isinstance(written, list)):
+        named = _table(written, key)
+        return tuple(build(kind, one, key / name, name=name) for name, one in named.items())
+    if not isinstance(written, list):
+        raise key.mistake("must be a list")
+    first = attrs.fields(kind)[0].alias  # type: ignore[arg-type]
+    return tuple(
+        build(kind, {first: one} if kind in _MAY_BE_A_STRING and type(one) is str else one, key / n)
+        for n, one in enumerate(written)
+    )
+
+
+def _plain(written: Any, key: Key) -> Any:
+    match written:
+        case dict():
+            return {name: _plain(value, key / name) for name, value in written.items()}
+        case list():
+            return [_plain(value, key / index) for index, value in enumerate(written)]
+        case Decimal():
+            return float(written)
+        case str():
+            return key.expanded(written)
+    return written
+
+
+def _seconds(written: object, key: Key) -> object:
+    if not isinstance(value := _plain(written, key), str):
+        return value
+    if (duration := _DURATION.fullmatch(value.strip())) is None:
+        raise key.mistake('must be a duration, such as "30s": use ms, s, m, h or d')
+    return float(Decimal(duration[1]) * _UNITS[duration[2]])
+
+
+def _text(written: object, key: Key) -> str:
+    if not isinstance(written, str):
+        raise key.mistake("must be a string")
+    if "${" in REFERENCE.sub("", written):
+        raise key.mistake('has a malformed reference: write it as "${env:NAME}"')
+    return written
+
+
+def _api_key(written: object, key: Key) -> str:
+    text = _text(written, key).strip()
+    if ("${" in text or re.fullmatch(r"\$[A-Z_0-9]+", text)) and not REFERENCE.fullmatch(text):
+        raise key.mistake('must be the key itself, or "${env:NAME}" and nothing else')
+    return text
+
+
+def _profiles(written: object, key: Key) -> dict[str, str]:
+    keys = {}
+    for name, profile in _table(written, key).items():
+        if not isinstance(profile, dict) or not profile:
+            raise (key / name).mistake("must be a table with an api_key")
+        keys[name] = _api_key(*_entries(profile, key / name, ["api_key"])["api_key"])
+    return keys
+
+
+def _headers(written: object, key: Key) -> dict[str, str]:
+    return {name: _text(value, key / name) for name, value in _table(written, key).items()}
+
+
+# These may hold secrets, so their references are left for whoever uses them.
+_READ_LATER: Mapping[str, Callable[[object, Key], object]] = {
+    "api_key": _api_key,
+    "profiles": _profiles,
+    "headers": _headers,
+    "store": _text,
+}
