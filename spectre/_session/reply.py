@@ -15,8 +15,9 @@ from spectre._store.records import Closing
 from spectre._values import codec
 from spectre._values.errors import UNBILLED, Dispatch, SpectreError
 from spectre._values.limits import Limits
+from spectre._values.request import Operation
 from spectre._values.text import Joiner, valid
-from spectre._values.usage import NOTHING, UNAVAILABLE, Usage, total
+from spectre._values.usage import NOTHING, UNAVAILABLE, Quality, Usage, total
 from spectre.adapter import (
     ProviderArguments,
     ProviderCompleted,
@@ -213,8 +214,9 @@ class Reply:
 
     def usage(self) -> Usage:
         meter = self.mark.meter
-        # Live usage comes turn by turn, so it is the whole bill only if the session completed.
-        cut_short = meter.heard and not isinstance(self.last, ProviderCompleted)
+        # Live usage comes turn by turn: it is the bill only if every turn ended and was counted.
+        counted = meter.reported.quality is Quality.PROVIDER
+        cut_short = meter.heard and not (counted and isinstance(self.last, ProviderCompleted))
         return meter.running() if self.last is None or cut_short else meter.final()
 
     def closing(self, error: SpectreError | None = None, *, by_choice: bool = False) -> Closing:
@@ -228,6 +230,9 @@ class Reply:
             return Closing(Dispatch.ANSWERED, self.usage(), code)
         default = Dispatch.UNKNOWN if self.last is None else Dispatch.REFUSED
         dispatch = (error.dispatch if error else None) or default
+        listens = self.mark.meter.reservation.quote.operation is Operation.LISTEN
+        if listens and dispatch not in UNBILLED:
+            dispatch = Dispatch.REFUSED  # No audio was sent, so there is nothing to bill.
         if dispatch in UNBILLED:
             return Closing(dispatch, NOTHING, code)
         if by_choice or dispatch is Dispatch.ANSWERED:
