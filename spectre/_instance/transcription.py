@@ -1,6 +1,7 @@
 """Transcription, of a whole recording or of live audio."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,12 @@ from spectre._values.result import Result
 _MOST_BYTES = 100_000_000
 # Servers choose their decoder by the file's name, so bare bytes need one that fits.
 _SIGNATURES = (
-    (0, b"RIFF", "wav", "audio/wav"),
-    (0, b"fLaC", "flac", "audio/flac"),
-    (0, b"OggS", "ogg", "audio/ogg"),
-    (0, b"\x1aE\xdf\xa3", "webm", "audio/webm"),
-    (4, b"ftyp", "m4a", "audio/mp4"),
-    (0, b"ID3", "mp3", "audio/mpeg"),
-    (0, b"\xff", "mp3", "audio/mpeg"),
+    (rb"RIFF....WAVE", "wav", "audio/wav"),
+    (rb"fLaC", "flac", "audio/flac"),
+    (rb"OggS", "ogg", "audio/ogg"),
+    (rb"\x1aE\xdf\xa3", "webm", "audio/webm"),
+    (rb"....ftyp", "m4a", "audio/mp4"),
+    (rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", "mp3", "audio/mpeg"),
 )
 
 
@@ -34,7 +34,7 @@ async def transcribe(
     node: Node, key: str, audio: File | bytes | str | os.PathLike[str], given: dict[str, Any]
 ) -> Result:
     if isinstance(audio, str | os.PathLike):
-        audio = await trio.to_thread.run_sync(_read, Path(audio))
+        audio = await trio.to_thread.run_sync(_read, Path(audio), abandon_on_cancel=True)
     messages = (Message(Role.USER, _recording(audio)),)
     call = make_call(node, messages, {**given, "operation": Operation.TRANSCRIBE})
     return await calls.result(node, key, call, given.get("run_id"))
@@ -65,6 +65,8 @@ def _read(path: Path) -> bytes:
 
 def _recording(audio: object) -> File:
     data = audio.data if isinstance(audio, File) else audio
+    if isinstance(data, bytearray | memoryview):
+        data = bytes(data)
     if isinstance(audio, AudioPipe):
         raise SpectreError("invalid_request", "transcribe takes a whole recording: use listen")
     if not isinstance(data, bytes):
@@ -74,8 +76,8 @@ def _recording(audio: object) -> File:
         raise SpectreError("invalid_request", f"the recording {problem}")
     if isinstance(audio, File) and audio.name:
         return audio
-    for offset, signature, suffix, media_type in _SIGNATURES:
-        if data.startswith(signature, offset):
+    for signature, suffix, media_type in _SIGNATURES:
+        if re.match(signature, data, re.DOTALL):
             return File(data=data, media_type=media_type, name=f"audio.{suffix}")
     raise SpectreError(
         "invalid_request",

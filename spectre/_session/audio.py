@@ -1,6 +1,7 @@
 """Live audio, from the caller's pipe to the provider."""
 
 import contextlib
+import sys
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Self
 
@@ -26,7 +27,8 @@ class AudioPipe:
             if not checks.is_count(value) or value < _SAMPLE_BYTES:
                 raise checks.invalid(name, "a whole number, 2 or more", value)
         self._sample_rate = sample_rate
-        self._most = max_bytes
+        # Whole samples, so that a send cancelled at a full pipe leaves the next one aligned.
+        self._most = max_bytes - max_bytes % _SAMPLE_BYTES
         self._buffer = bytearray()
         self._closed = False
         self._broken: str | None = None
@@ -40,7 +42,10 @@ class AudioPipe:
         return self._sample_rate
 
     async def send(self, audio: bytes) -> None:
-        """Waits while the pipe is full. Raises `pipe_closed` once it, or its Run, has ended."""
+        """Waits while the pipe is full. Raises `pipe_closed` once it, or its Run, has ended.
+
+        If this is cancelled, the first part of `audio` may have gone in.
+        """
         if not isinstance(audio, bytes | bytearray | memoryview):
             raise checks.invalid("audio", "bytes", audio)
         rest = memoryview(bytes(audio))
@@ -122,24 +127,39 @@ def _closed(why: str) -> SpectreError:
 
 
 def release(pipe: AudioPipe) -> None:
-    pipe._break("its Run has ended")
+    pipe._break("its Run has ended (its Stream says how)")
 
 
 async def feed_during(
     read: Callable[[], Awaitable[None]], pipe: AudioPipe, transport: AudioTransport, meter: Meter
 ) -> None:
-    """Send the pipe's audio for as long as `read` runs."""
+    """Send the pipe's audio for as long as `read` runs.
+
+    Audio is cut at the very sample where its limits end. What went before is paid for, so the
+    provider finishes it, and only then does the Run fail.
+    """
     failures: list[Exception] = []
+    per_second, most = pipe.sample_rate * _SAMPLE_BYTES, meter.reservation.most_audio
+
+    async def send_all() -> None:
+        room = sys.maxsize if most is None else int(most * pipe.sample_rate) * _SAMPLE_BYTES
+        while (piece := await pipe._receive()) is not None:
+            if paid := piece[:room]:
+                room -= len(paid)
+                meter.hear(len(paid) / per_second)
+                await transport.send(paid)
+            if len(paid) < len(piece):
+                try:
+                    meter.hear((len(piece) - len(paid)) / per_second)
+                except SpectreError as refusal:
+                    failures.append(refusal)
+                break
+        await transport.send_eof()
 
     async def pump() -> None:
-        while (piece := await pipe._receive()) is not None:
-            meter.hear(len(piece) / _SAMPLE_BYTES / pipe.sample_rate)
-            try:
-                await transport.send(piece)
-            except SpectreError:
-                await trio.sleep_forever()  # The reader gets the provider's own account of it.
+        # The reader gets the provider's own account of a broken connection.
         with contextlib.suppress(SpectreError):
-            await transport.send_eof()
+            await send_all()
         await trio.sleep_forever()
 
     async def race(work: Callable[[], Awaitable[None]]) -> None:

@@ -1,0 +1,98 @@
+"""A whole recording, posted as a form to `/audio/transcriptions`."""
+
+import base64
+import re
+from typing import Any
+
+import httpx
+import msgspec
+
+from spectre import Decision, Disposition, File, Finish, Segment, Speech
+from spectre.adapter import (
+    Bounds,
+    Descriptor,
+    ProviderCompleted,
+    ProviderEvent,
+    ProviderUsage,
+    Request,
+    Transport,
+)
+from spectre_adapters._speech.transcript import Bill, Language, Seconds, bare_name, deltas, options
+from spectre_adapters.http._adapter import Upload
+from spectre_adapters.http._companion import Companion
+from spectre_adapters.http._json import valid_text
+from spectre_adapters.http._lowering import base64_of
+
+# It becomes a header of the form, where httpx escapes the file's name but not its type.
+_MEDIA_TYPE = re.compile(r"[\w.+-]+/[ -~]+", re.ASCII)
+
+
+class _Segment(msgspec.Struct):
+    text: str
+    start: Seconds | None = None
+    end: Seconds | None = None
+
+
+class _Transcription(msgspec.Struct):
+    text: str
+    language: str | None = None
+    languages: list[Language] | None = None
+    duration: Seconds | None = None
+    segments: list[_Segment] | None = None
+    usage: Bill | None = None
+
+
+class FileAdapter(Companion):
+    fields = frozenset({"messages", "system", "language"})
+
+    def compile(self, request: Request) -> Descriptor:
+        [recording] = request.messages[0].content
+        assert isinstance(recording, File)
+        decisions = []
+        if not _MEDIA_TYPE.fullmatch(recording.media_type or ""):
+            reason = 'its media_type is not one such as "audio/wav"'
+            decisions.append(Decision("messages[0].content[0]", Disposition.REJECTED, reason))
+        # Only Whisper gives segments, and other models refuse to be asked for them.
+        timed = "whisper" in bare_name(request.model)
+        body = {
+            **options(request),
+            "response_format": "verbose_json" if timed else "json",
+            "file": {
+                "name": recording.name,
+                "media_type": recording.media_type,
+                "data": base64_of(recording),
+            },
+        }
+        return Descriptor(body=body, path="/audio/transcriptions", decisions=decisions)
+
+    async def open(self, descriptor: Descriptor, bounds: Bounds) -> Transport:
+        return await self.parent.stream("POST", descriptor.path, _form(descriptor.body), bounds)
+
+    def read(self, document: Any, descriptor: Descriptor, bounds: Bounds) -> list[ProviderEvent]:
+        # Not strict, because some servers write the duration as a string.
+        reply = msgspec.convert(document, _Transcription, strict=False)
+        bill = reply.usage or Bill()
+        language = reply.languages[0].code if reply.languages else reply.language
+        speech = Speech(
+            language=valid_text(language) if language else None,
+            duration=bill.seconds if reply.duration is None else reply.duration,
+            segments=tuple(
+                Segment(text=valid_text(segment.text).strip(), start=segment.start, end=segment.end)
+                for segment in reply.segments or ()
+            ),
+        )
+        if bill.seconds is None:
+            bill.seconds = reply.duration
+        return [
+            *deltas(valid_text(reply.text).strip(), bounds),
+            ProviderUsage(bill.usage()),
+            ProviderCompleted(Finish.STOP, speech=speech),
+        ]
+
+
+def _form(body: dict[str, Any]) -> Upload:
+    fields = {f"{name}[]" if isinstance(v, list) else name: v for name, v in body.items()}
+    file = fields.pop("file")
+    part = file["name"], base64.b64decode(file["data"]), file["media_type"]
+    form = httpx.Request("POST", "/", data=fields, files={"file": part})
+    return Upload(form.headers["content-type"], form.read())

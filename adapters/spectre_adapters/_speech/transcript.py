@@ -1,0 +1,52 @@
+"""What both kinds of transcription ask for, and the parts that their replies share."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from spectre import Usage
+from spectre.adapter import Bounds, ProviderDelta, ProviderEvent, Request
+from spectre_adapters.http._lowering import given
+from spectre_adapters.http._reply import _pieces
+
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+_Tokens = Annotated[int, msgspec.Meta(ge=0, le=10**12)]
+
+_TAKE_A_LIST_OF_LANGUAGES = ("gpt-transcribe", "gpt-live-transcribe")
+
+
+def bare_name(model: str) -> str:
+    """A model's name without the publisher that a hub or a gateway puts before it."""
+    return model.rpartition("/")[2].lower()
+
+
+def options(request: Request) -> dict[str, Any]:
+    fields = given({"model": request.model, "prompt": request.system or None})
+    if request.language and bare_name(request.model).startswith(_TAKE_A_LIST_OF_LANGUAGES):
+        fields["languages"] = [request.language]
+    elif request.language:
+        fields["language"] = request.language
+    return fields
+
+
+class Bill(msgspec.Struct):
+    """A model counts either tokens or seconds."""
+
+    input_tokens: _Tokens | None = None
+    output_tokens: _Tokens | None = None
+    seconds: Seconds | None = None
+
+    def usage(self) -> Usage:
+        return Usage(
+            input_tokens=self.input_tokens,
+            output_tokens=self.output_tokens,
+            audio_seconds=self.seconds,
+        )
+
+
+class Language(msgspec.Struct):
+    code: str
+
+
+def deltas(text: str, bounds: Bounds) -> list[ProviderEvent]:
+    return [ProviderDelta(piece) for piece in _pieces(text, bounds.max_delta_bytes) if piece]
