@@ -9,6 +9,7 @@ from spectre_adapters.gemini import GeminiAdapter
 from spectre_adapters.ollama import OllamaAdapter
 from spectre_adapters.openai_chat import OpenAIChatAdapter
 from spectre_adapters.openai_responses import OpenAIResponsesAdapter
+from spectre_adapters.sglang import SGLangAdapter
 from spectre_conformance import Subject
 from tests.support import responses
 
@@ -95,6 +96,12 @@ def ollama(script):
     yield dump({"done": True, "done_reason": script.finish, **usage}) + b"\n"
 
 
+def sglang(script):
+    *answer, usage, end = openai_chat(script)
+    cache = {"cached_tokens_details": {"device": 3, "host": 0}}
+    return [*answer, sse({"id": script.request_id, "choices": [], "sglext": cache}), usage, end]
+
+
 @attrs.frozen
 class Dialect:
     """`also` names the checks of optional capabilities that apply to it."""
@@ -119,4 +126,5 @@ DIALECTS = [
         Subject(OpenAIResponsesAdapter, openai_responses, background=True, follow_up=background),
         ("resume", "reconcile"),
     ),
+    Dialect("sglang", Subject(SGLangAdapter, sglang)),
 ]
