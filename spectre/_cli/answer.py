@@ -85,8 +85,7 @@ class Answer:
             "error": None
             if result
             else {
-                "code": error.code,
-                "message": exits.explain(error),
+                **exits.as_json(error),
                 "partial_text": error.partial_text or "".join(self._deltas),
             },
         }

@@ -23,11 +23,15 @@ class Exit(IntEnum):
 
 _CODES = {
     Exit.USAGE: {
+        "invalid_config",
         "invalid_provider",
         "invalid_request",
+        "operation_unsupported",
         "request_rejected",
         "unknown_model",
+        "unknown_profile",
         "unknown_provider",
+        "unknown_route",
     },
     Exit.SETUP: {
         "insecure_endpoint",
@@ -83,8 +87,14 @@ def for_unwritable(error: OSError) -> tuple[Exit, str | None]:
     return Exit.FAILED, f"stdout cannot be written: {error.strerror}"
 
 
+def as_json(error: SpectreError) -> dict[str, object]:
+    return {"code": error.code, "message": explain(error)}
+
+
 def explain(error: SpectreError) -> str:
     message = error.message
+    if error.code == "invalid_config":
+        return message
     for argument, option in _AS_OPTIONS.items():
         message = message.replace(argument, option)
     return message

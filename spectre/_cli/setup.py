@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -9,8 +10,11 @@ from typing import Any
 import attrs
 import click
 
-from spectre import Limits, Provider, Runtime, SpectreError, open_runtime
+from spectre import Limits, Options, Provider, Route, Runtime, SpectreError, open_runtime
+from spectre._cli.deployment import config_option
 from spectre._cli.exits import Exit
+from spectre._config import Deployment, load
+from spectre._values.limits import overlay
 
 DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -22,15 +26,25 @@ _LOCAL_LIMITS = Limits(open_timeout=_DAY, max_duration=_DAY)
 
 @attrs.frozen(kw_only=True)
 class Setup:
-    model: str
+    """Options prevail over the deployment file."""
+
+    deployment: Deployment | None
+    model: str | None
+    route: str | None
+    profile: str | None
     base_url: str | None = attrs.field(repr=False)
     api: str | None
     api_key_env: str | None
     allow_http: bool
-    store: str | None
+    store: str | None = attrs.field(repr=False)
 
     def __attrs_post_init__(self) -> None:
-        if not all(self.model.partition("/")):
+        if self.route is not None:
+            if self.deployment is None:
+                raise click.UsageError("routes are declared in a deployment file: add --config")
+            if self.model or self.profile or self._changes:
+                raise click.UsageError("a route chooses the model, server and key: give it alone")
+        elif not all(self._model.partition("/")):
             raise click.UsageError('--model must be "provider/name", such as "openai/gpt-4o"')
         if self.base_url is not None and self._is_local:
             raise click.UsageError("a local model has no --base-url: add --model openai/NAME")
@@ -38,30 +52,70 @@ class Setup:
             raise click.UsageError("--api-key-env takes the name of a variable, not the key itself")
 
     @property
-    def _provider_name(self) -> str:
-        return self.model.partition("/")[0]
+    def address(self) -> Options:
+        if self.route is not None:
+            return Options(route=self.route)
+        return Options(model=self._model, profile=self.profile)
+
+    @property
+    def _model(self) -> str:
+        if (model := self.model or os.environ.get("SPECTRE_MODEL")) or not self._declared:
+            return model or DEFAULT_MODEL
+        raise click.UsageError("choose from the deployment with --model or --route")
+
+    @property
+    def _declared(self) -> dict[str, Provider]:
+        return {one.name: one for one in self.deployment.providers} if self.deployment else {}
+
+    @property
+    def _routes(self) -> tuple[Route, ...]:
+        return self.deployment.routes if self.deployment else ()
+
+    @property
+    def _changes(self) -> dict[str, Any]:
+        key = self.api_key_env and f"${{env:{self.api_key_env}}}"
+        given = {"api": self.api, "base_url": self.base_url, "api_key": key}
+        given_too = {"allow_http": True} if self.allow_http else {}
+        return {name: value for name, value in given.items() if value is not None} | given_too
 
     @property
     def _is_local(self) -> bool:
-        return (self.api or self._provider_name) == "local"
+        routed = [route for route in self._routes if route.name == self.route]
+        models = [one.model for route in routed for tier in route.tiers for one in tier.targets]
+        names = {model.partition("/")[0] for model in (models if self.route else [self._model])}
+        apis = {name: provider.api for name, provider in self._declared.items()}
+        return any((self.api or apis.get(name) or name) == "local" for name in names)
 
     @contextlib.asynccontextmanager
-    async def open(self) -> AsyncIterator[Runtime]:
+    async def open(self, *, stored: bool = True) -> AsyncIterator[Runtime]:
+        file = self.deployment
         limits = _LOCAL_LIMITS if self._is_local else Limits()
-        providers = await self._providers()
-        async with open_runtime(providers=providers, store=self.store, limits=limits) as runtime:
+        async with open_runtime(
+            providers=await self._providers(),
+            routes=self._routes,
+            store=(self.store or (file.store if file else None)) if stored else None,
+            limits=overlay(limits, file.limits) if file and file.limits else limits,
+            retry=file.retry if file else None,
+        ) as runtime:
             yield runtime
 
     async def _providers(self) -> list[Provider]:
-        name, api = self._provider_name, self.api
-        if api is None and not await _is_preset(name):
-            if self.base_url is None:
-                return []  # The call is then refused, with the names that would do.
-            api = _DEFAULT_API
-        key = self.api_key_env and f"${{env:{self.api_key_env}}}"
-        return [
-            Provider(name, api=api, base_url=self.base_url, api_key=key, allow_http=self.allow_http)
-        ]
+        providers, changes = self._declared, self._changes
+        if not changes:
+            return list(providers.values())
+        name = self._model.partition("/")[0]
+        if (provider := providers.get(name)) is None:
+            if self.api is None and not await _is_preset(name):
+                if self.base_url is None:
+                    # The call is then refused, with the names that would do.
+                    return list(providers.values())
+                changes["api"] = _DEFAULT_API
+            provider = Provider(name)
+        if (key := changes.pop("api_key", None)) is not None:
+            profile = self.profile or "default"
+            changes["profiles"] = {**provider.profiles, profile: key}
+            changes["api_key"] = None if profile == "default" else provider.api_key
+        return list((providers | {name: attrs.evolve(provider, **changes)}).values())
 
 
 async def _is_preset(name: str) -> bool:
@@ -74,14 +128,15 @@ async def _is_preset(name: str) -> bool:
 
 
 _OPTIONS = (
+    config_option,
     click.option(
         "-m",
         "--model",
         metavar="PROVIDER/NAME",
-        default=DEFAULT_MODEL,
-        envvar="SPECTRE_MODEL",
         help=f"By default $SPECTRE_MODEL, or else {DEFAULT_MODEL}.",
     ),
+    click.option("--route", metavar="NAME", help="A route of the deployment, in place of --model."),
+    click.option("--profile", metavar="NAME", help="Which of the provider's keys to use."),
     click.option("--base-url", metavar="URL", help="The server, such as http://127.0.0.1:8080/v1."),
     click.option(
         "--api",
@@ -104,7 +159,8 @@ def setup_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
     """Add the options to a command, which receives them as `setup`."""
 
     @functools.wraps(command)
-    def with_setup(**given: Any) -> Exit:
+    def with_setup(*, config: str | None, **given: Any) -> Exit:
+        given["deployment"] = load(config) if config else None
         setup = Setup(**{name: given.pop(name) for name in attrs.fields_dict(Setup)})
         return command(setup=setup, **given)
 

@@ -1,19 +1,38 @@
 """Working on a store that exists, with no chance of calling a provider."""
 
+import functools
+import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 import trio
+from click.core import ParameterSource
 
 from spectre import Runtime, SpectreError, open_runtime
+from spectre._cli.deployment import config_option
+from spectre._cli.exits import Exit
+from spectre._config import load
 
 _T = TypeVar("_T")
 
-store_option = click.option(
-    "--store", metavar="FILE", envvar="SPECTRE_STORE", help="By default $SPECTRE_STORE."
-)
+
+def store_option(command: Callable[..., Exit]) -> Callable[..., Exit]:
+    """Add `--store` and `--config` to a command, which receives `store`."""
+
+    @click.option("--store", metavar="FILE", help="By default --config's, or $SPECTRE_STORE.")
+    @config_option
+    @functools.wraps(command)
+    def with_store(*, store: str | None, config: str | None, **others: Any) -> Exit:
+        source = click.get_current_context().get_parameter_source("config")
+        if store is None and source is not ParameterSource.COMMANDLINE:
+            store = os.environ.get("SPECTRE_STORE") or None
+        if store is None and config and (store := load(config).store) is None:
+            raise click.UsageError(f"{config} names no store: add one to it, or pass --store")
+        return command(store=store, **others)
+
+    return with_store
 
 
 def visit(store: str | None, work: Callable[[Runtime], Awaitable[_T]]) -> _T:
@@ -28,13 +47,15 @@ def visit(store: str | None, work: Callable[[Runtime], Awaitable[_T]]) -> _T:
     return trio.run(run)
 
 
-def _existing(store: str | None) -> Path:
+def _existing(store: str | None) -> Path | str:
     """`open_runtime` would make a store of a missing or empty file."""
     if not store:
         raise click.UsageError("there is no store to look in: pass --store, or set SPECTRE_STORE")
+    if store.startswith(("postgresql://", "postgres://")):
+        return store
     if "://" in store:
         # Not shown, since a URL may hold a password.
-        raise click.UsageError("--store takes the path of a SQLite file, not a URL")
+        raise click.UsageError("a store is the path of a SQLite file, or a postgresql:// URL")
     try:
         path = Path(store).expanduser()
         if path.stat().st_size and path.is_file():

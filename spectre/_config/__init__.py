@@ -46,7 +46,9 @@ def load(path: str | os.PathLike[str], *, beside: Iterable[Provider] = ()) -> De
         raise checks.invalid("config", "the path of a TOML file", type(path))
     file, root = Path(os.path.expanduser(path)).absolute(), Key(os.fspath(path))
     try:
-        deployment = tables.build(Deployment, _read(file, root), root, file=root, folder=file.parent)
+        deployment = tables.build(
+            Deployment, _read(file, root), root, file=root, folder=file.parent
+        )
     except RecursionError:
         raise root.mistake("is nested too deeply: flatten it") from None
     for provider in deployment.providers:

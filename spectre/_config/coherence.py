@@ -17,7 +17,9 @@ from spectre._values.route import Route
 def check_provider(provider: Provider, key: Key) -> None:
     """A fault is laid on the first key with which it appears."""
     if (fault := _fault(provider)) is not None:
-        culprit = next((at for at, so_far in _growing(provider, key) if _fault(so_far) == fault), key)
+        culprit = next(
+            (at for at, so_far in _growing(provider, key) if _fault(so_far) == fault), key
+        )
         raise culprit.mistake(fault.removeprefix(f'provider "{provider.name}" '))
 
 

@@ -25,7 +25,13 @@ ENDPOINT = ("base_url", "headers", "allow_http")
 _KEYED_BY_NAME = (Provider, Route, Model)
 _MAY_BE_A_STRING = (Model, RouteTarget)
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d)")
-_UNITS = {"ms": Decimal("0.001"), "s": 1, "m": 60, "h": 3600, "d": 86_400}
+_UNITS: Mapping[str, Decimal | int] = {
+    "ms": Decimal("0.001"),
+    "s": 1,
+    "m": 60,
+    "h": 3600,
+    "d": 86_400,
+}
 
 
 def build(kind: type[_T], written: object, key: Key, **fixed: object) -> _T:
@@ -82,8 +88,8 @@ def _provider_entries(written: object, key: Key, fields: list[str]) -> dict[str,
 def _field(field: "attrs.Attribute[Any]", hint: Any, written: Any, key: Key) -> Any:
     if field.validator is checks.seconds:
         value = _seconds(written, key)
-    elif field.alias in _READ_LATER:
-        value = _READ_LATER[field.alias](written, key)
+    elif read := _READ_LATER.get(field.alias or ""):
+        value = read(written, key)
     else:
         value = _value(hint, written, key)
     try:

@@ -1,0 +1,117 @@
+"""`--config`, and the commands that only read it: `spectre check` and `spectre models`."""
+
+from decimal import Decimal
+
+import attrs
+import click
+
+from spectre import Model, Prices, SpectreError
+from spectre._cli import exits, figures, tables, terminal
+from spectre._cli.exits import Exit
+from spectre._cli.tables import Table, json_option
+from spectre._config import Deployment, load
+
+config_option = click.option(
+    "-c",
+    "--config",
+    metavar="FILE",
+    envvar="SPECTRE_CONFIG",
+    help="A deployment file, in TOML. By default $SPECTRE_CONFIG.",
+)
+
+_HEADINGS = ("model", "kind", "lifecycle", "max in", "max out", "prices", "routes")
+
+
+def _required(config: str | None) -> str:
+    if not config:
+        raise click.UsageError("there is no deployment file: pass --config, or set SPECTRE_CONFIG")
+    return config
+
+
+@click.command()
+@click.argument("file", required=False)
+@config_option
+@json_option
+def check(*, file: str | None, config: str | None, as_json: bool) -> Exit:
+    """Check a deployment file.
+
+    FILE stands in for --config. No key is needed, and neither a provider nor the store is opened.
+    """
+    path = _required(file or config)
+    try:
+        deployment = load(path)
+    except SpectreError as error:
+        if as_json:
+            tables.show_json({"ok": False, "error": exits.as_json(error)})
+        raise
+    names = {
+        "providers": [provider.name for provider in deployment.providers],
+        "models": list(_declared(deployment)),
+        "routes": [route.name for route in deployment.routes],
+    }
+    if as_json:
+        return tables.show_json({"ok": True, "error": None, **names})
+    counts = (f"{len(of)} {noun[:-1] if len(of) == 1 else noun}" for noun, of in names.items())
+    return tables.show(f"{path} is valid: {', '.join(counts)}")
+
+
+@click.command()
+@config_option
+@json_option
+def models(*, config: str | None, as_json: bool) -> Exit:
+    """List the models that a deployment file declares.
+
+    No key is needed, and no provider is asked. Prices are US dollars per million tokens.
+    """
+    deployment = load(_required(config))
+    listed = [
+        (address, model, _routes_to(address, deployment))
+        for address, model in _declared(deployment).items()
+    ]
+    if as_json:
+        return tables.show_json(
+            [
+                {"model": address, **attrs.asdict(model, value_serializer=_exact), "routes": routes}
+                for address, model, routes in listed
+            ]
+        )
+    rows = [
+        (
+            address,
+            model.kind,
+            model.lifecycle,
+            str(model.max_input_tokens or "-"),
+            str(model.max_output_tokens or "-"),
+            _prices(model.prices),
+            ",".join(routes) or "-",
+        )
+        for address, model, routes in listed
+    ]
+    code = tables.show(Table(rows, _HEADINGS, spare=("max in", "routes", "lifecycle")))
+    for provider in deployment.providers:
+        if not provider.models:
+            terminal.aside(f'Provider "{provider.name}" declares no models, so any name passes.')
+    return code
+
+
+def _declared(deployment: Deployment) -> dict[str, Model]:
+    return {f"{one.name}/{m.name}": m for one in deployment.providers for m in one.models}
+
+
+def _routes_to(address: str, deployment: Deployment) -> list[str]:
+    return [
+        route.name
+        for route in deployment.routes
+        if any(target.model == address for tier in route.tiers for target in tier.targets)
+    ]
+
+
+def _exact(_owner: object, _field: object, value: object) -> object:
+    return figures.exact(value) if isinstance(value, Decimal) else value
+
+
+def _prices(prices: Prices | None) -> str:
+    if prices is None:
+        return "-"
+    main = {"in": prices.input, "out": prices.output, "a minute": prices.audio_minute}
+    return ", ".join(f"{figures.dollars(p)} {per}" for per, p in main.items() if p is not None)
