@@ -39,9 +39,6 @@ class SGLangAdapter(OpenAIChatAdapter):
     its frames hold either new text or all text so far, by a server flag that they do not show.
     """
 
-    # The server caches every prefix unasked.
-    fields = frozenset({*OpenAIChatAdapter.fields, "cache_prefix"})
-
     def __init__(self, endpoint: Endpoint) -> None:
         self.__settings = wire_settings(endpoint, Settings)
         root = endpoint.base_url and endpoint.base_url.removesuffix("/v1")
@@ -54,6 +51,7 @@ class SGLangAdapter(OpenAIChatAdapter):
         return {*super().capabilities(model), Capability.SELF_HOSTED}
 
     def compile(self, request: Request) -> Descriptor:
+        # The server caches every prefix unasked.
         chat = super().compile(attrs.evolve(request, cache_prefix=False))
         return extend(chat, request, self.__settings)
 

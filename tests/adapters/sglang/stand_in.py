@@ -76,11 +76,17 @@ class StandIn:
 
 
 @contextlib.asynccontextmanager
-async def open_user(stand_in, suffix="", **wire):
+async def open_runtime(stand_in, suffix="", **wire):
     async with serve(stand_in) as server:
         provider = spectre.Provider("gpu", api="sglang", base_url=server.url + suffix, wire=wire)
         async with spectre.open_runtime(providers=[provider]) as runtime:
-            yield runtime.instance(), server
+            yield runtime, server
+
+
+@contextlib.asynccontextmanager
+async def open_user(stand_in, suffix="", **wire):
+    async with open_runtime(stand_in, suffix, **wire) as (runtime, server):
+        yield runtime.instance(), server
 
 
 @contextlib.asynccontextmanager
