@@ -1,6 +1,7 @@
 """Live audio, from the caller's pipe to the provider."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Self
@@ -150,7 +151,7 @@ async def feed_during(
                 await transport.send(paid)
             if len(paid) < len(piece):
                 try:
-                    meter.hear((len(piece) - len(paid)) / per_second)
+                    meter.hear(math.inf)  # For its refusal, which names the limit.
                 except SpectreError as refusal:
                     failures.append(refusal)
                 break

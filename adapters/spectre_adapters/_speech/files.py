@@ -17,7 +17,15 @@ from spectre.adapter import (
     Request,
     Transport,
 )
-from spectre_adapters._speech.transcript import Bill, Language, Seconds, bare_name, deltas, options
+from spectre_adapters._speech.transcript import (
+    Bill,
+    Language,
+    Seconds,
+    bare_name,
+    deltas,
+    options,
+    shaped,
+)
 from spectre_adapters.http._adapter import Upload
 from spectre_adapters.http._companion import Companion
 from spectre_adapters.http._json import valid_text
@@ -69,8 +77,7 @@ class FileAdapter(Companion):
         return await self.parent.stream("POST", descriptor.path, _form(descriptor.body), bounds)
 
     def read(self, document: Any, descriptor: Descriptor, bounds: Bounds) -> list[ProviderEvent]:
-        # Not strict, because some servers write the duration as a string.
-        reply = msgspec.convert(document, _Transcription, strict=False)
+        reply = shaped(document, _Transcription)
         bill = reply.usage or Bill()
         language = reply.languages[0].code if reply.languages else reply.language
         speech = Speech(

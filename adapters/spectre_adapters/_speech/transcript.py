@@ -1,16 +1,18 @@
 """What both kinds of transcription ask for, and the parts that their replies share."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from spectre import Usage
 from spectre.adapter import Bounds, ProviderDelta, ProviderEvent, Request
+from spectre_adapters.http._errors import one_line
 from spectre_adapters.http._lowering import given
-from spectre_adapters.http._reply import _pieces
+from spectre_adapters.http._reply import _pieces, protocol_error
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=10**12)]
+_T = TypeVar("_T")
 
 _TAKE_A_LIST_OF_LANGUAGES = ("gpt-transcribe", "gpt-live-transcribe")
 
@@ -27,6 +29,14 @@ def options(request: Request) -> dict[str, Any]:
     elif request.language:
         fields["language"] = request.language
     return fields
+
+
+def shaped(document: Any, shape: type[_T]) -> _T:
+    try:
+        # Not strict, because some servers write a duration as a string.
+        return msgspec.convert(document, shape, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as fault:
+        raise protocol_error(f"a malformed transcription ({one_line(str(fault))})") from None
 
 
 class Bill(msgspec.Struct):

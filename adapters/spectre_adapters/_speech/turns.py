@@ -19,7 +19,7 @@ from spectre.adapter import (
     ProviderStarted,
     ProviderUsage,
 )
-from spectre_adapters._speech.transcript import Bill, Language, deltas
+from spectre_adapters._speech.transcript import Bill, Language, deltas, shaped
 from spectre_adapters.http._errors import frame_error, one_line
 from spectre_adapters.http._json import valid_text
 from spectre_adapters.http._reply import protocol_error
@@ -87,10 +87,7 @@ class TurnDecoder(Decoder):
             self._events.append(ProviderFailed(error))
             return self.more()
         if item["type"] in (_STARTED, _STOPPED, _COMMITTED, _DELTA, _COMPLETED):
-            try:
-                self._take(msgspec.convert(item, _Event))
-            except (msgspec.ValidationError, UnicodeError) as fault:
-                raise protocol_error(f"a malformed event ({one_line(str(fault))})") from None
+            self._take(shaped(item, _Event))
         self._all_announced |= item["type"] == CLEARED
         if self._all_announced and not self._open:
             speech = Speech(language=self._language, segments=tuple(self._segments))

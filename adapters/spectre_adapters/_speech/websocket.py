@@ -156,7 +156,8 @@ class WebSocket:
             data = await self._stream.read(_READ_BYTES, timeout=_PING_SECONDS)
         except httpcore.ReadTimeout:
             # Proxies drop a connection that is quiet, as this one is while nobody speaks.
-            return await self._signal(self._control or Ping())
+            await self._signal(self._control or Ping())
+            return
         except _BROKEN as error:
             raise truncated(self._provider, error) from error
         if not data:
