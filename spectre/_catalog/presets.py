@@ -45,7 +45,7 @@ PRESETS: Mapping[str, Preset] = {
         "openai-chat",
         "https://api.groq.com/openai/v1",
         "GROQ_API_KEY",
-        wire={"max_tokens_field": "max_completion_tokens"},
+        wire={"max_tokens_field": "max_completion_tokens", "cache_key": False},
     ),
     "kimi": Preset(
         "openai-chat",
@@ -72,14 +72,14 @@ PRESETS: Mapping[str, Preset] = {
         "https://api.mistral.ai/v1",
         "MISTRAL_API_KEY",
         # It reports usage unasked, and rejects fields that it does not know.
-        wire={"seed_field": "random_seed", "stream_usage": False},
+        wire={"seed_field": "random_seed", "stream_usage": False, "cache_key": False},
     ),
     "ollama": Preset("ollama", "http://127.0.0.1:11434"),
     "openai": Preset(
         "openai-chat",
         "https://api.openai.com/v1",
         "OPENAI_API_KEY",
-        home_wire={"max_tokens_field": "max_completion_tokens"},
+        home_wire={"max_tokens_field": "max_completion_tokens", "base64_vectors": True},
     ),
     "openrouter": Preset(
         "openai-chat",

@@ -4,9 +4,16 @@ httpx's stock transport takes a scheduler round trip per HTTP chunk, and its poo
 proportion to the open connections for each request. So it serves only to go through a proxy.
 """
 
-from spectre_adapters._transport.direct import DirectTransport
+from spectre_adapters._transport.direct import CANCELLED_UNSENT, DirectTransport
 from spectre_adapters._transport.proxy import ProxyTransport, proxy_for
 from spectre_adapters._transport.tls import UnreadableTrust
 from spectre_adapters._transport.upload import Upload
 
-__all__ = ["DirectTransport", "ProxyTransport", "UnreadableTrust", "Upload", "proxy_for"]
+__all__ = [
+    "CANCELLED_UNSENT",
+    "DirectTransport",
+    "ProxyTransport",
+    "UnreadableTrust",
+    "Upload",
+    "proxy_for",
+]

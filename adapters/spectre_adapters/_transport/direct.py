@@ -2,6 +2,7 @@
 
 import math
 import ssl
+from contextvars import ContextVar
 from typing import Self
 
 import httpx
@@ -13,6 +14,9 @@ from spectre_adapters._transport.protocol import ResponseParser, request_head
 from spectre_adapters._transport.tls import default_context
 
 _PORTS = {"http": 80, "https": 443}
+
+CANCELLED_UNSENT = ContextVar("CANCELLED_UNSENT", default=False)
+"""Set in a task that was cancelled before it had a connection, and so had sent nothing."""
 
 
 class DirectTransport(httpx.AsyncBaseTransport):
@@ -31,8 +35,13 @@ class DirectTransport(httpx.AsyncBaseTransport):
         body = await request.aread()
         message = request_head(request, len(body)) + body
 
-        await trio.lowlevel.checkpoint_if_cancelled()
-        connection = self._pool.take(origin) or await self._connect(origin, timeouts.get("connect"))
+        try:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            connection = self._pool.take(origin)
+            connection = connection or await self._connect(origin, timeouts.get("connect"))
+        except BaseException as error:
+            CANCELLED_UNSENT.set(not isinstance(error, Exception))
+            raise
         exchange = _Exchange(self._pool, origin, connection, request.method, timeouts.get("read"))
         try:
             await exchange.send(message, timeouts.get("write"))

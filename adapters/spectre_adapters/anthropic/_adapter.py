@@ -1,17 +1,21 @@
+from spectre import TokenCount
 from spectre.adapter import Bounds, Decoder, Descriptor, Endpoint, Request
 from spectre_adapters.anthropic._decoding import MessagesDecoder
-from spectre_adapters.anthropic._request import compile_request
+from spectre_adapters.anthropic._request import RESERVED, compile_request
 from spectre_adapters.anthropic._settings import Settings
 from spectre_adapters.http import HttpAdapter, wire_settings
-from spectre_adapters.http._lowering import ALL_FIELDS, key_header
+from spectre_adapters.http._lowering import ALL_FIELDS, key_header, only
+from spectre_adapters.http._preflight import count
 
 _API_VERSION = "2023-06-01"
+_COUNTED = ("model", "system", "messages", "tools", "tool_choice", "thinking", "output_config")
 
 
 class AnthropicAdapter(HttpAdapter):
     """Streams from `{base_url}/v1/messages`."""
 
-    fields = ALL_FIELDS - {"seed"}
+    fields = ALL_FIELDS - {"seed"} | {"cache_prefix"}
+    reserved = RESERVED
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._settings = wire_settings(endpoint, Settings)
@@ -21,7 +25,11 @@ class AnthropicAdapter(HttpAdapter):
         return {"anthropic-version": _API_VERSION} | key_header(self._settings.auth_header, key)
 
     def compile(self, request: Request) -> Descriptor:
-        return compile_request(request, self._settings)
+        return compile_request(request, self._settings, self.endpoint.models.get(request.model))
 
     def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
         return MessagesDecoder(descriptor, bounds)
+
+    async def count_tokens(self, descriptor: Descriptor, bounds: Bounds) -> TokenCount | None:
+        body = only(descriptor.body, _COUNTED)
+        return await count(self, "/v1/messages/count_tokens", body, "input_tokens", bounds)

@@ -1,17 +1,32 @@
 """A request as a Messages body."""
 
-from spectre import Decision, Disposition, Tool
+from spectre import Decision, Disposition, Model, Tool
 from spectre.adapter import Descriptor, Request
 from spectre_adapters.anthropic._history import History
 from spectre_adapters.anthropic._schema import enforceable
 from spectre_adapters.anthropic._settings import Settings
-from spectre_adapters.http._lowering import Json, given, schema_rule, token_budget
+from spectre_adapters.http._lowering import (
+    NO_PREFIX,
+    Json,
+    cached_prefix,
+    given,
+    marked,
+    schema_rule,
+    token_budget,
+)
 
+RESERVED = frozenset(
+    {"model", "messages", "system", "stream", "max_tokens", "tools", "tool_choice", "metadata"}
+    | {"temperature", "top_p", "top_k", "stop_sequences", "thinking.type", "thinking.budget_tokens"}
+    | {"output_config.effort", "output_config.format", "service_tier", "speed"}
+)
+
+_DEFAULT_MAX_TOKENS = 16_384
 _LEAST_BUDGET = 1024
 _TOOL_MODES = {"auto": "auto", "none": "none", "required": "any"}
 
 
-def compile_request(request: Request, settings: Settings) -> Descriptor:
+def compile_request(request: Request, settings: Settings, model: Model | None) -> Descriptor:
     history = History(request, system_turns=settings.system_turns)
     system, decisions = history.system, history.decisions
     decisions += [
@@ -25,13 +40,13 @@ def compile_request(request: Request, settings: Settings) -> Descriptor:
             output_format = _format(schema, decisions)
         if output_format is None:
             system.append(schema_rule(schema))
-    max_tokens = request.max_output_tokens or settings.default_max_tokens
+    max_tokens = request.max_output_tokens or _default_cap(settings, model)
     thinking, effort = _thinking(request.reasoning_effort, max_tokens, decisions)
     body = {
         "model": request.model,
         "max_tokens": max_tokens,
         "stream": True,
-        "system": "\n\n".join(system) or None,
+        "system": _system(request, system, decisions),
         "messages": history.messages(),
         # Older Claudes and compatible servers sample as told. Newer Claudes refuse these three.
         "temperature": request.temperature,
@@ -44,6 +59,21 @@ def compile_request(request: Request, settings: Settings) -> Descriptor:
         "output_config": given({"effort": effort, "format": output_format}) or None,
     }
     return Descriptor(body=given(body), path="/v1/messages", decisions=tuple(decisions))
+
+
+def _default_cap(settings: Settings, model: Model | None) -> int:
+    caps = settings.default_max_tokens, model.max_output_tokens if model else None
+    return min(filter(None, caps), default=_DEFAULT_MAX_TOKENS)
+
+
+def _system(
+    request: Request, texts: list[str], decisions: list[Decision]
+) -> str | list[Json] | None:
+    if cached_prefix(request):
+        return marked(texts, {"cache_control": {"type": "ephemeral"}})
+    if request.cache_prefix:
+        decisions.append(NO_PREFIX)
+    return "\n\n".join(texts) or None
 
 
 def _tool(tool: Tool) -> Json:

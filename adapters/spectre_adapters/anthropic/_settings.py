@@ -6,8 +6,6 @@ import msgspec
 
 from spectre_adapters.http._settings import HeaderName
 
-DEFAULT_MAX_TOKENS = 16_384
-
 _Optional = Literal["temperature", "top_p", "top_k", "stop", "tool_choice", "reasoning_effort"]
 
 
@@ -16,8 +14,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     auth_header: HeaderName = "x-api-key"
     """With `authorization`, the key travels as a bearer token."""
-    default_max_tokens: Annotated[int, msgspec.Meta(gt=0)] = DEFAULT_MAX_TOKENS
-    """The API demands a cap. This one is sent when the call has none."""
+    default_max_tokens: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    """The API demands a cap. A call that has none gets this, or its model's declared maximum."""
     structured_output: Literal["json_schema", "instruction"] = "json_schema"
     """`instruction` puts the schema in the system prompt, for a server that cannot enforce it."""
     system_turns: bool = False

@@ -2,11 +2,23 @@ from collections.abc import Set as AbstractSet
 
 import msgspec
 
-from spectre.adapter import Bounds, Capability, Decoder, Descriptor, Endpoint, Request
+from spectre import TokenCount
+from spectre.adapter import (
+    Adapter,
+    Bounds,
+    Capability,
+    Decoder,
+    Descriptor,
+    Endpoint,
+    Operation,
+    Request,
+)
 from spectre_adapters.gemini._decoding import ContentDecoder
-from spectre_adapters.gemini._request import compile_request
+from spectre_adapters.gemini._embedding import Embedder
+from spectre_adapters.gemini._request import RESERVED, compile_request, count_request
 from spectre_adapters.http import HttpAdapter, wire_settings
 from spectre_adapters.http._lowering import ALL_FIELDS, key_header
+from spectre_adapters.http._preflight import count
 from spectre_adapters.http._settings import HeaderName
 
 
@@ -21,10 +33,14 @@ class GeminiAdapter(HttpAdapter):
     """Streams from `{base_url}/v1beta/models/{model}:streamGenerateContent`."""
 
     fields = ALL_FIELDS
+    reserved = RESERVED
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._settings = wire_settings(endpoint, _Settings)
         super().__init__(endpoint)
+
+    def for_operation(self, operation: Operation) -> Adapter | None:
+        return Embedder(self) if operation is Operation.EMBED else super().for_operation(operation)
 
     def capabilities(self, model: str) -> AbstractSet[Capability]:
         return {*super().capabilities(model), Capability.INCREMENTAL_USAGE}
@@ -37,3 +53,6 @@ class GeminiAdapter(HttpAdapter):
 
     def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
         return ContentDecoder(descriptor, bounds)
+
+    async def count_tokens(self, descriptor: Descriptor, bounds: Bounds) -> TokenCount | None:
+        return await count(self, *count_request(descriptor), "totalTokens", bounds)

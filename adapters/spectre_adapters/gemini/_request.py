@@ -1,12 +1,33 @@
 """A request as a `GenerateContentRequest`."""
 
-from urllib.parse import quote
+import itertools
+import re
+from urllib.parse import quote, unquote
 
 from spectre import Tool
 from spectre.adapter import Descriptor, Request
 from spectre_adapters.gemini._history import History
 from spectre_adapters.http._lowering import Json, given, token_budget
 
+_OWNED = (
+    {"model", "contents", "systemInstruction", "tools", "toolConfig", "cachedContent"}
+    | {"serviceTier", "store"}
+    | {
+        f"generationConfig.{name}"
+        for name in {"maxOutputTokens", "temperature", "topP", "topK", "seed", "stopSequences"}
+        | {"responseMimeType", "responseJsonSchema", "responseSchema", "responseModalities"}
+        | {"thinkingConfig.thinkingBudget", "thinkingConfig.thinkingLevel", "candidateCount"}
+    }
+)
+
+
+def _spellings(path: str) -> set[str]:
+    """The API takes each name in camel case or in snake case."""
+    names = [{name, re.sub("([A-Z])", r"_\1", name).lower()} for name in path.split(".")]
+    return set(map(".".join, itertools.product(*names)))
+
+
+RESERVED = frozenset(spelling for path in _OWNED for spelling in _spellings(path))
 _TOOL_MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
 
@@ -32,15 +53,24 @@ def compile_request(request: Request) -> Descriptor:
         "toolConfig": _tool_config(request.tool_choice),
         "generationConfig": given(config) or None,
     }
-    path = f"/v1beta/{_resource(request.model)}:streamGenerateContent?alt=sse"
+    path = method_path(request.model, "streamGenerateContent?alt=sse")
     return Descriptor(body=given(body), path=path, decisions=tuple(history.decisions))
 
 
-def _resource(model: str) -> str:
-    collection, slash, name = model.partition("/")
-    if not slash or collection not in ("models", "tunedModels"):
-        collection, name = "models", model
-    return f"{collection}/{quote(name, safe='', errors='surrogatepass')}"
+def count_request(descriptor: Descriptor) -> tuple[str, Json]:
+    """The path and body that count a whole request. `contents` alone would leave out the rest."""
+    model = unquote(descriptor.path.removeprefix("/v1beta/").rpartition(":")[0])
+    request = {"model": model, **descriptor.body}
+    return method_path(model, "countTokens"), {"generateContentRequest": request}
+
+
+def resource(model: str) -> str:
+    return model if model.startswith(("models/", "tunedModels/")) else f"models/{model}"
+
+
+def method_path(model: str, method: str) -> str:
+    collection, _, name = resource(model).partition("/")
+    return f"/v1beta/{collection}/{quote(name, safe='', errors='surrogatepass')}:{method}"
 
 
 def _function(tool: Tool) -> Json:

@@ -2,31 +2,33 @@
 
 import contextlib
 from collections.abc import Set as AbstractSet
+from contextvars import ContextVar
 from typing import Any
 
 import attrs
 import msgspec
 import trio
 
-from spectre import Dispatch, SpectreError
+from spectre import Dispatch, RemoteStatus, SpectreError
 from spectre.adapter import Adapter, Bounds, Capability, Descriptor, Endpoint, Transport
+from spectre_adapters._transport import CANCELLED_UNSENT
 from spectre_adapters.http._body import Body
 from spectre_adapters.http._client import Client
 from spectre_adapters.http._errors import status_error
 from spectre_adapters.http._failures import redirected
 
 _CAPABILITIES = frozenset({Capability.STREAM, Capability.PULL_TRANSPORT})
-# What options lower, and what would change the reply's shape, its bill or who keeps it.
-_RESERVED = frozenset(
-    {"model", "messages", "input", "tools", "tool_choice", "response_format", "text", "n"}
-    | {"max_tokens", "max_completion_tokens", "max_output_tokens", "temperature", "top_p"}
-    | {"store", "metadata", "reasoning", "reasoning_effort", "service_tier", "verbosity"}
-    | {"parallel_tool_calls", "max_tool_calls", "safety_identifier", "prompt_cache_key"}
-    | {"modalities", "audio", "stream", "stream_options"}
-)
 _MAX_ERROR_BYTES = 65_536
 _ERROR_SECONDS = 2.0
 _FETCH_SECONDS = 60.0
+
+# Calls share an adapter and may share a descriptor, but each is opened and cancelled in one task.
+_UNSENT: ContextVar[Descriptor | None] = ContextVar("_UNSENT", default=None)
+
+
+def hung_up(descriptor: Descriptor) -> RemoteStatus:
+    """What became of this task's call, now that it is cancelled."""
+    return RemoteStatus.NOT_STARTED if _UNSENT.get() is descriptor else RemoteStatus.CLOSED
 
 
 @attrs.frozen
@@ -43,8 +45,6 @@ class HttpAdapter(Adapter):
     Raises `invalid_provider` if the endpoint has no usable `base_url`.
     """
 
-    reserved = _RESERVED
-
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self.__client = Client(endpoint)
@@ -57,7 +57,14 @@ class HttpAdapter(Adapter):
         return {"authorization": f"Bearer {key}"} if key else {}
 
     async def open(self, descriptor: Descriptor, bounds: Bounds) -> Transport:
-        return await self.stream("POST", descriptor.path, descriptor.body, bounds)
+        CANCELLED_UNSENT.set(False)
+        try:
+            return await self.stream("POST", descriptor.path, descriptor.body, bounds)
+        finally:
+            _UNSENT.set(descriptor if CANCELLED_UNSENT.get() else None)
+
+    async def cancel(self, descriptor: Descriptor, request_id: str | None) -> RemoteStatus:
+        return hung_up(descriptor)
 
     async def stream(self, method: str, path: str, body: Any, bounds: Bounds) -> Transport:
         """Send one request, with `body` as JSON unless it is `None`, and return its reply's body.

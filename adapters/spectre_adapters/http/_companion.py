@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from spectre import SpectreError
+from spectre import RemoteStatus, SpectreError
 from spectre.adapter import (
     Adapter,
     Bounds,
@@ -19,7 +19,7 @@ from spectre.adapter import (
     ProviderStarted,
     Transport,
 )
-from spectre_adapters.http._adapter import HttpAdapter
+from spectre_adapters.http._adapter import HttpAdapter, hung_up
 from spectre_adapters.http._errors import frame_error, is_error, one_line
 from spectre_adapters.http._json import parse
 from spectre_adapters.http._reply import protocol_error
@@ -47,6 +47,9 @@ class Companion(Adapter):
     async def open(self, descriptor: Descriptor, bounds: Bounds) -> Transport:
         return await self.parent.open(descriptor, bounds)
 
+    async def cancel(self, descriptor: Descriptor, request_id: str | None) -> RemoteStatus:
+        return hung_up(descriptor)
+
 
 class _WholeDecoder(Decoder):
     def __init__(self, read: Callable[[Any], list[ProviderEvent]], bounds: Bounds) -> None:
@@ -65,11 +68,12 @@ class _WholeDecoder(Decoder):
         return ()
 
     def finish(self) -> Sequence[ProviderEvent]:
-        document = parse(self._body)
+        # Python servers write NaN, and the runtime has the better words for it.
+        document = parse(self._body, constants=True)
         if is_error(document):
             return [ProviderStarted(), ProviderFailed(frame_error(bytes(self._body)))]
         if document is msgspec.UNSET:
-            if self._body.lstrip()[:1] in (b"", b"{", b"["):
+            if bytes(self._body.lstrip()[:1]) in (b"", b"{", b"["):
                 return ()  # Cut short.
             raise protocol_error("a page or text instead of JSON")
         try:

@@ -10,13 +10,15 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-def parse(data: bytes | bytearray) -> Any:
+def parse(data: bytes | bytearray, *, constants: bool = False) -> Any:
     """Parse what msgspec will not: half a surrogate pair is kept, and bad UTF-8 is replaced.
 
-    Returns `msgspec.UNSET` for whatever is not JSON, or is nested too deeply to read.
+    Returns `msgspec.UNSET` for whatever is not JSON, or is nested too deeply to read. With
+    `constants`, NaN and Infinity count as JSON.
     """
     try:
-        return json.loads(data.decode("utf-8-sig", "replace"), parse_constant=_refuse)
+        text = data.decode("utf-8-sig", "replace")
+        return json.loads(text, parse_constant=None if constants else _refuse)
     except (ValueError, RecursionError):
         return msgspec.UNSET
 

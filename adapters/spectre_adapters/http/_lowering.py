@@ -2,9 +2,11 @@
 
 import base64
 import json
+from collections.abc import Iterable
 from typing import Any
 
-from spectre import File, Image, Part, SpectreError
+from spectre import Decision, Disposition, File, Image, Part, SpectreError
+from spectre.adapter import Request
 
 Json = dict[str, Any]
 
@@ -12,11 +14,28 @@ ALL_FIELDS = frozenset(
     {"messages", "system", "tools", "tool_choice", "output_schema", "reasoning_effort"}
     | {"max_output_tokens", "temperature", "top_p", "top_k", "seed", "stop"}
 )
+NO_PREFIX = Decision("cache_prefix", Disposition.DROPPED, "there is no system prompt to cache")
 
 
 def given(fields: Json) -> Json:
     """The fields that are not `None`."""
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def only(fields: Json, names: Iterable[str]) -> Json:
+    return {name: fields[name] for name in names if name in fields}
+
+
+def cached_prefix(request: Request) -> str | None:
+    """The system prompt, if it is to be cached and is not blank."""
+    return request.system if request.cache_prefix and (request.system or "").strip() else None
+
+
+def marked(texts: list[str], mark: Json) -> list[Json]:
+    """Text blocks, of which the first ends the cached prefix."""
+    first, *rest = texts
+    tail = [{"type": "text", "text": "\n\n".join(rest)}] if rest else []
+    return [{"type": "text", "text": first, **mark}, *tail]
 
 
 def placed(parts: tuple[Part, ...], place: str) -> list[tuple[str, Part]]:
@@ -30,6 +49,11 @@ def base64_of(media: Image | File) -> str:
 
 def data_url(media: Image | File) -> str:
     return f"data:{media.media_type};base64,{base64_of(media)}"
+
+
+def file_name(file: File) -> str:
+    """OpenAI refuses a file without a name."""
+    return file.name or ("file.pdf" if file.media_type == "application/pdf" else "file")
 
 
 def json_text(value: Json) -> str:

@@ -1,5 +1,7 @@
 """A request as an `/api/chat` body."""
 
+import math
+
 from spectre import (
     Decision,
     Disposition,
@@ -16,7 +18,17 @@ from spectre import (
 )
 from spectre.adapter import Descriptor, Request
 from spectre_adapters.http._lowering import Json, base64_of, given, placed
+from spectre_adapters.ollama._models import refusals
 from spectre_adapters.ollama._settings import Settings
+
+RESERVED = frozenset(
+    {"model", "messages", "stream", "tools", "format", "think", "truncate", "shift", "keep_alive"}
+    | {"options.num_ctx", "options.num_predict", "options.temperature", "options.top_p"}
+    | {"options.top_k", "options.seed", "options.stop"}
+)
+
+# Ollama loads the model anew whenever the window changes, so similar calls share a size.
+_WINDOW_STEP = 4096
 
 
 def compile_request(request: Request, settings: Settings) -> Descriptor:
@@ -25,14 +37,17 @@ def compile_request(request: Request, settings: Settings) -> Descriptor:
         history.messages.append({"role": "system", "content": request.system})
     for position, message in enumerate(request.messages):
         history.add(message, f"messages[{position}]")
-    decisions = history.decisions
+    decisions = [*history.decisions, *refusals(request.model, settings)]
     if request.tool_choice not in (None, "auto", "none"):
         reason = 'Ollama cannot force a tool call: use "auto", or output_schema'
         decisions.append(Decision("tool_choice", Disposition.REJECTED, reason))
     # The wire has no tool_choice, so the way to forbid calls is to offer no tools.
     tools = () if request.tool_choice == "none" else request.tools
+    window, needed = settings.num_ctx, request.context_tokens
+    if needed and needed > (window or 0):
+        window = math.ceil(needed / _WINDOW_STEP) * _WINDOW_STEP
     options = {
-        "num_ctx": settings.num_ctx,
+        "num_ctx": window,
         "num_predict": request.max_output_tokens,
         "temperature": request.temperature,
         "top_p": request.top_p,
@@ -44,8 +59,8 @@ def compile_request(request: Request, settings: Settings) -> Descriptor:
         "model": request.model,
         "messages": history.messages,
         "stream": True,
-        "truncate": settings.truncate,
-        "shift": settings.shift,
+        "truncate": settings.truncate and not needed,
+        "shift": settings.shift and not needed,
         "keep_alive": settings.keep_alive,
         "options": given(options) or None,
         "tools": [_tool(tool) for tool in tools] or None,

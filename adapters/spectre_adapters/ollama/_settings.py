@@ -16,3 +16,5 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """Cut a prompt that does not fit the context, in place of refusing it."""
     shift: bool = False
     """Forget early tokens when the answer fills the context, in place of ending as `length`."""
+    local_only: bool = False
+    """Refuse a server that is not on loopback, and a model that it would pass on elsewhere."""

@@ -1,14 +1,17 @@
 """The chunks of a streamed chat completion."""
 
-from decimal import Decimal
 from typing import Any
 
 from msgspec import Struct
 
 from spectre import Finish
 from spectre.adapter import Bounds, Descriptor
+from spectre_adapters._openai.cost import Costed
 from spectre_adapters.http import Frame, FrameDecoder, Reply
+from spectre_adapters.http._reply import protocol_error
 from spectre_adapters.openai_chat._details import Detail, Details
+from spectre_adapters.openai_chat._settings import Settings
+from spectre_adapters.openai_chat._upstream import check_served_by
 
 _FINISHES = {
     "stop": Finish.STOP,
@@ -32,11 +35,7 @@ class _TokenDetails(Struct, gc=False):
     reasoning_tokens: int | None = None
 
 
-class _CostDetails(Struct, gc=False):
-    upstream_inference_cost: float | None = None
-
-
-class _Usage(Struct, gc=False):
+class _Usage(Costed, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
@@ -46,9 +45,6 @@ class _Usage(Struct, gc=False):
     num_cached_tokens: int | None = None
     prompt_cache_hit_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
-    cost: Any = None
-    cost_details: _CostDetails | None = None
-    is_byok: bool | None = None
 
 
 class _Function(Struct, gc=False):
@@ -111,15 +107,16 @@ class _Chunk(Frame):
     x_groq: _Groq | None = None
     message: Any = None
     code: Any = None
+    provider: Any = None
 
 
 class ChatDecoder(FrameDecoder[_Chunk]):
     frame_type = _Chunk
     end_marker = b"[DONE]"
 
-    def __init__(self, descriptor: Descriptor, bounds: Bounds, *, reports_cost: bool) -> None:
+    def __init__(self, descriptor: Descriptor, bounds: Bounds, settings: Settings) -> None:
         super().__init__(descriptor, bounds)
-        self._reports_cost = reports_cost
+        self._settings = settings
         self._refused = False
         self._details: Details | None = None
 
@@ -130,6 +127,8 @@ class ChatDecoder(FrameDecoder[_Chunk]):
         return any(choice.message and not choice.delta for choice in frame.choices or ())
 
     def read(self, frame: _Chunk, reply: Reply) -> None:
+        if self._settings.upstream and frame.provider and not frame.error:
+            check_served_by(str(frame.provider), self._settings)
         usage, error = frame.usage, None
         for choice in frame.choices or ():
             if (delta := choice.delta) is not None:
@@ -176,6 +175,8 @@ class ChatDecoder(FrameDecoder[_Chunk]):
         # xAI and Gemini count reasoning in the total alone.
         if output is not None and output >= 0 and usage.total_tokens and usage.prompt_tokens:
             output = max(output, usage.total_tokens - usage.prompt_tokens)
+        policy = self._settings.cache_write_usage
+        written = _first(prompt.cache_write_tokens, usage.cache_creation_input_tokens)
         reply.usage(
             input_tokens=usage.prompt_tokens,
             output_tokens=output,
@@ -185,10 +186,12 @@ class ChatDecoder(FrameDecoder[_Chunk]):
                 usage.prompt_cache_hit_tokens,
                 usage.num_cached_tokens,
             ),
-            cache_write_tokens=_first(prompt.cache_write_tokens, usage.cache_creation_input_tokens),
+            cache_write_tokens=_first(written, 0 if policy == "not_applicable" else None),
             reasoning_tokens=(usage.completion_tokens_details or _TokenDetails()).reasoning_tokens,
-            cost=_cost(usage) if self._reports_cost else None,
+            cost=usage.total_cost() if self._settings.cost_usage else None,
         )
+        if policy == "required" and written is None and usage.prompt_tokens:
+            raise protocol_error('usage without the cache writes that "cache_write_usage" requires')
 
 
 def _read_parts(parts: list[_Part], reply: Reply) -> None:
@@ -219,12 +222,3 @@ def _read_calls(calls: list[_Call], reply: Reply) -> None:
 
 def _first(*counts: int | None) -> int | None:
     return next((count for count in counts if count is not None), None)
-
-
-def _cost(usage: _Usage) -> Decimal | None:
-    if type(usage.cost) not in (int, float):
-        return None
-    # With the user's own upstream key, `cost` is only the router's fee.
-    upstream = usage.is_byok and usage.cost_details and usage.cost_details.upstream_inference_cost
-    cost = Decimal(str(usage.cost))
-    return cost + Decimal(str(upstream)) if upstream and cost.is_finite() else cost

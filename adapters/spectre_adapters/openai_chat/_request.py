@@ -6,6 +6,7 @@ from spectre import (
     File,
     Image,
     Message,
+    Model,
     Part,
     Reasoning,
     Role,
@@ -15,29 +16,33 @@ from spectre import (
     ToolResult,
 )
 from spectre.adapter import Descriptor, Request
+from spectre_adapters._openai.caching import caching
 from spectre_adapters.http._lowering import (
     Json,
     base64_of,
     data_url,
+    file_name,
     given,
     json_text,
+    marked,
     placed,
     schema_rule,
 )
 from spectre_adapters.openai_chat._details import replay
 from spectre_adapters.openai_chat._settings import Settings
+from spectre_adapters.openai_chat._upstream import routing
 
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 
 
-def compile_request(request: Request, settings: Settings) -> Descriptor:
-    history = _History(settings)
-    if system := _system(request, settings):
+def compile_request(request: Request, settings: Settings, model: Model | None) -> Descriptor:
+    history, cache = _History(settings), caching(request, settings, model)
+    if system := _system(request, settings, cache.mark):
         history.messages.append({"role": "system", "content": system})
     for position, message in enumerate(request.messages):
         history.add(message, f"messages[{position}]")
     history.show_attachments()
-    decisions = history.decisions
+    decisions = [*history.decisions, *cache.decisions]
     if request.top_k is not None and not settings.top_k:
         reason = 'top_k is an extension: omit it, or set wire={"top_k": True} if this server has it'
         decisions.append(Decision("top_k", Disposition.REJECTED, reason))
@@ -56,17 +61,18 @@ def compile_request(request: Request, settings: Settings) -> Descriptor:
         "tool_choice": _tool_choice(request.tool_choice),
         "response_format": _response_format(request.output_schema, settings),
         "reasoning_effort": request.reasoning_effort,
+        "store": None if settings.store == "omit" else settings.store,
+        "provider": routing(settings),
+        **cache.fields,
     }
-    return Descriptor(
-        body=settings.extra_body | given(body), path="/chat/completions", decisions=tuple(decisions)
-    )
+    return Descriptor(body=given(body), path="/chat/completions", decisions=tuple(decisions))
 
 
-def _system(request: Request, settings: Settings) -> str | None:
-    if request.output_schema is None or settings.structured_output != "json_object":
-        return request.system
-    rule = schema_rule(request.output_schema)
-    return f"{request.system}\n\n{rule}" if request.system else rule
+def _system(request: Request, settings: Settings, mark: Json) -> str | list[Json]:
+    texts = [request.system] if request.system else []
+    if request.output_schema is not None and settings.structured_output == "json_object":
+        texts.append(schema_rule(request.output_schema))
+    return marked(texts, mark) if mark else "\n\n".join(texts)
 
 
 def _tool(tool: Tool) -> Json:
@@ -180,9 +186,8 @@ class _History:
             case File(media_type=str(kind)) if kind.startswith("audio/"):
                 reason = "Chat Completions takes audio as WAV or MP3 only: convert it"
             case File():
-                # OpenAI refuses a file without a name.
-                name = part.name or ("file.pdf" if part.media_type == "application/pdf" else "file")
-                return {"type": "file", "file": {"filename": name, "file_data": data_url(part)}}
+                file = {"filename": file_name(part), "file_data": data_url(part)}
+                return {"type": "file", "file": file}
             case _:
                 reason = f"Chat Completions cannot carry a {type(part).__name__} here: remove it"
         self.decisions.append(Decision(place, Disposition.REJECTED, reason))

@@ -1,17 +1,17 @@
 """Where servers that speak this dialect differ."""
 
-from typing import Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
-from spectre_adapters.http._settings import HeaderName
+from spectre_adapters._openai.settings import OpenAISettings
+
+_Name = Annotated[str, msgspec.Meta(pattern=r"\A\w")]
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
+class Settings(OpenAISettings, frozen=True, kw_only=True):
     """A provider's `wire`. The defaults ask nothing that a compatible server may not know."""
 
-    auth_header: HeaderName = "authorization"
-    """Any other header, such as Azure's `api-key`, carries the key without `Bearer`."""
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     seed_field: Literal["seed", "random_seed"] = "seed"
     stream_usage: bool = True
@@ -26,5 +26,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """Where the server wants plain reasoning from earlier turns, if it does."""
     tool_signatures: bool = False
     """The server wants Gemini's thought signatures back with tool calls."""
-    extra_body: dict[str, Any] = {}
-    """Further fields for every request. Those that a request sets take precedence."""
+    store: bool | Literal["omit"] = "omit"
+    """Whether the provider keeps completions. OpenAI does not unless told to."""
+    upstream: _Name | None = None
+    """OpenRouter's slug for the only company that may serve a call."""
+    upstream_name: _Name | None = None
+    """What replies call the upstream, if that differs by more than case and punctuation."""
+    cache_write_usage: Literal["required", "not_applicable", None] = None
+    """What usage without cache writes means: a failure, or none written. By default, unknown."""

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from collections.abc import Set as AbstractSet
 from urllib.parse import quote
 
-from spectre import RemoteStatus, SpectreError
+from spectre import RemoteStatus, SpectreError, TokenCount
 from spectre.adapter import (
     Bounds,
     Capability,
@@ -14,18 +14,25 @@ from spectre.adapter import (
     Request,
     Transport,
 )
-from spectre_adapters.http import HttpAdapter, wire_settings
-from spectre_adapters.http._lowering import key_header
+from spectre_adapters._openai.adapter import RESERVED, OpenAIAdapter
+from spectre_adapters.http import wire_settings
+from spectre_adapters.http._lowering import only
+from spectre_adapters.http._preflight import count
 from spectre_adapters.openai_responses._decoding import ENDED, ResponsesDecoder, stored_events
 from spectre_adapters.openai_responses._place import Place
 from spectre_adapters.openai_responses._request import FIELDS, compile_request
 from spectre_adapters.openai_responses._settings import Settings
 
+_COUNTED = ("model", "instructions", "input", "tools", "tool_choice", "text", "reasoning")
+# These add input that the provider holds, and that no budget has seen.
+_STORED_INPUT = frozenset({"conversation", "previous_response_id", "prompt"})
 
-class OpenAIResponsesAdapter(HttpAdapter):
+
+class OpenAIResponsesAdapter(OpenAIAdapter):
     """Streams from `{base_url}/responses`. With `background`, a call outlives its connection."""
 
     fields = FIELDS
+    reserved = RESERVED | {"instructions", "background"} | _STORED_INPUT
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._settings = wire_settings(endpoint, Settings)
@@ -35,20 +42,22 @@ class OpenAIResponsesAdapter(HttpAdapter):
                 f'provider "{endpoint.name}" cannot run in the background without storing '
                 'responses: remove the wire setting "store"',
             )
-        super().__init__(endpoint)
+        super().__init__(endpoint, self._settings)
 
     def capabilities(self, model: str) -> AbstractSet[Capability]:
         durable = {Capability.RESUME, Capability.RECONCILE} if self.endpoint.background else set()
         return {*super().capabilities(model), *durable}
 
-    def headers(self, key: str | None) -> dict[str, str]:
-        return key_header(self._settings.auth_header, key)
-
     def compile(self, request: Request) -> Descriptor:
-        return compile_request(request, self._settings, background=self.endpoint.background)
+        model = self.endpoint.models.get(request.model)
+        return compile_request(request, self._settings, model, background=self.endpoint.background)
 
     def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
         return ResponsesDecoder(descriptor, bounds, cursor, resumable=self.endpoint.background)
+
+    async def count_tokens(self, descriptor: Descriptor, bounds: Bounds) -> TokenCount | None:
+        body = only(descriptor.body, _COUNTED)
+        return await count(self, "/responses/input_tokens", body, "input_tokens", bounds)
 
     async def resume(self, descriptor: Descriptor, bounds: Bounds, cursor: str) -> Transport:
         place = Place.load(cursor)
@@ -62,8 +71,9 @@ class OpenAIResponsesAdapter(HttpAdapter):
         return stored_events(response, descriptor, bounds)
 
     async def cancel(self, descriptor: Descriptor, request_id: str | None) -> RemoteStatus:
-        if not self.endpoint.background:
-            return RemoteStatus.CLOSED
+        status = await super().cancel(descriptor, request_id)
+        if status is RemoteStatus.NOT_STARTED or not self.endpoint.background:
+            return status
         if request_id:
             with contextlib.suppress(SpectreError):
                 response = await self.fetch("POST", f"{_path(request_id)}/cancel", None, Bounds())

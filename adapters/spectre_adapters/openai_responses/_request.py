@@ -6,6 +6,7 @@ from spectre import (
     File,
     Image,
     Message,
+    Model,
     Part,
     Reasoning,
     Role,
@@ -15,28 +16,30 @@ from spectre import (
     ToolResult,
 )
 from spectre.adapter import Descriptor, Request
-from spectre_adapters.http._lowering import Json, data_url, given, json_text, placed
+from spectre_adapters._openai.caching import caching
+from spectre_adapters.http._lowering import (
+    ALL_FIELDS,
+    Json,
+    data_url,
+    file_name,
+    given,
+    json_text,
+    placed,
+)
 from spectre_adapters.openai_responses._settings import Settings
 from spectre_adapters.openai_responses._traces import COMMENTARY, VERBATIM
 
-# The wire has no `stop`, `seed` or `top_k`.
-FIELDS = frozenset(
-    {
-        "messages",
-        "system",
-        "max_output_tokens",
-        "temperature",
-        "top_p",
-        "tools",
-        "tool_choice",
-        "output_schema",
-        "reasoning_effort",
-    }
-)
+FIELDS = ALL_FIELDS - {"stop", "seed", "top_k"} | {"cache_prefix"}
 
 
-def compile_request(request: Request, settings: Settings, *, background: bool) -> Descriptor:
-    history = _History()
+def compile_request(
+    request: Request, settings: Settings, model: Model | None, *, background: bool
+) -> Descriptor:
+    history, cache = _History(), caching(request, settings, model)
+    if cache.mark:
+        # `instructions` is a string, which has no place for a mark.
+        prefix = {"type": "input_text", "text": request.system, **cache.mark}
+        history.items.append(_message(Role.SYSTEM, [prefix]))
     for position, message in enumerate(request.messages):
         history.add(message, f"messages[{position}]")
     reasoning = given({"effort": request.reasoning_effort, "summary": settings.reasoning_summary})
@@ -46,7 +49,7 @@ def compile_request(request: Request, settings: Settings, *, background: bool) -
         encrypted = bool(reasoning) or any("encrypted_content" in item for item in history.items)
     body = {
         "model": request.model,
-        "instructions": request.system or None,
+        "instructions": None if cache.mark else request.system or None,
         "input": history.items,
         "stream": True,
         "store": None if settings.store == "omit" else bool(settings.store or background),
@@ -59,8 +62,10 @@ def compile_request(request: Request, settings: Settings, *, background: bool) -
         "tool_choice": _tool_choice(request.tool_choice),
         "text": _text_format(request.output_schema, settings),
         "reasoning": reasoning or None,
+        **cache.fields,
     }
-    return Descriptor(body=given(body), path="/responses", decisions=tuple(history.decisions))
+    decisions = (*history.decisions, *cache.decisions)
+    return Descriptor(body=given(body), path="/responses", decisions=decisions)
 
 
 def _tool(tool: Tool) -> Json:
@@ -163,8 +168,7 @@ class _History:
             case File(data=None):
                 return {"type": "input_file", "file_url": part.url}
             case File():
-                # OpenAI refuses a file without a name.
-                name = part.name or ("file.pdf" if part.media_type == "application/pdf" else "file")
+                name = file_name(part)
                 return {"type": "input_file", "filename": name, "file_data": data_url(part)}
             case _:
                 reason = f"Responses cannot carry a {type(part).__name__} here: remove it"

@@ -2,16 +2,12 @@
 
 from typing import Literal
 
-import msgspec
-
-from spectre_adapters.http._settings import HeaderName
+from spectre_adapters._openai.settings import OpenAISettings
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
+class Settings(OpenAISettings, frozen=True, kw_only=True):
     """A provider's `wire`. The defaults ask nothing that a plain model may refuse."""
 
-    auth_header: HeaderName = "authorization"
-    """Any other header, such as Azure's `api-key`, carries the key without `Bearer`."""
     store: bool | Literal["omit"] | None = None
     """Whether the provider keeps responses. By default it does so only in the background."""
     encrypted_reasoning: bool | None = None

@@ -1,4 +1,3 @@
-import attrs
 import pytest
 
 from spectre import File, Image, Message, Reasoning, SpectreError, Tool, ToolCall, ToolResult
@@ -52,7 +51,6 @@ def test_plain_request_forbids_the_silent_loss_of_context():
 
 
 def test_every_request_field_and_setting_is_sent():
-    assert OllamaAdapter.fields == set(attrs.fields_dict(Request)) - {"model"}
     descriptor = lower(**EVERYTHING)
     assert fates(descriptor) == []
     function = {"name": "f", "description": "Does it.", "parameters": SCHEMA}

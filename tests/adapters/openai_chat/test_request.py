@@ -1,4 +1,3 @@
-import attrs
 import pytest
 
 from spectre import File, Image, Message, Reasoning, SpectreError, Tool, ToolCall, ToolResult
@@ -38,10 +37,6 @@ def test_plain_request_asks_only_for_a_stream_with_usage():
     }
 
 
-def test_every_request_field_is_handled():
-    assert OpenAIChatAdapter.fields == set(attrs.fields_dict(Request)) - {"model"}
-
-
 def test_zero_is_sent():
     body = lower(temperature=0, seed=0).body
     assert (body["temperature"], body["seed"]) == (0, 0)
@@ -53,7 +48,7 @@ def test_wire_settings_shape_the_body():
         "seed_field": "random_seed",
         "stream_usage": False,
         "top_k": True,
-        "extra_body": {"min_p": 0.1, "stream": False},
+        "store": False,
     }
     assert lower(wire=wire, max_output_tokens=5, seed=1, top_k=3).body == {
         "model": "m",
@@ -62,7 +57,7 @@ def test_wire_settings_shape_the_body():
         "max_completion_tokens": 5,
         "random_seed": 1,
         "top_k": 3,
-        "min_p": 0.1,
+        "store": False,
     }
     assert lower(max_output_tokens=5).body["max_tokens"] == 5
 

@@ -94,7 +94,6 @@ async def test_id_cannot_change_the_path(id):
         assert (await anext(follower)).remote_status == "confirmed"
 
 
-@pytest.mark.xfail(strict=True, reason="only recovery reconciles; a live Run fails instead")
 async def test_refused_resume_after_a_drop_falls_back_on_reconcile():
     provider = Background(PIECES)
     provider.refusals["resume"] = 400

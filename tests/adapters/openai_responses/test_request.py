@@ -1,4 +1,3 @@
-import attrs
 import pytest
 
 from spectre import File, Image, Message, Reasoning, SpectreError, Tool, ToolCall, ToolResult
@@ -40,11 +39,6 @@ def test_plain_request_is_stateless_and_asks_for_nothing_more():
         "store": False,
         "temperature": 0,
     }
-
-
-def test_only_fields_that_the_wire_lacks_are_unhandled():
-    unhandled = set(attrs.fields_dict(Request)) - OpenAIResponsesAdapter.fields
-    assert unhandled - {"extra_body"} == {"model", "stop", "seed", "top_k"}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,47 @@
+from spectre.adapter import Adapter, Endpoint, Operation
+from spectre_adapters._openai.embedding import Embedder, PackedEmbedder
+from spectre_adapters._openai.settings import OpenAISettings
+from spectre_adapters.http import HttpAdapter
+from spectre_adapters.http._lowering import Json, key_header
+
+# What options lower, and what would change the reply's shape, its bill or who keeps it.
+RESERVED = frozenset(
+    {"model", "messages", "input", "tools", "tool_choice", "response_format", "text", "n"}
+    | {"max_tokens", "max_completion_tokens", "max_output_tokens", "temperature", "top_p"}
+    | {"store", "metadata", "reasoning", "reasoning_effort", "service_tier", "verbosity"}
+    | {"parallel_tool_calls", "max_tool_calls", "safety_identifier", "prompt_cache_key"}
+    | {"prompt_cache_options.mode", "modalities", "audio", "stream", "stream_options"}
+)
+
+
+class OpenAIAdapter(HttpAdapter):
+    """The key, and the operations besides `generate`. `routing` is added to embedding requests."""
+
+    def __init__(
+        self, endpoint: Endpoint, settings: OpenAISettings, routing: Json | None = None
+    ) -> None:
+        super().__init__(endpoint)
+        self._auth_header = settings.auth_header
+        embedder = PackedEmbedder if settings.base64_vectors else Embedder
+        self._companions: dict[Operation, Adapter | None] = {
+            Operation.EMBED: embedder(self, routing)
+        }
+
+    def headers(self, key: str | None) -> dict[str, str]:
+        return key_header(self._auth_header, key)
+
+    def for_operation(self, operation: Operation) -> Adapter | None:
+        if operation is Operation.GENERATE:
+            return self
+        if operation not in self._companions:
+            from spectre_adapters._speech import speech_adapter
+
+            self._companions[operation] = speech_adapter(self, operation)
+        return self._companions[operation]
+
+    async def aclose(self) -> None:
+        try:
+            for companion in filter(None, self._companions.values()):
+                await companion.aclose()
+        finally:
+            await super().aclose()

@@ -1,0 +1,38 @@
+"""`cache_prefix`. OpenAI caches unasked, but finds a prefix again more often with a key."""
+
+import hashlib
+
+import attrs
+
+from spectre import Decision, Disposition, Model
+from spectre.adapter import Request
+from spectre_adapters._openai.settings import OpenAISettings
+from spectre_adapters.http._lowering import NO_PREFIX, Json, cached_prefix
+
+
+@attrs.frozen
+class Caching:
+    """`fields` go in the body, and `mark`, if any, in the block that holds the system prompt."""
+
+    fields: Json = attrs.Factory(dict)
+    mark: Json = attrs.Factory(dict)
+    decisions: tuple[Decision, ...] = ()
+
+
+def caching(request: Request, settings: OpenAISettings, model: Model | None) -> Caching:
+    if not request.cache_prefix:
+        return Caching()
+    if (prefix := cached_prefix(request)) is None:
+        return Caching(decisions=(NO_PREFIX,))
+    digest = hashlib.sha256(prefix.encode("utf-8", "surrogatepass")).hexdigest()
+    key = {"prompt_cache_key": digest[:32]} if settings.cache_key else {}
+    if model is not None and model.explicit_cache:
+        # In this mode what follows the prefix is not written, which would cost extra.
+        return Caching(
+            key | {"prompt_cache_options": {"mode": "explicit"}},
+            {"prompt_cache_breakpoint": {"mode": "explicit"}},
+        )
+    if key:
+        return Caching(key)
+    reason = "this server takes no cache key (see the wire's cache_key)"
+    return Caching(decisions=(Decision("cache_prefix", Disposition.DROPPED, reason),))

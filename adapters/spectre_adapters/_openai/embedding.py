@@ -1,0 +1,89 @@
+"""`POST /embeddings`."""
+
+import base64
+import struct
+from typing import Any, ClassVar
+
+import msgspec
+
+from spectre import SpectreError
+from spectre.adapter import Bounds, Capability, Descriptor, ProviderEvent, ProviderFailed, Request
+from spectre_adapters._openai.cost import Costed
+from spectre_adapters.http import HttpAdapter
+from spectre_adapters.http._companion import Companion
+from spectre_adapters.http._decoder import Count
+from spectre_adapters.http._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
+from spectre_adapters.http._lowering import Json, given
+from spectre_adapters.http._reply import protocol_error
+
+
+class _Item(msgspec.Struct):
+    embedding: Vector | str
+    index: int | None = None
+
+
+class _Usage(Costed):
+    prompt_tokens: Count | None = None
+    total_tokens: Count | None = None
+
+
+class _Reply(msgspec.Struct):
+    data: list[_Item]
+    usage: _Usage | None = None
+
+
+class Embedder(Companion):
+    fields = EMBEDDING_FIELDS
+    # OpenAI takes 2,048, but the reply must fit max_parser_residual_bytes at 4,096 dimensions.
+    max_batch = 64
+    encoding: ClassVar[str] = "float"
+
+    def __init__(self, parent: HttpAdapter, routing: Json | None) -> None:
+        super().__init__(parent)
+        self._routing = routing
+
+    def compile(self, request: Request) -> Descriptor:
+        body = {
+            "model": request.model,
+            "input": [message.text for message in request.messages],
+            "encoding_format": self.encoding,
+            "dimensions": request.dimensions,
+            "provider": self._routing,
+        }
+        return Descriptor(body=given(body), path="/embeddings")
+
+    def read(self, document: Any, descriptor: Descriptor, bounds: Bounds) -> list[ProviderEvent]:
+        reply = msgspec.convert(document, _Reply)
+        usage = reply.usage or _Usage()
+        reports_cost = Capability.COST_USAGE in self.capabilities(descriptor.body["model"])
+        cost = usage.total_cost() if reports_cost else None
+        bill = billed(usage.prompt_tokens or usage.total_tokens, cost)
+        try:
+            return [*bill, embedded(_vector(item.embedding) for item in _in_order(reply.data))]
+        except SpectreError as error:
+            return [*bill, ProviderFailed(error)]
+
+
+class PackedEmbedder(Embedder):
+    max_batch = 256
+    encoding = "base64"
+
+
+def _in_order(items: list[_Item]) -> list[_Item]:
+    if all(item.index is None for item in items):
+        return items
+    # A server that writes its JSON from protocol buffers leaves a zero out.
+    placed = {item.index or 0: item for item in items}
+    if placed.keys() != set(range(len(items))):
+        raise protocol_error("vectors whose indexes repeat or skip a number")
+    return [placed[index] for index in range(len(items))]
+
+
+def _vector(embedding: Vector | str) -> Vector:
+    if not isinstance(embedding, str):
+        return embedding
+    try:
+        data = base64.b64decode(embedding, validate=True)
+        return struct.unpack(f"<{len(data) // 4}f", data)
+    except (ValueError, struct.error):
+        raise protocol_error("a vector that is not 32-bit floats in base64") from None

@@ -1,0 +1,14 @@
+import msgspec
+
+from spectre_adapters.http._settings import HeaderName
+
+
+class OpenAISettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The part of a provider's `wire` that both dialects have."""
+
+    auth_header: HeaderName = "authorization"
+    """Any other header, such as Azure's `api-key`, carries the key without `Bearer`."""
+    cache_key: bool = True
+    """Send `prompt_cache_key` with `cache_prefix`. Turn this off for a server that rejects it."""
+    base64_vectors: bool = False
+    """The server can send embeddings packed, so that four times as many fit in a reply."""

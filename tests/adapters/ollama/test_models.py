@@ -1,0 +1,97 @@
+"""Where a model runs, what it is, and how large a window it gets."""
+
+import contextlib
+
+import pytest
+
+import spectre
+from spectre.adapter import Bounds, Capability, Endpoint, Request
+from spectre_adapters.ollama import OllamaAdapter
+from tests.support.server import serve
+
+TAGS = [
+    {"name": "M:latest", "digest": "aa"},
+    {"name": "m:1b", "digest": "bb"},
+    {"name": "hf.co/o/m:latest", "digest": "cc"},
+    {"name": "copy:latest", "digest": "dd", "remote_model": "big", "remote_host": "elsewhere"},
+]
+
+
+async def handler(request, reply):
+    if request.path == "/api/tags":
+        await reply.whole(200, {"models": TAGS})
+    elif request.path == "/api/embed":
+        await reply.whole(200, {"embeddings": [[1]]})
+    else:
+        await reply.send('{"message": {"content": "Hi"}}\n{"done": true}\n')
+
+
+def adapter(url="http://127.0.0.1", **wire):
+    return OllamaAdapter(Endpoint(name="p", base_url=url, wire=wire))
+
+
+def ask(text="Hello", **fields):
+    return Request(model="m", messages=(spectre.Message("user", text),), **fields)
+
+
+async def test_identity_is_the_digest_under_any_spelling_of_the_name():
+    digests = {"m": "aa", "library/m:latest": "aa", "m:1B:local": "bb", "hf.co/o/m": "cc"}
+    async with serve(handler) as server, contextlib.aclosing(adapter(server.url)) as ollama:
+        for name, digest in digests.items():
+            assert await ollama.identify(name, Bounds()) == {"digest": digest}
+        assert await ollama.identify("big:cloud", Bounds()) == {}
+        with pytest.raises(spectre.SpectreError, match="ollama pull"):
+            await ollama.identify("m:2b", Bounds())
+
+
+@pytest.mark.parametrize("method", ["generate", "embed"])
+async def test_local_only_never_sends_a_prompt_to_a_remote_model(method):
+    async with serve(handler) as server:
+        lab = spectre.Provider("lab", api="ollama", base_url=server.url, wire={"local_only": True})
+        async with spectre.open_runtime(providers=[lab]) as runtime:
+            call = getattr(runtime.instance(), method)
+            for name in "big:cloud", "big:120b-Cloud", "copy":
+                with pytest.raises(spectre.SpectreError, match="local_only") as caught:
+                    await call("secret", model=f"lab/{name}")
+                assert (caught.value.code, caught.value.dispatch) == (
+                    "request_rejected",
+                    "not_sent",
+                )
+            assert [request.path for request in server.requests] == ["/api/tags"]
+            assert (await call("secret", model="lab/m")).finish == "stop"
+
+
+def test_local_only_needs_a_loopback_address_in_digits():
+    assert adapter("http://[::1]:1", local_only=True).endpoint.name == "p"
+    for url in "http://localhost", "http://192.0.2.1", "http://127.0.0.1.example.com":
+        with pytest.raises(spectre.SpectreError, match="loopback"):
+            adapter(url, local_only=True)
+
+
+@pytest.mark.parametrize(
+    ("url", "model", "own"),
+    [
+        ("http://127.0.0.1", "word-cloud", True),
+        ("http://gpu.example.com", "m:1b", True),
+        ("http://127.0.0.1", "m:cloud", False),
+        ("http://127.0.0.1", "m:1b-cloud", False),
+        ("https://ollama.com", "m", False),
+    ],
+)
+def test_only_cloud_models_are_not_self_hosted(url, model, own):
+    assert (Capability.SELF_HOSTED in adapter(url).capabilities(model)) is own
+
+
+@pytest.mark.parametrize(
+    ("setting", "needed", "window"), [(None, 9, 4096), (999, 999, 999), (999, 4097, 8192)]
+)
+def test_window_grows_to_what_the_call_needs_and_nothing_is_cut(setting, needed, window):
+    ollama = adapter(num_ctx=setting, truncate=True, shift=True)
+    body = ollama.compile(ask(context_tokens=needed)).body
+    assert (body["options"]["num_ctx"], body["truncate"], body["shift"]) == (window, False, False)
+
+
+async def test_count_is_an_estimate_of_a_token_a_byte():
+    ollama = adapter()
+    count = await ollama.count_tokens(ollama.compile(ask("é", system="abc")), Bounds())
+    assert (count.tokens, count.basis) == (517, "estimate")
