@@ -1,9 +1,11 @@
 import contextlib
 import json
 import random
+import re
 import ssl
 import sys
 from decimal import Decimal
+from pathlib import Path
 
 import httpx
 import pytest
@@ -525,3 +527,30 @@ async def test_tokens_add_up_over_turns_and_are_the_bill_only_if_all_are_counted
         assert usage == spectre.Usage(input_tokens=20, output_tokens=6, cost="0.00008")
     else:
         assert (usage.quality, usage.input_tokens) == ("estimated", 34)
+
+
+async def test_the_manuals_example_captions_and_passes_on_the_providers_error(capsys):
+    async def script(peer):
+        await peer.accept()
+        await peer.hear(2)
+        await peer.delta("last", "Hel")
+        if len(server.peers) == 1:
+            await finish_turn(peer)
+        await peer.error("insufficient_quota", "")
+        await peer.wait()
+
+    def microphone(seconds):
+        send, receive = trio.open_memory_channel(seconds)
+        with send:
+            for chunk in [bytes(SECOND)] * seconds:
+                send.send_nowait(chunk)
+        return receive
+
+    page = (Path(__file__).parents[2] / "docs" / "transcription.md").read_text()
+    async with scene(script) as (runtime, server):
+        names = {"spectre": spectre, "runtime": runtime, "user": runtime.instance()}
+        exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+        assert (await names["caption"](microphone(1), "lab/m")).text == "48000 bytes"
+        with pytest.raises(spectre.SpectreError, match="quota"):
+            await names["caption"](microphone(1000), "lab/m")
+    assert capsys.readouterr().out.startswith("Hel\n48000 bytes\n")
