@@ -13,6 +13,7 @@ from spectre._values.usage import FIGURES, UNAVAILABLE, Quality, Usage
 
 # Far above the longest real token, so that only a runaway reply passes it.
 _MOST_BYTES_PER_TOKEN = 128
+_MOST_OF_ANYTHING = 10**10
 _SPEECH = (Operation.TRANSCRIBE, Operation.LISTEN)
 
 
@@ -64,6 +65,11 @@ class Meter:
 
     def report(self, usage: Usage) -> None:
         figures = {name: value for name in FIGURES if (value := getattr(usage, name)) is not None}
+        if any(value > _MOST_OF_ANYTHING for value in figures.values()):
+            raise SpectreError(
+                "provider_protocol_error",
+                "the provider's usage is impossible: check the server",
+            )
         # Servers that do not count send zeros, and no prompt or visible text is free.
         if not usage.input_tokens:
             figures.pop("input_tokens", None)

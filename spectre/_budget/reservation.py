@@ -9,6 +9,7 @@ import attrs
 
 from spectre._budget.estimate import speech_tokens
 from spectre._budget.pricing import nano_for_audio, nano_per_token, to_dollars
+from spectre._values import checks
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.money import Prices
 from spectre._values.request import Operation
@@ -35,6 +36,7 @@ class Ceiling:
     left: int
     name: str
     shared: bool = False
+    held: int = 0
 
 
 @attrs.frozen(kw_only=True)
@@ -112,6 +114,8 @@ def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
         cost = tightest.left
     else:
         cost = 0
+    if to_dollars(cost) > checks.MAX_DOLLARS:
+        raise checks.invalid("max_output_tokens", "a number that a model could write", cap)
     metered = quote.operation is Operation.LISTEN and any(
         ceiling.measure is not Measure.ATTEMPTS for ceiling in ceilings
     )
@@ -175,6 +179,10 @@ def _exhausted(quote: Quote, ceiling: Ceiling, needed: int) -> SpectreError:
     generates = quote.operation is Operation.GENERATE
     smaller_would_fit = generates and _need(quote, ceiling.measure, 1) <= left
     cure = "raise it, or lower max_output_tokens" if smaller_would_fit else "raise it"
+    if ceiling.held:
+        on_cost = ceiling.measure is Measure.COST
+        held = f"${to_dollars(ceiling.held):f}" if on_cost else f"{ceiling.held} tokens"
+        cure += f". Calls that are under way, or that await `resolve`, hold {held}"
     return SpectreError(
         "budget_exhausted", f"{ceiling.name} has {figures}: {cure}", dispatch=Dispatch.NOT_SENT
     )

@@ -9,6 +9,7 @@ import trio
 from spectre._session.reply import Mark
 from spectre._session.session import Session
 from spectre._values import codec
+from spectre._values.errors import SpectreError
 from spectre._values.events import EventKind
 from spectre._values.observation import Observation, ObservationKind
 from spectre._values.states import RunState, outcome_of, state_of
@@ -27,10 +28,12 @@ class Observer:
         self.dropped = 0
         self._lane = lane
         self._key = key
+        self._entered = False
         self._kept: OrderedDict[object, Observation] = OrderedDict()
         self._readers = trio.lowlevel.ParkingLot()
 
     async def __aenter__(self) -> Self:
+        self._entered = True
         self._lane.observers.add(self)
         self._lane.joined.unpark_all()
         return self
@@ -46,6 +49,8 @@ class Observer:
         return self
 
     async def __anext__(self) -> Observation:
+        if not self._entered:
+            raise SpectreError("invalid_request", "an Observer sees nothing outside `async with`")
         await trio.lowlevel.checkpoint()
         while not self._kept:
             if self not in self._lane.observers:

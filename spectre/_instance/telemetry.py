@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import trio
 from opentelemetry import metrics, trace
 
+from spectre._session.endings import crash
 from spectre._session.session import Session
 from spectre._session.tenure import Tenure
 from spectre._values.ending import Ending
@@ -46,6 +47,18 @@ class Telemetry:
 
     @contextlib.contextmanager
     def span(self, first: Session) -> Iterator[None]:
+        """Samplers and processors are the user's code. What they raise costs only the span."""
+        stack = contextlib.ExitStack()
+        with _logged():
+            stack.enter_context(self._span(first))
+        try:
+            yield
+        finally:
+            with _logged():
+                stack.close()
+
+    @contextlib.contextmanager
+    def _span(self, first: Session) -> Iterator[None]:
         """A session's task starts with its caller's context, which makes that span the parent."""
         tenure, request, began = first.tenure, first.compiled.request, trio.current_time()
         generates = request.operation is Operation.GENERATE
@@ -88,6 +101,14 @@ class Telemetry:
         for kind in ("input", "output"):
             if tokens := getattr(ending.usage, f"{kind}_tokens"):
                 self._tokens.record(tokens, {**labels, "gen_ai.token.type": kind})
+
+
+@contextlib.contextmanager
+def _logged() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - the user's code
+        crash(error)
 
 
 def _target(session: Session) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import traceback
 import attrs
 import trio
 
+from spectre._catalog.credential import Credential
 from spectre._session import reconcile
 from spectre._session.mailbox import CancelHalt, InterruptHalt
 from spectre._session.session import Session, Superseded
@@ -50,7 +51,7 @@ async def _conclude(session: Session) -> Session | None:
         return superseded.successor
     except CancelHalt as cancel:
         closing = session.answered or session.reply.closing(by_choice=True)
-        status = await _tell_provider(session, closing)
+        status, closing = await _stop_and_bill(session, closing)
         await session.finish(endings.cancelled(cancel.reason, status), closing)
     except InterruptHalt:
         await _leave(session)
@@ -91,19 +92,40 @@ def crash(error: BaseException) -> SpectreError:
     )
 
 
-async def _fail(session: Session, error: SpectreError) -> None:
-    closing = session.answered or session.reply.closing(error)
-    scrubbed = session.compiled.target.credential.scrub(valid(error.message))
-    told = SpectreError(
+def scrubbed(error: SpectreError, credential: Credential) -> SpectreError:
+    """An adapter's error, fit to be stored and shown."""
+    return SpectreError(
         error.code,
-        scrubbed[:_LONGEST_MESSAGE],
+        credential.scrub(valid(error.message))[:_LONGEST_MESSAGE],
         retryable=error.retryable,
         status=error.status,
-        request_id=error.request_id or session.reply.mark.request_id,
+        request_id=error.request_id,
         retry_after=error.retry_after,
     )
-    status = await _tell_provider(session, closing)
+
+
+async def _fail(session: Session, error: SpectreError) -> None:
+    closing = session.answered or session.reply.closing(error)
+    told = scrubbed(error, session.compiled.target.credential)
+    told.request_id = told.request_id or session.reply.mark.request_id
+    status, closing = await _stop_and_bill(session, closing)
     await session.finish(Ending(EventKind.FAILED, told, status), closing)
+
+
+async def _stop_and_bill(session: Session, closing: Closing) -> tuple[RemoteStatus, Closing]:
+    """A call that outlives its connection may have got much further than we had read."""
+    status = await _tell_provider(session, closing)
+    ahead = session.compiled.target.outlives_connection and session.reply.last is None
+    if not ahead or session.answered or status is RemoteStatus.NOT_STARTED:
+        return status, closing
+    if (usage := await reconcile.final_usage(session, _patience(session))) is not None:
+        return status, attrs.evolve(closing, usage=usage, hold=False)
+    return status, attrs.evolve(closing, hold=closing.hold or status is RemoteStatus.AMBIGUOUS)
+
+
+def _patience(session: Session) -> float:
+    hurried = session.tenure.services.closing
+    return session.spec.limits.shutdown_grace if hurried else _REMOTE_CANCEL_TIMEOUT
 
 
 async def _tell_provider(session: Session, closing: Closing) -> RemoteStatus:
@@ -114,9 +136,7 @@ async def _tell_provider(session: Session, closing: Closing) -> RemoteStatus:
     said_so = isinstance(last, ProviderFailed) and last.error.dispatch is None
     if session.answered or said_so or isinstance(last, ProviderCompleted):
         return RemoteStatus.CONFIRMED
-    hurried = session.tenure.services.closing
-    seconds = session.spec.limits.shutdown_grace if hurried else _REMOTE_CANCEL_TIMEOUT
-    return await session.exchange.stop_remote(seconds)
+    return await session.exchange.stop_remote(_patience(session))
 
 
 async def _give_way(session: Session, superseded: Superseded) -> None:
@@ -166,7 +186,7 @@ async def _leave(session: Session) -> None:
 async def abandon(session: Session, cause: str) -> None:
     """End a Run that no owner can go on with."""
     closing = session.answered or session.reply.closing()
-    status = await _tell_provider(session, closing)
+    status, closing = await _stop_and_bill(session, closing)
     silent = closing.dispatch is Dispatch.UNKNOWN and status is not RemoteStatus.NOT_STARTED
     await session.finish(endings.orphaned(cause, silent=silent, remote_status=status), closing)
 

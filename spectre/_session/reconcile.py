@@ -1,5 +1,6 @@
 """Asking a provider how a call ended that can no longer be listened to."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import NoReturn
@@ -17,6 +18,7 @@ from spectre._values import codec
 from spectre._values import ending as endings
 from spectre._values.errors import SpectreError
 from spectre._values.events import RemoteStatus
+from spectre._values.usage import Usage
 from spectre.adapter import (
     Capability,
     ProviderCompleted,
@@ -59,21 +61,44 @@ async def settle(session: Session) -> None:
     await supersede(session, successor, point)
 
 
-async def _ask_until_known(session: Session) -> Sequence[ProviderEvent] | None:
+def is_possible(session: Session) -> bool:
+    known = session.reply.mark.request_id is not None
+    return known and Capability.RECONCILE in session.compiled.target.capabilities
+
+
+async def final_usage(session: Session, seconds: float) -> Usage | None:
+    """One look at a call that was told to stop, for the provider's own totals. Never raises."""
+    events: Sequence[ProviderEvent] = ()
+    if is_possible(session):
+        with contextlib.suppress(Exception):
+            events = await _ask(session, seconds) or ()
+    meter = attrs.evolve(session.reply.mark.meter, reported_at=None)
+    with contextlib.suppress(SpectreError):
+        for event in events:
+            if isinstance(event, ProviderUsage):
+                meter.report(event.usage)
+    return None if meter.reported_at is None else meter.final()
+
+
+async def _ask(session: Session, seconds: float) -> Sequence[ProviderEvent] | None:
     target, request_id = session.compiled.target, session.reply.mark.request_id
-    if request_id is None or Capability.RECONCILE not in target.capabilities:
+    assert request_id is not None
+    with trio.move_on_after(seconds), target.credential.in_use():
+        bounds = bounds_of(session.spec.limits)
+        return await target.adapter.reconcile(session.compiled.descriptor, bounds, request_id)
+    return None
+
+
+async def _ask_until_known(session: Session) -> Sequence[ProviderEvent] | None:
+    if not is_possible(session):
         return None
-    adapter, limits = target.adapter, session.spec.limits
     pause = _FIRST_POLL
     # Even past its deadline, a Run is worth one look: the answer is paid for.
     with trio.move_on_at(max(session.tenure.deadline, trio.current_time() + _SLOWEST_POLL)):
         while True:
             try:
-                with trio.move_on_after(limits.open_timeout), target.credential.in_use():
-                    descriptor = session.compiled.descriptor
-                    events = await adapter.reconcile(descriptor, bounds_of(limits), request_id)
-                    if events is not None:
-                        return events
+                if (events := await _ask(session, session.spec.limits.open_timeout)) is not None:
+                    return events
             except SpectreError as error:
                 if not error.retryable:
                     return None

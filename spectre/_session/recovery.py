@@ -98,9 +98,11 @@ async def _decide(session: Session, *, saved: Saved, fault: SpectreError | None)
     if fault is not None:
         raise fault
     mark, capabilities = session.reply.mark, session.compiled.target.capabilities
+    # There is no time left to listen, but the answer may be waiting whole.
+    overdue = saved.seconds_left <= 0 and reconcile.is_possible(session)
     if saved.phase is Phase.PENDING and saved.detached:
         await session.begin()
-    elif mark.cursor is not None and Capability.RESUME in capabilities:
+    elif mark.cursor is not None and Capability.RESUME in capabilities and not overdue:
         await _resume(session, saved)
     else:
         await _reconcile(session)

@@ -108,9 +108,10 @@ def ceilings(tx: Tx, key: str, day: str) -> Iterator[Ceiling]:
             spent, held, _ = _balance(tx, scope, _periods(day)[per])
             left = _left(limit, spent, held)
             name = f"{owner} allowance" + ("" if per is Period.FOREVER else f" for the {per}")
-            for measure, figure in ((Measure.COST, left.cost), (Measure.TOTAL, left.tokens)):
-                if figure is not None:
-                    yield Ceiling(measure, figure, name, shared=True)
+            if left.cost is not None:
+                yield Ceiling(Measure.COST, left.cost, name, shared=True, held=held.cost)
+            if left.tokens is not None:
+                yield Ceiling(Measure.TOTAL, left.tokens, name, shared=True, held=held.tokens)
 
 
 def spending(tx: Tx, scope: str, per: Period | None) -> Spending:

@@ -25,8 +25,17 @@ class Standing:
 
 
 def standing(tx: Tx, key: str, run_id: str) -> Standing | None:
-    if (run := rows.by_address(tx, key, run_id)) is None:
-        return None
+    run = rows.by_address(tx, key, run_id)
+    return None if run is None else _standing(tx, run)
+
+
+def standing_of(tx: Tx, uid: str) -> Standing:
+    if (run := rows.by_uid(tx, uid)) is None:
+        raise rows.not_found(uid)
+    return _standing(tx, run)
+
+
+def _standing(tx: Tx, run: rows.RunRow) -> Standing:
     return Standing(
         uid=run.uid,
         status=views.status_of(tx, run),

@@ -39,23 +39,30 @@ def as_orphan(tx: Tx, run: RunRow) -> Orphan | None:
         return None
     if tx.one("SELECT 1 FROM owners WHERE id = ? AND expires_at >= ?", run.owner, tx.now):
         return None
-    return Orphan(run.uid, run.key, run.provider, run.model, run.profile, run.operation)
+    facts = (run.uid, run.key, run.provider, run.model, run.profile, run.operation)
+    return Orphan(*facts, None if run.owner == RELEASED else tx.now)
 
 
 def orphans(tx: Tx, me: str, providers: Collection[str], most: int) -> list[Orphan]:
     found = tx.all(
-        f"""SELECT uid, instance, provider, model, profile, operation FROM runs
+        f"""SELECT uid, instance, provider, model, profile, operation, owner FROM runs
         WHERE owner IN (SELECT ? UNION SELECT id FROM owners WHERE expires_at < ? AND id <> ?)
         AND provider IN ({", ".join("?" * len(providers))}) LIMIT ?""",
         *(RELEASED, tx.now, me, *providers, most),
     )
-    return [Orphan(*row) for row in found]
+    return [
+        Orphan(uid, key, provider, model, profile, operation, None if owner == RELEASED else tx.now)
+        for uid, key, provider, model, profile, operation, owner in found
+    ]
 
 
-def adopt(tx: Tx, lease: Lease, uid: str) -> Saved | None:
+def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
     """Take a Run from an owner that is gone. `None` if someone else was quicker."""
-    run = rows.by_uid(tx, uid)
+    run = rows.by_uid(tx, uid := orphan.uid)
     if run is None or as_orphan(tx, run) is None:
+        return None
+    # Whatever held this write up may be holding up the owner's renewal too.
+    if orphan.lapsed_at is not None and tx.now - orphan.lapsed_at > max(lease.seconds / 5, 1):
         return None
     hold(tx, lease)
     claim = seize(tx, run, lease.owner)

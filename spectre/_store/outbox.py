@@ -5,6 +5,7 @@ called after any write, by any process, any number of times: it adds those not y
 """
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -19,12 +20,14 @@ from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.receipts import Privacy, Receipt, ReceiptKind, digest
 
 _VERSION = 1
-_MOST_PER_KEY = 256
+_MOST_PER_KEY = 4096  # a burst of `max_streams_per_instance` Runs fits several times over
 _MOST_IN_ALL = 65_536
 _ENDINGS = {
     "superseded": ReceiptKind.ATTEMPT_SUPERSEDED,
     "consumer_never_attached": ReceiptKind.CONSUMER_NEVER_ATTACHED,
 }
+
+_log = logging.getLogger("spectre")
 
 
 @attrs.frozen
@@ -61,6 +64,8 @@ def record(tx: Tx, run: RunRow, owner: str) -> None:
     )
     boundaries = list(_boundaries(tx, run))
     keep = policy.required or not _is_full(tx, run.key)
+    if not keep and len(boundaries) > written:
+        _log.warning("run %s: the outbox is full, so receipts were dropped", run.uid)
     for position, boundary in enumerate(boundaries[written:], written):
         text = _text(tx, run, boundary) if policy.include_text else {}
         payload = codec.canonical({**boundary.facts, **text})

@@ -177,12 +177,15 @@ class Saved:
 
 @attrs.frozen
 class Orphan:
+    """`lapsed_at` is when its owner was seen to have no lease, or `None` if it was handed over."""
+
     uid: str
     key: str
     provider: str
     model: str
     profile: str | None
     operation: str
+    lapsed_at: float | None
 
 
 @attrs.frozen(kw_only=True)

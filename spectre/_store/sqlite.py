@@ -73,7 +73,7 @@ class SQLite:
         if self.durable:
             self._use_wal()
             self._connection.execute("PRAGMA synchronous = FULL")
-            self._connection.execute("PRAGMA secure_delete = FAST")
+            self._connection.execute("PRAGMA secure_delete = ON")
         if current < schema.VERSION:
             with self.transaction(writing=True) as tx:
                 schema.migrate(tx, self._version(tx))

@@ -6,6 +6,7 @@ memory store runs inline, so a mock clock never races a thread.
 
 import contextlib
 import itertools
+import math
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -39,6 +40,7 @@ class Store:
 
     def __init__(self, database: Database, *, timeout: float, inline: bool = False) -> None:
         self.durable = database.durable
+        self.failed_at = -math.inf
         self._database = database
         self._timeout = timeout
         self._inline = inline or not database.durable
@@ -94,6 +96,7 @@ class Store:
             finally:
                 job.abandoned = True
             if wait.cancelled_caught:
+                self.failed_at = trio.current_time()
                 raise StoreError(
                     "store_unavailable",
                     f"the store did not answer in {self._timeout:g} s: check that it is "
@@ -101,6 +104,8 @@ class Store:
                     retryable=True,
                 )
         if job.error is not None:
+            if isinstance(job.error, StoreError) and job.error.retryable:
+                self.failed_at = trio.current_time()
             raise job.error
         value: _T = job.value
         return value

@@ -12,6 +12,8 @@ from tests.support.fake import (
     HANG,
     MODEL,
     PULL,
+    RECONCILABLE,
+    STARTED,
     Fake,
     open_lab,
     raised,
@@ -45,7 +47,7 @@ async def test_without_prices_the_cost_is_unknown_and_said_to_be():
         assert (await lab.user.spending()).unpriced_attempts == 1
 
 
-@pytest.mark.parametrize("price", [-1, "-0.01", float("nan"), "NaN", "inf", "cheap", None, True])
+@pytest.mark.parametrize("price", [-1, "-0.01", float("nan"), "NaN", "inf", "cheap", True])
 def test_a_price_must_be_a_finite_amount(price):
     with pytest.raises(spectre.SpectreError, match="finite amount of US dollars"):
         Prices(input=price, output=1)
@@ -304,3 +306,45 @@ async def test_the_work_of_a_call_does_not_grow_with_the_ledger():
         for _ in range(200):
             await worker.generate()
         assert await instructions() < early * 1.1
+
+
+def test_a_model_needs_every_price_of_its_bill():
+    with pytest.raises(spectre.SpectreError, match="must have input and output"):
+        Model("m", prices=Prices(output=1))
+
+
+async def test_a_refusal_says_how_much_is_only_held():
+    async with open_lab([reset()], OK, models=PRICED) as lab:
+        await lab.user.set_allowance(Allowance(cost="1.5"))
+        await lab.failure(max_output_tokens=100)
+        assert "await `resolve`, hold $1.005" in (await lab.failure(max_output_tokens=100)).message
+
+
+async def test_impossible_figures_are_refused_by_name():
+    async with open_lab(["a", usage(10**15, 1), DONE], models=PRICED) as lab:
+        assert (await lab.failure()).code == "provider_protocol_error"
+        assert "max_output_tokens" in (await lab.failure(max_output_tokens=10**15)).message
+        assert (await lab.user.spending()).held.cost == 0
+
+
+@pytest.mark.parametrize(
+    ("remote", "totals", "spent", "held"),
+    [
+        ("confirmed", [usage(10, 90), DONE], "0.91", 0),
+        ("ambiguous", [usage(10, 90), DONE], "0.91", 0),
+        ("confirmed", None, "0.015", 0),
+        ("ambiguous", None, 0, "1.005"),
+    ],
+)
+async def test_a_background_call_is_billed_for_more_than_was_read(remote, totals, spent, held):
+    async def answer():
+        return spectre.RemoteStatus(remote)
+
+    fake = Fake([STARTED, "a", HANG], capabilities=RECONCILABLE, models=PRICED)
+    fake.on_cancel, fake.reconciliations = answer, [totals]
+    async with open_lab(fake=fake) as lab:
+        run = await lab.start(max_output_tokens=100)
+        await settle()
+        await run.cancel()
+        spending = await lab.user.spending()
+    assert (spending.spent.cost, spending.held.cost) == (Decimal(spent), Decimal(held))

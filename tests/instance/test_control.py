@@ -3,6 +3,8 @@ import trio
 
 import spectre
 from spectre import Budget, Message, RemoteStatus
+from spectre._store.records import Steer
+from spectre._values import codec
 from tests.support.cluster import open_cluster
 from tests.support.fake import (
     DONE,
@@ -217,3 +219,28 @@ async def test_a_steer_that_no_owner_takes_up_is_withdrawn():
         await owner.crash()
         assert (await raised(onlooker.user.run("r").steer("Shorter"))).code == "wait_timeout"
         assert (await (await cluster.worker()).user.run("r").result()).text == "a"
+
+
+async def test_a_steer_that_is_refused_while_text_flows_loses_none_of_it():
+    words = [f"{n} " for n in range(200)]
+    async with open_lab([words[0], 0.001, *words[1:], DONE]) as lab:
+        run = await lab.start(budget=Budget(attempts=1))
+        async with run.follow() as follower:
+            first = await anext(follower)
+            await trio.sleep(0.001)
+            assert (await raised(run.steer("shorter"))).code == "budget_exhausted"
+            events = [first, *await collect(follower)]
+    assert text_of(events) == events[-1].result.text == "".join(words).strip()
+
+
+async def test_a_steer_that_arrives_twice_is_applied_once():
+    async with open_cluster(Fake(["First", HANG], [1, *SECOND])) as cluster:
+        worker = await cluster.worker()
+        run = await worker.start()
+        await settle()
+        (tenure,) = worker.runtime._node.tenures.values()
+        assert await run.steer("again") == 2
+        ((stored,),) = cluster.query("SELECT command FROM commands")
+        tenure.mailbox.deliver(codec.decode(Steer, stored))
+        assert (await run.result()).text == "Second"
+    assert len(cluster.fake.calls) == 2

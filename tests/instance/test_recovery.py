@@ -313,3 +313,26 @@ async def test_a_supervisor_that_crashed_recovers_its_runs_and_spares_other_keys
         assert (await queued.result()).text == (await bystander.result()).text == WHOLE
         assert (await bystander.status()).epoch == 1
     assert len(lab.fake.calls) == 3
+
+
+async def test_past_its_deadline_a_run_still_collects_an_answer_that_is_waiting():
+    fake = Fake([STARTED, "a", HANG], capabilities=RESUMABLE | RECONCILABLE)
+    fake.reconciliations = [[STARTED, "a whole answer", usage(7, 9), DONE]]
+    async with open_cluster(fake) as cluster:
+        await crashed(cluster, budget=spectre.Budget(duration=5))
+        await trio.sleep(60)
+        assert (await (await heir_of(cluster)).result()).text == "a whole answer"
+    assert fake.resumes == []
+
+
+@pytest.mark.parametrize("outage", [11, 12.5, 14, 30])
+async def test_an_outage_of_the_store_longer_than_the_lease_moves_no_run(outage):
+    async with open_cluster(Fake(["a", 50, "b", DONE])) as cluster:
+        workers = [await cluster.worker(), await cluster.worker()]
+        runs = [await worker.start() for worker in workers]
+        await trio.sleep(1)
+        for down in (True, False):
+            for worker in workers:
+                worker.link.down = down
+            await trio.sleep(outage * down)
+        assert [(await run.result()).text for run in runs] == ["ab", "ab"]

@@ -2,7 +2,18 @@ import pytest
 import trio
 
 from tests.support.cluster import open_cluster
-from tests.support.fake import DONE, HANG, MODEL, RESUMABLE, STARTED, Fake, collect, kinds, open_lab
+from tests.support.fake import (
+    DONE,
+    HANG,
+    MODEL,
+    RESUMABLE,
+    STARTED,
+    Fake,
+    collect,
+    kinds,
+    open_lab,
+    raised,
+)
 
 pytestmark = pytest.mark.mock_clock
 
@@ -44,3 +55,8 @@ async def test_an_observer_is_told_of_a_handover_and_then_ends():
             await trio.sleep(1)
             await worker.close()
             assert kinds(await collect(observer)) == ["stream_interrupted"]
+
+
+async def test_an_observer_that_was_not_entered_says_so():
+    async with open_lab() as lab:
+        assert "async with" in (await raised(anext(lab.runtime.observe()))).message

@@ -165,7 +165,8 @@ async def test_every_attempt_waits_for_a_slow_and_flaky_sink():
 
 
 @mock_clock
-async def test_a_full_outbox_refuses_new_work_until_it_drains():
+async def test_a_full_outbox_refuses_new_work_until_it_drains(monkeypatch):
+    monkeypatch.setattr("spectre._store.outbox._MOST_PER_KEY", 256)
     async with open_cluster(Fake(OK), receipts=required(sink := Sink(crash))) as cluster:
         worker = await cluster.worker()
         for _ in range(128):

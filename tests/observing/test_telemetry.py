@@ -3,7 +3,7 @@ import logging
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
@@ -110,3 +110,11 @@ async def test_no_key_token_or_text_reaches_a_log_a_span_or_a_repr(caplog):
         "ERROR",
         "provider_error",
     )
+
+
+@pytest.mark.parametrize("hook", ["on_start", "on_end"])
+async def test_a_broken_span_processor_costs_only_the_span(hook):
+    tracers = TracerProvider()
+    tracers.add_span_processor(type("Broken", (SpanProcessor,), {hook: lambda *_, **__: 1 / 0})())
+    async with open_lab(["ok", DONE], tracer_provider=tracers) as lab:
+        assert (await lab.generate()).text == "ok"
