@@ -33,6 +33,7 @@ from spectre._values.events import (
     Superseded,
     UsageUpdate,
 )
+from spectre._values.job import Chunk, Job, JobResult, Measurement, Plan
 from spectre._values.limits import Limits, Retry
 from spectre._values.messages import (
     File,
@@ -68,6 +69,7 @@ __all__ = [
     "Binding",
     "Budget",
     "Cancelled",
+    "Chunk",
     "CircuitBreaker",
     "Committed",
     "ContentClass",
@@ -89,8 +91,11 @@ __all__ = [
     "InferenceCompleted",
     "Instance",
     "Interrupted",
+    "Job",
+    "JobResult",
     "Limits",
     "Markup",
+    "Measurement",
     "Message",
     "Model",
     "ModelKind",
@@ -100,6 +105,7 @@ __all__ = [
     "Options",
     "Part",
     "Period",
+    "Plan",
     "Prepared",
     "Prices",
     "Provider",

@@ -16,6 +16,7 @@ from spectre._instance.node import Node
 from spectre._instance.observers import Observer
 from spectre._instance.options import Options
 from spectre._instance.prepared import Prepared
+from spectre._jobs import runner
 from spectre._sanitize import Extension
 from spectre._session.audio import AudioPipe
 from spectre._session.endings import crash
@@ -28,6 +29,7 @@ from spectre._store.store import Store
 from spectre._values import checks
 from spectre._values.chat import Prompt
 from spectre._values.errors import SpectreError
+from spectre._values.job import Job, JobResult
 from spectre._values.limits import Limits, Retry
 from spectre._values.money import Allowance, Period, Spending
 from spectre._values.provider import Provider
@@ -41,9 +43,6 @@ if TYPE_CHECKING:
     import httpx
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
-
-_DEFAULT_LIMITS = Limits()
-_DEFAULT_RETRY = Retry()
 
 
 class Runtime:
@@ -76,6 +75,16 @@ class Runtime:
         """A pipe for `listen`, which holds up to `max_bytes` of 16-bit mono PCM."""
         self._node.check_open()
         return AudioPipe(sample_rate, max_bytes)
+
+    async def run_job(
+        self, job: Job, *, key: str = "default", wait: float | bool = False
+    ) -> JobResult:
+        """Reuse the job's answer, or pay for it once. Cancelling this leaves the job running.
+
+        Raises `job_in_flight` if the job may have been billed and has no answer, or if another
+        caller has it for longer than `wait`. `key` is whose Run and spending it is.
+        """
+        return await runner.run_job(self._node, key, job, wait)
 
     async def drain(self, timeout: float | None = None) -> bool:
         """Refuse new calls, and wait for those under way. Returns whether they all ended."""
@@ -122,12 +131,13 @@ class Runtime:
 
 @contextlib.asynccontextmanager
 async def open_runtime(
+    config: str | os.PathLike[str] | None = None,
     *,
     providers: Iterable[Provider] = (),
     routes: Iterable[Route] = (),
     store: str | os.PathLike[str] | None = None,
-    limits: Limits = _DEFAULT_LIMITS,
-    retry: Retry = _DEFAULT_RETRY,
+    limits: Limits | None = None,
+    retry: Retry | None = None,
     extensions: Mapping[str, Extension] | None = None,
     guards: Mapping[str, Guard] | None = None,
     receipts: Receipts | None = None,
@@ -137,10 +147,21 @@ async def open_runtime(
 ) -> AsyncIterator[Runtime]:
     """Run a Runtime for the length of the block.
 
-    `store` is a SQLite path; without one, state is in memory. Leaving the block interrupts live
-    Streams, hands resumable Runs over and ends the rest, even if the block was cancelled. An
-    exception from the block comes out as the very same object.
+    `config` is a TOML file, to which `providers` and `routes` are added and over which `store`,
+    `limits` and `retry` prevail. `store` is a SQLite path or a `postgresql://` URL; without one,
+    state is in memory.
+
+    Leaving the block interrupts live Streams, hands resumable Runs over and ends the rest, even if
+    the block was cancelled. An exception from the block comes out as the very same object.
     """
+    if config is not None:
+        from spectre._config import load
+
+        declared = load(config)
+        providers, routes = (*declared.providers, *providers), (*declared.routes, *routes)
+        store = declared.store if store is None else store
+        limits, retry = limits or declared.limits, retry or declared.retry
+    limits, retry = Limits() if limits is None else limits, Retry() if retry is None else retry
     for name, value, kind in (("limits", limits, Limits), ("retry", retry, Retry)):
         if not isinstance(value, kind):
             raise checks.invalid(name, f"a spectre.{kind.__name__}", value)

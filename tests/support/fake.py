@@ -125,6 +125,8 @@ class Fake:
         self.on_cancel = None
         self.resume_errors = []
         self.reconciliations = []
+        self.count = None
+        self.identity = {}
         fake = self
 
         class FakeAdapter(Adapter):
@@ -159,6 +161,14 @@ class Fake:
                 if isinstance(answer, Exception):
                     raise answer
                 return answer and _events(answer)
+
+            async def count_tokens(self, descriptor, bounds):
+                if isinstance(fake.count, Exception):
+                    raise fake.count
+                return fake.count
+
+            async def identify(self, model, bounds):
+                return fake.identity
 
             async def cancel(self, descriptor, request_id):
                 fake.cancels.append(request_id)

@@ -1,0 +1,193 @@
+"""Running a job: reuse its answer, wait for it, or be the one worker that pays for it.
+
+| The Run that has the job's id                 | What happens                           |
+|-----------------------------------------------|----------------------------------------|
+| none                                          | it is created, by exactly one worker   |
+| live                                          | `job_in_flight`, or the caller waits   |
+| complete, and within both `reuse_for`s        | its answer is reused                   |
+| may have been billed, and has no answer       | `job_in_flight`, until it is resolved  |
+| anything else                                 | it is set aside, and a new one created |
+"""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import timedelta
+
+import attrs
+import trio
+
+from spectre._instance import waiting
+from spectre._instance.admission import admit
+from spectre._instance.lookout import Lookout
+from spectre._instance.node import Node
+from spectre._instance.prepared import Call
+from spectre._jobs import preflight
+from spectre._store import jobs
+from spectre._store.jobs import Standing
+from spectre._store.records import JobTerms
+from spectre._values import checks
+from spectre._values.count import TokenCount
+from spectre._values.ending import Ending
+from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.job import Job, JobResult, Measurement, Plan
+from spectre._values.result import Finish, Result
+from spectre._values.usage import NOTHING
+
+_LONGEST_REUSE = 100 * 365 * 86_400  # so that an expiry is still a date
+
+
+@attrs.define
+class _Stopwatch:
+    began: float = attrs.Factory(trio.current_time)
+    phases: dict[str, float] = attrs.Factory(dict)
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        began = trio.current_time()
+        try:
+            yield
+        finally:
+            self.phases[name] = self.phases.get(name, 0) + trio.current_time() - began
+
+
+@attrs.define
+class Errand:
+    """One caller's dealings with one job."""
+
+    node: Node
+    key: str
+    job: Job
+    plan: Plan
+    fingerprint: str
+    _call: Call
+    _watch: _Stopwatch
+    _count: TokenCount | None = None
+
+    @classmethod
+    async def begin(cls, node: Node, key: str, job: Job) -> "Errand":
+        """Plans the job and asks the provider who it is. Spends nothing."""
+        if not isinstance(job, Job):
+            raise checks.invalid("job", "a spectre.Job", job)
+        key, watch = checks.name("key", key), _Stopwatch()
+        with watch.phase("plan"):
+            plan = job.plan()
+            call = preflight.call_for(node, job, plan)
+        with watch.phase("identify"):
+            fingerprint = await preflight.fingerprint(job, call)
+        return cls(node, key, job, plan, fingerprint, call, watch)
+
+    @property
+    def run_id(self) -> str:
+        return f"job_{self.fingerprint}"
+
+    async def look(self) -> Standing | None:
+        self.node.check_open()
+        with self._watch.phase("lookup"):
+            return await self.node.store.read(jobs.standing, self.key, self.run_id)
+
+    async def run(self, patience: float) -> JobResult:
+        give_up, awaited = trio.current_time() + patience, None
+        while True:
+            standing = await self.look()
+            if standing is None:
+                pass
+            elif standing.live:
+                awaited = standing.uid
+                with (
+                    self._watch.phase("wait"),
+                    trio.move_on_at(give_up) as wait,
+                    _unless("run_not_found"),  # withdrawn before it was sent
+                ):
+                    await self._ending(standing.uid)
+                if wait.cancelled_caught:
+                    raise self._in_flight(standing)
+                continue
+            elif standing.in_doubt:
+                raise self._in_flight(standing)
+            elif (result := _complete(standing)) is not None and (
+                standing.uid == awaited or standing.age < self._lifetime(standing)
+            ):
+                return self._report(standing, result, reused=True)
+            with _unless("run_exists"):
+                return await self._generate(standing)
+
+    async def _generate(self, old: Standing | None) -> JobResult:
+        node, job = self.node, self.job
+        if self._count is None:
+            with self._watch.phase("count"):
+                self._call, self._count = await preflight.counted(node, job, self.plan, self._call)
+        terms = JobTerms(job.reuse_for or 0, old.uid if old else None)
+        with self._watch.phase("generate"):
+            admitted = await admit(
+                node, self.key, self._call, self.run_id, detached=True, may_join=False, job=terms
+            )
+            uid = admitted.ticket.uid
+            result = (await self._ending(uid)).unwrap(self.run_id)
+        standing = await node.store.read(jobs.standing_of, uid)
+        return self._report(standing, result, reused=False)
+
+    async def _ending(self, uid: str) -> Ending:
+        with self.node.watches.add(uid, seats=None) as watch:
+            return await Lookout(self.node, self.run_id, watch).ending(None)
+
+    def _lifetime(self, standing: Standing) -> float:
+        return min(standing.reuse_for, self.job.reuse_for or 0, _LONGEST_REUSE)
+
+    def _report(self, standing: Standing, result: Result, *, reused: bool) -> JobResult:
+        created, watch = standing.status.updated_at, self._watch
+        lifetime = self._lifetime(standing) if _complete(standing) else 0
+        return JobResult(
+            result=result,
+            reused=reused,
+            fingerprint=self.fingerprint,
+            usage=NOTHING if reused else result.usage,
+            avoided_usage=result.usage if reused else NOTHING,
+            plan=self.plan,
+            input_count=self._count,
+            measurement=Measurement(
+                total=trio.current_time() - watch.began,
+                phases=watch.phases,
+                first_token=None if reused else result.timings.first_token,
+            ),
+            created_at=created,
+            expires_at=created + timedelta(seconds=lifetime) if lifetime else None,
+        )
+
+    def _in_flight(self, standing: Standing) -> SpectreError:
+        if standing.live:
+            problem = "is pending with another caller: try later, or pass wait="
+        else:
+            problem = (
+                f"ended as {standing.status.state} and may have been billed: check the "
+                f'provider\'s records, then resolve Run "{self.run_id}" to let it run again'
+            )
+        error = SpectreError(
+            "job_in_flight",
+            f"the job {problem}",
+            dispatch=Dispatch.NOT_SENT,
+            retryable=standing.live,
+        )
+        error.run_id = self.run_id
+        return error
+
+
+async def run_job(node: Node, key: str, job: Job, wait: float | bool) -> JobResult:
+    if not isinstance(wait, bool | int | float) or not wait >= 0:
+        raise checks.invalid("wait", "True, False or a number of seconds", wait)
+    patience = waiting.seconds(None if wait is True else float(wait))
+    return await (await Errand.begin(node, key, job)).run(patience)
+
+
+def _complete(standing: Standing) -> Result | None:
+    result = standing.status.result
+    return result if result is not None and result.finish is Finish.STOP else None
+
+
+@contextlib.contextmanager
+def _unless(code: str) -> Iterator[None]:
+    """Another worker got there first, so the job is to be looked up again."""
+    try:
+        yield
+    except SpectreError as error:
+        if error.code != code:
+            raise

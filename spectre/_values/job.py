@@ -1,0 +1,163 @@
+"""A job: one bounded, single-turn question that is paid for once."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+import attrs
+
+from spectre._values import checks
+from spectre._values.count import TokenCount
+from spectre._values.errors import SpectreError
+from spectre._values.result import Result
+from spectre._values.usage import Usage
+
+_whole = checks.rule("a whole number", lambda value: type(value) is int)
+
+
+@attrs.frozen
+class Chunk:
+    """A piece of context, sent whole or not at all. A `stable` one is part of the prefix."""
+
+    id: str = attrs.field(validator=checks.word)
+    text: str = attrs.field(validator=checks.text, repr=False)
+    required: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)
+    priority: int = attrs.field(default=0, kw_only=True, validator=_whole)
+    stable: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)
+
+
+@attrs.frozen(kw_only=True)
+class Plan:
+    """Exactly what a job sends: `prefix` as the system prompt, and `input` as the user's turn.
+
+    `selected` and `omitted` are chunk ids. The sizes are of chunks as they are rendered.
+    """
+
+    prefix: str = attrs.field(repr=False)
+    input: str = attrs.field(repr=False)
+    selected: tuple[str, ...]
+    omitted: tuple[str, ...]
+    context_bytes: int
+    total_context_bytes: int
+
+
+def _chunks(given: Iterable[Chunk | Mapping[str, Any]] | None) -> tuple[Chunk, ...]:
+    chunks = tuple(map(_chunk, checks.listed(given or ())))
+    seen = set()
+    for chunk in chunks:
+        if chunk.id in seen:
+            raise SpectreError(
+                "invalid_request", f'two chunks are named "{chunk.id}": rename one'
+            )
+        seen.add(chunk.id)
+    return chunks
+
+
+def _chunk(given: object) -> Chunk:
+    if isinstance(given, Chunk):
+        return given
+    if not isinstance(given, Mapping) or not {"id", "text"} <= given.keys():
+        raise checks.invalid("each item of context", "a Chunk, or a dict with id and text", given)
+    known = attrs.fields_dict(Chunk)
+    for name in given.keys() - known:
+        cure = checks.suggest(name, known)
+        raise SpectreError("invalid_request", f'a chunk has no field "{name}": {cure}')
+    return Chunk(**given)
+
+
+@attrs.frozen(kw_only=True)
+class Job:
+    """docs/jobs.md explains each field. Change `revision` when an old answer no longer holds."""
+
+    task: str = attrs.field(validator=checks.word)
+    revision: str = attrs.field(default="1", validator=checks.word)
+    model: str = attrs.field(validator=checks.word)
+    profile: str | None = attrs.field(default=None, validator=checks.word)
+    instructions: str = attrs.field(default="", validator=checks.text, repr=False)
+    input: str = attrs.field(validator=checks.word, repr=False)
+    context: tuple[Chunk, ...] = attrs.field(default=(), converter=_chunks, repr=False)
+    reasoning_effort: str | None = attrs.field(default=None, validator=checks.word)
+    max_context_bytes: int | None = attrs.field(default=None, validator=checks.count)
+    max_input_tokens: int | None = attrs.field(default=None, validator=checks.positive_count)
+    max_output_tokens: int | None = attrs.field(default=None, validator=checks.positive_count)
+    cache_mode: str = attrs.field(default="default", validator=checks.one_of("default", "prefix"))
+    reuse_for: float | None = attrs.field(default=None, validator=checks.measure)
+    max_cost: Decimal | None = attrs.field(default=None, converter=checks.optional_dollars)
+
+    def plan(self) -> Plan:
+        """Take the required chunks, then whichever others still fit, by priority and id.
+
+        Raises `invalid_request` if the required ones alone pass `max_context_bytes`.
+        """
+        rendered = {chunk.id: _render(chunk) for chunk in self.context}
+        sizes = {id: len(text.encode(errors="surrogatepass")) for id, text in rendered.items()}
+        whole = sum(sizes.values())
+        room = whole if self.max_context_bytes is None else self.max_context_bytes
+        if (needed := sum(sizes[chunk.id] for chunk in self.context if chunk.required)) > room:
+            raise SpectreError(
+                "invalid_request",
+                f"the required chunks take {needed} bytes, and max_context_bytes is {room}: "
+                "raise it, or require fewer",
+            )
+        taken, used = [], 0
+        for chunk in sorted(self.context, key=lambda c: (not c.required, -c.priority, c.id)):
+            if used + sizes[chunk.id] <= room:
+                taken.append(chunk)
+                used += sizes[chunk.id]
+        # In id order, so that a change of priorities does not disturb a cached prefix.
+        taken.sort(key=lambda chunk: chunk.id)
+        stable = "".join(rendered[chunk.id] for chunk in taken if chunk.stable)[:-2]
+        return Plan(
+            prefix="\n\n".join(filter(None, (self.instructions, stable))),
+            input="".join(rendered[chunk.id] for chunk in taken if not chunk.stable) + self.input,
+            selected=tuple(chunk.id for chunk in taken),
+            omitted=tuple(sorted(rendered.keys() - {chunk.id for chunk in taken})),
+            context_bytes=used,
+            total_context_bytes=whole,
+        )
+
+
+def _render(chunk: Chunk) -> str:
+    return f"[{chunk.id}]\n{chunk.text}\n\n"
+
+
+@attrs.frozen(kw_only=True)
+class Measurement:
+    """Seconds that this call of `run_job` took, never those of a reused answer.
+
+    `phases` has those that happened, among `plan`, `identify`, `lookup`, `wait`, `count` and
+    `generate`. `first_token` counts from the dispatch.
+    """
+
+    total: float
+    phases: Mapping[str, float] = attrs.field(hash=False)
+    first_token: float | None = None
+
+
+@attrs.frozen(kw_only=True)
+class JobResult:
+    """`usage` is what this call used, and `avoided_usage` what reuse saved it.
+
+    `input_count` is the preflight's, if there was one. `expires_at` is when reuse of the answer
+    ends, or `None` if it will not be reused.
+    """
+
+    result: Result
+    reused: bool
+    fingerprint: str
+    usage: Usage
+    avoided_usage: Usage
+    plan: Plan
+    input_count: TokenCount | None
+    measurement: Measurement
+    created_at: datetime
+    expires_at: datetime | None
+
+    @property
+    def cost(self) -> Decimal | None:
+        return self.usage.cost
+
+    @property
+    def avoided_cost(self) -> Decimal | None:
+        return self.avoided_usage.cost
