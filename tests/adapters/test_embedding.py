@@ -107,6 +107,7 @@ async def test_request_is_what_the_google_sdk_sends():
     genai = pytest.importorskip("google.genai")
     async with serve(honest) as server:
         options = {"base_url": server.url, "client_args": {"trust_env": False}}
+        options["api_version"] = "v1beta"
 
         def embed():
             with genai.Client(api_key="k", vertexai=False, http_options=options) as client:
@@ -237,6 +238,16 @@ async def test_repeated_run_id_pays_only_for_batches_that_were_not_sent(tmp_path
         result = await user.embed(numbers(8), model="lab/m", run_id="corpus")
     assert [text for request in requests for text in texts_of(request)] == numbers(8)
     assert result.vectors == tuple((number, 0.5) for number in range(8))
+
+
+async def test_failed_batch_is_sent_again_only_once_its_run_is_deleted():
+    handlers = iter([honest, always("no", 400), honest])
+    async with open_user(lambda *both: next(handlers)(*both), models=[PRICED]) as (user, requests):
+        for _ in range(2):
+            assert (await failure(user, numbers(4), run_id="corpus")).code == "provider_rejected"
+        await user.run("corpus.2").delete()
+        assert len((await user.embed(numbers(4), model="lab/m", run_id="corpus")).vectors) == 4
+    assert [texts_of(request)[0] for request in requests] == ["0", "2", "2"]
 
 
 @pytest.mark.parametrize("space", ["same", "other"])

@@ -56,5 +56,5 @@ def test_answer_from_another_upstream_fails_before_its_text(wire, name, text):
 )
 def test_missing_cache_writes_mean_what_the_operator_says(policy, details, written, code):
     outcome = decode(adapter(cache_write_usage=policy), answer(**details))
-    assert (outcome.usage.cache_write_tokens, outcome.code) == (written, code)
-    assert outcome.usage.input_tokens == 9
+    assert (outcome.usage.get("cache_write_tokens"), outcome.code) == (written, code)
+    assert outcome.usage["input_tokens"] == 9
