@@ -62,22 +62,18 @@ class Catalog:
                 except SpectreError as error:
                     raise SpectreError(error.code, f'route "{route.name}": {error}') from None
 
-    def check(self) -> None:
-        """Build every adapter, which finds the mistakes in its settings. Does no I/O."""
-        for source in self.sources.values():
-            assert source.adapter is not None
-
     def check_address(self, address: str, profile: str | None) -> None:
         self._locate(address)[0].credential(profile)
 
     def bind(self, address: str, profile: str | None) -> Binding:
+        if profile is not None:
+            checks.name("profile", profile)
         credential = self._locate(address)[0].credential(profile)
         return Binding(address, profile, credential.pinned())
 
     def target(self, binding: Binding, operation: Operation) -> Target:
         source, name = self._locate(binding.model)
-        profile = None if binding.profile == DEFAULT_PROFILE else binding.profile
-        target = self._resolve(source, name, profile, operation)
+        target = self._resolve(source, name, _named(binding.profile), operation)
         if binding._credential is None:
             return target
         if not binding._credential.is_copy_of(target.credential):
@@ -104,7 +100,7 @@ class Catalog:
             if model is None or model.kind is kind_for(operation):
                 spaces.append((model and model.space) or target.model)
                 if operation is not Operation.EMBED or spaces[-1] == spaces[0]:
-                    chosen.append(Binding(target.model, target.profile))
+                    chosen.append(Binding(target.model, _named(target.profile)))
         if not chosen:
             raise SpectreError(
                 "operation_unsupported",
@@ -145,6 +141,11 @@ class Catalog:
         if name not in self.sources and name in PRESETS:
             self.sources[name] = Source(Provider(name), self._http_client)
         return self.sources.get(name)
+
+
+def _named(profile: str | None) -> str | None:
+    """One spelling for the default, so that it has one circuit and one reasoning scope."""
+    return None if profile == DEFAULT_PROFILE else profile
 
 
 def _resolve_and_log(source: Source, name: str, profile: str | None, op: Operation) -> Target:

@@ -98,19 +98,22 @@ def compile_request(request: Request, target: Target) -> Compiled:
 
 def examine(request: Request, target: Target) -> Compiled:
     fields, history = fields_in_use(request), screen.History(request, target)
-    decisions = [*screen.refusals(request, target), *history.decisions]
+    decisions = list(screen.refusals(request, target))
+    if target.model.reasoning == request.reasoning_effort == "none":
+        # It holds unsaid, and such a model may refuse the field.
+        request = attrs.evolve(request, reasoning_effort=None)
     decisions += [
         Decision(
             field,
             Disposition.DROPPED if field in _HINTS else Disposition.REJECTED,
             "its adapter does not support this",
         )
-        for field in fields
+        for field in fields_in_use(request)
         if field not in target.adapter.fields and field not in _WRITTEN_HERE
     ]
     request = attrs.evolve(request, model=target.model.name, messages=history.messages)
     descriptor = target.adapter.compile(request)
-    decisions += map(history.as_asked, descriptor.decisions)
+    decisions += history.notes(descriptor.decisions)
     if (
         body := _with_additions(descriptor.body, request, target, decisions)
     ) is not descriptor.body:
@@ -158,6 +161,13 @@ def _report(fields: Sequence[str], decisions: Sequence[Decision]) -> tuple[Decis
 def _fold(field: str, notes: list[Decision]) -> Decision:
     if not notes:
         return Decision(field, Disposition.NATIVE)
-    worst = max(notes, key=lambda note: _SEVERITY.index(note.disposition))
-    components = tuple(note for note in notes if note.field != field)
-    return Decision(field, worst.disposition, worst.reason, components)
+    worst = max(notes, key=_severity)
+    parts: dict[str, Decision] = {}
+    for note in notes:
+        if note.field != field:
+            parts[note.field] = max(parts.get(note.field, note), note, key=_severity)
+    return Decision(field, worst.disposition, worst.reason, tuple(parts.values()))
+
+
+def _severity(decision: Decision) -> int:
+    return _SEVERITY.index(decision.disposition)

@@ -6,7 +6,7 @@ import ipaddress
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from urllib.parse import urlsplit
 
@@ -38,24 +38,27 @@ class Credential:
         variable: str | None,
         required: bool,
         cleartext_url: str | None,
-        other_secrets: Iterable[str],
+        other_secrets: Iterable[str] = (),
+        other_keys: Iterable["Credential"] = (),
     ) -> None:
+        self._cure = f"set {variable} or pass api_key=" if variable else "pass api_key="
         if isinstance(source, str) and (reference := REFERENCE.fullmatch(source.strip())):
             source, variable, required = None, reference[1], True
+            self._cure = f"set {variable}"
         self._provider = provider
         self._source = source
         self._variable = variable
         self._required = required
         self._exposed_to = _exposed_host(cleartext_url)
         self._other_secrets = tuple(other_secrets)
+        self._other_keys = tuple(other_keys)
         self._recent: deque[str] = deque(maxlen=_KEYS_REMEMBERED)
 
     def __call__(self) -> str | None:
         key = self._read()
         if not key:
             if self._required:
-                cure = f"set {self._variable} or pass" if self._variable else "pass"
-                raise self._refuse("missing_api_key", f"has no key: {cure} api_key=")
+                raise self._refuse("missing_api_key", f"has no key: {self._cure}")
             return None
         if not _HEADER_SAFE.fullmatch(key):
             raise self._refuse(
@@ -95,7 +98,11 @@ class Credential:
     def _read(self) -> str:
         if self._source is None:
             return os.environ.get(self._variable or "", "").strip()
-        key = self._source() if callable(self._source) else self._source
+        try:
+            key = self._source() if callable(self._source) else self._source
+        except Exception as error:  # noqa: BLE001 - the user's code, whose words may hold a key
+            problem = f"has no key, since its function raised {type(error).__name__}: fix that"
+            raise self._refuse("missing_api_key", problem) from None
         if not isinstance(key, str):
             raise self._refuse("invalid_api_key", "needs an api_key that is, or returns, a string")
         return key.strip()
@@ -109,7 +116,35 @@ class Credential:
         for secret in (fixed, *self._recent, *self._other_secrets):
             if len(secret) >= _SHORTEST_SECRET:
                 text = text.replace(secret, "[redacted]")
+        for other in self._other_keys:
+            text = other.scrub(text)
         return text
+
+
+class Headers(Mapping[str, str]):
+    """A provider's headers. Each `${env:NAME}` in them is a key, read whenever the header is."""
+
+    def __init__(self, provider: str, given: Mapping[str, str], cleartext_url: str | None) -> None:
+        self._given = {name: value.strip() for name, value in given.items()}
+        self.credentials = {
+            found[0]: Credential(
+                provider, found[0], variable=None, required=True, cleartext_url=cleartext_url
+            )
+            for value in given.values()
+            for found in REFERENCE.finditer(value)
+        }
+
+    def __getitem__(self, name: str) -> str:
+        return REFERENCE.sub(lambda found: self.credentials[found[0]]() or "", self._given[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._given
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._given)
+
+    def __len__(self) -> int:
+        return len(self._given)
 
 
 def _exposed_host(url: str | None) -> str | None:

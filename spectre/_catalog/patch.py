@@ -3,6 +3,7 @@
 A key is a path, where a dot descends and `\\.` is a dot in a name.
 """
 
+import copy
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -71,7 +72,7 @@ def write(body: dict[str, Any], path: Path, value: Any) -> dict[str, Any] | None
     """A copy of `body` with one more leaf, or `None` if that place is taken."""
     name, *rest = path
     if not rest:
-        return None if name in body else {**body, name: value}
+        return None if name in body else {**body, name: copy.deepcopy(value)}
     inner = body.get(name, {})
     written = write(inner, tuple(rest), value) if isinstance(inner, dict) else None
     return None if written is None else {**body, name: written}

@@ -1,7 +1,7 @@
 """Holding a request against what its model is declared to take, before an adapter sees it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 
@@ -59,7 +59,8 @@ class History:
     """The messages that a target may see, and what became of the rest."""
 
     def __init__(self, request: Request, target: Target) -> None:
-        self.decisions: list[Decision] = []
+        self._decisions: list[Decision] = []
+        self._tool_results: dict[str, int] = {}
         self._scope = target.reasoning_scope
         self._inputs = target.model.inputs if request.operation is Operation.GENERATE else None
         self._origins: dict[str, str] = {}
@@ -68,8 +69,20 @@ class History:
             for index, message in enumerate(request.messages)
         )
 
-    def as_asked(self, decision: Decision) -> Decision:
-        """An adapter's decision, with a path into the messages that the caller wrote."""
+    def notes(self, adapters: Iterable[Decision]) -> list[Decision]:
+        """Ours and the adapter's, in the order of the parts that the caller wrote.
+
+        A tool result that lost a part has a note for each of its parts.
+        """
+        notes = [*self._decisions, *map(self._as_asked, adapters)]
+        for place in {note.field.rpartition(".")[0] for note in notes}:
+            notes += [
+                Decision(f"{place}.content[{position}]", Disposition.NATIVE)
+                for position in range(self._tool_results.get(place, 0))
+            ]
+        return sorted(notes, key=lambda note: [int(n) for n in re.findall(r"\[(\d+)", note.field)])
+
+    def _as_asked(self, decision: Decision) -> Decision:
         field = _PART.sub(lambda path: self._origins.get(path[0], path[0]), decision.field, 1)
         return attrs.evolve(decision, field=field)
 
@@ -96,22 +109,21 @@ class History:
             case ToolResult():
                 return self._tool_result(part, path)
         if reason := self._unfit(part):
-            self.decisions.append(Decision(path, Disposition.REJECTED, reason))
+            self._decisions.append(Decision(path, Disposition.REJECTED, reason))
         return part
 
     def _foreign(self, path: str, what: str, source: str | None) -> None:
         reason = f"the {what} is from {source or 'an unknown model'}, not {self._scope}"
-        self.decisions.append(Decision(path, Disposition.DROPPED, reason))
+        self._decisions.append(Decision(path, Disposition.DROPPED, reason))
 
     def _tool_result(self, result: ToolResult, place: str) -> ToolResult:
         """The caller did not choose what a tool gave, so the call goes on without that part."""
-        reasons = [self._unfit(part) for part in result.content]
-        if not any(reasons):
-            return result
+        self._tool_results[place] = len(result.content)
         content: list[Part] = []
-        for position, (part, reason) in enumerate(zip(result.content, reasons, strict=True)):
-            fate = Disposition.DROPPED if reason else Disposition.NATIVE
-            self.decisions.append(Decision(f"{place}.content[{position}]", fate, reason))
+        for position, part in enumerate(result.content):
+            if reason := self._unfit(part):
+                path = f"{place}.content[{position}]"
+                self._decisions.append(Decision(path, Disposition.DROPPED, reason))
             content.append(Text(f"[omitted tool output: {_input_kind(part)}]") if reason else part)
         return attrs.evolve(result, content=content)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
 from spectre._catalog import patch
-from spectre._catalog.credential import Credential
+from spectre._catalog.credential import Credential, Headers
 from spectre._catalog.presets import PRESETS, Preset
 from spectre._values import checks
 from spectre._values.errors import SpectreError
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 DEFAULT_PROFILE = "default"
 
 _SECRET_NAME = re.compile("auth|key|token|secret|sig|cookie|password", re.IGNORECASE)
+_OUR_SETTINGS = ("extra_body", "metadata_envelope", "reasoning_scope")
+_UNKNOWN_SETTING = re.compile(r'no wire setting "([^"]+)"(?:: did you mean "([^"]+)")?')
 
 
 @functools.cache
@@ -58,6 +60,8 @@ class Source:
         ]
         if provider.api_key is not None and DEFAULT_PROFILE in provider.profiles:
             raise self._invalid(f'has both api_key and a profile "{DEFAULT_PROFILE}": remove one')
+        cleartext_url = None if provider.allow_http else base_url
+        headers = Headers(provider.name, provider.headers, cleartext_url)
         keys = {DEFAULT_PROFILE: provider.api_key, **provider.profiles}
         self._credentials = {
             profile: Credential(
@@ -65,8 +69,9 @@ class Source:
                 key,
                 variable=preset.key_variable if profile == DEFAULT_PROFILE else None,
                 required=at_home and preset.key_variable is not None,
-                cleartext_url=None if provider.allow_http else base_url,
+                cleartext_url=cleartext_url,
                 other_secrets=secrets,
+                other_keys=headers.credentials.values(),
             )
             for profile, key in keys.items()
         }
@@ -81,7 +86,7 @@ class Source:
             name=provider.name,
             base_url=base_url,
             api_key=self._credentials[DEFAULT_PROFILE].unless_another_is_in_use,
-            headers=dict(provider.headers),
+            headers=headers,
             wire=wire,
             models=self._models,
             background=provider.background,
@@ -90,6 +95,8 @@ class Source:
         self._adapter: Adapter | None = None
         self.base_url = base_url
         self.identity = f"{_api_name(self._api)} {(base_url or '').partition('?')[0]}".strip()
+        if self.extra_body:
+            self._check_extra_body()
 
     def _invalid(self, problem: str) -> SpectreError:
         return SpectreError("invalid_provider", f'provider "{self.name}" {problem}')
@@ -118,18 +125,25 @@ class Source:
         if self._adapter is None:
             api = self._api
             build = _registered()[api].load() if isinstance(api, str) else api
-            adapter = build(self._endpoint)
-            self._check_additions(adapter)
-            self._adapter = adapter
+            try:
+                self._adapter = build(self._endpoint)
+            except SpectreError as error:
+                raise self._with_our_settings(error) from None
         return self._adapter
 
-    def _check_additions(self, adapter: Adapter) -> None:
-        if not self.extra_body:
-            return
+    def _with_our_settings(self, error: SpectreError) -> SpectreError:
+        """An adapter that meets a misspelt setting can suggest only its own."""
+        if (unknown := _UNKNOWN_SETTING.search(error.message)) is not None:
+            meant = checks.nearest(unknown[1], filter(None, (*_OUR_SETTINGS, unknown[2])))
+            if meant in _OUR_SETTINGS:
+                return self._invalid(f'has no wire setting "{unknown[1]}": did you mean "{meant}"?')
+        return error
+
+    def _check_extra_body(self) -> None:
         if self._models and all(m.kind is not ModelKind.GENERATE for m in self._models.values()):
             fault: str | None = "applies only to models that generate, and none is declared"
         else:
-            fault = patch.fault(self.extra_body, adapter.reserved)
+            fault = patch.fault(self.extra_body, self.adapter.reserved)
         if fault is not None:
             raise self._invalid(f'has an invalid wire setting "extra_body": it {fault}')
 

@@ -17,10 +17,13 @@ from spectre._values.route import Route
 def check_provider(provider: Provider, key: Key) -> None:
     """A fault is laid on the first key with which it appears."""
     if (fault := _fault(provider)) is not None:
+        problem = fault.removeprefix(f'provider "{provider.name}" ')
+        if "base_url" in problem.partition('"')[0]:
+            raise (key / "endpoint" / "base_url").mistake(problem)
         culprit = next(
             (at for at, so_far in _growing(provider, key) if _fault(so_far) == fault), key
         )
-        raise culprit.mistake(fault.removeprefix(f'provider "{provider.name}" '))
+        raise culprit.mistake(problem)
 
 
 def _fault(provider: Provider) -> str | None:
@@ -33,7 +36,8 @@ def _fault(provider: Provider) -> str | None:
 
 def _growing(provider: Provider, key: Key) -> Iterator[tuple[Key, Provider]]:
     given: dict[str, Any] = {}
-    yield key, Provider(provider.name)
+    if provider.api is None:
+        yield key, Provider(provider.name)
     for name, value in attrs.asdict(provider, recurse=False).items():
         if name not in ("name", "wire"):
             given[name] = value

@@ -15,7 +15,7 @@ from spectre._values import checks
 from spectre._values.errors import SpectreError
 from spectre._values.model import Model
 from spectre._values.provider import Provider
-from spectre._values.route import Route, RouteTarget
+from spectre._values.route import SIGNALS, Route, RouteTarget
 
 _T = TypeVar("_T")
 
@@ -91,6 +91,8 @@ def _field(field: "attrs.Attribute[Any]", hint: Any, written: Any, key: Key) -> 
     elif read := _READ_LATER.get(field.alias or ""):
         value = read(written, key)
     else:
+        if hint == Mapping[str, float]:
+            _entries(written, key, list(SIGNALS))
         value = _value(hint, written, key)
     try:
         converted = field.converter(value) if callable(field.converter) else value

@@ -1,5 +1,6 @@
 """A call that is checked and compiled, but is not yet a Run. Nothing here does I/O."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -77,6 +78,11 @@ def prepare(node: Node, prompt: Prompt, options: Options) -> Prepared:
     if options.get("run_id") is not None:
         raise SpectreError("invalid_request", "a run_id is for one call: pass it with that call")
     call = generation(node, prompt, options)
+    # What is sent must stay what was stored, whatever the caller later does to its own dicts.
+    spec = attrs.evolve(call.spec, request=copy.deepcopy(call.spec.request))
+    call = attrs.evolve(
+        call, spec=spec, itinerary=attrs.evolve(call.itinerary, request=spec.request)
+    )
     first = call.first()
     return Prepared(first.target.address, first.report, call)
 

@@ -1,7 +1,7 @@
 """Validators for what users pass in. Each failure is an `invalid_request` that names the field."""
 
 import difflib
-import math
+import sys
 from collections.abc import Callable, Iterable
 from decimal import Decimal, InvalidOperation
 from enum import StrEnum
@@ -19,6 +19,7 @@ _Validator = Callable[[Any, "attrs.Attribute[Any]", Any], None]
 MAX_COUNT = 10**15
 MAX_DOLLARS = Decimal(10**9)
 _MAX_NAME_LENGTH = 512
+_MAX_REAL = sys.float_info.max
 
 
 def invalid(field: str, expected: str, value: object) -> SpectreError:
@@ -42,7 +43,9 @@ def suggest(word: object, known: Iterable[str]) -> str:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    return (
+        isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= _MAX_REAL
+    )
 
 
 def is_count(value: object) -> bool:

@@ -12,7 +12,7 @@ Key: TypeAlias = str | Callable[[], str]
 
 
 def _models(models: Iterable[Model | str]) -> tuple[Model, ...]:
-    if isinstance(models, str) or not isinstance(models, Iterable):
+    if isinstance(models, str | Mapping) or not isinstance(models, Iterable):
         raise checks.invalid("models", "a list of Model", models)
     return tuple(model if isinstance(model, Model) else Model(model) for model in models)
 
@@ -22,6 +22,10 @@ _name = checks.rule(
     lambda name: isinstance(name, str) and name and "/" not in name,
 )
 _api = checks.rule("an adapter's name or class", lambda api: isinstance(api, str) or callable(api))
+_strings = checks.rule(
+    "a dict of strings",
+    lambda bag: isinstance(bag, Mapping) and all(isinstance(s, str) for s in (*bag, *bag.values())),
+)
 _mapping = checks.rule("a mapping", lambda value: isinstance(value, Mapping))
 
 
@@ -33,9 +37,9 @@ class Provider:
     registered adapter's name, or an `Adapter` class. `api_key` is the key, `"${env:NAME}"`, or
     a function that returns it; the last two are read for each call. `profiles` names further
     keys, which a call picks with `profile=`; `api_key` is the one named "default". With no
-    `models`, any model name passes. `wire` holds the settings of the adapter. `allow_http` lets a
-    key travel unencrypted to a host other than loopback. `self_hosted` says that nobody bills for
-    tokens, so that a cost limit needs no prices.
+    `models`, any model name passes. `headers` may hold `${env:NAME}` too. `wire` holds the settings
+    of the adapter. `allow_http` lets a key travel unencrypted to a host other than loopback.
+    `self_hosted` says that nobody bills for tokens, so that a cost limit needs no prices.
     """
 
     name: str = attrs.field(validator=_name)
@@ -49,7 +53,7 @@ class Provider:
     )
     models: tuple[Model, ...] = attrs.field(default=(), kw_only=True, converter=_models)
     headers: Mapping[str, str] = attrs.field(
-        factory=dict, kw_only=True, validator=_mapping, repr=False
+        factory=dict, kw_only=True, validator=_strings, repr=False
     )
     wire: Mapping[str, Any] = attrs.field(
         factory=dict, kw_only=True, validator=_mapping, repr=False

@@ -11,6 +11,7 @@ from spectre._cli import main
 
 @pytest.fixture(autouse=True)
 def no_ambient_settings(monkeypatch, tmp_path):
+    monkeypatch.delenv("SPECTRE_CONFIG", raising=False)
     monkeypatch.delenv("SPECTRE_MODEL", raising=False)
     monkeypatch.delenv("SPECTRE_STORE", raising=False)
     monkeypatch.setenv("SPECTRE_CACHE", str(tmp_path / "cache"))
