@@ -1,12 +1,13 @@
 """A real Ollama on a free loopback port, apart from any that the user runs."""
 
 import contextlib
+import hashlib
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import httpx
 from huggingface_hub import snapshot_download
@@ -22,10 +23,8 @@ _STOP_SECONDS = 10
 
 
 class Ollama:
-    def __init__(self, program, folder, port):
+    def __init__(self, folder, port):
         self.url = f"http://127.0.0.1:{port}"
-        self._program = program
-        self._folder = folder
         self._environment = {
             "PATH": os.environ.get("PATH", os.defpath),
             "HOME": str(folder),
@@ -43,18 +42,22 @@ class Ollama:
     def create(self, name, repository, **parameters):
         """Import a safetensors model from the Hugging Face Hub."""
         snapshot = snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"])
-        # Ollama refuses the symbolic links that a snapshot is made of.
-        weights = shutil.copytree(snapshot, self._folder / name)
-        lines = ["FROM .", *(f"PARAMETER {key} {value}" for key, value in parameters.items())]
-        (weights / "Modelfile").write_text("\n".join(lines))
-        done = subprocess.run(
-            [self._program, "create", name],
-            cwd=weights,
-            env=self._environment,
-            capture_output=True,
-            timeout=_CREATE_SECONDS,
-        )
-        assert done.returncode == 0, done.stderr[-2000:].decode(errors="replace")
+        # `ollama create` would leave out subfolders, where an embedding model keeps its pooling.
+        files = {}
+        for path in filter(Path.is_file, Path(snapshot).rglob("*")):
+            with path.open("rb") as file:
+                digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+                file.seek(0)
+                self._post(f"/api/blobs/{digest}", content=file)
+            files[path.relative_to(snapshot).as_posix()] = digest
+        self.define(name, files=files, parameters=parameters)
+
+    def define(self, name, **fields):
+        self._post("/api/create", json={"model": name, "stream": False, **fields})
+
+    def _post(self, path, **body):
+        reply = httpx.post(self.url + path, trust_env=False, timeout=_CREATE_SECONDS, **body)
+        assert reply.is_success, reply.text
 
     def _is_up(self):
         try:
@@ -67,7 +70,7 @@ class Ollama:
 def run_ollama(program, folder):
     """Serve from `folder` until the block ends."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        server = Ollama(program, folder, probe.getsockname()[1])
+        server = Ollama(folder, probe.getsockname()[1])
     log = folder / "server.log"
     with log.open("wb") as output:
         process = subprocess.Popen(

@@ -2,7 +2,6 @@
 
 import contextlib
 
-import httpx
 import pytest
 
 import spectre
@@ -14,10 +13,7 @@ from tests.live.test_dialects import QUESTION, open_user
 
 
 def create(ollama, name, **fields):
-    body = {"model": name, "from": "smollm2", "stream": False, **fields}
-    httpx.post(
-        f"{ollama.url}/api/create", json=body, trust_env=False, timeout=60
-    ).raise_for_status()
+    ollama.define(name, **{"from": "smollm2"}, **fields)
 
 
 async def test_identity_changes_when_the_name_gets_another_meaning(ollama):
