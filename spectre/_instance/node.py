@@ -27,6 +27,14 @@ _T = TypeVar("_T")
 _log = logging.getLogger("spectre")
 
 
+def runtime_closed() -> SpectreError:
+    return SpectreError(
+        "runtime_closed",
+        "the Runtime is closed: use its handles inside the `open_runtime` block, in the process "
+        "that opened it",
+    )
+
+
 def _no_span(_first: Session) -> AbstractContextManager[None]:
     return contextlib.nullcontext()
 
@@ -60,10 +68,7 @@ class Node:
 
     def check_open(self) -> None:
         if self.services.closing:
-            raise SpectreError(
-                "runtime_closed",
-                "the Runtime is closed: use its handles inside the `open_runtime` block",
-            )
+            raise runtime_closed()
 
     @trio.lowlevel.enable_ki_protection
     async def serve(self) -> None:

@@ -25,12 +25,16 @@ class Observer:
     """
 
     def __init__(self, lane: "ObserverLane", key: str | None) -> None:
-        self.dropped = 0
+        self._dropped = 0
         self._lane = lane
         self._key = key
         self._entered = False
         self._kept: OrderedDict[object, Observation] = OrderedDict()
         self._readers = trio.lowlevel.ParkingLot()
+
+    @property
+    def dropped(self) -> int:
+        return self._dropped
 
     async def __aenter__(self) -> Self:
         self._entered = True
@@ -62,11 +66,11 @@ class Observer:
         if self._key not in (None, observation.key):
             return
         place = (uid, observation.epoch, observation.kind)
-        self.dropped += self._kept.pop(place, None) is not None
+        self._dropped += self._kept.pop(place, None) is not None
         self._kept[place] = observation
         if len(self._kept) > _KEPT:
             self._kept.popitem(last=False)
-            self.dropped += 1
+            self._dropped += 1
         self._readers.unpark_all()
 
 

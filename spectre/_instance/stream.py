@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from contextvars import ContextVar
 from typing import NoReturn, Self, TypeVar
 
 import attrs
@@ -32,6 +33,9 @@ _Notice = TypeVar("_Notice", AlreadyConsumed, StreamExpired)
 _GOES_ON = frozenset({Delta, ReasoningDelta, Hypothesis, UsageUpdate, InferenceCompleted})
 _STOPPED_EARLY = "its reader stopped early"
 
+foreign_caller: ContextVar[int | None] = ContextVar("foreign_caller", default=None)
+"""The asyncio task or the thread for which a Trio task is making a call."""
+
 
 class Stream:
     """Enumerate it once, or await its `result`. The provider is opened on the first of the two.
@@ -51,7 +55,7 @@ class Stream:
         self._source = source
         self._enumerable = enumerable
         self._blocks = 0
-        self._reader: trio.lowlevel.Task | None = None
+        self._reader: object = None
 
     @property
     def run_id(self) -> str:
@@ -70,7 +74,7 @@ class Stream:
     async def __aenter__(self) -> Self:
         self._node.check_open()
         # A block opened beside another task's bare reader must not cancel its Run when it ends.
-        beside = self._reader not in (None, trio.lowlevel.current_task())
+        beside = self._reader not in (None, _whoami())
         self._blocks += 2 if beside and not self._blocks else 1
         return self
 
@@ -96,11 +100,11 @@ class Stream:
 
     def __aiter__(self) -> AsyncIterator[Event]:
         """Yields events up to and including the terminal one. A failed Run raises nothing."""
-        return _Events(self)
+        return Events(self)
 
     def text(self) -> AsyncIterator[str]:
         """The deltas alone. Raises `SpectreError` on any ending but success."""
-        return _Text(_Events(self))
+        return Texts(Events(self))
 
     async def result(self, timeout: float | None = None) -> Result:
         """Wait for this epoch's Result, driving the stream if nobody reads it.
@@ -160,11 +164,13 @@ class Stream:
         if not self._source.claim(reading=True):
             message = "this stream already has its one consumer: follow the Run instead"
             return self._notice(AlreadyConsumed, SpectreError("already_consumed", message))
-        self._reader = trio.lowlevel.current_task()
+        self._reader = _whoami()
         return None
 
 
-class _Events:
+class Events:
+    """A Stream's iterator. Once it has an `outlet`, `take` reads without Trio, from any thread."""
+
     __slots__ = ("_attached", "_over", "_stream")
 
     @trio.lowlevel.enable_ki_protection
@@ -190,6 +196,18 @@ class _Events:
         self._over = type(event) not in _GOES_ON
         return event
 
+    @property
+    def outlet(self) -> Outlet | None:
+        source = self._stream._source
+        return source if self._attached and isinstance(source, Outlet) else None
+
+    def take(self, outlet: Outlet) -> Event | None:
+        if self._over:
+            raise StopAsyncIteration
+        if (event := outlet.take()) is not None:
+            self._over = type(event) not in _GOES_ON
+        return event
+
     async def aclose(self) -> None:
         if self._attached and not self._over:
             self._over = True
@@ -201,27 +219,37 @@ class _Events:
 
 
 @attrs.frozen
-class _Text:
-    _events: _Events
+class Texts:
+    _events: Events
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> str:
-        while True:
-            match await anext(self._events):
-                case Delta(text=text):
-                    return text
-                case (
-                    ReasoningDelta()
-                    | Hypothesis()
-                    | UsageUpdate()
-                    | InferenceCompleted()
-                    | Committed()
-                ):
-                    pass
-                case terminal:
-                    raise terminal.error
+        while (text := _text_of(await self._events.__anext__())) is None:
+            pass
+        return text
+
+    @property
+    def outlet(self) -> Outlet | None:
+        return self._events.outlet
+
+    def take(self, outlet: Outlet) -> str | None:
+        event = self._events.take(outlet)
+        return None if event is None else _text_of(event)
 
     async def aclose(self) -> None:
         await self._events.aclose()
+
+
+def _text_of(event: Event) -> str | None:
+    match event:
+        case Delta():
+            return event.text
+        case ReasoningDelta() | Hypothesis() | UsageUpdate() | InferenceCompleted() | Committed():
+            return None
+    raise event.error
+
+
+def _whoami() -> object:
+    return foreign_caller.get() or trio.lowlevel.current_task()

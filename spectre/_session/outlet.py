@@ -1,6 +1,8 @@
 """The bounded channel from a session to the one reader of its Stream."""
 
+import contextlib
 from collections import deque
+from collections.abc import Callable
 from typing import TypeAlias
 
 import trio
@@ -25,10 +27,15 @@ End: TypeAlias = Ending | SpectreError
 
 
 class Outlet:
-    """The ending has a cell of its own, so it is never held up by a full buffer."""
+    """The ending has a cell of its own, so it is never held up by a full buffer.
+
+    A reader in another thread sets `bell`, and uses only `ready` and `take`. Each counter has one
+    writer, so there is no lock.
+    """
 
     __slots__ = (
-        "_bytes",
+        "_bytes_put",
+        "_bytes_taken",
         "_credit",
         "_end",
         "_ended_at",
@@ -36,7 +43,10 @@ class Outlet:
         "_limits",
         "_readers",
         "_sequence",
+        "_starved",
+        "_token",
         "_waiters",
+        "bell",
         "claimed",
         "epoch",
         "reading",
@@ -50,7 +60,10 @@ class Outlet:
         self.reading = False
         self._limits = limits
         self._events: deque[tuple[Event, int]] = deque()
-        self._bytes = 0
+        self._bytes_put = self._bytes_taken = 0
+        self._starved = False
+        self._token = trio.lowlevel.current_trio_token()
+        self.bell: Callable[[], None] | None = None
         self._sequence = 0
         self._end: End | None = None
         self._ended_at = 0.0
@@ -64,7 +77,8 @@ class Outlet:
     def full(self) -> bool:
         limits = self._limits
         return (
-            len(self._events) >= limits.max_buffer_events or self._bytes >= limits.max_buffer_bytes
+            len(self._events) >= limits.max_buffer_events
+            or self._bytes_put - self._bytes_taken >= limits.max_buffer_bytes
         )
 
     async def wait_for_claim(self) -> None:
@@ -72,8 +86,12 @@ class Outlet:
             await self._credit.park()
 
     async def wait_for_credit(self) -> None:
-        while self.full:
+        while True:
+            self._starved = True  # before the look, or a take in another thread could miss it
+            if not self.full:
+                break
             await self._credit.park()
+        self._starved = False
 
     def put_delta(self, text: str, size: int, content_class: ContentClass) -> None:
         event = Delta(
@@ -97,7 +115,9 @@ class Outlet:
         if self.reading:
             self._sequence += 1
             self._events.append((event, size))
-            self._bytes += size
+            self._bytes_put += size
+            if self.bell is not None:
+                self.bell()
             if self._readers:
                 self._readers.unpark_all()
 
@@ -105,6 +125,8 @@ class Outlet:
         self._end, self._ended_at = end, trio.current_time()
         self._readers.unpark_all()
         self._waiters.unpark_all()
+        if self.bell is not None:
+            self.bell()
 
     # The Stream's side.
 
@@ -132,15 +154,32 @@ class Outlet:
         self._credit.unpark_all()
         return True
 
+    def ready(self) -> bool:
+        return self._end is not None or bool(self._events)
+
+    def take(self) -> Event | None:
+        end = self._end  # first, since every event comes before it
+        try:
+            event, size = self._events.popleft()
+        except IndexError:
+            if end is None:
+                return None
+            return self._unwrap(end).event(self.run_id, self.epoch, self._sequence + 1)
+        self._bytes_taken += size
+        if self._starved and not self.full:
+            self._starved = False
+            if self.bell is None:
+                self._credit.unpark_all()
+            else:
+                with contextlib.suppress(trio.RunFinishedError):
+                    self._token.run_sync_soon(self._credit.unpark_all)
+        return event
+
     async def next(self) -> Event:
-        while not self._events:
-            if self._end is not None:
-                return self._unwrap(self._end).event(self.run_id, self.epoch, self._sequence + 1)
+        while not self._events and self._end is None:
             await self._readers.park()
-        event, size = self._events.popleft()
-        self._bytes -= size
-        if self._credit and not self.full:
-            self._credit.unpark_all()
+        event = self.take()
+        assert event is not None
         return event
 
     async def ending(self) -> Ending:

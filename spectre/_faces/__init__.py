@@ -1,0 +1,1 @@
+"""What `spectre.aio` and `spectre.sync` share: the way to a Runtime in another thread."""

@@ -1,0 +1,181 @@
+"""A face stands for one object of the Trio core, and passes every call on to it."""
+
+import functools
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar
+
+from spectre._faces.portal import Bell, Call, Portal
+from spectre._instance.stream import Events, Texts
+from spectre._session.audio import AudioPipe
+from spectre._session.outlet import Outlet
+from spectre._values.errors import SpectreError
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Core = TypeVar("_Core")
+_F = TypeVar("_F", bound="Face[Any]")
+
+
+class Face(Generic[_Core]):
+    __slots__ = ("_core", "_portal")
+
+    _faces: ClassVar[dict[type, "type[Face[Any]]"]]
+    """From each class of the core to the face of this kind that stands for it."""
+
+    def __init_subclass__(cls, of: type | None = None) -> None:
+        super().__init_subclass__()
+        if of is not None:
+            cls._faces[of], cls.__doc__ = cls, of.__doc__
+
+    def __init__(self, portal: Portal, core: _Core) -> None:
+        self._portal = portal
+        self._core = core
+
+    def __repr__(self) -> str:
+        return repr(self._core).replace("<spectre.", f"<{type(self).__module__}.", 1)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a {type(self).__name__} belongs to its Runtime and cannot be copied")
+
+    def _bound(
+        self, method: Callable[..., _T], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[], _T]:
+        kwargs = {name: _core_of(value) for name, value in kwargs.items()}
+        return functools.partial(method, self._core, *map(_core_of, args), **kwargs)
+
+    def _faced(self, value: Any) -> Any:
+        face = self._faces.get(type(value))
+        return value if face is None else face(self._portal, value)
+
+
+def _core_of(value: object) -> object:
+    return value._core if isinstance(value, Face) else value
+
+
+def block_until(bell: Bell, ready: Callable[[], bool]) -> None:
+    while not ready():
+        # A bare lock, because Ctrl-C can leave nothing of it half done.
+        lock = threading.Lock()
+        lock.acquire()
+        wake = lock.release
+        try:
+            bell.waiters.add(wake)
+            if not ready():
+                lock.acquire()
+        finally:
+            bell.waiters.discard(wake)
+
+
+def block_on(portal: Portal, work: Callable[[], Awaitable[_T]]) -> _T:
+    """Ctrl-C cancels the work, and is raised once that has unwound. A second one does not wait."""
+    call = portal.submit(work, threading.get_ident())
+    try:
+        block_until(call.bell, call.done)
+    except BaseException:
+        portal.abandon(call)
+        block_until(call.bell, call.done)
+        raise
+    return call.unwrap()
+
+
+@contextmanager
+def unless_closed() -> Iterator[None]:
+    """What is tidied up after its Runtime has closed has been tidied already."""
+    try:
+        yield
+    except SpectreError as error:
+        if error.code != "runtime_closed":
+            raise
+
+
+def direct(
+    method: Callable[Concatenate[Any, _P], object], returns: type[_F]
+) -> Callable[Concatenate[Any, _P], _F]:
+    """For a plain method that only makes a handle, and so may run in any thread."""
+
+    @functools.wraps(method)
+    def call(self: Face[Any], /, *args: _P.args, **kwargs: _P.kwargs) -> _F:
+        return returns(self._portal, self._bound(method, args, kwargs)())
+
+    return call
+
+
+def at_home(method: Callable[Concatenate[Any, _P], _T]) -> Callable[Concatenate[Any, _P], _T]:
+    """For a plain method that touches the Runtime's state. It does no I/O, so the wait is short."""
+
+    @functools.wraps(method)
+    def call(self: Face[Any], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        async def work() -> _T:
+            return self._bound(method, args, kwargs)()
+
+        return block_on(self._portal, work)
+
+    return call
+
+
+class Pipe(Face[AudioPipe]):
+    """The methods of an `AudioPipe` that are plain on every face."""
+
+    __slots__ = ()
+
+    @property
+    def sample_rate(self) -> int:
+        return self._core.sample_rate
+
+    def close(self) -> None:
+        self._portal.tell(self._core.close)
+
+    def interrupt(self) -> None:
+        self._portal.tell(self._core.interrupt)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_exception: object) -> None:
+        self._portal.tell(self._core.__exit__, kind)
+
+
+class Reader(Generic[_T]):
+    """Reads one of the core's iterators from another thread, and never ahead of its caller.
+
+    A read that its caller gave up on is kept for the next, so no item is lost. A live Stream is
+    read straight from its outlet, which costs no Trio task.
+    """
+
+    __slots__ = ("_items", "_outlet", "_pending", "_portal", "_turn", "bell")
+
+    def __init__(self, portal: Portal, items: AsyncIterator[_T]) -> None:
+        self.bell = Bell()
+        self._portal = portal
+        self._items: Any = items
+        self._outlet: Outlet | None = None
+        self._pending: Call[_T] | None = None
+        self._turn = threading.Lock()
+
+    def poll(self, whoami: Callable[[], int]) -> _T | None:
+        """The next item or, with `None`, wait until `ready`. Raises as the iterator does."""
+        if (outlet := self._outlet) is not None:
+            item: _T | None = self._items.take(outlet)
+            return item
+        with self._turn:
+            if (call := self._pending) is None:
+                if self._outlet is None:
+                    self._pending = self._portal.submit(self._items.__anext__, whoami(), self.bell)
+                return None
+            if not call.done():
+                return None
+            self._pending = None
+            if isinstance(self._items, Events | Texts) and (outlet := self._items.outlet):
+                outlet.bell, self._outlet = self.bell.ring, outlet
+            return call.unwrap()
+
+    def ready(self) -> bool:
+        if (outlet := self._outlet) is not None:
+            return outlet.ready()
+        return (call := self._pending) is None or call.done()
+
+    def __del__(self) -> None:
+        if self._pending is not None:
+            self._portal.abandon(self._pending)

@@ -1,0 +1,172 @@
+"""A Runtime on a Trio thread of its own, and calls into it from any other thread.
+
+A thread, not Trio's guest mode: it serves blocking callers too, any number of them may be open, and
+a host that blocks its own loop does not lose its leases.
+"""
+
+import contextlib
+import contextvars
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Generic, TypeVar
+
+import outcome
+import trio
+
+from spectre._instance.node import runtime_closed
+from spectre._instance.stream import Stream, foreign_caller
+from spectre._runtime import Runtime
+from spectre._session.outlet import Outlet
+from spectre._values.errors import SpectreError
+
+_T = TypeVar("_T")
+
+# Calls end by themselves once the Runtime has closed. This is for one that waits on its caller.
+_STRAGGLERS = 1.0
+
+
+class Bell:
+    """Wakes whoever waits for something. Add a waiter, look again, and only then sleep."""
+
+    __slots__ = ("waiters",)
+
+    def __init__(self) -> None:
+        self.waiters: set[Callable[[], None]] = set()
+
+    def ring(self) -> None:
+        while self.waiters:
+            try:
+                wake = self.waiters.pop()
+            except KeyError:
+                return
+            wake()
+
+
+class Call(Generic[_T]):
+    """The outcome of some work in another thread."""
+
+    __slots__ = ("_outcome", "bell", "scope")
+
+    def __init__(self, bell: Bell | None = None) -> None:
+        self.bell = bell or Bell()
+        self.scope: trio.CancelScope | None = None
+        self._outcome: outcome.Maybe[_T] | None = None
+
+    def done(self) -> bool:
+        return self._outcome is not None
+
+    def settle(self, result: outcome.Maybe[_T]) -> None:
+        self._outcome = result
+        self.bell.ring()
+
+    def unwrap(self) -> _T:
+        assert self._outcome is not None
+        return self._outcome.unwrap()
+
+    def orphan(self) -> Stream | None:
+        """A Stream that was made for a caller who has gone."""
+        value = self._outcome.value if isinstance(self._outcome, outcome.Value) else None
+        return value if isinstance(value, Stream) else None
+
+
+class Portal:
+    def __init__(self, opening: AbstractAsyncContextManager[Runtime]) -> None:
+        self.opened: Call[Runtime] = Call()
+        self.closed: Call[None] = Call()
+        self._opening = opening
+        self._pid = os.getpid()
+        self._token: trio.lowlevel.TrioToken | None = None
+        self._calls: trio.Nursery | None = None
+        self._closing = False
+        self._close_requested = trio.Event()
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run, args=[self._main], name="spectre", daemon=True
+        )
+        self._thread.start()
+
+    def _main(self) -> None:
+        failure = outcome.capture(trio.run, self._serve)
+        result = failure.value if isinstance(failure, outcome.Value) else failure
+        if self.opened.done():
+            self.closed.settle(result)
+        else:
+            assert isinstance(result, outcome.Error)
+            self.opened.settle(result)
+            self.closed.settle(outcome.Value(None))
+
+    async def _serve(self) -> outcome.Maybe[None]:
+        self._token = trio.lowlevel.current_trio_token()
+        async with trio.open_nursery() as self._calls:
+            result = await outcome.acapture(self._hold_open)
+            self._calls.cancel_scope.relative_deadline = _STRAGGLERS
+            self._calls = None
+        return result
+
+    async def _hold_open(self) -> None:
+        async with self._opening as runtime:
+            self.opened.settle(outcome.Value(runtime))
+            if not self._closing:
+                await self._close_requested.wait()
+
+    def close(self) -> None:
+        """Returns at once. `closed` is settled when the Runtime has closed."""
+        self._closing = True
+        self.tell(self._close_requested.set)
+
+    def submit(
+        self, work: Callable[[], Awaitable[_T]], caller: int, bell: Bell | None = None
+    ) -> Call[_T]:
+        """Start `work` in a task of its own, which sees the caller's context variables."""
+        if threading.current_thread() is self._thread:
+            raise SpectreError(
+                "invalid_request",
+                "code that the Runtime calls on its own thread, such as an extension or an "
+                "api_key function, cannot call the Runtime: move that call elsewhere",
+            )
+        call: Call[_T] = Call(bell)
+        if not self.tell(contextvars.copy_context().run, self._start, call, work, caller):
+            call.settle(outcome.Error(runtime_closed()))
+        return call
+
+    def abandon(self, call: Call[Any]) -> None:
+        """Cancel a call, and take back what it made if it is too late for that."""
+        self.tell(self._abandon, call)
+
+    def tell(self, function: Callable[..., object], *args: object) -> bool:
+        """Have the Runtime's thread call a function that cannot raise, in order. No waiting."""
+        # A forked child has the token, but not the thread.
+        if self._token is not None and os.getpid() == self._pid:
+            with contextlib.suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(function, *args)
+                return True
+        return False
+
+    def _start(self, call: Call[_T], work: Callable[[], Awaitable[_T]], caller: int) -> None:
+        if self._calls is None:
+            call.settle(outcome.Error(runtime_closed()))
+            return
+        foreign_caller.set(caller)
+        call.scope = trio.CancelScope()
+        self._calls.start_soon(self._run, call, call.scope, work)
+
+    async def _run(
+        self, call: Call[_T], scope: trio.CancelScope, work: Callable[[], Awaitable[_T]]
+    ) -> None:
+        result: outcome.Maybe[_T] = outcome.Error(runtime_closed())
+        try:
+            with scope:
+                result = outcome.Value(await work())
+        except Exception as error:  # noqa: BLE001 - raised again in the caller
+            result = outcome.Error(error)
+        finally:
+            call.settle(result)
+        if scope.cancel_called:
+            self._abandon(call)
+
+    def _abandon(self, call: Call[Any]) -> None:
+        if call.scope is not None:
+            call.scope.cancel()
+        if (stream := call.orphan()) is not None and isinstance(stream._source, Outlet):
+            stream._abandon()

@@ -1,0 +1,274 @@
+"""Spectre for blocking code: the same objects and methods, without `await`, safe from any thread.
+
+Values, events and errors are those of `spectre`. docs/faces.md is the guide.
+"""
+
+import functools
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import (
+    Any,
+    ClassVar,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+import trio
+
+import spectre
+from spectre._faces.face import (
+    Face,
+    Pipe,
+    Reader,
+    at_home,
+    block_on,
+    block_until,
+    direct,
+    unless_closed,
+)
+from spectre._faces.hosted import hosted, settled
+from spectre._faces.portal import Portal
+from spectre._instance.options import RunOptions
+
+__all__ = [
+    "AudioPipe",
+    "Follower",
+    "Instance",
+    "Observer",
+    "Run",
+    "Runtime",
+    "Stream",
+    "open_runtime",
+]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Core = TypeVar("_Core")
+
+
+class _Face(Face[_Core]):
+    __slots__ = ()
+    _faces: ClassVar[dict[type, type[Face[Any]]]] = {}
+
+    def _call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._faced(block_on(self._portal, self._bound(method, args, kwargs)))
+
+    def _tidy(self, method: Callable[..., Any], /, *args: Any) -> None:
+        with unless_closed():
+            self._call(method, *args)
+
+
+@overload
+def _via(
+    method: Callable[Concatenate[Any, _P], Awaitable[_T]],
+) -> Callable[Concatenate[Any, _P], _T]: ...
+@overload
+def _via(
+    method: Callable[Concatenate[Any, _P], Awaitable[object]], returns: type[_T]
+) -> Callable[Concatenate[Any, _P], _T]: ...
+def _via(method: Callable[..., Any], returns: type | None = None) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(self: _Face[Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(method, *args, **kwargs)
+
+    return call
+
+
+class _Items(_Face[_Core], Generic[_Core, _T]):
+    __slots__ = ("_reader",)
+
+    def __init__(self, portal: Portal, core: Any) -> None:
+        super().__init__(portal, core)
+        self._reader: Reader[_T] = Reader(portal, core)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> _T:
+        reader = self._reader
+        try:
+            while (item := reader.poll(threading.get_ident)) is None:
+                block_until(reader.bell, reader.ready)
+        except StopAsyncIteration:
+            raise StopIteration from None
+        return item
+
+
+class _Closable(_Items[Any, _T]):
+    __slots__ = ()
+
+    def close(self) -> None:
+        self._tidy(type(self._core).aclose)
+
+
+class _Block(_Face[Any]):
+    __slots__ = ()
+
+    def __enter__(self) -> Self:
+        try:
+            self._call(type(self._core).__aenter__)
+        except KeyboardInterrupt:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._tidy(type(self._core).__aexit__)
+
+
+class Stream(_Block, of=spectre.Stream):
+    __slots__ = ()
+    _core: spectre.Stream
+
+    @property
+    def run_id(self) -> str:
+        return self._core.run_id
+
+    @property
+    def epoch(self) -> int:
+        return self._core.epoch
+
+    def __iter__(self) -> Iterator[spectre.Event]:
+        return _Closable(self._portal, aiter(self._core))
+
+    def text(self) -> Iterator[str]:
+        return _Closable(self._portal, self._core.text())
+
+    def steer(self, text: str) -> "Stream":
+        successor: Stream = self._call(spectre.Stream.steer, text)
+        return successor
+
+    def close(self) -> None:
+        self._tidy(spectre.Stream.aclose)
+
+    result = _via(spectre.Stream.result)
+    cancel = _via(spectre.Stream.cancel)
+
+
+class Follower(_Closable[spectre.Event], _Block, of=spectre.Follower):
+    __slots__ = ()
+
+
+class Observer(_Items[Any, spectre.Observation], _Block, of=spectre.Observer):
+    __slots__ = ()
+    _core: spectre.Observer
+
+    @property
+    def dropped(self) -> int:
+        return self._core.dropped
+
+
+class AudioPipe(Pipe, _Face[spectre.AudioPipe], of=spectre.AudioPipe):
+    __slots__ = ()
+
+    send = _via(spectre.AudioPipe.send)
+
+
+class Run(_Face[spectre.Run], of=spectre.Run):
+    __slots__ = ()
+
+    @property
+    def id(self) -> str:
+        return self._core.id
+
+    follow = direct(spectre.Run.follow, Follower)
+    result = _via(spectre.Run.result)
+    cancel = _via(spectre.Run.cancel)
+    steer = _via(spectre.Run.steer)
+    status = _via(spectre.Run.status)
+    resolve = _via(spectre.Run.resolve)
+    delete = _via(spectre.Run.delete)
+
+
+class Instance(_Face[spectre.Instance], of=spectre.Instance):
+    __slots__ = ()
+
+    @property
+    def key(self) -> str:
+        return self._core.key
+
+    def listen(
+        self,
+        pipe: AudioPipe,
+        *,
+        language: str | None = None,
+        hint: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Stream:
+        listen = spectre.Instance.listen
+        stream: Stream = self._call(listen, pipe, language=language, hint=hint, **options)
+        return stream
+
+    def resume(self, old: Stream) -> Stream:
+        stream: Stream = self._call(spectre.Instance.resume, old)
+        return stream
+
+    stream = _via(spectre.Instance.stream, Stream)
+    generate = _via(spectre.Instance.generate)
+    start = _via(spectre.Instance.start, Run)
+    embed = _via(spectre.Instance.embed)
+    transcribe = _via(spectre.Instance.transcribe)
+    run = direct(spectre.Instance.run, Run)
+    observe = direct(spectre.Instance.observe, Observer)
+    runs = _via(spectre.Instance.runs)
+    prune = _via(spectre.Instance.prune)
+    set_allowance = _via(spectre.Instance.set_allowance)
+    spending = _via(spectre.Instance.spending)
+
+
+class Runtime(_Face[spectre.Runtime], of=spectre.Runtime):
+    __slots__ = ()
+
+    instance = direct(spectre.Runtime.instance, Instance)
+    bind = at_home(spectre.Runtime.bind)
+    prepare = at_home(spectre.Runtime.prepare)
+    explain = at_home(spectre.Runtime.explain)
+    audio_pipe = direct(spectre.Runtime.audio_pipe, AudioPipe)
+    run_job = _via(spectre.Runtime.run_job)
+    drain = _via(spectre.Runtime.drain)
+    observe = direct(spectre.Runtime.observe, Observer)
+    runs = _via(spectre.Runtime.runs)
+    prune = _via(spectre.Runtime.prune)
+    set_allowance = _via(spectre.Runtime.set_allowance)
+    set_default_allowance = _via(spectre.Runtime.set_default_allowance)
+    spending = _via(spectre.Runtime.spending)
+
+
+async def _on_a_thread(function: Callable[[], Any]) -> Any:
+    # In a list, since Trio refuses a thread that returns a coroutine.
+    (value,) = await trio.to_thread.run_sync(lambda: [function()], abandon_on_cancel=True)
+    return await settled(value)
+
+
+class _Opening:
+    def __init__(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self._args, self._options = args, options
+
+    def __enter__(self) -> Runtime:
+        opening = spectre.open_runtime(*self._args, **hosted(self._options, _on_a_thread))
+        portal = self._portal = Portal(opening)
+        try:
+            block_until(portal.opened.bell, portal.opened.done)
+        except BaseException:
+            portal.close()
+            raise
+        return Runtime(portal, portal.opened.unwrap())
+
+    def __exit__(self, *_exception: object) -> None:
+        closed = self._portal.closed
+        self._portal.close()
+        block_until(closed.bell, closed.done)
+        closed.unwrap()
+
+
+def _opener(core: Callable[_P, object]) -> Callable[_P, AbstractContextManager[Runtime]]:
+    return functools.wraps(core)(lambda *args, **options: _Opening(args, options))
+
+
+open_runtime = _opener(spectre.open_runtime)
