@@ -132,6 +132,8 @@ def _with_additions(
             written = patch.write(body, (envelope,), request.metadata)
         if written is None:
             reason = "the provider has no usable wire.metadata_envelope to carry it"
+            if reserved is None:
+                reason = "this kind of call has no place for it"
             decisions.append(Decision("metadata", Disposition.DROPPED, reason))
         body = written or body
     if request.operation is not Operation.GENERATE or not (request.json_set or source.extra_body):
