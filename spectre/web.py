@@ -1,0 +1,67 @@
+"""ASGI responses that serve a Run to a browser. docs/web.md is the guide.
+
+There are no routes here: the host authenticates, picks the key, and returns one of these.
+"""
+
+from collections.abc import Callable
+
+import spectre
+import spectre.aio
+from spectre._web import formats
+from spectre._web.response import RunResponse, Scope
+
+__all__ = ["EventStream", "UIMessageStream"]
+
+
+class EventStream(RunResponse):
+    """A Run as server-sent events, from the request's `Last-Event-ID`, or else from `after`.
+
+    A client that leaves does not cancel the Run. `heartbeat` is the longest silence, in seconds.
+    Tokens and cost are sent only with `show_usage`. An error is sent as its code and a stock
+    sentence, or what `error_message` makes of it.
+    """
+
+    def __init__(
+        self,
+        run: spectre.Run | spectre.aio.Run,
+        *,
+        after: str | None = None,
+        heartbeat: float = 15,
+        show_usage: bool = False,
+        error_message: Callable[[spectre.SpectreError], str] | None = None,
+    ) -> None:
+        super().__init__(run, heartbeat, formats.Disclosure(show_usage, error_message))
+        self._after = after
+
+    def _format(self) -> formats.Format:
+        return formats.Events(self._disclosure)
+
+    def _cursor(self, scope: Scope) -> str | None:
+        # A reconnecting browser repeats its URL, so the header is the newer of the two.
+        header: bytes = dict(scope["headers"]).get(b"last-event-id", b"")
+        return header.decode("latin-1") or self._after or None
+
+
+class UIMessageStream(RunResponse):
+    """A Run as a UI message stream of the Vercel AI SDK, from the start of its newest epoch.
+
+    Replaced text is taken back with a `reset-step` chunk. For an SDK too old to know that one,
+    `reset_step=False` leaves the text and puts a `data-reset` part after it. The other options are
+    those of `EventStream`.
+    """
+
+    def __init__(
+        self,
+        run: spectre.Run | spectre.aio.Run,
+        *,
+        reset_step: bool = True,
+        heartbeat: float = 15,
+        show_usage: bool = False,
+        error_message: Callable[[spectre.SpectreError], str] | None = None,
+    ) -> None:
+        super().__init__(run, heartbeat, formats.Disclosure(show_usage, error_message))
+        self._reset_step = reset_step
+        self.raw_headers.append((b"x-vercel-ai-ui-message-stream", b"v1"))
+
+    def _format(self) -> formats.Format:
+        return formats.UIMessage(self._disclosure, self._run.id, reset_step=self._reset_step)
