@@ -157,7 +157,7 @@ async def open_runtime(
     if config is not None:
         from spectre._config import load
 
-        declared = load(config)
+        declared = load(config, beside=(providers := tuple(providers)))
         providers, routes = (*declared.providers, *providers), (*declared.routes, *routes)
         store = declared.store if store is None else store
         limits, retry = limits or declared.limits, retry or declared.retry
@@ -182,7 +182,7 @@ async def open_runtime(
         from spectre._instance.telemetry import Telemetry
 
         node.span = Telemetry(tracer_provider, meter_provider).span
-    await services.store.open()
+    await services.store.open(node.hear)
 
     failure: BaseException | None = None
     try:
@@ -213,9 +213,19 @@ def _store(store: object, limits: Limits) -> Store:
         return store
     if store is None or store == ":memory:":
         return Store(SQLite(None), timeout=limits.commit_timeout)
+    if isinstance(store, str) and store.strip().startswith(("postgresql://", "postgres://")):
+        try:
+            from spectre._store.postgres import PostgreSQL
+        except ImportError:
+            raise SpectreError(
+                "missing_extra", 'a PostgreSQL store needs: pip install "spectre-runtime[postgres]"'
+            ) from None
+        return Store(PostgreSQL(store.strip()), timeout=limits.commit_timeout)
     if not isinstance(store, str | os.PathLike) or not str(store) or "://" in str(store):
         # Not shown, since a URL may hold a password.
-        raise SpectreError("invalid_request", "store must be the path of a SQLite file")
+        raise SpectreError(
+            "invalid_request", "store must be the path of a SQLite file, or a postgresql:// URL"
+        )
     return Store(SQLite(Path(store).expanduser()), timeout=limits.commit_timeout)
 
 

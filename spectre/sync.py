@@ -4,6 +4,7 @@ Values, events and errors are those of `spectre`. docs/faces.md is the guide.
 """
 
 import functools
+import inspect
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
@@ -241,6 +242,8 @@ class Runtime(_Face[spectre.Runtime], of=spectre.Runtime):
 
 
 async def _on_a_thread(function: Callable[[], Any]) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function()
     # In a list, since Trio refuses a thread that returns a coroutine.
     (value,) = await trio.to_thread.run_sync(lambda: [function()], abandon_on_cancel=True)
     return await settled(value)

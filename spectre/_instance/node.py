@@ -3,6 +3,7 @@
 import contextlib
 import heapq
 import logging
+import math
 import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
@@ -18,6 +19,7 @@ from spectre._session.endings import crash, supervise
 from spectre._session.mailbox import InterruptHalt
 from spectre._session.session import Session
 from spectre._session.tenure import Services, Tenure
+from spectre._store.commands import FOR_OWNER
 from spectre._store.database import StoreError
 from spectre._store.records import Lease
 from spectre._values.errors import Dispatch, SpectreError
@@ -60,6 +62,9 @@ class Node:
         self.draining = False
         self.doubt = trio.Event()
         """Set when the store may say that we own a Run that we do not tend, or the reverse."""
+        self.commanded = trio.Event()
+        self.heard_at = -math.inf
+        """When the store last carried an announcement here. SQLite and poolers never do."""
         self.vacated = trio.lowlevel.ParkingLot()
         self.serving = trio.Event()
         self._supervisors: dict[str, Supervisor] = {}
@@ -69,6 +74,14 @@ class Node:
     def check_open(self) -> None:
         if self.services.closing:
             raise runtime_closed()
+
+    def hear(self, uids: list[str]) -> None:
+        self.heard_at = trio.current_time()
+        for word in uids:
+            if (uid := word.removesuffix(FOR_OWNER)) not in self.tenures:
+                self.watches.announce(uid)
+            elif uid != word:
+                self.commanded.set()
 
     @trio.lowlevel.enable_ki_protection
     async def serve(self) -> None:

@@ -16,6 +16,7 @@ from spectre._store.database import StoreError
 from spectre._store.records import Fenced
 
 _COMMAND_POLL = 0.2
+_RUNS_PER_CHECKPOINT = 256  # so that other writers get a turn in between
 _SWEEP = 1.0
 _ADOPTIONS_PER_SWEEP = 1024
 
@@ -30,7 +31,7 @@ def start(node: Node, nursery: trio.Nursery) -> None:
         nursery.start_soon(_repeat, node, courier.deliver_when_due, 0)
     if node.store.durable:
         nursery.start_soon(_repeat, node, _checkpoint, limits.checkpoint_interval)
-        nursery.start_soon(_repeat, node, _fetch_commands, _COMMAND_POLL)
+        nursery.start_soon(_repeat, node, _fetch_commands, 0)
         nursery.start_soon(_repeat, node, _renew, limits.lease / 3)
         nursery.start_soon(_repeat, node, _sweep, min(_SWEEP, limits.lease / 2))
     else:
@@ -55,10 +56,17 @@ async def _repeat(node: Node, duty: Callable[[Node], Awaitable[None]], interval:
 
 
 async def _checkpoint(node: Node) -> None:
+    uids = list(node.tenures)
+    for start in range(0, len(uids), _RUNS_PER_CHECKPOINT):
+        await _save(node, uids[start : start + _RUNS_PER_CHECKPOINT])
+
+
+async def _save(node: Node, uids: list[str]) -> None:
     unsaved = {
         tenure.claim: (progress, point)
-        for tenure in node.tenures.values()
-        if tenure.session.transcript.current
+        for uid in uids
+        if (tenure := node.tenures.get(uid))
+        and tenure.session.transcript.current
         and (point := (progress := tenure.session.progress).unsaved())
     }
     if not unsaved:
@@ -82,6 +90,9 @@ async def _report_progress(node: Node) -> None:
 
 
 async def _fetch_commands(node: Node) -> None:
+    with trio.move_on_after(_COMMAND_POLL):
+        await node.commanded.wait()
+    node.commanded = trio.Event()
     if node.tenures:
         for uid, command in (await node.store.read(commands.pending_for, node.lease.owner)).items():
             if (tenure := node.tenures.get(uid)) is not None:

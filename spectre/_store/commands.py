@@ -9,6 +9,8 @@ from spectre._values.errors import SpectreError
 from spectre._values.states import COMMANDABLE
 
 _CANCEL = "cancel"
+FOR_OWNER = "!"
+"""Follows the uid of a Run that is announced because it has a new command."""
 
 
 def _decode(command_id: str, stored: bytes) -> Command:
@@ -60,6 +62,7 @@ def steer(tx: Tx, uid: str, epoch: int | None, command: Steer) -> None:
 
 def _insert(tx: Tx, uid: str, command_id: str, command: Command) -> None:
     tx.run("INSERT INTO commands VALUES (?, ?, 1, ?, NULL)", uid, command_id, codec.encode(command))
+    tx.announce(uid + FOR_OWNER)
 
 
 def _too_late() -> SpectreError:
@@ -72,6 +75,7 @@ def decide(tx: Tx, uid: str, command_id: str, decision: Verdict) -> Verdict | No
         "UPDATE commands SET pending = 0, verdict = ? WHERE uid = ? AND id = ? AND pending = 1",
         *(codec.encode(decision), uid, command_id),
     )
+    tx.announce(uid)
     return verdict(tx, uid, command_id)
 
 

@@ -1,12 +1,13 @@
 """What the store's SQL needs from a database."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from spectre._values.errors import SpectreError
 
 Row = tuple[Any, ...]
+Hear = Callable[[list[str]], None]
 
 
 class Tx(Protocol):
@@ -15,14 +16,17 @@ class Tx(Protocol):
     now: float
     """The store's clock, in seconds since 1970, when the transaction began."""
 
-    def run(self, sql: str, *parameters: object) -> int:
-        """Return how many rows changed."""
+    def run(self, sql: str, *parameters: object) -> None:
+        """A database may put this off until something is read, or until the commit."""
 
     def many(self, sql: str, rows: Iterable[Sequence[object]]) -> None: ...
 
     def one(self, sql: str, *parameters: object) -> Row | None: ...
 
     def all(self, sql: str, *parameters: object) -> list[Row]: ...
+
+    def announce(self, uid: str) -> None:
+        """Hint to other processes, once this commits, that a Run is worth a look."""
 
 
 class Database(Protocol):
@@ -31,7 +35,8 @@ class Database(Protocol):
     durable: bool
     errors: tuple[type[Exception], ...]
 
-    def open(self) -> None: ...
+    def open(self, hear: Hear) -> None:
+        """`hear` is called from another thread, if this database carries announcements."""
 
     def transaction(self, *, writing: bool) -> AbstractContextManager[Tx]: ...
 

@@ -7,10 +7,15 @@ import attrs
 from spectre._store import ledger
 from spectre._store.database import Tx
 from spectre._store.records import Lane, Tail
-from spectre._store.rows import RunRow
+from spectre._store.rows import RunRow, among
 from spectre._values import codec
 from spectre._values.ending import Ending
 from spectre._values.usage import total
+
+_STOPS = ", ".join(
+    f"(SELECT MAX(stop) FROM chunks WHERE chunks.uid = runs.uid AND lane = '{lane}')"
+    for lane in Lane
+)
 
 
 def begin(tx: Tx, run: RunRow, spec: bytes, token_digest: str | None) -> None:
@@ -20,17 +25,19 @@ def begin(tx: Tx, run: RunRow, spec: bytes, token_digest: str | None) -> None:
     )
 
 
-def append(tx: Tx, uid: str, tails: Mapping[Lane, Tail]) -> None:
-    """Add what is new in each tail. One may overlap what is stored, when a write is repeated."""
-    for lane, tail in tails.items():
-        ((stored,),) = tx.all(
-            "SELECT COALESCE(MAX(stop), 0) FROM chunks WHERE uid = ? AND lane = ?", uid, lane.value
-        )
-        assert tail.start <= stored, "a checkpoint would leave a gap"
-        if data := tail.data[stored - tail.start :]:
-            tx.run(
-                "INSERT INTO chunks VALUES (?, ?, ?, ?)", uid, lane.value, stored + len(data), data
-            )
+def append(tx: Tx, tails: Mapping[str, Mapping[Lane, Tail]]) -> None:
+    """Add what is new in each Run's tails, which overlap what is stored if a write is repeated."""
+    if not (uids := [uid for uid in tails if tails[uid]]):
+        return
+    new = []
+    for uid, *stops in tx.all(f"SELECT uid, {_STOPS} FROM runs WHERE uid IN {among(uids)}", *uids):
+        stored = {lane: stop or 0 for lane, stop in zip(Lane, stops, strict=True)}
+        for lane, tail in tails[uid].items():
+            assert tail.start <= stored[lane], "a checkpoint would leave a gap"
+            if data := tail.data[stored[lane] - tail.start :]:
+                new.append((uid, lane.value, stored[lane] + len(data), data))
+        tx.announce(uid)
+    tx.many("INSERT INTO chunks VALUES (?, ?, ?, ?)", new)
 
 
 def read(tx: Tx, uid: str, lane: Lane, offset: int = 0) -> bytes:

@@ -47,7 +47,7 @@ def orphans(tx: Tx, me: str, providers: Collection[str], most: int) -> list[Orph
     found = tx.all(
         f"""SELECT uid, instance, provider, model, profile, operation, owner FROM runs
         WHERE owner IN (SELECT ? UNION SELECT id FROM owners WHERE expires_at < ? AND id <> ?)
-        AND provider IN ({", ".join("?" * len(providers))}) LIMIT ?""",
+        AND provider IN {rows.among(providers)} LIMIT ?""",
         *(RELEASED, tx.now, me, *providers, most),
     )
     return [

@@ -1,5 +1,7 @@
 """A Run's own row: finding it, checking a claim on it, and moving it."""
 
+from collections.abc import Sequence, Sized
+
 import attrs
 
 from spectre._store.database import Row, Tx
@@ -40,6 +42,9 @@ class RunRow:
     updated_at: float
     receipts: ReceiptPolicy | None
 
+    def honours(self, claim: Claim) -> bool:
+        return (self.owner, self.fence) == (claim.owner, claim.fence)
+
 
 def parse(row: Row) -> RunRow:
     run = RunRow(*row)
@@ -51,6 +56,14 @@ def parse(row: Row) -> RunRow:
 def by_uid(tx: Tx, uid: str) -> RunRow | None:
     row = tx.one(f"{SELECT} WHERE uid = ?", uid)
     return None if row is None else parse(row)
+
+
+def by_uids(tx: Tx, uids: Sequence[str]) -> dict[str, RunRow]:
+    return {row[0]: parse(row) for row in tx.all(f"{SELECT} WHERE uid IN {among(uids)}", *uids)}
+
+
+def among(values: Sized) -> str:
+    return f"({', '.join('?' * len(values))})"
 
 
 def by_address(tx: Tx, key: str, run_id: str) -> RunRow | None:
@@ -74,7 +87,7 @@ def not_found(run_id: str) -> SpectreError:
 
 def claimed(tx: Tx, claim: Claim) -> RunRow:
     run = by_uid(tx, claim.uid)
-    if run is None or (run.owner, run.fence) != (claim.owner, claim.fence):
+    if run is None or not run.honours(claim):
         raise Fenced
     return run
 
@@ -83,6 +96,7 @@ def move(tx: Tx, run: RunRow, phase: Phase) -> None:
     """Write `run` back in its next phase."""
     assert phase in MOVES[run.phase], f"a Run cannot go from {run.phase} to {phase}"
     run.phase = phase
+    tx.announce(run.uid)
     tx.run(
         """UPDATE runs SET phase = ?, epoch = ?, attempt = ?, owner = ?, provider = ?, model = ?,
             profile = ?, detached = ?, updated_at = ? WHERE uid = ?""",

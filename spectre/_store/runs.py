@@ -17,7 +17,6 @@ from spectre._store.records import (
     Claim,
     Closing,
     CommandPending,
-    Fenced,
     Lane,
     Lease,
     NewEpoch,
@@ -151,18 +150,20 @@ def _next_attempt(
 
 def checkpoint(tx: Tx, progress: Mapping[Claim, Checkpoint]) -> list[Claim]:
     """Save many sessions at once. Returns the claims that are no longer good."""
-    fenced = []
-    for claim, point in progress.items():
-        try:
-            _save(tx, rows.claimed(tx, claim), point)
-        except Fenced:
-            fenced.append(claim)
-    return fenced
+    found = rows.by_uids(tx, [claim.uid for claim in progress])
+    good = {c: run for c in progress if (run := found.get(c.uid)) and run.honours(c)}
+    _save(tx, [(run, progress[claim]) for claim, run in good.items()])
+    return [claim for claim in progress if claim not in good]
 
 
-def _save(tx: Tx, run: RunRow, point: Checkpoint) -> None:
-    if (run.phase, run.epoch, run.attempt) == (Phase.DISPATCHED, point.epoch, point.attempt):
-        epochs.append(tx, run.uid, point.tails)
+def _save(tx: Tx, points: Sequence[tuple[RunRow, Checkpoint]]) -> None:
+    due = [
+        (run, point)
+        for run, point in points
+        if (run.phase, run.epoch, run.attempt) == (Phase.DISPATCHED, point.epoch, point.attempt)
+    ]
+    epochs.append(tx, {run.uid: point.tails for run, point in due})
+    for run, point in due:
         ledger.note(tx, run, point.dispatch, point.usage, point.mark)
 
 
@@ -174,7 +175,7 @@ def store_answer(
     if run.phase is Phase.ANSWERED:
         return
     rows.move(tx, run, Phase.ANSWERED)
-    epochs.append(tx, run.uid, {Lane.TEXT: text})
+    epochs.append(tx, {run.uid: {Lane.TEXT: text}})
     ledger.note(tx, run, Dispatch.ANSWERED, usage)
     tx.run(
         "UPDATE epochs SET answer = ?, answered = ? WHERE uid = ? AND epoch = ?",
@@ -262,7 +263,7 @@ def resume(tx: Tx, claim: Claim, ending: Ending, text: bytes, replayed: Checkpoi
     run.detached = True
     rows.move(tx, run, Phase.DISPATCHED)
     epochs.begin(tx, run, spec, token_digest)
-    _save(tx, run, replayed)
+    _save(tx, [(run, replayed)])
     return ending
 
 
@@ -270,5 +271,6 @@ def release(tx: Tx, claim: Claim, point: Checkpoint | None) -> None:
     """Hand a Run over, without waiting for the lease to lapse."""
     run = rows.claimed(tx, claim)
     if point is not None:
-        _save(tx, run, point)
+        _save(tx, [(run, point)])
     tx.run("UPDATE runs SET owner = ? WHERE uid = ?", rows.RELEASED, run.uid)
+    tx.announce(run.uid)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from spectre._store import schema
-from spectre._store.database import Row, StoreError
+from spectre._store.database import Hear, Row, StoreError
 
 _BUSY_SECONDS = 5.0
 # Checking every page takes about a second per gigabyte. Past this, damage shows when it is read.
@@ -26,8 +26,8 @@ class _Tx:
         self._connection = connection
         self.now = now
 
-    def run(self, sql: str, *parameters: object) -> int:
-        return self._connection.execute(sql, parameters).rowcount
+    def run(self, sql: str, *parameters: object) -> None:
+        self._connection.execute(sql, parameters)
 
     def many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         self._connection.executemany(sql, rows)
@@ -38,6 +38,9 @@ class _Tx:
 
     def all(self, sql: str, *parameters: object) -> list[Row]:
         return self._connection.execute(sql, parameters).fetchall()
+
+    def announce(self, uid: str) -> None:
+        """Other processes poll."""
 
 
 class SQLite:
@@ -50,7 +53,7 @@ class SQLite:
         self._name = f'the store "{path}"' if path else "the memory store"
         self._clock = clock
 
-    def open(self) -> None:
+    def open(self, hear: Hear | None = None) -> None:
         if self._path is not None:
             create_private(self._path)
         self._connection = sqlite3.connect(

@@ -16,7 +16,7 @@ import attrs
 import msgspec
 import trio
 
-from spectre._store.database import Database, StoreError, Tx
+from spectre._store.database import Database, Hear, StoreError, Tx
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -35,6 +35,10 @@ class _Job:
     error: Exception | None = None
 
 
+class _RollBack(Exception):
+    pass
+
+
 class Store:
     """Every method raises `StoreError` if the database fails or is silent for `timeout`."""
 
@@ -48,16 +52,22 @@ class Store:
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._stopped = trio.Event()
 
-    async def open(self) -> None:
+    async def open(self, hear: Hear) -> None:
+        """`hear` is given the Runs that any process has announced. It can miss some."""
+        token = trio.lowlevel.current_trio_token()
+
+        def relay(uids: list[str]) -> None:
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(hear, uids)
+
         try:
             if self._inline:
-                self._database.open()
+                self._database.open(relay)
                 return
             with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(self._database.open)
+                await trio.to_thread.run_sync(self._database.open, relay)
         except self._database.errors as error:
-            raise self._database.explain(error) from error
-        token = trio.lowlevel.current_trio_token()
+            raise self._database.explain(error) from None
         threading.Thread(
             target=self._serve, args=[token], name="spectre-store", daemon=True
         ).start()
@@ -134,13 +144,21 @@ class Store:
         try:
             with self._database.transaction(writing=jobs[0].writing) as tx:
                 for job in jobs:
-                    self._apply(tx, job)
+                    self._apply(tx, job, shared=job.writing and len(jobs) > 1)
+                if len(jobs) == 1 and jobs[0].error is not None:
+                    raise _RollBack
+        except _RollBack:
+            pass
         except self._database.errors as error:
+            # What the database will never take from one job is no reason to fail the others.
+            apart = len(jobs) > 1 and not self._database.explain(error).retryable
             for job in jobs:
-                job.error = self._database.explain(error)
+                job.error = None if apart else self._database.explain(error)
+                if apart:
+                    self._transact([job])
 
-    def _apply(self, tx: Tx, job: _Job) -> None:
-        if job.writing:
+    def _apply(self, tx: Tx, job: _Job, *, shared: bool) -> None:
+        if shared:
             tx.run("SAVEPOINT job")
         try:
             job.value = job.operation(tx)
@@ -152,7 +170,7 @@ class Store:
             )
         except Exception as error:  # noqa: BLE001 - raised again in the task that asked
             job.error = error
-        if job.writing:
+        if shared:
             if job.error is not None:
                 tx.run("ROLLBACK TO SAVEPOINT job")
             tx.run("RELEASE SAVEPOINT job")

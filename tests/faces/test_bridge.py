@@ -105,7 +105,9 @@ def test_many_threads_share_one_runtime():
 
 def test_calling_the_runtime_from_its_own_thread_is_an_error_and_not_a_deadlock():
     def key():
-        codes.append(pytest.raises(spectre.SpectreError, runtime.spending).value.code)
+        with pytest.raises(spectre.SpectreError) as caught:
+            runtime.spending()
+        codes.append(caught.value.code)
 
     codes = []
     with spectre.sync.open_runtime(providers=[Fake([DONE], api_key=key).provider]) as runtime:

@@ -25,7 +25,7 @@ class Link:
         self.down = False
         self.lose_replies = 0
 
-    def open(self):
+    def open(self, hear):
         pass
 
     def close(self):

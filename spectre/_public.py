@@ -1,0 +1,143 @@
+"""The names of the `spectre` package."""
+
+from spectre._catalog.catalog import Binding
+from spectre._instance.follower import Follower
+from spectre._instance.instance import Instance
+from spectre._instance.observers import Observer
+from spectre._instance.options import Options
+from spectre._instance.prepared import Prepared
+from spectre._instance.run import Run
+from spectre._instance.stream import Stream
+from spectre._runtime import Runtime, open_runtime
+from spectre._sanitize import Extension, Markup
+from spectre._session.audio import AudioPipe
+from spectre._values.attempt import Attempt
+from spectre._values.count import CountBasis, TokenCount
+from spectre._values.errors import Dispatch, SpectreError, WaitTimeout
+from spectre._values.events import (
+    AlreadyConsumed,
+    Ambiguous,
+    Cancelled,
+    Committed,
+    ContentClass,
+    Delta,
+    Event,
+    EventKind,
+    Failed,
+    Hypothesis,
+    InferenceCompleted,
+    Interrupted,
+    ReasoningDelta,
+    RemoteStatus,
+    StreamExpired,
+    Superseded,
+    UsageUpdate,
+)
+from spectre._values.job import Chunk, Job, JobResult, Measurement, Plan
+from spectre._values.limits import Limits, Retry
+from spectre._values.messages import (
+    File,
+    Image,
+    Message,
+    Part,
+    Reasoning,
+    Role,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from spectre._values.model import Model, ModelKind
+from spectre._values.money import Allowance, Amount, Budget, Period, Prices, Spending
+from spectre._values.observation import Observation, ObservationKind
+from spectre._values.provider import Provider
+from spectre._values.report import Decision, Disposition, Explanation
+from spectre._values.request import Tool
+from spectre._values.result import Finish, Result, Timings
+from spectre._values.route import CircuitBreaker, Route, RouteTarget, Tier
+from spectre._values.speech import Segment, Speech
+from spectre._values.states import RunState
+from spectre._values.status import RunStatus
+from spectre._values.usage import Quality, Usage
+
+__all__ = [
+    "Allowance",
+    "AlreadyConsumed",
+    "Ambiguous",
+    "Amount",
+    "Attempt",
+    "AudioPipe",
+    "Binding",
+    "Budget",
+    "Cancelled",
+    "Chunk",
+    "CircuitBreaker",
+    "Committed",
+    "ContentClass",
+    "CountBasis",
+    "Decision",
+    "Delta",
+    "Dispatch",
+    "Disposition",
+    "Event",
+    "EventKind",
+    "Explanation",
+    "Extension",
+    "Failed",
+    "File",
+    "Finish",
+    "Follower",
+    "Hypothesis",
+    "Image",
+    "InferenceCompleted",
+    "Instance",
+    "Interrupted",
+    "Job",
+    "JobResult",
+    "Limits",
+    "Markup",
+    "Measurement",
+    "Message",
+    "Model",
+    "ModelKind",
+    "Observation",
+    "ObservationKind",
+    "Observer",
+    "Options",
+    "Part",
+    "Period",
+    "Plan",
+    "Prepared",
+    "Prices",
+    "Provider",
+    "Quality",
+    "Reasoning",
+    "ReasoningDelta",
+    "RemoteStatus",
+    "Result",
+    "Retry",
+    "Role",
+    "Route",
+    "RouteTarget",
+    "Run",
+    "RunState",
+    "RunStatus",
+    "Runtime",
+    "Segment",
+    "SpectreError",
+    "Speech",
+    "Spending",
+    "Stream",
+    "StreamExpired",
+    "Superseded",
+    "Text",
+    "Tier",
+    "Timings",
+    "TokenCount",
+    "Tool",
+    "ToolCall",
+    "ToolResult",
+    "Usage",
+    "UsageUpdate",
+    "WaitTimeout",
+    "open_runtime",
+]
