@@ -11,12 +11,13 @@ from spectre._cli.ask import ask
 from spectre._cli.conformance import conformance
 from spectre._cli.deployment import check, models
 from spectre._cli.explain import explain
+from spectre._cli.job import job
 from spectre._cli.runs import runs
 from spectre._cli.usage import usage
 
 
 @click.group(
-    commands=[ask, check, conformance, explain, models, runs, usage],
+    commands=[ask, check, conformance, explain, job, models, runs, usage],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="spectre-runtime", prog_name="spectre")

@@ -46,12 +46,17 @@ def call_for(node: Node, job: Job, plan: Plan, **more: object) -> Call:
     return make_call(node, chat.messages(plan.input), options)
 
 
+def question(job: Job, call: Call) -> tuple[str, str, str]:
+    """The part of the fingerprint that needs no provider."""
+    return job.task, job.revision, attrs.evolve(call.spec, profile=None).digest()
+
+
 async def fingerprint(job: Job, call: Call) -> str:
     """Covers whatever could change the answer. Prices, limits and keys could not."""
     target = call.first().target
     facts = await _ask(call, target, lambda b: target.adapter.identify(target.model.name, b))
     source = target.source
-    asked = (job.task, job.revision, call.digest, source.identity, source.extra_body, dict(facts))
+    asked = (*question(job, call), source.identity, source.extra_body, dict(facts))
     return hashlib.sha256(codec.canonical(asked)).hexdigest()
 
 
@@ -83,16 +88,18 @@ async def _count(call: Call) -> TokenCount:
         _log.info("%s could not count tokens: %s", target.address, error.code)
     if count is not None and count.basis is not CountBasis.ESTIMATE:
         return count
-    if target.model.input_token_bound is not None:
-        return TokenCount(target.model.input_token_bound, CountBasis.BOUND)
-    return count or TokenCount(estimate.input_tokens(compiled.request), CountBasis.ESTIMATE)
+    guess, bound = estimate.input_tokens(compiled.request), target.model.input_token_bound
+    # A bound that the prompt plainly passes would reserve too little.
+    if bound is not None and bound >= guess:
+        return TokenCount(bound, CountBasis.BOUND)
+    return count or TokenCount(guess, CountBasis.ESTIMATE)
 
 
-async def _ask(call: Call, target: Target, question: Callable[[Bounds], Awaitable[_T]]) -> _T:
+async def _ask(call: Call, target: Target, ask: Callable[[Bounds], Awaitable[_T]]) -> _T:
     limits = call.spec.limits
     with trio.move_on_after(limits.open_timeout), target.credential.in_use():
         try:
-            return await question(bounds_of(limits))
+            return await ask(bounds_of(limits))
         except SpectreError as error:
             # Whatever became of this request, it was not the one that is billed.
             told = scrubbed(error, target.credential)

@@ -62,6 +62,7 @@ class Errand:
     _call: Call
     _watch: _Stopwatch
     _count: TokenCount | None = None
+    _awaited: str | None = None
 
     @classmethod
     async def begin(cls, node: Node, key: str, job: Job) -> "Errand":
@@ -85,14 +86,20 @@ class Errand:
         with self._watch.phase("lookup"):
             return await self.node.store.read(jobs.standing, self.key, self.run_id)
 
-    async def run(self, patience: float) -> JobResult:
-        give_up, awaited = trio.current_time() + patience, None
+    def is_reusable(self, standing: Standing) -> bool:
+        return _complete(standing) and (
+            standing.uid == self._awaited or standing.age < self._lifetime(standing)
+        )
+
+    async def run(self, patience: float, *, keep_incomplete: bool = False) -> JobResult:
+        """With `keep_incomplete`, a stored incomplete answer is returned instead of replaced."""
+        give_up = trio.current_time() + patience
         while True:
             standing = await self.look()
             if standing is None:
                 pass
             elif standing.live:
-                awaited = standing.uid
+                self._awaited = standing.uid
                 with (
                     self._watch.phase("wait"),
                     trio.move_on_at(give_up) as wait,
@@ -104,8 +111,8 @@ class Errand:
                 continue
             elif standing.in_doubt:
                 raise self._in_flight(standing)
-            elif (result := _complete(standing)) is not None and (
-                standing.uid == awaited or standing.age < self._lifetime(standing)
+            elif (result := standing.status.result) is not None and (
+                self.is_reusable(standing) or (keep_incomplete and not _complete(standing))
             ):
                 return self._report(standing, result, reused=True)
             with _unless("run_exists"):
@@ -178,9 +185,9 @@ async def run_job(node: Node, key: str, job: Job, wait: float | bool) -> JobResu
     return await (await Errand.begin(node, key, job)).run(patience)
 
 
-def _complete(standing: Standing) -> Result | None:
+def _complete(standing: Standing) -> bool:
     result = standing.status.result
-    return result if result is not None and result.finish is Finish.STOP else None
+    return result is not None and result.finish is Finish.STOP
 
 
 @contextlib.contextmanager

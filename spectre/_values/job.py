@@ -1,5 +1,6 @@
 """A job: one bounded, single-turn question that is paid for once."""
 
+import re
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from decimal import Decimal
@@ -14,6 +15,10 @@ from spectre._values.result import Result
 from spectre._values.usage import Usage
 
 _whole = checks.rule("a whole number", lambda value: type(value) is int)
+_label = checks.rule(
+    "a non-empty string with no lone surrogate",
+    lambda value: isinstance(value, str) and re.fullmatch(r"[^\ud800-\udfff]+", value),
+)
 
 
 @attrs.frozen
@@ -70,8 +75,8 @@ def _chunk(given: object) -> Chunk:
 class Job:
     """docs/jobs.md explains each field. Change `revision` when an old answer no longer holds."""
 
-    task: str = attrs.field(validator=checks.word)
-    revision: str = attrs.field(default="1", validator=checks.word)
+    task: str = attrs.field(validator=_label)
+    revision: str = attrs.field(default="1", validator=_label)
     model: str = attrs.field(validator=checks.word)
     profile: str | None = attrs.field(default=None, validator=checks.word)
     instructions: str = attrs.field(default="", validator=checks.text, repr=False)

@@ -1,0 +1,209 @@
+"""Running the jobs of a file in the foreground: results on stdout, and the rest on stderr."""
+
+import json
+import shlex
+import signal
+import sys
+from collections import Counter
+from collections.abc import AsyncIterator
+from decimal import Decimal
+
+import attrs
+import trio
+
+from spectre import JobResult, Runtime, SpectreError, Usage
+from spectre._cli import exits, figures, terminal
+from spectre._cli.exits import Exit
+from spectre._cli.job_file import JobFile
+from spectre._cli.progress import Progress
+from spectre._cli.setup import Setup
+from spectre._jobs.batch import Batch, Outcome, Status
+from spectre._jobs.runner import Errand
+
+_SIGNALS: dict[int, Exit] = {signal.SIGINT: Exit.INTERRUPTED, signal.SIGTERM: Exit.TERMINATED}
+
+
+def run(
+    file: JobFile, setup: Setup, key: str, *, concurrency: int, wait: float, as_json: bool
+) -> Exit:
+    foreground = _Foreground(file, key, concurrency, wait, as_json or file.is_batch)
+    return trio.run(foreground.run, setup)
+
+
+def how_to_resolve(errand: Errand) -> str:
+    key = "" if errand.key == "default" else f" --key {shlex.quote(errand.key)}"
+    return (
+        "the job may have been billed, and has no answer: check the provider's records, then free "
+        f"it with `spectre runs resolve {errand.run_id}{key} --billed` (or --not-billed), on the "
+        "same store"
+    )
+
+
+@attrs.define
+class _Sum:
+    cost: Decimal = Decimal(0)
+    unknown: int = 0
+
+    def add(self, usage: Usage) -> None:
+        self.cost += usage.cost or 0
+        self.unknown += usage.cost is None
+
+    def __str__(self) -> str:
+        rest = f" and {_jobs(self.unknown)} of unknown cost" if self.unknown else ""
+        return figures.dollars(self.cost) + rest
+
+
+@attrs.define
+class _Foreground:
+    _file: JobFile
+    _key: str
+    _concurrency: int
+    _wait: float
+    _as_json: bool
+    _batch: Batch | None = None
+    _progress: Progress = attrs.Factory(Progress)
+    _writing: trio.Lock = attrs.Factory(trio.Lock)
+    _counts: Counter[Status] = attrs.Factory(Counter)
+    _spent: _Sum = attrs.Factory(_Sum)
+    _avoided: _Sum = attrs.Factory(_Sum)
+    _failures: set[Exit] = attrs.Factory(set)
+    _stopped: Exit | None = None
+
+    async def run(self, setup: Setup) -> Exit:
+        failure = None
+        with trio.open_signal_receiver(*_SIGNALS) as signals:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._watch, signals, nursery.cancel_scope)
+                try:
+                    async with setup.open() as runtime:
+                        await self._work(runtime)
+                except SpectreError as error:
+                    failure = error
+                nursery.cancel_scope.cancel()
+        if failure is not None:
+            terminal.say(exits.explain(failure))
+            self._stopped = exits.for_error(failure)
+        if self._batch is not None:
+            terminal.aside(self._closing_line())
+        if len(self._failures) > 1:
+            return self._stopped or Exit.FAILED
+        return self._stopped or next(iter(self._failures), Exit.OK)
+
+    async def _work(self, runtime: Runtime) -> None:
+        file = self._file
+        batch = Batch(runtime._node, self._key, self._report, keep_incomplete=file.is_batch)
+        # Until every line has passed, not even a dead worker's job is adopted and sent.
+        runtime._node.draining = True
+        for line in file.lines:
+            try:
+                await batch.add(line)
+            except SpectreError as error:
+                file.blame(line.number, error)
+                if exits.for_error(error) not in (Exit.USAGE, Exit.REJECTED):
+                    break  # The next lines would wait for the same server, or lack the same key.
+        file.raise_mistakes()
+        runtime._node.draining, self._batch = False, batch
+        try:
+            if file.is_batch:
+                self._progress.start(len(file.lines))
+            await batch.run(self._concurrency, self._wait)
+            # Closing now would leave in doubt any Run that was adopted along the way.
+            await runtime.drain()
+        finally:
+            self._progress.stop()
+
+    async def _watch(self, signals: AsyncIterator[int], everything: trio.CancelScope) -> None:
+        async for number in signals:
+            self._stopped = _SIGNALS[number]
+            if self._batch is None or self._batch.stopping:
+                everything.cancel()
+                return
+            self._batch.stopping = True
+            with self._progress.hidden():
+                terminal.say("finishing what is under way: stop again to leave it in doubt")
+
+    async def _report(self, outcome: Outcome) -> None:
+        self._counts[outcome.status] += 1
+        self._spent.add(outcome.usage)
+        self._avoided.add(outcome.avoided_usage)
+        ending, remark = outcome.ending, _remark(outcome)
+        if outcome.status in (Status.IN_FLIGHT, Status.IN_DOUBT):
+            self._failures.add(Exit.CONFLICT)
+        elif isinstance(ending, SpectreError):
+            self._failures.add(exits.for_error(ending))
+        async with self._writing:
+            if self._as_json:
+                await self._print(json.dumps(_document(outcome, remark)))
+            elif isinstance(ending, JobResult):
+                await self._print(ending.result.text)
+            if remark:
+                with self._progress.hidden():
+                    terminal.say(self._file.at(outcome.line.number, remark))
+            self._progress.advance()
+
+    async def _print(self, text: str) -> None:
+        """A slow reader holds back further jobs, and not those under way."""
+        assert self._batch is not None
+        if sys.stdout is None:
+            return
+        try:
+            with self._progress.hidden(only_if=sys.stdout.isatty()):
+                line = terminal.printable(text) + "\n"
+                await trio.to_thread.run_sync(
+                    terminal.write, sys.stdout, line, abandon_on_cancel=True
+                )
+        except OSError as error:
+            if not self._batch.stopping:
+                self._batch.stopping = True
+                self._stopped, remark = exits.for_unwritable(error)
+                if remark:
+                    terminal.say(remark)
+
+    def _closing_line(self) -> str:
+        counts, whole = self._counts, len(self._file.lines)
+        parts = [f"{counts[one]:,} {one.replace('_', ' ')}" for one in Status if counts[one]]
+        if left := whole - counts.total():
+            parts.append(f"{left:,} left")
+        return f"{_jobs(whole)}: {', '.join(parts)}; spent {self._spent}, avoided {self._avoided}"
+
+
+def _jobs(count: int) -> str:
+    return "1 job" if count == 1 else f"{count:,} jobs"
+
+
+def _remark(outcome: Outcome) -> str | None:
+    ending = outcome.ending
+    if isinstance(ending, JobResult):
+        if outcome.status is not Status.INCOMPLETE:
+            return None
+        return (
+            f"the answer is incomplete ({ending.result.finish}): change max_output_tokens or "
+            "revision for another"
+        )
+    if outcome.errand is not None and outcome.in_doubt:
+        cause = "" if ending.code == "job_in_flight" else f"{exits.explain(ending)}; "
+        return cause + how_to_resolve(outcome.errand)
+    return exits.explain(ending).replace("pass wait=", "raise --wait")
+
+
+def _document(outcome: Outcome, remark: str | None) -> dict[str, object]:
+    ending, errand = outcome.ending, outcome.errand
+    done = ending if isinstance(ending, JobResult) else None
+    return {
+        "line": outcome.line.number,
+        "task": outcome.line.job.task,
+        "status": outcome.status,
+        "text": done and done.result.text,
+        "finish": done and done.result.finish,
+        "reused": done and done.reused,
+        "expires_at": done and done.expires_at and done.expires_at.isoformat(),
+        "fingerprint": errand and errand.fingerprint,
+        "run_id": errand and errand.run_id,
+        "usage": figures.as_json(outcome.usage),
+        "avoided_usage": figures.as_json(outcome.avoided_usage),
+        "input_count": done and done.input_count and attrs.asdict(done.input_count),
+        "measurement": done and attrs.asdict(done.measurement),
+        "error": {"code": ending.code, "message": remark}
+        if isinstance(ending, SpectreError)
+        else None,
+    }

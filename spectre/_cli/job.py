@@ -1,0 +1,204 @@
+"""`spectre job`."""
+
+import functools
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import click
+import trio
+from click.core import ParameterSource
+
+from spectre import Finish, Runtime, SpectreError
+from spectre._cli import batch, job_file, status, tables, terminal
+from spectre._cli.exits import Exit
+from spectre._cli.job_file import JobFile
+from spectre._cli.setup import Setup, setup_options
+from spectre._cli.store import visit
+from spectre._cli.tables import Table, json_option
+from spectre._jobs.batch import Line
+from spectre._jobs.runner import Errand
+from spectre._store.jobs import Standing
+from spectre._values import checks
+
+_CHOSEN_BY_THE_JOB = ("model", "route", "profile")
+_SERVER_OPTIONS = ("base_url", "api", "api_key_env", "allow_http")
+
+
+def _job_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
+    """Add FILE, `--key` and the options of a Setup. The command gets `file`, `key` and `setup`."""
+    with_setup = setup_options(command)
+
+    @click.argument("file")
+    @click.option("--key", default="default", metavar="KEY", help="Whose jobs and spending.")
+    @functools.wraps(with_setup)
+    def with_file(*, file: str, key: str, **given: Any) -> Exit:
+        jobs = job_file.read(file)
+        providers = {line.job.model.partition("/")[0] for line in jobs.lines}
+        if len(providers) > 1 and any(given[name] for name in _SERVER_OPTIONS):
+            raise click.UsageError(
+                f"{file} names {len(providers)} providers, and the options for a server describe "
+                "one: declare them in a deployment file, and pass --config"
+            )
+        source = click.get_current_context().get_parameter_source("config")
+        if given["store"] is None and source is not ParameterSource.COMMANDLINE:
+            given["store"] = os.environ.get("SPECTRE_STORE") or None
+        first = jobs.lines[0].job
+        given |= {"model": first.model, "route": None, "profile": first.profile}
+        return with_setup(file=jobs, key=checks.name("--key", key), **given)
+
+    options = vars(with_file)["__click_params__"]
+    options[:] = [option for option in options if option.name not in _CHOSEN_BY_THE_JOB]
+    return with_file
+
+
+def _store_of(setup: Setup) -> str | None:
+    return setup.store or (setup.deployment.store if setup.deployment else None)
+
+
+def _show_all(
+    documents: list[dict[str, Any]], columns: tuple[str, ...], *, as_json: bool
+) -> Exit:
+    if as_json:
+        return tables.show("\n".join(map(json.dumps, documents)))
+    rows = [[_cell(document[column]) for column in columns] for document in documents]
+    return tables.show(Table(rows, [column.replace("_", " ") for column in columns]))
+
+
+def _cell(value: object) -> str:
+    return (", ".join(value) or "-") if isinstance(value, tuple) else str(value)
+
+
+@click.group()
+def job() -> None:
+    """Plan, run and inspect jobs that are paid for once.
+
+    FILE is one job, in JSON or *.toml, or a batch in *.jsonl with one job on each line. A job has
+    at least task, model and input.
+    """
+
+
+@job.command()
+@click.argument("file")
+@json_option
+def plan(*, file: str, as_json: bool) -> Exit:
+    """Show what a job would send.
+
+    No key is needed, and neither a provider nor a store is opened.
+    """
+    jobs = job_file.read(file)
+    plans = [_named(line) | attrs.asdict(line.job.plan(), recurse=False) for line in jobs.lines]
+    if as_json or jobs.is_batch:
+        columns = ("line", "task", "model", "context_bytes", "selected", "omitted")
+        return _show_all(plans, columns, as_json=as_json)
+    [one] = plans
+    facts = [(name, _cell(one[name])) for name in ("task", "model", "selected", "omitted")]
+    facts.append(("context", f"{one['context_bytes']} of {one['total_context_bytes']} bytes"))
+    texts = [f"--- {name} ---\n{one[name]}" for name in ("prefix", "input") if one[name]]
+    return tables.show(Table(facts), *texts)
+
+
+def _named(line: Line) -> dict[str, Any]:
+    return {"line": line.number, "task": line.job.task, "model": line.job.model}
+
+
+@job.command()
+@_job_options
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1, 256),
+    default=4,
+    metavar="N",
+    help="How many jobs of a batch run at once. By default 4.",
+)
+@click.option(
+    "--wait",
+    type=click.IntRange(0, checks.MAX_COUNT),
+    default=3600,
+    metavar="SECONDS",
+    help="How long to wait for jobs that another worker has. By default an hour.",
+)
+@json_option
+def run(
+    *, file: JobFile, setup: Setup, key: str, concurrency: int, wait: int, as_json: bool
+) -> Exit:
+    """Run a job or a batch, and pay only for what is not stored.
+
+    A batch needs a store, and prints one JSON line for each job. All of it is checked before
+    anything is spent. Running it again pays only for the jobs that had not been sent: those with
+    no reuse_for are reused for seven days.
+    """
+    if file.is_batch and _store_of(setup) in (None, ":memory:"):
+        raise click.UsageError(
+            "a batch needs a store, so that running it again does not pay twice: "
+            "pass --store jobs.db"
+        )
+    return batch.run(file, setup, key, concurrency=concurrency, wait=wait, as_json=as_json)
+
+
+@job.command()
+@_job_options
+@json_option
+def show(*, file: JobFile, setup: Setup, key: str, as_json: bool) -> Exit:
+    """Show what the store has for a job, and how to resolve one in doubt.
+
+    Nothing is spent, though the provider may be asked which weights it serves.
+    """
+
+    async def identify() -> list[Errand]:
+        errands = []
+        async with setup.open(stored=False) as runtime:
+            for line in file.lines:
+                try:
+                    errands.append(await Errand.begin(runtime._node, key, line.job))
+                except SpectreError as error:
+                    file.blame(line.number, error)
+        file.raise_mistakes()
+        return errands
+
+    async def look(runtime: Runtime) -> list[Standing | None]:
+        return [await attrs.evolve(errand, node=runtime._node).look() for errand in errands]
+
+    errands = trio.run(identify)
+    standings = visit(_store_of(setup), look)
+    documents = [
+        _named(line) | _found(errand, standing)
+        for line, errand, standing in zip(file.lines, errands, standings, strict=True)
+    ]
+    if as_json or file.is_batch:
+        code = _show_all(documents, ("line", "task", "status", "run_id"), as_json=as_json)
+    else:
+        facts = Table([(name, documents[0][name]) for name in ("task", "status", "fingerprint")])
+        code = tables.show(facts, *(status.details(standings[0].status) if standings[0] else ()))
+    if not as_json:
+        for document in documents:
+            if cure := document["cure"]:
+                terminal.say(file.at(document["line"], cure))
+    return code
+
+
+def _found(errand: Errand, standing: Standing | None) -> dict[str, Any]:
+    word = _status(errand, standing)
+    return {
+        "status": word,
+        "fingerprint": errand.fingerprint,
+        "run_id": errand.run_id,
+        "run": standing and status.as_json(standing.status, with_text=True),
+        "cure": batch.how_to_resolve(errand) if word == "in_doubt" else None,
+    }
+
+
+def _status(errand: Errand, standing: Standing | None) -> str:
+    if standing is None:
+        return "new"
+    if standing.live:
+        return "in_flight"
+    if standing.in_doubt:
+        return "in_doubt"
+    if (result := standing.status.result) is None:
+        return "free"
+    if result.finish is not Finish.STOP:
+        return "incomplete"
+    return "reusable" if errand.is_reusable(standing) else "expired"

@@ -1,0 +1,190 @@
+"""Many jobs at once, such that running them again pays only for those that were not sent."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from enum import StrEnum
+
+import attrs
+import trio
+
+from spectre._instance.node import Node
+from spectre._instance.observers import Observer
+from spectre._jobs import preflight
+from spectre._jobs.runner import Errand
+from spectre._store.database import StoreError
+from spectre._values.errors import SpectreError
+from spectre._values.job import Job, JobResult
+from spectre._values.result import Finish
+from spectre._values.states import RunState
+from spectre._values.usage import NOTHING, Usage
+
+_LOOK_UP_EVERY = 0.25
+_CROWDED_OUT = frozenset({"budget_exhausted", "stream_capacity_exhausted"})
+
+
+class Status(StrEnum):
+    PAID = "paid"
+    REUSED = "reused"
+    INCOMPLETE = "incomplete"
+    IN_FLIGHT = "in_flight"
+    IN_DOUBT = "in_doubt"
+    FAILED = "failed"
+
+
+@attrs.frozen
+class Line:
+    number: int
+    job: Job
+
+
+@attrs.frozen
+class Outcome:
+    """`errand` is `None` if the provider would not say who it is."""
+
+    line: Line
+    errand: Errand | None
+    ending: JobResult | SpectreError
+    in_doubt: bool = False
+
+    @property
+    def status(self) -> Status:
+        ending = self.ending
+        if isinstance(ending, JobResult):
+            if ending.result.finish is not Finish.STOP:
+                return Status.INCOMPLETE
+            return Status.REUSED if ending.reused else Status.PAID
+        if self.in_doubt:
+            return Status.IN_DOUBT
+        return Status.IN_FLIGHT if ending.code == "job_in_flight" else Status.FAILED
+
+    @property
+    def usage(self) -> Usage:
+        return self.ending.usage or NOTHING
+
+    @property
+    def avoided_usage(self) -> Usage:
+        return self.ending.avoided_usage if isinstance(self.ending, JobResult) else NOTHING
+
+
+@attrs.define
+class _Twins:
+    """Lines with one fingerprint, which take turns. `errand` is the first line's."""
+
+    lines: list[Line] = attrs.Factory(list)
+    errand: Errand | None = None
+
+
+@attrs.define
+class Batch:
+    """`add` each line, then `run`. Once `stopping` is set, no further job is started."""
+
+    _node: Node
+    _key: str
+    _report: Callable[[Outcome], Awaitable[None]]
+    _keep_incomplete: bool
+    stopping: bool = False
+    _twins: dict[object, _Twins] = attrs.Factory(dict)
+    _models: set[tuple[str, str | None]] = attrs.Factory(set)
+    _answered_here: set[str] = attrs.Factory(set)
+
+    async def add(self, line: Line) -> None:
+        """Raises if the job could not be sent as it is written. Spends nothing."""
+        await trio.lowlevel.checkpoint()
+        job = line.job
+        call = preflight.call_for(self._node, job, job.plan())
+        target = call.first().target
+        if (job.model, job.profile) not in self._models:
+            target.credential()
+            await preflight.fingerprint(job, call)
+            self._models.add((job.model, job.profile))
+        self._twins.setdefault(preflight.question(job, call), _Twins()).lines.append(line)
+
+    async def run(self, concurrency: int, patience: float) -> None:
+        """Reports each line once, unless it is stopped or the store fails, which is raised."""
+        limits, todo = self._node.limits, list(self._twins.values())
+        width = min(concurrency, limits.max_streams, limits.max_streams_per_instance)
+        crowded = _CROWDED_OUT if min(width, len(todo)) > 1 else frozenset()
+        try:
+            async with Observer(self._node.lane, self._key) as seen, trio.open_nursery() as nursery:
+                nursery.start_soon(self._note_answers, seen)
+                # Waiting comes second, so that workers on one batch do not wait for each other.
+                todo = await self._round(todo, width, None, crowded | {"job_in_flight"})
+                deadline = trio.current_time() + patience
+                todo = await self._round(todo, width, deadline, crowded)
+                await self._round(todo, 1, deadline, frozenset())
+                nursery.cancel_scope.cancel()
+        except* StoreError as group:
+            error: BaseException = group
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            raise error from None
+
+    async def _note_answers(self, observer: Observer) -> None:
+        async for seen in observer:
+            if seen.state is RunState.COMPLETED:
+                self._answered_here.add(seen.run_id)
+
+    async def _round(
+        self, todo: Sequence[_Twins], width: int, deadline: float | None, put_off: frozenset[str]
+    ) -> list[_Twins]:
+        """Returns those that were put off, for an error with one of those codes."""
+        remaining, later = iter(todo), []
+
+        async def work() -> None:
+            for twins in remaining:
+                await self._take_turns(twins, deadline, put_off)
+                if twins.lines:
+                    later.append(twins)
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(width):
+                nursery.start_soon(work)
+        return later
+
+    async def _take_turns(
+        self, twins: _Twins, deadline: float | None, put_off: frozenset[str]
+    ) -> None:
+        answer = None
+        while twins.lines and (answer or not self.stopping):
+            line = twins.lines[0]
+            if answer is not None:
+                outcome = Outcome(line, twins.errand, _as_reused(answer, reused=True))
+            else:
+                try:
+                    answer = await self._answer(twins, deadline)
+                    outcome = Outcome(line, twins.errand, answer)
+                except StoreError:
+                    raise
+                except SpectreError as error:
+                    standing = twins.errand and await twins.errand.look()
+                    in_doubt = standing is not None and standing.in_doubt and not standing.live
+                    if error.code in put_off and not in_doubt:
+                        return
+                    # The next line may allow more than this one did.
+                    outcome, twins.errand = Outcome(line, twins.errand, error, in_doubt), None
+            del twins.lines[0]
+            await self._report(outcome)
+        twins.errand = None
+
+    async def _answer(self, twins: _Twins, deadline: float | None) -> JobResult:
+        if twins.errand is None:
+            twins.errand = await Errand.begin(self._node, self._key, twins.lines[0].job)
+        errand = twins.errand
+        while True:
+            left = 0 if deadline is None else max(0, deadline - trio.current_time())
+            try:
+                answer = await errand.run(
+                    min(left, _LOOK_UP_EVERY), keep_incomplete=self._keep_incomplete
+                )
+            except SpectreError as error:
+                if error.code != "job_in_flight" or not (error.retryable and left) or self.stopping:
+                    raise
+            else:
+                # This process pays for a dead worker's job that it adopts.
+                here = errand.run_id in self._answered_here
+                return _as_reused(answer, reused=False) if here else answer
+
+
+def _as_reused(answer: JobResult, *, reused: bool) -> JobResult:
+    bill = answer.result.usage
+    usage, avoided = (NOTHING, bill) if reused else (bill, NOTHING)
+    return attrs.evolve(answer, reused=reused, usage=usage, avoided_usage=avoided)
