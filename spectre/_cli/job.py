@@ -58,9 +58,7 @@ def _store_of(setup: Setup) -> str | None:
     return setup.store or (setup.deployment.store if setup.deployment else None)
 
 
-def _show_all(
-    documents: list[dict[str, Any]], columns: tuple[str, ...], *, as_json: bool
-) -> Exit:
+def _show_all(documents: list[dict[str, Any]], columns: tuple[str, ...], *, as_json: bool) -> Exit:
     if as_json:
         return tables.show("\n".join(map(json.dumps, documents)))
     rows = [[_cell(document[column]) for column in columns] for document in documents]

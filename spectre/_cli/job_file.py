@@ -29,7 +29,9 @@ class JobFile:
     _mistakes: list[SpectreError] = attrs.Factory(list)
 
     def at(self, number: int, remark: str) -> str:
-        return f"{self.name}, line {number}: {remark}" if self.is_batch else f"{self.name}: {remark}"
+        return (
+            f"{self.name}, line {number}: {remark}" if self.is_batch else f"{self.name}: {remark}"
+        )
 
     def blame(self, number: int, error: SpectreError) -> None:
         """Note a mistake, for `raise_mistakes`."""

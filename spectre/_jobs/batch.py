@@ -155,7 +155,7 @@ class Batch:
                 except StoreError:
                     raise
                 except SpectreError as error:
-                    standing = twins.errand and await twins.errand.look()
+                    standing = await twins.errand.look() if twins.errand else None
                     in_doubt = standing is not None and standing.in_doubt and not standing.live
                     if error.code in put_off and not in_doubt:
                         return

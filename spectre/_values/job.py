@@ -52,9 +52,7 @@ def _chunks(given: Iterable[Chunk | Mapping[str, Any]] | None) -> tuple[Chunk, .
     seen = set()
     for chunk in chunks:
         if chunk.id in seen:
-            raise SpectreError(
-                "invalid_request", f'two chunks are named "{chunk.id}": rename one'
-            )
+            raise SpectreError("invalid_request", f'two chunks are named "{chunk.id}": rename one')
         seen.add(chunk.id)
     return chunks
 

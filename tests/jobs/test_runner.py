@@ -179,3 +179,15 @@ async def test_max_cost_needs_prices_unless_the_model_is_self_hosted():
         assert (await raised(lab.runtime.run_job(capped))).code == "price_required"
     async with open_lab(fake=Fake(OK, self_hosted=True)) as lab:
         assert (await lab.runtime.run_job(capped)).cost is None
+
+
+async def test_another_profile_does_not_pay_for_the_job_again():
+    async with open_lab(fake=Fake(OK, api_key="one", profiles={"spare": "two"})) as lab:
+        await lab.runtime.run_job(JOB)
+        assert (await lab.runtime.run_job(attrs.evolve(JOB, profile="spare"))).reused
+
+
+async def test_a_bound_that_the_prompt_plainly_passes_is_not_believed():
+    async with open_lab(OK, models=[Model("m", input_token_bound=90)]) as lab:
+        count = (await lab.runtime.run_job(attrs.evolve(JOB, input="word" * 1000))).input_count
+    assert (count.tokens >= 1000, count.basis) == (True, "estimate")
