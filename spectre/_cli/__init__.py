@@ -8,6 +8,7 @@ import click
 from spectre import SpectreError
 from spectre._cli import exits, terminal
 from spectre._cli.ask import ask
+from spectre._cli.chat import chat
 from spectre._cli.conformance import conformance
 from spectre._cli.deployment import check, models
 from spectre._cli.explain import explain
@@ -17,7 +18,7 @@ from spectre._cli.usage import usage
 
 
 @click.group(
-    commands=[ask, check, conformance, explain, job, models, runs, usage],
+    commands=[ask, chat, check, conformance, explain, job, models, runs, usage],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="spectre-runtime", prog_name="spectre")

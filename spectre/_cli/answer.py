@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable
 
-from spectre import Finish, Result, SpectreError, Usage
+from spectre import Finish, Message, Result, SpectreError, Usage
 from spectre._cli import exits, figures, terminal
 from spectre._cli.exits import Exit
 from spectre._cli.stdout import Stdout
@@ -44,7 +44,15 @@ class Answer:
     def fail(self, error: SpectreError) -> None:
         self._error, self.usage = error, error.usage or self.usage
 
-    def conclude(self) -> Exit:
+    @property
+    def turn(self) -> Message | None:
+        """What a conversation keeps: the answer, or as much as was shown before a stop."""
+        if self._result is not None:
+            return self._result.message if self._result.text else None
+        shown = "".join(self._deltas).strip()
+        return Message("assistant", shown) if self.stopped and shown else None
+
+    def conclude(self, *, footnote: str = "") -> Exit:
         """Blocks while stdout is not read, unless a signal has asked for haste."""
         seconds = time.monotonic() - self._began
         if self._as_json:
@@ -57,8 +65,12 @@ class Answer:
         if remark:
             terminal.say(remark)
         if self.usage is not None:
-            terminal.aside(figures.summary(self.usage, seconds))
+            terminal.aside(figures.summary(self.usage, seconds) + footnote)
         return code
+
+    @property
+    def unwritable(self) -> bool:
+        return self._stdout.error is not None
 
     def _verdict(self) -> tuple[Exit, str | None]:
         if self.stopped:

@@ -1,9 +1,12 @@
 """`spectre ask`."""
 
+import os
+
 import click
+import trio
 
 from spectre import Options
-from spectre._cli.call import call
+from spectre._cli.call import Call
 from spectre._cli.exits import Exit
 from spectre._cli.question import question_options
 from spectre._cli.setup import Setup, setup_options
@@ -34,4 +37,7 @@ def ask(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> Exit:
     cost and time go to stderr. The default model runs on this machine with no key, and is
     downloaded on first use.
     """
-    return call(setup, prompt, setup.address | options, as_json=as_json)
+    call = Call(as_json=as_json, on_stuck=lambda answer: os._exit(answer.conclude()))
+    with call.stopped_by_signals():
+        trio.run(call.run, setup.open_alone(), prompt, setup.address | options)
+    return call.answer.conclude()

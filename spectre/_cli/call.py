@@ -1,9 +1,9 @@
 """One call in the foreground, which a signal or a closed pipe stops promptly."""
 
 import contextlib
-import os
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager
 
 import trio
 
@@ -17,88 +17,99 @@ from spectre import (
     Run,
     RunState,
     RunStatus,
+    Runtime,
     SpectreError,
     Stream,
     UsageUpdate,
 )
 from spectre._cli.answer import Answer
 from spectre._cli.exits import Exit
-from spectre._cli.setup import Setup
+from spectre._values.chat import Prompt
 
 _SIGNALS: dict[int, Exit] = {signal.SIGINT: Exit.INTERRUPTED, signal.SIGTERM: Exit.TERMINATED}
 _CANCEL_TIMEOUT = 5.0
 _GRACE = 0.5
 
 
-def call(setup: Setup, prompt: str, options: Options, *, as_json: bool) -> Exit:
-    async def run() -> Answer:
-        return await _Call(as_json).run(setup, prompt, options)
+class Call:
+    """`run` it on Trio, in any thread, inside `stopped_by_signals` in the main one.
 
-    return trio.run(run).conclude()
+    A local engine cannot be stopped while it reads a prompt, and both the Runtime and the
+    interpreter would wait for its thread. `on_stuck` is then called, and the call is left behind.
+    """
 
-
-class _Call:
-    def __init__(self, as_json: bool) -> None:
-        self._token = trio.lowlevel.current_trio_token()
-        self._answer = Answer(as_json=as_json, on_unwritable=self._stop_from_thread)
+    def __init__(self, *, as_json: bool, on_stuck: Callable[[Answer], object]) -> None:
+        self.answer = Answer(as_json=as_json, on_unwritable=self._stop_from_anywhere)
+        self._on_stuck = on_stuck
+        self._token: trio.lowlevel.TrioToken | None = None
         self._stop = trio.Event()
         self._admitted = trio.Event()
         self._run: Run | None = None
 
-    async def run(self, setup: Setup, prompt: str, options: Options) -> Answer:
-        with trio.open_signal_receiver(*_SIGNALS) as signals:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._watch, signals)
-                nursery.start_soon(self._stop_when_asked)
-                try:
-                    async with setup.open() as runtime:
-                        instance = runtime.instance()
-                        async with await instance.stream(prompt, **options) as stream:
-                            self._run = instance.run(stream.run_id)
-                            self._answer.run_id = stream.run_id
-                            self._admitted.set()
-                            await self._read(stream)
-                except SpectreError as error:
-                    self._answer.fail(error)
-                nursery.cancel_scope.cancel()
-        return self._answer
+    @contextlib.contextmanager
+    def stopped_by_signals(self) -> Iterator[None]:
+        def stop(number: int, _frame: object) -> None:
+            self.answer.stopped = _SIGNALS[number]
+            self._stop_from_anywhere()
+
+        before = {number: signal.signal(number, stop) for number in _SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    async def run(
+        self, opening: AbstractAsyncContextManager[Runtime], prompt: Prompt, options: Options
+    ) -> None:
+        self._token = trio.lowlevel.current_trio_token()
+        if self.answer.stopped:
+            return
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._stop_when_asked, nursery.cancel_scope)
+            try:
+                async with opening as runtime:
+                    instance = runtime.instance()
+                    async with await instance.stream(prompt, **options) as stream:
+                        self._run = instance.run(stream.run_id)
+                        self.answer.run_id = stream.run_id
+                        self._admitted.set()
+                        await self._read(stream)
+            except SpectreError as error:
+                self.answer.fail(error)
+            nursery.cancel_scope.cancel()
 
     async def _read(self, stream: Stream) -> None:
         async for event in stream:
             match event:
                 case Delta(text=text):
-                    self._answer.add(text)
+                    self.answer.add(text)
                 case UsageUpdate(usage=usage) | InferenceCompleted(usage=usage):
-                    self._answer.usage = usage
+                    self.answer.usage = usage
                 case ReasoningDelta() | Hypothesis():
                     pass
                 case Committed(result=result):
-                    self._answer.approve(result)
+                    self.answer.approve(result)
                 case ending:
-                    self._answer.fail(ending.error)
+                    self.answer.fail(ending.error)
 
-    async def _watch(self, signals: AsyncIterator[int]) -> None:
-        async for number in signals:
-            self._answer.stopped = _SIGNALS[number]
-            self._stop.set()
+    def _stop_from_anywhere(self) -> None:
+        if self._token is not None:
+            with contextlib.suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self._stop.set)
 
-    def _stop_from_thread(self) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._stop.set)
-
-    async def _stop_when_asked(self) -> None:
+    async def _stop_when_asked(self, everything: trio.CancelScope) -> None:
         """Commit a cancel. The Stream then ends, and `run` normally returns within the grace."""
         await self._stop.wait()
         with trio.move_on_after(_CANCEL_TIMEOUT), contextlib.suppress(SpectreError):
             await self._admitted.wait()
             assert self._run is not None
             usage = (await _commit_cancel(self._run)).usage
-            if self._answer.usage is None or usage.total_tokens is not None:
-                self._answer.usage = usage
+            if self.answer.usage is None or usage.total_tokens is not None:
+                self.answer.usage = usage
         await trio.sleep(_GRACE)
-        # A local engine cannot be stopped while it reads a prompt, and both the Runtime and the
-        # interpreter would wait for its thread.
-        os._exit(self._answer.conclude())
+        self._on_stuck(self.answer)
+        everything.cancel()
 
 
 async def _commit_cancel(run: Run) -> RunStatus:

@@ -3,6 +3,7 @@
 from enum import IntEnum
 
 from spectre import SpectreError
+from spectre._cli import terminal
 
 
 class Exit(IntEnum):
@@ -92,7 +93,7 @@ def as_json(error: SpectreError) -> dict[str, object]:
 
 
 def explain(error: SpectreError) -> str:
-    message = error.message
+    message = terminal.without_passwords(error.message)
     if error.code == "invalid_config":
         return message
     for argument, option in _AS_OPTIONS.items():

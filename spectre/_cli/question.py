@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -10,18 +10,18 @@ import click
 from spectre import Options
 from spectre._cli.exits import Exit
 
-_MAX_INPUT_BYTES = 8_000_000
+MAX_INPUT_BYTES = 8_000_000
 
 
-def question_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
-    """Add them to a command, which receives them as `prompt` and `options`."""
+def answer_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
+    """Add them to a command, which receives the argument as `prompt` and the rest as `options`."""
 
     @click.argument("words", metavar="[PROMPT]...", nargs=-1)
     @click.option("-s", "--system", metavar="TEXT", help="Instructions for the model.")
     @click.option("--max-output-tokens", type=int, metavar="N", help="Cut the answer at N tokens.")
     @click.option("--temperature", type=float, metavar="T", help="0 is the most predictable.")
     @functools.wraps(command)
-    def with_question(
+    def with_options(
         *,
         words: tuple[str, ...],
         system: str | None,
@@ -29,28 +29,50 @@ def question_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
         temperature: float | None,
         **others: Any,
     ) -> Exit:
-        prompt = "\n\n".join(part for part in (_piped(), " ".join(words)) if part.strip())
-        if not prompt:
-            name = click.get_current_context().command_path
-            raise click.UsageError(f'there is no prompt: run {name} "your question", or pipe it in')
         options = Options(
             system=system, max_output_tokens=max_output_tokens, temperature=temperature
         )
-        return command(prompt=prompt, options=options, **others)
+        return command(prompt=" ".join(words), options=options, **others)
+
+    return with_options
+
+
+def question_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
+    """Like `answer_options`, with all the piped input before the prompt."""
+
+    @answer_options
+    @functools.wraps(command)
+    def with_question(*, prompt: str, **others: Any) -> Exit:
+        piped = "" if is_typed() else _read(whole=True).rstrip("\r\n")
+        prompt = "\n\n".join(part for part in (piped, prompt) if part.strip())
+        if not prompt:
+            name = click.get_current_context().command_path
+            raise click.UsageError(f'there is no prompt: run {name} "your question", or pipe it in')
+        return command(prompt=prompt, **others)
 
     return with_question
 
 
-def _piped() -> str:
-    if sys.stdin is None or sys.stdin.isatty():
+def is_typed() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def piped_lines() -> Iterator[str]:
+    """Each as soon as it arrives, so that a program can hold a conversation."""
+    while line := _read(whole=False):
+        yield line
+
+
+def _read(*, whole: bool) -> str:
+    if sys.stdin is None:
         return ""
     try:
-        data = sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1)
+        data = (sys.stdin.buffer.read if whole else sys.stdin.buffer.readline)(MAX_INPUT_BYTES + 1)
     except OSError:
         return ""  # nohup leaves stdin open for writing only.
-    if len(data) > _MAX_INPUT_BYTES:
-        raise click.UsageError(f"the piped input is over {_MAX_INPUT_BYTES:,} bytes: send less")
+    if len(data) > MAX_INPUT_BYTES:
+        raise click.UsageError(f"the piped input is over {MAX_INPUT_BYTES:,} bytes: send less")
     try:
-        return data.decode("utf-8-sig").rstrip("\r\n")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise click.UsageError("the piped input is not UTF-8 text: convert it first") from None

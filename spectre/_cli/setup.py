@@ -99,6 +99,13 @@ class Setup:
         ) as runtime:
             yield runtime
 
+    @contextlib.asynccontextmanager
+    async def open_alone(self) -> AsyncIterator[Runtime]:
+        """A Runtime that adopts nothing: it would send another's Run, then cut it by exiting."""
+        async with self.open() as runtime:
+            runtime._node.catalog.heir = lambda *_: None  # type: ignore[method-assign]
+            yield runtime
+
     async def _providers(self) -> list[Provider]:
         providers, changes = self._declared, self._changes
         if not changes:
@@ -151,7 +158,11 @@ _OPTIONS = (
     click.option(
         "--allow-http", is_flag=True, help="Let the key travel unencrypted to another machine."
     ),
-    click.option("--store", metavar="FILE", help="Keep Runs and spending in this SQLite file."),
+    click.option(
+        "--store",
+        metavar="FILE|URL",
+        help="Keep Runs and spending in this SQLite file, or at this postgresql:// URL.",
+    ),
 )
 
 

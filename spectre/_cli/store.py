@@ -21,7 +21,11 @@ _T = TypeVar("_T")
 def store_option(command: Callable[..., Exit]) -> Callable[..., Exit]:
     """Add `--store` and `--config` to a command, which receives `store`."""
 
-    @click.option("--store", metavar="FILE", help="By default --config's, or $SPECTRE_STORE.")
+    @click.option(
+        "--store",
+        metavar="FILE|URL",
+        help="A SQLite file or a postgresql:// URL. By default --config's, or $SPECTRE_STORE.",
+    )
     @config_option
     @functools.wraps(command)
     def with_store(*, store: str | None, config: str | None, **others: Any) -> Exit:

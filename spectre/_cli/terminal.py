@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import sys
 from typing import TextIO
@@ -16,6 +17,14 @@ _VISIBLE: dict[int, int | None] = {
     **dict.fromkeys(range(0x80, 0xA0), ord("\N{REPLACEMENT CHARACTER}")),
 }
 _BREAKS = {0x09: 0x2409, 0x0A: 0x240A, 0x0D: 0x240D, 0x2028: 0x240A, 0x2029: 0x240A}
+# Loose, since a URL that is quoted in an error is often a mistyped or misplaced one.
+_PASSWORD = re.compile(
+    r"(postgres[\w+]{0,20}:?/+[^:\s]{0,200}:).*(?=@)|(password=)(?:'[^']*'|[^\s&]+)", re.I | re.S
+)
+
+
+def without_passwords(text: str) -> str:
+    return _PASSWORD.sub(r"\1\2***", text)
 
 
 def printable(text: str) -> str:
@@ -50,7 +59,7 @@ def aside(text: str) -> None:
 def _line(text: str, *, dim: bool) -> None:
     if sys.stderr is None:
         return
-    line = printable(" ".join(text.splitlines()))
+    line = printable(" ".join(without_passwords(text).splitlines()))
     if dim and sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
         line = click.style(line, dim=True)
     with contextlib.suppress(OSError):
