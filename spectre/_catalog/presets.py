@@ -87,6 +87,7 @@ PRESETS: Mapping[str, Preset] = {
         "OPENROUTER_API_KEY",
         wire={"cost_usage": True, "reasoning_field": "reasoning", "top_k": True},
     ),
+    "sglang": Preset("sglang", "http://127.0.0.1:30000"),
     "vllm": Preset(
         "openai-chat",
         "http://127.0.0.1:8000/v1",

@@ -45,6 +45,7 @@ from spectre._store.records import (
 )
 from spectre._values import codec
 from spectre._values import ending as endings
+from spectre._values.attempt import Attempt
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import EventKind, RemoteStatus
@@ -88,6 +89,7 @@ class Session:
         self.transcript = Transcript(tenure.claim.uid, epoch, spec, tenure.services.watches, outlet)
         self.answered: Closing | None = None
         self.handed_over: Ending | None = None
+        self.passed_last: tuple[Attempt, ...] = ()
         self.drive: Callable[[Session], Awaitable[None]] = Session.begin
         self.prepare(opened)
 
@@ -165,6 +167,7 @@ class Session:
             except SpectreError as refusal:
                 itinerary.pass_over(refusal)
         else:
+            self.passed_last = itinerary.passed
             raise error
         uid, model = self.tenure.claim.uid, compiled.target.address
         _log.info("run %s: retrying with %s in %.2f s after %s", uid, model, delay, error.code)
@@ -207,7 +210,10 @@ class Session:
         ):
             closing = Closing(Dispatch.NOT_SENT, NOTHING)
         text = bytes(self.transcript.text)
-        self.transcript.end(await self.tenure.write(runs.finish, ending, text, closing))
+        if not self.intent_stored:
+            self.itinerary.abstain()
+        ending = await self.tenure.write(runs.finish, ending, text, closing, self.passed_last)
+        self.transcript.end(ending)
 
     async def _save(self) -> None:
         store = self.tenure.services.store

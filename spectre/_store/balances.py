@@ -78,12 +78,15 @@ def set_allowances(tx: Tx, scope: str, allowances: Sequence[Allowance]) -> None:
         )
 
 
-def _limits(tx: Tx, scope: str) -> dict[Period, _Limit]:
-    """A key's own allowances replace the default ones."""
-    rows = tx.all("SELECT per, cost, tokens FROM allowances WHERE scope = ?", scope)
-    if not rows and scope not in (WHOLE_STORE, EVERY_KEY):
-        return _limits(tx, EVERY_KEY)
-    return {Period(per): _Limit(cost, tokens) for per, cost, tokens in rows}
+def _limits(tx: Tx, scope: str) -> dict[str, dict[Period, _Limit]]:
+    """Those of `scope` and of the whole store. A key's own replace the default ones."""
+    found: dict[str, dict[Period, _Limit]] = {scope: {}, EVERY_KEY: {}, WHOLE_STORE: {}}
+    for whose, per, cost, tokens in tx.all(
+        "SELECT scope, per, cost, tokens FROM allowances WHERE scope IN (?, ?, ?)",
+        *(scope, EVERY_KEY, WHOLE_STORE),
+    ):
+        found[whose][Period(per)] = _Limit(cost, tokens)
+    return {scope: found[scope] or found[EVERY_KEY], WHOLE_STORE: found[WHOLE_STORE]}
 
 
 def _balance(tx: Tx, scope: str, period: str) -> tuple[Sum, Sum, int]:
@@ -103,8 +106,9 @@ def _left(limit: _Limit, spent: Sum, held: Sum) -> _Limit:
 
 
 def ceilings(tx: Tx, key: str, day: str) -> Iterator[Ceiling]:
-    for scope, owner in ((scope_of(key), "this key's"), (WHOLE_STORE, "the store's")):
-        for per, limit in _limits(tx, scope).items():
+    for scope, limits in _limits(tx, scope_of(key)).items():
+        owner = "the store's" if scope == WHOLE_STORE else "this key's"
+        for per, limit in limits.items():
             spent, held, _ = _balance(tx, scope, _periods(day)[per])
             left = _left(limit, spent, held)
             name = f"{owner} allowance" + ("" if per is Period.FOREVER else f" for the {per}")
@@ -116,7 +120,7 @@ def ceilings(tx: Tx, key: str, day: str) -> Iterator[Ceiling]:
 
 def spending(tx: Tx, scope: str, per: Period | None) -> Spending:
     """With no `per`: the shortest period that has an allowance, or else all time."""
-    limits = _limits(tx, scope)
+    limits = _limits(tx, scope)[scope]
     per = per or next((shortest for shortest in Period if shortest in limits), Period.FOREVER)
     spent, held, unpriced = _balance(tx, scope, _periods(day_of(tx.now))[per])
     left = _left(limits.get(per, _Limit()), spent, held)

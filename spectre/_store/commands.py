@@ -95,4 +95,4 @@ def close(tx: Tx, uid: str) -> None:
 
 
 def is_cancelling(tx: Tx, run: RunRow) -> bool:
-    return run.phase in COMMANDABLE and isinstance(pending(tx, run.uid), Cancel)
+    return run.commanded and run.phase in COMMANDABLE and isinstance(pending(tx, run.uid), Cancel)

@@ -1,13 +1,12 @@
 """PostgreSQL, as the same one-writer store that SQLite is.
 
 Writers take turns at one advisory lock, which is what makes their transactions serializable.
-Nothing is kept in a session, so a transaction pooler works. Importing this imports psycopg.
+Behind a transaction pooler nothing is kept in a session. Importing this imports psycopg.
 """
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psycopg
@@ -16,6 +15,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from spectre._store import schema
 from spectre._store.database import Hear, Row, StoreError
+from spectre._store.pipeline import Pipeline
 from spectre._values.errors import SpectreError
 
 _LOCK = (0x53504543, 1)  # "SPEC"
@@ -32,63 +32,17 @@ _DEFAULTS = {
     "keepalives_count": "3",
     "tcp_user_timeout": "10000",
 }
+# Plans are kept, and one made while a table was empty must still use its index.
 _SETTINGS = """SELECT set_config('search_path', 'spectre', true),
+    set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true),
     set_config('lock_timeout', '2s', true), set_config('statement_timeout', '30s', true),
     set_config('idle_in_transaction_session_timeout', '10s', true)"""
 _NOW = "SELECT extract(epoch FROM clock_timestamp())::float8"
-# The idle timeout above does not run while a client is in the middle of a pipeline.
+# Quicker than the idle timeout above, which also does not run in the middle of a pipeline.
 _END_FROZEN_WRITER = """SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity
     USING (pid) WHERE locktype = 'advisory' AND classid::int8 = %s AND objid::int8 = %s AND granted
     AND datname = current_database() AND wait_event_type = 'Client'
     AND query_start < clock_timestamp() - interval '1.5 seconds'"""
-
-
-@functools.lru_cache(maxsize=256)
-def _dialect(sql: str) -> bytes:
-    return sql.replace("?", "%s").encode()
-
-
-class _Tx:
-    """Writes wait for the next read, and travel with it in one round trip."""
-
-    def __init__(self, connection: psycopg.Connection[Row]) -> None:
-        self.now = 0.0
-        self.announced: set[str] = set()
-        self._connection = connection
-        self._waiting: list[tuple[str, list[Sequence[object]]]] = []
-
-    def run(self, sql: str, *parameters: object) -> None:
-        if self._waiting and self._waiting[-1][0] == sql:
-            self._waiting[-1][1].append(parameters)
-        else:
-            self._waiting.append((sql, [parameters]))
-
-    def many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        for row in rows:
-            self.run(sql, *row)
-
-    def one(self, sql: str, *parameters: object) -> Row | None:
-        rows = self.all(sql, *parameters)
-        return rows[0] if rows else None
-
-    def all(self, sql: str, *parameters: object) -> list[Row]:
-        self._waiting.append((sql, [parameters]))
-        return self.flush().fetchall()
-
-    def announce(self, uid: str) -> None:
-        self.announced.add(uid)
-
-    def flush(self) -> psycopg.Cursor[Row]:
-        waiting, self._waiting = self._waiting, []
-        connection = self._connection
-        with connection.pipeline() if len(waiting) > 1 else contextlib.nullcontext():
-            for sql, rows in waiting:
-                cursor = connection.cursor()
-                if len(rows) == 1:
-                    cursor.execute(_dialect(sql), rows[0])
-                else:
-                    cursor.executemany(_dialect(sql), rows)
-        return cursor
 
 
 class PostgreSQL:
@@ -102,10 +56,10 @@ class PostgreSQL:
         self._name = f'the PostgreSQL store "{self._options.get("dbname", "")}"'
         self._clock = clock
         self._connection: psycopg.Connection[Row] | None = None
+        self._prepared: set[str] | None = None
         self._closed = threading.Event()
 
     def _connect(self) -> psycopg.Connection[Row]:
-        # A prepared statement would be kept in the session.
         return psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
 
     def open(self, hear: Hear | None = None) -> None:
@@ -122,11 +76,11 @@ class PostgreSQL:
             name = "spectre-listener"
             threading.Thread(target=self._listen, args=[hear], name=name, daemon=True).start()
 
-    def _version(self, tx: _Tx) -> int:
+    def _version(self, tx: Pipeline) -> int:
         found = tx.all("SELECT tablename FROM pg_catalog.pg_tables WHERE schemaname = 'spectre'")
         return schema.version(tx, [name for (name,) in found], f'schema "spectre" of {self._name}')
 
-    def _migrate(self, tx: _Tx) -> None:
+    def _migrate(self, tx: Pipeline) -> None:
         if (current := self._version(tx)) == 0:
             # Even IF NOT EXISTS takes a privilege that the owner of a ready schema may lack.
             if not tx.one("SELECT 1 FROM pg_catalog.pg_namespace WHERE nspname = 'spectre'"):
@@ -135,7 +89,7 @@ class PostgreSQL:
         schema.migrate(tx, current)
 
     @contextlib.contextmanager
-    def transaction(self, *, writing: bool) -> Iterator[_Tx]:
+    def transaction(self, *, writing: bool) -> Iterator[Pipeline]:
         try:
             tx = self._begin(writing=writing)
             yield tx
@@ -149,7 +103,7 @@ class PostgreSQL:
             self._roll_back()
             raise
 
-    def _begin(self, *, writing: bool) -> _Tx:
+    def _begin(self, *, writing: bool) -> Pipeline:
         """Nothing has been written yet, so a second try is safe."""
         was_connected = self._connection is not None
         try:
@@ -165,8 +119,8 @@ class PostgreSQL:
             self._disconnect()
         return self._try_to_begin(writing=writing)
 
-    def _try_to_begin(self, *, writing: bool) -> _Tx:
-        tx = _Tx(self._connected())
+    def _try_to_begin(self, *, writing: bool) -> Pipeline:
+        tx = Pipeline(self._connected(), self._prepared)
         # A writer must see what was committed while it waited for the lock.
         level = "READ COMMITTED" if writing else "REPEATABLE READ READ ONLY"
         tx.run(f"BEGIN ISOLATION LEVEL {level}")
@@ -179,9 +133,10 @@ class PostgreSQL:
 
     def _connected(self) -> psycopg.Connection[Row]:
         if self._connection is None:
-            self._connection = self._connect()
-            # Behind a pooler it can be sent the listener's notices, which psycopg would hoard.
-            self._connection.add_notify_handler(lambda _notice: None)
+            self._connection = connection = self._connect()
+            # Behind a pooler, the process that answers is not the one that the handshake named.
+            answering = connection.execute("SELECT pg_backend_pid()").fetchone()
+            self._prepared = set() if answering == (connection.info.backend_pid,) else None
         return self._connection
 
     def _roll_back(self) -> None:

@@ -13,7 +13,8 @@ from spectre._values.states import MOVES, Phase
 RELEASED = ""
 SELECT = """SELECT uid, instance, run_id, digest, provider, model, profile, operation, reuse_for,
     phase, epoch, attempt, owner, fence, detached, sanitized, joined, resolved, deadline,
-    created_at, updated_at, receipts
+    created_at, updated_at,
+    EXISTS (SELECT 1 FROM commands WHERE commands.uid = runs.uid AND pending = 1), receipts
     FROM runs"""
 
 
@@ -40,6 +41,7 @@ class RunRow:
     deadline: float
     created_at: float
     updated_at: float
+    commanded: bool
     receipts: ReceiptPolicy | None
 
     def honours(self, claim: Claim) -> bool:

@@ -17,6 +17,7 @@ from spectre._store.records import (
     Claim,
     Closing,
     CommandPending,
+    Fenced,
     Lane,
     Lease,
     NewEpoch,
@@ -93,7 +94,7 @@ def withdraw(tx: Tx, claim: Claim) -> bool:
 
 def _uncommanded(tx: Tx, claim: Claim) -> RunRow:
     run = rows.claimed(tx, claim)
-    if (command := commands.pending(tx, run.uid)) is not None:
+    if run.commanded and (command := commands.pending(tx, run.uid)) is not None:
         raise CommandPending(command)
     return run
 
@@ -183,23 +184,32 @@ def store_answer(
     )
 
 
-def finish(tx: Tx, claim: Claim, ending: Ending, text: bytes, closing: Closing) -> Ending:
-    """The outcome and its settlement, together."""
+def finish(
+    tx: Tx,
+    claim: Claim,
+    ending: Ending,
+    text: bytes,
+    closing: Closing,
+    passed: Sequence[Attempt] = (),
+) -> Ending:
+    """The outcome and its settlement, together. `passed` are targets that could not take over."""
     run = rows.by_uid(tx, claim.uid)
     if run is not None and run.fence == claim.fence and not is_live(run.phase):
         stored = epochs.ending_of(tx, run.uid, run.epoch)
         assert stored is not None
         return stored
-    run = rows.claimed(tx, claim)
-    # A cancel that was committed has already been reported as the outcome.
-    if isinstance(command := commands.pending(tx, run.uid), Cancel):
-        ending = endings.cancelled(command.reason, ending.remote_status)
-    if command is not None:
+    if run is None or not run.honours(claim):
+        raise Fenced
+    if run.commanded:
+        # A cancel that was committed has already been reported as the outcome.
+        if isinstance(command := commands.pending(tx, run.uid), Cancel):
+            ending = endings.cancelled(command.reason, ending.remote_status)
         commands.close(tx, run.uid)
     if ending.error is not None:
         ending.error.dispatch = closing.dispatch
         closing = attrs.evolve(closing, error=ending.error.code)
     ledger.close_attempt(tx, run.uid, run.attempt, closing)
+    ledger.pass_over(tx, attrs.evolve(run, attempt=run.attempt + len(passed) + 1), passed)
     run.owner = None
     rows.move(tx, run, outcome_of(ending.kind))
     ending = epochs.end(tx, run, ending, text)

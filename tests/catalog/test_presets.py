@@ -32,6 +32,7 @@ HOSTED = {
 SELF_HOSTED = {
     "llamacpp": "http://127.0.0.1:8080/v1" + CHAT,
     "ollama": "http://127.0.0.1:11434/api/chat",
+    "sglang": "http://127.0.0.1:30000/v1" + CHAT,
     "vllm": "http://127.0.0.1:8000/v1" + CHAT,
 }
 

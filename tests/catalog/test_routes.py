@@ -177,7 +177,6 @@ async def test_a_fallback_passes_over_unfit_targets_too():
     ]
 
 
-@pytest.mark.xfail(strict=True, reason="the ending does not store `Itinerary.passed`")
 async def test_an_error_traces_the_targets_passed_over_after_the_last_try():
     async with routed(a(refusal()), b(OK, api_key="${env:UNSET_API_KEY}"), retry=ONCE) as user:
         error = await raised(ask(user))
@@ -245,12 +244,7 @@ async def test_one_probe_at_a_time_and_a_bad_one_reopens_the_circuit():
 
 @pytest.mark.parametrize(
     "read",
-    [
-        True,
-        pytest.param(
-            False, marks=pytest.mark.xfail(strict=True, reason="only a sent probe abstains")
-        ),
-    ],
+    [True, False],
     ids=["sent", "unsent"],
 )
 async def test_a_cancelled_probe_makes_room_for_another(read):

@@ -78,7 +78,7 @@ class _WholeDecoder(Decoder):
             raise protocol_error("a page or text instead of JSON")
         try:
             self._events = [ProviderStarted(), *self._read(document)]
-        except msgspec.ValidationError as fault:
+        except (msgspec.ValidationError, UnicodeError) as fault:
             raise protocol_error(f"a malformed reply ({one_line(str(fault))})") from None
         return self.more()
 
