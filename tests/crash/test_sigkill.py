@@ -130,7 +130,7 @@ async def test_cancel_pending_at_the_kill_is_obeyed(tmp_path):
         for last in endings:
             assert (last.kind, last.partial_text) == ("cancelled", "Hello,")
             assert last.usage.cost > 0
-        assert scene.resumable.provider.calls == ["generate", "cancel"]
+        assert scene.resumable.provider.calls == ["generate", "cancel", "poll"]
 
 
 async def test_steer_pending_at_the_kill_begins_one_new_epoch(tmp_path):
