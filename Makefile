@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLLAMA ?= $(or $(shell command -v ollama),.cache/ollama/bin/ollama)
 
-.PHONY: demo test test-live lint bench
+.PHONY: demo test test-live test-web lint bench
 
 demo: $(VENV)/.with-local
 	@$(BIN)/spectre ask "Why is the sky blue? Answer in two sentences." </dev/null
@@ -13,6 +13,10 @@ test: $(VENV)/.with-dev
 
 test-live: $(filter .cache/ollama/bin/ollama,$(OLLAMA)) $(VENV)/.with-dev
 	OLLAMA="$(OLLAMA)" $(BIN)/pytest -q -o timeout_func_only=true tests/live
+
+# Needs Node.js, and chromium and chromedriver on PATH or named with CHROMIUM= and CHROMEDRIVER=.
+test-web: .cache/npm/.installed $(VENV)/.with-dev
+	$(BIN)/pytest -q -n 2 tests/web/clients
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
@@ -26,6 +30,11 @@ bench: $(VENV)/.with-bench
 .cache/ollama/bin/ollama:
 	@command -v micromamba >/dev/null || { echo "The live tests need Ollama: put ollama on PATH, name it with OLLAMA=, or install micromamba to have it fetched" >&2; exit 1; }
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.cache/ollama" --override-channels --channel conda-forge 'ollama=*=cpu*'
+
+.cache/npm/.installed:
+	@command -v npm >/dev/null || { echo "The web tests need Node.js 20 or later, with npm" >&2; exit 1; }
+	npm install --prefix $(@D) --no-save --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel=error ai6@npm:ai@6 ai7@npm:ai@7
+	@touch $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Spectre needs Python 3.11 or later: run make PYTHON=python3.11")'

@@ -196,7 +196,7 @@ class UIMessage:
         }
 
     def _stop(self, event: Stopped) -> Iterator[_Json]:
-        yield from self._close()
+        yield from self._reset() if event.error.code == "guard_rejected" else self._close()
         metadata = {"outcome": event.kind, **self._disclosure.usage(event.usage)}
         yield {"type": "message-metadata", "messageMetadata": metadata}
         yield {"type": "abort"} if isinstance(event, Cancelled) else self._error(event.error)

@@ -44,6 +44,7 @@ console.log(JSON.stringify(Object.fromEntries([
   await play("tool"),
   await play("rewritten"),
   await play("cut"),
+  await play("rejected"),
   await play("steered", { onText: () => post("steered", "steer") }),
   await play("stopped", { onText: () => post("stopped", "stop") }),
   await play("resumed", { onText: (chat) => chat.stop(), resume: "steer" }),

@@ -22,6 +22,7 @@ SCENES = {
     "tool": [[spectre.ToolCall("c1", "weather", {"city": "Oslo"})]],
     "rewritten": [["Hello, world"]],
     "cut": [["Once", Cut()]],
+    "rejected": [["Rude"]],
     "steered": [["Old", Stall()], "New"],
     "stopped": [["Old", Stall()]],
     "resumed": [["Old", Stall()], "New"],
@@ -48,7 +49,8 @@ def application(user, **options):
     @app.post("/chat")
     async def chat(body: dict):
         run_id = body["messages"][-1]["id"]
-        await user.start("Hi", model=f"{run_id}/m", run_id=run_id, extensions="greeting")
+        policy = {"extensions": "greeting", "guard": "polite"}
+        await user.start("Hi", model=f"{run_id}/m", run_id=run_id, **policy)
         return await resume(run_id)
 
     @app.get("/chat/{run_id}/stream")
@@ -65,8 +67,11 @@ def application(user, **options):
 
 async def play(package, **options):
     providers = [ScriptedProvider(*replies, name=name) for name, replies in SCENES.items()]
-    extensions = {"greeting": DropsGreetingAtTheEnd()}
-    async with spectre.aio.open_runtime(providers=providers, extensions=extensions) as runtime:
+    async with spectre.aio.open_runtime(
+        providers=providers,
+        extensions={"greeting": DropsGreetingAtTheEnd()},
+        guards={"polite": lambda result: result.text != "Rude"},
+    ) as runtime:
         app = application(runtime.instance(), **options)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
         listener = socket.create_server(("127.0.0.1", 0))
@@ -94,7 +99,7 @@ def test_the_sdk_ends_with_the_committed_message(package, reset_step):
     for scene, chat in chats.items():
         question, answers[scene] = chat["messages"]
         assert (question["role"], answers[scene]["metadata"]["run_id"]) == ("user", scene)
-        assert chat["status"] == ("error" if scene == "cut" else "ready")
+        assert chat["status"] == ("error" if scene in ("cut", "rejected") else "ready")
 
     def parts(scene):
         first, *rest = answers[scene]["parts"]
@@ -113,4 +118,5 @@ def test_the_sdk_ends_with_the_committed_message(package, reset_step):
     assert parts("steered") == parts("resumed") == replaced("Old", "New")
     assert (parts("stopped"), answers["stopped"]["metadata"]["outcome"]) == (["Old"], "cancelled")
     assert (parts("cut"), answers["cut"]["metadata"]["outcome"]) == (["Once"], "failed")
+    assert parts("rejected") == ([] if reset_step else ["Rude", "data-reset"])
     assert chats["cut"]["error"] == "The answer could not be completed."
