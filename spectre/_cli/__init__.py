@@ -1,5 +1,6 @@
 """The `spectre` command. It is a client of the public API, with one module per subcommand."""
 
+import logging
 import sys
 from typing import NoReturn
 
@@ -28,6 +29,7 @@ def spectre() -> None:
 
 def main() -> NoReturn:
     """A subcommand returns its `Exit`, or raises `SpectreError`."""
+    logging.lastResort = terminal.Warnings(logging.WARNING)
     try:
         code = spectre.main(prog_name="spectre", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -39,6 +41,10 @@ def main() -> NoReturn:
     except SpectreError as error:
         terminal.say(exits.explain(error))
         code = exits.for_error(error)
+    except OSError as error:
+        # Such as help that cannot be written. What is left unflushed would fail again at exit.
+        terminal.say(str(error))
+        code, sys.stdout = exits.Exit.FAILED, None
     except (click.Abort, KeyboardInterrupt):
         code = exits.Exit.INTERRUPTED
     sys.exit(code)

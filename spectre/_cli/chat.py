@@ -55,8 +55,7 @@ def chat(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> Exit:
         start_blocking_portal("trio") as portal,
         portal.wrap_async_context_manager(setup.open_alone()) as runtime,
     ):
-        # A wrong name or a missing key is better known before anything is typed.
-        portal.call(lambda: runtime.prepare("Hello", **options))
+        portal.call(_check, runtime, options)
         conversation = _Conversation(portal, runtime, options, as_json)
         before = signal.signal(signal.SIGTERM, _terminate)
         try:
@@ -73,6 +72,13 @@ def chat(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> Exit:
         if conversation.stuck:
             os._exit(code)
     return code
+
+
+def _check(runtime: Runtime, options: Options) -> None:
+    """A wrong name or a missing key is better known before anything is typed."""
+    runtime.prepare("Hello", **options)
+    if isinstance(model := options.get("model"), str):
+        runtime.bind(model, profile=options.get("profile"))
 
 
 class _Terminated(BaseException):

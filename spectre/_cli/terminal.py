@@ -1,6 +1,7 @@
 """Text that is safe to show, and the lines that go to stderr."""
 
 import contextlib
+import logging
 import os
 import re
 import select
@@ -54,6 +55,14 @@ def say(sentence: str) -> None:
 
 def aside(text: str) -> None:
     _line(text, dim=True)
+
+
+class Warnings(logging.Handler):
+    """What is logged goes through the same filters as what is said."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        for line in self.format(record).splitlines():
+            say(line)
 
 
 def _line(text: str, *, dim: bool) -> None:

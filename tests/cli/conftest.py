@@ -1,4 +1,5 @@
 import io
+import logging
 import os
 import pty
 import sys
@@ -39,6 +40,7 @@ def cli(capfd):
             patch.setattr(sys, "argv", ["spectre", *map(str, arguments)])
             patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
             patch.setattr(sys, "stdout", stdout or sys.stdout)
+            patch.setattr(logging, "lastResort", logging.lastResort)
             main()
         out, err = capfd.readouterr()
         return Ended(exit.value.code, out, err.splitlines())

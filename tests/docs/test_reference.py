@@ -6,7 +6,7 @@ import pytest
 
 import spectre
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCE = "".join(
     path.read_text() for folder in ("spectre", "adapters") for path in (ROOT / folder).rglob("*.py")

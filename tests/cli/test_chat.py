@@ -1,0 +1,207 @@
+"""`spectre chat`: typed on a real terminal, and piped."""
+
+import contextlib
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+import termios
+
+import pytest
+import trio
+
+import spectre
+from tests.cli.test_ask import BUSY_ENGINE, at, begins_and_waits, command, says, serving, stored
+from tests.support.tiny_model import write_tiny_model
+
+# A terminal turns Ctrl-C into a signal only for the session that it controls.
+TAKE_TERMINAL = "import fcntl, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0)\n"
+CTRL_A, CTRL_C, CTRL_D, UP = "\x01", "\x03", "\x04", "\x1b[A"
+
+
+class Screen:
+    def __init__(self, fd, process):
+        self.fd, self.process, self.unread = fd, process, b""
+
+    def until(self, text):
+        while text.encode() not in self.unread:
+            assert select.select([self.fd], [], [], 30)[0], self.unread
+            self.unread += os.read(self.fd, 4096)
+        shown, _, self.unread = self.unread.partition(text.encode())
+        return shown.decode()
+
+    def type(self, keys, until="> "):
+        os.write(self.fd, keys.encode())
+        return self.until(until)
+
+    def signal_until(self, send, done):
+        """Python's readline misses a signal that comes just before it waits for a key."""
+        for _ in range(100):
+            send()
+            if done():
+                return
+        pytest.fail("the signal was ignored")
+
+
+@contextlib.contextmanager
+def chatting(*arguments, prelude="", stdout=None):
+    ours, theirs = pty.openpty()
+    with (
+        open(ours, "rb"),
+        open(theirs, "rb"),
+        subprocess.Popen(
+            command(["chat", *arguments], TAKE_TERMINAL + prelude),
+            stdin=theirs,
+            stdout=stdout or theirs,
+            stderr=theirs,
+            start_new_session=True,
+            env=os.environ | {"TERM": "xterm", "INPUTRC": os.devnull},
+        ) as process,
+    ):
+        try:
+            screen = Screen(ours, process)
+            screen.until("> ")
+            yield screen
+        finally:
+            process.kill()
+
+
+async def model(request, reply):
+    match request.json["messages"][-1]["content"]:
+        case "story":
+            await begins_and_waits(request, reply)
+        case "refuse":
+            await reply.whole(400, {"error": {"message": "no\x1b]0;way"}})
+        case "escape":
+            await says("\x1b", "]0;title\x07")(request, reply)
+        case text:
+            await says(text.upper())(request, reply)
+
+
+def said(request):
+    return [message["content"] for message in request.json["messages"]]
+
+
+def test_a_typed_conversation(tmp_path):
+    store = tmp_path / "runs.db"
+    with serving(model) as server, chatting(*at(server), "--store", store) as screen:
+        shown = screen.type(f"llo{CTRL_A}hé\r")
+        assert "HÉLLO\r\n" in shown
+        assert "7 tokens in, 2 out" in shown
+
+        screen.type("story\r", until="Once upon a time")
+        assert "stopped" in screen.type(CTRL_C)
+
+        screen.type("never sent", until="never sent")
+        screen.signal_until(
+            lambda: os.write(screen.fd, CTRL_C.encode()),
+            lambda: select.select([screen.fd], [], [], 0.3)[0],
+        )
+        screen.until("> ")
+
+        shown = screen.type("refuse\r") + screen.type("escape\r")
+        assert "way" in shown
+        assert "␛]0;title␇" in shown
+        assert "\x1b]" not in shown
+        assert said(server.requests[-1]) == [
+            *("héllo", "HÉLLO", "story", "Once upon a time", "escape")
+        ]
+
+        screen.type("/clear\r")
+        screen.type(f"{UP}{UP}\r")
+        assert said(server.requests[-1]) == ["escape"]
+
+        screen.type("\x1b[200~two\rlines\x1b[201~\r", until="tokens in")
+        assert said(server.requests[-1])[-1] == "two\nlines"
+        screen.until("> ")
+        screen.type(CTRL_D, until="\n")
+        assert screen.process.wait(30) == 0
+
+    async def states():
+        async with spectre.open_runtime(store=store) as runtime:
+            return [run.state for run in reversed(await runtime.runs())]
+
+    assert trio.run(states) == ["completed", "cancelled", "failed", *["completed"] * 3]
+
+
+def test_sigterm_at_the_prompt_restores_the_terminal():
+    with serving(model) as server, chatting(*at(server)) as screen:
+
+        def ended():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return screen.process.wait(2)
+
+        assert not termios.tcgetattr(screen.fd)[3] & termios.ECHO
+        screen.signal_until(lambda: screen.process.send_signal(signal.SIGTERM), ended)
+        assert screen.process.returncode == 143
+        assert termios.tcgetattr(screen.fd)[3] & termios.ECHO
+
+
+def test_a_redirected_stdout_gets_the_answers_alone_and_closing_it_ends_the_chat():
+    with serving(model) as server, chatting(*at(server), stdout=subprocess.PIPE) as screen:
+        screen.type("one\r")
+        assert screen.process.stdout.readline() == b"ONE\n"
+        screen.process.stdout.close()
+        screen.type("two\r", until="tokens in")
+        assert screen.process.wait(30) == 141
+
+
+def test_an_engine_that_cannot_be_stopped_holds_up_neither_the_prompt_nor_leaving(tmp_path):
+    store, folder = tmp_path / "runs.db", write_tiny_model(tmp_path / "model")
+    with chatting("-m", f"local/{folder}", "--store", store, prelude=BUSY_ENGINE) as screen:
+        screen.type("Hi\r", until="reading")
+        assert "stopped" in screen.type(CTRL_C)
+        screen.type(CTRL_D, until="\n")
+        assert screen.process.wait(30) == 0
+    assert trio.run(stored, store).state == "cancelled"
+
+
+def test_each_piped_line_is_a_message_and_the_cost_adds_up(cli, tmp_path):
+    config = tmp_path / "spectre.toml"
+    config.write_text("[providers.openai]\nmodels.m.prices = { input = 1000, output = 1500 }")
+    with serving(model) as server:
+        ended = cli("chat", "-c", config, *at(server), "-s", "Shout.", "a", stdin=b"b\r\n\nc")
+    assert (ended.code, ended.out) == (0, "A\nB\nC\n")
+    assert said(server.requests[-1]) == ["Shout.", "a", "A", "b", "B", "c"]
+    assert [line.split("; ")[1] for line in ended.err] == [f"$0.0{n} so far" for n in (1, 2, 3)]
+
+
+def test_a_piped_chat_ends_at_its_first_failure(cli):
+    with serving(model) as server:
+        ended = cli("chat", *at(server), "--json", stdin=b"a\nrefuse\nb\n")
+    answered, refused = map(json.loads, ended.out.splitlines())
+    assert (ended.code, len(server.requests)) == (5, 2)
+    assert (answered["text"], refused["error"]["code"]) == ("A", "provider_rejected")
+
+
+def test_an_empty_answer_is_not_kept_and_exit_leaves(cli):
+    with serving(says()) as server:
+        assert cli("chat", *at(server), stdin=b"a\nb\n/exit\nc\n").code == 0
+    assert [said(request) for request in server.requests] == [["a"], ["b"]]
+
+
+def test_a_conversation_is_bounded(cli, monkeypatch):
+    monkeypatch.setattr(sys.modules["spectre._cli.chat"], "_MAX_BYTES", 5)
+    with serving(model) as server:
+        ended = cli("chat", *at(server), stdin=b"ab\ncd\n")
+    assert (ended.code, ended.out) == (2, "AB\n")
+    assert "/clear" in ended.err[-1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "code", "cure"),
+    [
+        (["-m", "openai/m"], b"", 3, "set OPENAI_API_KEY"),
+        (["-m", "opnai/m"], b"", 2, "its --base-url"),
+        (["--store", "."], b"", 3, "store"),
+        (["-m", "x/m", "--base-url", "http://127.0.0.1:1"], b"\xff\n", 2, "not UTF-8"),
+    ],
+)
+def test_a_mistake_is_one_sentence_before_anything_is_sent(arguments, stdin, code, cure, cli):
+    ended = cli("chat", *arguments, stdin=stdin)
+    [sentence] = ended.err
+    assert (ended.code, ended.out) == (code, "")
+    assert cure in sentence

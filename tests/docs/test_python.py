@@ -1,0 +1,117 @@
+"""Every Python example runs as written. A page's examples run in order, and share their names."""
+
+import ast
+import contextlib
+import inspect
+
+import pytest
+import trio
+
+import spectre
+from spectre_conformance import run
+from tests.docs.manual import ANSWER, EXAMPLES, ROOT, written_in
+from tests.speech.test_files import wav
+
+PYTHON = written_in("python")
+
+
+async def index(function, names):
+    assert len((await function(names["user"], ["a", "b"]))["b"]) == 256
+
+
+async def print_transcript(function, _names):
+    await trio.Path("talk.wav").write_bytes(wav(1))
+    await function("talk.wav", "openai/whisper-1")
+
+
+async def adapter(kind, _names):
+    acme = spectre.Provider("acme", api=kind, base_url="https://acme.example")
+    async with spectre.open_runtime(providers=[acme]) as runtime:
+        assert (await runtime.instance().generate("Hi", model="acme/m")).text == ANSWER
+
+
+async def extension(kind, names):
+    async with spectre.open_runtime(providers=[names["lab"]], extensions={"it": kind()}) as runtime:
+        options = {"model": "lab/m", "extensions": {"it": {"marker": " so"}}}
+        async with await runtime.instance().stream("Hi", **options) as stream:
+            assert "".join([text async for text in stream.text()]) == "It is"
+
+
+async def suite(kind, _names):
+    assert (await trio.to_thread.run_sync(run, kind.subject, "text")).ok
+
+
+# What an example defines and does not use is used here, or else by the test that is named.
+USES = {
+    "index": index,
+    "print_transcript": print_transcript,
+    "AcmeAdapter": adapter,
+    "StopAt": extension,
+    "TestOllama": suite,
+    "caption": "tests/speech/test_live.py",
+    "test_a_greeting": "tests/test_testing.py",
+    "test_a_bad_day": "tests/test_testing.py",
+    "test_a_priced_tool_call": "tests/test_testing.py",
+}
+
+
+def unused(example):
+    tree = ast.parse(example.text)
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    return [node.name for node in tree.body if getattr(node, "name", None) not in {None, *used}]
+
+
+@contextlib.asynccontextmanager
+async def given(server):
+    model = spectre.Model("m", prices=spectre.Prices(input="2.50", output="10"))
+    lab = spectre.Provider("lab", api="openai-chat", base_url=f"{server.url}/v1", models=[model])
+    async with spectre.open_runtime(providers=[lab]) as runtime:
+        user = runtime.instance("user-42")
+        yield {"spectre": spectre, "lab": lab, "runtime": runtime, "user": user}
+
+
+async def play(example, names, server):
+    # The padding makes a traceback name the line of the page.
+    source = "\n" * example.line + example.text
+    code = compile(source, str(example.page), "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    async with given(server) as fresh:
+        names |= fresh
+        if code.co_flags & inspect.CO_COROUTINE:
+            await eval(code, names)
+        else:
+            # It may block, or start a loop of its own.
+            await trio.to_thread.run_sync(exec, code, names)
+        for name in unused(example):
+            assert name in USES, f"{example} defines {name}, which nothing runs: add it to USES"
+            if callable(use := USES[name]):
+                await use(names[name], names)
+            else:
+                assert example.page.name in await trio.Path(ROOT / use).read_text()
+
+
+@pytest.mark.parametrize("page", sorted({one.page for one in PYTHON}), ids=lambda page: page.name)
+async def test_the_examples_run(page, server, tmp_path, monkeypatch):
+    names = {"__name__": "example"}
+    for example in PYTHON:
+        if example.page == page:
+            (folder := tmp_path / str(example.line)).mkdir()
+            monkeypatch.chdir(folder)
+            await play(example, names, server)
+
+
+async def test_the_tool_loop_answers_each_call_and_ends(server, capsys):
+    [loop] = [one for one in PYTHON if one.page.name == "migrating.md" and "ToolResult" in one.text]
+    await play(loop, {}, server)
+    *_, sound, wrong = server.requests[-1].json["messages"]
+    assert (sound["tool_call_id"], sound["content"]) == ("c0", '{"city": "Oslo", "celsius": 12}')
+    assert "TypeError" in wrong["content"]
+    assert capsys.readouterr().out == f"{ANSWER}\n"
+
+
+def test_no_use_is_left_over():
+    assert set(USES) == {name for example in PYTHON for name in unused(example)}
+
+
+def test_every_block_is_in_a_language_that_is_run_or_is_plain_text():
+    known = ("python", "toml", "sh", "console", "text")
+    assert [str(example) for example in EXAMPLES if example.language not in known] == []
