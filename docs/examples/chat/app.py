@@ -1,6 +1,7 @@
 """A chat whose answers outlive the page, and that any worker can serve."""
 
 import hashlib
+import logging
 import os
 import secrets
 from contextlib import asynccontextmanager
@@ -76,7 +77,14 @@ async def ask(user: User, run_id: str, text: Text, history: History):
 
 @app.get("/answers/{run_id}")
 async def follow(user: User, run_id: str) -> EventStream:
-    return EventStream(user.run(run_id), show_usage=True)
+    return EventStream(user.run(run_id), show_usage=True, error_message=apology)
+
+
+def apology(error: spectre.SpectreError) -> str:
+    if error.code == "cancelled":
+        return "The answer was stopped."
+    logging.getLogger("chat").warning("%s: %r", error.code, error.message)
+    return "The answer could not be completed."
 
 
 @app.post("/answers/{run_id}/stop", status_code=204)

@@ -127,6 +127,7 @@ def test_a_conversation_that_moves_between_two_workers(page, tmp_path):
         page.shows("#send", "Send")
         assert page.texts(".cost")[-1].startswith("The answer could not be completed.")
         assert "SECRET" not in page.driver.page_source
+        assert "org-SECRET" in b.log
 
         # An EventSource that nobody closes stops by itself, and another visitor reaches nothing.
         run_id = page.js("return document.querySelector('article').id")
