@@ -24,8 +24,10 @@ lint: $(VENV)/.with-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.with-bench
-	$(BIN)/python -m tests.benchmarks
+# The peers pin what they need, so they get an environment of their own.
+bench:
+	@$(MAKE) --no-print-directory VENV=.cache/bench .cache/bench/.with-bench
+	.cache/bench/bin/python -m tests.benchmarks $(PARTS)
 
 .cache/ollama/bin/ollama:
 	@command -v micromamba >/dev/null || { echo "The live tests need Ollama: put ollama on PATH, name it with OLLAMA=, or install micromamba to have it fetched" >&2; exit 1; }

@@ -1,31 +1,113 @@
-"""Spectre's CPU per token beside its peers'. Fails if a scenario misses its target."""
+"""Spectre beside its peers. Name some parts, or run them all. Fails if a target is missed."""
 
 import platform
+import subprocess
 import sys
 
-from tests.benchmarks.clients import CLIENTS
-from tests.benchmarks.harness import compare
-from tests.benchmarks.scenarios import SCENARIOS
+from tests.benchmarks.clients import OURS, PEERS, VARIANTS
+from tests.benchmarks.harness import serving
 
-ROUNDS = 5
-TARGETS = {"bursts": 1 / 5}  # the most that Spectre may cost, as a share of the best peer
+BURSTS = {"streams": 4, "tokens": 10_000, "per_write": 10_000}
+PACED = {"streams": 200, "tokens": 200, "per_write": 1, "interval": 1 / 20}
+LOADED = {"streams": 400, "tokens": 500, "per_write": 5, "interval": 5 / 100}
+EVERYONE = [*OURS, *PEERS, "floor"]
 
 
-def report(name, scenario):
-    """Returns whether the target was met."""
-    print(f"\n{name}: {scenario.streams} streams of {scenario.tokens:,} tokens", flush=True)
-    costs = compare(scenario, CLIENTS, ROUNDS)
-    peer = min(min(costs[client]) for client in CLIENTS if CLIENTS[client].peer)
-    print(f"{'CPU µs per token':20}{'best':>9}{'worst':>9}{'best / best peer':>19}")
-    for client, rounds in costs.items():
-        best = min(rounds)
-        print(f"{client:20}{best * 1e6:9.2f}{max(rounds) * 1e6:9.2f}{best / peer:19.3f}")
-    met = min(costs["spectre"]) / peer <= TARGETS[name]
-    print(f"target, at most {TARGETS[name]:.3f}: {'met' if met else 'MISSED'}")
-    return met
+def best(measure, clients, rounds, function, figure, **options):
+    """Taking turns shares out the noise."""
+    found = {client: [] for client in clients}
+    for _ in range(rounds):
+        for client in clients:
+            found[client].append(measure(client, function, **options)[figure])
+    return {client: min(figures) for client, figures in found.items()}
 
+
+def show(title, figures, scale):
+    peer = min((figures[client] for client in PEERS if client in figures), default=None)
+    print(f"\n{title:56}{'/ best peer' * bool(peer):>12}")
+    for client, figure in figures.items():
+        print(f"  {client:42}{figure * scale:12.2f}" + (f"{figure / peer:12.3f}" if peer else ""))
+    return peer
+
+
+def cpu(title, load, rounds, share):
+    def part(measure):
+        figures = best(measure, [*EVERYONE, *VARIANTS], rounds, "cpu", "cpu", **load)
+        peer = show(f"{title}: CPU µs per token, best of {rounds}", figures, 1e6)
+        for client in OURS:
+            yield f"{client} within {share:g} of the best peer", figures[client] <= peer * share
+
+    return part
+
+
+def loaded(measure):
+    figures = best(measure, [*EVERYONE, "spectre, SQLite"], 1, "lateness", "p99", **LOADED)
+    show("loaded: ms by which 99% of tokens were delivered", figures, 1e3)
+    for client in OURS:
+        yield f"{client} within 250 ms", figures[client] <= 0.25
+
+
+def open_streams(measure):
+    clients = [*OURS, "spectre, TLS", "spectre, SQLite", "floor"]
+    figures = best(measure, clients, 1, "held_open", "bytes", streams=10_000)
+    show("open: resident KB for each of 10,000 streams", figures, 1e-3)
+    for client in OURS:
+        yield f"{client} within 40 KB", figures[client] <= 40_000
+
+
+def start(measure):
+    figures = best(measure, [*EVERYONE, "spectre, SQLite"], 1, "first_token", "wait", calls=200)
+    show("start: median ms to the first token", figures, 1e3)
+    figures = {
+        code: min(_import_time(code) for _ in range(5))
+        for code in ("import spectre", "from spectre import open_runtime", "import openai")
+    }
+    show("start: ms to import, best of 5", figures, 1e3)
+    yield "import within half of openai's", figures["import spectre"] < figures["import openai"] / 2
+
+
+def _import_time(code):
+    timed = f"import time; t = time.perf_counter(); {code}; print(time.perf_counter() - t)"
+    return float(subprocess.check_output([sys.executable, "-c", timed]))
+
+
+def growth(measure):
+    """Each figure is for one token, stream or Run, so a ratio of 1 is linear growth."""
+    sizes = (50_000, 500_000)
+    short, long = (measure("spectre", "cpu", streams=4, tokens=n, per_write=100) for n in sizes)
+    few, many = (measure("spectre", "held_open", streams=n) for n in (1_000, 10_000))
+    _, early, _, late = measure("spectre, SQLite", "many_runs", marks=[1000, 3000, 19_000, 21_000])
+    half, whole = measure("spectre", "many_runs", marks=[50_000, 100_000])
+    ratios = {
+        "CPU a token, 10 times the reply": long["cpu"] / short["cpu"],
+        "memory a token, 10 times the reply": long["peak"] / 10 / short["peak"],
+        "CPU a stream, 10 times the streams": many["cpu"] / few["cpu"],
+        "memory a stream, 10 times the streams": many["bytes"] / few["bytes"],
+        "CPU a Run, 10 times the stored Runs": late["cpu"] / early["cpu"],
+        "all memory, 10 times the stored Runs": late["bytes"] / early["bytes"],
+        "all memory, 100,000 keys over 50,000": whole["bytes"] / half["bytes"],
+    }
+    show("growth: ratios", ratios, 1)
+    yield "no ratio above 1, give or take 15% of noise", max(ratios.values()) <= 1.15
+
+
+PARTS = {
+    "bursts": cpu("bursts", BURSTS, 5, 1 / 5),
+    "paced": cpu("paced", PACED, 2, 1),
+    "loaded": loaded,
+    "open": open_streams,
+    "start": start,
+    "growth": growth,
+}
 
 if __name__ == "__main__":
-    print(f"Python {platform.python_version()}, {platform.machine()}, {ROUNDS} interleaved rounds")
-    verdicts = [report(name, scenario) for name, scenario in SCENARIOS.items()]
-    sys.exit(not all(verdicts))
+    if unknown := set(sys.argv[1:]) - PARTS.keys():
+        sys.exit(f"the parts are {', '.join(PARTS)}, not {min(unknown)}")
+    print(f"Python {platform.python_version()}, {platform.machine()}")
+    missed = False
+    with serving() as measure:
+        for name in sys.argv[1:] or PARTS:
+            for target, met in PARTS[name](measure):
+                print(f"  target, {target}: {'met' if met else 'MISSED'}", flush=True)
+                missed |= not met
+    sys.exit(missed)

@@ -1,30 +1,36 @@
 """The clients, each with its default settings and each importing only its own library.
 
-A client is an async context manager over a port. It gives `ask(prompt)`, which enumerates the
-deltas of one reply and returns their text.
+A client is an async context manager over a `Place`. It gives `ask(prompt, got)`, which calls `got`
+with each delta of one reply.
 """
 
 import contextlib
+import functools
+import itertools
 import json
+import os
 from collections.abc import Callable
+from typing import NamedTuple
 
-import attrs
+
+class Place(NamedTuple):
+    port: int
+    tls_port: int
+    folder: str
+
+    def url(self, path="/v1", *, tls=False):
+        origin = f"https://127.0.0.1:{self.tls_port}" if tls else f"http://127.0.0.1:{self.port}"
+        return origin + path
 
 
-@attrs.frozen
-class Client:
+class Client(NamedTuple):
     connect: Callable
     loop: str  # "trio" or "asyncio"
-    peer: bool = False
 
 
-def _base_url(port):
-    return f"http://127.0.0.1:{port}/v1"
-
-
-def _request(prompt):
+def _request(prompt, model="m"):
     return {
-        "model": "m",
+        "model": model,
         "messages": [{"role": "user", "content": prompt}],
         "stream": True,
         "stream_options": {"include_usage": True},
@@ -32,35 +38,78 @@ def _request(prompt):
 
 
 @contextlib.asynccontextmanager
-async def _spectre(port):
-    import spectre
+async def _spectre(place, *, aio=False, api="openai-chat", tls=False, stored=False):
+    import spectre.aio
 
-    async def ask(prompt):
-        async with await runtime.instance().stream(prompt, model="bench/m") as stream:
-            return "".join([text async for text in stream.text()])
+    async def ask(prompt, got):
+        user = runtime.instance(f"user-{next(users)}")
+        async with await user.stream(prompt, model="bench/m") as stream:
+            async for text in stream.text():
+                got(text)
 
-    provider = spectre.Provider("bench", api="openai-chat", base_url=_base_url(port), api_key="k")
-    async with spectre.open_runtime(providers=[provider]) as runtime:
+    url = place.url("/v1" if api.startswith("openai") else "", tls=tls)
+    options = {
+        "providers": [spectre.Provider("bench", api=api, base_url=url, api_key="k")],
+        "store": f"{place.folder}/{os.getpid()}.db" if stored else None,
+    }
+    users = itertools.count()
+    async with (spectre.aio if aio else spectre).open_runtime(**options) as runtime:
         yield ask
 
 
+async def _read_chunks(stream, got):
+    async for chunk in stream:
+        for choice in chunk.choices:
+            if choice.delta.content:
+                got(choice.delta.content)
+
+
 @contextlib.asynccontextmanager
-async def _openai_aiohttp(port):
+async def _openai(place, *, aiohttp=False, tls=False):
     import openai
 
-    async def ask(prompt):
+    async def ask(prompt, got):
         async with await sdk.chat.completions.create(**_request(prompt)) as stream:
-            return "".join(
-                [choice.delta.content or "" async for chunk in stream for choice in chunk.choices]
-            )
+            await _read_chunks(stream, got)
 
-    http = openai.DefaultAioHttpClient()
-    async with openai.AsyncOpenAI(base_url=_base_url(port), api_key="k", http_client=http) as sdk:
+    http = openai.DefaultAioHttpClient() if aiohttp else None
+    async with openai.AsyncOpenAI(
+        base_url=place.url(tls=tls), api_key="k", http_client=http
+    ) as sdk:
         yield ask
 
 
 @contextlib.asynccontextmanager
-async def _floor(port):
+async def _pydantic_ai(place):
+    from pydantic_ai import Agent
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    async def ask(prompt, got):
+        async with agent.run_stream(prompt) as run:
+            async for text in run.stream_text(delta=True, debounce_by=None):
+                got(text)
+
+    agent = Agent(OpenAIChatModel("m", provider=OpenAIProvider(base_url=place.url(), api_key="k")))
+    yield ask
+
+
+@contextlib.asynccontextmanager
+async def _litellm(place):
+    os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+    import litellm
+
+    async def ask(prompt, got):
+        request = _request(prompt, "openai/m")
+        await _read_chunks(
+            await litellm.acompletion(api_base=place.url(), api_key="k", **request), got
+        )
+
+    yield ask
+
+
+@contextlib.asynccontextmanager
+async def _floor(place):
     """Parses and checks nothing that it can do without: no client could ship like this."""
     import httptools
     import msgspec
@@ -78,12 +127,12 @@ async def _floor(port):
         def on_message_complete(self):
             self.complete = True
 
-    async def ask(prompt):
+    async def ask(prompt, got):
         body = json.dumps(_request(prompt)).encode()
         head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: bench\r\ncontent-length: %d\r\n\r\n"
-        response, texts = Response(), []
+        response = Response()
         parser = httptools.HttpResponseParser(response)
-        async with await trio.open_tcp_stream("127.0.0.1", port) as socket:
+        async with await trio.open_tcp_stream("127.0.0.1", place.port) as socket:
             await socket.send_all(head % len(body) + body)
             while not response.complete and (data := await socket.receive_some()):
                 parser.feed_data(data)
@@ -91,14 +140,28 @@ async def _floor(port):
                 response.body[:] = [rest]
                 for event in events:
                     if event != b"data: [DONE]" and (choices := decode(event[6:]).choices):
-                        texts.append(choices[0].delta.content)
-        return "".join(texts)
+                        got(choices[0].delta.content)
 
     yield ask
 
 
-CLIENTS = {
-    "spectre": Client(_spectre, "trio"),
-    "openai-aiohttp": Client(_openai_aiohttp, "asyncio", peer=True),
-    "floor": Client(_floor, "trio"),
+def _variant(**options):
+    return Client(functools.partial(_spectre, **options), "asyncio" if "aio" in options else "trio")
+
+
+OURS = {"spectre": _variant(), "spectre.aio": _variant(aio=True)}
+PEERS = {
+    "openai": Client(_openai, "asyncio"),
+    "openai, aiohttp": Client(functools.partial(_openai, aiohttp=True), "asyncio"),
+    "pydantic-ai": Client(_pydantic_ai, "asyncio"),
+    "litellm": Client(_litellm, "asyncio"),
 }
+VARIANTS = {
+    "spectre, TLS": _variant(tls=True),
+    "spectre, SQLite": _variant(stored=True),
+    **{
+        f"spectre, {api}": _variant(api=api)
+        for api in ("openai-responses", "anthropic", "gemini", "ollama")
+    },
+}
+CLIENTS = {**OURS, **PEERS, **VARIANTS, "floor": Client(_floor, "trio")}

@@ -1,57 +1,149 @@
-"""One client's round, in a process of its own. Prints its CPU seconds per token.
+"""One measurement of one client, in a process of its own. Prints its figures as JSON.
 
-Arguments: the client's name, the server's port, and a scenario's `streams` and `tokens`.
+Its argument is JSON too: the client's name, a `Place`, the name of a function here, and options.
 """
 
 import asyncio
+import bisect
+import gc
+import itertools
+import json
+import resource
+import statistics
 import sys
 import time
+from pathlib import Path
 
-from tests.benchmarks.clients import CLIENTS
-from tests.benchmarks.scenarios import reply
+import anyio
 
-_WARM_UP_SHARE = 10
+from tests.benchmarks.clients import CLIENTS, Place
+from tests.benchmarks.order import Order, reply
+
+_TIME_TO_OPEN = 0.015  # for each stream of a paced load, before the first token is due
 
 
 class WrongText(Exception):
     pass
 
 
-async def cpu_per_token(ask, loop, streams, tokens):
-    texts = []
-
-    async def read():
-        texts.append(await ask(str(tokens)))
-
-    start = time.process_time()
-    if loop == "trio":
-        import trio
-
-        async with trio.open_nursery() as nursery:
-            for _ in range(streams):
-                nursery.start_soon(read)
-    else:
-        await asyncio.gather(*(read() for _ in range(streams)))
-    spent = time.process_time() - start
-    if texts != ["".join(reply(tokens))] * streams:
+def _verify(texts, tokens):
+    if "".join(texts) != "".join(reply(tokens)):
         raise WrongText("the client did not receive the text that was sent")
-    return spent / (streams * tokens)
 
 
-async def _round(client, port, streams, tokens):
-    async with client.connect(port) as ask:
-        await cpu_per_token(ask, client.loop, streams, max(1, tokens // _WARM_UP_SHARE))
-        return await cpu_per_token(ask, client.loop, streams, tokens)
+def _resident():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
-def _main(name, *numbers):
+async def _read(ask, order):
+    texts = []
+    await ask(order.prompt(), texts.append)
+    _verify(texts, order.tokens)
+
+
+async def _together(read, streams, order):
+    """Paced streams are spread evenly over the interval, as unrelated ones would be."""
+    start = time.monotonic() + 0.5 + streams * _TIME_TO_OPEN
+    async with anyio.create_task_group() as tasks:
+        for number in range(streams):
+            at = start + order.interval * number / streams if order.interval else 0
+            tasks.start_soon(read, order._replace(start=at))
+
+
+async def cpu(ask, streams, **fields):
+    """CPU seconds per token, with the requests. `peak` is the memory that the load added."""
+    order, before, began = Order(**fields), _resident(), time.process_time()
+    await _together(lambda one: _read(ask, one), streams, order)
+    spent = time.process_time() - began
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    return {"cpu": spent / (streams * order.tokens), "peak": peak}
+
+
+async def lateness(ask, streams, **fields):
+    """Seconds from when a token was due to be written until the caller had it."""
+    order, records = Order(**fields), []
+
+    async def read(one):
+        texts, times = [], []
+        await ask(one.prompt(), lambda text: (texts.append(text), times.append(time.monotonic())))
+        records.append((one.start, texts, times))
+
+    await _together(read, streams, order)
+    late, ends = [], list(itertools.accumulate(map(len, reply(order.tokens))))
+    for start, texts, times in records:
+        _verify(texts, order.tokens)
+        had = list(itertools.accumulate(map(len, texts)))
+        late += (
+            times[bisect.bisect_left(had, end)] - start - n // order.per_write * order.interval
+            for n, end in enumerate(ends)
+        )
+    return {"p99": statistics.quantiles(late, n=100)[-1]}
+
+
+async def held_open(ask, streams):
+    """Resident bytes for each stream that has had its first token and is waiting for more."""
+    before, began, opening = _resident(), time.process_time(), anyio.Semaphore(100)
+    prompt, firsts = Order(2, 1, interval=3000).prompt(), []
+
+    def got(text):
+        firsts.append(text)
+        opening.release()
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(streams):
+            await opening.acquire()
+            tasks.start_soon(ask, prompt, got)
+        for _ in range(100):
+            await opening.acquire()
+        figures = {"cpu": (time.process_time() - began) / streams}
+        figures["bytes"] = (_resident() - before) / streams
+        tasks.cancel_scope.cancel()
+    if firsts != reply(2)[:1] * streams:
+        raise WrongText("a stream did not receive its first token")
+    return figures
+
+
+async def first_token(ask, calls):
+    """The median wait, on a warm connection where the client keeps one."""
+    waits = []
+    for _ in range(calls):
+        times, began = [], time.perf_counter()
+        await ask(Order(2, 1, 0.005).prompt(), lambda _, at=times: at.append(time.perf_counter()))
+        waits.append(times[0] - began)
+    return {"wait": statistics.median(waits)}
+
+
+async def many_runs(ask, marks):
+    """At each mark, resident memory, and the CPU of each short Run since the mark before."""
+    figures, order = [], Order(3, 3)
+    for done, mark in itertools.pairwise([0, *marks]):
+        left, began = iter(range(mark - done)), time.process_time()
+
+        async def work(_order, left=left):
+            for _ in left:
+                await _read(ask, order)
+
+        await _together(work, 50, order)
+        figures.append({"cpu": (time.process_time() - began) / (mark - done), "bytes": _resident()})
+    return figures
+
+
+async def _measure(client, place, function, options):
+    async with client.connect(place) as ask:
+        await _together(lambda one: _read(ask, one), 4, Order(250, 50))
+        return await function(ask, **options)
+
+
+def _main(name, place, function, options):
     client = CLIENTS[name]
+    arguments = (client, Place(*place), globals()[function], options)
     if client.loop == "trio":
         import trio
 
-        return trio.run(_round, client, *map(int, numbers))
-    return asyncio.run(_round(client, *map(int, numbers)))
+        return trio.run(_measure, *arguments)
+    return asyncio.run(_measure(*arguments))
 
 
 if __name__ == "__main__":
-    print(_main(*sys.argv[1:]))
+    print(json.dumps(_main(*json.loads(sys.argv[1]))))
