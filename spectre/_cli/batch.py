@@ -49,8 +49,10 @@ class _Sum:
         self.unknown += usage.cost is None
 
     def __str__(self) -> str:
-        rest = f" and {_jobs(self.unknown)} of unknown cost" if self.unknown else ""
-        return figures.dollars(self.cost) + rest
+        parts = [figures.dollars(self.cost)] if self.cost or not self.unknown else []
+        if self.unknown:
+            parts.append(f"the unknown cost of {_jobs(self.unknown)}")
+        return " plus ".join(parts)
 
 
 @attrs.define

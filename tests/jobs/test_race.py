@@ -36,6 +36,13 @@ async def racer(*arguments):
                 await process.wait()
 
 
+@pytest.fixture(autouse=True)
+def compile_once_for_all_workers(monkeypatch, tmp_path):
+    if sys.dont_write_bytecode:
+        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "bytecode"))
+
+
 async def test_racing_and_dying_workers_pay_once_and_stay_within_the_allowance(store_url):
     sent, workers, dead, printed = Counter(), [], set(), {}
     day = time.gmtime().tm_yday
@@ -69,8 +76,7 @@ async def test_racing_and_dying_workers_pay_once_and_stay_within_the_allowance(s
             workers.append(
                 await stack.enter_async_context(racer(store_url, server.url, name, JOBS))
             )
-        for worker in workers:
-            assert (await worker.stdout.receive_some()).startswith(b"ready")
+            assert (await workers[-1].stdout.receive_some()).startswith(b"ready")
         async with trio.open_nursery() as nursery:
             for name, worker in enumerate(workers):
                 await worker.stdin.send_all(b"go\n")
