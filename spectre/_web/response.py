@@ -52,15 +52,15 @@ class _Gone(Exception):
 
 class _Client:
     def __init__(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
-        self.started = False
+        self.started = anyio.Event()
         self._send = send
         self._headers = headers
 
     async def start(self, status: int, headers: Mapping[bytes, bytes] = {}) -> None:
-        self.started = True
         kept = [field for field in self._headers if field[0] not in headers]
         fields = [*kept, *headers.items()]
         await self._tell({"type": "http.response.start", "status": status, "headers": fields})
+        self.started.set()
 
     async def write(self, body: bytes, *, more: bool = True) -> None:
         if body or not more:
@@ -105,7 +105,11 @@ class RunResponse(Response):
         if scope["type"] != "http":
             raise checks.invalid("the ASGI scope's type", '"http"', scope["type"])
 
+        client = _Client(send, self.raw_headers)
+
         async def until_disconnected() -> None:
+            # Middleware takes a return with no status for a crash, even if the client has gone.
+            await client.started.wait()
             while (await receive())["type"] != "http.disconnect":
                 await anyio.lowlevel.checkpoint()
             tasks.cancel_scope.cancel()
@@ -113,7 +117,7 @@ class RunResponse(Response):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(until_disconnected)
             with contextlib.suppress(_Gone):
-                await self._respond(scope, _Client(send, self.raw_headers))
+                await self._respond(scope, client)
             tasks.cancel_scope.cancel()
         if self.background is not None:
             await self.background()
@@ -123,7 +127,7 @@ class RunResponse(Response):
         try:
             await self._follow(scope, client, body)
         except SpectreError as error:
-            if client.started:
+            if client.started.is_set():
                 last = body.broken(error)
             else:
                 status = _STATUSES.get(error.code, 500)

@@ -102,6 +102,14 @@ async def test_a_disconnect_frees_the_seat_and_is_not_a_stop(face, response):
 
 
 @on_both_loops
+async def test_a_client_that_left_at_once_still_gets_a_status_for_middleware_to_see(face):
+    async with started(face, Stall()) as run:
+        hasty = Visit()
+        hasty.left.set()
+        assert (await hasty.call(EventStream(run))).status == 200
+
+
+@on_both_loops
 async def test_a_request_cancelled_at_any_point_frees_the_seat(face):
     async with started(face, ["Hello", Stall()], limits=ONE_SEAT) as run:
         for turns in range(30):
