@@ -16,7 +16,7 @@ test-live: $(filter .cache/ollama/bin/ollama,$(OLLAMA)) $(VENV)/.with-dev
 
 # Needs Node.js, and chromium and chromedriver on PATH or named with CHROMIUM= and CHROMEDRIVER=.
 test-web: .cache/npm/.installed $(VENV)/.with-dev
-	$(BIN)/pytest -q -n 2 tests/web/clients
+	$(BIN)/pytest -q -n 2 tests/web/clients tests/docs/browser.py
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .

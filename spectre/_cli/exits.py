@@ -72,6 +72,7 @@ _AS_OPTIONS = {
     "allow_http=True": "--allow-http",
     "declare it with Provider(...)": "give its --base-url",
     "as base_url": "as --base-url",
+    "correct base_url": "correct its base URL",
     "use api_key= or headers=": "use --api-key-env",
     "check the key and the id": "check --key and the id",
     " or, without a store, dropped after `retention`": "",

@@ -11,6 +11,7 @@ import attrs
 import click
 
 from spectre import Limits, Options, Provider, Route, Runtime, SpectreError, open_runtime
+from spectre._cli import terminal
 from spectre._cli.deployment import config_option
 from spectre._cli.exits import Exit
 from spectre._config import Deployment, load
@@ -48,6 +49,11 @@ class Setup:
             raise click.UsageError('--model must be "provider/name", such as "openai/gpt-4o"')
         if self.base_url is not None and self._is_local:
             raise click.UsageError("a local model has no --base-url: add --model openai/NAME")
+        if self.store is not None and "://" not in self.store:
+            if terminal.without_passwords(self.store) != self.store:
+                raise click.UsageError("write --store as postgresql://user:password@host/database")
+            if os.path.expanduser(self.store).startswith("~"):
+                raise click.UsageError("--store names a home folder that does not exist: check it")
         if self.api_key_env is not None and not re.fullmatch(r"\w+", self.api_key_env):
             raise click.UsageError("--api-key-env takes the name of a variable, not the key itself")
 

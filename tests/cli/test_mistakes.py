@@ -6,6 +6,8 @@ import pytest
     [
         (["--base-url", "http://127.0.0.1:1", "Hi"], b"", "add --model"),
         (["--api-key-env", "sk-secret", "Hi"], b"", "not the key itself"),
+        (["--store", "~no-such-user/runs.db", "Hi"], b"", "home folder"),
+        (["--store", "dbname=db password=sk-secret", "Hi"], b"", "postgresql://"),
         ([], b" \n", "no prompt"),
         ([], b"\xff", "not UTF-8"),
         (["--model", "gpt", "Hi"], b"", "provider/name"),

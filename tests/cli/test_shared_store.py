@@ -25,7 +25,7 @@ def test_a_run_that_was_handed_over_is_left_for_a_runtime_that_will_stay(name, c
 
     with serving(model) as server:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Session, "_wait_for_demand", lambda _: trio.sleep_forever())
+            patch.setattr(Session, "_wait_for_demand", lambda _: trio.Event().wait())
             trio.run(worker, lambda ada: ada.start("Theirs", model="openai/m", run_id="r"))
         assert cli("runs", "list").rows[0][2] == "pending"
         assert cli(name, *at(server), "--store", store, "Mine").code == 0

@@ -6,6 +6,7 @@ import inspect
 
 import pytest
 import trio
+from fastapi.testclient import TestClient
 
 import spectre
 from spectre_conformance import run
@@ -41,6 +42,15 @@ async def suite(kind, _names):
     assert (await trio.to_thread.run_sync(run, kind.subject, "text")).ok
 
 
+async def endpoints(_function, names):
+    def visit():
+        with TestClient(names["app"]) as client:
+            client.post("/answers/a", json={"text": "Hi"}).raise_for_status()
+            return client.get("/answers/a").text
+
+    assert "event: result" in await trio.to_thread.run_sync(visit)
+
+
 # What an example defines and does not use is used here, or else by the test that is named.
 USES = {
     "index": index,
@@ -48,6 +58,8 @@ USES = {
     "AcmeAdapter": adapter,
     "StopAt": extension,
     "TestOllama": suite,
+    "ask": endpoints,
+    "follow": endpoints,
     "caption": "tests/speech/test_live.py",
     "test_a_greeting": "tests/test_testing.py",
     "test_a_bad_day": "tests/test_testing.py",
@@ -114,4 +126,6 @@ def test_no_use_is_left_over():
 
 def test_every_block_is_in_a_language_that_is_run_or_is_plain_text():
     known = ("python", "toml", "sh", "console", "text")
-    assert [str(example) for example in EXAMPLES if example.language not in known] == []
+    assert [str(example) for example in EXAMPLES if example.language not in (*known, "js")] == []
+    # It needs Chromium, so `make test-web` runs it: see browser.py.
+    assert [example.page.name for example in written_in("js")] == ["web.md"]

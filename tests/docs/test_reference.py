@@ -43,5 +43,6 @@ def test_every_option_and_event_is_listed():
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", path.read_text())
+    prose = re.sub(r"(?ms)^```.*?^```$", "", path.read_text())
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [link for link in links if not (path.parent / link).exists()] == []

@@ -17,7 +17,7 @@ from tests.docs.manual import ROOT, written_in
 # These install or download. Each has the file that runs it, and the words that do so there.
 ELSEWHERE = {
     "make demo": ("Makefile", "spectre ask"),
-    "make test": (".ci/run", "test lint wheel"),
+    "make test": (".ci/run", "set -- test"),
     "pip install '.[local]'": (".ci/run", "[local]"),
     "spectre ask 'Why is the sky blue?'": (".ci/run", "spectre ask"),
 }

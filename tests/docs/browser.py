@@ -1,0 +1,37 @@
+"""The JavaScript example, in Chromium. pytest collects this only when named: `make test-web`."""
+
+import socket
+import threading
+
+import uvicorn
+from fastapi.responses import HTMLResponse
+
+import spectre
+from tests.cli.test_ask import serving
+from tests.docs.manual import ANSWER, any_provider, written_in
+from tests.web.clients.test_chat_example import page  # noqa: F401
+
+PAGE = """<p id=answer></p><p id=notice></p><script type=module>
+const headers = {"content-type": "application/json"};
+await fetch("/answers/message-7", {method: "POST", headers, body: '{"text": "Hi"}'});
+%s</script>"""
+
+
+def test_the_script_shows_what_the_pages_own_app_serves(page, tmp_path, monkeypatch):  # noqa: F811
+    [script] = written_in("js")
+    backend = next(example for example in written_in("python") if example.page == script.page)
+    monkeypatch.chdir(tmp_path)
+    with serving(any_provider) as provider, socket.create_server(("127.0.0.1", 0)) as listener:
+        names = {"lab": spectre.Provider("lab", api="openai-chat", base_url=provider.url)}
+        exec(backend.text, names)
+        names["app"].get("/")(lambda: HTMLResponse(PAGE % script.text))
+        server = uvicorn.Server(uvicorn.Config(names["app"], ws="none", log_config=None))
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            page.driver.get(f"http://127.0.0.1:{listener.getsockname()[1]}/")
+            page.shows("#answer", ANSWER)
+            assert page.texts("#notice") == [""]
+        finally:
+            server.should_exit = True
+            thread.join()
