@@ -5,10 +5,10 @@ import json
 import os
 import pty
 import select
-import signal
 import subprocess
 import sys
 import termios
+import time
 
 import pytest
 import trio
@@ -37,13 +37,18 @@ class Screen:
         os.write(self.fd, keys.encode())
         return self.until(until)
 
-    def signal_until(self, send, done):
+    def signal(self, send):
         """Python's readline misses a signal that comes just before it waits for a key."""
-        for _ in range(100):
+        time.sleep(0.1)
+        for _ in range(6):
             send()
-            if done():
+            if select.select([self.fd], [], [], 5)[0] or self.echoes:
                 return
         pytest.fail("the signal was ignored")
+
+    @property
+    def echoes(self):
+        return bool(termios.tcgetattr(self.fd)[3] & termios.ECHO)
 
 
 @contextlib.contextmanager
@@ -96,10 +101,7 @@ def test_a_typed_conversation(tmp_path):
         assert "stopped" in screen.type(CTRL_C)
 
         screen.type("never sent", until="never sent")
-        screen.signal_until(
-            lambda: os.write(screen.fd, CTRL_C.encode()),
-            lambda: select.select([screen.fd], [], [], 0.3)[0],
-        )
+        screen.signal(lambda: os.write(screen.fd, CTRL_C.encode()))
         screen.until("> ")
 
         shown = screen.type("refuse\r") + screen.type("escape\r")
@@ -129,15 +131,10 @@ def test_a_typed_conversation(tmp_path):
 
 def test_sigterm_at_the_prompt_restores_the_terminal():
     with serving(model) as server, chatting(*at(server)) as screen:
-
-        def ended():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                return screen.process.wait(2)
-
-        assert not termios.tcgetattr(screen.fd)[3] & termios.ECHO
-        screen.signal_until(lambda: screen.process.send_signal(signal.SIGTERM), ended)
-        assert screen.process.returncode == 143
-        assert termios.tcgetattr(screen.fd)[3] & termios.ECHO
+        assert not screen.echoes
+        screen.signal(screen.process.terminate)
+        assert screen.process.wait(30) == 143
+        assert screen.echoes
 
 
 def test_a_redirected_stdout_gets_the_answers_alone_and_closing_it_ends_the_chat():
