@@ -1,9 +1,17 @@
+import contextlib
 import inspect
 import os
 
 import pytest
 import trio.testing
 from hypothesis import HealthCheck, settings
+
+from spectre._store.postgres import PostgreSQL
+from spectre._store.sqlite import SQLite
+from tests.support import postgres
+
+# Tests here that open a lab or a cluster run a second time, on PostgreSQL.
+ON_EVERY_STORE = ("tests/budget/", "tests/instance/", "tests/jobs/", "tests/observing/test_rec")
 
 settings.register_profile(
     "ci", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -26,3 +34,92 @@ def no_ambient_keys_or_proxies(monkeypatch):
     for name in list(os.environ):
         if name.upper().endswith(("_API_KEY", "_PROXY")):
             monkeypatch.delenv(name)
+
+
+def pytest_configure(config):
+    for line in (
+        "postgres: needs PostgreSQL",
+        "matrix: the second run, on PostgreSQL, of a test that also runs on SQLite",
+        "sqlite_only: has no second run on PostgreSQL",
+    ):
+        config.addinivalue_line("markers", line)
+
+
+def pytest_generate_tests(metafunc):
+    test = metafunc.definition
+    opens_one = (
+        test.nodeid.startswith(ON_EVERY_STORE)
+        and {"open_lab", "open_cluster"} & vars(metafunc.module).keys()
+        and inspect.iscoroutinefunction(metafunc.function)
+    )
+    asks = {"store_url", "every_store"} & {*metafunc.fixturenames}
+    if (opens_one or asks) and not test.get_closest_marker("sqlite_only"):
+        second = pytest.param("postgres", marks=[pytest.mark.postgres, pytest.mark.matrix])
+        metafunc.parametrize("store_kind", ["sqlite", second], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def installed():
+    """Calls its argument, and skips the test if that finds a program missing."""
+
+    def call(function, *arguments, **options):
+        try:
+            return function(*arguments, **options)
+        except postgres.Absent as absent:
+            give_up = pytest.fail if os.environ.get("REQUIRE_POSTGRES") else pytest.skip
+            return give_up(f"the PostgreSQL tests cannot run: {absent}")
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def postgres_server(installed):
+    with installed(postgres.Server) as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    with postgres_server.empty() as url:
+        yield url
+
+
+@pytest.fixture(autouse=True)
+def store_kind(request, monkeypatch):
+    """On `postgres`, PostgreSQL stands behind every cluster and every memory store."""
+    if (kind := getattr(request, "param", "sqlite")) == "sqlite":
+        yield kind
+        return
+    server = request.getfixturevalue("postgres_server")
+
+    class Scratch(PostgreSQL):
+        durable = False
+
+        def __init__(self, clock=None):
+            self._loan = contextlib.ExitStack()
+            super().__init__(self._loan.enter_context(server.empty()), clock)
+
+        def open(self, hear=None):
+            """Notices come from a thread, which a mock clock would race."""
+            super().open()
+
+        def close(self):
+            super().close()
+            self._loan.close()
+
+    monkeypatch.setattr("tests.support.cluster.new_database", Scratch)
+    monkeypatch.setattr("spectre._runtime.SQLite", lambda path: SQLite(path) if path else Scratch())
+    yield kind
+
+
+@pytest.fixture
+def every_store(store_kind):
+    """For a test that `pytest_generate_tests` would not pick by itself."""
+
+
+@pytest.fixture
+def store_url(store_kind, request, tmp_path):
+    """An empty durable store that several processes can open."""
+    if store_kind == "postgres":
+        return request.getfixturevalue("postgres_url")
+    return str(tmp_path / "runs.db")

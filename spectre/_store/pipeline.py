@@ -19,6 +19,7 @@ from spectre._store.database import Row
 
 _SILENCE = 45.0  # longer than `statement_timeout`, so the server is gone and not slow
 _MOST_PREPARED_PARAMETERS = 24  # which bounds the variants of a statement with a list in it
+_Dumped = tuple[bytes | None, pq.Format]
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
@@ -30,11 +31,17 @@ def _numbered(sql: str) -> tuple[bytes, bytes]:
     return hashlib.sha256(text).hexdigest()[:32].encode(), text
 
 
-def _dumped(value: object) -> tuple[bytes | None, pq.Format]:
+def _dumped(value: object) -> _Dumped:
     """The server infers each type. Text goes as binary, where a NUL is an error and not an end."""
-    if isinstance(value, bytes | str):
-        return value.encode() if isinstance(value, str) else value, pq.Format.BINARY
-    return None if value is None else repr(value).encode(), pq.Format.TEXT
+    if isinstance(value, str):
+        return value.encode(), pq.Format.BINARY
+    if value is None or isinstance(value, bytes):
+        return value, pq.Format.BINARY
+    if isinstance(value, float):
+        return float.__repr__(value).encode(), pq.Format.TEXT
+    if isinstance(value, int):
+        return b"%d" % value, pq.Format.TEXT
+    raise TypeError(f"a {type(value).__name__} is not a parameter")
 
 
 class Pipeline:
@@ -46,13 +53,15 @@ class Pipeline:
         self.announced: set[str] = set()
         self._libpq = connection.pgconn
         self._values = Transformer(connection)
-        self._waiting: list[tuple[str, Sequence[object]]] = []
+        self._waiting: list[tuple[str, list[_Dumped]]] = []
 
     def run(self, sql: str, *parameters: object) -> None:
-        self._waiting.append((sql, parameters))
+        # Dumped now, so that a bad value fails the operation that gave it.
+        self._waiting.append((sql, [*map(_dumped, parameters)]))
 
     def many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        self._waiting += ((sql, row) for row in rows)
+        for row in rows:
+            self.run(sql, *row)
 
     def one(self, sql: str, *parameters: object) -> Row | None:
         rows = self.all(sql, *parameters)
@@ -88,12 +97,11 @@ class Pipeline:
                 self._prepared.discard(sql)
         raise errors.error_from_result(failures[0])
 
-    def _send(self, sql: str, parameters: Sequence[object]) -> list[str | None]:
+    def _send(self, sql: str, pairs: Sequence[_Dumped]) -> list[str | None]:
         """Returns an entry for each result to come: the statement, if it is that of preparing."""
-        pairs = list(map(_dumped, parameters))
         values, formats = [value for value, _ in pairs], [form for _, form in pairs]
         name, text = _numbered(sql)
-        if self._prepared is None or len(parameters) > _MOST_PREPARED_PARAMETERS:
+        if self._prepared is None or len(pairs) > _MOST_PREPARED_PARAMETERS:
             self._libpq.send_query_params(text, values, None, formats)
             return [None]
         if is_new := sql not in self._prepared:
@@ -118,7 +126,7 @@ class Pipeline:
                 results.append(result)
             elif libpq.status == pq.ConnStatus.BAD:
                 raise psycopg.OperationalError("the connection was lost")
-        # A pooler can pass on the listener's notices, which libpq would hoard.
+        # A pooler can pass on another client's notices, which libpq would hoard.
         while libpq.notifies():
             pass
         return results

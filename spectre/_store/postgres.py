@@ -5,6 +5,7 @@ Behind a transaction pooler nothing is kept in a session. Importing this imports
 """
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,7 @@ _CHANNEL = "spectre"
 _UIDS_PER_NOTICE = 200  # a payload holds 8,000 bytes
 _LISTEN_PAUSE = 0.25
 _RECONNECT_PAUSE = 1.0
+_PORTS = re.compile(r"[0-9]{0,5}(,[0-9]{0,5})*")
 # So that a host that has vanished is an error within seconds. The URL may set others.
 _DEFAULTS = {
     "application_name": "spectre",
@@ -32,11 +34,14 @@ _DEFAULTS = {
     "keepalives_count": "3",
     "tcp_user_timeout": "10000",
 }
-# Plans are kept, and one made while a table was empty must still use its index.
+# Plans are kept, and one made while a table was empty must still use its index. An intent
+# to dispatch must be on disk before the request leaves, whatever the database's default is.
 _SETTINGS = """SELECT set_config('search_path', 'spectre', true),
     set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true),
     set_config('lock_timeout', '2s', true), set_config('statement_timeout', '30s', true),
-    set_config('idle_in_transaction_session_timeout', '10s', true)"""
+    set_config('idle_in_transaction_session_timeout', '10s', true),
+    CASE current_setting('synchronous_commit')
+        WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
 _NOW = "SELECT extract(epoch FROM clock_timestamp())::float8"
 # Quicker than the idle timeout above, which also does not run in the middle of a pipeline.
 _END_FROZEN_WRITER = """SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity
@@ -60,7 +65,10 @@ class PostgreSQL:
         self._closed = threading.Event()
 
     def _connect(self) -> psycopg.Connection[Row]:
-        return psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
+        try:
+            return psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
+        except UnicodeError:
+            raise psycopg.OperationalError("its host is not a valid name") from None
 
     def open(self, hear: Hear | None = None) -> None:
         try:
@@ -72,7 +80,8 @@ class PostgreSQL:
         except BaseException:
             self.close()
             raise
-        if hear is not None:
+        # Through a pooler, LISTEN would stay behind on a connection that others are then lent.
+        if hear is not None and self._prepared is not None:
             name = "spectre-listener"
             threading.Thread(target=self._listen, args=[hear], name=name, daemon=True).start()
 
@@ -99,6 +108,9 @@ class PostgreSQL:
                 tx.run("SELECT pg_notify(?, ?)", _CHANNEL, payload)
             tx.run("COMMIT")
             tx.flush()
+        except errors.ReadOnlySqlTransaction:
+            self._disconnect()  # After a failover, the same URL may lead to the new primary.
+            raise
         except BaseException:
             self._roll_back()
             raise
@@ -174,7 +186,8 @@ class PostgreSQL:
             )
         elif isinstance(error, errors.LockNotAvailable):
             cause = "is locked by another writer: look for a long transaction, or lighten the load"
-        elif isinstance(error, errors.InsufficientPrivilege):
+        elif isinstance(error, errors.InsufficientPrivilege | errors.UndefinedTable):
+            # A schema that a role may not use is, to that role, not there.
             cause = f'refused this role ({words}): let it own a schema named "spectre"'
         else:
             cause = f"cannot be used ({words}): check the URL, and that the server is up"
@@ -188,9 +201,12 @@ class PostgreSQL:
 def _parse(url: str) -> dict[str, Any]:
     """libpq quotes what it cannot read, and takes part of a badly written password for the host."""
     user, at, rest = url.partition("://")[2].partition("@")
-    if not (at and ("/" in user or "@" in rest)):
+    if not ("\0" in url or (at and ("/" in user or "@" in rest))):
         with contextlib.suppress(psycopg.Error, UnicodeError):
-            return conninfo_to_dict(url)
+            options = conninfo_to_dict(url)
+            shown = " ".join(str(value) for name, value in options.items() if name != "password")
+            if _PORTS.fullmatch(str(options.get("port", ""))) and "password=" not in shown.lower():
+                return options
     raise SpectreError(
         "invalid_request",
         "the store's URL cannot be read: write postgresql://user:password@host:port/database, "

@@ -1,11 +1,10 @@
-"""Runs operations, which are plain functions of a `Tx`, in the order in which they were asked.
+"""Runs operations, which are plain functions of a `Tx`, each after the writes asked before it.
 
-A durable store has a thread of its own, where the writes that are waiting share one commit. The
-memory store runs inline, so a mock clock never races a thread.
+A durable store has a thread of its own, where the writes that are waiting share one commit, and
+the reads follow it. The memory store runs inline, so a mock clock never races a thread.
 """
 
 import contextlib
-import itertools
 import math
 import queue
 import threading
@@ -17,6 +16,7 @@ import msgspec
 import trio
 
 from spectre._store.database import Database, Hear, StoreError, Tx
+from spectre._values.errors import SpectreError
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -60,17 +60,21 @@ class Store:
             with contextlib.suppress(trio.RunFinishedError):
                 token.run_sync_soon(hear, uids)
 
-        try:
-            if self._inline:
+        def connect() -> SpectreError | None:
+            # Returned, so that the driver's error, which holds the password, is not its context.
+            try:
                 self._database.open(relay)
-                return
-            with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(self._database.open, relay)
-        except self._database.errors as error:
-            raise self._database.explain(error) from None
-        threading.Thread(
-            target=self._serve, args=[token], name="spectre-store", daemon=True
-        ).start()
+            except self._database.errors as error:
+                return self._database.explain(error)
+            return None
+
+        with trio.CancelScope(shield=True):
+            failure = connect() if self._inline else await trio.to_thread.run_sync(connect)
+        if failure is not None:
+            raise failure
+        if not self._inline:
+            name = "spectre-store"
+            threading.Thread(target=self._serve, args=[token], name=name, daemon=True).start()
 
     async def aclose(self) -> None:
         if self._inline:
@@ -131,11 +135,10 @@ class Store:
             while len(batch) < _MOST_PER_COMMIT and not self._jobs.empty():
                 batch.append(self._jobs.get())
             closing = None in batch
-            wanted = (job for job in batch if job is not None and not job.abandoned)
-            for _, group in itertools.groupby(wanted, key=lambda job: job.writing):
-                jobs = list(group)
-                self._transact(jobs)
-                announce([job.done for job in jobs])
+            for writing in (True, False):
+                if jobs := [j for j in batch if j and j.writing is writing and not j.abandoned]:
+                    self._transact(jobs)
+                    announce([job.done for job in jobs])
         with contextlib.suppress(*self._database.errors):
             self._database.close()
         announce([self._stopped])

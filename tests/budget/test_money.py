@@ -289,6 +289,7 @@ async def test_spending_outlives_the_memory_stores_retention():
         assert (await lab.user.runs(), (await lab.user.spending()).spent.total_tokens) == ([], 12)
 
 
+@pytest.mark.sqlite_only
 async def test_the_work_of_a_call_does_not_grow_with_the_ledger():
     async with open_cluster(Fake(OK)) as cluster:
         worker = await cluster.worker()

@@ -32,14 +32,13 @@ trio.run(main, *sys.argv[1:])
 """
 
 
-async def test_thirty_calls_from_two_processes_dispatch_the_five_that_fit(tmp_path):
-    store = tmp_path / "runs.db"
+async def test_thirty_calls_from_two_processes_dispatch_the_five_that_fit(store_url):
     async with (
-        spectre.open_runtime(store=store) as runtime,
+        spectre.open_runtime(store=store_url) as runtime,
         serve(answer("a", usage=(5, 100))) as server,
     ):
         await runtime.instance("u").set_allowance(spectre.Allowance(cost="0.59"))
-        command = [sys.executable, "-c", CHILD, server.url, str(store)]
+        command = [sys.executable, "-c", CHILD, server.url, store_url]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         children = [await trio.lowlevel.open_process(command, **pipes) for _ in range(2)]
         for child in children:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,8 @@ import attrs
 import trio
 
 import spectre
+from spectre._store.postgres import PostgreSQL
+from spectre._store.sqlite import SQLite
 from tests.crash import owner
 from tests.support import chat
 from tests.support.responses import INPUT_TOKENS, Background
@@ -103,7 +104,7 @@ class Scene:
     resumable: Side
     plain: Side
     child: trio.Process
-    store: Path
+    store: str
     urls: list
     guarded: list = attrs.Factory(list)
 
@@ -115,8 +116,9 @@ class Scene:
         """Stop the child at a moment when it cannot be holding the store's write lock."""
 
         def stop():
-            with contextlib.closing(sqlite3.connect(self.store, timeout=_PATIENCE)) as connection:
-                connection.execute("BEGIN IMMEDIATE")
+            database = PostgreSQL(self.store) if "://" in self.store else SQLite(Path(self.store))
+            database.open()
+            with contextlib.closing(database), database.transaction(writing=True):
                 self.child.send_signal(signal.SIGSTOP)
                 os.waitpid(self.child.pid, os.WUNTRACED)
 
@@ -140,11 +142,10 @@ class Scene:
 
 
 @contextlib.asynccontextmanager
-async def stage(folder, plan="start", *, pieces=PIECES, gated=True, refusals=()):
+async def stage(store, plan="start", *, pieces=PIECES, gated=True, refusals=()):
     providers = Background(pieces, gated=gated), Chat(pieces, gated=gated)
     for provider in providers:
         provider.refusals.update(refusals)
-    store = folder / "runs.db"
     with trio.fail_after(_PATIENCE):
         async with (
             serve(providers[0].handle) as first,

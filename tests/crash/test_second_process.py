@@ -3,8 +3,8 @@
 from tests.crash.scene import HIDING, stage
 
 
-async def test_second_process_follows_with_no_gap_or_repeat(tmp_path):
-    async with stage(tmp_path, pieces=HIDING) as scene:
+async def test_second_process_follows_with_no_gap_or_repeat(store_url):
+    async with stage(store_url, pieces=HIDING) as scene:
         for side in scene.sides:
             job = await side.say_first_piece()
             job.advance(2)
@@ -13,8 +13,8 @@ async def test_second_process_follows_with_no_gap_or_repeat(tmp_path):
             assert (await side.outcome()).epoch == 1
 
 
-async def test_second_process_steers_and_then_cancels(tmp_path):
-    async with stage(tmp_path) as scene:
+async def test_second_process_steers_and_then_cancels(store_url):
+    async with stage(store_url) as scene:
         for side, remote_status in zip(scene.sides, ["confirmed", "closed"], strict=True):
             await side.say_first_piece()
             assert await side.run.steer("In short") == 2

@@ -13,8 +13,8 @@ from tests.crash.scene import HIDING, PIECES, stage, until
 BILL = Decimal("0.018")
 
 
-async def test_stream_killed_before_dispatch_is_never_sent(tmp_path):
-    async with stage(tmp_path, "unread") as scene:
+async def test_stream_killed_before_dispatch_is_never_sent(store_url):
+    async with stage(store_url, "unread") as scene:
         await scene.kill()
         async with scene.restart():
             for side in scene.sides:
@@ -23,9 +23,9 @@ async def test_stream_killed_before_dispatch_is_never_sent(tmp_path):
                 assert (side.provider.calls, await side.money()) == ([], (0, 0))
 
 
-async def test_started_run_killed_before_dispatch_is_sent_once(tmp_path):
+async def test_started_run_killed_before_dispatch_is_sent_once(store_url):
     # Told to wait ten minutes, the owner rests with its second attempt reserved and unsent.
-    async with stage(tmp_path, gated=False, refusals={"generate": 429}) as scene:
+    async with stage(store_url, gated=False, refusals={"generate": 429}) as scene:
         for side in scene.sides:
 
             async def is_waiting(side=side):
@@ -42,8 +42,8 @@ async def test_started_run_killed_before_dispatch_is_sent_once(tmp_path):
                 assert await side.money() == (BILL, 0)
 
 
-async def test_run_killed_after_dispatch_is_ambiguous_and_keeps_its_reservation(tmp_path):
-    async with stage(tmp_path) as scene:
+async def test_run_killed_after_dispatch_is_ambiguous_and_keeps_its_reservation(store_url):
+    async with stage(store_url) as scene:
         for side in scene.sides:
             await side.provider.job()
         before = [await side.money() for side in scene.sides]
@@ -57,8 +57,8 @@ async def test_run_killed_after_dispatch_is_ambiguous_and_keeps_its_reservation(
 
 
 @pytest.mark.parametrize("pieces", [PIECES, HIDING], ids=["mid-text", "inside a hidden block"])
-async def test_run_killed_while_answering_is_resumed_if_it_can_be(tmp_path, pieces):
-    async with stage(tmp_path, pieces=pieces) as scene:
+async def test_run_killed_while_answering_is_resumed_if_it_can_be(store_url, pieces):
+    async with stage(store_url, pieces=pieces) as scene:
         resumable, plain = scene.sides
         job = await resumable.say_first_piece()
         await plain.say_first_piece()
@@ -84,8 +84,8 @@ async def test_run_killed_while_answering_is_resumed_if_it_can_be(tmp_path, piec
         assert await resumable.money() == (whole.usage.cost, 0)
 
 
-async def test_recovery_that_is_refused_a_resume_reconciles(tmp_path):
-    async with stage(tmp_path, pieces=HIDING, refusals={"resume": 400}) as scene:
+async def test_recovery_that_is_refused_a_resume_reconciles(store_url):
+    async with stage(store_url, pieces=HIDING, refusals={"resume": 400}) as scene:
         side = scene.resumable
         job = await side.say_first_piece()
         await scene.plain.say_first_piece()
@@ -97,8 +97,8 @@ async def test_recovery_that_is_refused_a_resume_reconciles(tmp_path):
         assert (result.usage.quality, await side.money()) == ("provider", (result.usage.cost, 0))
 
 
-async def test_run_killed_between_the_milestones_is_guarded_and_committed(tmp_path):
-    async with stage(tmp_path, "block", gated=False) as scene:
+async def test_run_killed_between_the_milestones_is_guarded_and_committed(store_url):
+    async with stage(store_url, "block", gated=False) as scene:
         for side in scene.sides:
             await side.hear("inference_completed")
         await scene.kill()
@@ -109,8 +109,8 @@ async def test_run_killed_between_the_milestones_is_guarded_and_committed(tmp_pa
         assert sorted(result.run_id for result in scene.guarded) == ["plain", "resumable"]
 
 
-async def test_cancel_pending_at_the_kill_is_obeyed(tmp_path):
-    async with stage(tmp_path) as scene:
+async def test_cancel_pending_at_the_kill_is_obeyed(store_url):
+    async with stage(store_url) as scene:
         jobs = [await side.say_first_piece() for side in scene.sides]
         await scene.freeze()
         for side in scene.sides:
@@ -133,7 +133,7 @@ async def test_cancel_pending_at_the_kill_is_obeyed(tmp_path):
         assert scene.resumable.provider.calls == ["generate", "cancel", "poll"]
 
 
-async def test_steer_pending_at_the_kill_begins_one_new_epoch(tmp_path):
+async def test_steer_pending_at_the_kill_begins_one_new_epoch(store_url):
     verdicts = []
 
     async def steer(side, pending):
@@ -143,7 +143,7 @@ async def test_steer_pending_at_the_kill_begins_one_new_epoch(tmp_path):
             verdicts.append(error.code)
             pending.set()
 
-    async with stage(tmp_path) as scene:
+    async with stage(store_url) as scene:
         jobs = [await side.say_first_piece() for side in scene.sides]
         await scene.freeze()
         async with trio.open_nursery() as nursery:

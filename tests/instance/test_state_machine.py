@@ -6,11 +6,18 @@ import functools
 import math
 import threading
 
+import pytest
 import trio
 import trio.testing
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import spectre
 from spectre._budget.pricing import to_nano
@@ -215,9 +222,8 @@ class Machine(RuleBasedStateMachine):
             assert len(requests) <= sum(attempt.dispatch != "not_sent" for attempt in run.attempts)
 
         query = self.cluster.query
-        sums = (
-            "SELECT TOTAL(cost), TOTAL(input_tokens + output_tokens) FROM attempts WHERE standing"
-        )
+        sums = """SELECT COALESCE(SUM(cost), 0), COALESCE(SUM(input_tokens + output_tokens), 0)
+            FROM attempts WHERE standing"""
         for spending in (
             await self.onlooker.user.spending(),
             await self.onlooker.runtime.spending("day"),
@@ -259,7 +265,9 @@ class ResumableMachine(Machine):
     capabilities = RESUMABLE
 
 
-TestPlainProvider, TestResumableProvider = Machine.TestCase, ResumableMachine.TestCase
-TestPlainProvider.settings = TestResumableProvider.settings = settings(
-    max_examples=settings().max_examples // 4, stateful_step_count=30
-)
+@pytest.mark.parametrize("machine", [Machine, ResumableMachine])
+def test_no_interleaving_breaks_a_promise(machine, every_store, store_kind):
+    examples = settings().max_examples // (4 if store_kind == "sqlite" else 12)
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=examples, stateful_step_count=30)
+    )

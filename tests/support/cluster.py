@@ -1,7 +1,6 @@
 """Several Runtimes on one durable store, on a mock clock, with faults to inject."""
 
 import contextlib
-import sqlite3
 
 import trio
 
@@ -13,14 +12,19 @@ from tests.support.fake import Lab
 MIDNIGHT = 1_798_761_600  # the start of a UTC day, month and year
 
 
+def new_database(clock):
+    """A test that is run on PostgreSQL gets this replaced."""
+    return SQLite(None, clock)
+
+
 class Link:
     """One Runtime's connection. `down` fails every transaction; `lose_replies`, only its reply."""
 
     durable = True
-    errors = SQLite.errors
 
     def __init__(self, database):
         self._database = database
+        self.errors = (*database.errors, ConnectionError)
         self.explain = database.explain
         self.down = False
         self.lose_replies = 0
@@ -34,12 +38,12 @@ class Link:
     @contextlib.contextmanager
     def transaction(self, *, writing):
         if self.down:
-            raise sqlite3.OperationalError("down")
+            raise ConnectionError(None, "down")
         with self._database.transaction(writing=writing) as tx:
             yield tx
         if writing and self.lose_replies:
             self.lose_replies -= 1
-            raise sqlite3.OperationalError("the reply was lost")
+            raise ConnectionError(None, "the reply was lost")
 
 
 class Worker(Lab):
@@ -59,7 +63,7 @@ class Cluster:
     def __init__(self, nursery, fake, options):
         self.fake = fake
         self.workers = []
-        self.database = SQLite(None, clock=lambda: MIDNIGHT + trio.current_time())
+        self.database = new_database(lambda: MIDNIGHT + trio.current_time())
         self._nursery = nursery
         self._options = options
 

@@ -1,0 +1,41 @@
+"""A long trial, with its figures: `python -m tests.postgres.faults [RUNS]`."""
+
+import sys
+import time
+
+import trio
+
+from tests.postgres.faults.trial import Trial
+from tests.support.postgres import Server
+
+_RUNS_PER_ROUND = 500
+
+
+def main(runs):
+    with Server(fsync=True) as server:
+        trial, began = Trial(server), time.monotonic()
+        trio.run(trial.run, runs, max(runs // _RUNS_PER_ROUND, 1))
+    tally, history = trial.tally, trial.history
+    tally["seconds"] = round(time.monotonic() - began)
+    for story in history.stories.values():
+        tally[f"Runs {story.phase or 'refused'}"] += 1
+        tally["Runs adopted"] += story.adopted
+        tally["requests to the provider"] += len(story.generations)
+        tally["writes checked"] += len(story.writes)
+        for reading in story.readings:
+            tally["followers"] += 1
+            tally["followers ahead of a lost owner's checkpoint"] += any(
+                text != story.texts.get(epoch) for epoch, text in reading.texts.items()
+            )
+    for name, count in sorted(tally.items()):
+        print(f"{count:10,}  {name}")
+    print(history.accounts["key:key-0"])
+    breaches = history.breaches()
+    for promise, name in breaches[:20]:
+        print(promise, name, history.stories.get(name) or history.accounts[name])
+    print(f"{len(breaches)} breaches")
+    return bool(breaches)
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 10_000))

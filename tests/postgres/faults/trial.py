@@ -1,0 +1,205 @@
+"""Three workers under load, behind a stand-in for a load balancer, while things break."""
+
+import contextlib
+import itertools
+import json
+import random
+import signal
+import subprocess
+import sys
+from collections import Counter
+from decimal import Decimal
+from pathlib import Path
+
+import attrs
+import trio
+
+import spectre
+from tests.postgres.faults import worker as program
+from tests.postgres.faults.history import TRIGGERS, History, Reading
+from tests.postgres.faults.provider import PIECES, Provider
+from tests.postgres.faults.relay import Relay
+from tests.support.postgres import query
+from tests.support.server import serve
+
+_AT_ONCE = 24
+_CUTS = 10
+_KEYS = 10
+_PATIENCE = 100  # for one Run, or one fault
+
+
+@attrs.define(eq=False)
+class Worker:
+    process: trio.Process
+    port: int
+    owner: str
+
+
+class Trial:
+    """`tally` counts the faults, the Runs that each one hit, and the answers to orders."""
+
+    def __init__(self, server):
+        self.history, self.tally = History(), Counter()
+        self._server = server
+        self._database = server.new_database()
+        self._url = server.url(self._database)
+        self._relay = Relay(server.port)
+        self._random = random.Random(1)
+        self._processes, self._healthy = [], []
+
+    async def run(self, runs, rounds):
+        """Each round has each fault once. The load goes on while a fault lasts."""
+        async with spectre.open_runtime(store=self._url) as runtime:
+            # One key can pay for about half of its Runs.
+            tokens = runs // _KEYS // 2 * PIECES + program.CAP
+            allowance = spectre.Allowance(cost=Decimal(tokens) / 1000)
+            await runtime.instance("key-0").set_allowance(allowance)
+        query(self._url, TRIGGERS)
+        async with trio.open_nursery() as scenery:
+            await scenery.start(self._relay.serve)
+            async with serve(Provider(self.history, scenery).handle) as self._provider:
+                try:
+                    async with trio.open_nursery() as nursery:
+                        for _ in range(3):
+                            nursery.start_soon(self._hire)
+                    await self._load(runs, rounds)
+                    for worker in self._healthy:
+                        await worker.process.stdin.aclose()
+                        assert await worker.process.wait() == 0
+                finally:
+                    with trio.CancelScope(shield=True):
+                        for process in self._processes:
+                            process.kill()
+                            await process.wait()
+                            await process.stdio.aclose()
+            scenery.cancel_scope.cancel()
+        self.history.read_store(self._url)
+
+    async def _hire(self):
+        store = self._server.url(self._database, port=self._relay.port)
+        process = await trio.lowlevel.open_process(
+            [
+                *(sys.executable, "-m", program.__name__),
+                f"{store}?application_name=worker-{self._random.getrandbits(48):x}",
+                f"{self._provider.url}/v1",
+            ],
+            cwd=Path(__file__).parents[3],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        self._processes.append(process)
+        greeting = b""
+        while not greeting.endswith(b"\n"):
+            assert (data := await process.stdout.receive_some()), "a worker did not start"
+            greeting += data
+        port, owner = greeting.decode().split()
+        self._healthy.append(Worker(process, int(port), owner))
+
+    async def _load(self, runs, rounds):
+        faults = [self._kill, self._stop, self._cut, self._restart] * rounds
+        numbers, seats = iter(range(runs)), trio.Semaphore(_AT_ONCE)
+        async with trio.open_nursery() as users:
+
+            async def admit(count):
+                for number in itertools.islice(numbers, count):
+                    await seats.acquire()
+                    users.start_soon(self._user, number, seats)
+
+            share = runs // len(faults)
+            for fault in faults:
+                await admit(share // 2)
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(admit, share // 2)
+                    with trio.fail_after(_PATIENCE):
+                        await fault()
+            await admit(runs)
+
+    async def _live_runs(self):
+        sql = "SELECT owner FROM spectre.runs WHERE owner IS NOT NULL"
+        return Counter(owner for (owner,) in await trio.to_thread.run_sync(query, self._url, sql))
+
+    async def _signal_the_busiest(self, number, name):
+        live = await self._live_runs()
+        victim = max(self._healthy, key=lambda worker: live[worker.owner])
+        self._healthy.remove(victim)
+        victim.process.send_signal(number)
+        self.tally[f"workers {name}"] += 1
+        self.tally[f"Runs of workers {name}"] += (await self._live_runs())[victim.owner]
+        return victim
+
+    async def _kill(self):
+        await self._signal_the_busiest(signal.SIGKILL, "killed")
+        await self._hire()
+
+    async def _stop(self):
+        victim = await self._signal_the_busiest(signal.SIGSTOP, "stopped")
+        await trio.sleep(program.LIMITS.lease)
+        while (await self._live_runs())[victim.owner]:  # noqa: ASYNC110
+            await trio.sleep(0.1)
+        victim.process.send_signal(signal.SIGCONT)
+        self._healthy.append(victim)
+
+    async def _cut(self):
+        """Cuts go on into the next fault, if the load is too light for them to end sooner."""
+        self._relay.to_cut += _CUTS
+        with trio.move_on_after(5):
+            while self._relay.to_cut:  # noqa: ASYNC110
+                await trio.sleep(0.05)
+        self.tally["commits cut off"] = self._relay.cut
+
+    async def _restart(self):
+        self.tally["Runs live at a restart"] += (await self._live_runs()).total()
+        await trio.to_thread.run_sync(self._server.stop)
+        await trio.to_thread.run_sync(self._server.start)
+        self.tally["restarts"] += 1
+
+    async def _user(self, number, seats):
+        run = {"key": f"key-{number % _KEYS}", "run": f"run-{number}"}
+        story, choose = self.history.stories[run["run"]], random.Random(number).choice
+        model, command = choose(["plain/m", "resumable/m"]), choose(["cancel", "steer", *[""] * 8])
+        with trio.fail_after(_PATIENCE):
+            verdict = await self._insist(lambda: self._order("start", model=model, **run))
+            story.acknowledged = verdict == "done"
+            async with trio.open_nursery() as nursery:
+                if story.acknowledged:
+                    story.readings = [Reading(), Reading()]
+                    for reading in story.readings:
+                        nursery.start_soon(self._follow, run, reading)
+                    if command:
+                        await trio.sleep(choose([0, 0.1, 0.3]))
+                        await self._order(command, **run)
+        seats.release()
+
+    async def _follow(self, run, reading):
+        after = None
+
+        def hear(kind, epoch, text, cursor):
+            nonlocal after
+            after = cursor
+            reading.texts[epoch] = reading.texts.get(epoch, "") + text
+            if kind not in ("delta", "inference_completed", "superseded"):
+                assert reading.outcome is None
+                reading.outcome = "completed" if kind == "result" else kind
+
+        await self._insist(lambda: self._order("follow", hear, after=after, **run))
+
+    async def _insist(self, order):
+        while (verdict := await order()) in ("no answer", "store_unavailable"):  # noqa: ASYNC110
+            await trio.sleep(0.1)
+        return verdict
+
+    async def _order(self, verb, hear=None, **fields):
+        port, verdict, rest = self._random.choice(self._healthy).port, "no answer", b""
+        with contextlib.suppress(OSError, trio.BrokenResourceError):
+            async with await trio.open_tcp_stream("127.0.0.1", port) as stream:
+                await stream.send_all(json.dumps({"verb": verb, **fields}).encode())
+                await stream.send_eof()
+                async for data in stream:
+                    *lines, rest = (rest + data).split(b"\n")
+                    for line in map(json.loads, lines):
+                        if "verdict" in line:
+                            verdict = line["verdict"]
+                        else:
+                            hear(**line)
+        self.tally[f"{verb}: {verdict}"] += 1
+        return verdict
