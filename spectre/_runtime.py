@@ -31,6 +31,7 @@ from spectre._values.chat import Prompt
 from spectre._values.errors import SpectreError
 from spectre._values.job import Job, JobResult
 from spectre._values.limits import Limits, Retry
+from spectre._values.model import Model
 from spectre._values.money import Allowance, Period, Spending
 from spectre._values.provider import Provider
 from spectre._values.receipts import ReceiptMode, Receipts
@@ -57,6 +58,14 @@ class Runtime:
         """The handle on a key. It is cheap, and does no I/O."""
         self._node.check_open()
         return Instance(self._node, key)
+
+    def models(self) -> dict[str, Model]:
+        """The declared models, by `provider/name`. Needs no key, and does no I/O."""
+        return {
+            f"{source.name}/{name}": model
+            for source in self._node.catalog.sources.values()
+            for name, model in source.models.items()
+        }
 
     def bind(self, model: str, *, profile: str | None = None) -> Binding:
         """Fix a model and its key, to pass as `model=`. Binding again picks up a rotated key."""
@@ -226,7 +235,7 @@ def _store(store: object, limits: Limits) -> Store:
         raise SpectreError(
             "invalid_request", "store must be the path of a SQLite file, or a postgresql:// URL"
         )
-    return Store(SQLite(Path(store).expanduser()), timeout=limits.commit_timeout)
+    return Store(SQLite(Path(os.path.expanduser(store))), timeout=limits.commit_timeout)
 
 
 @trio.lowlevel.enable_ki_protection

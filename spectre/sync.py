@@ -227,6 +227,7 @@ class Runtime(_Face[spectre.Runtime], of=spectre.Runtime):
     __slots__ = ()
 
     instance = direct(spectre.Runtime.instance, Instance)
+    models = at_home(spectre.Runtime.models)
     bind = at_home(spectre.Runtime.bind)
     prepare = at_home(spectre.Runtime.prepare)
     explain = at_home(spectre.Runtime.explain)

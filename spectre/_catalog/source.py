@@ -36,8 +36,8 @@ class Source:
 
     def __init__(self, provider: Provider, http_client: "httpx.AsyncClient | None") -> None:
         self.name = provider.name
-        self._models = {model.name: model for model in provider.models}
-        if len(self._models) < len(provider.models):
+        self.models = {model.name: model for model in provider.models}
+        if len(self.models) < len(provider.models):
             raise self._invalid("declares a model twice: remove one")
         preset = PRESETS.get(provider.name, Preset(""))
         self._api = provider.api or preset.api
@@ -88,7 +88,7 @@ class Source:
             api_key=self._credentials[DEFAULT_PROFILE].unless_another_is_in_use,
             headers=headers,
             wire=wire,
-            models=self._models,
+            models=self.models,
             background=provider.background,
             http_client=http_client,
         )
@@ -140,7 +140,7 @@ class Source:
         return error
 
     def _check_extra_body(self) -> None:
-        if self._models and all(m.kind is not ModelKind.GENERATE for m in self._models.values()):
+        if self.models and all(m.kind is not ModelKind.GENERATE for m in self.models.values()):
             fault: str | None = "applies only to models that generate, and none is declared"
         else:
             fault = patch.fault(self.extra_body, self.adapter.reserved)
@@ -157,15 +157,15 @@ class Source:
         return credential
 
     def declaration(self, name: str) -> Model | None:
-        return self._models.get(name)
+        return self.models.get(name)
 
     def check_model(self, name: str) -> None:
         """With declared models, the catalog fails closed."""
-        if self._models and name not in self._models:
+        if self.models and name not in self.models:
             raise SpectreError(
                 "unknown_model",
                 f'provider "{self.name}" does not declare model "{name}": '
-                + checks.suggest(name, self._models),
+                + checks.suggest(name, self.models),
             )
 
     async def aclose(self) -> None:

@@ -95,7 +95,7 @@ class _Foreground:
         file = self._file
         batch = Batch(runtime._node, self._key, self._report, keep_incomplete=file.is_batch)
         # Until every line has passed, not even a dead worker's job is adopted and sent.
-        runtime._node.draining = True
+        runtime._node.adopts = False
         for line in file.lines:
             try:
                 await batch.add(line)
@@ -104,7 +104,7 @@ class _Foreground:
                 if exits.for_error(error) not in (Exit.USAGE, Exit.REJECTED):
                     break  # The next lines would wait for the same server, or lack the same key.
         file.raise_mistakes()
-        runtime._node.draining, self._batch = False, batch
+        runtime._node.adopts, self._batch = True, batch
         try:
             if file.is_batch:
                 self._progress.start(len(file.lines))

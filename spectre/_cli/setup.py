@@ -109,7 +109,7 @@ class Setup:
     async def open_alone(self) -> AsyncIterator[Runtime]:
         """A Runtime that adopts nothing: it would send another's Run, then cut it by exiting."""
         async with self.open() as runtime:
-            runtime._node.catalog.heir = lambda *_: None  # type: ignore[method-assign]
+            runtime._node.adopts = False
             yield runtime
 
     async def _providers(self) -> list[Provider]:

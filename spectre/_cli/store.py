@@ -44,8 +44,7 @@ def visit(store: str | None, work: Callable[[Runtime], Awaitable[_T]]) -> _T:
 
     async def run() -> _T:
         async with open_runtime(store=path) as runtime:
-            # A draining Runtime adopts nothing, so it cannot send what was never sent.
-            await runtime.drain()
+            runtime._node.adopts = False
             return await work(runtime)
 
     return trio.run(run)

@@ -81,7 +81,7 @@ def _policy(receipts: Receipts | None) -> ReceiptPolicy | None:
     return ReceiptPolicy(receipts.mode is ReceiptMode.REQUIRED, receipts.include_text)
 
 
-@attrs.frozen
+@attrs.define
 class _Admission:
     node: Node
     call: Call
@@ -124,6 +124,7 @@ class _Admission:
             session = Session(
                 tenure, spec, self.itinerary, compiled, epoch=1, opened=opened, outlet=outlet
             )
+            del self.call  # It holds the prompt a second time, encoded.
             caller.answer(True)
             await node.own(supervisor, session)
 

@@ -19,7 +19,7 @@ def adopt_soon(node: Node, orphan: Orphan) -> None:
     """Does nothing unless this Runtime has the provider that it takes."""
     # An outage of the store lapses every lease. Owners that are alive get time to say so.
     just_back = trio.current_time() < node.store.failed_at + node.lease.seconds
-    if node.services.closing or node.draining or (just_back and orphan.lapsed_at is not None):
+    if not node.may_adopt or (just_back and orphan.lapsed_at is not None):
         return
     operation = Operation(orphan.operation)
     target = node.catalog.heir(orphan.provider, orphan.model, orphan.profile, operation)

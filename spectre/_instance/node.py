@@ -5,6 +5,7 @@ import heapq
 import logging
 import math
 import secrets
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TypeVar
@@ -54,12 +55,16 @@ class Node:
         self.tenures: dict[str, Tenure] = {}
         self.slots: set[str] = set()
         """The Runs that hold a slot: every tenure, and those being admitted or adopted."""
-        self.expiring: list[tuple[float, str]] = []
+        self.expiring: list[tuple[float, str, str]] = []
+        """For the memory store: when each ended Run is dropped, its uid and its key."""
+        self.idle_keys: OrderedDict[str, None] = OrderedDict()
         self.expires_sooner = trio.lowlevel.ParkingLot()
         self.lane = ObserverLane()
         self.span: Callable[[Session], AbstractContextManager[None]] = _no_span
         self.has_owned = False
         self.draining = False
+        self.adopts = True
+        """A command that is about to exit would send another's Run, only to cut it."""
         self.doubt = trio.Event()
         """Set when the store may say that we own a Run that we do not tend, or the reverse."""
         self.commanded = trio.Event()
@@ -74,6 +79,10 @@ class Node:
     def check_open(self) -> None:
         if self.services.closing:
             raise runtime_closed()
+
+    @property
+    def may_adopt(self) -> bool:
+        return self.adopts and not (self.draining or self.services.closing)
 
     def hear(self, uids: list[str]) -> None:
         self.heard_at = trio.current_time()
@@ -194,6 +203,7 @@ class Node:
             return
         _log.info("run %s: %s", uid, ending.error.code if ending.error else "completed")
         if not self.store.durable:
-            heapq.heappush(self.expiring, (trio.current_time() + last.spec.limits.retention, uid))
+            due = trio.current_time() + last.spec.limits.retention
+            heapq.heappush(self.expiring, (due, uid, tenure.key))
             if self.expiring[0][1] == uid:
                 self.expires_sooner.unpark_all()

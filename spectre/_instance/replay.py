@@ -30,6 +30,9 @@ class Replay:
         self.claimed = True
         return True
 
+    def ready(self) -> bool:
+        return False
+
     async def next(self) -> Event:
         event = await anext(self._follower)
         if event.kind not in (EventKind.DELTA, EventKind.INFERENCE_COMPLETED):

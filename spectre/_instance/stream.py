@@ -184,7 +184,9 @@ class Events:
 
     @trio.lowlevel.enable_ki_protection
     async def __anext__(self) -> Event:
-        await trio.lowlevel.checkpoint_if_cancelled()
+        source = self._stream._source
+        if not self._attached or self._over or source.ready():  # Otherwise the wait is the check.
+            await trio.lowlevel.checkpoint_if_cancelled()
         if self._over:
             raise StopAsyncIteration
         if not self._attached:
@@ -192,7 +194,7 @@ class Events:
                 self._over = True
                 return notice
             self._attached = True
-        event = await self._stream._source.next()
+        event = await source.next()
         self._over = type(event) not in _GOES_ON
         return event
 
@@ -243,9 +245,9 @@ class Texts:
 
 
 def _text_of(event: Event) -> str | None:
+    if isinstance(event, Delta):
+        return event.text
     match event:
-        case Delta():
-            return event.text
         case ReasoningDelta() | Hypothesis() | UsageUpdate() | InferenceCompleted() | Committed():
             return None
     raise event.error

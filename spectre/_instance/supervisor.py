@@ -1,7 +1,6 @@
 """The task behind one Instance. It exists only while its key has work."""
 
 import contextvars
-from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeAlias, TypeVar
 
@@ -63,7 +62,7 @@ class Supervisor:
         self.slots = 0
         self.tenures: set[Tenure] = set()
         self.crashed = False
-        self._mailbox: deque[tuple[Job, contextvars.Context]] = deque()
+        self._mailbox: list[tuple[Job, contextvars.Context]] = []
         self._busy = 0
         self._wake = trio.Event()
 
@@ -92,7 +91,7 @@ class Supervisor:
             while self._mailbox:
                 # Taken off only once started, so that a crash here loses no job.
                 self._start(nursery, *self._mailbox[0])
-                self._mailbox.popleft()
+                del self._mailbox[0]
             self._wake = trio.Event()
             await self._wake.wait()
 

@@ -11,7 +11,7 @@ from spectre._instance import courier
 from spectre._instance.adoption import adopt_soon
 from spectre._instance.node import Node
 from spectre._session.endings import crash
-from spectre._store import commands, housekeeping, leases, runs
+from spectre._store import balances, commands, housekeeping, leases, runs
 from spectre._store.database import StoreError
 from spectre._store.records import Fenced
 
@@ -19,6 +19,7 @@ _COMMAND_POLL = 0.2
 _RUNS_PER_CHECKPOINT = 256  # so that other writers get a turn in between
 _SWEEP = 1.0
 _ADOPTIONS_PER_SWEEP = 1024
+_IDLE_KEYS_KEPT = 10_000
 
 _log = logging.getLogger("spectre")
 
@@ -125,18 +126,23 @@ async def _audit(node: Node) -> None:
 async def _sweep(node: Node) -> None:
     """A Runtime with no provider in use only looks at its store, and adopts nothing."""
     providers = tuple(node.catalog.in_use)
-    if providers and not (node.draining or node.services.closing):
+    if providers and node.may_adopt:
         me = node.lease.owner
         for orphan in await node.store.read(leases.orphans, me, providers, _ADOPTIONS_PER_SWEEP):
             adopt_soon(node, orphan)
 
 
 async def _expire(node: Node) -> None:
-    expiring = node.expiring
+    expiring, idle = node.expiring, node.idle_keys
     while not expiring or expiring[0][0] > trio.current_time():
         with trio.move_on_at(expiring[0][0] if expiring else math.inf):
             await node.expires_sooner.park()
     due = []
     while expiring and expiring[0][0] <= trio.current_time():
-        due.append(heapq.heappop(expiring)[1])
+        _, uid, key = heapq.heappop(expiring)
+        due.append(uid)
+        idle[key] = None
+        idle.move_to_end(key)
     await node.store.write(housekeeping.expire, due)
+    if oldest := [idle.popitem(last=False)[0] for _ in range(len(idle) - _IDLE_KEYS_KEPT)]:
+        await node.store.write(balances.forget, oldest)

@@ -156,11 +156,13 @@ class Exchange:
                     self._finish(decoder)
                     return
                 events = decoder.feed(item)
+                del item
             if not pulls and outlet is not None and outlet.full:
                 _refuse_text(events)
             if events and self._advance(events, decoder):
                 timer.progress()
                 linger_until = None
+            del events  # A stream that waits holds nothing of its last read.
             if unannounced and reply.mark.request_id is not None:
                 # Until its id is stored, a crash would orphan a call that goes on billing.
                 unannounced = False

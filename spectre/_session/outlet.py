@@ -41,7 +41,7 @@ class Outlet:
         "_ended_at",
         "_events",
         "_limits",
-        "_readers",
+        "_reader",
         "_sequence",
         "_starved",
         "_token",
@@ -68,7 +68,7 @@ class Outlet:
         self._end: End | None = None
         self._ended_at = 0.0
         self._credit = trio.lowlevel.ParkingLot()
-        self._readers = trio.lowlevel.ParkingLot()
+        self._reader: trio.lowlevel.Task | None = None
         self._waiters = trio.lowlevel.ParkingLot()
 
     # The session's side.
@@ -116,17 +116,19 @@ class Outlet:
             self._sequence += 1
             self._events.append((event, size))
             self._bytes_put += size
-            if self.bell is not None:
-                self.bell()
-            if self._readers:
-                self._readers.unpark_all()
+            self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        if (reader := self._reader) is not None:
+            self._reader = None
+            trio.lowlevel.reschedule(reader)
+        elif self.bell is not None:
+            self.bell()
 
     def end(self, end: End) -> None:
         self._end, self._ended_at = end, trio.current_time()
-        self._readers.unpark_all()
+        self._wake_reader()
         self._waiters.unpark_all()
-        if self.bell is not None:
-            self.bell()
 
     # The Stream's side.
 
@@ -175,12 +177,21 @@ class Outlet:
                     self._token.run_sync_soon(self._credit.unpark_all)
         return event
 
+    @trio.lowlevel.enable_ki_protection
     async def next(self) -> Event:
+        # Not a ParkingLot, which would be a tenth of the cost of a token.
         while not self._events and self._end is None:
-            await self._readers.park()
+            if self._reader is not None:
+                raise SpectreError("already_consumed", "another task is reading this iterator")
+            self._reader = trio.lowlevel.current_task()
+            await trio.lowlevel.wait_task_rescheduled(self._leave)
         event = self.take()
         assert event is not None
         return event
+
+    def _leave(self, _raise_cancel: object) -> trio.lowlevel.Abort:
+        self._reader = None
+        return trio.lowlevel.Abort.SUCCEEDED
 
     async def ending(self) -> Ending:
         while self._end is None:

@@ -79,6 +79,12 @@ class Reply:
         if len(events) > self.limits.max_events_per_item:
             raise _overflow(f"{len(events)} events from one item", "max_events_per_item")
         mark = self.mark
+        # At a model's own pace, nearly every batch is this.
+        only = events[0] if len(events) == 1 and mark.sequence is None else None
+        if type(only) is ProviderDelta and only.sequence is None and only.text:
+            self._begun = True
+            self._take(ProviderDelta, [only.text])
+            return
         kind: type | None = None
         run: list[str | bytes] = []
         for event in events:

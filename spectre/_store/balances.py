@@ -65,6 +65,17 @@ def move(
     )
 
 
+def forget(tx: Tx, keys: Sequence[str]) -> None:
+    """For the memory store: drop the sums of keys that have no allowance and nothing held."""
+    tx.many(
+        """DELETE FROM balances WHERE scope = ?
+        AND NOT EXISTS (SELECT 1 FROM allowances WHERE scope IN (?, ?))
+        AND NOT EXISTS (SELECT 1 FROM runs WHERE instance = ?)
+        AND NOT EXISTS (SELECT 1 FROM attempts WHERE instance = ? AND standing = 'held')""",
+        [(scope_of(key), scope_of(key), EVERY_KEY, key, key) for key in keys],
+    )
+
+
 def set_allowances(tx: Tx, scope: str, allowances: Sequence[Allowance]) -> None:
     tx.run("DELETE FROM allowances WHERE scope = ?", scope)
     for allowance in allowances:

@@ -139,7 +139,8 @@ async def _floor(place):
                 *events, rest = b"".join(response.body).split(b"\n\n")
                 response.body[:] = [rest]
                 for event in events:
-                    if event != b"data: [DONE]" and (choices := decode(event[6:]).choices):
+                    choices = () if event == b"data: [DONE]" else decode(event[6:]).choices
+                    if choices and choices[0].delta.content:
                         got(choices[0].delta.content)
 
     yield ask

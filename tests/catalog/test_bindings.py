@@ -99,3 +99,10 @@ async def test_a_profile_that_is_not_a_name_is_refused():
 def test_a_declaration_that_would_be_misread_is_refused(settings):
     with pytest.raises(spectre.SpectreError, match=f"{next(iter(settings))} must be"):
         spectre.Provider("lab", **settings)
+
+
+async def test_a_host_can_read_the_declarations():
+    model = spectre.Model("m", max_input_tokens=100)
+    lab = spectre.Provider("openai", models=[model])
+    async with spectre.open_runtime(providers=[lab]) as runtime:
+        assert runtime.models() == {"openai/m": model}

@@ -56,12 +56,9 @@ class Connection:
                 wait = wait_writable
             await wait(tls)
 
-    async def readable(self) -> None:
+    def readable(self) -> Awaitable[None]:
         """Wait until `read` may have something to say."""
-        if self._ended:
-            await trio.lowlevel.checkpoint()
-        else:
-            await wait_readable(self.socket)
+        return trio.lowlevel.checkpoint() if self._ended else wait_readable(self.socket)
 
     async def writable(self, *, or_readable: bool) -> None:
         async def wake_on(wait: Callable[[socket.socket], Awaitable[None]]) -> None:
