@@ -108,6 +108,7 @@ def test_calling_the_runtime_from_its_own_thread_is_an_error_and_not_a_deadlock(
         with pytest.raises(spectre.SpectreError) as caught:
             runtime.spending()
         codes.append(caught.value.code)
+        return "k"
 
     codes = []
     with spectre.sync.open_runtime(providers=[Fake([DONE], api_key=key).provider]) as runtime:
