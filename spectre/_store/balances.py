@@ -48,20 +48,18 @@ def _periods(day: str) -> dict[Period, str]:
 def move(
     tx: Tx, key: str, day: str, *, held: Sum, spent: Sum = _ZERO, unpriced: bool = False
 ) -> None:
-    change = (spent.cost, spent.tokens, held.cost, held.tokens, int(unpriced))
-    tx.many(
-        """INSERT INTO balances VALUES (?, ?, ?, ?, ?, ?, ?)
+    # SQLite needs the WHERE to tell this ON from a join's.
+    tx.run(
+        """INSERT INTO balances SELECT scopes.column1, periods.column1, ?, ?, ?, ?, ?
+        FROM (VALUES (?), (?)) AS scopes, (VALUES (?), (?), (?)) AS periods WHERE true
         ON CONFLICT (scope, period) DO UPDATE SET
             spent_cost = balances.spent_cost + excluded.spent_cost,
             spent_tokens = balances.spent_tokens + excluded.spent_tokens,
             held_cost = balances.held_cost + excluded.held_cost,
             held_tokens = balances.held_tokens + excluded.held_tokens,
             unpriced = balances.unpriced + excluded.unpriced""",
-        [
-            (scope, period, *change)
-            for scope in (scope_of(key), WHOLE_STORE)
-            for period in _periods(day).values()
-        ],
+        *(spent.cost, spent.tokens, held.cost, held.tokens, int(unpriced)),
+        *(scope_of(key), WHOLE_STORE, *_periods(day).values()),
     )
 
 

@@ -11,14 +11,19 @@ from spectre._values import codec
 from spectre._values.usage import Usage
 
 
-def hold(tx: Tx, lease: Lease) -> bool:
-    """Take or extend the lease. `True` if a Run may have been taken since the last `audit`."""
-    ((doubted,),) = tx.all(
-        """INSERT INTO owners VALUES (?, ?, 1)
-        ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at RETURNING doubted""",
+def extend(tx: Tx, lease: Lease) -> None:
+    """Take or extend the lease. Admissions that share a transaction rewrite its row once."""
+    tx.run(
+        """INSERT INTO owners VALUES (?, ?, 1) ON CONFLICT (id) DO UPDATE
+        SET expires_at = excluded.expires_at WHERE owners.expires_at <> excluded.expires_at""",
         *(lease.owner, tx.now + lease.seconds),
     )
-    return bool(doubted)
+
+
+def hold(tx: Tx, lease: Lease) -> bool:
+    """Extend the lease. `True` if a Run may have been taken since the last `audit`."""
+    extend(tx, lease)
+    return tx.one("SELECT doubted FROM owners WHERE id = ?", lease.owner) != (0,)
 
 
 def audit(tx: Tx, lease: Lease, tended: AbstractSet[str]) -> set[str]:
@@ -64,7 +69,7 @@ def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
     # Whatever held this write up may be holding up the owner's renewal too.
     if orphan.lapsed_at is not None and tx.now - orphan.lapsed_at > max(lease.seconds / 5, 1):
         return None
-    hold(tx, lease)
+    extend(tx, lease)
     claim = seize(tx, run, lease.owner)
     ((spec, answer),) = tx.all(
         "SELECT spec, answer FROM epochs WHERE uid = ? AND epoch = ?", uid, run.epoch

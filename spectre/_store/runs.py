@@ -46,7 +46,7 @@ def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> Opened | None
     if join(tx, new.key, new.run_id, new.digest if may_join else None):
         return None
     outbox.check_room(tx, new.key, new.receipts)
-    leases.hold(tx, lease)
+    leases.extend(tx, lease)
     quote = new.first.quote
     tx.run(
         """INSERT INTO runs (uid, instance, run_id, digest, provider, model, profile, operation,

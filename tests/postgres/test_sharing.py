@@ -9,7 +9,6 @@ import trio.testing
 
 import spectre
 from spectre._store.postgres import PostgreSQL
-from spectre._values.checks import _MAX_NAME_LENGTH as LONGEST
 from tests.crash.scene import until
 from tests.support.fake import DONE, HANG, collect, open_lab, raised, text_of
 from tests.support.postgres import Pooler, query
@@ -18,6 +17,12 @@ pytestmark = pytest.mark.postgres
 
 LIMITS = spectre.Limits(checkpoint_interval=0.02)
 OURS = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'spectre'"
+
+
+@contextlib.contextmanager
+def writing(url):
+    with contextlib.closing(PostgreSQL(url)) as database, database.transaction(writing=True) as tx:
+        yield tx
 
 
 async def listening(url, runtimes):
@@ -124,10 +129,9 @@ async def test_a_runtime_has_two_connections_however_many_streams(postgres_url):
 
 async def test_a_frozen_writer_is_put_out_and_its_write_undone(postgres_url):
     async with open_lab(["a", DONE], store=postgres_url) as lab:
-        with contextlib.closing(PostgreSQL(postgres_url)) as frozen:
-            with pytest.raises(psycopg.OperationalError), frozen.transaction(writing=True) as tx:  # noqa: PT012
-                tx.all("INSERT INTO owners VALUES ('frozen', 0, 0)")
-                result = await lab.generate()
+        with pytest.raises(psycopg.OperationalError), writing(postgres_url) as tx:  # noqa: PT012
+            tx.all("INSERT INTO owners VALUES ('frozen', 0, 0)")
+            result = await lab.generate()
     assert result.text == "a"
     assert query(postgres_url, "SELECT * FROM spectre.owners WHERE id = 'frozen'") == []
 
@@ -151,28 +155,32 @@ async def test_a_value_that_cannot_be_kept_fails_only_its_own_write(postgres_url
         await write("good-0")
         async with trio.open_nursery() as nursery:
             # They queue behind the lock, and so share a transaction.
-            with contextlib.closing(PostgreSQL(postgres_url)) as other:
-                with other.transaction(writing=True):
-                    for name in ["good-1", "good-2", bad, "good-3", "good-4"]:
-                        nursery.start_soon(write, name)
-                        await trio.testing.wait_all_tasks_blocked()
+            with writing(postgres_url):
+                for name in ["good-1", "good-2", bad, "good-3", "good-4"]:
+                    nursery.start_soon(write, name)
+                    await trio.testing.wait_all_tasks_blocked()
         await write("good-5")
     assert failed == [bad]
     assert query(postgres_url, "SELECT count(*) FROM spectre.owners") == [(6,)]
 
 
-async def test_the_longest_names_and_any_text_come_back_as_they_were(postgres_url):
-    text = "a\0'); DROP TABLE runs; --\u2028🐢 $1"
-    key, run_id = (
-        "".join(chr(base + n * 7919 % 40_000) for n in range(LONGEST))
-        for base in (0x20000, 0x21000)
-    )
+async def test_any_text_comes_back_from_another_runtime_as_it_was(postgres_url):
+    text, name = "a\0'); DROP TABLE runs; --\u2028🐢", "'; -- %s ? $1 🐢"
     async with open_lab([text, DONE], store=postgres_url) as lab:
-        result = await lab.runtime.instance(key).generate(text, model="lab/m", run_id=run_id)
-        await lab.runtime.instance("'; -- %s ?").generate(text, model="lab/m")
+        result = await lab.runtime.instance(name).generate(text, model="lab/m", run_id=name)
     async with spectre.open_runtime(store=postgres_url) as runtime:
-        assert await runtime.instance(key).run(run_id).result() == result
+        assert await runtime.instance(name).run(name).result() == result
     assert result.text == text
+
+
+async def test_a_key_and_an_id_too_long_to_index_are_refused_with_the_cure(postgres_url):
+    name = "".join(chr(0x20000 + n * 7919 % 40_000) for n in range(512))
+    async with open_lab(["a", DONE], store=postgres_url) as lab:
+        user = lab.runtime.instance(name)
+        error = await raised(user.generate("hi", model="lab/m", run_id=name[::-1]))
+        assert ("shorten the key" in error.message, error.retryable) == (True, False)
+        assert lab.fake.calls == []
+        assert (await user.generate("hi", model="lab/m", run_id=name[::-1][:150])).text == "a"
 
 
 async def test_a_server_that_only_reads_is_left_for_one_that_writes(postgres_server):
@@ -192,5 +200,5 @@ async def test_a_server_that_only_reads_is_left_for_one_that_writes(postgres_ser
 @pytest.mark.parametrize(("default", "used"), [("off", "on"), ("remote_apply", "remote_apply")])
 def test_a_commit_always_waits_for_the_disk(postgres_url, default, used):
     url = f"{postgres_url}?options=-csynchronous_commit%3D{default}"
-    with contextlib.closing(PostgreSQL(url)) as database, database.transaction(writing=True) as tx:
+    with writing(url) as tx:
         assert tx.one("SHOW synchronous_commit") == (used,)

@@ -90,7 +90,8 @@ class Trial:
         self._processes.append(process)
         greeting = b""
         while not greeting.endswith(b"\n"):
-            assert (data := await process.stdout.receive_some()), "a worker did not start"
+            data = await process.stdout.receive_some()
+            assert data, "a worker did not start"
             greeting += data
         port, owner = greeting.decode().split()
         self._healthy.append(Worker(process, int(port), owner))
