@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLLAMA ?= $(or $(shell command -v ollama),.cache/ollama/bin/ollama)
 
-.PHONY: demo test test-live test-web lint bench
+.PHONY: demo test test-postgres test-live test-web lint bench
 
 demo: $(VENV)/.with-local
 	@$(BIN)/spectre ask "Why is the sky blue? Answer in two sentences." </dev/null
 
 test: $(VENV)/.with-dev
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto -m "not thorough"
+
+# All that needs PostgreSQL and PgBouncer, which the tests start themselves. Nothing is skipped.
+test-postgres: $(VENV)/.with-dev
+	REQUIRE_POSTGRES=1 $(BIN)/pytest -q -n auto -m postgres
 
 test-live: $(filter .cache/ollama/bin/ollama,$(OLLAMA)) $(VENV)/.with-dev
 	OLLAMA="$(OLLAMA)" $(BIN)/pytest -q -o timeout_func_only=true tests/live

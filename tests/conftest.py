@@ -39,7 +39,7 @@ def no_ambient_keys_or_proxies(monkeypatch):
 def pytest_configure(config):
     for line in (
         "postgres: needs PostgreSQL",
-        "matrix: the second run, on PostgreSQL, of a test that also runs on SQLite",
+        "thorough: left to `make test-postgres`, so that `make test` stays quick",
         "sqlite_only: has no second run on PostgreSQL",
     ):
         config.addinivalue_line("markers", line)
@@ -54,7 +54,7 @@ def pytest_generate_tests(metafunc):
     )
     asks = {"store_url", "every_store"} & {*metafunc.fixturenames}
     if (opens_one or asks) and not test.get_closest_marker("sqlite_only"):
-        second = pytest.param("postgres", marks=[pytest.mark.postgres, pytest.mark.matrix])
+        second = pytest.param("postgres", marks=[pytest.mark.postgres, pytest.mark.thorough])
         metafunc.parametrize("store_kind", ["sqlite", second], indirect=True)
 
 

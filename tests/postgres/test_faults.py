@@ -6,6 +6,7 @@ from tests.support.postgres import Server
 
 
 @pytest.mark.postgres
+@pytest.mark.thorough
 async def test_workers_keep_every_promise_while_things_break(installed):
     with installed(Server, fsync=True) as server:
         await (trial := Trial(server)).run(runs=200, rounds=1)
