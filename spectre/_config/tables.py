@@ -25,6 +25,8 @@ ENDPOINT = ("base_url", "headers", "allow_http")
 _KEYED_BY_NAME = (Provider, Route, Model)
 _MAY_BE_A_STRING = (Model, RouteTarget)
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d)")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[\t -~]*")
 _UNITS: Mapping[str, Decimal | int] = {
     "ms": Decimal("0.001"),
     "s": 1,
@@ -159,8 +161,14 @@ def _text(written: object, key: Key) -> str:
     return written
 
 
+def _sendable(written: object, key: Key) -> str:
+    if not _HEADER_VALUE.fullmatch(text := _text(written, key).strip()):
+        raise key.mistake("has a control or non-ASCII character: copy it again")
+    return text
+
+
 def _api_key(written: object, key: Key) -> str:
-    text = _text(written, key).strip()
+    text = _sendable(written, key)
     if ("${" in text or re.fullmatch(r"\$[A-Z_0-9]+", text)) and not REFERENCE.fullmatch(text):
         raise key.mistake('must be the key itself, or "${env:NAME}" and nothing else')
     return text
@@ -176,7 +184,11 @@ def _profiles(written: object, key: Key) -> dict[str, str]:
 
 
 def _headers(written: object, key: Key) -> dict[str, str]:
-    return {name: _text(value, key / name) for name, value in _table(written, key).items()}
+    for name, value in _table(written, key).items():
+        if not _HEADER_NAME.fullmatch(name):
+            raise (key / name).mistake("is not a header's name: use letters, digits and hyphens")
+        _sendable(value, key / name)
+    return _table(written, key)
 
 
 # These may hold secrets, so their references are left for whoever uses them.

@@ -23,10 +23,10 @@ retry = { initial_delay = "100ms", max_delay = "1.5h", multiplier = 1.5, retryab
 
 [providers.a]
 api = "openai-chat"
-endpoint = { base_url = "http://a.invalid", headers = { x-team = "é" }, allow_http = true }
+endpoint = { base_url = "http://a.invalid", headers = { x-team = "red" }, allow_http = true }
 profiles.default.api_key = "${env:A_KEY}"
 profiles.eu.api_key = "plain"
-wire.extra_body = { thinking = { type = "enabled" }, min_p = 0.05 }
+wire.extra_body = { thinking = { type = "enabled" }, min_p = 0.05, user = "é" }
 self_hosted = false
 models."m-4.1" = { inputs = ["text"], prices = { input = 0.123456789012345678901, output = "2" } }
 models.e = { kind = "embed", lifecycle = "deprecated" }
@@ -73,10 +73,10 @@ def test_a_file_gives_the_same_objects_as_python(write, saved):
             "a",
             api="openai-chat",
             base_url="http://a.invalid",
-            headers={"x-team": "é"},
+            headers={"x-team": "red"},
             allow_http=True,
             profiles={"default": "${env:A_KEY}", "eu": "plain"},
-            wire={"extra_body": {"thinking": {"type": "enabled"}, "min_p": 0.05}},
+            wire={"extra_body": {"thinking": {"type": "enabled"}, "min_p": 0.05, "user": "é"}},
             self_hosted=False,
             models=[
                 Model("m-4.1", inputs=["text"], prices=prices),

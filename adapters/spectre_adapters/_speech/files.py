@@ -2,7 +2,7 @@
 
 import base64
 import re
-from typing import Any
+from typing import Annotated, Any
 
 import httpx
 import msgspec
@@ -33,12 +33,14 @@ from spectre_adapters.http._lowering import base64_of
 
 # It becomes a header of the form, where httpx escapes the file's name but not its type.
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[ -~]+", re.ASCII)
+# A word-aligned segment can begin just before the recording does.
+_Offset = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
 
 
 class _Segment(msgspec.Struct):
     text: str
-    start: Seconds | None = None
-    end: Seconds | None = None
+    start: _Offset | None = None
+    end: _Offset | None = None
 
 
 class _Transcription(msgspec.Struct):
@@ -79,22 +81,24 @@ class FileAdapter(Companion):
     def read(self, document: Any, descriptor: Descriptor, bounds: Bounds) -> list[ProviderEvent]:
         reply = shaped(document, _Transcription)
         bill = reply.usage or Bill()
+        # No recording is empty, so a length of zero is a placeholder, and not a free call.
+        bill.seconds = bill.seconds or reply.duration or None
         language = reply.languages[0].code if reply.languages else reply.language
         speech = Speech(
             language=valid_text(language) if language else None,
-            duration=bill.seconds if reply.duration is None else reply.duration,
-            segments=tuple(
-                Segment(text=valid_text(segment.text).strip(), start=segment.start, end=segment.end)
-                for segment in reply.segments or ()
-            ),
+            duration=reply.duration or bill.seconds,
+            segments=tuple(map(_segment, reply.segments or ())),
         )
-        if bill.seconds is None:
-            bill.seconds = reply.duration
         return [
             *deltas(valid_text(reply.text).strip(), bounds),
             ProviderUsage(bill.usage()),
             ProviderCompleted(Finish.STOP, speech=speech),
         ]
+
+
+def _segment(segment: _Segment) -> Segment:
+    start, end = (time and max(time, 0.0) for time in (segment.start, segment.end))
+    return Segment(text=valid_text(segment.text).strip(), start=start, end=end)
 
 
 def _form(body: dict[str, Any]) -> Upload:

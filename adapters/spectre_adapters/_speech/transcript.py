@@ -8,7 +8,7 @@ from spectre import Usage
 from spectre.adapter import Bounds, ProviderDelta, ProviderEvent, Request
 from spectre_adapters.http._errors import one_line
 from spectre_adapters.http._lowering import given
-from spectre_adapters.http._reply import _pieces, protocol_error
+from spectre_adapters.http._reply import pieces, protocol_error
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=10**12)]
@@ -59,4 +59,4 @@ class Language(msgspec.Struct):
 
 
 def deltas(text: str, bounds: Bounds) -> list[ProviderEvent]:
-    return [ProviderDelta(piece) for piece in _pieces(text, bounds.max_delta_bytes) if piece]
+    return [ProviderDelta(piece) for piece in pieces(text, bounds.max_delta_bytes) if piece]

@@ -43,13 +43,6 @@ class _Unproxied(ProxyTransport):
         return self._stock
 
 
-class _UpgradingClient(Client):
-    def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(endpoint)
-        if self._proxy is None:
-            self._transport = _Unproxied()
-
-
 async def connect(
     endpoint: Endpoint, path: str, headers: Mapping[str, str], bounds: Bounds
 ) -> "WebSocket":
@@ -64,7 +57,7 @@ async def connect(
     for layer in headers, endpoint.headers, upgrade:
         fields.update((name.lower(), value) for name, value in layer.items())
 
-    client = _UpgradingClient(endpoint)
+    client = Client(endpoint, _Unproxied())
     resources = contextlib.AsyncExitStack()
     resources.push_async_callback(client.aclose)
     try:

@@ -42,11 +42,20 @@ class Upload:
 class HttpAdapter(Adapter):
     """A dialect adds `compile` and `decoder`, and `headers` if its key is not a bearer token.
 
-    Raises `invalid_provider` if the endpoint has no usable `base_url`.
+    Raises `invalid_provider` if the endpoint has no usable `base_url`, or asks for
+    `background` of a dialect that can neither resume nor reconcile.
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
+        kind = type(self)
+        outlives = kind.resume is not Adapter.resume or kind.reconcile is not Adapter.reconcile
+        if endpoint.background and not outlives:
+            raise SpectreError(
+                "invalid_provider",
+                f'provider "{endpoint.name}" has an api that cannot run in the background: '
+                'remove background, or use the api "openai-responses"',
+            )
         self.__client = Client(endpoint)
 
     def capabilities(self, model: str) -> AbstractSet[Capability]:

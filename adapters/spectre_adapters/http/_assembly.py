@@ -131,13 +131,15 @@ class Assembly:
             if trace.text or trace.labels
         )
 
-    def calls(self, descriptor: Descriptor, *, cut_short: bool) -> tuple[ToolCall, ...]:
+    def calls(
+        self, descriptor: Descriptor, dispatch: Dispatch, *, cut_short: bool
+    ) -> tuple[ToolCall, ...]:
         """With `cut_short`, a last call without arguments may simply have not reached them."""
         calls: dict[str, ToolCall] = {}
         seed = ""
         for position, call in enumerate(self._calls):
             name = valid_text(call.name)
-            arguments = _arguments(call, required=cut_short and call is self._calls[-1])
+            arguments = _arguments(call, dispatch, required=cut_short and call is self._calls[-1])
             id = valid_text(call.id or "")
             if not id or id in calls:
                 # The request differs from turn to turn, so a conversation never repeats an id.
@@ -157,7 +159,7 @@ def _text(buffer: bytearray) -> str:
     return valid_text(buffer.decode("utf-8", "surrogatepass"))
 
 
-def _arguments(call: _Call, *, required: bool) -> dict[str, Any]:
+def _arguments(call: _Call, dispatch: Dispatch, *, required: bool) -> dict[str, Any]:
     text = _text(call.arguments).strip()
     value = {} if text in ("", "null") and not required else parse(text.encode())
     if not call.name:
@@ -172,7 +174,7 @@ def _arguments(call: _Call, *, required: bool) -> dict[str, Any]:
     raise SpectreError(
         "invalid_tool_call",
         f"the model called {fault}: try again, with more max_output_tokens if it was cut short",
-        dispatch=Dispatch.UNKNOWN,
+        dispatch=dispatch,
     )
 
 

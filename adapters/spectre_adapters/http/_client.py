@@ -16,7 +16,8 @@ _TIMEOUT = httpx.Timeout(None, connect=CONNECT_SECONDS).as_dict()
 class Client:
     """Our own transports are called with no `httpx.AsyncClient`, so nothing keeps a cookie."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, direct: httpx.AsyncBaseTransport | None = None) -> None:
+        """`direct` replaces the transport that is used where no proxy applies."""
         self._provider = endpoint.name
         self._users = endpoint.http_client
         try:
@@ -33,7 +34,9 @@ class Client:
                 f"has a proxy that is not a valid URL: correct {base.scheme.upper()}_PROXY "
                 "or ALL_PROXY"
             ) from None
-        self._transport = ProxyTransport(self._proxy) if self._proxy else DirectTransport()
+        self._transport = (
+            ProxyTransport(self._proxy) if self._proxy else direct or DirectTransport()
+        )
 
     def url(self, path: str) -> httpx.URL:
         """`path` under the base URL, with the queries of both. It cannot change the host."""

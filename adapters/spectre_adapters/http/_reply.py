@@ -26,6 +26,7 @@ class Reply:
     __slots__ = (
         "_assembly",
         "_bounds",
+        "_counted",
         "_ended",
         "_events",
         "_finish",
@@ -42,6 +43,7 @@ class Reply:
         self._finish: Finish | str | None = None
         self._finishing = False
         self._ended = False
+        self._counted = False
 
     def text(self, text: str | None) -> None:
         """A piece of the answer."""
@@ -110,6 +112,7 @@ class Reply:
         except SpectreError as error:
             raise protocol_error(f"impossible usage ({error})") from None
         self._events.append(ProviderUsage(usage))
+        self._counted = output_tokens is not None
 
     def stop(self, finish: Finish | str | None, *, final: bool = True) -> None:
         """Why the answer ended: a `Finish`, or the provider's word for a reason that is a failure.
@@ -140,19 +143,22 @@ class Reply:
         if len(text) <= self._short:
             self._events.append(kind(text))
         else:
-            self._events += map(kind, _pieces(text, self._bounds.max_delta_bytes))
+            self._events += map(kind, pieces(text, self._bounds.max_delta_bytes))
 
     def _completed(self, descriptor: Descriptor) -> ProviderCompleted:
         finish = self._finish or Finish.STOP
+        # An answer that ended badly but was counted has a known bill, even with no output.
+        dispatch = Dispatch.ANSWERED if self._counted else Dispatch.UNKNOWN
         if not isinstance(finish, Finish):
             raise SpectreError(
                 "provider_error",
                 f'the provider gave up on the answer with the reason "{one_line(finish)}": '
                 "try again, or check the server's log",
-                dispatch=Dispatch.UNKNOWN,
+                dispatch=dispatch,
             )
         assembly = self._assemble()
-        calls = assembly.calls(descriptor, cut_short=finish is Finish.LENGTH)
+        cut_short = finish in (Finish.LENGTH, Finish.CONTENT_FILTER)
+        calls = assembly.calls(descriptor, dispatch, cut_short=cut_short)
         if finish in (Finish.STOP, Finish.TOOL_CALLS):
             finish = Finish.TOOL_CALLS if calls else Finish.STOP
         return ProviderCompleted(finish, calls, assembly.traces())
@@ -166,7 +172,7 @@ def protocol_error(what: str) -> SpectreError:
     )
 
 
-def _pieces(text: str, limit: int) -> Iterator[str | bytes]:
+def pieces(text: str, limit: int) -> Iterator[str | bytes]:
     if limit < 4:
         # Some code points do not fit, and half a surrogate pair has no bytes to be split into.
         for character in text:

@@ -1,7 +1,8 @@
 """A provider's `wire` settings, checked against what its dialect declares."""
 
 import difflib
-from typing import Annotated, Literal, TypeVar, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Annotated, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
@@ -29,11 +30,32 @@ def wire_settings(endpoint: Endpoint, settings: type[_S]) -> _S:
         try:
             values[key] = msgspec.convert(value, kinds[key])
         except (msgspec.ValidationError, UnicodeError) as fault:
-            cure = str(fault)
-            if get_origin(kinds[key]) is Literal:
-                cure = f"use one of {', '.join(map(repr, get_args(kinds[key])))}"
+            cure = _cure(kinds[key]) or str(fault)
             raise SpectreError(
                 "invalid_provider",
                 f'provider "{endpoint.name}" has an invalid wire setting "{key}": {cure}',
             ) from None
     return settings(**values)
+
+
+def _cure(kind: object) -> str | None:
+    if kind is HeaderName:
+        return 'use the name of a header, such as "api-key"'
+    if get_origin(kind) is tuple and (choices := _choices(get_args(kind)[0])):
+        return f"use a list with some of {choices}"
+    return f"use one of {choices}" if (choices := _choices(kind)) else None
+
+
+def _choices(kind: object) -> str | None:
+    """The values of a type that has only a few."""
+    values: list[object] = []
+    for member in get_args(kind) if get_origin(kind) in (Union, UnionType) else [kind]:
+        if get_origin(member) is Literal:
+            values += get_args(member)
+        elif member is bool:
+            values += True, False
+        elif member is not NoneType:
+            return None
+    return ", ".join(
+        repr(v) if isinstance(v, str) else str(v).lower() for v in values if v is not None
+    )

@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 from typing import Annotated
 
+import attrs
 import msgspec
 
-from spectre import SpectreError
 from spectre.adapter import Endpoint
+from spectre_adapters.http import wire_settings
 
 
-class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Settings(msgspec.Struct, frozen=True):
     cache: Annotated[str, msgspec.Meta(pattern=r"^[^\x00]+$")] | None = None
     threads: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     max_queued: Annotated[int, msgspec.Meta(ge=1)] = 64
@@ -28,11 +29,4 @@ def read_settings(endpoint: Endpoint) -> Settings:
         key: os.fspath(value) if isinstance(value, os.PathLike) else value
         for key, value in endpoint.wire.items()
     }
-    try:
-        return msgspec.convert(wire, Settings)
-    except msgspec.ValidationError as error:
-        raise SpectreError(
-            "invalid_provider",
-            f'provider "{endpoint.name}" has a bad wire setting ({error}): the settings are '
-            + ", ".join(Settings.__struct_fields__),
-        ) from None
+    return wire_settings(attrs.evolve(endpoint, wire=wire), Settings)

@@ -273,7 +273,7 @@ class Settings(msgspec.Struct):
     [
         ({"stream_usge": False}, 'did you mean "stream_usage"'),
         ({"zzz": 1}, "use one of stream_usage, mode"),
-        ({"stream_usage": "no"}, "Expected `bool`"),
+        ({"stream_usage": "no"}, "true, false"),
         ({"mode": "c"}, "use one of 'a', 'b'"),
     ],
 )

@@ -23,7 +23,7 @@ def test_missing_extra_names_the_cure(local, monkeypatch):
     [{"thread": 2}, {"threads": 0}, {"threads": True}, {"cache": ""}, {"repetition_penalty": "1"}],
 )
 def test_bad_wire_setting_is_refused_by_name(local, wire):
-    with pytest.raises(SpectreError, match=rf"\(.*{next(iter(wire))}.*\)") as caught:
+    with pytest.raises(SpectreError, match=f'setting "{next(iter(wire))}"') as caught:
         local(**wire)
     assert caught.value.code == "invalid_provider"
 
