@@ -54,7 +54,8 @@ def pytest_generate_tests(metafunc):
     )
     asks = {"store_url", "every_store"} & {*metafunc.fixturenames}
     if (opens_one or asks) and not test.get_closest_marker("sqlite_only"):
-        second = pytest.param("postgres", marks=[pytest.mark.postgres, pytest.mark.thorough])
+        wait = [] if test.nodeid.startswith("tests/store/") else [pytest.mark.thorough]
+        second = pytest.param("postgres", marks=[pytest.mark.postgres, *wait])
         metafunc.parametrize("store_kind", ["sqlite", second], indirect=True)
 
 

@@ -11,10 +11,9 @@ import attrs
 import trio
 
 import spectre
-from spectre._store.postgres import PostgreSQL
-from spectre._store.sqlite import SQLite
 from tests.crash import owner
 from tests.support import chat
+from tests.support.cluster import database_at
 from tests.support.responses import INPUT_TOKENS, Background
 from tests.support.server import serve
 
@@ -116,7 +115,7 @@ class Scene:
         """Stop the child at a moment when it cannot be holding the store's write lock."""
 
         def stop():
-            database = PostgreSQL(self.store) if "://" in self.store else SQLite(Path(self.store))
+            database = database_at(self.store)
             database.open()
             with contextlib.closing(database), database.transaction(writing=True):
                 self.child.send_signal(signal.SIGSTOP)

@@ -1,4 +1,5 @@
 import logging
+import subprocess
 import traceback
 from urllib.parse import quote
 
@@ -72,6 +73,19 @@ async def test_a_role_needs_only_to_own_the_schema(postgres_url, as_role):
 async def test_a_role_that_may_not_use_the_store_is_told_the_cure(postgres_url, as_role):
     await filled(postgres_url)
     assert 'own a schema named "spectre"' in (await refusal_to_open(as_role)).message
+
+
+async def test_a_dump_of_the_schema_is_a_whole_backup(postgres_server, postgres_url):
+    def run(program, *arguments, **options):
+        command = [postgres_server.programs / program, *arguments]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, **options).stdout
+
+    await filled(postgres_url)
+    dump = run("pg_dump", "--schema=spectre", "--format=custom", postgres_url)
+    with postgres_server.empty() as url:
+        run("pg_restore", "--single-transaction", f"--dbname={url}", input=dump)
+        async with open_lab(["new", DONE], store=url) as lab:
+            assert [(await lab.generate(run_id=name)).text for name in "rs"] == ["kept", "new"]
 
 
 def all_that_shows(error):

@@ -1,10 +1,13 @@
 """Several Runtimes on one durable store, on a mock clock, with faults to inject."""
 
 import contextlib
+import time
+from pathlib import Path
 
 import trio
 
 import spectre
+from spectre._store.postgres import PostgreSQL
 from spectre._store.sqlite import SQLite
 from spectre._store.store import Store
 from tests.support.fake import Lab
@@ -15,6 +18,10 @@ MIDNIGHT = 1_798_761_600  # the start of a UTC day, month and year
 def new_database(clock):
     """A test that is run on PostgreSQL gets this replaced."""
     return SQLite(None, clock)
+
+
+def database_at(store, clock=time.time):
+    return PostgreSQL(store, clock) if "://" in store else SQLite(Path(store), clock)
 
 
 class Link:
@@ -60,10 +67,10 @@ class Worker(Lab):
 
 
 class Cluster:
-    def __init__(self, nursery, fake, options):
+    def __init__(self, nursery, fake, database, options):
         self.fake = fake
         self.workers = []
-        self.database = new_database(lambda: MIDNIGHT + trio.current_time())
+        self.database = database
         self._nursery = nursery
         self._options = options
 
@@ -90,9 +97,13 @@ class Cluster:
 
 
 @contextlib.asynccontextmanager
-async def open_cluster(fake, **options):
+async def open_cluster(fake, *, store=None, **options):
+    def clock():
+        return MIDNIGHT + trio.current_time()
+
+    database = database_at(store, clock) if store else new_database(clock)
     async with trio.open_nursery() as nursery:
-        cluster = Cluster(nursery, fake, options)
+        cluster = Cluster(nursery, fake, database, options)
         cluster.database.open()
         try:
             yield cluster

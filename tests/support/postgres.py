@@ -97,7 +97,7 @@ class _Daemon:
 
 class Server(_Daemon):
     def __init__(self, *, fsync=False):
-        self._programs = program("postgres").parent
+        self.programs = program("postgres").parent
         super().__init__(secrets.token_hex(12))
         self._fsync = fsync
         self._names = (f"test_{number}" for number in itertools.count())
@@ -108,11 +108,11 @@ class Server(_Daemon):
             (self.folder / "password").write_text(self.password)
             (self.folder / "password").chmod(0o644)
             options = "-D data -U tester -A scram-sha-256 --pwfile password -E UTF8 --no-sync"
-            command = [self._programs / "initdb", *options.split()]
+            command = [self.programs / "initdb", *options.split()]
             made = subprocess.run(command, capture_output=True, text=True, **self._as)
             assert made.returncode == 0, made.stderr
         options = f"-D data -h 127.0.0.1 -p {self.port} --fsync={self._fsync}"
-        self._launch(self._programs / "postgres", *options.split(), "--unix_socket_directories=")
+        self._launch(self.programs / "postgres", *options.split(), "--unix_socket_directories=")
 
     def new_database(self):
         query(self.url(), f"CREATE DATABASE {(name := next(self._names))}")

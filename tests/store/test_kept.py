@@ -1,0 +1,117 @@
+"""Every later version must open the stores in `kept`, and carry on with what is in them."""
+
+import contextlib
+import json
+import sqlite3
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+import trio
+
+import spectre
+from spectre.receipts import Receipts
+from tests.store.kept.provider import ANSWER, JOB, OPTIONS, Server, Sink, open_kept
+from tests.support.fake import collect, raised, text_of
+from tests.support.postgres import query
+
+pytestmark = pytest.mark.mock_clock
+
+KEPT = sorted(Path(__file__).with_name("kept").glob("*.sql"))
+BILL = Decimal("0.018")
+
+
+@pytest.fixture(params=KEPT, ids=lambda path: path.stem)
+def kept(request, store_url):
+    script = request.param.read_text(encoding="utf-8")
+    if "://" in store_url:
+        namespace = "CREATE SCHEMA spectre; SET search_path = spectre; CREATE DOMAIN blob AS bytea;"
+        query(store_url, namespace + script.replace("\\", "\\\\"))
+    else:
+        with contextlib.closing(sqlite3.connect(store_url)) as connection:
+            connection.executescript(f"BEGIN; {script} COMMIT;")
+    return store_url
+
+
+@contextlib.asynccontextmanager
+async def later(store, **options):
+    """A worker, two minutes after the store was begun, and its provider's list of calls."""
+    await trio.sleep(120)
+    async with open_kept(store, server := Server()) as cluster:
+        yield await cluster.worker(**options), server.calls
+
+
+def test_the_first_version_is_kept():
+    assert KEPT[0].name == "0.1.0.sql"
+
+
+async def test_ended_runs_and_money_read_as_they_were(kept):
+    async with later(kept, providers=[]) as (worker, _):
+        user, runtime = worker.user, worker.runtime
+        assert {run.id: run.state for run in await user.runs()} == {
+            **dict.fromkeys(["completed", "steered", "receipted"], "completed"),
+            **dict.fromkeys(["answered", "orphan", "to steer"], "running"),
+            **dict.fromkeys(["cancelled", "to cancel"], "cancelled"),
+            "waiting": "pending",
+            "held": "failed",
+        }
+        result = await user.run("completed").result()
+        assert (result.text, result.message.text, result.usage.cost) == (ANSWER, ANSWER, BILL)
+        assert text_of(await collect(user.run("completed").follow())) == ANSWER
+        cancelled = await raised(user.run("cancelled").result())
+        assert (cancelled.kind, cancelled.partial_text) == ("cancelled", "Héllo,")
+        steered = await user.run("steered").result()
+        assert [(one.epoch, one.error) for one in steered.attempts] == [
+            (1, "superseded"),
+            (2, None),
+        ]
+
+        before = await user.spending()
+        assert (before.per, before.spent.cost, before.held.cost) == (
+            "day",
+            Decimal("0.086"),
+            Decimal("1.235"),
+        )
+        assert before.remaining.cost == 5 - before.spent.cost - before.held.cost
+        assert (await runtime.instance("jobs").spending()).remaining.cost == 1 - BILL
+        whole = await runtime.spending()
+        assert whole.remaining.total_tokens == (
+            100_000 - whole.spent.total_tokens - whole.held.total_tokens
+        )
+        await user.run("held").resolve(billed=spectre.Usage(input_tokens=10, output_tokens=1))
+        after = await user.spending()
+        assert after.spent.cost - before.spent.cost == Decimal("0.012")
+        assert before.held.cost - after.held.cost == Decimal("0.206")
+
+
+async def test_live_runs_are_recovered_and_nothing_is_paid_for_again(kept):
+    guarded = []
+    async with later(kept, guards={"gate": guarded.append}) as (worker, calls):
+        user = worker.user
+        for run_id, epoch in {"orphan": 2, "to steer": 2, "answered": 1, "waiting": 1}.items():
+            result = await user.run(run_id).result()
+            assert (result.text, result.attempts[-1].usage.cost) == (ANSWER, BILL)
+            assert (await user.run(run_id).status()).epoch == epoch
+        cancelled = await raised(user.run("to cancel").result())
+        assert (cancelled.kind, cancelled.partial_text) == ("cancelled", "Héllo,")
+
+        joined = await worker.generate(
+            "whole", run_id="completed", system="Be kind", temperature=0.5, **OPTIONS
+        )
+        job = await worker.runtime.run_job(JOB, key="jobs")
+        assert (joined.text, job.reused, job.result.text) == (ANSWER, True, ANSWER)
+        assert (await user.spending()).held.cost == Decimal("0.206")
+    assert [result.run_id for result in guarded] == ["answered"]
+    # This server too is busy at first.
+    assert sorted(call for call in calls if call != "poll") == (
+        ["busy", "busy", "cancel", "cancel", "resume", "whole"]
+    )
+
+
+async def test_the_outbox_is_delivered(kept):
+    receipts = Receipts(sink := Sink(), mode="required", include_text=True)
+    async with later(kept, providers=[], receipts=receipts):
+        await trio.sleep(5)
+    [receipt] = sink.receipts.values()
+    assert (receipt.run_id, receipt.kind) == ("receipted", "attempt_terminal")
+    assert json.loads(sink.payloads[receipt.payload_digest])["text"] == ANSWER
