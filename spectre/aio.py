@@ -22,7 +22,7 @@ from typing import (
 
 import spectre
 from spectre._faces import loop
-from spectre._faces.face import Face, Pipe, Reader, at_home, direct, unless_closed
+from spectre._faces.face import Face, Pipe, Reader, at_home, direct, returning, unless_closed
 from spectre._faces.hosted import hosted
 from spectre._faces.portal import Portal
 from spectre._instance.options import RunOptions
@@ -72,7 +72,7 @@ def _via(method: Callable[..., Any], returns: type | None = None) -> Callable[..
     async def call(self: _Face[Any], /, *args: Any, **kwargs: Any) -> Any:
         return await self._call(method, *args, **kwargs)
 
-    return call
+    return returning(call, returns)
 
 
 class _Items(_Face[_Core], Generic[_Core, _T]):
@@ -249,24 +249,27 @@ class _Opening:
         portal = self._portal = Portal(opening)
         try:
             await loop.until(portal.opened.bell, portal.opened.done)
-        except BaseException:
+        except asyncio.CancelledError:
             portal.close()
+            await loop.unwound(portal.closed)
             raise
         return Runtime(portal, portal.opened.unwrap())
 
     async def __aexit__(self, *_exception: object) -> None:
-        closed = self._portal.closed
         self._portal.close()
+        closed = self._portal.closed
         try:
             await loop.until(closed.bell, closed.done)
         except asyncio.CancelledError:
-            await loop.until(closed.bell, closed.done)
+            await loop.unwound(closed)
             raise
         closed.unwrap()
 
 
 def _opener(core: Callable[_P, object]) -> Callable[_P, AbstractAsyncContextManager[Runtime]]:
-    return functools.wraps(core)(lambda *args, **options: _Opening(args, options))
+    opener = functools.wraps(core)(lambda *args, **options: _Opening(args, options))
+    opener.__module__ = __name__
+    return returning(opener, AbstractAsyncContextManager[Runtime])
 
 
 open_runtime = _opener(spectre.open_runtime)

@@ -31,6 +31,7 @@ from spectre._faces.face import (
     block_on,
     block_until,
     direct,
+    returning,
     unless_closed,
 )
 from spectre._faces.hosted import hosted, settled
@@ -78,7 +79,7 @@ def _via(method: Callable[..., Any], returns: type | None = None) -> Callable[..
     def call(self: _Face[Any], /, *args: Any, **kwargs: Any) -> Any:
         return self._call(method, *args, **kwargs)
 
-    return call
+    return returning(call, returns)
 
 
 class _Items(_Face[_Core], Generic[_Core, _T]):
@@ -261,18 +262,26 @@ class _Opening:
             block_until(portal.opened.bell, portal.opened.done)
         except BaseException:
             portal.close()
+            block_until(portal.closed.bell, portal.closed.done)
             raise
         return Runtime(portal, portal.opened.unwrap())
 
-    def __exit__(self, *_exception: object) -> None:
-        closed = self._portal.closed
+    def __exit__(self, kind: type[BaseException] | None, *_exception: object) -> None:
         self._portal.close()
-        block_until(closed.bell, closed.done)
+        closed = self._portal.closed
+        try:
+            block_until(closed.bell, closed.done)
+        except KeyboardInterrupt:
+            if kind is not KeyboardInterrupt:  # a second one does not wait
+                block_until(closed.bell, closed.done)
+            raise
         closed.unwrap()
 
 
 def _opener(core: Callable[_P, object]) -> Callable[_P, AbstractContextManager[Runtime]]:
-    return functools.wraps(core)(lambda *args, **options: _Opening(args, options))
+    opener = functools.wraps(core)(lambda *args, **options: _Opening(args, options))
+    opener.__module__ = __name__
+    return returning(opener, AbstractContextManager[Runtime])
 
 
 open_runtime = _opener(spectre.open_runtime)

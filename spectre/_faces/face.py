@@ -1,6 +1,7 @@
 """A face stands for one object of the Trio core, and passes every call on to it."""
 
 import functools
+import inspect
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,10 @@ from spectre._values.errors import SpectreError
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _Core = TypeVar("_Core")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _F = TypeVar("_F", bound="Face[Any]")
+
+_ASYNC_NAMES = {"close": "aclose", "__iter__": "__aiter__"}
 
 
 class Face(Generic[_Core]):
@@ -28,12 +32,18 @@ class Face(Generic[_Core]):
         super().__init_subclass__()
         if of is not None:
             cls._faces[of], cls.__doc__ = cls, of.__doc__
+            for name, member in inspect.getmembers(cls, inspect.isfunction):
+                if not member.__doc__ and (name[0] != "_" or name in vars(cls)):
+                    own = getattr(of, name, None) or getattr(of, _ASYNC_NAMES.get(name, name), None)
+                    member.__doc__ = own and own.__doc__
 
     def __init__(self, portal: Portal, core: _Core) -> None:
         self._portal = portal
         self._core = core
 
     def __repr__(self) -> str:
+        if type(self._core).__repr__ is object.__repr__:
+            return object.__repr__(self)
         return repr(self._core).replace("<spectre.", f"<{type(self).__module__}.", 1)
 
     def __reduce__(self) -> NoReturn:
@@ -42,16 +52,28 @@ class Face(Generic[_Core]):
     def _bound(
         self, method: Callable[..., _T], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[], _T]:
-        kwargs = {name: _core_of(value) for name, value in kwargs.items()}
-        return functools.partial(method, self._core, *map(_core_of, args), **kwargs)
+        kwargs = {name: self._core_of(value) for name, value in kwargs.items()}
+        return functools.partial(method, self._core, *map(self._core_of, args), **kwargs)
+
+    def _core_of(self, value: object) -> object:
+        if isinstance(value, Pipe) and value._portal is not self._portal:
+            # Two Trio threads would wake each other's tasks.
+            raise SpectreError(
+                "invalid_request", "this pipe is another Runtime's: use this one's audio_pipe()"
+            )
+        return value._core if isinstance(value, Face) else value
 
     def _faced(self, value: Any) -> Any:
         face = self._faces.get(type(value))
         return value if face is None else face(self._portal, value)
 
 
-def _core_of(value: object) -> object:
-    return value._core if isinstance(value, Face) else value
+def returning(function: _Function, returns: object) -> _Function:
+    """Have `help` show what a face's function returns, and not what the one that it wraps does."""
+    if returns is not None:
+        signature = inspect.signature(function).replace(return_annotation=returns)
+        vars(function)["__signature__"] = signature
+    return function
 
 
 def block_until(bell: Bell, ready: Callable[[], bool]) -> None:
@@ -99,7 +121,7 @@ def direct(
     def call(self: Face[Any], /, *args: _P.args, **kwargs: _P.kwargs) -> _F:
         return returns(self._portal, self._bound(method, args, kwargs)())
 
-    return call
+    return returning(call, returns)
 
 
 def at_home(method: Callable[Concatenate[Any, _P], _T]) -> Callable[Concatenate[Any, _P], _T]:

@@ -8,10 +8,11 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+import anyio
 import trio
 
 from spectre._faces.hosted import settled
-from spectre._faces.portal import Bell, Portal
+from spectre._faces.portal import Bell, Call, Portal
 
 _T = TypeVar("_T")
 
@@ -58,6 +59,12 @@ async def until(bell: Bell, ready: Callable[[], bool]) -> None:
             bell.waiters.discard(wake)
 
 
+async def unwound(call: Call[Any]) -> None:
+    """After a cancellation. A cancelled anyio scope repeats itself, which is not a second one."""
+    with anyio.CancelScope(shield=True):
+        await until(call.bell, call.done)
+
+
 async def wait_on(portal: Portal, work: Callable[[], Awaitable[_T]]) -> _T:
     """Cancelling this cancels the work, and waits for it to unwind, unless cancelled again."""
     call = portal.submit(work, whoami())
@@ -65,7 +72,7 @@ async def wait_on(portal: Portal, work: Callable[[], Awaitable[_T]]) -> _T:
         await until(call.bell, call.done)
     except asyncio.CancelledError:
         portal.abandon(call)
-        await until(call.bell, call.done)
+        await unwound(call)
         raise
     return call.unwrap()
 
@@ -81,6 +88,8 @@ async def on_loop(loop: asyncio.AbstractEventLoop, function: Callable[[], Any]) 
             token.run_sync_soon(done.set)
 
     token, done = trio.lowlevel.current_trio_token(), trio.Event()
+    if loop.is_closed():
+        raise RuntimeError("the event loop that opened this Runtime has closed")
     future = asyncio.run_coroutine_threadsafe(call(), loop)
     future.add_done_callback(announce)
     try:

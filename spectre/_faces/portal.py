@@ -4,10 +4,12 @@ A thread, not Trio's guest mode: it serves blocking callers too, any number of t
 a host that blocks its own loop does not lose its leases.
 """
 
+import atexit
 import contextlib
 import contextvars
 import os
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, TypeVar
@@ -25,6 +27,9 @@ _T = TypeVar("_T")
 
 # Calls end by themselves once the Runtime has closed. This is for one that waits on its caller.
 _STRAGGLERS = 1.0
+_AT_EXIT = 10.0
+
+_unclosed: set["Portal"] = set()
 
 
 class Bell:
@@ -84,10 +89,12 @@ class Portal:
         self._thread = threading.Thread(
             target=contextvars.copy_context().run, args=[self._main], name="spectre", daemon=True
         )
+        _unclosed.add(self)
         self._thread.start()
 
     def _main(self) -> None:
         failure = outcome.capture(trio.run, self._serve)
+        _unclosed.discard(self)
         result = failure.value if isinstance(failure, outcome.Value) else failure
         if self.opened.done():
             self.closed.settle(result)
@@ -113,7 +120,11 @@ class Portal:
     def close(self) -> None:
         """Returns at once. `closed` is settled when the Runtime has closed."""
         self._closing = True
+        _unclosed.discard(self)
         self.tell(self._close_requested.set)
+        if os.getpid() != self._pid:  # the Runtime is the parent's to close
+            self.closed = Call()
+            self.closed.settle(outcome.Value(None))
 
     def submit(
         self, work: Callable[[], Awaitable[_T]], caller: int, bell: Bell | None = None
@@ -170,3 +181,13 @@ class Portal:
             call.scope.cancel()
         if (stream := call.orphan()) is not None and isinstance(stream._source, Outlet):
             stream._abandon()
+
+
+@atexit.register
+def _close_the_rest() -> None:
+    """A daemon thread just stops, which would leave its Runs looking alive in the store."""
+    portals, deadline = list(_unclosed), time.monotonic() + _AT_EXIT
+    for portal in portals:
+        portal.close()
+    for portal in portals:
+        portal._thread.join(max(0, deadline - time.monotonic()))

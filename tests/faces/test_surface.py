@@ -54,3 +54,22 @@ def test_importing_spectre_loads_nothing_that_a_call_may_not_need():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "spectre" in loaded.split()
     assert late.isdisjoint(loaded.split())
+
+
+@pytest.mark.parametrize("module", [spectre.aio, spectre.sync])
+def test_help_describes_the_face(module):
+    assert inspect.signature(module.Instance.stream).return_annotation is module.Stream
+    assert inspect.signature(module.Instance.run).return_annotation is module.Run
+    assert inspect.signature(module.open_runtime).return_annotation.__args__[0] is module.Runtime
+    rename = BLOCKING if module is spectre.sync else {}
+    for handle in HANDLES:
+        core, face = getattr(spectre, handle), getattr(module, handle)
+        for name, own in vars(core).items():
+            if inspect.isfunction(own) and own.__doc__ and name[0] != "_":
+                assert getattr(face, rename.get(name, name)).__doc__ == own.__doc__, (handle, name)
+
+
+def test_a_handle_names_its_own_class():
+    with spectre.sync.open_runtime() as runtime:
+        for handle in (runtime, runtime.instance(), runtime.observe(), runtime.audio_pipe()):
+            assert repr(handle).startswith(f"<spectre.sync.{type(handle).__name__} ")
