@@ -1,4 +1,4 @@
-"""Replies that end badly or oddly, through the whole runtime."""
+"""Replies that end badly or oddly."""
 
 import io
 import json
@@ -9,6 +9,8 @@ import httpx
 import pytest
 
 import spectre
+from spectre.adapter import Bounds, ProviderUsage
+from spectre_adapters._speech.turns import TurnDecoder
 
 
 async def outcome(api, body, call, model):
@@ -80,3 +82,14 @@ async def test_a_recording_said_to_have_no_length_is_not_free(reply):
 async def test_a_segment_that_starts_early_does_not_lose_the_transcript():
     result, _ = await transcribe(segments=[{"text": "Hello.", "start": -0.02, "end": 1}])
     assert result.speech.segments == (spectre.Segment(text="Hello.", start=0, end=1),)
+
+
+def test_a_spoken_turn_said_to_have_no_length_is_not_free():
+    turn = {
+        "type": "conversation.item.input_audio_transcription.completed",
+        "item_id": "1",
+        "transcript": "Hello.",
+        "usage": {"type": "duration", "seconds": 0},
+    }
+    [usage] = [e.usage for e in TurnDecoder(Bounds()).feed(turn) if isinstance(e, ProviderUsage)]
+    assert (usage.audio_seconds, usage.quality) == (None, "estimated")

@@ -131,7 +131,10 @@ class TurnDecoder(Decoder):
             self._released.append(first)
             self._release(self._open.pop(first))
         self._suppose()
-        self._count(event.usage or Bill())
+        bill = event.usage or Bill()
+        if event.transcript.strip():
+            bill.seconds = bill.seconds or None  # Speech takes time, so a zero is a placeholder.
+        self._count(bill)
 
     def _release(self, turn: _Turn) -> None:
         if text := valid_text(turn.text).strip():
