@@ -128,7 +128,7 @@ def _with_additions(
     if request.metadata:
         envelope = source.metadata_envelope
         written = None
-        if envelope and reserved is not None:
+        if envelope and reserved is not None and envelope not in reserved - {"metadata"}:
             written = patch.write(body, (envelope,), request.metadata)
         if written is None:
             reason = "the provider has no usable wire.metadata_envelope to carry it"

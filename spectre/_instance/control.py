@@ -16,7 +16,7 @@ from spectre._session.outlet import Outlet
 from spectre._store import commands
 from spectre._store.database import StoreError
 from spectre._store.records import Cancel, Command, Steer, Verdict
-from spectre._values import checks
+from spectre._values import checks, codec
 from spectre._values.errors import SpectreError, WaitTimeout
 from spectre._values.text import valid
 
@@ -98,7 +98,7 @@ async def steer(
         token_digest=successor.ticket.token_digest if successor else None,
         detached=outlet is None,
     )
-    storable(command)
+    storable(command, codec.encode)
 
     async def commit(_supervisor: Supervisor, caller: Caller[tuple[int, bool]]) -> None:
         if outlet is not None:

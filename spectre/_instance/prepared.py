@@ -1,8 +1,8 @@
 """A call that is checked and compiled, but is not yet a Run. Nothing here does I/O."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import attrs
 
@@ -17,6 +17,9 @@ from spectre._values.chat import Prompt
 from spectre._values.errors import SpectreError
 from spectre._values.messages import Message
 from spectre._values.report import Decision, Explanation
+
+_V = TypeVar("_V")
+_T = TypeVar("_T")
 
 
 @attrs.frozen(eq=False)
@@ -47,14 +50,14 @@ def make_call(node: Node, messages: tuple[Message, ...], given: Mapping[str, Any
     else:
         choices = catalog.choices(route, spec.request.operation)
     review = node.services.registry.review(spec)
-    stored = storable(spec)
+    stored, digest = storable(spec, codec.encode), storable(spec, Spec.digest)
     itinerary = Itinerary(catalog, spec.request, route, choices, spec.input_tokens)
-    return Call(spec, stored, spec.digest(), review.sanitizer.streamable, itinerary)
+    return Call(spec, stored, digest, review.sanitizer.streamable, itinerary)
 
 
-def storable(value: object) -> bytes:
+def storable(value: _V, encode: Callable[[_V], _T]) -> _T:
     try:
-        return codec.encode(value)
+        return encode(value)
     except UnicodeEncodeError:
         problem = "holds a lone surrogate, which is not text: decode its source as UTF-8"
     except (TypeError, OverflowError, RecursionError) as error:

@@ -256,3 +256,21 @@ async def test_a_turn_that_was_only_a_foreign_trace_leaves_nothing_empty(api):
     assert found.error is None
     assert "[]" not in str(found.body)
     assert "None" not in str(found.body)
+
+
+async def test_an_envelope_cannot_be_a_field_that_means_something_else():
+    found = await explain("hi", lab(wire={"metadata_envelope": "store"}), metadata={"k": "v"})
+    assert ("store" in found.body, fates(found)["metadata"]) == (False, "dropped")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"json_set": {"a": {1: 2}}},
+        {"output_schema": {"properties": {1: {}}}},
+        {"tools": [spectre.Tool("w", parameters={1: 2})]},
+    ],
+)
+async def test_a_key_that_is_not_a_string_is_not_json(options):
+    with pytest.raises(spectre.SpectreError, match="not JSON"):
+        await explain(**options)
