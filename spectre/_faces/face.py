@@ -92,8 +92,9 @@ def block_until(bell: Bell, ready: Callable[[], bool]) -> None:
 
 def block_on(portal: Portal, work: Callable[[], Awaitable[_T]]) -> _T:
     """Ctrl-C cancels the work, and is raised once that has unwound. A second one does not wait."""
-    call = portal.submit(work, threading.get_ident())
+    call: Call[_T] = Call()
     try:
+        portal.submit(call, work, threading.get_ident())
         block_until(call.bell, call.done)
     except BaseException:
         portal.abandon(call)
@@ -184,7 +185,7 @@ class Reader(Generic[_T]):
         with self._turn:
             if (call := self._pending) is None:
                 if self._outlet is None:
-                    self._pending = self._portal.submit(self._items.__anext__, whoami(), self.bell)
+                    self._begin(whoami())
                 return None
             if not call.done():
                 return None
@@ -192,6 +193,14 @@ class Reader(Generic[_T]):
             if isinstance(self._items, Events | Texts) and (outlet := self._items.outlet):
                 outlet.bell, self._outlet = self.bell.ring, outlet
             return call.unwrap()
+
+    def _begin(self, caller: int) -> None:
+        call = self._pending = Call(self.bell)
+        try:
+            self._portal.submit(call, self._items.__anext__, caller)
+        except BaseException:
+            self._portal.submit(call, self._items.__anext__, caller)
+            raise
 
     def ready(self) -> bool:
         if (outlet := self._outlet) is not None:

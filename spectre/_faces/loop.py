@@ -67,7 +67,8 @@ async def unwound(call: Call[Any]) -> None:
 
 async def wait_on(portal: Portal, work: Callable[[], Awaitable[_T]]) -> _T:
     """Cancelling this cancels the work, and waits for it to unwind, unless cancelled again."""
-    call = portal.submit(work, whoami())
+    call: Call[_T] = Call()
+    portal.submit(call, work, whoami())
     try:
         await until(call.bell, call.done)
     except asyncio.CancelledError:

@@ -126,24 +126,29 @@ class Portal:
             self.closed = Call()
             self.closed.settle(outcome.Value(None))
 
-    def submit(
-        self, work: Callable[[], Awaitable[_T]], caller: int, bell: Bell | None = None
-    ) -> Call[_T]:
-        """Start `work` in a task of its own, which sees the caller's context variables."""
+    def submit(self, call: Call[_T], work: Callable[[], Awaitable[_T]], caller: int) -> None:
+        """Start `work` in a task of its own, which sees the caller's context variables.
+
+        Ctrl-C can strike in here, before or after the work is handed over. So the caller holds
+        `call` beforehand, and may then abandon it or submit it again.
+        """
         if threading.current_thread() is self._thread:
-            raise SpectreError(
+            error = SpectreError(
                 "invalid_request",
                 "code that the Runtime calls on its own thread, such as an extension or an "
                 "api_key function, cannot call the Runtime: move that call elsewhere",
             )
-        call: Call[_T] = Call(bell)
-        if not self.tell(contextvars.copy_context().run, self._start, call, work, caller):
+            call.settle(outcome.Error(error))
+        else:
+            self._tell_of(call, contextvars.copy_context().run, self._start, call, work, caller)
+
+    def _tell_of(self, call: Call[Any], function: Callable[..., object], *args: object) -> None:
+        if not self.tell(function, *args) and not call.done():
             call.settle(outcome.Error(runtime_closed()))
-        return call
 
     def abandon(self, call: Call[Any]) -> None:
         """Cancel a call, and take back what it made if it is too late for that."""
-        self.tell(self._abandon, call)
+        self._tell_of(call, self._abandon, call)
 
     def tell(self, function: Callable[..., object], *args: object) -> bool:
         """Have the Runtime's thread call a function that cannot raise, in order. No waiting."""
@@ -155,6 +160,8 @@ class Portal:
         return False
 
     def _start(self, call: Call[_T], work: Callable[[], Awaitable[_T]], caller: int) -> None:
+        if call.scope is not None or call.done():
+            return
         if self._calls is None:
             call.settle(outcome.Error(runtime_closed()))
             return
@@ -179,6 +186,8 @@ class Portal:
     def _abandon(self, call: Call[Any]) -> None:
         if call.scope is not None:
             call.scope.cancel()
+        elif not call.done():  # it was never submitted
+            call.settle(outcome.Error(runtime_closed()))
         if (stream := call.orphan()) is not None and isinstance(stream._source, Outlet):
             stream._abandon()
 

@@ -150,3 +150,34 @@ def test_ctrl_c_commits_a_cancel_and_then_leaves(kind, tmp_path):
     with spectre.sync.open_runtime(store=tmp_path / "runs.db") as runtime:
         (status,) = runtime.runs()
     assert (status.error.code, status.error.partial_text) == ("cancelled", "a")
+
+
+def interrupt_next_handover(monkeypatch, runtime, *, handed_over):
+    portal = runtime._portal
+
+    def tell(*args):
+        monkeypatch.undo()
+        if handed_over:
+            portal.tell(*args)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(portal, "tell", tell)
+
+
+@pytest.mark.parametrize("handed_over", [False, True])
+def test_ctrl_c_as_a_call_is_handed_over_leaves_nothing_running(handed_over, monkeypatch):
+    with spectre.sync.open_runtime(providers=[ScriptedProvider(["a", Stall()])]) as runtime:
+        interrupt_next_handover(monkeypatch, runtime, handed_over=handed_over)
+        with pytest.raises(KeyboardInterrupt):
+            runtime.instance().generate("hi", model=M)
+        assert runtime.drain(5)
+
+
+@pytest.mark.parametrize("handed_over", [False, True])
+def test_ctrl_c_as_a_read_is_handed_over_loses_no_event(handed_over, monkeypatch):
+    with spectre.sync.open_runtime(providers=[ScriptedProvider("a")]) as runtime:
+        events = runtime.instance().start("hi", model=M).follow()
+        interrupt_next_handover(monkeypatch, runtime, handed_over=handed_over)
+        with pytest.raises(KeyboardInterrupt):
+            next(events)
+        assert [event.kind for event in events] == ["delta", "inference_completed", "result"]
