@@ -1,4 +1,7 @@
+import functools
+
 import pytest
+import trio
 
 from tests.postgres.faults.history import Account, Generation, History, Reading, Story, Write
 from tests.postgres.faults.trial import Trial
@@ -7,9 +10,10 @@ from tests.support.postgres import Server
 
 @pytest.mark.postgres
 @pytest.mark.thorough
-async def test_workers_keep_every_promise_while_things_break(installed):
+def test_workers_keep_every_promise_while_things_break(installed):
     with installed(Server, fsync=True) as server:
-        await (trial := Trial(server)).run(runs=200, rounds=1)
+        trial = Trial(server)
+        trio.run(functools.partial(trial.run, runs=200, rounds=1))
     stories, tally = trial.history.stories.values(), trial.tally
     assert trial.history.breaches() == []
     assert [name for name in tally if "internal_error" in name] == []

@@ -87,22 +87,25 @@ async def test_both_connections_come_back_unasked(postgres_url, no_polling, monk
         await converse()
 
 
-async def test_a_transaction_pooler_works_and_is_left_no_state(
-    postgres_server, postgres_url, installed
-):
+@pytest.fixture
+def pooler(postgres_server, postgres_url, installed):
     with installed(Pooler, postgres_server) as pooler:
-        url = pooler.url(postgres_url.rpartition("/")[2])
-        # Both of the pool's connections are opened, so that transactions alternate between them.
-        with psycopg.connect(url) as one, psycopg.connect(url) as two:
-            assert len({c.execute("SELECT pg_backend_pid()").fetchone() for c in (one, two)}) == 2
-        async with owner_and_other(url) as converse:
-            await converse()
-        state = """SELECT (SELECT count(*) FROM pg_prepared_statements),
-            (SELECT count(*) FROM pg_listening_channels()),
-            (SELECT count(*) FROM pg_settings WHERE source = 'session'
-                AND name NOT IN ('application_name', 'client_encoding'))"""
-        with psycopg.connect(url) as one, psycopg.connect(url) as two:
-            assert [c.execute(state).fetchone() for c in (one, two)] == [(0, 0, 0)] * 2
+        yield pooler
+
+
+async def test_a_transaction_pooler_works_and_is_left_no_state(postgres_url, pooler):
+    url = pooler.url(postgres_url.rpartition("/")[2])
+    # Both of the pool's connections are opened, so that transactions alternate between them.
+    with psycopg.connect(url) as one, psycopg.connect(url) as two:
+        assert len({c.execute("SELECT pg_backend_pid()").fetchone() for c in (one, two)}) == 2
+    async with owner_and_other(url) as converse:
+        await converse()
+    state = """SELECT (SELECT count(*) FROM pg_prepared_statements),
+        (SELECT count(*) FROM pg_listening_channels()),
+        (SELECT count(*) FROM pg_settings WHERE source = 'session'
+            AND name NOT IN ('application_name', 'client_encoding'))"""
+    with psycopg.connect(url) as one, psycopg.connect(url) as two:
+        assert [c.execute(state).fetchone() for c in (one, two)] == [(0, 0, 0)] * 2
 
 
 async def test_a_runtime_has_two_connections_however_many_streams(postgres_url):
