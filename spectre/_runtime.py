@@ -163,6 +163,12 @@ async def open_runtime(
     Leaving the block interrupts live Streams, hands resumable Runs over and ends the rest, even if
     the block was cancelled. An exception from the block comes out as the very same object.
     """
+    if not trio.lowlevel.in_trio_task():
+        raise SpectreError(
+            "invalid_request",
+            "spectre.open_runtime needs Trio: under asyncio use spectre.aio.open_runtime, and in "
+            "blocking code spectre.sync.open_runtime",
+        )
     if config is not None:
         from spectre._config import load
 

@@ -94,7 +94,7 @@ class _Items(_Face[_Core], Generic[_Core, _T]):
             await asyncio.sleep(0)
         while (item := reader.poll(loop.whoami)) is None:
             self._streak = 0
-            await loop.until(reader.bell, reader.ready)
+            await loop.until(reader.bell, reader.ready, patient=reader.is_live)
         return item
 
 

@@ -51,7 +51,7 @@ class _Sum:
     def __str__(self) -> str:
         parts = [figures.dollars(self.cost)] if self.cost or not self.unknown else []
         if self.unknown:
-            parts.append(f"the unknown cost of {_jobs(self.unknown)}")
+            parts.append(f"an unknown sum on {_jobs(self.unknown)}")
         return " plus ".join(parts)
 
 
@@ -183,7 +183,9 @@ def _remark(outcome: Outcome) -> str | None:
             "revision for another"
         )
     if outcome.errand is not None and outcome.in_doubt:
-        cause = "" if ending.code == "job_in_flight" else f"{exits.explain(ending)}; "
+        cause = "" if ending.code == "job_in_flight" else f"{ending.code}; "
+        if not outcome.errand.node.store.durable:
+            return f"{cause}the job may have been billed, and with no --store nothing records that"
         return cause + how_to_resolve(outcome.errand)
     return exits.explain(ending).replace("pass wait=", "raise --wait")
 

@@ -113,7 +113,7 @@ def _named(line: Line) -> dict[str, Any]:
 )
 @click.option(
     "--wait",
-    type=click.IntRange(0, checks.MAX_COUNT),
+    type=click.IntRange(0, 31 * 86_400),
     default=3600,
     metavar="SECONDS",
     help="How long to wait for jobs that another worker has. By default an hour.",

@@ -202,6 +202,10 @@ class Reader(Generic[_T]):
             self._portal.submit(call, self._items.__anext__, caller)
             raise
 
+    @property
+    def is_live(self) -> bool:
+        return self._outlet is not None
+
     def ready(self) -> bool:
         if (outlet := self._outlet) is not None:
             return outlet.ready()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -16,23 +17,47 @@ from spectre._faces.portal import Bell, Call, Portal
 
 _T = TypeVar("_T")
 
+_GATHERING = 0.002
+
 
 class _Waker:
-    """Waking a loop from outside is a system call, so all who are due share one."""
+    """Waking a loop from outside costs as much as a token does, so all who are due share one.
+
+    While `patient` wakes come thick and fast, the loop collects them on a timer instead.
+    """
 
     def __init__(self) -> None:
         self._due: deque[asyncio.Future[None]] = deque()
         self._asked = False
+        self._timed = False
+        self._woken_at = -math.inf
 
-    def wake(self, future: asyncio.Future[None]) -> None:
+    def wake(self, future: asyncio.Future[None], patient: bool) -> None:
         self._due.append(future)
-        if not self._asked:
-            self._asked = True
+        if not (self._asked or (patient and self._timed)):
+            self._asked, loop = True, future.get_loop()
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                future.get_loop().call_soon_threadsafe(self._flush)
+                loop.call_soon_threadsafe(self._on_call, loop, patient)
+
+    def _on_call(self, loop: asyncio.AbstractEventLoop, patient: bool) -> None:
+        self._asked = False
+        if patient:
+            before, self._woken_at = self._woken_at, loop.time()
+            if self._woken_at - before < _GATHERING and not self._timed:
+                self._set_timer(loop)
+        self._flush()
+
+    def _set_timer(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._timed = True
+        loop.call_later(_GATHERING, self._on_timer, loop)
+
+    def _on_timer(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._timed = False
+        if self._due:
+            self._set_timer(loop)
+        self._flush()
 
     def _flush(self) -> None:
-        self._asked = False
         while self._due:
             if not (future := self._due.popleft()).done():
                 future.set_result(None)
@@ -45,12 +70,12 @@ def whoami() -> int:
     return id(asyncio.current_task())
 
 
-async def until(bell: Bell, ready: Callable[[], bool]) -> None:
+async def until(bell: Bell, ready: Callable[[], bool], *, patient: bool = False) -> None:
     loop = asyncio.get_running_loop()
     waker = _wakers.get(loop) or _wakers.setdefault(loop, _Waker())
     while not ready():
         future = loop.create_future()
-        wake = functools.partial(waker.wake, future)
+        wake = functools.partial(waker.wake, future, patient)
         try:
             bell.waiters.add(wake)
             if not ready():

@@ -176,7 +176,7 @@ class Portal:
         try:
             with scope:
                 result = outcome.Value(await work())
-        except Exception as error:  # noqa: BLE001 - raised again in the caller
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - raised again in the caller
             result = outcome.Error(error)
         finally:
             call.settle(result)

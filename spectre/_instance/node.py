@@ -139,6 +139,8 @@ class Node:
             except Exception as error:  # noqa: BLE001 - the caller must not wait for ever
                 self.doubt.set()
                 caller.refuse(crash(error))
+            except SystemExit as order:  # from an api_key function, which the caller supplied
+                caller.refuse(order)
 
         self.post(key, job)
         return await caller.wait()

@@ -32,7 +32,7 @@ class Caller(Generic[_T]):
     def answer(self, value: _T) -> None:
         self._wake(outcome.Value(value))
 
-    def refuse(self, error: SpectreError) -> None:
+    def refuse(self, error: SpectreError | SystemExit) -> None:
         self._wake(outcome.Error(error))
 
     def _wake(self, reply: outcome.Outcome[_T]) -> None:

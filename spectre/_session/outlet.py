@@ -165,17 +165,22 @@ class Outlet:
             event, size = self._events.popleft()
         except IndexError:
             if end is None:
+                if self._credit:  # Ctrl-C cut an earlier take short.
+                    self._grant_credit()
                 return None
             return self._unwrap(end).event(self.run_id, self.epoch, self._sequence + 1)
         self._bytes_taken += size
         if self._starved and not self.full:
             self._starved = False
-            if self.bell is None:
-                self._credit.unpark_all()
-            else:
-                with contextlib.suppress(trio.RunFinishedError):
-                    self._token.run_sync_soon(self._credit.unpark_all)
+            self._grant_credit()
         return event
+
+    def _grant_credit(self) -> None:
+        if self.bell is None:
+            self._credit.unpark_all()
+        else:
+            with contextlib.suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self._credit.unpark_all)
 
     @trio.lowlevel.enable_ki_protection
     async def next(self) -> Event:

@@ -2,6 +2,7 @@ import contextvars
 import functools
 import inspect
 import pickle
+import sys
 
 import anyio
 import anyio.lowlevel
@@ -196,3 +197,10 @@ async def test_a_pipe_is_closed_by_its_block(face):
             await face(pipe.send(b"ab"))
         with pytest.raises(spectre.SpectreError, match="it was closed"):
             await face(pipe.send(b"cd"))
+
+
+@everywhere
+async def test_a_key_function_that_exits_does_so_in_its_caller(face):
+    async with face.open(Fake([DONE], api_key=lambda: sys.exit("set KEY")).provider) as runtime:
+        with pytest.raises(SystemExit, match="set KEY"):
+            await face(runtime.instance().generate("hi", model=MODEL))

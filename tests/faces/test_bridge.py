@@ -181,3 +181,26 @@ def test_ctrl_c_as_a_read_is_handed_over_loses_no_event(handed_over, monkeypatch
         with pytest.raises(KeyboardInterrupt):
             next(events)
         assert [event.kind for event in events] == ["delta", "inference_completed", "result"]
+
+
+def test_the_trio_runtime_names_the_face_to_use_under_asyncio():
+    with pytest.raises(spectre.SpectreError, match=r"use spectre\.aio"):
+        asyncio.run(spectre.open_runtime().__aenter__())
+
+
+def test_a_read_that_ctrl_c_cut_short_does_not_stall_the_stream(monkeypatch):
+    def interrupted(_outlet):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    options = {"providers": [ScriptedProvider(list("abcd"))]}
+    with spectre.sync.open_runtime(**options, limits=spectre.Limits(max_buffer_events=1)) as rt:
+        stream = rt.instance().stream("hi", model=M)
+        texts, outlet = stream.text(), stream._core._source
+        assert next(texts) == "a"
+        while not (outlet.ready() and outlet._credit):
+            threading.Event().wait(0.005)
+        monkeypatch.setattr(type(outlet), "_grant_credit", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            next(texts)
+        assert list(texts) == ["c", "d"]
