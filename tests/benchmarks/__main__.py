@@ -73,10 +73,17 @@ def _import_time(code):
 
 def growth(measure):
     """Each figure is for one token, stream or Run, so a ratio of 1 is linear growth."""
-    sizes = (50_000, 500_000)
-    short, long = (measure("spectre", "cpu", streams=4, tokens=n, per_write=100) for n in sizes)
-    few, many = (measure("spectre", "held_open", streams=n) for n in (1_000, 10_000))
-    _, early, _, late = measure("spectre, SQLite", "many_runs", marks=[1000, 3000, 19_000, 21_000])
+
+    def least(figures):
+        return {name: min(one[name] for one in figures) for name in figures[0]}
+
+    def thrice(function, **options):
+        return least([measure("spectre", function, **options) for _ in range(3)])
+
+    short, long = (thrice("cpu", streams=4, tokens=n, per_write=100) for n in (50_000, 500_000))
+    few, many = (thrice("held_open", streams=n) for n in (1_000, 10_000))
+    stored = measure("spectre, SQLite", "many_runs", marks=list(range(500, 21_501, 500)))
+    early, late = least(stored[1:7]), least(stored[-6:])
     half, whole = measure("spectre", "many_runs", marks=[50_000, 100_000])
     ratios = {
         "CPU a token, 10 times the reply": long["cpu"] / short["cpu"],

@@ -1,6 +1,6 @@
 """The sanitizer's cost on ordinary text, and its growth on hostile text.
 
-Run `python tests/benchmarks/sanitizer.py`. It fails if, for any hostile input, the cost of a
+Run `python -m tests.benchmarks.sanitizer`. It fails if, for any hostile input, the cost of a
 character more than doubles when the input is eight times as long.
 """
 
