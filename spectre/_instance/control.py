@@ -104,7 +104,13 @@ async def steer(
         if outlet is not None:
             node.services.successors[command.id] = outlet
         try:
-            await node.store.write(commands.steer, uid, epoch, command)
+            try:
+                await node.store.write(commands.steer, uid, epoch, command)
+            except StoreError as error:
+                if not error.retryable or caller.gone:
+                    raise
+                # Only the reply may be lost, and then the owner would act on a steer that raised.
+                await node.store.write(commands.steer, uid, epoch, command)
             if not caller.gone:
                 _deliver(node, uid, command)
             verdict = await _verdict(node, run_id, uid, command, caller)
@@ -126,10 +132,15 @@ async def _verdict(node: Node, run_id: str, uid: str, steer: Steer, caller: Call
     with node.watches.add(uid, seats=None) as watch:
         lookout = Lookout(node, run_id, watch)
         while not (caller.gone or node.services.closing or trio.current_time() >= give_up):
-            if (verdict := await node.store.read(commands.verdict, uid, steer.id)) is not None:
-                return verdict
-            if not node.services.closing:
-                await lookout.look(None, None)
+            try:
+                if (verdict := await node.store.read(commands.verdict, uid, steer.id)) is not None:
+                    return verdict
+                if not node.services.closing:
+                    await lookout.look(None, None)
+            except StoreError as error:
+                # The steer is committed, and its owner rides out a short outage to act on it.
+                if not error.retryable:
+                    raise
             await watch.wait(_VERDICT_POLL)
     unanswered = WaitTimeout(
         "wait_timeout",

@@ -95,8 +95,12 @@ class Follower:
                 self._close()
                 raise StopAsyncIteration
             try:
-                self._absorb(await lookout.look(self._place.epoch, self._place.offset))
+                view = await lookout.look(self._place.epoch, self._place.offset)
+                if not self._over:  # Another task may have closed it meanwhile.
+                    self._absorb(view)
             except SpectreError:
+                if self._over:
+                    continue
                 self._close()
                 raise
             if not (self._ready or self._over):

@@ -52,7 +52,7 @@ class Lookout:
             try:
                 return await node.store.read(views.view, self._watch.uid, epoch, offset)
             except StoreError as error:
-                if not error.retryable or trio.current_time() >= give_up:
+                if not error.retryable or self._watch.closed or trio.current_time() >= give_up:
                     raise
             await self._watch.wait(_SLOW_POLL)
 

@@ -1,6 +1,7 @@
 """The durable handle on a Run: an address, good in any process on the same store."""
 
 import attrs
+import trio
 
 from spectre._instance import control, waiting
 from spectre._instance.follower import Follower
@@ -13,6 +14,9 @@ from spectre._values.result import Result
 from spectre._values.states import RunState
 from spectre._values.status import RunStatus
 from spectre._values.usage import Usage, total
+
+# However short a timeout, the store gets this long to show an outcome that it already has.
+_FIRST_LOOK = 1.0
 
 
 class Run:
@@ -47,13 +51,14 @@ class Run:
         A timeout, or cancelling the caller, ends only this wait.
         """
         node, seconds = self._node, waiting.seconds(timeout)
-        uid = await self._locate()
-        with node.watches.add(uid, seats=node.limits.max_waiters) as watch:
-            lookout = Lookout(node, self._id, watch)
-            # Looked at once outside the timeout, so that an outcome in hand is never too late.
-            ending = (await lookout.look(None, None)).ending
-            if ending is None or ending.kind is EventKind.SUPERSEDED:
-                with waiting.at_most(seconds):
+        deadline = trio.current_time() + seconds
+        with waiting.at_most(seconds, floor=_FIRST_LOOK) as wait:
+            uid = await self._locate()
+            with node.watches.add(uid, seats=node.limits.max_waiters) as watch:
+                lookout = Lookout(node, self._id, watch)
+                ending = (await lookout.look(None, None)).ending
+                if ending is None or ending.kind is EventKind.SUPERSEDED:
+                    wait.deadline = deadline
                     ending = await lookout.ending(None)
         return ending.unwrap(self._id)
 

@@ -19,9 +19,9 @@ def seconds(timeout: float | None) -> float:
 
 
 @contextlib.contextmanager
-def at_most(timeout: float) -> Iterator[None]:
-    with trio.move_on_after(timeout) as scope:
-        yield
+def at_most(timeout: float, *, floor: float = 0) -> Iterator[trio.CancelScope]:
+    with trio.move_on_after(max(timeout, floor)) as scope:
+        yield scope
     if scope.cancelled_caught:
         raise WaitTimeout(
             "wait_timeout",

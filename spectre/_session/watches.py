@@ -14,6 +14,7 @@ class Watch:
         self.uid = uid
         self.text = text
         self.seated = seated
+        self.closed = False
         self._watches = watches
         self._changed = trio.Event()
 
@@ -26,6 +27,7 @@ class Watch:
         self._changed = trio.Event()
 
     def close(self) -> None:
+        self.closed = True
         self._watches.remove(self)
 
     def __enter__(self) -> "Watch":

@@ -1,1 +1,4 @@
-"""Checkpoints and the ledger. Every module but `store` and `sqlite` is plain SQL in a `Tx`."""
+"""Checkpoints and the ledger. An operation is plain SQL in a `Tx`.
+
+`store` runs the operations, on `sqlite` or `postgres`.
+"""

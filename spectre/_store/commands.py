@@ -45,6 +45,9 @@ def cancel(tx: Tx, uid: str, epoch: int | None, command: Cancel) -> Cancel | Non
 
 
 def steer(tx: Tx, uid: str, epoch: int | None, command: Steer) -> None:
+    """Safe to repeat."""
+    if tx.one("SELECT 1 FROM commands WHERE uid = ? AND id = ?", uid, command.id):
+        return
     run = rows.by_uid(tx, uid)
     standing = pending(tx, uid)
     if run is not None and epoch not in (None, run.epoch):
