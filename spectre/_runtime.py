@@ -1,4 +1,4 @@
-"""Opening and closing a Runtime."""
+"""The Runtime, and opening and closing one."""
 
 import contextlib
 import os

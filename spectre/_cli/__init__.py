@@ -1,4 +1,4 @@
-"""The `spectre` command. It is a client of the public API, with one module per subcommand."""
+"""The `spectre` command. Each subcommand has a module of its own."""
 
 import logging
 import sys

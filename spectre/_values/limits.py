@@ -29,7 +29,8 @@ class _RemembersArguments:
 class Limits(_RemembersArguments):
     """Finite, positive bounds; durations are seconds. docs/limits.md explains each.
 
-    Limits given to one call replace only the fields that they name.
+    Limits given to one call replace only the fields that they name. Capacity, the intervals and
+    the lease are the Runtime's alone.
     """
 
     attach_timeout: float = _seconds(30)
