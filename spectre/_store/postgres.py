@@ -69,6 +69,8 @@ class PostgreSQL:
             return psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
         except UnicodeError:
             raise psycopg.OperationalError("its host is not a valid name") from None
+        except OSError as error:
+            raise psycopg.OperationalError(str(error.strerror)) from None
 
     def open(self, hear: Hear | None = None) -> None:
         try:

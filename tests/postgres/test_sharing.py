@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import math
 import re
 
@@ -205,3 +206,20 @@ def test_a_commit_always_waits_for_the_disk(postgres_url, default, used):
     url = f"{postgres_url}?options=-csynchronous_commit%3D{default}"
     with writing(url) as tx:
         assert tx.one("SHOW synchronous_commit") == (used,)
+
+
+async def test_the_store_outlives_a_reconnect_with_no_file_descriptor_left(
+    postgres_url, monkeypatch
+):
+    def connect(**_options):
+        """Older versions of psycopg wait with epoll, and let its error through."""
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    limits = spectre.Limits(commit_timeout=3)
+    async with open_lab(["a", DONE], store=postgres_url, limits=limits) as lab:
+        with monkeypatch.context() as patch:
+            patch.setattr(psycopg, "connect", connect)
+            with psycopg.Connection.connect(postgres_url) as connection:
+                connection.execute(f"SELECT pg_terminate_backend(pid, 1000) {OURS}")
+            assert "Too many open files" in (await raised(lab.generate())).message
+        assert (await lab.generate()).text == "a"
