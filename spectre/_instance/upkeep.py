@@ -18,6 +18,7 @@ from spectre._store.records import Fenced
 _COMMAND_POLL = 0.2
 _RUNS_PER_CHECKPOINT = 256  # so that other writers get a turn in between
 _SWEEP = 1.0
+_RENEW_AGAIN = 0.25  # a Runtime that opens after an outage does not know to leave our Runs alone
 _ADOPTIONS_PER_SWEEP = 1024
 _IDLE_KEYS_KEPT = 10_000
 
@@ -33,14 +34,16 @@ def start(node: Node, nursery: trio.Nursery) -> None:
     if node.store.durable:
         nursery.start_soon(_repeat, node, _checkpoint, limits.checkpoint_interval)
         nursery.start_soon(_repeat, node, _fetch_commands, 0)
-        nursery.start_soon(_repeat, node, _renew, limits.lease / 3)
+        nursery.start_soon(_repeat, node, _renew, limits.lease / 3, _RENEW_AGAIN)
         nursery.start_soon(_repeat, node, _sweep, min(_SWEEP, limits.lease / 2))
     else:
         nursery.start_soon(_repeat, node, _expire, 0)
 
 
 @trio.lowlevel.enable_ki_protection
-async def _repeat(node: Node, duty: Callable[[Node], Awaitable[None]], interval: float) -> None:
+async def _repeat(
+    node: Node, duty: Callable[[Node], Awaitable[None]], interval: float, again: float = math.inf
+) -> None:
     failing = False
     while True:
         due = trio.current_time() + interval
@@ -52,7 +55,7 @@ async def _repeat(node: Node, duty: Callable[[Node], Awaitable[None]], interval:
                 cause = error if isinstance(error, StoreError) else crash(error)
                 _log.warning("%s failed: %s", duty.__name__.strip("_"), cause)
             failing = True
-            due = trio.current_time() + (interval or _SWEEP)
+            due = trio.current_time() + min(interval or _SWEEP, again)
         await trio.sleep_until(due)
 
 

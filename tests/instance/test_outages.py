@@ -72,3 +72,17 @@ async def test_closing_a_follower_ends_its_wait_for_the_store():
             nursery.start_soon(close)
             with trio.fail_after(2):
                 assert await collect(follower) == []
+
+
+@pytest.mark.parametrize("outage", [11, 12.5, 14])
+async def test_a_runtime_that_opens_just_after_an_outage_takes_no_live_run(outage):
+    async with open_cluster(Fake(["a", 20, "b", DONE])) as cluster:
+        owner = await cluster.worker()
+        run = await owner.start()
+        await trio.sleep(1)
+        owner.link.down = True
+        await trio.sleep(outage)
+        owner.link.down = False
+        await trio.sleep(0.3)
+        await cluster.worker()
+        assert (await run.result()).text == "ab"
