@@ -1,6 +1,7 @@
 import contextlib
 import inspect
 import os
+import signal
 
 import pytest
 import trio.testing
@@ -12,6 +13,10 @@ from tests.support import postgres
 
 # Tests here that open a lab or a cluster run a second time, on PostgreSQL.
 ON_EVERY_STORE = ("tests/budget/", "tests/instance/", "tests/jobs/", "tests/observing/test_rec")
+
+# A shell's background job ignores SIGINT, and so would the children that tests interrupt.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "ci", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

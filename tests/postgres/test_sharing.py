@@ -197,7 +197,10 @@ async def test_a_server_that_only_reads_is_left_for_one_that_writes(postgres_ser
         assert "read-only" in (await raised(lab.generate())).message
         assert lab.fake.calls == []
         query(postgres_server.url(), f"{alter} off")
-        result = await lab.generate()
+        try:
+            result = await lab.generate()
+        except spectre.SpectreError:  # Upkeep had connected again before the change.
+            result = await lab.generate()
     assert result.text == "a"
 
 

@@ -57,8 +57,8 @@ class Connection:
             await wait(tls)
 
     def readable(self) -> Awaitable[None]:
-        """Wait until `read` may have something to say."""
-        return trio.lowlevel.checkpoint() if self._ended else wait_readable(self.socket)
+        """Wait until `read` may have something to say. Not `async`, to spare a frame a token."""
+        return trio.lowlevel.checkpoint() if self._ended else wait_readable(self.socket)  # noqa: ASYNC105
 
     async def writable(self, *, or_readable: bool) -> None:
         async def wake_on(wait: Callable[[socket.socket], Awaitable[None]]) -> None:
