@@ -233,7 +233,8 @@ def _store(store: object, limits: Limits) -> Store:
             from spectre._store.postgres import PostgreSQL
         except ImportError:
             raise SpectreError(
-                "missing_extra", 'a PostgreSQL store needs: pip install "spectre-runtime[postgres]"'
+                "missing_extra",
+                'a PostgreSQL store needs: pip install ".[postgres]" in a clone of Spectre',
             ) from None
         return Store(PostgreSQL(store.strip()), timeout=limits.commit_timeout)
     if not isinstance(store, str | os.PathLike) or not str(store) or "://" in str(store):

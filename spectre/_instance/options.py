@@ -21,6 +21,13 @@ Names: TypeAlias = str | Sequence[str] | Mapping[str, Mapping[str, Any]]
 _DEFAULT_MARKUP = Markup()
 _NO_BUDGET = Budget()
 _REQUEST_FIELDS = frozenset(attrs.fields_dict(Request)) - {"messages", "model", "tools"}
+_RUNTIME_LIMITS = (
+    "max_streams",
+    "max_streams_per_instance",
+    "checkpoint_interval",
+    "progress_interval",
+    "lease",
+)
 _OTHER_NAMES = {
     "max_tokens": "max_output_tokens",
     "max_completion_tokens": "max_output_tokens",
@@ -113,9 +120,18 @@ def specify(
         guards=_named("guard", given.get("guard", ())),
         include_reasoning=bool(given.get("include_reasoning")),
         budget=given.get("budget", _NO_BUDGET),
-        limits=overlay(limits, given["limits"]) if "limits" in given else limits,
+        limits=_for_call(limits, given["limits"]) if "limits" in given else limits,
         retry=given.get("retry", retry),
     )
+
+
+def _for_call(base: Limits, changes: Limits) -> Limits:
+    limits = overlay(base, changes)
+    for name in _RUNTIME_LIMITS:
+        if getattr(limits, name) != getattr(base, name):
+            problem = f"{name} is a limit of the whole Runtime: give it to open_runtime"
+            raise SpectreError("invalid_request", problem)
+    return limits
 
 
 def _markup(sanitizer: object) -> Markup | None:

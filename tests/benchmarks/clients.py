@@ -65,7 +65,7 @@ async def _read_chunks(stream, got):
 
 
 @contextlib.asynccontextmanager
-async def _openai(place, *, aiohttp=False, tls=False):
+async def _openai(place, *, aiohttp=False):
     import openai
 
     async def ask(prompt, got):
@@ -73,9 +73,24 @@ async def _openai(place, *, aiohttp=False, tls=False):
             await _read_chunks(stream, got)
 
     http = openai.DefaultAioHttpClient() if aiohttp else None
-    async with openai.AsyncOpenAI(
-        base_url=place.url(tls=tls), api_key="k", http_client=http
-    ) as sdk:
+    async with openai.AsyncOpenAI(base_url=place.url(), api_key="k", http_client=http) as sdk:
+        yield ask
+
+
+@contextlib.asynccontextmanager
+async def _openai_lines(place):
+    """The SDK as a bare HTTP client, with none of its parsing or its errors."""
+    import openai
+
+    async def ask(prompt, got):
+        async with sdk.chat.completions.with_streaming_response.create(**_request(prompt)) as reply:
+            async for line in reply.iter_lines():
+                for choice in json.loads(line[6:])["choices"] if line[6:7] == "{" else ():
+                    if text := choice["delta"].get("content"):
+                        got(text)
+
+    http = openai.DefaultAioHttpClient()
+    async with openai.AsyncOpenAI(base_url=place.url(), api_key="k", http_client=http) as sdk:
         yield ask
 
 
@@ -158,6 +173,7 @@ PEERS = {
     "litellm": Client(_litellm, "asyncio"),
 }
 VARIANTS = {
+    "openai, raw lines": Client(_openai_lines, "asyncio"),
     "spectre, TLS": _variant(tls=True),
     "spectre, SQLite": _variant(stored=True),
     **{

@@ -131,3 +131,11 @@ async def test_merged_deltas_keep_to_the_delta_size():
     async with open_lab([["éé"] * 5, DONE], limits=Limits(max_delta_bytes=5)) as lab:
         events = await lab.events()
     assert [event.text for event in events if event.kind == "delta"] == ["éé"] * 5
+
+
+async def test_a_call_cannot_change_a_limit_of_the_whole_runtime():
+    limits = spectre.Limits(max_streams=5)
+    async with open_lab(["a", DONE], limits=limits) as lab:
+        assert (await lab.generate(limits=limits)).text == "a"
+        error = await lab.failure(limits=spectre.Limits(max_streams=1))
+    assert "max_streams is a limit of the whole Runtime" in error.message

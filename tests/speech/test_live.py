@@ -415,7 +415,7 @@ async def test_a_missing_extra_says_what_to_install(monkeypatch):
     async with scene(one_turn) as (runtime, server):
         error = await error_of(runtime)
     assert (error.code, server.peers) == ("missing_extra", [])
-    assert "spectre-runtime[realtime]" in error.message
+    assert ".[realtime]" in error.message
 
 
 async def test_another_sample_rate_is_rejected_before_connecting():

@@ -1,5 +1,6 @@
 """The public surface as text. `python -m tests.surface.describe` adds what is new to the pin."""
 
+import dis
 import enum
 import importlib
 import inspect
@@ -70,6 +71,11 @@ def _class(name, kind):
         yield from _callable(name, kind)
     fields = attrs.fields_dict(kind) if attrs.has(kind) else {}
     members = {member for base in own for member in vars(base)} | fields.keys()
+    for base in own:
+        members |= vars(base).get("__annotations__", {}).keys()
+        if (init := vars(base).get("__init__")) and not attrs.has(base):
+            steps = dis.get_instructions(init) if inspect.isfunction(init) else ()
+            members |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
     for member in sorted(m for m in members if m[0] != "_" or m in _PROTOCOLS):
         value = getattr(kind, member, None)
         if member[0] != "_" and (inspect.isfunction(value) or inspect.ismethod(value)):
@@ -94,7 +100,9 @@ def describe():
     for module in _modules():
         for short in getattr(module, "__all__", ()):
             name, value = f"{module.__name__}.{short}", getattr(module, short)
-            if isinstance(value, type):
+            if short.endswith("Adapter") and short not in ("Adapter", "HttpAdapter"):
+                lines.append(name)  # Its methods are those of `Adapter`.
+            elif isinstance(value, type):
                 lines += _class(name, value)
             else:
                 lines += _callable(name, value) if inspect.isfunction(value) else [name]

@@ -49,7 +49,8 @@ class LiveAdapter(Adapter):
         except ImportError as error:
             raise SpectreError(
                 "missing_extra",
-                f'live transcription needs {error.name}: pip install "spectre-runtime[realtime]"',
+                f"live transcription needs {error.name}: "
+                'pip install ".[realtime]" in a clone of Spectre',
                 dispatch=Dispatch.NOT_SENT,
             ) from None
         self._connect = connect
