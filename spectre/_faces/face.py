@@ -199,6 +199,7 @@ class Reader(Generic[_T]):
         try:
             self._portal.submit(call, self._items.__anext__, caller)
         except BaseException:
+            # Ctrl-C may have struck before the hand-over. A call starts only once, so repeat it.
             self._portal.submit(call, self._items.__anext__, caller)
             raise
 

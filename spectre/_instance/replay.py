@@ -31,6 +31,7 @@ class Replay:
         return True
 
     def ready(self) -> bool:
+        """Never: each `next` goes through its follower, which checks for cancellation itself."""
         return False
 
     async def next(self) -> Event:

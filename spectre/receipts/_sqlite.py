@@ -21,7 +21,7 @@ class SQLiteSink:
     `payloads (id, body)`. Any number of processes may share the file."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path).expanduser().absolute()
+        self._path = Path(os.path.expanduser(path)).absolute()
         # Threads that queue here are fairer than threads that poll SQLite's lock.
         self._turn = trio.CapacityLimiter(1)
 

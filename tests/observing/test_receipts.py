@@ -231,3 +231,11 @@ async def test_the_sqlite_sink_keeps_what_it_acknowledged(tmp_path):
         await raised(reopened.append(attrs.evolve(seen[0], epoch=9)))
     ).code == "receipt_conflict"
     assert (await raised(SQLiteSink(tmp_path / "runs.db").append(seen[0]))).code == "store_invalid"
+
+
+async def test_a_home_folder_that_does_not_exist_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = "~no-such-user/runs.db"
+    for use in SQLiteSink(path).lookup("id"), spectre.open_runtime(store=path).__aenter__():
+        error = await raised(use)
+        assert (error.code, path in error.message) == ("store_unavailable", True)
