@@ -4,10 +4,10 @@ from spectre._catalog.catalog import Binding
 from spectre._instance.follower import Follower
 from spectre._instance.instance import Instance
 from spectre._instance.observers import Observer
-from spectre._instance.options import Options
 from spectre._instance.prepared import Prepared
 from spectre._instance.run import Run
 from spectre._instance.stream import Stream
+from spectre._request.options import Options
 from spectre._runtime import Runtime, open_runtime
 from spectre._sanitize import Extension, Markup
 from spectre._session.audio import AudioPipe

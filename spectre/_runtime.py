@@ -14,9 +14,9 @@ from spectre._instance import accounts, courier, prepared, upkeep, waiting
 from spectre._instance.instance import Instance
 from spectre._instance.node import Node
 from spectre._instance.observers import Observer
-from spectre._instance.options import Options
 from spectre._instance.prepared import Prepared
 from spectre._jobs import runner
+from spectre._request.options import Options
 from spectre._sanitize import Extension
 from spectre._session.audio import AudioPipe
 from spectre._session.endings import crash

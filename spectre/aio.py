@@ -25,7 +25,7 @@ from spectre._faces import loop
 from spectre._faces.face import Face, Pipe, Reader, at_home, direct, returning, unless_closed
 from spectre._faces.hosted import hosted
 from spectre._faces.portal import Portal
-from spectre._instance.options import RunOptions
+from spectre._request.options import RunOptions
 
 __all__ = [
     "AudioPipe",

@@ -36,7 +36,7 @@ from spectre._faces.face import (
 )
 from spectre._faces.hosted import hosted, settled
 from spectre._faces.portal import Portal
-from spectre._instance.options import RunOptions
+from spectre._request.options import RunOptions
 
 __all__ = [
     "AudioPipe",

@@ -8,11 +8,11 @@ import time
 import attrs
 import trio
 
-from spectre._catalog.compile import Compiled
-from spectre._catalog.itinerary import Itinerary
 from spectre._instance.node import Node
 from spectre._instance.prepared import Call
 from spectre._instance.supervisor import Caller, Supervisor
+from spectre._request.compile import Compiled
+from spectre._request.targets import Itinerary
 from spectre._session.audio import AudioPipe
 from spectre._session.outlet import Outlet
 from spectre._session.session import Session

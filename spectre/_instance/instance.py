@@ -11,11 +11,11 @@ from spectre._instance.admission import admit
 from spectre._instance.lookout import Lookout
 from spectre._instance.node import Node
 from spectre._instance.observers import Observer
-from spectre._instance.options import Options, RunOptions, checked
 from spectre._instance.prepared import Prepared, generation
 from spectre._instance.replay import Replay
 from spectre._instance.run import Run
 from spectre._instance.stream import Stream
+from spectre._request.options import Options, RunOptions, checked
 from spectre._session.audio import AudioPipe
 from spectre._store import balances, views
 from spectre._values import checks

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import attrs
 
 from spectre._catalog.catalog import Binding
-from spectre._catalog.compile import Compiled, examine
-from spectre._catalog.itinerary import Itinerary
 from spectre._instance.node import Node
-from spectre._instance.options import Options, binding_of, checked, specify
-from spectre._session.spec import Spec
+from spectre._request.compile import Compiled, examine
+from spectre._request.options import Options, binding_of, checked, specify
+from spectre._request.spec import Spec
+from spectre._request.targets import Itinerary
 from spectre._values import chat, codec
 from spectre._values.chat import Prompt
 from spectre._values.errors import SpectreError

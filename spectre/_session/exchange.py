@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import attrs
 import trio
 
-from spectre._catalog.compile import Compiled
+from spectre._request.compile import Compiled
 from spectre._session import audio
 from spectre._session.reply import Reply
 from spectre._session.tenure import Tenure

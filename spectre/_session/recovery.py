@@ -18,14 +18,14 @@ import trio
 
 from spectre._budget.meter import Meter
 from spectre._catalog.catalog import Binding, Catalog
-from spectre._catalog.compile import Compiled, compile_request
-from spectre._catalog.itinerary import Itinerary
 from spectre._catalog.target import Target
+from spectre._request.compile import Compiled, compile_request
+from spectre._request.spec import Spec
+from spectre._request.targets import Itinerary
 from spectre._session import receipted, reconcile
 from spectre._session.endings import abandon
 from spectre._session.reply import Mark
 from spectre._session.session import Session
-from spectre._session.spec import Spec
 from spectre._session.tenure import Services, Tenure
 from spectre._store.database import StoreError
 from spectre._store.records import Closing, Lane, Saved

@@ -3,8 +3,8 @@
 import random
 from collections.abc import Iterator
 
-from spectre._catalog.compile import Compiled
-from spectre._catalog.itinerary import Itinerary
+from spectre._request.compile import Compiled
+from spectre._request.targets import Itinerary
 from spectre._values.errors import UNBILLED, Dispatch, SpectreError
 from spectre._values.limits import Retry
 

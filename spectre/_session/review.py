@@ -9,9 +9,9 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 import trio
 
+from spectre._request import structured
+from spectre._request.spec import Named, Spec
 from spectre._sanitize import Extension, Sanitizer
-from spectre._session import structured
-from spectre._session.spec import Named, Spec
 from spectre._values import checks
 from spectre._values.errors import SpectreError
 from spectre._values.result import Finish, Result

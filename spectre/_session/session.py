@@ -15,8 +15,9 @@ import attrs
 import trio
 
 from spectre._budget.meter import Meter
-from spectre._catalog.compile import Compiled, compile_request
-from spectre._catalog.itinerary import Itinerary
+from spectre._request.compile import Compiled, compile_request
+from spectre._request.spec import Spec
+from spectre._request.targets import Itinerary
 from spectre._sanitize import Incremental, Sanitizer
 from spectre._session import receipted, retries
 from spectre._session.answer import answer_of
@@ -25,7 +26,6 @@ from spectre._session.mailbox import CancelHalt, Halt
 from spectre._session.outlet import Outlet
 from spectre._session.progress import Progress
 from spectre._session.reply import Mark, Reply
-from spectre._session.spec import Spec
 from spectre._session.tenure import Tenure
 from spectre._session.timer import Timer, deadline_exceeded
 from spectre._session.transcript import Transcript

@@ -1,7 +1,7 @@
 """What one live epoch has made public: to its Stream, and to followers in this process."""
 
+from spectre._request.spec import Spec
 from spectre._session.outlet import End, Outlet
-from spectre._session.spec import Spec
 from spectre._session.watches import Watches
 from spectre._store.records import View
 from spectre._values.ending import Ending

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias, TypedDict
 import attrs
 
 from spectre._catalog.catalog import Binding
+from spectre._request import structured
+from spectre._request.spec import Named, Spec
 from spectre._sanitize import Markup
-from spectre._session import structured
-from spectre._session.spec import Named, Spec
 from spectre._values import chat, checks
 from spectre._values.errors import SpectreError
 from spectre._values.limits import Limits, Retry, overlay

@@ -8,8 +8,9 @@ import attrs
 
 from spectre._budget import estimate
 from spectre._budget.reservation import Quote
-from spectre._catalog import patch, screen
+from spectre._catalog import patch
 from spectre._catalog.target import Target
+from spectre._request import screen
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.messages import File
 from spectre._values.report import Decision, Disposition

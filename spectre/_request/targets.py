@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import attrs
 
 from spectre._catalog.catalog import Binding, Catalog
-from spectre._catalog.compile import Compiled, compile_request
+from spectre._request.compile import Compiled, compile_request
 from spectre._values.attempt import Attempt
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.request import Request
