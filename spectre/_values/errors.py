@@ -29,7 +29,8 @@ class SpectreError(Exception):
     `kind`, `usage`, `partial_text`, `run_id` and `attempts` are set when the error stands for
     the ending of a Run or of one of its epochs. `status`, `request_id` and `retry_after` are the
     provider's. `retryable` says that the cause may pass by itself, not that trying again is free:
-    for that, see `dispatch`.
+    for that, see `dispatch`. `reason` is a finer cause under the `code`, where one is known, such
+    as `context_length_exceeded` under `provider_rejected`.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class SpectreError(Exception):
         status: int | None = None,
         request_id: str | None = None,
         retry_after: float | None = None,
+        reason: str | None = None,
     ) -> None:
         super().__init__(message)
         self.code = code
@@ -51,6 +53,7 @@ class SpectreError(Exception):
         self.status = status
         self.request_id = request_id
         self.retry_after = retry_after
+        self.reason = reason
         self.kind: EventKind | None = None
         self.usage: Usage | None = None
         self.partial_text = ""

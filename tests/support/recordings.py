@@ -167,6 +167,7 @@ class Recording:
         calls = outcome.completed.tool_calls if outcome.completed else ()
         seen = {
             "fails": outcome.completed is None,
+            "code": outcome.code,
             "finish": outcome.completed.finish if outcome.completed else "error",
             "text": outcome.text,
             "reasoning": outcome.reasoning or None,

@@ -7,6 +7,7 @@ import json
 import pytest
 
 import spectre
+from tests.support.chat import open_chat
 from tests.support.fake import collect, raised, text_of
 from tests.support.recordings import chunkings, cut, error_replies, recordings
 from tests.support.server import serve
@@ -65,6 +66,7 @@ async def test_stream_gives_its_expected_outcome(dialect, recording):
     if expected.pop("fails", False) or expected.get("finish") == "error":
         assert isinstance(last, spectre.Failed), last
         assert last.error.code.startswith(("provider_", "invalid_tool_call"))
+        assert last.error.code == expected.get("code", last.error.code)
         assert expected.get("message_has", "") in last.error.message
         assert last.partial_text == text_of(events) == expected.get("text", last.partial_text)
         return
@@ -98,3 +100,25 @@ async def test_error_reply_is_a_refusal_in_the_providers_words(recorded, size):
     assert (error.code, error.dispatch) == ("provider_rejected", "refused")
     assert error.status == recorded["status"]
     assert recorded["body"]["error"]["message"][:200] in error.message
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "report", "ending"),
+    [
+        (498, {}, {"code": "capacity_exceeded"}, ("provider_unavailable", "refused", 3)),
+        (521, {}, {}, ("provider_unavailable", "refused", 3)),
+        (524, {}, {}, ("provider_unavailable", "unknown", 1)),
+        (500, {}, {"type": "exceed_context_size_error"}, ("provider_rejected", "refused", 1)),
+        (429, {}, {"message": "requests per day"}, ("provider_quota_exhausted", "refused", 1)),
+        (500, {"x-should-retry": "false"}, {}, ("provider_error", "refused", 1)),
+    ],
+)
+async def test_request_is_sent_again_only_if_that_is_free_and_may_help(
+    status, headers, report, ending
+):
+    async def handler(request, reply):
+        await reply.whole(status, {"error": report}, headers)
+
+    async with open_chat(handler, retry=spectre.Retry(initial_delay=0.001)) as (lab, server):
+        error = await raised(lab.user.generate("Hello", model="lab/m"))
+    assert (error.code, error.dispatch, len(server.requests)) == ending

@@ -5,6 +5,7 @@ proportion to the open connections for each request. So it serves only to go thr
 """
 
 from spectre_adapters._transport.direct import CANCELLED_UNSENT, DirectTransport
+from spectre_adapters._transport.keepalive import keep_alive_on_connect
 from spectre_adapters._transport.proxy import ProxyTransport, proxy_for
 from spectre_adapters._transport.tls import UnreadableTrust
 from spectre_adapters._transport.upload import Upload
@@ -15,5 +16,6 @@ __all__ = [
     "ProxyTransport",
     "UnreadableTrust",
     "Upload",
+    "keep_alive_on_connect",
     "proxy_for",
 ]

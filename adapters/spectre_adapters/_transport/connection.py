@@ -14,6 +14,8 @@ from typing import Self
 import trio
 from trio.lowlevel import wait_readable, wait_writable
 
+from spectre_adapters._transport.keepalive import keep_alive
+
 _READ_BYTES = 65_536
 # The largest TLS record, so OpenSSL never keeps bytes that the kernel would not wake us for.
 _RECORD_BYTES = 16_384
@@ -36,6 +38,7 @@ class Connection:
         self = cls(socket.socket(fileno=stream.socket.detach()))
         try:
             self.socket.setblocking(False)
+            keep_alive(self.socket)
             if context is not None:
                 await self._start_tls(context, host.decode("ascii"))
         except BaseException:

@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 import trio
 
+from spectre_adapters._transport.keepalive import keep_alive_on_connect
 from spectre_adapters._transport.pool import IDLE_SECONDS, MAX_IDLE
 from spectre_adapters._transport.tls import default_context
 
@@ -104,6 +105,7 @@ class _Setup:
         self._stream: Any = None
 
     async def trace(self, event: str, info: dict[str, Any]) -> None:
+        await keep_alive_on_connect(event, info)
         if event.endswith("connect_tcp.complete"):
             self._stream = info["return_value"]
         elif (

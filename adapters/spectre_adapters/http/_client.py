@@ -6,7 +6,13 @@ import httpx
 
 from spectre import Dispatch, SpectreError
 from spectre.adapter import Endpoint
-from spectre_adapters._transport import DirectTransport, ProxyTransport, Upload, proxy_for
+from spectre_adapters._transport import (
+    DirectTransport,
+    ProxyTransport,
+    Upload,
+    keep_alive_on_connect,
+    proxy_for,
+)
 from spectre_adapters.http._failures import CONNECT_SECONDS, unanswered
 
 # The runtime times everything after the connection is made.
@@ -87,8 +93,9 @@ class Client:
             # Not `build_request`, which adds the client's cookies and can drop the URL's query.
             headers = {**users.headers, **headers}
             url = url.copy_merge_params(users.params) if users.params else url
+        extensions = {"timeout": _TIMEOUT, "trace": keep_alive_on_connect}
         request = httpx.Request(
-            method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUT}
+            method, url, headers=headers, content=content, extensions=extensions
         )
         request.stream = Upload(request.content)
         if url.userinfo:

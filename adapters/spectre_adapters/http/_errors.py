@@ -3,33 +3,56 @@
 import html
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 from spectre import Dispatch, SpectreError
+from spectre_adapters.http._causes import GATEWAY_STATUSES, Reason, reason_of
 from spectre_adapters.http._json import parse, valid_text
 
 # Far more than is shown: the runtime must see a key whole to scrub it, and clips afterwards.
 MAX_WORDS = 65_536
 
-_TRANSIENT = frozenset({408, 429, 500, 502, 503, 504, 529})
-# A gateway gave up on the model server, which may have done the work.
-_MAY_HAVE_RUN = frozenset({502, 504})
-_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
+# 498 is Groq's "no capacity". Cloudflare's 526 is a bad certificate, which does not pass.
+_TRANSIENT = frozenset({408, 429, 498, 500, 503, 529}) | GATEWAY_STATUSES - {526}
+# A gateway stopped waiting for the model server, which may still be doing the work.
+_TIMED_OUT = frozenset({504, 522, 524})
+# With the gateways' other statuses, the request never reached the model server.
+_MAY_HAVE_RUN = _TIMED_OUT | {502, 520, 527}
+_REQUEST_ID_HEADERS = (
+    "x-request-id",
+    "request-id",
+    "apim-request-id",
+    "x-amzn-requestid",
+    "mistral-correlation-id",
+)
 _WORD_KEYS = ("error", "message", "detail", "msg", "errors", "error_description", "title")
 
-# Gemini words its per-minute limits as a spent quota, so only these labels are believed.
-_SPENT = frozenset(
-    {
-        "billing_error",
-        "billing_hard_limit_reached",
-        "billing_not_active",
-        "exceeded_current_quota_error",
-        "insufficient_quota",
-    }
-)
+# Whatever the status says, the provider turned the request down and would do so again.
+_LASTING: dict[str | None, tuple[str, str, str]] = {
+    Reason.CONTEXT: (
+        "provider_rejected",
+        "the request does not fit the model's context window",
+        "shorten the prompt, lower max_output_tokens or use a larger model",
+    ),
+    Reason.CREDIT: (
+        "provider_quota_exhausted",
+        "the account's quota or credit is spent",
+        "check its plan and billing",
+    ),
+    Reason.DAILY_QUOTA: (
+        "provider_quota_exhausted",
+        "the account's daily quota is spent",
+        "wait until it is renewed, or raise it",
+    ),
+    Reason.KEY: (
+        "provider_auth_failed",
+        "the provider denied access",
+        "check the API key and what it may use",
+    ),
+}
 # Inside a stream, a label often stands in for the status.
 _STATUS_OF_LABEL = {
     "invalid_request_error": 400,
@@ -61,7 +84,11 @@ def status_error(status: int, headers: Mapping[str, str], body: bytes) -> Spectr
     """The error that a reply with this status stands for."""
     headers = {name.lower(): value for name, value in headers.items()}
     error = _read(body, status)
-    error.dispatch = Dispatch.UNKNOWN if status in _MAY_HAVE_RUN else Dispatch.REFUSED
+    lasting = error.reason in _LASTING
+    may_have_run = status in _MAY_HAVE_RUN and not lasting
+    error.dispatch = Dispatch.UNKNOWN if may_have_run else Dispatch.REFUSED
+    if (advice := headers.get("x-should-retry", "").strip().lower()) in ("true", "false"):
+        error.retryable = advice == "true" and not lasting
     request_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), "")
     error.request_id = one_line(request_id) or error.request_id
     if (delay := _retry_after(headers)) is not None:
@@ -70,8 +97,14 @@ def status_error(status: int, headers: Mapping[str, str], body: bytes) -> Spectr
 
 
 def frame_error(frame: bytes) -> SpectreError:
-    """The error that a provider reported under status 200. Its dispatch is the runtime's to say."""
-    return _read(frame, None)
+    """The error that a provider reported under status 200.
+
+    Its dispatch is the runtime's to say, unless a gateway reports that it stopped waiting.
+    """
+    error = _read(frame, None)
+    if error.status in _TIMED_OUT and error.reason not in _LASTING:
+        error.dispatch = Dispatch.UNKNOWN
+    return error
 
 
 def is_error(document: Any) -> bool:
@@ -104,62 +137,61 @@ def _read(body: bytes, status: int | None) -> SpectreError:
     marks = [
         layer.get(key) for layer in layers for key in ("status_code", "code", "status", "type")
     ]
-    labels = [mark.lower() for mark in marks if isinstance(mark, str)]
+    details = _objects(layers[0].get("details")) if layers else []
+    labels = [mark.lower() for mark in (*marks, *_google_marks(details)) if isinstance(mark, str)]
     said = words(body)
     status = status or _stated_status(marks)
     meaning = status or _implied_status(labels, said)
-    error = _classify(
-        402 if _SPENT.intersection(labels) else meaning, f" (HTTP {status})" if status else ""
-    )
+    reason = reason_of(meaning, labels, said)
+    if meaning is None and reason is Reason.OVERLOADED:
+        meaning = 529
+    code, problem, cure = _LASTING.get(reason) or _classify(meaning)
+    message = f"{problem} (HTTP {status}): {cure}" if status else f"{problem}: {cure}"
     request_id = next((layer["request_id"] for layer in layers if "request_id" in layer), None)
     return SpectreError(
-        error.code,
-        f"{error.message}; it said: {said}" if said else error.message,
-        retryable=error.code != "provider_quota_exhausted" and meaning in _TRANSIENT,
+        code,
+        f"{message}; it said: {said}" if said else message,
+        retryable=meaning in _TRANSIENT and reason not in _LASTING,
         status=status,
         request_id=one_line(request_id) if isinstance(request_id, str) else None,
-        retry_after=_retry_delay(layers),
+        # Google names a wait of seconds even for a quota that is spent for the day.
+        retry_after=None if reason in _LASTING else _retry_delay(details),
+        reason=reason.value if reason else None,
     )
 
 
-def _classify(meaning: int | None, http: str) -> SpectreError:
-    match meaning:
-        case 401 | 403:
-            return SpectreError(
-                "provider_auth_failed",
-                f"the provider denied access{http}: check the API key and what it may use",
-            )
-        case 402:
-            return SpectreError(
-                "provider_quota_exhausted",
-                f"the account's quota or credit is spent{http}: check its plan and billing",
-            )
+def _classify(status: int | None) -> tuple[str, str, str]:
+    """The code, the problem and the cure, where only the status tells them."""
+    match status:
+        case 403:
+            return _LASTING[Reason.KEY]
         case 404:
-            return SpectreError(
-                "provider_rejected",
-                f"the provider found no such model or path{http}: check the model and base_url",
-            )
+            problem = "the provider found no such model or path"
+            return "provider_rejected", problem, "check the model and base_url"
         case 429:
-            return SpectreError(
-                "provider_rate_limited",
-                f"the provider's rate limit was reached{http}: slow down or try again later",
-            )
-        case 408 | 502 | 503 | 504 | 529:
-            return SpectreError(
-                "provider_unavailable", f"the provider is unavailable{http}: try again later"
-            )
-        case int() if 300 <= meaning < 400:
-            return SpectreError(
-                "provider_rejected",
-                f"the provider sent a redirect{http}, which is never followed: correct base_url",
-            )
-        case int() if 400 <= meaning < 500:
-            return SpectreError(
-                "provider_rejected", f"the provider rejected the request{http}: correct it"
-            )
-    return SpectreError(
-        "provider_error", f"the provider failed{http}: try again, or check the server's log"
-    )
+            problem = "the provider's rate limit was reached"
+            return "provider_rate_limited", problem, "slow down or try again later"
+        case 408 | 498 | 503 | 529:
+            return "provider_unavailable", "the provider is unavailable", "try again later"
+        case int() if status in GATEWAY_STATUSES:
+            problem = "the provider's gateway got no answer from the model server"
+            return "provider_unavailable", problem, "try again later"
+        case int() if 300 <= status < 400:
+            problem = "the provider sent a redirect, which is never followed"
+            return "provider_rejected", problem, "correct base_url"
+        case int() if 400 <= status < 500:
+            return "provider_rejected", "the provider rejected the request", "correct it"
+    return "provider_error", "the provider failed", "try again, or check the server's log"
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _google_marks(details: list[dict[str, Any]]) -> Iterator[Any]:
+    for detail in details:
+        yield detail.get("reason")
+        yield from (quota.get("quotaId") for quota in _objects(detail.get("violations")))
 
 
 def _layers(document: Any) -> list[dict[str, Any]]:
@@ -214,11 +246,10 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
     return max(0.0, moment - (_timestamp(headers.get("date", "")) or time.time()))
 
 
-def _retry_delay(layers: list[dict[str, Any]]) -> float | None:
+def _retry_delay(details: list[dict[str, Any]]) -> float | None:
     """Google names the wait in the body."""
-    details = layers[0].get("details") if layers else None
-    for detail in details if isinstance(details, list) else ():
-        if isinstance(detail, dict) and isinstance(delay := detail.get("retryDelay"), str):
+    for detail in details:
+        if isinstance(delay := detail.get("retryDelay"), str):
             return _number(delay.removesuffix("s"))
     return None
 

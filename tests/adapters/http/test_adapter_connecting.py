@@ -2,17 +2,20 @@
 
 import contextlib
 import functools
+import os
 import socket
 import ssl
 import subprocess
 import sys
 
+import httpx
 import pytest
 import trio
 import trustme
 
 from spectre import SpectreError
 from spectre.adapter import Bounds, Endpoint
+from spectre_adapters._speech import websocket
 from spectre_adapters.http._adapter import HttpAdapter
 from tests.support.server import serve
 
@@ -185,6 +188,55 @@ async def test_the_environments_proxy_carries_the_call(proxy_to, secure):
     [head] = heads
     assert head.startswith(f"CONNECT 127.0.0.1:{server.port} " if secure else f"POST {server.url}/")
     assert "Proxy-Authorization: Basic" in head
+
+
+def idle_seconds(port):
+    """When keep-alive probes start on this process's connections to a port, or 0 for never."""
+    found = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with (
+            contextlib.suppress(OSError),
+            socket.fromfd(fd, socket.AF_INET, socket.SOCK_STREAM) as own,
+        ):
+            if own.getpeername() == ("127.0.0.1", port):
+                is_on = own.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+                found.append(is_on and own.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE))
+    return found
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the sockets from /proc")
+@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("way", ["direct", "proxy", "websocket", "client", "tuned client"])
+async def test_every_transport_keeps_a_silent_connection_alive(proxy_to, way, secure):
+    async def handler(request, reply):
+        seen.extend(idle_seconds(port))
+        await reply.whole(418)
+
+    seen = []
+    own = [
+        (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+        (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 9),
+    ]
+    stock = httpx.AsyncHTTPTransport(socket_options=own if way == "tuned client" else None)
+    async with (
+        serve(handler, certified() if secure else None) as server,
+        httpx.AsyncClient(transport=stock) as client,
+    ):
+        port = server.port
+        if way == "proxy":
+            await proxy_to(server)
+            port = httpx.URL(os.environ["ALL_PROXY"]).port
+        endpoint = Endpoint(
+            name="p", base_url=server.url, http_client=client if "client" in way else None
+        )
+        async with contextlib.aclosing(Dialect(endpoint)) as adapter:
+            if way == "websocket":
+                request = websocket.connect(endpoint, "/live", {}, Bounds())
+            else:
+                request = adapter.fetch("POST", "/chat", {}, Bounds())
+            with pytest.raises(SpectreError, match="418"):
+                await request
+    assert seen == [9 if way == "tuned client" else 60]
 
 
 async def test_no_proxy_is_honoured(proxy_to, monkeypatch):

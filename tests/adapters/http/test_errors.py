@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 from hypothesis import given
@@ -23,11 +24,15 @@ def body(value):
         (404, "provider_rejected", "refused", False),
         (408, "provider_unavailable", "refused", True),
         (429, "provider_rate_limited", "refused", True),
+        (498, "provider_unavailable", "refused", True),
         (500, "provider_error", "refused", True),
         (501, "provider_error", "refused", False),
         (502, "provider_unavailable", "unknown", True),
         (503, "provider_unavailable", "refused", True),
         (504, "provider_unavailable", "unknown", True),
+        *[(status, "provider_unavailable", "unknown", True) for status in (520, 522, 524, 527)],
+        *[(status, "provider_unavailable", "refused", True) for status in (521, 523, 525, 530)],
+        (526, "provider_unavailable", "refused", False),
         (529, "provider_unavailable", "refused", True),
     ],
 )
@@ -37,9 +42,89 @@ def test_status_follows_the_dispatch_table(status, code, dispatch, retryable):
     assert error.status == status
 
 
-def test_spent_quota_is_not_retried():
-    error = status_error(429, {}, body({"error": {"code": "insufficient_quota"}}))
-    assert (error.code, error.retryable) == ("provider_quota_exhausted", False)
+def quotas(*ids):
+    violations = [{"quotaId": f"GenerateRequests{id}PerProjectPerModel"} for id in ids]
+    return {"details": [{"violations": violations}, {"retryDelay": "1s"}]}
+
+
+CREDIT = "provider_quota_exhausted", "credit_exhausted", False
+DAILY = "provider_quota_exhausted", "daily_quota_exhausted", False
+KEY = "provider_auth_failed", "invalid_api_key", False
+CONTEXT = "provider_rejected", "context_length_exceeded", False
+RATE = "provider_rate_limited", None, True
+CAUSES = [
+    (402, "Pay up.", CREDIT),
+    (429, {"code": "insufficient_quota"}, CREDIT),
+    (429, {"code": "project_spend_limit_exceeded"}, CREDIT),
+    (400, {"code": "Arrearage"}, CREDIT),
+    (400, "Your credit balance is too low for this.", CREDIT),
+    (400, "You have reached your specified workspace API usage limits.", CREDIT),
+    (403, "Your team has either used all available credits or more.", CREDIT),
+    (429, {"code": "1113", "message": "Insufficient balance or no resource package."}, CREDIT),
+    (429, quotas("PerDay"), DAILY),
+    (429, quotas("PerMinute", "PerDay"), DAILY),
+    (429, json.dumps({"error": quotas("PerDay")}), DAILY),
+    (429, "Rate limit reached on tokens per day (TPD): Limit 100000", DAILY),
+    (429, "Rate limit exceeded: free-models-per-day.", DAILY),
+    (429, quotas("PerMinute") | {"message": "You exceeded your current quota"}, RATE),
+    (429, "Limit of 20 requests per minute. Pay to get 1000 per day.", RATE),
+    (429, "Too many tokens: reduce the length of the messages, or wait.", RATE),
+    (401, "Who are you?", KEY),
+    (400, {"details": [{"reason": "API_KEY_INVALID"}]}, KEY),
+    (400, "API key expired. Renew it.", KEY),
+    (400, "Incorrect API key provided: xa***yz.", KEY),
+    (403, "This model is not open to you.", ("provider_auth_failed", None, False)),
+    (400, {"code": "context_length_exceeded"}, CONTEXT),
+    (500, {"type": "exceed_context_size_error"}, CONTEXT),
+    (500, "the request exceeds the available context size", CONTEXT),
+    (400, "prompt is too long: 213462 tokens > 200000 maximum", CONTEXT),
+    (400, "input length and `max_tokens` exceed context limit: 9 + 9 > 10", CONTEXT),
+    (400, "The input token count (1196265) exceeds the maximum number of tokens", CONTEXT),
+    (400, "This model's maximum prompt length is 131072", CONTEXT),
+    (400, "The input (9 tokens) is longer than the model's context length (8 tokens).", CONTEXT),
+    (400, "the input length exceeds the context length", CONTEXT),
+    (502, "Upstream: this model's maximum context length is 8 tokens", CONTEXT),
+    (400, "max_tokens is too large", ("provider_rejected", None, False)),
+    (400, 'No tool is named "overloaded".', ("provider_rejected", None, False)),
+    (498, {"code": "capacity_exceeded"}, ("provider_unavailable", "overloaded", True)),
+    (503, "The model is overloaded.", ("provider_unavailable", "overloaded", True)),
+    (429, "Service tier capacity exceeded.", ("provider_rate_limited", "overloaded", True)),
+    (521, "Web server is down", ("provider_unavailable", "gateway_failed", True)),
+]
+
+
+@pytest.mark.parametrize(("status", "report", "expected"), CAUSES)
+def test_cause_is_recognized_under_any_status_and_inside_a_stream(status, report, expected):
+    report = {"message": report} if isinstance(report, str) else report
+    error = status_error(status, {}, body({"error": report}))
+    assert (error.code, error.reason, error.retryable, error.dispatch) == (*expected, "refused")
+    assert error.retryable or error.retry_after is None
+    error = frame_error(body({"error": report | {"status_code": status}}))
+    assert (error.code, error.reason, error.retryable, error.dispatch) == (*expected, None)
+
+
+@pytest.mark.parametrize("status", [504, 524])
+def test_gateway_that_stopped_waiting_inside_a_stream_may_have_been_billed(status):
+    error = frame_error(body({"error": {"code": status}}))
+    assert (error.reason, error.dispatch) == ("gateway_failed", "unknown")
+
+
+@pytest.mark.parametrize(
+    ("status", "advice", "retryable"),
+    [
+        (500, "false", False),
+        (429, "false", False),
+        (409, "true", True),
+        (402, "true", False),
+        (500, "?", True),
+    ],
+)
+def test_providers_advice_on_retrying_is_obeyed(status, advice, retryable):
+    assert status_error(status, {"X-Should-Retry": advice}, b"").retryable is retryable
+
+
+def test_reason_survives_pickling():
+    assert pickle.loads(pickle.dumps(status_error(402, {}, b""))).reason == "credit_exhausted"
 
 
 def test_rate_limit_worded_as_a_quota_is_retried_after_the_delay_in_its_body():
@@ -96,14 +181,16 @@ def test_retry_after_is_read_in_every_form(headers, delay):
     assert status_error(429, headers, b"").retry_after == delay
 
 
-def test_request_id_comes_from_the_headers_first():
-    assert status_error(500, {"X-Request-Id": "a"}, body({"request_id": "b"})).request_id == "a"
+@pytest.mark.parametrize("header", ["X-Request-Id", "mistral-correlation-id"])
+def test_request_id_comes_from_the_headers_first(header):
+    assert status_error(500, {header: "a"}, body({"request_id": "b"})).request_id == "a"
 
 
 @pytest.mark.parametrize(
     ("report", "code", "retryable"),
     [
         ({"type": "overloaded_error"}, "provider_unavailable", True),
+        ({"code": "capacity_exceeded"}, "provider_unavailable", True),
         ({"code": "503"}, "provider_unavailable", True),
         ({"code": "rate_limit_exceeded"}, "provider_rate_limited", True),
         ({"type": "server_error"}, "provider_error", True),
