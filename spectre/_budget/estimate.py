@@ -3,7 +3,8 @@
 import math
 import struct
 
-from spectre._values import codec
+import msgspec
+
 from spectre._values.messages import File, Image, Part, Reasoning, Text, ToolCall, ToolResult
 from spectre._values.request import Request
 
@@ -22,7 +23,11 @@ def tokens_in(size: int) -> int:
 
 
 def input_tokens(request: Request) -> int:
-    extras = [codec.encode(extra) for extra in (request.tools, request.output_schema) if extra]
+    tools = [
+        {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+        for tool in request.tools
+    ]
+    extras = [msgspec.json.encode(extra) for extra in (tools, request.output_schema) if extra]
     tokens = tokens_in(len((request.system or "").encode()) + sum(map(len, extras)))
     for message in request.messages:
         tokens += _TOKENS_PER_MESSAGE + sum(map(_part_tokens, message.content))
@@ -50,7 +55,7 @@ def _part_tokens(part: Part) -> int:
         case Text(text=text) | Reasoning(text=text):
             return tokens_in(len(text.encode()))
         case ToolCall():
-            return tokens_in(len(part.name) + len(codec.encode(part.arguments)))
+            return tokens_in(len(part.name) + len(msgspec.json.encode(part.arguments)))
         case ToolResult():
             return sum(map(_part_tokens, part.content))
         case File(data=data):

@@ -13,10 +13,10 @@ from spectre._instance.node import Node
 from spectre._instance.prepared import storable
 from spectre._instance.supervisor import Caller, Supervisor
 from spectre._session.outlet import Outlet
-from spectre._store import commands
+from spectre._store import commands, format
 from spectre._store.database import StoreError
 from spectre._store.records import Cancel, Command, Steer, Verdict
-from spectre._values import checks, codec
+from spectre._values import checks
 from spectre._values.errors import SpectreError, WaitTimeout
 from spectre._values.text import valid
 
@@ -98,7 +98,7 @@ async def steer(
         token_digest=successor.ticket.token_digest if successor else None,
         detached=outlet is None,
     )
-    storable(command, codec.encode)
+    storable(command, format.encode)
 
     async def commit(_supervisor: Supervisor, caller: Caller[tuple[int, bool]]) -> None:
         if outlet is not None:

@@ -6,9 +6,9 @@ from typing import Self
 
 import trio
 
-from spectre._session.reply import Mark
+from spectre._budget.progress import Progress as Mark
 from spectre._session.session import Session
-from spectre._values import codec
+from spectre._store import format
 from spectre._values.errors import SpectreError
 from spectre._values.events import EventKind
 from spectre._values.observation import Observation, ObservationKind
@@ -84,7 +84,7 @@ class ObserverLane:
         if (point := session.progress.unobserved) is not None:
             session.progress.unobserved = None
             usage = total((session.reply.earlier, point.usage))
-            kind, mark = ObservationKind.PROGRESS_COMMITTED, codec.decode(Mark, point.mark)
+            kind, mark = ObservationKind.PROGRESS_COMMITTED, format.decode(Mark, point.mark)
             self._publish(session, kind, RunState.RUNNING, usage, mark)
 
     def ending(self, session: Session) -> None:

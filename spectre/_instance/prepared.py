@@ -12,7 +12,8 @@ from spectre._request.compile import Compiled, examine
 from spectre._request.options import Options, binding_of, checked, specify
 from spectre._request.spec import Spec
 from spectre._request.targets import Itinerary
-from spectre._values import chat, codec
+from spectre._store import format
+from spectre._values import chat
 from spectre._values.chat import Prompt
 from spectre._values.errors import SpectreError
 from spectre._values.messages import Message
@@ -50,7 +51,7 @@ def make_call(node: Node, messages: tuple[Message, ...], given: Mapping[str, Any
     else:
         choices = catalog.choices(route, spec.request.operation)
     review = node.services.registry.review(spec)
-    stored, digest = storable(spec, codec.encode), storable(spec, Spec.digest)
+    stored, digest = storable(spec, format.encode), storable(spec, format.request_digest)
     itinerary = Itinerary(catalog, spec.request, route, choices, spec.input_tokens)
     return Call(spec, stored, digest, review.sanitizer.streamable, itinerary)
 

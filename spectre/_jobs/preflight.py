@@ -1,6 +1,5 @@
 """What is learned about a job before anything is spent: its identity, and its size."""
 
-import hashlib
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -15,7 +14,8 @@ from spectre._instance.node import Node
 from spectre._instance.prepared import Call, make_call
 from spectre._session.endings import scrubbed
 from spectre._session.exchange import bounds_of
-from spectre._values import chat, codec
+from spectre._store import format
+from spectre._values import chat
 from spectre._values.count import CountBasis, TokenCount
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.job import Job, Plan
@@ -48,7 +48,7 @@ def call_for(node: Node, job: Job, plan: Plan, **more: object) -> Call:
 
 def question(job: Job, call: Call) -> tuple[str, str, str]:
     """The part of the fingerprint that needs no provider."""
-    return job.task, job.revision, attrs.evolve(call.spec, profile=None).digest()
+    return job.task, job.revision, format.request_digest(attrs.evolve(call.spec, profile=None))
 
 
 async def fingerprint(job: Job, call: Call) -> str:
@@ -56,8 +56,7 @@ async def fingerprint(job: Job, call: Call) -> str:
     target = call.first().target
     facts = await _ask(call, target, lambda b: target.adapter.identify(target.model.name, b))
     source = target.source
-    asked = (*question(job, call), source.identity, source.extra_body, dict(facts))
-    return hashlib.sha256(codec.canonical(asked)).hexdigest()
+    return format.digest(*question(job, call), source.identity, source.extra_body, dict(facts))
 
 
 async def counted(node: Node, job: Job, plan: Plan, call: Call) -> tuple[Call, TokenCount]:

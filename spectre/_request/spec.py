@@ -1,12 +1,10 @@
 """Everything that a caller decided about a Run. It is stored, so that any process can go on."""
 
-import hashlib
 from typing import Any
 
 import attrs
 
 from spectre._sanitize import Markup
-from spectre._values import codec
 from spectre._values.limits import Limits, Retry
 from spectre._values.messages import Message, Role
 from spectre._values.money import Budget
@@ -43,17 +41,6 @@ class Spec:
     @property
     def duration(self) -> float:
         return min(self.limits.max_duration, self.budget.duration or self.limits.max_duration)
-
-    def digest(self) -> str:
-        """Equal for calls that ask for the same answer, however they bound it.
-
-        Fields at their defaults are left out, so that adding one changes no stored digest.
-        """
-        request = attrs.asdict(
-            self.request, recurse=False, filter=lambda field, value: value != field.default
-        )
-        asked = (request, self.route, self.profile, self.markup, self.extensions, self.guards)
-        return hashlib.sha256(codec.canonical(asked)).hexdigest()
 
     def steered(self, partial_text: str, instruction: str) -> "Spec":
         said = [Message(Role.ASSISTANT, partial_text)] if partial_text.strip() else []

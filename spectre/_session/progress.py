@@ -3,8 +3,8 @@
 import attrs
 
 from spectre._session.exchange import Exchange
+from spectre._store import format
 from spectre._store.records import Checkpoint, Lane, Tail
-from spectre._values import codec
 
 
 @attrs.define(eq=False)
@@ -20,7 +20,7 @@ class Progress:
         # The cursor of a call that has ended would resume past its end.
         if not self.exchange.connected or reply.last or not self.exchange.settle_cursor():
             return None
-        return None if codec.encode(reply.mark) == self._stored_mark else self.checkpoint()
+        return None if format.encode(reply.mark) == self._stored_mark else self.checkpoint()
 
     def checkpoint(self) -> Checkpoint:
         reply = self.exchange.reply
@@ -36,7 +36,7 @@ class Progress:
                 for lane, data in lanes.items()
                 if len(data) > (start := self._stored[lane])
             },
-            mark=codec.encode(reply.mark),
+            mark=format.encode(reply.mark),
             dispatch=closing.dispatch,
             usage=closing.usage,
         )

@@ -9,12 +9,11 @@ import attrs
 import trio
 
 from spectre._budget.meter import Meter
+from spectre._budget.progress import Progress as Mark
 from spectre._session.exchange import bounds_of
-from spectre._session.reply import Mark
 from spectre._session.session import Session, Superseded
-from spectre._store import runs
+from spectre._store import format, runs
 from spectre._store.records import Checkpoint
-from spectre._values import codec
 from spectre._values import ending as endings
 from spectre._values.errors import SpectreError
 from spectre._values.events import RemoteStatus
@@ -54,7 +53,7 @@ async def settle(session: Session) -> None:
         epoch=successor.transcript.epoch,
         attempt=session.opened.attempt,
         tails={},
-        mark=codec.encode(known),
+        mark=format.encode(known),
         dispatch=closing.dispatch,
         usage=closing.usage,
     )

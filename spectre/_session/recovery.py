@@ -17,6 +17,7 @@ import attrs
 import trio
 
 from spectre._budget.meter import Meter
+from spectre._budget.progress import Progress as Mark
 from spectre._catalog.catalog import Binding, Catalog
 from spectre._catalog.target import Target
 from spectre._request.compile import Compiled, compile_request
@@ -24,12 +25,11 @@ from spectre._request.spec import Spec
 from spectre._request.targets import Itinerary
 from spectre._session import receipted, reconcile
 from spectre._session.endings import abandon
-from spectre._session.reply import Mark
 from spectre._session.session import Session
 from spectre._session.tenure import Services, Tenure
+from spectre._store import format
 from spectre._store.database import StoreError
 from spectre._store.records import Closing, Lane, Saved
-from spectre._values import codec
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.result import Result
 from spectre._values.states import Phase
@@ -39,7 +39,7 @@ _CAUSE = "the Run's owner went away"
 
 
 def recover(services: Services, catalog: Catalog, saved: Saved, target: Target) -> Session:
-    spec = codec.decode(Spec, saved.spec)
+    spec = format.decode(Spec, saved.spec)
     deadline = trio.current_time() + saved.seconds_left
     tenure = Tenure(
         services,
@@ -81,7 +81,7 @@ def _itinerary(catalog: Catalog, spec: Spec, target: Target) -> Itinerary:
 
 
 def _mark(saved: Saved) -> Mark:
-    return codec.decode(Mark, saved.mark) if saved.mark else Mark(Meter(saved.opened.reservation))
+    return format.decode(Mark, saved.mark) if saved.mark else Mark(Meter(saved.opened.reservation))
 
 
 async def _decide(session: Session, *, saved: Saved, fault: SpectreError | None) -> None:
@@ -91,7 +91,7 @@ async def _decide(session: Session, *, saved: Saved, fault: SpectreError | None)
             drain = functools.partial(receipted.acknowledged, session.tenure)
             await session.tenure.mailbox.attend(drain, None)
     if saved.answer is not None and session.answered is not None:
-        await session.conclude(codec.decode(Result, saved.answer), session.answered)
+        await session.conclude(format.decode(Result, saved.answer), session.answered)
         return
     if saved.command is not None:
         await session.obey(saved.command)

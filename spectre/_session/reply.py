@@ -7,16 +7,16 @@ are taken singly, so the outcome and the partial text never depend on how events
 from collections.abc import Sequence
 
 import attrs
+import msgspec
 
-from spectre._budget.meter import Meter
+from spectre._budget.progress import Progress as Mark
 from spectre._sanitize import Incremental
 from spectre._session.transcript import Transcript
 from spectre._store.records import Closing
-from spectre._values import codec
 from spectre._values.errors import UNBILLED, Dispatch, SpectreError
 from spectre._values.limits import Limits
 from spectre._values.request import Operation
-from spectre._values.text import Joiner, valid
+from spectre._values.text import valid
 from spectre._values.usage import NOTHING, UNAVAILABLE, Quality, Usage, total
 from spectre.adapter import (
     ProviderArguments,
@@ -31,19 +31,6 @@ from spectre.adapter import (
 )
 
 _OUTPUTS = frozenset({ProviderDelta, ProviderReasoning, ProviderArguments})
-
-
-@attrs.define
-class Mark:
-    """All of a reply but its text. A checkpoint stores it, so that a resume goes on exactly."""
-
-    meter: Meter
-    request_id: str | None = None
-    cursor: str | None = None
-    sequence: int | None = None
-    argument_bytes: int = 0
-    text_joiner: Joiner = attrs.Factory(Joiner)
-    reasoning_joiner: Joiner = attrs.Factory(Joiner)
 
 
 @attrs.define(eq=False)
@@ -138,7 +125,7 @@ class Reply:
     def _complete(self, event: ProviderCompleted) -> None:
         mark = self.mark
         if event.tool_calls and not mark.argument_bytes:
-            size = sum(len(codec.encode(call.arguments)) for call in event.tool_calls)
+            size = sum(len(msgspec.json.encode(call.arguments)) for call in event.tool_calls)
             mark.meter.add(0, size)
             if mark.meter.size > self.limits.max_reply_bytes:
                 raise self._too_large()

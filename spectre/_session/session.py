@@ -15,6 +15,7 @@ import attrs
 import trio
 
 from spectre._budget.meter import Meter
+from spectre._budget.progress import Progress as Mark
 from spectre._request.compile import Compiled, compile_request
 from spectre._request.spec import Spec
 from spectre._request.targets import Itinerary
@@ -25,11 +26,11 @@ from spectre._session.exchange import Exchange
 from spectre._session.mailbox import CancelHalt, Halt
 from spectre._session.outlet import Outlet
 from spectre._session.progress import Progress
-from spectre._session.reply import Mark, Reply
+from spectre._session.reply import Reply
 from spectre._session.tenure import Tenure
 from spectre._session.timer import Timer, deadline_exceeded
 from spectre._session.transcript import Transcript
-from spectre._store import commands, runs
+from spectre._store import commands, format, runs
 from spectre._store.database import StoreError, Tx
 from spectre._store.records import (
     Cancel,
@@ -43,7 +44,6 @@ from spectre._store.records import (
     Tail,
     Verdict,
 )
-from spectre._values import codec
 from spectre._values import ending as endings
 from spectre._values.attempt import Attempt
 from spectre._values.ending import Ending
@@ -182,7 +182,7 @@ class Session:
         closing = self.reply.closing()
         text = Tail(0, bytes(self.transcript.text))
         await self.commit(
-            runs.store_answer, codec.encode(answer), text, closing.usage, answer.usage
+            runs.store_answer, format.encode(answer), text, closing.usage, answer.usage
         )
         await self.conclude(answer, closing)
 
@@ -260,7 +260,7 @@ class Session:
                 raise SpectreError("invalid_request", "only a generation can be steered: cancel it")
             compiled = compile_request(spec.request, self.compiled.target)
             successor = NewEpoch(
-                spec=codec.encode(spec),
+                spec=format.encode(spec),
                 quote=compiled.quote(spec.duration),
                 budget=spec.budget,
                 detached=steer.detached,

@@ -1,10 +1,9 @@
 """Cancel and steer, committed by compare-and-set from any process. One is pending at a time."""
 
-from spectre._store import rows
+from spectre._store import format, rows
 from spectre._store.database import Tx
 from spectre._store.records import Cancel, Command, Steer, Verdict
 from spectre._store.rows import RunRow
-from spectre._values import codec
 from spectre._values.errors import SpectreError
 from spectre._values.states import COMMANDABLE
 
@@ -14,7 +13,7 @@ FOR_OWNER = "!"
 
 
 def _decode(command_id: str, stored: bytes) -> Command:
-    return codec.decode(Cancel, stored) if command_id == _CANCEL else codec.decode(Steer, stored)
+    return format.decode(Cancel, stored) if command_id == _CANCEL else format.decode(Steer, stored)
 
 
 def pending(tx: Tx, uid: str) -> Command | None:
@@ -64,7 +63,9 @@ def steer(tx: Tx, uid: str, epoch: int | None, command: Steer) -> None:
 
 
 def _insert(tx: Tx, uid: str, command_id: str, command: Command) -> None:
-    tx.run("INSERT INTO commands VALUES (?, ?, 1, ?, NULL)", uid, command_id, codec.encode(command))
+    tx.run(
+        "INSERT INTO commands VALUES (?, ?, 1, ?, NULL)", uid, command_id, format.encode(command)
+    )
     tx.announce(uid + FOR_OWNER)
 
 
@@ -76,7 +77,7 @@ def decide(tx: Tx, uid: str, command_id: str, decision: Verdict) -> Verdict | No
     """Give a steer its verdict, unless it has one. Returns the one that stands."""
     tx.run(
         "UPDATE commands SET pending = 0, verdict = ? WHERE uid = ? AND id = ? AND pending = 1",
-        *(codec.encode(decision), uid, command_id),
+        *(format.encode(decision), uid, command_id),
     )
     tx.announce(uid)
     return verdict(tx, uid, command_id)
@@ -86,12 +87,12 @@ def verdict(tx: Tx, uid: str, command_id: str) -> Verdict | None:
     row = tx.one("SELECT verdict FROM commands WHERE uid = ? AND id = ?", uid, command_id)
     if row is None:
         return Verdict(refusal=_too_late())
-    return codec.decode(Verdict, row[0]) if row[0] else None
+    return format.decode(Verdict, row[0]) if row[0] else None
 
 
 def close(tx: Tx, uid: str) -> None:
     """Refuse whatever is pending, because the Run is ending."""
-    refusal = codec.encode(Verdict(refusal=_too_late()))
+    refusal = format.encode(Verdict(refusal=_too_late()))
     tx.run(
         "UPDATE commands SET pending = 0, verdict = ? WHERE uid = ? AND pending = 1", refusal, uid
     )

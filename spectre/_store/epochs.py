@@ -4,11 +4,10 @@ from collections.abc import Mapping
 
 import attrs
 
-from spectre._store import ledger
+from spectre._store import format, ledger
 from spectre._store.database import Tx
 from spectre._store.records import Lane, Tail
 from spectre._store.rows import RunRow, among
-from spectre._values import codec
 from spectre._values.ending import Ending
 from spectre._values.usage import total
 
@@ -56,7 +55,7 @@ def end(tx: Tx, run: RunRow, ending: Ending, text: bytes) -> Ending:
     ending = attrs.evolve(ending, result=result, usage=usage, attempts=attempts)
     tx.run(
         "UPDATE epochs SET ending = ?, text = ?, answer = NULL WHERE uid = ? AND epoch = ?",
-        *(codec.encode(ending), text, run.uid, run.epoch),
+        *(format.encode(ending), text, run.uid, run.epoch),
     )
     tx.run("DELETE FROM chunks WHERE uid = ?", run.uid)
     return with_text(ending, text)
@@ -64,7 +63,7 @@ def end(tx: Tx, run: RunRow, ending: Ending, text: bytes) -> Ending:
 
 def ending_of(tx: Tx, uid: str, epoch: int) -> Ending | None:
     row = tx.one("SELECT ending, text FROM epochs WHERE uid = ? AND epoch = ?", uid, epoch)
-    return with_text(codec.decode(Ending, row[0]), row[1]) if row and row[0] else None
+    return with_text(format.decode(Ending, row[0]), row[1]) if row and row[0] else None
 
 
 def with_text(ending: Ending, text: bytes) -> Ending:

@@ -3,11 +3,10 @@
 from collections.abc import Collection
 from collections.abc import Set as AbstractSet
 
-from spectre._store import commands, epochs, ledger, rows
+from spectre._store import commands, epochs, format, ledger, rows
 from spectre._store.database import Tx
 from spectre._store.records import Claim, Lane, Lease, Orphan, Saved
 from spectre._store.rows import RELEASED, RunRow
-from spectre._values import codec
 from spectre._values.usage import Usage
 
 
@@ -88,7 +87,7 @@ def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
         seconds_left=run.deadline - tx.now,
         spec=spec,
         opened=ledger.opened(tx, run),
-        usage=codec.decode(Usage, usage),
+        usage=format.decode(Usage, usage),
         mark=mark,
         lanes={lane: epochs.read(tx, uid, lane) for lane in Lane},
         answer=answer,

@@ -8,11 +8,10 @@ import attrs
 
 from spectre._budget.pricing import cost_of, to_dollars, to_nano
 from spectre._budget.reservation import Ceiling, Measure, Quote, Reservation, reserve
-from spectre._store import balances
+from spectre._store import balances, format
 from spectre._store.database import Tx
 from spectre._store.records import Closing, Opened
 from spectre._store.rows import RunRow
-from spectre._values import codec
 from spectre._values.attempt import Attempt
 from spectre._values.errors import UNBILLED, Dispatch
 from spectre._values.money import Budget
@@ -37,7 +36,7 @@ def open_attempt(tx: Tx, run: RunRow, quote: Quote, budget: Budget) -> Opened:
         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
         *(run.uid, run.attempt, run.key, run.run_id, run.epoch, quote.model, quote.profile, day),
         *(Standing.RESERVED.value, quote.input_tokens, output_tokens, reservation.cost),
-        *(Dispatch.NOT_SENT.value, codec.encode(NOTHING), codec.encode(reservation)),
+        *(Dispatch.NOT_SENT.value, format.encode(NOTHING), format.encode(reservation)),
     )
     held = balances.Sum(reservation.cost, quote.input_tokens + output_tokens)
     balances.move(tx, run.key, day, held=held)
@@ -52,7 +51,7 @@ def pass_over(tx: Tx, run: RunRow, passed: Sequence[Attempt]) -> None:
                 standing, input_tokens, output_tokens, cost, dispatch, error, usage)
             VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'settled', 0, 0, 0, ?, ?, ?)""",
             *(run.uid, number, run.key, run.run_id, run.epoch, one.model, one.profile),
-            *(balances.day_of(tx.now), one.dispatch.value, one.error, codec.encode(one.usage)),
+            *(balances.day_of(tx.now), one.dispatch.value, one.error, format.encode(one.usage)),
         )
 
 
@@ -60,7 +59,7 @@ def opened(tx: Tx, run: RunRow) -> Opened:
     ((stored,),) = tx.all(
         "SELECT reservation FROM attempts WHERE uid = ? AND number = ?", run.uid, run.attempt
     )
-    reservation = codec.decode(Reservation, stored)
+    reservation = format.decode(Reservation, stored)
     return Opened(attempt=run.attempt, reservation=reservation, earlier=_earlier(tx, run))
 
 
@@ -103,7 +102,7 @@ def note(
     """Record how far the current attempt has got. Moves no money."""
     tx.run(
         "UPDATE attempts SET dispatch = ?, usage = ?, mark = ? WHERE uid = ? AND number = ?",
-        *(dispatch.value, codec.encode(usage), mark, run.uid, run.attempt),
+        *(dispatch.value, format.encode(usage), mark, run.uid, run.attempt),
     )
 
 
@@ -130,7 +129,7 @@ def close_attempt(tx: Tx, uid: str, number: int, closing: Closing) -> None:
             dispatch = ?, error = ?, usage = ?, mark = NULL
         WHERE uid = ? AND number = ?""",
         *(standing.value, input_tokens, output_tokens, cost, closing.dispatch.value),
-        *(closing.error, codec.encode(usage), uid, number),
+        *(closing.error, format.encode(usage), uid, number),
     )
 
 
@@ -145,7 +144,7 @@ def resolve(tx: Tx, key: str, run_id: str, billed: bool | Usage) -> int:
         *(key, run_id),
     )
     for uid, number, dispatch, error, stored in held:
-        usage = _bill(codec.decode(Reservation, stored), billed)
+        usage = _bill(format.decode(Reservation, stored), billed)
         close_attempt(tx, uid, number, Closing(Dispatch(dispatch), usage, error))
         billed = billed is True
     return len(held)
@@ -177,7 +176,7 @@ def attempts(tx: Tx, uid: str) -> tuple[Attempt, ...]:
             model=model,
             profile=profile,
             dispatch=Dispatch(dispatch),
-            usage=codec.decode(Usage, usage),
+            usage=format.decode(Usage, usage),
             error=error,
             held=standing == Standing.HELD,
         )

@@ -11,11 +11,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 import attrs
+import msgspec
 
+from spectre._store import format
 from spectre._store.database import Tx
 from spectre._store.records import Letter, ReceiptPolicy
 from spectre._store.rows import RunRow
-from spectre._values import codec
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.receipts import Privacy, Receipt, ReceiptKind, digest
 
@@ -68,14 +69,14 @@ def record(tx: Tx, run: RunRow, owner: str) -> None:
         _log.warning("run %s: the outbox is full, so receipts were dropped", run.uid)
     for position, boundary in enumerate(boundaries[written:], written):
         text = _text(tx, run, boundary) if policy.include_text else {}
-        payload = codec.canonical({**boundary.facts, **text})
+        payload = msgspec.json.encode({**boundary.facts, **text}, order="deterministic")
         receipt = _seal(tx, run, boundary, payload, previous, confidential=bool(text))
         previous = receipt.id
         if keep:
             tx.run(
                 "INSERT INTO outbox VALUES (?, ?, ?, ?, ?, 0, ?, ?)",
                 *(run.uid, position, run.key, owner),
-                *(int(policy.required), codec.encode(receipt), payload if text else None),
+                *(int(policy.required), format.encode(receipt), payload if text else None),
             )
     tx.run(
         "UPDATE runs SET receipt_count = ?, receipt_id = ? WHERE uid = ?",
@@ -157,7 +158,7 @@ def due(tx: Tx, me: str, most: int) -> list[Letter]:
         *(me, tx.now, tx.now, most),
     )
     return [
-        Letter(uid, position, bool(required), codec.decode(Receipt, receipt), payload)
+        Letter(uid, position, bool(required), format.decode(Receipt, receipt), payload)
         for uid, position, required, receipt, payload in found
     ]
 

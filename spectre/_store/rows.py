@@ -4,9 +4,9 @@ from collections.abc import Sequence, Sized
 
 import attrs
 
+from spectre._store import format
 from spectre._store.database import Row, Tx
 from spectre._store.records import Claim, Fenced, ReceiptPolicy
-from spectre._values import codec
 from spectre._values.errors import SpectreError
 from spectre._values.states import MOVES, Phase
 
@@ -50,7 +50,7 @@ class RunRow:
 
 def parse(row: Row) -> RunRow:
     run = RunRow(*row)
-    run.receipts = row[-1] and codec.decode(ReceiptPolicy, row[-1])
+    run.receipts = row[-1] and format.decode(ReceiptPolicy, row[-1])
     run.phase = Phase(run.phase)
     return run
 

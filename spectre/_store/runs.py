@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from spectre._budget.reservation import Quote
-from spectre._store import commands, epochs, jobs, leases, ledger, outbox, rows
+from spectre._store import commands, epochs, format, jobs, leases, ledger, outbox, rows
 from spectre._store.database import Tx
 from spectre._store.records import (
     Cancel,
@@ -28,7 +28,6 @@ from spectre._store.records import (
     Verdict,
 )
 from spectre._store.rows import RunRow
-from spectre._values import codec
 from spectre._values import ending as endings
 from spectre._values.attempt import Attempt
 from spectre._values.ending import Ending
@@ -56,7 +55,7 @@ def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> Opened | None
         *(new.uid, new.key, new.run_id, new.digest, quote.provider, quote.model, quote.profile),
         *(quote.operation.value, new.job and new.job.reuse_for, Phase.PENDING.value),
         *(len(new.passed) + 1, lease.owner, int(new.first.detached), int(new.sanitized)),
-        *(tx.now + new.duration, tx.now, tx.now, new.receipts and codec.encode(new.receipts)),
+        *(tx.now + new.duration, tx.now, tx.now, new.receipts and format.encode(new.receipts)),
     )
     run = rows.find(tx, new.key, new.run_id)
     epochs.begin(tx, run, new.first.spec, new.first.token_digest)
@@ -180,7 +179,7 @@ def store_answer(
     ledger.note(tx, run, Dispatch.ANSWERED, usage)
     tx.run(
         "UPDATE epochs SET answer = ?, answered = ? WHERE uid = ? AND epoch = ?",
-        *(answer, codec.encode(run_usage), run.uid, run.epoch),
+        *(answer, format.encode(run_usage), run.uid, run.epoch),
     )
 
 
@@ -254,7 +253,7 @@ def note_remote_status(tx: Tx, claim: Claim, epoch: int, status: RemoteStatus) -
     ending = epochs.ending_of(tx, claim.uid, epoch)
     assert ending is not None
     assert ending.kind is EventKind.SUPERSEDED
-    stored = codec.encode(attrs.evolve(ending, remote_status=status, partial_text=""))
+    stored = format.encode(attrs.evolve(ending, remote_status=status, partial_text=""))
     tx.run("UPDATE epochs SET ending = ? WHERE uid = ? AND epoch = ?", stored, claim.uid, epoch)
 
 

@@ -3,11 +3,10 @@
 import hmac
 from datetime import UTC, datetime
 
-from spectre._store import commands, epochs, leases, ledger, rows
+from spectre._store import commands, epochs, format, leases, ledger, rows
 from spectre._store.database import Tx
 from spectre._store.records import Lane, View
 from spectre._store.rows import RunRow
-from spectre._values import codec
 from spectre._values.ending import Ending
 from spectre._values.states import RunState, state_of
 from spectre._values.status import RunStatus
@@ -38,8 +37,8 @@ def view(tx: Tx, uid: str, epoch: int | None, offset: int | None) -> View | None
         epoch=epoch,
         sanitized=bool(run.sanitized),
         text=text,
-        answered=answered and codec.decode(Usage, answered),
-        ending=ending and epochs.with_text(codec.decode(Ending, ending), whole),
+        answered=answered and format.decode(Usage, answered),
+        ending=ending and epochs.with_text(format.decode(Ending, ending), whole),
         orphan=None if ending else leases.as_orphan(tx, run),
     )
 

@@ -6,8 +6,9 @@ from enum import StrEnum
 from typing import Any, Protocol
 
 import attrs
+import msgspec
 
-from spectre._values import checks, codec
+from spectre._values import checks
 from spectre._values.errors import SpectreError
 
 
@@ -53,11 +54,11 @@ class Receipt:
 
     def to_json(self) -> bytes:
         """The same bytes for equal receipts."""
-        return codec.canonical(self)
+        return msgspec.json.encode(self, order="deterministic")
 
     @staticmethod
     def from_json(data: bytes) -> "Receipt":
-        return codec.decode(Receipt, data)
+        return msgspec.json.decode(data, type=Receipt)
 
 
 def digest(data: bytes) -> str:

@@ -3,8 +3,8 @@ import trio
 
 import spectre
 from spectre import Budget, Message, RemoteStatus
+from spectre._store import format
 from spectre._store.records import Steer
-from spectre._values import codec
 from tests.support.cluster import open_cluster
 from tests.support.fake import (
     DONE,
@@ -241,6 +241,6 @@ async def test_a_steer_that_arrives_twice_is_applied_once():
         (tenure,) = worker.runtime._node.tenures.values()
         assert await run.steer("again") == 2
         ((stored,),) = cluster.query("SELECT command FROM commands")
-        tenure.mailbox.deliver(codec.decode(Steer, stored))
+        tenure.mailbox.deliver(format.decode(Steer, stored))
         assert (await run.result()).text == "Second"
     assert len(cluster.fake.calls) == 2

@@ -1,0 +1,269 @@
+"""What is stored, and what goes into a digest.
+
+Each value that reaches a store has a row in the table below, which lists its stored names in their
+stored order. A field that the table does not list is not stored, so the classes that the rest of
+Spectre works with can change freely:
+
+- To rename a field, keep its stored name and add the attribute's: `"size:output_bytes"`.
+- To store a new field, add it at the end of its row with a question mark: `"strict?"`. It is then
+  left out while it has its default, so no digest of a request that does not use it changes.
+- A keyword argument says that a field holds values that have a row of their own.
+
+A name that a release has stored never leaves the table. tests/store/released holds it to that.
+"""
+
+import hashlib
+from typing import Any, TypeVar
+
+import attrs
+import msgspec
+
+from spectre._budget.meter import Meter
+from spectre._budget.progress import Progress
+from spectre._budget.reservation import Ceiling, Quote, Reservation
+from spectre._request.spec import Named, Spec
+from spectre._sanitize import Markup
+from spectre._store.records import Cancel, ReceiptPolicy, Steer, Verdict
+from spectre._values.attempt import Attempt
+from spectre._values.ending import Ending
+from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.limits import Limits, Retry
+from spectre._values.messages import (
+    PARTS,
+    File,
+    Image,
+    Message,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from spectre._values.money import Budget, Prices
+from spectre._values.receipts import Receipt
+from spectre._values.report import Decision
+from spectre._values.request import Request, Tool
+from spectre._values.result import Result, Timings
+from spectre._values.speech import Segment, Speech
+from spectre._values.text import Joiner
+from spectre._values.usage import Usage
+
+_T = TypeVar("_T")
+
+
+@attrs.frozen
+class _Field:
+    name: str
+    attribute: str
+    holds: type | None
+    optional: bool
+    default: object
+
+
+@attrs.frozen
+class _Row:
+    """A struct, unlike a dict, keeps its fields in order when the keys of a digest are sorted."""
+
+    fields: tuple[_Field, ...]
+    struct: type[msgspec.Struct]
+
+
+_ROWS: dict[type, _Row] = {}
+
+
+def _row(kind: type, names: str, /, **nested: type) -> None:
+    fields = []
+    for word in names.split():
+        name, _, attribute = word.removesuffix("?").partition(":")
+        attribute = attribute or name
+        default = attrs.fields_dict(kind)[attribute].default if attrs.has(kind) else None
+        fields.append(_Field(name, attribute, nested.get(name), word.endswith("?"), default))
+    _ROWS[kind] = _Row(tuple(fields), msgspec.defstruct(kind.__name__, [f.name for f in fields]))
+
+
+# A request. The order of the names in these rows is part of every digest.
+_row(Text, "kind text")
+_row(Image, "kind data media_type url")
+_row(File, "kind name data media_type url")
+_row(ToolCall, "arguments id kind name signature source")
+_row(ToolResult, "call_id content is_error kind", content=Part)
+_row(Reasoning, "encrypted id kind signature source text")
+_row(Message, "content role", content=Part)
+_row(Tool, "description name parameters")
+_row(
+    Request,
+    """model operation messages system max_output_tokens temperature top_p top_k seed stop tools
+    tool_choice output_schema reasoning_effort cache_prefix context_tokens metadata json_set
+    dimensions language sample_rate""",
+    messages=Message,
+    tools=Tool,
+)
+_row(Markup, "comments control_prefixes hidden starts_hidden unwrap")
+_row(Named, "name options")
+_row(Budget, "input_tokens output_tokens total_tokens cost attempts duration")
+_row(
+    Limits,
+    """attach_timeout idle_timeout open_timeout stall_timeout max_duration commit_timeout retention
+    max_transport_chunk_bytes max_parser_residual_bytes max_delta_bytes max_events_per_item
+    max_buffer_events max_buffer_bytes max_reply_bytes max_waiters max_streams_per_instance
+    max_streams checkpoint_interval progress_interval lease shutdown_grace""",
+)
+_row(
+    Retry,
+    """max_attempts max_total_attempts initial_delay max_delay multiplier jitter retryable
+    fallback_on_retry_exhausted unknown""",
+)
+_row(
+    Spec,
+    """request route profile input_tokens markup extensions guards include_reasoning budget limits
+    retry""",
+    request=Request,
+    markup=Markup,
+    extensions=Named,
+    guards=Named,
+    budget=Budget,
+    limits=Limits,
+    retry=Retry,
+)
+
+# An attempt: what it set aside, and how far its reply had got at the last checkpoint.
+_row(
+    Usage,
+    """input_tokens output_tokens cache_read_tokens cache_write_tokens reasoning_tokens
+    audio_seconds cost quality""",
+)
+_row(Prices, "input output cache_read cache_write audio_minute")
+_row(Ceiling, "measure left name shared held")
+_row(
+    Quote,
+    """model provider input_tokens max_output_tokens model_max_output_tokens prices reports_cost
+    profile operation audio_seconds self_hosted""",
+    prices=Prices,
+)
+_row(Reservation, "quote cap cost limited ceilings most_audio", quote=Quote, ceilings=Ceiling)
+_row(
+    Meter,
+    "reservation deltas size reported reported_at peak overrun heard",
+    reservation=Reservation,
+    reported=Usage,
+    peak=Usage,
+)
+_row(Joiner, "octets half")
+_row(
+    Progress,
+    "meter request_id cursor sequence argument_bytes text_joiner reasoning_joiner",
+    meter=Meter,
+    text_joiner=Joiner,
+    reasoning_joiner=Joiner,
+)
+
+# An outcome.
+_row(SpectreError, "code message dispatch retryable status request_id retry_after")
+_row(Attempt, "number epoch model profile dispatch usage error held", usage=Usage)
+_row(Timings, "first_token total")
+_row(Decision, "field disposition reason components", components=Decision)
+_row(Segment, "text start end")
+_row(Speech, "language duration segments", segments=Segment)
+_row(
+    Result,
+    """text finish usage model run_id tool_calls reasoning timings attempts report traces vectors
+    speech details""",
+    usage=Usage,
+    tool_calls=ToolCall,
+    timings=Timings,
+    attempts=Attempt,
+    report=Decision,
+    traces=Reasoning,
+    speech=Speech,
+)
+_row(
+    Ending,
+    "kind error remote_status result usage attempts partial_text",
+    error=SpectreError,
+    result=Result,
+    usage=Usage,
+    attempts=Attempt,
+)
+
+# Commands and receipts.
+_row(Cancel, "reason")
+_row(Steer, "id text token_digest detached")
+_row(Verdict, "epoch refusal", refusal=SpectreError)
+_row(ReceiptPolicy, "required include_text")
+_row(
+    Receipt,
+    """version id kind key run_id epoch attempt causation_id payload payload_digest privacy
+    time""",
+)
+
+
+def encode(value: object) -> bytes:
+    return msgspec.json.encode(_lower(value))
+
+
+def decode(kind: type[_T], stored: bytes) -> _T:
+    """Raises `msgspec.DecodeError` if the record is damaged."""
+    try:
+        named = _by_attribute(kind, msgspec.json.decode(stored))
+    except (KeyError, TypeError) as error:
+        raise msgspec.DecodeError(f"a {kind.__name__} has the wrong shape: {error}") from None
+    return msgspec.convert(named, kind, dec_hook=_build)
+
+
+def digest(*values: object) -> str:
+    """A digest that does not depend on the order in which any dict was filled."""
+    return hashlib.sha256(msgspec.json.encode(values, order="deterministic")).hexdigest()
+
+
+def request_digest(spec: Spec) -> str:
+    """Equal for calls that ask for the same answer, however they bound it.
+
+    Of the request's own fields, only those that are in use count.
+    """
+    request = {
+        field.name: _lower(value) if field.holds else value
+        for field in _ROWS[Request].fields
+        if (value := getattr(spec.request, field.attribute)) != field.default
+    }
+    rest = (spec.markup, spec.extensions, spec.guards)
+    return digest(request, spec.route, spec.profile, *map(_lower, rest))
+
+
+def _lower(value: Any) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, tuple | list):
+        return [_lower(item) for item in value]
+    if (row := _ROWS.get(type(value))) is None:
+        row = next((_ROWS[base] for base in type(value).__mro__ if base in _ROWS), None)
+        if row is None:
+            raise TypeError(f"a {type(value).__name__} cannot be stored")
+    stored = []
+    for field in row.fields:
+        item = getattr(value, field.attribute)
+        if field.optional and item == field.default:
+            stored.append(msgspec.UNSET)
+        else:
+            stored.append(_lower(item) if field.holds else item)
+    return row.struct(*stored)
+
+
+def _by_attribute(kind: type | None, stored: Any) -> Any:
+    if kind is None or stored is None:
+        return stored
+    if isinstance(stored, list):
+        return [_by_attribute(kind, item) for item in stored]
+    return {
+        field.attribute: _by_attribute(field.holds, stored[field.name])
+        for field in _ROWS[PARTS[stored["kind"]] if kind is Part else kind].fields
+        if not field.optional or field.name in stored
+    }
+
+
+def _build(kind: type, named: Any) -> object:
+    if kind is Part:
+        return msgspec.convert(named, PARTS[named["kind"]], dec_hook=_build)
+    if kind is SpectreError:
+        dispatch = named.pop("dispatch")
+        return SpectreError(**named, dispatch=dispatch and Dispatch(dispatch))
+    raise NotImplementedError(kind)
