@@ -1,15 +1,17 @@
 """A Markup as patterns: all that the two lanes have in common.
 
-No tag holds a second `<`, so a match is final as soon as it is complete, and a failed match
-looks no further than the next `<` or MAX_TAG characters. That keeps every search linear.
+Here "tag" covers both the tags that a Markup names and the markers in `formats.py`. Each begins
+with `<`, `[` or `◁` and has at most MAX_TAG characters, which keeps every search linear.
 """
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
+from spectre._sanitize.formats import FORMATS, Format
 from spectre._sanitize.markup import Markup
 
 MAX_TAG = 256
@@ -18,66 +20,166 @@ MAX_FENCE_LINE = 256
 LOOKAHEAD = 1024
 
 COMMENT = "!--"
+BETWEEN_THOUGHTS = "\n\n"
 
 # Matched after a line's indentation.
 LIST_MARKER = re.compile(r"(?:[-+*]|[0-9]{1,9}[.)]) {1,4}(?=\S)")
 FENCE_OPENER = re.compile(r"`{3,}(?=[^`]*\Z)|~{3,}")
 
-# Without ASCII, the Kelvin sign would count as a "k" and the dotless i as an "i".
-_FLAGS = re.IGNORECASE | re.ASCII
+_REASONING_NAMES = frozenset({"think", "thinking", "thought", "reasoning"})
+# The block that a prompt template has opened, if it may be in one of several formats.
+_PROMPTED = "Prompted"
 _NOTHING = "(?!)"
+_FEW_WORDS = "[ A-Za-z0-9_]{0,32}"
+_SPACES = r"\s{0,8}"
+
+
+@attrs.frozen
+class Tag:
+    # The lower-case name of a tag, or the key of a marker's format.
+    name: str
+    opens_block: bool
+    # Whether it stays in a code span that began with a tag of the same name.
+    continues_quote: bool
 
 
 @attrs.frozen
 class Grammar:
-    # Any one tag, with the groups `slash` and `name`, or the start of a comment, with neither.
+    # Any one tag, or the start of a comment. `identify` says which.
     tag: re.Pattern[str]
-    # The longest text that more characters could turn into a `tag`, and several in a row.
-    partial: re.Pattern[str]
+    # Text at the very end that more characters could turn into a `tag`.
+    unfinished: re.Pattern[str]
+    # Starts of tags, one or several in a row, of which the group `last` is the last. A marker
+    # that holds a second `<` counts as two in a row.
     partials: re.Pattern[str]
-    # What ends each kind of hidden block, by lower-case name.
+    # The wrappers that end a reply, and the text at the very end that may come to hold them.
+    ending: re.Pattern[str]
+    unfinished_ending: re.Pattern[str]
+    # What ends each kind of hidden block, by name.
     closers: Mapping[str, re.Pattern[str]]
+    # For each kind of block that holds reasoning, what is removed from that reasoning in turn.
+    thoughts: Mapping[str, Markup]
     starts_in: str | None
     control_prefixes: tuple[str, ...]
     leading_only: bool
+
+    def identify(self, match: re.Match[str]) -> Tag:
+        if match.lastgroup and match.lastgroup != "name":
+            name, role, _ = match.lastgroup.split("_")
+            return Tag(name, role == "opener", True)
+        name, closes = (match["name"] or COMMENT).lower(), bool(match["slash"])
+        return Tag(name, name in self.closers and not (closes or match[0].endswith("/>")), closes)
+
+    def within(self, block: str) -> "Grammar | None":
+        """The grammar of a block's content, if that is reasoning."""
+        markup = self.thoughts.get(block)
+        return None if markup is None else compile_grammar(markup, False)
 
 
 @functools.lru_cache(maxsize=64)
 def compile_grammar(markup: Markup, structured: bool) -> Grammar:
     hidden = [name.lower() for name in markup.hidden]
     names = hidden if structured else hidden + [name.lower() for name in markup.unwrap]
-    tag = _tag("/?", names)
-    closers = {name: re.compile(_tag("/", [name]), _FLAGS) for name in hidden}
+    formats = FORMATS if "think" in hidden else {}
+
+    tags = [_tag("/?", names)]
+    closers = {name: _tag("/", [name]) for name in hidden}
+    markers = []
     if markup.comments:
-        tag += f"|<{COMMENT}"
-        closers[COMMENT] = re.compile("-->")
-    partial = _partial(names, markup.comments)
+        markers.append(f"<{COMMENT}")
+        tags.append(f"<{COMMENT}")
+        closers[COMMENT] = "-->"
+    for key, each in formats.items():
+        for marker in dict.fromkeys(each.openers + each.closers + each.wrappers):
+            role = "opener" if marker in each.openers else "other"
+            # With the group last, `re` can skip ahead to the branches' first characters.
+            tags.append(f"{_one_of([marker])}(?P<{key}_{role}_{len(markers)}>)")
+            markers.append(marker)
+        closers[key] = _one_of(each.closers)
+
+    starts_in = hidden[0] if markup.starts_hidden else None
+    if starts_in == "think":
+        prompted = [key for key, each in formats.items() if each.opened_by_prompt]
+        closers[_PROMPTED] = "|".join(closers[name] for name in ["think", *prompted])
+        starts_in = _PROMPTED
+
+    ending, unfinished_ending = _endings(formats.values() if structured else ())
     return Grammar(
-        tag=re.compile(tag, _FLAGS),
-        partial=re.compile(partial, _FLAGS),
-        partials=re.compile(f"{partial}(?:{partial}){{0,{LOOKAHEAD}}}", _FLAGS),
-        closers=closers,
-        starts_in=hidden[0] if markup.starts_hidden else None,
+        tag=re.compile("|".join(tags)),
+        unfinished=re.compile(rf"(?:{_begun(names, '[^<>]', map(_spell, markers))})\Z"),
+        partials=re.compile(f"(?P<last>{_partial(names, markers)}){{1,{LOOKAHEAD + 1}}}"),
+        ending=re.compile(ending),
+        unfinished_ending=re.compile(unfinished_ending),
+        closers={name: re.compile(closer) for name, closer in closers.items()},
+        thoughts=_thoughts(markup, [*formats, _PROMPTED]),
+        starts_in=starts_in,
         control_prefixes=() if structured else markup.control_prefixes,
         leading_only=structured,
     )
 
 
-def _any_of(words: Iterable[str]) -> str:
-    longest_first = sorted(words, key=lambda word: (-len(word), word))
-    return "|".join(map(re.escape, longest_first)) or _NOTHING
+def _thoughts(markup: Markup, keys: list[str]) -> dict[str, Markup]:
+    hidden = [name.lower() for name in markup.hidden]
+    names = [name for name in hidden if name.rpartition(":")[2] in _REASONING_NAMES]
+    private = tuple(name for name in hidden if name not in names)
+    within = attrs.evolve(markup, hidden=private, unwrap=tuple(names), starts_hidden=False)
+    return dict.fromkeys(names + keys, within)
+
+
+def _any_name(names: list[str]) -> str:
+    return "|".join(map(re.escape, names)) or _NOTHING
 
 
 def _tag(slash: str, names: list[str]) -> str:
     fits = f"(?=[^<>]{{1,{MAX_TAG - 2}}}>)"
-    return rf"<{fits}(?P<slash>{slash})(?P<name>{_any_of(names)})(?:\s[^<>]*|/)?>"
+    # Without the ASCII flag, the Kelvin sign would count as a "k" and the dotless i as an "i".
+    return rf"<(?ai:{fits}(?P<slash>{slash})(?P<name>{_any_name(names)})(?:\s[^<>]*|/)?)>"
 
 
-def _partial(names: list[str], comments: bool) -> str:
-    heads = [slash + name for name in names for slash in ("", "/")]
-    with_attributes = [rf"{re.escape(h)}\s[^<>]{{0,{MAX_TAG - 3 - len(h)}}}" for h in heads]
-    words = [head + "/" for head in heads] + ([COMMENT[:-1]] if comments else [])
-    beginnings = {word[:end] for word in words for end in range(1, len(word) + 1)}
-    if not beginnings:
-        return _NOTHING
-    return f"<(?:{'|'.join([*with_attributes, _any_of(beginnings)])})?"
+def _spell(marker: str) -> list[str]:
+    """A pattern for each character."""
+    return [_FEW_WORDS if character == "*" else re.escape(character) for character in marker]
+
+
+def _one_of(markers: Iterable[str]) -> str:
+    return "|".join("".join(_spell(marker)) for marker in markers) or _NOTHING
+
+
+def _beginnings(spellings: Iterable[Sequence[str]]) -> str:
+    """A pattern for the longest start of any spelling, short of its last step, in any case."""
+
+    def tree(rests: Iterable[Sequence[str]], flags: str = "") -> str:
+        branches = defaultdict(list)
+        for rest in rests:
+            if len(rest) > 1:
+                branches[rest[0].lower()].append(rest[1:])
+        return "|".join(
+            f"{step}(?{flags}:{after}|)" if (after := tree(rests)) else step
+            for step, rests in branches.items()
+        )
+
+    return tree(spellings, "ai") or _NOTHING
+
+
+def _begun(names: list[str], attribute: str, markers: Iterable[Sequence[str]]) -> str:
+    """A pattern for the longest start of any tag or marker."""
+    with_attributes = rf"<(?ai:/?(?:{_any_name(names)})\s(?:{attribute}){{0,{MAX_TAG - 4}}})"
+    bare = [_spell(f"<{slash}{name}/>") for name in names for slash in ("", "/")]
+    return f"{with_attributes}|{_beginnings([*bare, *markers])}"
+
+
+def _partial(names: list[str], markers: list[str]) -> str:
+    parts = []
+    for marker in markers:
+        *earlier, last = re.findall(".[^<]*", marker)
+        parts += [*(_spell(f"{part}<") for part in earlier), _spell(last)]
+    # In attributes, the start of a marker counts as one character, so no partial ends within it.
+    bracketed = _beginnings(part for part in parts if part[0] != "<")
+    return _begun(names, f"{bracketed}|[^<>]", parts)
+
+
+def _endings(formats: Iterable[Format]) -> tuple[str, str]:
+    wrappers = [wrapper for each in formats for wrapper in each.wrappers]
+    whole = f"(?:(?:{_one_of(wrappers)}){_SPACES})"
+    begun = _beginnings(map(_spell, wrappers))
+    return rf"{whole}{{1,3}}\Z", rf"(?=<){whole}{{0,2}}(?:{whole}|{begun})\Z"

@@ -25,7 +25,7 @@ class Seam:
             return ""
         earlier, text = self._earlier, self.last + text
         self.cut()
-        if "<" not in text:
+        if not ("<" in text or "[" in text or "◁" in text):
             return text
         for run in self._grammar.partials.finditer(text):
             start, end = run.span()
@@ -34,7 +34,7 @@ class Seam:
                 self.overflowed = True
                 return before + text[:start]
             if end == len(text):
-                last = text.rindex("<")
+                last = run.start("last")
                 self._earlier, self.last = carried + text[start:last], text[last:]
                 return before + text[:start]
         return earlier + text

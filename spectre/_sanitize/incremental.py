@@ -3,15 +3,26 @@
     tags and blocks -> partial tags -> control lines -> outer whitespace -> extensions
 
 Each step holds back a bounded tail and decides nothing that later text could overturn, so the
-output does not depend on how the input was divided.
+output does not depend on how the input was divided. The content of a reasoning block goes through
+the same steps, less the extensions, in a `Screen` of its own.
 """
 
 import re
+from collections.abc import Callable
 from typing import Protocol
 
-from spectre._sanitize.grammar import COMMENT, LOOKAHEAD, MAX_FENCE_LINE, MAX_TAG, Grammar
+from spectre._sanitize.grammar import (
+    BETWEEN_THOUGHTS,
+    COMMENT,
+    LOOKAHEAD,
+    MAX_TAG,
+    Grammar,
+    Tag,
+)
 from spectre._sanitize.holdback import ControlLines, Seam
 from spectre._sanitize.quoting import Quoting
+
+MAX_HELD_REASONING = 65_536
 
 _VISIBLE = re.compile(r"\S")
 
@@ -46,42 +57,60 @@ class Silent(Verbatim):
 
 
 class Screen(Incremental):
+    """The built-in steps. It passes what reasoning blocks hold to `on_reasoning`, if given."""
+
     __slots__ = (
         "_block",
         "_control",
         "_grammar",
+        "_leading",
         "_plain",
         "_quoting",
         "_seam",
         "_space",
         "_started",
+        "_thoughts",
         "_undecided",
     )
 
-    def __init__(self, grammar: Grammar) -> None:
+    def __init__(self, grammar: Grammar, on_reasoning: Callable[[str], None] | None = None) -> None:
         self._grammar = grammar
-        self._block = grammar.starts_in
+        self._block: str | None = None
         self._undecided = ""  # Source that may be the start of a tag.
         self._quoting = Quoting()
         self._seam = Seam(grammar)
         self._control = ControlLines(grammar) if grammar.control_prefixes else None
+        self._thoughts = None if on_reasoning is None else _Thoughts(on_reasoning)
         self._space = ""
         self._started = False
+        self._leading = True  # Whether a block that opens now is removed even if it never closes.
         self._plain = False  # Whether text without a special character can skip the steps.
+        if grammar.starts_in:
+            self._enter_block(grammar.starts_in)
 
     def feed(self, text: str) -> str:
-        if self._plain and not ("<" in text or "\n" in text or "`" in text or "\\" in text):
-            quoting = self._quoting
-            if len(quoting.line) <= MAX_FENCE_LINE:
-                quoting.line += text[: MAX_FENCE_LINE + 1]
+        if self._plain and not (
+            "<" in text or "\n" in text or "`" in text or "\\" in text or "[" in text or "◁" in text
+        ):
+            if self._quoting.line_matters:
+                self._quoting.extend_line(text)
             if self._space or not text or text[-1].isspace():
                 return self._trim(text)
             return text
-        if self._block and not (self._undecided or "<" in text or "-" in text):
+        if self._block and not (
+            self._undecided or "<" in text or "-" in text or "[" in text or "◁" in text
+        ):
+            if self._thoughts:
+                self._thoughts.feed(text)
             return ""
         if self._grammar.leading_only:
-            return self._trim(text if self._started else self._skip_leading_blocks(text))
-        visible = self._remove_markup(text)
+            if not (self._started or (text := self._skip_leading_blocks(text))):
+                return ""
+            if self._undecided or "<" in text:
+                text = self._hold_ending(text)
+            self._plain = not self._undecided
+            return self._trim(text)
+        visible = self._remove_markup(text, more_to_come=True)
         released = self._trim(self._control.feed(visible) if self._control else visible)
         self._plain = (
             self._started
@@ -92,49 +121,72 @@ class Screen(Incremental):
         return released
 
     def finish(self) -> str:
-        if self._block:
-            return ""
-        rest = self._seam.feed(self._undecided) + self._seam.finish()
+        if self._grammar.leading_only:
+            rest = "" if self._block else self._grammar.ending.sub("", self._undecided)
+        else:
+            # What looked like a tag's attributes may hold whole markers.
+            rest = self._remove_markup("", more_to_come=False) + self._seam.finish()
         if self._control:
             rest = self._control.feed(rest)
-            if not self._seam.overflowed:
+            if not (self._block or self._seam.overflowed):
                 rest += self._control.finish()
+        if self._block and self._thoughts:
+            self._thoughts.end(self._undecided, closed=False)
         return self._trim(rest)
 
-    def _remove_markup(self, text: str) -> str:
+    def _remove_markup(self, text: str, *, more_to_come: bool) -> str:
         text, self._undecided = self._undecided + text, ""
         visible = []
         shown = position = self._leave_block(text, 0)
-        while tag := self._grammar.tag.search(text, position):
-            visible.append(self._show(text[shown : tag.start()]))
-            shown, position = tag.span()
-            name = (tag["name"] or COMMENT).lower()
-            if not self._quoting.quotes(name, closer=bool(tag["slash"])):
+        end = self._decided_until(text, position) if more_to_come else len(text)
+        while (match := self._grammar.tag.search(text, position)) and match.start() < end:
+            visible.append(self._show(text[shown : match.start()]))
+            shown, position = match.span()
+            tag = self._grammar.identify(match)
+            if not self._quoting.quotes(tag):
                 self._seam.cut()
-                shown = position = self._pass_over(tag, name)
-        end = text.rfind("<", position)
-        if end >= 0 and self._grammar.partial.fullmatch(text, end):
-            text, self._undecided = text[:end], text[end:]
-        visible.append(self._show(text[shown:]))
+                shown = position = self._pass_over(tag, text, position)
+            if position > end:
+                end = self._decided_until(text, position)
+        if not self._block:
+            self._undecided = text[end:]
+            visible.append(self._show(text[shown:end]))
         return "".join(visible)
+
+    def _decided_until(self, text: str, position: int) -> int:
+        """Where the first tag that more text could complete begins, or else the end."""
+        tail = self._grammar.unfinished.search(text, max(position, len(text) - MAX_TAG))
+        return tail.start() if tail else len(text)
 
     def _skip_leading_blocks(self, text: str) -> str:
         text, self._undecided = self._undecided + text, ""
         position = self._leave_block(text, 0)
         while first := _VISIBLE.search(text, position):
-            if tag := self._grammar.tag.match(text, first.start()):
-                position = self._pass_over(tag, (tag["name"] or COMMENT).lower())
-            elif self._grammar.partial.fullmatch(text, first.start()):
+            if match := self._grammar.tag.match(text, first.start()):
+                position = self._pass_over(self._grammar.identify(match), text, match.end())
+            elif self._grammar.unfinished.match(text, first.start()):
                 self._undecided = text[first.start() :]
                 break
             else:
                 return text[first.start() :]
         return ""
 
-    def _pass_over(self, tag: re.Match[str], name: str) -> int:
-        if name in self._grammar.closers and not (tag["slash"] or tag[0].endswith("/>")):
-            self._block = name
-        return self._leave_block(tag.string, tag.end())
+    def _hold_ending(self, text: str) -> str:
+        text = self._undecided + text
+        ending = self._grammar.unfinished_ending.search(text, max(0, len(text) - LOOKAHEAD))
+        end = ending.start() if ending else len(text)
+        self._undecided = text[end:]
+        return text[:end]
+
+    def _pass_over(self, tag: Tag, text: str, position: int) -> int:
+        if tag.opens_block:
+            self._enter_block(tag.name)
+        return self._leave_block(text, position)
+
+    def _enter_block(self, name: str) -> None:
+        self._block = name
+        if self._thoughts and (within := self._grammar.within(name)):
+            self._thoughts.begin(within, certain=self._leading and not self._seam.overflowed)
 
     def _leave_block(self, text: str, position: int) -> int:
         """Where visible text resumes: at the end of `text`, if the block goes on."""
@@ -142,18 +194,26 @@ class Screen(Incremental):
             return position
         if closer := self._grammar.closers[self._block].search(text, position):
             self._block = None
+            if self._thoughts:
+                self._thoughts.end(text[position : closer.start()], closed=True)
             return closer.end()
         if self._block == COMMENT:
-            self._undecided = text[max(position, len(text) - len("--")) :]
-        elif (start := text.rfind("<", max(position, len(text) - MAX_TAG))) >= 0:
-            self._undecided = text[start:]
+            end = max(position, len(text) - len("--"))
+        else:
+            end = self._decided_until(text, position)
+        self._undecided = text[end:]
+        if self._thoughts:
+            self._thoughts.feed(text[position:end])
         return len(text)
 
     def _show(self, text: str) -> str:
         if not text:
             return ""
         self._quoting.see(text)
-        return self._seam.feed(text)
+        text = self._seam.feed(text)
+        if self._leading and text.strip():
+            self._leading = False
+        return text
 
     def _trim(self, text: str) -> str:
         if not self._started:
@@ -165,3 +225,49 @@ class Screen(Incremental):
             end = len(text) - LOOKAHEAD
         self._space = text[end:]
         return text[:end]
+
+
+class _Thoughts:
+    """Takes the content of hidden blocks, and passes on that of the ones it was told to `begin`.
+
+    A block that follows visible text turns out to be prose if it never closes, so its content
+    waits for the closing tag. One too long to wait is left to the terminal lane.
+    """
+
+    __slots__ = ("_gap", "_held", "_held_size", "_on_reasoning", "_screen", "_spoken")
+
+    def __init__(self, on_reasoning: Callable[[str], None]) -> None:
+        self._on_reasoning = on_reasoning
+        self._screen: Screen | None = None
+        self._held: list[str] | None = None
+        self._held_size = 0
+        self._spoken = False
+        self._gap = ""
+
+    def begin(self, within: Grammar, *, certain: bool) -> None:
+        self._screen = Screen(within)
+        self._held, self._held_size = None if certain else [], 0
+        self._gap = BETWEEN_THOUGHTS if self._spoken else ""
+
+    def feed(self, text: str) -> None:
+        if self._screen:
+            self._take(self._screen.feed(text))
+
+    def end(self, text: str, *, closed: bool) -> None:
+        if self._screen:
+            self._take(self._screen.feed(text) + self._screen.finish())
+        held, self._held, self._screen = self._held, None, None
+        if held and closed:
+            self._take("".join(held))
+
+    def _take(self, text: str) -> None:
+        if not text:
+            return
+        if self._held is None:
+            text, self._gap, self._spoken = self._gap + text, "", True
+            self._on_reasoning(text)
+            return
+        self._held.append(text)
+        self._held_size += len(text)
+        if self._held_size > MAX_HELD_REASONING:
+            self._held = self._screen = None

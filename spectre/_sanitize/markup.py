@@ -42,6 +42,9 @@ class Markup:
     `comments` hides HTML comments, and a line that starts with one of `control_prefixes` goes
     whole. `starts_hidden` is for prompt templates that open a block themselves: the reply then
     begins inside a block of the first name in `hidden`.
+
+    While `think` is in `hidden`, so is the reasoning markup of other open models, such as
+    gpt-oss's channels. What such blocks hold becomes the Result's `reasoning`.
     """
 
     hidden: tuple[str, ...] = _entries(("think", "thinking", "intent", "al"), _NAME, _NAMES)

@@ -1,6 +1,6 @@
 """One Run's choice of markup and extensions, and the two lanes that follow from it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from spectre._sanitize import terminal
@@ -39,8 +39,17 @@ class Sanitizer:
         text = terminal.sanitize(self._grammar, raw, cut_short=cut_short)
         return extend_terminal(self._selection, text)
 
-    def incremental(self) -> Incremental:
+    def reasoning(self, raw: str, *, cut_short: bool) -> str:
+        """What the reply's reasoning blocks held, for the Result. Extensions do not see it."""
+        if self._grammar is None:
+            return ""
+        return terminal.reasoning(self._grammar, raw, cut_short=cut_short)
+
+    def incremental(self, on_reasoning: Callable[[str], None] | None = None) -> Incremental:
         """A fresh lane for one attempt, which releases nothing unless `streamable`.
+
+        The lane calls `on_reasoning` with each piece of `reasoning`, from within `feed` and
+        `finish`. No piece is empty.
 
         Raises `sanitizer_failed` if an extension's `init_stream` raises.
         """
@@ -48,7 +57,7 @@ class Sanitizer:
             return Verbatim()
         if not self.streamable:
             return Silent()
-        lane: Incremental = Screen(self._grammar)
+        lane: Incremental = Screen(self._grammar, on_reasoning)
         for selected in self._selection:
             lane = Extended(lane, selected)
         return lane

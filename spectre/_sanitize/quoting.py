@@ -2,7 +2,7 @@
 
 import re
 
-from spectre._sanitize.grammar import FENCE_OPENER, LIST_MARKER, MAX_FENCE_LINE
+from spectre._sanitize.grammar import FENCE_OPENER, LIST_MARKER, MAX_FENCE_LINE, Tag
 
 _MARKS = re.compile(r"`+|\\+")
 
@@ -10,10 +10,20 @@ _MARKS = re.compile(r"`+|\\+")
 class Quoting:
     """Sees the visible text, and says whether a tag that came next would be quoted."""
 
-    __slots__ = ("_escaped", "_fence", "_margin", "_quoted_name", "_run", "_span", "line")
+    __slots__ = (
+        "_escaped",
+        "_fence",
+        "_line",
+        "_margin",
+        "_quoted_name",
+        "_run",
+        "_span",
+        "line_matters",
+    )
 
     def __init__(self) -> None:
-        self.line = ""  # Cut off once it is too long to be a fence.
+        self._line = ""  # Cut off once the rest of it cannot matter.
+        self.line_matters = True
         self._margin = 0  # Where the content of the latest list item starts.
         self._fence = ""
         self._span = 0  # How many backticks opened the span.
@@ -23,19 +33,19 @@ class Quoting:
 
     @property
     def settled(self) -> bool:
-        """Whether text without a newline, backtick or backslash would change only `line`."""
+        """Whether text without a newline, backtick or backslash needs only `extend_line`."""
         return not (self._run or self._escaped)
 
     def in_fence(self, line: str) -> bool:
         return bool(self._fence) and len(line) - len(line.lstrip(" ")) >= self._margin
 
-    def quotes(self, name: str, *, closer: bool) -> bool:
-        if self.in_fence(self.line):
-            return True
+    def quotes(self, tag: Tag) -> bool:
+        if self.in_fence(self._line):
+            return not self._closes_fence(self._line)
         if self._span:
-            return closer and name == self._quoted_name and self._run != self._span
+            return tag.continues_quote and tag.name == self._quoted_name and self._run != self._span
         if self._run:
-            self._quoted_name = name
+            self._quoted_name = tag.name
         return self._run > 0
 
     def see(self, text: str) -> None:
@@ -43,12 +53,19 @@ class Quoting:
         for part in ended:
             if self._run or self._escaped or "`" in part:
                 self._follow_spans(part + "\n")
-            self._end_line((self.line + part)[: MAX_FENCE_LINE + 1])
-            self.line = ""
+            self._end_line((self._line + part)[: MAX_FENCE_LINE + 1])
+            self._line, self.line_matters = "", True
         if rest:
             if self._run or self._escaped or "`" in rest or rest[-1] == "\\":
                 self._follow_spans(rest)
-            self.line = (self.line + rest)[: MAX_FENCE_LINE + 1]
+            if self.line_matters:
+                self.extend_line(rest)
+
+    def extend_line(self, text: str) -> None:
+        """More of a line matters only while it may still be blank, a list's marker or a fence."""
+        self._line = line = (self._line + text)[: MAX_FENCE_LINE + 1]
+        first = line.lstrip(" -+*.)0123456789")[:1]
+        self.line_matters = (first in "`~" or first.isspace()) and len(line) <= MAX_FENCE_LINE
 
     def _follow_spans(self, text: str) -> None:
         position = 0
@@ -79,6 +96,15 @@ class Quoting:
         self._span = 0
         self._quoted_name = ""
 
+    def _closes_fence(self, line: str) -> bool:
+        content = line.lstrip(" ")
+        return (
+            content.startswith(self._fence)
+            and not content.lstrip(self._fence[0]).strip(" \t\r")
+            and len(line) <= MAX_FENCE_LINE
+            and len(line) - len(content) - self._margin < 4
+        )
+
     def _end_line(self, line: str) -> None:
         if not line or line.isspace():
             self._end_span()
@@ -88,16 +114,15 @@ class Quoting:
         if indent < self._margin:
             self._margin = 0
             self._fence = ""
-        fits = len(line) <= MAX_FENCE_LINE
-        if fence := self._fence:
+        if self._fence:
             self._end_span()
-            closes = content.startswith(fence) and not content.lstrip(fence[0]).strip(" \t\r")
-            if closes and fits and indent - self._margin < 4:
+            if self._closes_fence(line):
                 self._fence = ""
             return
         if marker := LIST_MARKER.match(content):
             self._margin = indent + marker.end()
             content = content[marker.end() :]
+        fits = len(line) <= MAX_FENCE_LINE
         if fits and indent - self._margin < 4 and (opener := FENCE_OPENER.match(content)):
             self._end_span()
             self._fence = opener[0]

@@ -1,13 +1,17 @@
-"""The terminal lane: the whole reply at once. Its text is the Result's."""
+"""The terminal lane: the whole reply at once. Its text and reasoning are the Result's."""
 
 import re
 
+import attrs
+
 from spectre._sanitize.grammar import (
-    COMMENT,
+    BETWEEN_THOUGHTS,
     FENCE_OPENER,
     LIST_MARKER,
+    LOOKAHEAD,
     MAX_FENCE_LINE,
     Grammar,
+    Tag,
 )
 
 _LINES = re.compile(r".*\n|.+")
@@ -15,59 +19,85 @@ _TOKENS = re.compile(r"\n|`+|\\+|[^\n`\\]+")
 _SPACE = re.compile(r"\s*")
 
 
+@attrs.frozen
+class _Block:
+    name: str
+    content: str
+    closed: bool
+
+
 def sanitize(grammar: Grammar, raw: str, *, cut_short: bool) -> str:
+    stretches, _ = _divide(grammar, raw, cut_short)
+    if not grammar.leading_only:
+        return _assemble(grammar, stretches)
+    [text] = stretches
+    ending = grammar.ending.search(text, max(0, len(text) - LOOKAHEAD))
+    return (text[: ending.start()] if ending else text).strip()
+
+
+def reasoning(grammar: Grammar, raw: str, *, cut_short: bool) -> str:
+    _, blocks = _divide(grammar, raw, cut_short)
+    thoughts = (
+        sanitize(within, block.content, cut_short=not block.closed)
+        for block in blocks
+        if (within := grammar.within(block.name))
+    )
+    return BETWEEN_THOUGHTS.join(filter(None, thoughts))
+
+
+def _divide(grammar: Grammar, raw: str, cut_short: bool) -> tuple[list[str], list[_Block]]:
+    """The text between one removal and the next, and the blocks that were removed."""
+    blocks: list[_Block] = []
     start = 0
     if grammar.starts_in:
-        closer = grammar.closers[grammar.starts_in].search(raw)
-        if closer is None:
-            return ""
-        start = closer.end()
+        block, start = _read_block(grammar, grammar.starts_in, raw, 0)
+        blocks.append(block)
     if grammar.leading_only:
-        return _after_leading_blocks(grammar, raw, start).strip()
-    return _assemble(grammar, _visible_stretches(grammar, raw, start, cut_short))
+        return [_after_leading_blocks(grammar, raw, start, blocks)], blocks
+    return _visible_stretches(grammar, raw, start, cut_short, blocks), blocks
 
 
-def _block_opened_by(grammar: Grammar, tag: re.Match[str]) -> str | None:
-    name = (tag["name"] or COMMENT).lower()
-    opens = name in grammar.closers and not tag["slash"] and not tag[0].endswith("/>")
-    return name if opens else None
+def _read_block(grammar: Grammar, name: str, raw: str, start: int) -> tuple[_Block, int]:
+    """The block whose content begins at `start`, and where the text after it begins."""
+    if closer := grammar.closers[name].search(raw, start):
+        return _Block(name, raw[start : closer.start()], closed=True), closer.end()
+    return _Block(name, raw[start:], closed=False), len(raw)
 
 
-def _after_leading_blocks(grammar: Grammar, raw: str, position: int) -> str:
-    while (space := _SPACE.match(raw, position)) and (tag := grammar.tag.match(raw, space.end())):
-        position = tag.end()
-        if block := _block_opened_by(grammar, tag):
-            closer = grammar.closers[block].search(raw, position)
-            if closer is None:
-                return ""
-            position = closer.end()
+def _after_leading_blocks(grammar: Grammar, raw: str, position: int, blocks: list[_Block]) -> str:
+    while (space := _SPACE.match(raw, position)) and (match := grammar.tag.match(raw, space.end())):
+        tag, position = grammar.identify(match), match.end()
+        if tag.opens_block:
+            block, position = _read_block(grammar, tag.name, raw, position)
+            blocks.append(block)
     return raw[position:]
 
 
-def _visible_stretches(grammar: Grammar, raw: str, start: int, cut_short: bool) -> list[str]:
-    """The text between one removal and the next."""
+def _visible_stretches(
+    grammar: Grammar, raw: str, start: int, cut_short: bool, blocks: list[_Block]
+) -> list[str]:
     stretches: list[str] = []
     page = _Page()
     never_closed: set[str] = set()
     position = read = start
-    while tag := grammar.tag.search(raw, position):
-        page.read(raw[read : tag.start()])
-        read, position = tag.span()
+    while match := grammar.tag.search(raw, position):
+        page.read(raw[read : match.start()])
+        read, position = match.span()
+        tag = grammar.identify(match)
         if page.quotes(tag):
             continue
-        before = slice(start, tag.start())
-        if block := _block_opened_by(grammar, tag):
-            if block in never_closed:
+        before = slice(start, match.start())
+        if tag.opens_block:
+            if tag.name in never_closed:
                 continue
-            if closer := grammar.closers[block].search(raw, position):
-                position = closer.end()
-            elif cut_short or not (
+            block, after = _read_block(grammar, tag.name, raw, position)
+            if not (block.closed or cut_short) and (
                 never_closed or _assemble(grammar, [*stretches, raw[before], ""])
             ):
-                position = len(raw)
-            else:
-                never_closed.add(block)
+                never_closed.add(tag.name)
                 continue
+            blocks.append(block)
+            position = after
         stretches.append(raw[before])
         start = read = position
     return [*stretches, raw[start:]]
@@ -84,12 +114,12 @@ def _join(grammar: Grammar, stretches: list[str]) -> str:
     """Close the gaps, less any partial tags that the text after a gap could complete."""
     kept = []
     for stretch in stretches[:-1]:
-        end = len(stretch)
-        while (at := stretch.rfind("<", 0, end)) >= 0 and grammar.partial.fullmatch(
-            stretch, at, end
-        ):
-            end = at
-        kept.append(stretch[:end])
+        start = end = 0
+        for run in grammar.partials.finditer(stretch):
+            if run.start() > end:
+                start = run.start()
+            end = run.end()
+        kept.append(stretch[:start] if end == len(stretch) else stretch)
     return "".join([*kept, stretches[-1]])
 
 
@@ -120,15 +150,14 @@ class _Page:
     def fences(self, line: str) -> bool:
         return bool(self._fence) and line.startswith(" " * self._margin)
 
-    def quotes(self, tag: re.Match[str]) -> bool:
-        name = (tag["name"] or COMMENT).lower()
+    def quotes(self, tag: Tag) -> bool:
         if self.fences(self._line):
-            return True
+            return not self._ends_fence(self._line)
         if self._backticks and not self._span:
-            self._span_quotes = name
+            self._span_quotes = tag.name
             return True
         in_span = self._span not in (0, self._backticks)
-        return in_span and bool(tag["slash"]) and name == self._span_quotes
+        return in_span and tag.continues_quote and tag.name == self._span_quotes
 
     def read(self, text: str) -> None:
         for token in _TOKENS.findall(text):
@@ -151,6 +180,12 @@ class _Page:
     def _leave_span(self) -> None:
         self._span, self._span_quotes = 0, None
 
+    def _ends_fence(self, line: str) -> bool:
+        column = len(line) - len(line.lstrip(" "))
+        mark = line[column:].rstrip(" \t\r")
+        fits = column <= self._margin + 3 and len(line) <= MAX_FENCE_LINE
+        return fits and mark.startswith(self._fence) and len(set(mark)) == 1
+
     def _end_line(self, line: str) -> None:
         if not line.strip():
             self._leave_span()
@@ -163,8 +198,7 @@ class _Page:
         may_be_fence = column <= self._margin + 3 and len(line) <= MAX_FENCE_LINE
         if self._fence:
             self._leave_span()
-            mark = line[column:].rstrip(" \t\r")
-            if may_be_fence and mark.startswith(self._fence) and len(set(mark)) == 1:
+            if self._ends_fence(line):
                 self._fence = ""
         elif may_be_fence and (opener := FENCE_OPENER.match(line, column)):
             self._leave_span()

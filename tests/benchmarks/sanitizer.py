@@ -21,6 +21,14 @@ HOSTILE = {
     "unclosed blocks": "<think>",
     "near closers": "<think></think x",
     "stray closers": "</al>",
+    "square brackets": "[" * 1000 + "x",
+    "brackets in a tag": "<al " + "[TH" * 90,
+    "markers in a tag": "<al " + "[/THINK]" * 30,
+    "unclosed markers": "[THINK]◁think▷<|channel>thought",
+    "near headers": "<|channel|>final " + "a" * 30 + "<|constrain|>",
+    "wrappers": "<|end|>",
+    "short thoughts": "<think>a</think>",
+    "private thoughts": "<think>a<al>b</think>",
     "comments": "<!--",
     "backticks": "`",
     "spans": "`<al/>\\",
@@ -55,8 +63,13 @@ def nanoseconds(work):
     return min(timings)
 
 
+def whole(sanitizer, text):
+    sanitizer.terminal(text, cut_short=False)
+    sanitizer.reasoning(text, cut_short=False)
+
+
 def stream(sanitizer, chunks):
-    lane = sanitizer.incremental()
+    lane = sanitizer.incremental(len)
     for chunk in chunks:
         lane.feed(chunk)
     lane.finish()
@@ -65,7 +78,7 @@ def stream(sanitizer, chunks):
 def lanes(sanitizer, text):
     tokens = [text[at : at + 4] for at in range(0, len(text), 4)]
     return [
-        nanoseconds(partial(sanitizer.terminal, text, cut_short=False)) / len(text),
+        nanoseconds(partial(whole, sanitizer, text)) / len(text),
         nanoseconds(partial(stream, sanitizer, [text])) / len(text),
         nanoseconds(partial(stream, sanitizer, tokens)) / len(text),
     ]
@@ -76,7 +89,8 @@ def main():
     for name, work in {
         "one token a call": partial(stream, default, PROSE),
         "merged": partial(stream, default, ["".join(PROSE)]),
-        "terminal": partial(default.terminal, "".join(PROSE), cut_short=False),
+        "terminal": partial(whole, default, "".join(PROSE)),
+        "as reasoning": partial(stream, default, ["<think>", *PROSE]),
     }.items():
         print(f"prose, {name}: {nanoseconds(work) / len(PROSE):.0f} ns a token")
 

@@ -141,3 +141,11 @@ def test_no_markup_bypasses_both_layers():
     reply = " <think>a</think> "
     assert policy.streamable
     assert policy.terminal(reply, cut_short=False) == deltas(policy, reply) == reply
+    assert policy.reasoning(reply, cut_short=False) == ""
+
+
+def test_extensions_see_the_text_and_not_the_reasoning():
+    policy, pieces = sanitizer(extension(lambda text: text.replace("a", ""))), []
+    reply = "<think>ab</think>ac"
+    assert policy.incremental(pieces.append).feed(reply) == "c"
+    assert pieces == [policy.reasoning(reply, cut_short=False)] == ["ab"]

@@ -2,23 +2,28 @@
 
 import ast
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from spectre._sanitize import Markup, Sanitizer
 from spectre._sanitize.grammar import LOOKAHEAD, MAX_TAG
+from spectre._sanitize.incremental import MAX_HELD_REASONING
 from spectre._values import codec
 from spectre._values.errors import SpectreError
 
 ROOT = Path(__file__).parents[2]
 
 
-def examples():
+def table(heading):
     manual = (ROOT / "docs/sanitizer.md").read_text(encoding="utf-8")
-    table = manual.split("| Options | Reply | Result | Deltas |\n")[1].split("\n\n")[0]
-    for row in table.splitlines()[1:]:
-        options, reply, result, deltas = (cell.strip(" `") for cell in row.split("|")[1:-1])
+    for row in manual.split(heading + "\n")[1].split("\n\n")[0].splitlines()[1:]:
+        yield [cell.strip(" `").replace(r"\|", "|") for cell in re.split(r"(?<!\\)\|", row)[1:-1]]
+
+
+def examples():
+    for options, reply, result, deltas in table("| Options | Reply | Result | Deltas |"):
         result = reply if result == "unchanged" else result
         keywords = ast.parse(f"call({options})", mode="eval").body.keywords
         yield pytest.param(
@@ -35,10 +40,101 @@ def both_lanes(chunks, *, cut_short=False, structured=False, **fields):
     return sanitizer.terminal("".join(chunks), cut_short=cut_short), deltas
 
 
+def both_reasonings(chunks, *, cut_short=False, structured=False, **fields):
+    sanitizer = Sanitizer(Markup(**fields), [], structured=structured)
+    pieces = []
+    lane = sanitizer.incremental(pieces.append)
+    for chunk in chunks:
+        lane.feed(chunk)
+    lane.finish()
+    return sanitizer.reasoning("".join(chunks), cut_short=cut_short), "".join(pieces)
+
+
+def divisions(reply):
+    return [list(reply), *([reply[:at], reply[at:]] for at in range(len(reply)))]
+
+
 @pytest.mark.parametrize(("options", "reply", "result", "deltas"), list(examples()))
 def test_the_manuals_examples_hold_however_the_reply_is_divided(options, reply, result, deltas):
-    for chunks in [list(reply), *([reply[:at], reply[at:]] for at in range(len(reply)))]:
+    for chunks in divisions(reply):
         assert both_lanes(chunks, **options) == (result, deltas)
+
+
+@pytest.mark.parametrize("structured", [False, True])
+@pytest.mark.parametrize(("models", "reply"), list(table("| Models | A reply |")))
+def test_each_models_reply_is_divided_into_reasoning_and_answer(models, reply, structured):
+    for chunks in divisions(ast.literal_eval(reply)):
+        assert both_lanes(chunks, structured=structured) == ("Noon.", "Noon.")
+        assert both_reasonings(chunks, structured=structured) == ("Hm.", "Hm.")
+
+
+@pytest.mark.parametrize(("models", "reply"), list(table("| Models | A reply |")))
+def test_each_models_markup_stays_if_it_is_quoted_or_think_is_not_hidden(models, reply):
+    reply = ast.literal_eval(reply)
+    assert both_lanes(reply, hidden=["intent"]) == (reply, reply)
+    for quoted in f"Write `{reply}` here.", f"```\n{reply}\n```":
+        assert both_lanes(quoted) == (quoted, quoted)
+        assert both_reasonings(quoted) == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("options", "reply", "reasoning", "streamed"),
+    [
+        ({}, "<think>\n a\n\nb \n</think>c<thinking>d</thinking>", "a\n\nb\n\nd", None),
+        ({}, "<think>\n\n</think>a<think>b</think>", "b", None),
+        ({}, "<intent>a</intent><al>b<think>c</think></al>d", "", None),
+        ({}, "<think>a<intent>b</intent>c</think>d", "ac", None),
+        ({}, "<think>a <intent>b", "a", None),
+        ({}, "<think>Write an <al> tag.</think>", "Write an <al> tag.", "Write an"),
+        ({}, "<think>Still going </thi", "Still going </thi", None),
+        ({}, "Use a <think> tag.", "", None),
+        ({"cut_short": True}, "Well. <think>Still going", "Still going", ""),
+        ({"starts_hidden": True}, "a\n</think>b", "a", None),
+        ({"starts_hidden": True}, "<think>a</think>b", "a", None),
+        ({"starts_hidden": True}, "a <|end|> b<|close|>think<|sep|>c", "a <|end|> b", None),
+        ({"starts_hidden": True, "hidden": ["plan", "think"]}, "a</plan>b", "", None),
+        ({"hidden": ["Thought", "plan"]}, "<thought>a</thought><plan>b</plan>", "a", None),
+        ({"hidden": ["seed:think"]}, "<seed:think>a</seed:think>b", "a", None),
+        ({"comments": True}, "<!--a--><think>b<!--c--></think>", "b", None),
+        ({"control_prefixes": ["ACT:"]}, "<think>a\nACT: b\nc</think>", "a\nc", None),
+        ({"control_prefixes": ["ACT:"]}, "AC<think>a", "", None),
+        ({"structured": True}, '<think>a</think>["<think>b</think>"]', "a", None),
+    ],
+)
+def test_reasoning_is_what_think_blocks_held(options, reply, reasoning, streamed):
+    expected = (reasoning, reasoning if streamed is None else streamed)
+    for chunks in divisions(reply):
+        assert both_reasonings(chunks, **options) == expected
+
+
+def test_leading_reasoning_is_passed_on_as_it_arrives_and_later_reasoning_when_it_closes():
+    pieces = []
+    lane = Sanitizer(Markup(), [], structured=False).incremental(pieces.append)
+    steps = {"[THINK]": [], "a": ["a"], " b[/": [" b"], "THINK]c<think>d": []}
+    for chunk, expected in (steps | {"</think>": ["\n\nd"]}).items():
+        lane.feed(chunk)
+        assert pieces == expected
+        pieces.clear()
+
+
+@pytest.mark.parametrize(
+    ("sample", "reasoning"),
+    [
+        ("ollama/bracket-think", "High tide was at six, so add six hours."),
+        ("openai-chat/gemma-channel", "A greeting; keep it short."),
+        ("openai-chat/harmony-channels", "They want the ferry time. Look it up."),
+        ("openai-chat/inline-think-lost", "Noon minus two hours."),
+        ("openai-chat/triangle-think", "Half of ten."),
+    ],
+)
+def test_reported_reasoning_markup_comes_out_right(sample, reasoning):
+    case = ROOT.parent / f"shared/faults/streams/{sample}.json"
+    if not case.exists():
+        pytest.skip("the reported streams are not beside the checkout")
+    body = case.with_suffix(".sse").read_text(encoding="utf-8")
+    chunks = list(map(json.loads, re.findall(r'"content":("[^"]*")', body)))
+    assert both_lanes(chunks) == (json.loads(case.read_text())["expected"]["text"],) * 2
+    assert both_reasonings(chunks) == (reasoning, reasoning)
 
 
 @pytest.mark.parametrize("name", ["lookalike-at-end", "tags-split", "without-opening-tag"])
@@ -77,6 +173,18 @@ class TestBounds:
         expected = (f"a\n{indent}c", f"a\n{indent[:LOOKAHEAD]}c")
         assert both_lanes(divide(reply), control_prefixes=["ACT:"]) == expected
 
+    def test_a_later_block_too_long_to_hold_reaches_only_the_result(self, divide):
+        most = "x" * MAX_HELD_REASONING
+        reply = f"<think>{most}a</think>.<think>{most}b</think><think>{most}</think>"
+        expected = (f"{most}a\n\n{most}b\n\n{most}", f"{most}a\n\n{most}")
+        assert both_reasonings(divide(reply)) == expected
+
+    def test_a_marker_that_straddles_the_limit_of_attributes_is_not_spliced(self, divide):
+        for length in range(MAX_TAG - 10, MAX_TAG + 2):
+            result, deltas = both_lanes(divide(f"a{'<al '.ljust(length, 'x')}[THI</al>NK]"))
+            assert result == deltas
+            assert "[THI" not in result
+
     def test_long_inner_whitespace_survives(self, divide):
         reply = f"a{' ' * 3 * LOOKAHEAD}b"
         assert both_lanes(divide(reply)) == (reply, reply)
@@ -91,6 +199,16 @@ def test_text_is_released_as_soon_as_it_cannot_be_markup():
     lane = Sanitizer(Markup(), [], structured=False).incremental()
     chunks = [" If", " a ", "<", " b", ", <th", "e", "<al>x", "</al>!"]
     assert list(map(lane.feed, chunks)) == ["If", " a", "", " < b", ",", " <the", "", "!"]
+
+
+def test_the_default_markup_is_encoded_as_it_is_in_stored_digests():
+    assert json.loads(codec.encode(Markup())) == {
+        "hidden": ["think", "thinking", "intent", "al"],
+        "unwrap": ["reply"],
+        "comments": False,
+        "control_prefixes": [],
+        "starts_hidden": False,
+    }
 
 
 def test_markup_survives_the_store():

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from spectre._sanitize import Markup, Sanitizer
-from spectre._sanitize.grammar import LOOKAHEAD, Grammar
+from spectre._sanitize.formats import FORMATS
+from spectre._sanitize.grammar import LOOKAHEAD, MAX_TAG, Grammar, compile_grammar
 
 # Stands for a letter that occurs nowhere else in the reply, and so gives away its position.
 MARK = "\0"
@@ -18,7 +19,33 @@ SCRAPS = ["<", "</", "<thi", "nk>", "think>", "<al ", "al>", ">", "/", "<!", "--
 LINES = ["\n", "\n\n", "\r\n", " ", "   ", "\t", "ACT:", "\nACT:", "AC", "T:", "é😀"]
 QUOTES = ["`", "``", "```", "\n```\n", "\n~~~", "\\", "\n- ", "\n  ```\n  ", "1. "]
 LONG = [" " * 250, " " * (LOOKAHEAD + 1), "<" * (LOOKAHEAD - 1), "x" * 250]
+
+
+def spelled(markers, words=""):
+    return [marker.replace("*", words) for marker in markers]
+
+
+def markers_of(family):
+    return list(dict.fromkeys(family.openers + family.closers + family.wrappers))
+
+
+ALL_MARKERS = [marker for family in FORMATS.values() for marker in markers_of(family)]
+# Attributes may hold the markers that do not begin with "<", even across the limit of their length.
+BRACKETS = ["[THINK]", "[/THINK]", "[", "[TH", "INK]", "◁", "◁think▷", "◁/think▷", "think▷"]
+BRACKETS += ["<al ", "<al " + "x" * (MAX_TAG - 7), "</al>", ">"]
 EVERYTHING = TAGS + SCRAPS + LINES + QUOTES + LONG
+CLOSE_ALL = "</think></al>-->" + "".join(family.closers[0] for family in FORMATS.values())
+
+
+@st.composite
+def model_markup(draw):
+    """One family's markers, and the two halves of one of them."""
+    family = draw(st.sampled_from([FORMATS["Harmony"], *FORMATS.values()]))
+    markers = spelled(markers_of(family), draw(st.sampled_from(["", " json"])))
+    divided = draw(st.sampled_from(markers))
+    at = draw(st.integers(1, len(divided) - 1))
+    some = draw(st.lists(st.sampled_from(markers), max_size=2))
+    return [markers[0], family.closers[0], *some, divided[:at], divided[at:]]
 
 
 def marked(pieces):
@@ -30,12 +57,14 @@ def marks(text):
     return set(re.findall("[\u4e00-\u9fff]", text))
 
 
-def replies(pieces):
+other_markup = st.just([]) | st.just(BRACKETS) | model_markup()
+
+
+@st.composite
+def replies(draw, pieces, also=other_markup):
     # Each reply draws on a few pieces only, so that rare combinations do come up.
-    few = st.lists(st.sampled_from(pieces), min_size=1, max_size=12)
-    return few.flatmap(
-        lambda chosen: st.lists(st.sampled_from([MARK, *chosen]), min_size=4, max_size=40)
-    ).map(marked)
+    few = draw(st.lists(st.sampled_from(pieces), min_size=1, max_size=12)) + draw(also)
+    return marked(draw(st.lists(st.sampled_from([MARK, *few]), min_size=4, max_size=40)))
 
 
 markups = st.builds(
@@ -65,10 +94,18 @@ def deltas(sanitizer, chunks):
     return "".join(map(lane.feed, chunks)) + lane.finish()
 
 
+def both_streams(sanitizer, chunks):
+    thoughts = []
+    lane = sanitizer.incremental(thoughts.append)
+    text = "".join(map(lane.feed, chunks)) + lane.finish()
+    assert all(thoughts)
+    return text, "".join(thoughts)
+
+
 def held_characters(value):
     if isinstance(value, str):
         return len(value)
-    if isinstance(value, type | Grammar):
+    if callable(value) or isinstance(value, Grammar):
         return 0
     return sum(map(held_characters, gc.get_referents(value)))
 
@@ -86,16 +123,65 @@ def test_deltas_hold_no_source_position_that_the_result_lacks(sanitizer, reply, 
 
 @given(sanitizers, replies(TAGS + SCRAPS + LINES + QUOTES), chunk_sizes)
 def test_the_lanes_agree_on_a_reply_that_ends_outside_a_block(sanitizer, reply, sizes):
-    reply += "</think></al>-->."
+    reply += CLOSE_ALL + "."
     assert deltas(sanitizer, divide(reply, sizes)) == sanitizer.terminal(reply, cut_short=False)
 
 
 @given(sanitizers, replies(EVERYTHING), chunk_sizes)
 def test_deltas_do_not_depend_on_chunking(sanitizer, reply, sizes):
-    assert deltas(sanitizer, divide(reply, sizes)) == deltas(sanitizer, [reply])
+    text, reasoning = both_streams(sanitizer, divide(reply, sizes))
+    assert (text, reasoning) == both_streams(sanitizer, [reply])
+    assert text == deltas(sanitizer, reply)
 
 
-@given(sanitizers, replies(EVERYTHING), st.sampled_from(EVERYTHING), st.sampled_from([97, 10**5]))
+@given(sanitizers, replies(EVERYTHING), chunk_sizes, st.booleans())
+def test_streamed_reasoning_is_in_the_results_reasoning_and_never_in_its_text(
+    sanitizer, reply, sizes, cut_short
+):
+    _, released = both_streams(sanitizer, divide(reply, sizes))
+    reasoning = sanitizer.reasoning(reply, cut_short=cut_short)
+    remaining = iter("".join(reasoning.split()))
+    assert all(character in remaining for character in "".join(released.split()))
+    assert not marks(reasoning) & marks(sanitizer.terminal(reply, cut_short=cut_short))
+
+
+THINK_BLOCKS = [("<think>", "</think>"), ("<THINKING a>", "</thinking>")] + [
+    pair
+    for family in FORMATS.values()
+    for pair in itertools.product(spelled(family.openers), spelled(family.closers))
+]
+PRIVATE = st.sampled_from(["", "<intent>private</intent>", "<al>private</al>", "<!--private-->"])
+
+
+@given(st.lists(st.tuples(st.sampled_from(THINK_BLOCKS), PRIVATE, PRIVATE)), chunk_sizes)
+def test_both_lanes_offer_what_think_blocks_held_and_nothing_private(blocks, sizes):
+    sanitizer = Sanitizer(Markup(comments=True), [], structured=False)
+    reply = "".join(
+        f"{outside}{opener}\n{number}{inside}?\n{closer}{number}."
+        for number, ((opener, closer), outside, inside) in enumerate(blocks)
+    )
+    text = "".join(f"{number}." for number in range(len(blocks)))
+    reasoning = "\n\n".join(f"{number}?" for number in range(len(blocks)))
+    assert both_streams(sanitizer, divide(reply, sizes)) == (text, reasoning)
+    assert sanitizer.terminal(reply, cut_short=False) == text
+    assert sanitizer.reasoning(reply, cut_short=False) == reasoning
+
+
+def test_no_marker_holds_another_or_is_too_long():
+    tag = compile_grammar(Markup(), False).tag
+    for marker in spelled(ALL_MARKERS) + spelled(ALL_MARKERS, "x" * 32):
+        assert len(marker) <= MAX_TAG
+        assert tag.fullmatch(marker)
+        assert not tag.search(marker[1:])
+        assert not tag.search(marker[:-1])
+
+
+@given(
+    sanitizers,
+    replies(EVERYTHING),
+    st.sampled_from([*EVERYTHING, *BRACKETS, *spelled(ALL_MARKERS), "<|channel|>final"]),
+    st.sampled_from([97, 10**5]),
+)
 def test_lookahead_is_bounded(sanitizer, opening, piece, size):
     lane = sanitizer.incremental()
     for chunk in divide(opening + piece * (8 * LOOKAHEAD // len(piece)), [size]):
@@ -103,10 +189,36 @@ def test_lookahead_is_bounded(sanitizer, opening, piece, size):
         assert held_characters(lane) <= 5 * LOOKAHEAD
 
 
+@given(replies(EVERYTHING), st.sampled_from([*EVERYTHING, *BRACKETS]), st.sampled_from([97, 10**5]))
+def test_reasoning_that_opens_a_reply_is_not_accumulated(opening, piece, size):
+    lane = Sanitizer(Markup(), [], structured=False).incremental(lambda text: None)
+    for chunk in divide(f"<thinking>{opening}{piece * (8 * LOOKAHEAD // len(piece))}", [size]):
+        lane.feed(chunk)
+        assert held_characters(lane) <= 5 * LOOKAHEAD
+
+
+JSON_SCRAPS = ['"', "{", "}", "[", "]", " ", " " * 7, "\n", "<|end|>", "<|return|>", "<|", "end|>"]
+
+
+@given(replies(JSON_SCRAPS), chunk_sizes)
+def test_structured_output_loses_only_the_wrappers_at_its_end(rest, sizes):
+    sanitizer = Sanitizer(Markup(), [], structured=True)
+    reply = "{" + rest
+    result = sanitizer.terminal(reply, cut_short=False)
+    assert deltas(sanitizer, divide(reply, sizes)) == result
+    assert reply.startswith(result)
+    assert compile_grammar(Markup(), True).tag.sub("", reply[len(result) :]).strip() == ""
+    assert sanitizer.terminal(reply + "}", cut_short=False) == reply + "}"
+
+
 LOOKALIKES = ["<thead>", "<alert>", "</thinker>", "<replying a>", "a < b", "<!-- c -->", "<", "<th"]
+LOOKALIKES += ["[think](a)", "[THINKING]", "a[0]", "[", "◁", "<|channel|>", "<|end", "<|", "a |> b"]
+# Hypothesis draws on the source's own strings, and no tag is whole without one of these.
+free_text = st.text().map(lambda text: re.sub(r"[>\]▷]", "", text))
+lookalikes = replies(LOOKALIKES + LINES + QUOTES, also=st.just([]))
 
 
-@given(st.text() | replies(LOOKALIKES + LINES + QUOTES), chunk_sizes, st.booleans(), st.booleans())
+@given(free_text | lookalikes, chunk_sizes, st.booleans(), st.booleans())
 def test_text_without_markup_is_only_trimmed(reply, sizes, cut_short, structured):
     sanitizer = Sanitizer(Markup(), [], structured=structured)
     assert sanitizer.terminal(reply, cut_short=cut_short) == reply.strip()
@@ -120,12 +232,16 @@ def test_removal_never_splices_a_tag(markup, reply, sizes):
         tags = re.finditer(r"</?(think|al|reply)(\s[^<>]*|/)?>", text, re.IGNORECASE)
         assert [tag[0] for tag in tags if len(tag[0]) <= 256] == []
         assert not (markup.comments and "<!--" in text)
+        assert [m for m in spelled(ALL_MARKERS) + spelled(ALL_MARKERS, " json") if m in text] == []
 
 
-@given(markups, replies([piece for piece in EVERYTHING if "think" not in piece and piece != "nk>"]))
-def test_nothing_inside_a_block_affects_the_text_around_it(markup, inside):
+@given(markups, st.sampled_from(THINK_BLOCKS), replies(EVERYTHING))
+def test_nothing_inside_a_block_affects_the_text_around_it(markup, block, inside):
+    opener, closer = block
+    # Without one of their characters, the block's closers cannot occur inside it.
+    inside = inside.replace("|" if "|" in closer else closer[-2], "")
     sanitizer = Sanitizer(attrs.evolve(markup, starts_hidden=False), [], structured=False)
-    reply = f"a<think>{inside}</think>b<al>c</al>"
+    reply = f"a{opener}{inside}{closer}b<al>c</al>"
     assert sanitizer.terminal(reply, cut_short=False) == deltas(sanitizer, reply) == "ab"
 
 
