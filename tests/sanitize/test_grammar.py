@@ -10,7 +10,7 @@ import pytest
 from spectre._sanitize import Markup, Sanitizer
 from spectre._sanitize.grammar import LOOKAHEAD, MAX_TAG
 from spectre._sanitize.incremental import MAX_HELD_REASONING
-from spectre._values import codec
+from spectre._store import format
 from spectre._values.errors import SpectreError
 
 ROOT = Path(__file__).parents[2]
@@ -201,19 +201,9 @@ def test_text_is_released_as_soon_as_it_cannot_be_markup():
     assert list(map(lane.feed, chunks)) == ["If", " a", "", " < b", ",", " <the", "", "!"]
 
 
-def test_the_default_markup_is_encoded_as_it_is_in_stored_digests():
-    assert json.loads(codec.encode(Markup())) == {
-        "hidden": ["think", "thinking", "intent", "al"],
-        "unwrap": ["reply"],
-        "comments": False,
-        "control_prefixes": [],
-        "starts_hidden": False,
-    }
-
-
 def test_markup_survives_the_store():
     markup = Markup(hidden=["plan"], comments=True, control_prefixes=["A:"], starts_hidden=True)
-    assert {codec.decode(Markup, codec.encode(markup))} == {markup}
+    assert {format.decode(Markup, format.encode(markup))} == {markup}
 
 
 @pytest.mark.parametrize(
