@@ -36,6 +36,7 @@ from spectre._values.events import (
 from spectre._values.job import Chunk, Job, JobResult, Measurement, Plan
 from spectre._values.limits import Limits, Retry
 from spectre._values.messages import (
+    Data,
     File,
     Image,
     Message,
@@ -74,6 +75,7 @@ __all__ = [
     "Committed",
     "ContentClass",
     "CountBasis",
+    "Data",
     "Decision",
     "Delta",
     "Dispatch",

@@ -5,7 +5,7 @@ import struct
 
 import msgspec
 
-from spectre._values.messages import File, Image, Part, Reasoning, Text, ToolCall, ToolResult
+from spectre._values.messages import Data, File, Image, Part, Reasoning, Text, ToolCall, ToolResult
 from spectre._values.request import Request
 
 _BYTES_PER_TOKEN = 4
@@ -52,7 +52,7 @@ def audio_seconds(recording: bytes) -> float:
 
 def _part_tokens(part: Part) -> int:
     match part:
-        case Text(text=text) | Reasoning(text=text):
+        case Text(text=text) | Data(text=text) | Reasoning(text=text):
             return tokens_in(len(text.encode()))
         case ToolCall():
             return tokens_in(len(part.name) + len(msgspec.json.encode(part.arguments)))

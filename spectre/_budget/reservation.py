@@ -15,7 +15,10 @@ from spectre._values.money import Prices
 from spectre._values.request import Operation
 
 DEFAULT_OUTPUT_CAP = 4096
-"""The most that is asked for, under a limit, when the caller names no `max_output_tokens`."""
+"""The most that is asked for, under a limit, when the caller names no `max_output_tokens`.
+
+A budget for thinking comes on top of it.
+"""
 
 
 class Measure(StrEnum):
@@ -41,7 +44,11 @@ class Ceiling:
 
 @attrs.frozen(kw_only=True)
 class Quote:
-    """The facts about an attempt that decide its reservation."""
+    """The facts about an attempt that decide its reservation.
+
+    `thinking_tokens` is a budget that the cap has to hold, and `extra_tokens` one that the provider
+    may spend beyond it. `more_tokens` and `other_prices` name fields whose cost cannot be reserved.
+    """
 
     model: str
     provider: str
@@ -54,6 +61,10 @@ class Quote:
     operation: Operation = Operation.GENERATE
     audio_seconds: float = 0
     self_hosted: bool = False
+    thinking_tokens: int = 0
+    extra_tokens: int = 0
+    more_tokens: tuple[str, ...] = ()
+    other_prices: tuple[str, ...] = ()
 
     def lasting(self, seconds: float) -> "Quote":
         heard, spoken = speech_tokens(seconds)
@@ -66,9 +77,9 @@ class Quote:
 class Reservation:
     """A session's immutable snapshot of what it may spend.
 
-    `cap` is the `max_output_tokens` to send, enforced if `limited`. `ceilings` are the limits
-    that the provider's own counters may not pass. `most_audio` is the seconds of live audio that
-    may be sent.
+    `cap` is the `max_output_tokens` to send plus the quote's `extra_tokens`, enforced if
+    `limited`. `ceilings` are the limits that the provider's own counters may not pass.
+    `most_audio` is the seconds of live audio that may be sent.
     """
 
     quote: Quote
@@ -91,19 +102,22 @@ def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
             "Model(name, prices=Prices(input=..., output=...))",
             dispatch=Dispatch.NOT_SENT,
         )
+    _refuse_unreservable(quote, ceilings)
     if quote.operation is Operation.LISTEN:
         quote = _longest(quote, ceilings)
     least_output = 1 if quote.max_output_tokens is None else quote.max_output_tokens
+    least_output += quote.extra_tokens
     for ceiling in ceilings:
         if (needed := _need(quote, ceiling.measure, least_output)) > ceiling.left:
             raise _exhausted(quote, ceiling, needed)
 
     limited = any(ceiling.measure not in (Measure.INPUT, Measure.ATTEMPTS) for ceiling in ceilings)
     limited = limited and quote.operation is Operation.GENERATE
-    cap = quote.max_output_tokens
+    cap = None if quote.max_output_tokens is None else least_output
     if cap is None and limited:
-        fitting = (_most_output(quote, ceiling) for ceiling in ceilings)
-        cap = min(DEFAULT_OUTPUT_CAP, quote.model_max_output_tokens or DEFAULT_OUTPUT_CAP, *fitting)
+        wanted = DEFAULT_OUTPUT_CAP + quote.thinking_tokens
+        wanted = min(wanted, quote.model_max_output_tokens or wanted) + quote.extra_tokens
+        cap = min(wanted, *(_most_output(quote, ceiling) for ceiling in ceilings))
 
     own = [ceiling for ceiling in ceilings if not ceiling.shared]
     if quote.prices is not None:
@@ -127,6 +141,20 @@ def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
         ceilings=tuple(own),
         most_audio=quote.audio_seconds if metered else None,
     )
+
+
+def _refuse_unreservable(quote: Quote, ceilings: Sequence[Ceiling]) -> None:
+    for ceiling in ceilings:
+        on_cost = ceiling.measure is Measure.COST
+        fields = quote.more_tokens + (quote.other_prices if on_cost and quote.prices else ())
+        if fields and ceiling.measure is not Measure.ATTEMPTS:
+            raise SpectreError(
+                "price_required" if on_cost else "budget_exhausted",
+                f'{ceiling.name} limits {ceiling.measure}, but "{fields[0]}" can raise the bill of '
+                f"{quote.model} beyond what is reserved: remove it, or list it in the provider's "
+                'wire setting "allow_unpriced"',
+                dispatch=Dispatch.NOT_SENT,
+            )
 
 
 def _input_cost(quote: Quote, prices: Prices) -> Decimal:
@@ -167,7 +195,7 @@ def _most_output(quote: Quote, ceiling: Ceiling) -> int:
             return ceiling.left - quote.input_tokens
         case Measure.COST, Prices() as prices if prices.output:
             return int((ceiling.left - _input_cost(quote, prices)) / nano_per_token(prices.output))
-    return DEFAULT_OUTPUT_CAP
+    return checks.MAX_COUNT
 
 
 def _exhausted(quote: Quote, ceiling: Ceiling, needed: int) -> SpectreError:

@@ -29,6 +29,11 @@ def _leaves(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
         yield path, value
 
 
+def folded(path: Path) -> Path:
+    """Servers written in Go, such as Ollama, read a field's name in any letter case."""
+    return tuple(str(name).casefold() for name in path)
+
+
 def _overlap(one: Path, other: Path) -> bool:
     return one[: len(other)] == other[: len(one)]
 
@@ -45,14 +50,15 @@ def fault(patch: Mapping[str, Any], reserved: AbstractSet[str] | None) -> str | 
         return "holds something that is not JSON: convert it"
     if size > _MOST_BYTES:
         return f"is larger than {_MOST_BYTES} bytes: shorten it"
+    owned_paths = [(owned, folded(_path(owned))) for owned in sorted(reserved)]
     for key, value in patch.items():
         if not isinstance(key, str) or not all(_path(key)):
             return 'has a key that is not a path: write one like "thinking.type"'
         for leaf, _ in _leaves(_path(key), value):
             if len(leaf) > _MOST_DEPTH:
                 return f"is nested more than {_MOST_DEPTH} deep: flatten it"
-            for owned in sorted(reserved):
-                if _overlap(leaf, _path(owned)):
+            for owned, owned_path in owned_paths:
+                if _overlap(folded(leaf), owned_path):
                     return f'sets "{owned}", which is reserved: use its option, if it has one'
     return None
 

@@ -5,10 +5,16 @@ from typing import Any
 
 import attrs
 
+_OPENAI_APIS = ("openai-chat", "openai-responses")
+_IN_BOTH_OPENAI_APIS = ("vendor", "auth_header", "cache_key")
+
 
 @attrs.frozen
 class Preset:
-    """`home_wire` applies only at the preset's own URL, since look-alike servers may lack it."""
+    """`home_wire` applies only at the preset's own URL, since look-alike servers may lack it.
+
+    `batch_tokens` is the most that one request to embed may hold, by the estimate.
+    """
 
     api: str
     base_url: str | None = None
@@ -16,6 +22,17 @@ class Preset:
     wire: Mapping[str, Any] = attrs.field(factory=dict)
     home_wire: Mapping[str, Any] = attrs.field(factory=dict)
     self_hosted: bool = False
+    # OpenAI takes 300,000 real tokens.
+    batch_tokens: int = 75_000
+
+    def wire_for(self, api: object, *, at_home: bool) -> dict[str, Any]:
+        """The settings that mean something to this api."""
+        wire = {**self.wire, **(self.home_wire if at_home else {})}
+        if api == self.api:
+            return wire
+        if api in _OPENAI_APIS and self.api in _OPENAI_APIS:
+            return {name: wire[name] for name in _IN_BOTH_OPENAI_APIS if name in wire}
+        return {}
 
 
 PRESETS: Mapping[str, Preset] = {
@@ -32,31 +49,43 @@ PRESETS: Mapping[str, Preset] = {
         "openai-chat",
         None,
         "AZURE_OPENAI_API_KEY",
-        wire={"auth_header": "api-key", "max_tokens_field": "max_completion_tokens"},
+        wire={
+            "vendor": "openai",
+            "auth_header": "api-key",
+            "max_tokens_field": "max_completion_tokens",
+        },
     ),
     "deepseek": Preset(
         "openai-chat",
         "https://api.deepseek.com",
         "DEEPSEEK_API_KEY",
-        wire={"reasoning_field": "reasoning_content", "structured_output": "json_object"},
+        wire={
+            "vendor": "deepseek",
+            "reasoning_field": "reasoning_content",
+            "structured_output": "json_object",
+        },
     ),
     "gemini": Preset("gemini", "https://generativelanguage.googleapis.com", "GEMINI_API_KEY"),
     "groq": Preset(
         "openai-chat",
         "https://api.groq.com/openai/v1",
         "GROQ_API_KEY",
-        wire={"max_tokens_field": "max_completion_tokens", "cache_key": False},
+        wire={"vendor": "groq", "max_tokens_field": "max_completion_tokens", "cache_key": False},
     ),
     "kimi": Preset(
         "openai-chat",
         "https://api.moonshot.ai/v1",
         "MOONSHOT_API_KEY",
-        wire={"max_tokens_field": "max_completion_tokens", "reasoning_field": "reasoning_content"},
+        wire={
+            "vendor": "kimi",
+            "max_tokens_field": "max_completion_tokens",
+            "reasoning_field": "reasoning_content",
+        },
     ),
     "llamacpp": Preset(
         "openai-chat",
         "http://127.0.0.1:8080/v1",
-        wire={"reasoning_field": "reasoning_content", "top_k": True},
+        wire={"vendor": "llamacpp", "reasoning_field": "reasoning_content", "top_k": True},
         self_hosted=True,
     ),
     "local": Preset("local"),
@@ -72,26 +101,42 @@ PRESETS: Mapping[str, Preset] = {
         "https://api.mistral.ai/v1",
         "MISTRAL_API_KEY",
         # It reports usage unasked, and rejects fields that it does not know.
-        wire={"seed_field": "random_seed", "stream_usage": False, "cache_key": False},
+        wire={
+            "vendor": "mistral",
+            "seed_field": "random_seed",
+            "stream_usage": False,
+            "cache_key": False,
+        },
+        # It takes 16,384 real tokens.
+        batch_tokens=10_000,
     ),
     "ollama": Preset("ollama", "http://127.0.0.1:11434"),
     "openai": Preset(
         "openai-chat",
         "https://api.openai.com/v1",
         "OPENAI_API_KEY",
-        home_wire={"max_tokens_field": "max_completion_tokens", "base64_vectors": True},
+        home_wire={
+            "vendor": "openai",
+            "max_tokens_field": "max_completion_tokens",
+            "base64_vectors": True,
+        },
     ),
     "openrouter": Preset(
         "openai-chat",
         "https://openrouter.ai/api/v1",
         "OPENROUTER_API_KEY",
-        wire={"cost_usage": True, "reasoning_field": "reasoning", "top_k": True},
+        wire={
+            "vendor": "openrouter",
+            "cost_usage": True,
+            "reasoning_field": "reasoning",
+            "top_k": True,
+        },
     ),
     "sglang": Preset("sglang", "http://127.0.0.1:30000"),
     "vllm": Preset(
         "openai-chat",
         "http://127.0.0.1:8000/v1",
-        wire={"reasoning_field": "reasoning", "top_k": True},
+        wire={"vendor": "vllm", "reasoning_field": "reasoning", "top_k": True},
         self_hosted=True,
     ),
 }

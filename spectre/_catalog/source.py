@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Mapping
 from importlib import metadata
+from types import UnionType
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 DEFAULT_PROFILE = "default"
 
 _SECRET_NAME = re.compile("auth|key|token|secret|sig|cookie|password", re.IGNORECASE)
-_OUR_SETTINGS = ("extra_body", "metadata_envelope", "reasoning_scope")
+_OUR_SETTINGS = ("allow_unpriced", "extra_body", "metadata_envelope", "reasoning_scope")
+_SETTING_KINDS: Mapping[object, str] = {str: "a string", Mapping: "a table of fields"}
 _UNKNOWN_SETTING = re.compile(r'no wire setting "([^"]+)"(?:: did you mean "([^"]+)")?')
 
 
@@ -49,9 +51,7 @@ class Source:
 
         base_url = self._checked_url(provider.base_url) if provider.base_url else preset.base_url
         at_home = preset.base_url in (None, base_url)
-        wire: dict[str, Any] = {}
-        if self._api == preset.api:
-            wire = {**preset.wire, **(preset.home_wire if at_home else {})}
+        wire = preset.wire_for(self._api, at_home=at_home)
         named = [*provider.headers.items(), *parse_qsl(urlsplit(base_url or "").query)]
         secrets = [
             str(value).removeprefix("Bearer ")
@@ -79,6 +79,9 @@ class Source:
         self.extra_body = self._setting(wire, "extra_body", Mapping) or {}
         self.metadata_envelope = self._setting(wire, "metadata_envelope", str)
         self.reasoning_scope = self._setting(wire, "reasoning_scope", str)
+        allowed = self._setting(wire, "allow_unpriced", list | tuple) or ()
+        self.allow_unpriced = frozenset(map(str, allowed))
+        self.batch_tokens = preset.batch_tokens
         self.self_hosted = provider.self_hosted
         if self.self_hosted is None and preset.self_hosted:
             self.self_hosted = True
@@ -101,10 +104,10 @@ class Source:
     def _invalid(self, problem: str) -> SpectreError:
         return SpectreError("invalid_provider", f'provider "{self.name}" {problem}')
 
-    def _setting(self, wire: dict[str, Any], name: str, kind: type) -> Any:
+    def _setting(self, wire: dict[str, Any], name: str, kind: type | UnionType) -> Any:
         """Take out a wire setting that the runtime applies itself, whatever the adapter."""
         if (value := wire.pop(name, None)) is not None and not isinstance(value, kind):
-            expected = "a string" if kind is str else "a table of fields"
+            expected = _SETTING_KINDS.get(kind, "a list of fields' names")
             raise self._invalid(f'has an invalid wire setting "{name}": use {expected}')
         return value
 

@@ -11,6 +11,7 @@ from spectre._budget.reservation import Quote
 from spectre._catalog import patch
 from spectre._catalog.target import Target
 from spectre._request import screen
+from spectre._request.billing import Surcharges, surcharges
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.messages import File
 from spectre._values.report import Decision, Disposition
@@ -18,9 +19,9 @@ from spectre._values.request import Operation, Request, fields_in_use
 from spectre.adapter import Capability, Descriptor
 
 _SEVERITY = list(Disposition)
-_WRITTEN_HERE = frozenset({"metadata", "json_set"})
+_WRITTEN_HERE = frozenset({"metadata", "json_set", "json_set_for"})
 # The answer is the same without these, so they do not cost a call its target.
-_HINTS = frozenset({"cache_prefix", "context_tokens"})
+_HINTS = frozenset({"cache_prefix", "context_tokens", "safety_identifier"})
 
 
 @attrs.frozen
@@ -32,6 +33,7 @@ class Compiled:
     descriptor: Descriptor
     report: tuple[Decision, ...]
     input_tokens: int | None = None
+    surcharges: Surcharges = attrs.field(factory=Surcharges, kw_only=True)
 
     def quote(self, duration: float) -> Quote:
         """`duration` is the longest that live audio could last."""
@@ -49,6 +51,10 @@ class Compiled:
             prices=target.model.prices,
             reports_cost=Capability.COST_USAGE in target.capabilities,
             self_hosted=target.self_hosted,
+            thinking_tokens=_thinking_tokens(request.reasoning_effort or ""),
+            extra_tokens=self.surcharges.thinking_tokens,
+            more_tokens=self.surcharges.more_tokens,
+            other_prices=self.surcharges.other_prices,
         )
         if request.operation is Operation.LISTEN:
             return quote.lasting(duration)
@@ -61,6 +67,7 @@ class Compiled:
     def capped(self, cap: int | None) -> "Compiled":
         """With the output cap that a reservation chose, where the adapter can send one."""
         request, target = self.request, self.target
+        cap = cap and cap - self.surcharges.thinking_tokens
         if (
             cap == request.max_output_tokens
             or request.operation is not Operation.GENERATE
@@ -89,6 +96,10 @@ class Compiled:
         )
 
 
+def _thinking_tokens(effort: str) -> int:
+    return int(effort) if re.fullmatch("[0-9]{1,9}", effort) else 0
+
+
 def compile_request(request: Request, target: Target) -> Compiled:
     """Raises `request_rejected` if the target cannot take some part of the request."""
     compiled = examine(request, target)
@@ -114,44 +125,66 @@ def examine(request: Request, target: Target) -> Compiled:
     ]
     request = attrs.evolve(request, model=target.model.name, messages=history.messages)
     descriptor = target.adapter.compile(request)
-    decisions += history.notes(descriptor.decisions)
-    if (
-        body := _with_additions(descriptor.body, request, target, decisions)
-    ) is not descriptor.body:
+    decisions += history.notes(descriptor.decisions, screen.unsent(request, descriptor.decisions))
+    body = _with_metadata(descriptor.body, request, target, decisions)
+    body, added = _patched(body, request, target, decisions)
+    if body is not descriptor.body:
         descriptor = attrs.evolve(descriptor, body=body)
-    return Compiled(target, request, descriptor, _report(fields, decisions))
+    billed = surcharges(
+        {("service_tier",): request.service_tier} | added, target.source.allow_unpriced
+    )
+    return Compiled(target, request, descriptor, _report(fields, decisions), surcharges=billed)
 
 
-def _with_additions(
+def _with_metadata(
     body: dict[str, Any], request: Request, target: Target, decisions: list[Decision]
 ) -> dict[str, Any]:
-    source, reserved = target.source, target.adapter.reserved
-    if request.metadata:
-        envelope = source.metadata_envelope
-        written = None
-        if envelope and reserved is not None and envelope not in reserved - {"metadata"}:
-            written = patch.write(body, (envelope,), request.metadata)
-        if written is None:
-            reason = "the provider has no usable wire.metadata_envelope to carry it"
-            if reserved is None:
-                reason = "this kind of call has no place for it"
-            decisions.append(Decision("metadata", Disposition.DROPPED, reason))
-        body = written or body
-    if request.operation is not Operation.GENERATE or not (request.json_set or source.extra_body):
+    if not request.metadata:
         return body
-    json_set = request.json_set or {}
-    if json_set and (fault := patch.fault(json_set, reserved)) is not None:
-        decisions.append(Decision("json_set", Disposition.REJECTED, f"it {fault}"))
-        return body
-    decisions += [Decision(f"json_set.{key}", Disposition.NATIVE) for key in json_set]
-    asked = patch.combine(json_set)
-    for path, value in patch.combine(source.extra_body, json_set).items():
-        if (written := patch.write(body, path, value)) is not None:
-            body = written
-        elif path in asked:
-            reason = "an option of this request already sets it"
-            decisions.append(Decision(f"json_set.{'.'.join(path)}", Disposition.REJECTED, reason))
+    envelope, reserved = target.source.metadata_envelope, target.adapter.reserved
+    if reserved is None:
+        reason = "this kind of call has no place for it"
+    elif not envelope or envelope in reserved - {"metadata"}:
+        reason = "the provider has no usable wire.metadata_envelope to carry it"
+    elif (written := patch.write(body, (envelope,), request.metadata)) is None:
+        reason = "an option of this request already sets the field of wire.metadata_envelope"
+    else:
+        return written
+    decisions.append(Decision("metadata", Disposition.DROPPED, reason))
     return body
+
+
+def _patched(
+    body: dict[str, Any], request: Request, target: Target, decisions: list[Decision]
+) -> tuple[dict[str, Any], dict[patch.Path, Any]]:
+    """The body with the provider's and the call's own fields, and those that were written."""
+    if request.operation is not Operation.GENERATE:
+        return body, {}
+    source, patches = target.source, {"json_set": request.json_set or {}}
+    for provider, fields in (request.json_set_for or {}).items():
+        if provider == source.name:
+            patches[f"json_set_for.{provider}"] = fields
+        else:
+            reason = f'it is for another provider than "{source.name}"'
+            decisions.append(Decision(f"json_set_for.{provider}", Disposition.DROPPED, reason))
+    asked: dict[patch.Path, str] = {}
+    for option, fields in patches.items():
+        if fields and (fault := patch.fault(fields, target.adapter.reserved)) is not None:
+            decisions.append(Decision(option, Disposition.REJECTED, f"it {fault}"))
+            return body, {}
+        decisions += [Decision(f"{option}.{key}", Disposition.NATIVE) for key in fields]
+        asked |= dict.fromkeys(patch.combine(fields), option)
+    added = {}
+    for path, value in patch.combine(source.extra_body, *patches.values()).items():
+        if (written := patch.write(body, path, value)) is not None:
+            body, added[path] = written, value
+        elif path in asked:
+            place, reason = (
+                f"{asked[path]}.{'.'.join(path)}",
+                "an option of this request already sets it",
+            )
+            decisions.append(Decision(place, Disposition.REJECTED, reason))
+    return body, added
 
 
 def _report(fields: Sequence[str], decisions: Sequence[Decision]) -> tuple[Decision, ...]:

@@ -62,11 +62,17 @@ class Options(RunOptions, total=False):
     stop: str | Sequence[str] | None
     tools: Sequence[Tool | Mapping[str, Any]] | None
     tool_choice: str | None
+    parallel_tool_calls: bool | None
+    max_tool_calls: int | None
     output_schema: dict[str, Any] | None
     reasoning_effort: str | None
     include_reasoning: bool | None
+    verbosity: str | None
     cache_prefix: bool | None
+    service_tier: str | None
+    safety_identifier: str | None
     json_set: dict[str, Any] | None
+    json_set_for: dict[str, dict[str, Any]] | None
     sanitizer: Markup | bool | None
     extensions: Names | None
 

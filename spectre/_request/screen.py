@@ -7,6 +7,8 @@ import attrs
 
 from spectre._catalog.target import Target
 from spectre._values.messages import (
+    ANY_SCOPE,
+    Data,
     File,
     Image,
     Message,
@@ -34,6 +36,13 @@ def refusals(request: Request, target: Target) -> Iterator[Decision]:
             most is not None and (request.max_output_tokens or 0) > most,
             f"the model's declared maximum is {most}",
         ),
+        (
+            "model",
+            request.operation is Operation.GENERATE
+            and model.outputs is not None
+            and "text" not in model.outputs,
+            "the model is declared without text output",
+        ),
         ("tools", request.tools and model.tools is False, "the model is declared without tools"),
         (
             "output_schema",
@@ -55,6 +64,40 @@ def refusals(request: Request, target: Target) -> Iterator[Decision]:
             yield Decision(field, Disposition.REJECTED, reason)
 
 
+def unsent(request: Request, adapters: Iterable[Decision]) -> Iterator[Decision]:
+    """What the caller wrote on messages and tools that is not in the body.
+
+    An adapter may be older than `name`, `detail` and `strict`, so each counts as sent only if the
+    adapter has a decision about it.
+    """
+    decided = {decision.field for decision in adapters}
+    for place in _refinements(request):
+        if place not in decided:
+            yield Decision(place, Disposition.DROPPED, "this provider does not take it")
+    for place in (
+        *(f"messages[{n}].{key}" for n, turn in enumerate(request.messages) for key in turn.unread),
+        *(f"tools[{n}].{key}" for n, tool in enumerate(request.tools) for key in tool.unread),
+    ):
+        cure = ": see cache_prefix" if place.endswith("cache_control") else ""
+        yield Decision(place, Disposition.DROPPED, f"Spectre does not send this key{cure}")
+
+
+def _refinements(request: Request) -> Iterator[str]:
+    yield from (f"tools[{n}].strict" for n, tool in enumerate(request.tools) if tool.strict)
+    for index, message in enumerate(request.messages):
+        if message.name:
+            yield f"messages[{index}].name"
+        yield from _details(message.content, f"messages[{index}]")
+
+
+def _details(parts: tuple[Part, ...], place: str) -> Iterator[str]:
+    for position, part in enumerate(parts):
+        if isinstance(part, Image) and part.detail:
+            yield f"{place}.content[{position}].detail"
+        elif isinstance(part, ToolResult):
+            yield from _details(part.content, f"{place}.content[{position}]")
+
+
 class History:
     """The messages that a target may see, and what became of the rest."""
 
@@ -69,12 +112,14 @@ class History:
             for index, message in enumerate(request.messages)
         )
 
-    def notes(self, adapters: Iterable[Decision]) -> list[Decision]:
+    def notes(self, adapters: Iterable[Decision], unsent: Iterable[Decision]) -> list[Decision]:
         """Ours and the adapter's, in the order of the parts that the caller wrote.
 
         A tool result that lost a part has a note for each of its parts.
         """
-        notes = [*self._decisions, *map(self._as_asked, adapters)]
+        # A bare `native` only tells `unsent` that something was sent.
+        said = (one for one in adapters if one.disposition is not Disposition.NATIVE or one.reason)
+        notes = [*self._decisions, *map(self._as_asked, said), *unsent]
         for place in {note.field.rpartition(".")[0] for note in notes}:
             notes += [
                 Decision(f"{place}.content[{position}]", Disposition.NATIVE)
@@ -90,17 +135,17 @@ class History:
         if self._inputs is None and all(type(part) is Text for part in message.content):
             return message
         parts: list[Part] = []
-        for position, part in enumerate(message.content):
+        for position, part in enumerate(_as_text(message.content)):
             path = f"{place}.content[{position}]"
             if (kept := self._part(part, path)) is not None:
                 self._origins[f"{place}.content[{len(parts)}]"] = path
                 parts.append(kept)
-        return Message(message.role, parts)
+        return attrs.evolve(message, content=parts)
 
     def _part(self, part: Part, path: str) -> Part | None:
         # A provider rejects, for good, a conversation that holds a proof which it did not sign.
         match part:
-            case Reasoning(source=source) if source != self._scope:
+            case Reasoning(source=source) if source != self._scope and not _is_plain(part):
                 self._foreign(path, "trace", source)
                 return None
             case ToolCall(signature=str(), source=source) if source != self._scope:
@@ -120,7 +165,7 @@ class History:
         """The caller did not choose what a tool gave, so the call goes on without that part."""
         self._tool_results[place] = len(result.content)
         content: list[Part] = []
-        for position, part in enumerate(result.content):
+        for position, part in enumerate(_as_text(result.content)):
             if reason := self._unfit(part):
                 path = f"{place}.content[{position}]"
                 self._decisions.append(Decision(path, Disposition.DROPPED, reason))
@@ -132,6 +177,21 @@ class History:
         if self._inputs is None or kind is None or kind in self._inputs:
             return None
         return f"the model is declared without {kind} input"
+
+
+def _is_plain(trace: Reasoning) -> bool:
+    return trace.source == ANY_SCOPE and not (trace.signature or trace.encrypted)
+
+
+def _as_text(parts: tuple[Part, ...]) -> Iterator[Part]:
+    """Dialects join neighbouring texts with nothing, so JSON gets a line of its own."""
+    last = len(parts) - 1
+    for position, part in enumerate(parts):
+        if isinstance(part, Data):
+            before = "\n" if position and isinstance(parts[position - 1], Text | Data) else ""
+            after = "\n" if position < last and isinstance(parts[position + 1], Text) else ""
+            part = Text(before + part.text + after)
+        yield part
 
 
 def _input_kind(part: Part) -> str | None:

@@ -30,6 +30,7 @@ from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.limits import Limits, Retry
 from spectre._values.messages import (
     PARTS,
+    Data,
     File,
     Image,
     Message,
@@ -83,18 +84,20 @@ def _row(kind: type, names: str, /, **nested: type) -> None:
 
 # A request. The order of the names in these rows is part of every digest.
 _row(Text, "kind text")
+_row(Data, "kind value")
 _row(Image, "kind data media_type url")
 _row(File, "kind name data media_type url")
 _row(ToolCall, "arguments id kind name signature source")
 _row(ToolResult, "call_id content is_error kind", content=Part)
 _row(Reasoning, "encrypted id kind signature source text")
-_row(Message, "content role", content=Part)
-_row(Tool, "description name parameters")
+_row(Message, "content role name?", content=Part)
+_row(Tool, "description name parameters strict?")
 _row(
     Request,
     """model operation messages system max_output_tokens temperature top_p top_k seed stop tools
     tool_choice output_schema reasoning_effort cache_prefix context_tokens metadata json_set
-    dimensions language sample_rate""",
+    dimensions language sample_rate parallel_tool_calls? max_tool_calls? service_tier? verbosity?
+    safety_identifier? json_set_for?""",
     messages=Message,
     tools=Tool,
 )
@@ -137,7 +140,8 @@ _row(Ceiling, "measure left name shared held")
 _row(
     Quote,
     """model provider input_tokens max_output_tokens model_max_output_tokens prices reports_cost
-    profile operation audio_seconds self_hosted""",
+    profile operation audio_seconds self_hosted thinking_tokens? extra_tokens? more_tokens?
+    other_prices?""",
     prices=Prices,
 )
 _row(Reservation, "quote cap cost limited ceilings most_audio", quote=Quote, ceilings=Ceiling)

@@ -1,19 +1,30 @@
-"""Messages and tools from what callers have at hand: our values, or Chat Completions dicts."""
+"""Messages and tools from what callers have at hand: our values, vendors' dicts, or SDK objects.
 
-import base64
-import binascii
-import json
-from collections.abc import Mapping, Sequence
+A key that a value has no place for is named in its `unread`, and so in the compile report.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from spectre._values import checks
+from spectre._values.chat_parts import CallIds, Content, keys_in_use, plain
 from spectre._values.errors import SpectreError
-from spectre._values.messages import File, Image, Message, Part, Role, Text, ToolCall, ToolResult
+from spectre._values.messages import ANY_SCOPE, Message, Reasoning, Role, Text, ToolResult
 from spectre._values.request import Tool
 
-Prompt: TypeAlias = str | Sequence[Message | Mapping[str, Any]]
+Prompt: TypeAlias = str | Sequence[Message | Mapping[str, Any] | Any]
 
 _MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id")
+_ROLES = {"developer": Role.SYSTEM, "model": Role.ASSISTANT, "function": Role.TOOL}
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_SCHEMA_KEYS = (
+    "parameters",
+    "input_schema",
+    "inputSchema",
+    "parameters_json_schema",
+    "parametersJsonSchema",
+)
+_TOOL_KEYS = ("name", "description", "parameters", "strict")
 
 
 def messages(prompt: Prompt) -> tuple[Message, ...]:
@@ -23,15 +34,16 @@ def messages(prompt: Prompt) -> tuple[Message, ...]:
         raise checks.invalid("the prompt", "a string or a list of messages", prompt)
     if not prompt:
         raise SpectreError("invalid_request", "the prompt is empty: pass some text or a message")
-    turns = []
-    for index, turn in enumerate(prompt):
+    turns: list[Message] = []
+    ids = CallIds()
+    for index, group in _grouped(prompt):
         try:
-            turns.append(turn if isinstance(turn, Message) else _message(turn))
+            turns += group if isinstance(group[0], Message) else _read(group, ids)
         except SpectreError as error:
             raise SpectreError("invalid_request", f"messages[{index}]: {error}") from None
         except KeyError as key:
             raise SpectreError("invalid_request", f"messages[{index}] lacks {key}") from None
-        except (TypeError, AttributeError):
+        except (TypeError, ValueError, AttributeError, RecursionError):
             raise SpectreError(
                 "invalid_request",
                 f"messages[{index}] is malformed: use a Message, or a dict with role and content",
@@ -39,72 +51,128 @@ def messages(prompt: Prompt) -> tuple[Message, ...]:
     return tuple(turns)
 
 
-def _message(turn: Mapping[str, Any]) -> Message:
-    role = Role.SYSTEM if turn["role"] == "developer" else turn["role"]
+def _grouped(prompt: Sequence[Any]) -> Iterator[tuple[int, list[Any]]]:
+    """Each turn with its index. Responses writes one answer as several items, which are joined."""
+    start, group, joinable = 0, list[Any](), False
+    for index, turn in enumerate(map(plain, prompt)):
+        match turn:
+            case {"role": role}:
+                in_answer = role == "assistant" and turn.get("type") == "message"
+            case {"type": str(kind)}:
+                in_answer = kind != "function_call_output"
+                turn = {"role": "assistant" if in_answer else "tool", "content": [turn]}
+            case _:
+                in_answer = False
+        if group and not (joinable and in_answer):
+            yield start, group
+            start, group = index, []
+        group.append(turn)
+        joinable = in_answer
+    yield start, group
+
+
+def _read(turns: list[Any], ids: CallIds) -> list[Message]:
+    content, name = Content(ids), None
+    for turn in turns:
+        role = _ROLES.get(turn["role"], turn["role"])
+        fields = {key: value for key, value in turn.items() if key != "role"}
+        if role == Role.TOOL:
+            _read_result(fields, content)
+        else:
+            name = fields.pop("name", None) or name
+            _read_turn(role, fields, content)
+        _check_spelling(fields, turn, _MESSAGE_KEYS, "a message")
+        content.unread += keys_in_use(fields)
+    results = [part for part in content.parts if isinstance(part, ToolResult)]
+    unread = tuple(content.unread)
+    if role != Role.USER or not results:
+        return [Message(role, content.parts, name=name, unread=unread)]
+    # Anthropic and Gemini put the results of tools in a user's turn.
+    rest = [part for part in content.parts if not isinstance(part, ToolResult)]
+    answers = Message(Role.TOOL, results, name=None if rest else name, unread=unread)
+    return [answers, Message(role, rest, name=name)] if rest else [answers]
+
+
+def _read_turn(role: str, fields: dict[str, Any], content: Content) -> None:
+    """Takes what it reads out of `fields`."""
+    calls = list(fields.pop("tool_calls", None) or ())
+    if role == Role.ASSISTANT:
+        if call := fields.pop("function_call", None):
+            calls.append({"function": call})
+        thoughts = [fields.pop(key) for key in _REASONING_KEYS if isinstance(fields.get(key), str)]
+        for text in dict.fromkeys(filter(None, thoughts)):
+            content.add(Reasoning(text=text, source=ANY_SCOPE))
+    elif not (calls or fields.keys() & {"content", "parts", "images"}):
+        _check_spelling(fields, fields, _MESSAGE_KEYS, "a message")
+        raise KeyError("content")
+    said = fields.pop("content" if "content" in fields else "parts", None)
+    content.read(said or None if calls else said)
+    if role == Role.ASSISTANT and (refusal := fields.pop("refusal", None)):
+        content.add(Text(refusal))
+    for image in fields.pop("images", None) or () if role == Role.USER else ():
+        content.add_image(image)
+    for call in calls:
+        content.add_call(call)
+
+
+def _read_result(fields: dict[str, Any], content: Content) -> None:
+    """Takes what it reads out of `fields`."""
+    _check_spelling(fields, fields, _MESSAGE_KEYS[:2], "a message")
+    given = fields.pop("content" if "parts" not in fields else "parts")
     # A tool's name is implied by the call that it answers.
-    known = (*_MESSAGE_KEYS, "name") if role == Role.TOOL else _MESSAGE_KEYS
-    for key, value in turn.items():
-        if key not in known and value:
-            cure = checks.suggest(key, _MESSAGE_KEYS)
-            raise SpectreError("invalid_request", f'"{key}" is not a key of a message: {cure}')
-    calls = [_call(call) for call in turn.get("tool_calls") or ()]
-    content = (turn.get("content") or ()) if calls else turn["content"]
-    parts = [Text(content)] if isinstance(content, str) else [_part(part) for part in content]
-    if role == Role.TOOL and not any(isinstance(part, ToolResult) for part in parts):
-        return Message(role, ToolResult(turn["tool_call_id"], parts))
-    return Message(role, [*parts, *calls])
+    name = fields.pop("name", None) or fields.pop("tool_name", None)
+    whole = Content(content.ids)
+    whole.read(given)
+    if any(isinstance(part, ToolResult) for part in whole.parts):
+        content.parts += whole.parts
+        content.unread += whole.unread
+    else:
+        id = content.ids.for_result(fields.pop("tool_call_id", None), name)
+        content.unread += [f"content[0].{path}" for path in whole.unread]
+        content.add_result(id, whole.parts, fields.pop("is_error", None))
 
 
-def _part(part: Part | str | Mapping[str, Any]) -> Part:
-    match part:
-        case Part():
-            return part
-        case str(text) | {"type": "text", "text": text}:
-            return Text(text)
-        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
-            return Image(**_source(url))
-        case {"type": "file", "file": {"file_data": str(url)} as file}:
-            return File(**_source(url), name=file.get("filename"))
-    raise SpectreError("invalid_request", "a content part must be text, image_url or file")
-
-
-def _source(url: str) -> dict[str, Any]:
-    head, marker, encoded = url.partition(";base64,")
-    if not (marker and head.startswith("data:")):
-        return {"url": url}
-    try:
-        return {"data": base64.b64decode(encoded), "media_type": head.removeprefix("data:")}
-    except (binascii.Error, ValueError):
-        raise SpectreError("invalid_request", "a data: URL is not valid base64") from None
-
-
-def _call(call: ToolCall | Mapping[str, Any]) -> ToolCall:
-    if isinstance(call, ToolCall):
-        return call
-    arguments = call["function"].get("arguments") or {}
-    try:
-        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except ValueError:
-        raise SpectreError("invalid_request", "a tool call's arguments are not JSON") from None
-    return ToolCall(call["id"], call["function"]["name"], parsed)
+def _check_spelling(
+    left: Mapping[str, Any], whole: Mapping[str, Any], known: Sequence[str], what: str
+) -> None:
+    """A key that is nearly a known one, which is itself missing, is a mistake and not an extra."""
+    for key in keys_in_use(left):
+        if key not in known and (meant := checks.nearest(key, known)) and meant not in whole:
+            problem = f'"{key}" is not a key of {what}: did you mean "{meant}"?'
+            raise SpectreError("invalid_request", problem)
 
 
 def tools(declared: Sequence[Tool | Mapping[str, Any]]) -> tuple[Tool, ...]:
     if not isinstance(declared, list | tuple):
         raise checks.invalid("tools", "a list of Tool", declared)
-    return tuple(map(_tool, declared))
+    return tuple(_tool(plain(tool)) for tool in declared)
 
 
 def _tool(tool: Tool | Mapping[str, Any]) -> Tool:
     match tool:
         case Tool():
             return tool
-        case {"function": {"name": _} as function} | ({"name": _} as function):
-            fields = {key: value for key, value in function.items() if value and key != "type"}
-            if unknown := fields.keys() - {"name", "description", "parameters"}:
-                raise SpectreError(
-                    "invalid_request",
-                    f'a tool has only name, description and parameters: remove "{min(unknown)}"',
-                )
-            return Tool(fields.pop("name", ""), **fields)
+        case {"function": {"name": _} as function}:
+            return _function({**tool, "function": None, **function})
+        case {"type": str(kind)} if kind != "function" and tool.keys().isdisjoint(_SCHEMA_KEYS):
+            raise SpectreError(
+                "invalid_request",
+                f'a tool of type "{kind[:64]}" is one that its vendor defines, and only functions '
+                "can be sent: remove it, or declare a Tool with its parameters and run it yourself",
+            )
+        case {"name": _}:
+            return _function(dict(tool))
     raise checks.invalid("each tool", "a Tool, or a dict with its name and parameters", tool)
+
+
+def _function(fields: dict[str, Any]) -> Tool:
+    given = {key: value for key in _TOOL_KEYS if (value := fields.pop(key, None))}
+    for key in _SCHEMA_KEYS:
+        if "parameters" not in given and (schema := fields.pop(key, None)):
+            given["parameters"] = schema
+    _check_spelling(fields, given, _TOOL_KEYS, "a tool")
+    for key, value in fields.items():
+        if "parameters" not in given and isinstance(value, Mapping) and "properties" in value:
+            problem = f'"{str(key)[:64]}" is not a key of a tool: put its schema in "parameters"'
+            raise SpectreError("invalid_request", problem)
+    return Tool(given.pop("name", ""), **given, unread=tuple(keys_in_use(fields)))

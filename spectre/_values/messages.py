@@ -1,13 +1,17 @@
 """Conversation turns and the parts they are made of. No `repr` here shows content."""
 
+import json
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 
 from spectre._values import checks
 from spectre._values.errors import SpectreError
+
+ANY_SCOPE = "*"
+"""The `source` of reasoning that is plain text from a saved turn, which any model may be shown."""
 
 
 class Role(StrEnum):
@@ -28,18 +32,49 @@ def _kind(name: str) -> str:
     return attrs.field(default=name, init=False, repr=False)
 
 
-def _parts(content: "str | Part | Iterable[str | Part]") -> tuple[Part, ...]:
+_Piece: TypeAlias = str | Part | dict[str, Any]
+
+
+def _parts(content: _Piece | Iterable[_Piece]) -> tuple[Part, ...]:
     items: Iterable[Any] = content if isinstance(content, list | tuple) else [content]
-    for item in items:
-        if not isinstance(item, str | Part):
-            raise checks.invalid("content", "a string, a part or a list of them", item)
-    return tuple(Text(item) if isinstance(item, str) else item for item in items)
+    return tuple(map(_part, items))
+
+
+def _part(item: object) -> Part:
+    if isinstance(item, str):
+        return Text(item)
+    if isinstance(item, Part):
+        return item
+    # A dict with a `type` is more likely a vendor's content part, put here by mistake.
+    if isinstance(item, dict) and "type" not in item:
+        return Data(item)
+    expected = 'a string, a part, a dict with no "type" (wrap other JSON in Data) or a list of them'
+    raise checks.invalid("content", expected, item)
 
 
 @attrs.frozen
 class Text(Part):
     text: str = attrs.field(validator=checks.text, repr=False)
     kind: str = _kind("text")
+
+
+@attrs.frozen
+class Data(Part):
+    """A JSON value, which the model reads as text. As content, a plain dict stands for one."""
+
+    value: Any = attrs.field(repr=False)
+    kind: str = _kind("data")
+
+    def __attrs_post_init__(self) -> None:
+        try:
+            _ = self.text
+        except (TypeError, ValueError, RecursionError):
+            raise checks.invalid("Data", "plain JSON data", self.value) from None
+
+    @property
+    def text(self) -> str:
+        """The value as compact JSON."""
+        return json.dumps(self.value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
 @attrs.frozen(kw_only=True)
@@ -58,14 +93,21 @@ class _Media(Part):
 
 @attrs.frozen(kw_only=True)
 class Image(_Media):
-    """A picture: a URL for the provider to fetch, or bytes with their media type."""
+    """A picture: a URL for the provider to fetch, or bytes with their media type.
 
+    `detail` is OpenAI's word for how closely the model looks, such as "low".
+    """
+
+    detail: str | None = attrs.field(default=None, validator=checks.word)
     kind: str = _kind("image")
 
 
 @attrs.frozen(kw_only=True)
 class File(_Media):
-    """A document or recording: a URL for the provider to fetch, or bytes with their media type."""
+    """A document, recording or video: a URL for the provider to fetch, or bytes.
+
+    Bytes need their media type, and so does the URL of a recording or a video.
+    """
 
     name: str | None = attrs.field(default=None, validator=checks.word)
     kind: str = _kind("file")
@@ -113,13 +155,13 @@ class Reasoning(Part):
 
 PARTS: Mapping[str, type[Part]] = {
     attrs.fields(part).kind.default: part
-    for part in (Text, Image, File, ToolCall, ToolResult, Reasoning)
+    for part in (Text, Data, Image, File, ToolCall, ToolResult, Reasoning)
 }
 
 _ALLOWED: Mapping[Role, tuple[type[Part], ...]] = {
-    Role.SYSTEM: (Text,),
-    Role.USER: (Text, Image, File),
-    Role.ASSISTANT: (Text, Reasoning, ToolCall),
+    Role.SYSTEM: (Text, Data),
+    Role.USER: (Text, Data, Image, File),
+    Role.ASSISTANT: (Text, Data, Reasoning, ToolCall),
     Role.TOOL: (ToolResult,),
 }
 
@@ -130,10 +172,16 @@ def _role(role: Role | str) -> Role:
 
 @attrs.frozen
 class Message:
-    """One turn: `Message("user", "Hello")`, or `Message("user", ["What is this?", image])`."""
+    """One turn: `Message("user", "Hello")`, or `Message("user", ["What is this?", image])`.
+
+    `name` tells speakers with one role apart. `unread` lists the keys of the dict that this was
+    read from which it has no place for.
+    """
 
     role: Role = attrs.field(converter=_role)
     content: tuple[Part, ...] = attrs.field(converter=_parts)
+    name: str | None = attrs.field(default=None, kw_only=True, validator=checks.word, repr=False)
+    unread: tuple[str, ...] = attrs.field(default=(), kw_only=True, eq=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         allowed = _ALLOWED[self.role]

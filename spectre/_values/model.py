@@ -45,6 +45,12 @@ class Model:
         converter=checks.optional_listed,
         validator=checks.some_of("text", "image", "audio", "video", "file"),
     )
+    outputs: tuple[str, ...] | None = attrs.field(
+        default=None,
+        converter=checks.optional_listed,
+        validator=checks.some_of("text", "image", "audio", "video"),
+    )
+    family: str | None = attrs.field(default=None, validator=checks.word)
     tools: bool | None = attrs.field(default=None, validator=checks.flag)
     structured_output: bool | None = attrs.field(default=None, validator=checks.flag)
     reasoning: str | None = attrs.field(

@@ -24,13 +24,19 @@ class Operation(StrEnum):
 
 @attrs.frozen
 class Tool:
-    """A function that the model may call. `parameters` is a JSON Schema of an object."""
+    """A function that the model may call. `parameters` is a JSON Schema of an object.
+
+    With `strict`, the provider holds the model's arguments to that schema. `unread` lists the keys
+    of the dict that this was read from which it has no place for.
+    """
 
     name: str = attrs.field(validator=checks.word)
     description: str = attrs.field(default="", validator=checks.text, repr=False)
     parameters: dict[str, Any] = attrs.field(
         factory=lambda: {"type": "object", "properties": {}}, validator=checks.a(dict), repr=False
     )
+    strict: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)
+    unread: tuple[str, ...] = attrs.field(default=(), kw_only=True, eq=False, repr=False)
 
 
 def _stops(stop: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -44,6 +50,13 @@ _strings = checks.rule(
     "a dict of strings",
     lambda bag: isinstance(bag, dict) and all(isinstance(s, str) for s in (*bag, *bag.values())),
 )
+_patches = checks.rule(
+    "a dict from each provider's name to its fields",
+    lambda patches: (
+        isinstance(patches, dict)
+        and all(isinstance(name, str) and isinstance(one, dict) for name, one in patches.items())
+    ),
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -52,8 +65,8 @@ class Request:
 
     `tool_choice` is `auto`, `none`, `required` or the name of a tool. `output_schema` is the
     JSON Schema that the reply must satisfy. `cache_prefix` asks the provider to cache `system`,
-    and `context_tokens` is the window that the call needs. The runtime itself writes `metadata`
-    and `json_set` into the compiled body.
+    and `context_tokens` is the window that the call needs. The runtime itself writes `metadata`,
+    `json_set` and `json_set_for` into the compiled body, and turns each `Data` part into `Text`.
 
     To `embed`, each message holds one input. To `transcribe`, the one message holds a `File`,
     and `system` is the vocabulary hint. To `listen` there is no message: the audio follows, as
@@ -85,6 +98,14 @@ class Request:
     dimensions: int | None = attrs.field(default=None, validator=checks.positive_count)
     language: str | None = attrs.field(default=None, validator=checks.word)
     sample_rate: int | None = None
+    parallel_tool_calls: bool | None = attrs.field(default=None, validator=checks.flag)
+    max_tool_calls: int | None = attrs.field(default=None, validator=checks.positive_count)
+    service_tier: str | None = attrs.field(default=None, validator=checks.word)
+    verbosity: str | None = attrs.field(default=None, validator=checks.word)
+    safety_identifier: str | None = attrs.field(default=None, validator=checks.word, repr=False)
+    json_set_for: dict[str, dict[str, Any]] | None = attrs.field(
+        default=None, validator=_patches, repr=False
+    )
 
     def __attrs_post_init__(self) -> None:
         names = [tool.name for tool in self.tools]

@@ -25,6 +25,7 @@ ADAPTERS = {
     "ollama": OllamaAdapter,
 }
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}}
+OPENAI_ONLY = ("max_tool_calls", "verbosity", "safety_identifier")
 EXPLICIT = spectre.Model("m", explicit_cache=True)
 FULL = {
     "system": "Be brief.",
@@ -49,15 +50,15 @@ def ask(text="Hello", model="m", **fields):
 @pytest.mark.parametrize(
     ("api", "lacking"),
     [
-        ("openai-chat", {"context_tokens"}),
+        ("openai-chat", {"context_tokens", "max_tool_calls"}),
         ("openai-responses", {"context_tokens", "stop", "seed", "top_k"}),
-        ("anthropic", {"context_tokens", "seed"}),
-        ("gemini", {"context_tokens", "cache_prefix"}),
-        ("ollama", {"cache_prefix"}),
+        ("anthropic", {"context_tokens", "seed", "max_tool_calls", "verbosity"}),
+        ("gemini", {"context_tokens", "cache_prefix", *OPENAI_ONLY}),
+        ("ollama", {"cache_prefix", "service_tier", *OPENAI_ONLY}),
     ],
 )
 def test_only_fields_that_the_wire_lacks_are_unhandled(api, lacking):
-    the_runtimes = {"model", "operation", "metadata", "json_set"}
+    the_runtimes = {"model", "operation", "metadata", "json_set", "json_set_for"}
     other_operations = {"dimensions", "language", "sample_rate"}
     fields = set(attrs.fields_dict(Request)) - the_runtimes - other_operations
     assert fields - ADAPTERS[api].fields == lacking

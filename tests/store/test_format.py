@@ -51,4 +51,5 @@ def test_every_field_of_a_stored_class_has_been_thought_about():
         if attrs.has(kind)
         for name in attrs.fields_dict(kind).keys() - {field.attribute for field in row.fields}
     }
-    assert not_stored == set()
+    # The first release took dicts that held these three and left them out of its digests.
+    assert not_stored == {"Image.detail", "Message.unread", "Tool.unread"}

@@ -4,7 +4,7 @@ from spectre_adapters._openai.settings import OpenAISettings
 from spectre_adapters.http import HttpAdapter
 from spectre_adapters.http._lowering import Json, key_header
 
-# What options lower, and what would change the reply's shape, its bill or who keeps it.
+# What options lower, and what would change the reply's shape, its cap or who keeps it.
 RESERVED = frozenset(
     {"model", "messages", "input", "tools", "tool_choice", "response_format", "text", "n"}
     | {"max_tokens", "max_completion_tokens", "max_output_tokens", "temperature", "top_p"}
@@ -24,7 +24,7 @@ class OpenAIAdapter(HttpAdapter):
         self._auth_header = settings.auth_header
         embedder = PackedEmbedder if settings.base64_vectors else Embedder
         self._companions: dict[Operation, Adapter | None] = {
-            Operation.EMBED: embedder(self, routing)
+            Operation.EMBED: embedder(self, settings.vendor, routing)
         }
 
     def headers(self, key: str | None) -> dict[str, str]:

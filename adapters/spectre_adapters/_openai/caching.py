@@ -7,6 +7,7 @@ import attrs
 from spectre import Decision, Disposition, Model
 from spectre.adapter import Request
 from spectre_adapters._openai.settings import OpenAISettings
+from spectre_adapters._traits import Traits
 from spectre_adapters.http._lowering import NO_PREFIX, Json, cached_prefix
 
 
@@ -19,7 +20,9 @@ class Caching:
     decisions: tuple[Decision, ...] = ()
 
 
-def caching(request: Request, settings: OpenAISettings, model: Model | None) -> Caching:
+def caching(
+    request: Request, settings: OpenAISettings, model: Model | None, traits: Traits
+) -> Caching:
     if not request.cache_prefix:
         return Caching()
     if (prefix := cached_prefix(request)) is None:
@@ -32,6 +35,8 @@ def caching(request: Request, settings: OpenAISettings, model: Model | None) -> 
             key | {"prompt_cache_options": {"mode": "explicit"}},
             {"prompt_cache_breakpoint": {"mode": "explicit"}},
         )
+    if traits.cache_control:
+        return Caching(key, {"cache_control": {"type": "ephemeral"}})
     if key:
         return Caching(key)
     reason = "this server takes no cache key (see the wire's cache_key)"

@@ -9,6 +9,7 @@ import msgspec
 from spectre import SpectreError
 from spectre.adapter import Bounds, Capability, Descriptor, ProviderEvent, ProviderFailed, Request
 from spectre_adapters._openai.cost import Costed
+from spectre_adapters._traits import Vendor, traits_of
 from spectre_adapters.http import HttpAdapter
 from spectre_adapters.http._companion import Companion
 from spectre_adapters.http._decoder import Count
@@ -38,16 +39,18 @@ class Embedder(Companion):
     max_batch = 64
     encoding: ClassVar[str] = "float"
 
-    def __init__(self, parent: HttpAdapter, routing: Json | None) -> None:
+    def __init__(self, parent: HttpAdapter, vendor: Vendor, routing: Json | None) -> None:
         super().__init__(parent)
         self._routing = routing
+        mistral = traits_of("", None, vendor).mistral_forms
+        self._size_field = "output_dimension" if mistral else "dimensions"
 
     def compile(self, request: Request) -> Descriptor:
         body = {
             "model": request.model,
             "input": [message.text for message in request.messages],
             "encoding_format": self.encoding,
-            "dimensions": request.dimensions,
+            self._size_field: request.dimensions,
             "provider": self._routing,
         }
         return Descriptor(body=given(body), path="/embeddings")

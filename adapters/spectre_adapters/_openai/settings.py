@@ -1,11 +1,14 @@
 import msgspec
 
+from spectre_adapters._traits import Vendor
 from spectre_adapters.http._settings import HeaderName
 
 
 class OpenAISettings(msgspec.Struct, frozen=True, kw_only=True):
     """The part of a provider's `wire` that both dialects have."""
 
+    vendor: Vendor = "generic"
+    """Whose server this is, so that requests take the forms that it is known to want."""
     auth_header: HeaderName = "authorization"
     """Any other header, such as Azure's `api-key`, carries the key without `Bearer`."""
     cache_key: bool = True

@@ -1,8 +1,10 @@
 from spectre import TokenCount
 from spectre.adapter import Bounds, Decoder, Descriptor, Endpoint, Request
+from spectre_adapters._traits import traits_of
 from spectre_adapters.anthropic._decoding import MessagesDecoder
 from spectre_adapters.anthropic._request import RESERVED, compile_request
 from spectre_adapters.anthropic._settings import Settings
+from spectre_adapters.anthropic._traces import StampingDecoder
 from spectre_adapters.http import HttpAdapter, wire_settings
 from spectre_adapters.http._lowering import ALL_FIELDS, key_header, only
 from spectre_adapters.http._preflight import count
@@ -14,7 +16,7 @@ _COUNTED = ("model", "system", "messages", "tools", "tool_choice", "thinking", "
 class AnthropicAdapter(HttpAdapter):
     """Streams from `{base_url}/v1/messages`."""
 
-    fields = ALL_FIELDS - {"seed"} | {"cache_prefix"}
+    fields = ALL_FIELDS - {"seed"} | {"cache_prefix", "service_tier", "safety_identifier"}
     reserved = RESERVED
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -28,7 +30,10 @@ class AnthropicAdapter(HttpAdapter):
         return compile_request(request, self._settings, self.endpoint.models.get(request.model))
 
     def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
-        return MessagesDecoder(descriptor, bounds)
+        decoder, name = MessagesDecoder(descriptor, bounds), descriptor.body.get("model", "")
+        if traits_of(name, self.endpoint.models.get(name)).binds_traces:
+            return StampingDecoder(decoder, descriptor.body)
+        return decoder
 
     async def count_tokens(self, descriptor: Descriptor, bounds: Bounds) -> TokenCount | None:
         body = only(descriptor.body, _COUNTED)

@@ -1,27 +1,41 @@
 """A conversation as content blocks."""
 
-import hashlib
-import re
-
 from spectre import File, Image, Part, Reasoning, Text, ToolCall, ToolResult
-from spectre_adapters.http._lowering import Json, base64_of, given
+from spectre.adapter import Request
+from spectre_adapters.anthropic._traces import Prefix
+from spectre_adapters.http._lowering import Json, base64_of, call_id, given
 from spectre_adapters.http._turns import Turns
 
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _PDF = "application/pdf"
-_CALL_ID = re.compile(r"[A-Za-z0-9_-]+")
+_CALL_ID = "[A-Za-z0-9_-]+"
 
 
 class History(Turns):
-    def messages(self) -> list[Json]:
-        # The API looks for results at the head of a turn only.
-        return [
-            {
-                "role": turn.role.value,
-                "content": sorted(turn.blocks, key=lambda block: block["type"] != "tool_result"),
-            }
-            for turn in self.turns
-        ]
+    def __init__(self, request: Request, *, system_turns: bool) -> None:
+        self._traces: dict[int, tuple[str, str | None]] = {}
+        """For each thinking block, by its identity: its place, and the `id` of its trace."""
+        super().__init__(request, system_turns=system_turns)
+
+    def messages(self, prefix: Prefix | None) -> list[Json]:
+        """`prefix` is for a model that binds its thinking blocks to the conversation."""
+        messages = []
+        for turn in self.turns:
+            # The API looks for results at the head of a turn only.
+            blocks = sorted(turn.blocks, key=lambda block: block["type"] != "tool_result")
+            if prefix is not None:
+                blocks = [block for block in blocks if self._is_still_valid(block, prefix)]
+            if blocks:
+                messages.append({"role": turn.role.value, "content": blocks})
+                if prefix is not None:
+                    prefix.add(messages[-1])
+        return messages
+
+    def _is_still_valid(self, block: Json, prefix: Prefix) -> bool:
+        place, trace_id = self._traces.get(id(block), ("", None))
+        if changed := prefix.has_changed_since(trace_id):
+            self.drop(place, "the system prompt, the tools or an earlier turn has changed since")
+        return not changed
 
     def block(self, part: Part, place: str) -> Json | None:
         match part:
@@ -31,17 +45,17 @@ class History(Turns):
                 return {"type": "text", "text": part.text}
             case Image() | File():
                 return self._media(part, place)
-            case Reasoning(encrypted=str(data)):
-                return {"type": "redacted_thinking", "data": data}
-            case Reasoning(signature=str(signature)):
-                return {"type": "thinking", "thinking": part.text, "signature": signature}
+            case Reasoning(encrypted=str()) | Reasoning(signature=str()):
+                block = _thinking(part)
+                self._traces[id(block)] = place, part.id
+                return block
             case Reasoning():
                 self.drop(place, "the API takes back only reasoning that it signed")
             case ToolCall():
                 if part.signature:
                     self.drop(f"{place}.signature", "the API takes no signature with a call")
-                id = _call_id(part.id)
-                return {"type": "tool_use", "id": id, "name": part.name, "input": part.arguments}
+                call = {"id": call_id(part.id, _CALL_ID), "name": part.name}
+                return {"type": "tool_use", **call, "input": part.arguments}
             case ToolResult():
                 return self._result(part, place)
             case _:
@@ -58,7 +72,7 @@ class History(Turns):
         return given(
             {
                 "type": "tool_result",
-                "tool_use_id": _call_id(result.call_id),
+                "tool_use_id": call_id(result.call_id, _CALL_ID),
                 "content": content or None,
                 "is_error": result.is_error or None,
             }
@@ -84,6 +98,12 @@ class History(Turns):
         return None
 
 
+def _thinking(trace: Reasoning) -> Json:
+    if trace.encrypted is not None:
+        return {"type": "redacted_thinking", "data": trace.encrypted}
+    return {"type": "thinking", "thinking": trace.text, "signature": trace.signature}
+
+
 def _text_of(file: File, kind: str) -> str | None:
     if file.data is None or not (kind.startswith("text/") or kind.endswith(("json", "xml"))):
         return None
@@ -91,10 +111,3 @@ def _text_of(file: File, kind: str) -> str | None:
         return file.data.decode()
     except UnicodeDecodeError:
         return None
-
-
-def _call_id(id: str) -> str:
-    """Other providers make ids, such as `functions.f:0`, that this API refuses."""
-    if _CALL_ID.fullmatch(id):
-        return id
-    return f"call_{hashlib.sha256(ascii(id).encode()).hexdigest()[:24]}"

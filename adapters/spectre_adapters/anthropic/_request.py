@@ -2,18 +2,24 @@
 
 from spectre import Decision, Disposition, Model, Tool
 from spectre.adapter import Descriptor, Request
+from spectre_adapters._traits import Traits, traits_of
 from spectre_adapters.anthropic._history import History
-from spectre_adapters.anthropic._schema import enforceable
+from spectre_adapters.anthropic._schema import ENFORCED
 from spectre_adapters.anthropic._settings import Settings
+from spectre_adapters.anthropic._traces import Prefix
 from spectre_adapters.http._lowering import (
+    ALWAYS_REASONS,
     NO_PREFIX,
+    NOT_ENFORCED,
     Json,
     cached_prefix,
     given,
+    level_budget,
     marked,
     schema_rule,
     token_budget,
 )
+from spectre_adapters.http._schema import Subset
 
 RESERVED = frozenset(
     {"model", "messages", "system", "stream", "max_tokens", "tools", "tool_choice", "metadata"}
@@ -22,8 +28,10 @@ RESERVED = frozenset(
 )
 
 _DEFAULT_MAX_TOKENS = 16_384
+_ROOM_TO_ANSWER = 4096
 _LEAST_BUDGET = 1024
 _TOOL_MODES = {"auto": "auto", "none": "none", "required": "any"}
+_ONE_AT_A_TIME = "disable_parallel_tool_use"
 
 
 def compile_request(request: Request, settings: Settings, model: Model | None) -> Descriptor:
@@ -34,36 +42,43 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
         for field in settings.unsupported
         if getattr(request, field) not in (None, ())
     ]
-    output_format = None
+    traits, output_format = traits_of(request.model, model), None
     if (schema := request.output_schema) is not None:
-        if settings.structured_output == "json_schema":
-            output_format = _format(schema, decisions)
+        output_format = _format(schema, settings, traits, decisions)
         if output_format is None:
             system.append(schema_rule(schema))
-    max_tokens = request.max_output_tokens or _default_cap(settings, model)
-    thinking, effort = _thinking(request.reasoning_effort, max_tokens, decisions)
+    cap = request.max_output_tokens or _default_cap(settings, model)
+    thinking, effort = _thinking(request.reasoning_effort, cap, traits, decisions)
+    budget = (thinking or {}).get("budget_tokens", 0)
+    subset = ENFORCED if _enforces_schemas(settings, traits) else None
+    tools = [_tool(tool, n, subset, decisions) for n, tool in enumerate(request.tools)]
+    user = request.safety_identifier
     body = {
         "model": request.model,
-        "max_tokens": max_tokens,
+        "max_tokens": cap or max(_DEFAULT_MAX_TOKENS, budget + _ROOM_TO_ANSWER),
         "stream": True,
         "system": _system(request, system, decisions),
-        "messages": history.messages(),
+        "messages": history.messages(
+            Prefix("\n\n".join(system), tools) if traits.binds_traces else None
+        ),
         # Older Claudes and compatible servers sample as told. Newer Claudes refuse these three.
         "temperature": request.temperature,
         "top_p": request.top_p,
         "top_k": request.top_k,
         "stop_sequences": list(request.stop) or None,
-        "tools": [_tool(tool) for tool in request.tools] or None,
-        "tool_choice": _tool_choice(request.tool_choice),
+        "tools": tools or None,
+        "tool_choice": _tool_choice(request),
         "thinking": thinking,
         "output_config": given({"effort": effort, "format": output_format}) or None,
+        "service_tier": request.service_tier,
+        "metadata": user and {"user_id": user},
     }
     return Descriptor(body=given(body), path="/v1/messages", decisions=tuple(decisions))
 
 
-def _default_cap(settings: Settings, model: Model | None) -> int:
+def _default_cap(settings: Settings, model: Model | None) -> int | None:
     caps = settings.default_max_tokens, model.max_output_tokens if model else None
-    return min(filter(None, caps), default=_DEFAULT_MAX_TOKENS)
+    return min(filter(None, caps), default=None)
 
 
 def _system(
@@ -76,43 +91,65 @@ def _system(
     return "\n\n".join(texts) or None
 
 
-def _tool(tool: Tool) -> Json:
-    schema = {"type": "object"} | tool.parameters
+def _enforces_schemas(settings: Settings, traits: Traits) -> bool:
+    declared = settings.structured_output
+    return traits.json_schema if declared is None else declared == "json_schema"
+
+
+def _tool(tool: Tool, position: int, subset: Subset | None, decisions: list[Decision]) -> Json:
+    strict = subset.tool(tool, position, decisions) if subset else None
     return given(
-        {"name": tool.name, "description": tool.description or None, "input_schema": schema}
+        {
+            "name": tool.name,
+            "description": tool.description or None,
+            "input_schema": strict or {"type": "object"} | tool.parameters,
+            "strict": True if strict else None,
+        }
     )
 
 
-def _tool_choice(choice: str | None) -> Json | None:
+def _tool_choice(request: Request) -> Json | None:
+    choice = request.tool_choice
+    if request.parallel_tool_calls is None or not request.tools or choice == "none":
+        parallel = {}
+    else:
+        choice, parallel = choice or "auto", {_ONE_AT_A_TIME: not request.parallel_tool_calls}
     if choice is None:
         return None
     if choice in _TOOL_MODES:
-        return {"type": _TOOL_MODES[choice]}
-    return {"type": "tool", "name": choice}
+        return {"type": _TOOL_MODES[choice], **parallel}
+    return {"type": "tool", "name": choice, **parallel}
 
 
-def _format(schema: Json, decisions: list[Decision]) -> Json | None:
-    enforced, described = enforceable(schema)
-    if enforced is None or described:
-        what = "this schema" if enforced is None else ", ".join(described)
-        reason = f"the API cannot enforce {what}, so the model is told and the reply is checked"
-        decisions.append(Decision("output_schema.enforcement", Disposition.DROPPED, reason))
-    return None if enforced is None else {"type": "json_schema", "schema": enforced}
+def _format(
+    schema: Json, settings: Settings, traits: Traits, decisions: list[Decision]
+) -> Json | None:
+    if _enforces_schemas(settings, traits):
+        enforced = ENFORCED.output(schema, decisions)
+        return enforced and {"type": "json_schema", "schema": enforced}
+    if settings.structured_output is None:
+        decisions.append(NOT_ENFORCED)
+    return None
 
 
 def _thinking(
-    effort: str | None, max_tokens: int, decisions: list[Decision]
+    effort: str | None, cap: int | None, traits: Traits, decisions: list[Decision]
 ) -> tuple[Json | None, str | None]:
     """The values of `thinking` and `output_config.effort`."""
     if effort is None:
         return None, None
     budget = token_budget(effort)
     if effort == "none" or budget == 0:
-        return {"type": "disabled"}, None
+        if traits.always_reasons:
+            decisions.append(ALWAYS_REASONS)
+        return {"type": traits.thinking_off or "disabled"}, None
+    if budget is None and traits.only_budgets:
+        budget = level_budget(effort, cap)
     if budget is None:
         # Some models show none of their reasoning unless asked.
         return {"type": "adaptive", "display": "summarized"}, effort
-    if not _LEAST_BUDGET <= budget < max_tokens:
-        reason = f"a budget must be at least {_LEAST_BUDGET} and below the cap of {max_tokens}"
+    if budget < _LEAST_BUDGET or (cap is not None and budget >= cap):
+        below = f" and below the cap of {cap}" if cap else ""
+        reason = f"a budget must be at least {_LEAST_BUDGET}{below}"
         decisions.append(Decision("reasoning_effort", Disposition.REJECTED, reason))
     return {"type": "enabled", "budget_tokens": budget}, None

@@ -6,7 +6,16 @@ import msgspec
 
 from spectre_adapters.http._settings import HeaderName
 
-_Optional = Literal["temperature", "top_p", "top_k", "stop", "tool_choice", "reasoning_effort"]
+_Optional = Literal[
+    "temperature",
+    "top_p",
+    "top_k",
+    "stop",
+    "tool_choice",
+    "reasoning_effort",
+    "parallel_tool_calls",
+    "service_tier",
+]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -16,8 +25,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """With `authorization`, the key travels as a bearer token."""
     default_max_tokens: Annotated[int, msgspec.Meta(gt=0)] | None = None
     """The API demands a cap. A call that has none gets this, or its model's declared maximum."""
-    structured_output: Literal["json_schema", "instruction"] = "json_schema"
-    """`instruction` puts the schema in the system prompt, for a server that cannot enforce it."""
+    structured_output: Literal["json_schema", "instruction", None] = None
+    """`instruction` puts the schema in the system prompt, as is done for a model too old for it."""
     system_turns: bool = False
     """The model takes system messages in the middle of a conversation, as recent Claudes do."""
     unsupported: tuple[_Optional, ...] = ()

@@ -32,7 +32,7 @@ class _Settings(msgspec.Struct, frozen=True, kw_only=True):
 class GeminiAdapter(HttpAdapter):
     """Streams from `{base_url}/v1beta/models/{model}:streamGenerateContent`."""
 
-    fields = ALL_FIELDS
+    fields = ALL_FIELDS | {"service_tier"}
     reserved = RESERVED
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -49,7 +49,7 @@ class GeminiAdapter(HttpAdapter):
         return key_header(self._settings.auth_header, key)
 
     def compile(self, request: Request) -> Descriptor:
-        return compile_request(request)
+        return compile_request(request, self.endpoint.models.get(request.model))
 
     def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
         return ContentDecoder(descriptor, bounds)

@@ -2,12 +2,10 @@
 
 from spectre import File, Image, Part, Reasoning, Role, Text, ToolCall, ToolResult
 from spectre.adapter import Request
-from spectre_adapters.http._lowering import Json, base64_of, given, placed
+from spectre_adapters.http._lowering import UNSIGNED_CALL, Json, base64_of, given, placed
 from spectre_adapters.http._turns import Turn, Turns
 
 _SIGNATURE = "thoughtSignature"
-# Gemini 3 refuses a step with no signed call. Google names this value for calls made elsewhere.
-_UNSIGNED = "skip_thought_signature_validator"
 
 
 class History(Turns):
@@ -28,6 +26,8 @@ class History(Turns):
         return contents
 
     def block(self, part: Part, place: str) -> Json | None:
+        if isinstance(part, File) and part.name:
+            self.drop(f"{place}.name", "Gemini takes no name with a file")
         match part:
             case Text():
                 return {"text": part.text}
@@ -96,5 +96,5 @@ def _signed(blocks: list[Json]) -> list[Json]:
         else:
             parts.append(dict(block))
     if first_call := next((part for part in parts if "functionCall" in part), None):
-        first_call.setdefault(_SIGNATURE, _UNSIGNED)
+        first_call.setdefault(_SIGNATURE, UNSIGNED_CALL)
     return parts

@@ -4,10 +4,19 @@ import itertools
 import re
 from urllib.parse import quote, unquote
 
-from spectre import Tool
+from spectre import Decision, Model, Tool
 from spectre.adapter import Descriptor, Request
+from spectre_adapters._traits import Traits, traits_of
 from spectre_adapters.gemini._history import History
-from spectre_adapters.http._lowering import Json, given, token_budget
+from spectre_adapters.http._lowering import (
+    ALWAYS_REASONS,
+    Json,
+    always_parallel,
+    given,
+    level_budget,
+    sent,
+    token_budget,
+)
 
 _OWNED = (
     {"model", "contents", "systemInstruction", "tools", "toolConfig", "cachedContent"}
@@ -31,8 +40,10 @@ RESERVED = frozenset(spelling for path in _OWNED for spelling in _spellings(path
 _TOOL_MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
 
-def compile_request(request: Request) -> Descriptor:
+def compile_request(request: Request, model: Model | None) -> Descriptor:
     history = History(request)
+    decisions = [*history.decisions, *always_parallel(request)]
+    strict = [sent(f"tools[{n}].strict") for n, tool in enumerate(request.tools) if tool.strict]
     system = [{"text": text} for text in history.system]
     functions = [_function(tool) for tool in request.tools]
     config = {
@@ -44,17 +55,18 @@ def compile_request(request: Request) -> Descriptor:
         "stopSequences": list(request.stop) or None,
         "responseMimeType": None if request.output_schema is None else "application/json",
         "responseJsonSchema": request.output_schema,
-        "thinkingConfig": _thinking(request.reasoning_effort),
+        "thinkingConfig": _thinking(request, traits_of(request.model, model), decisions),
     }
     body = {
         "systemInstruction": {"parts": system} if system else None,
         "contents": history.contents(),
         "tools": [{"functionDeclarations": functions}] if functions else None,
-        "toolConfig": _tool_config(request.tool_choice),
+        "toolConfig": _tool_config(request.tool_choice, strict=bool(strict)),
         "generationConfig": given(config) or None,
+        "serviceTier": request.service_tier,
     }
     path = method_path(request.model, "streamGenerateContent?alt=sse")
-    return Descriptor(body=given(body), path=path, decisions=tuple(history.decisions))
+    return Descriptor(body=given(body), path=path, decisions=(*decisions, *strict))
 
 
 def count_request(descriptor: Descriptor) -> tuple[str, Json]:
@@ -84,7 +96,10 @@ def _function(tool: Tool) -> Json:
     )
 
 
-def _tool_config(choice: str | None) -> Json | None:
+def _tool_config(choice: str | None, *, strict: bool) -> Json | None:
+    # The mode is for all tools at once. A call that is forced is always held to its schema.
+    if strict and choice in (None, "auto"):
+        return {"functionCallingConfig": {"mode": "VALIDATED"}}
     if choice is None:
         return None
     if choice in _TOOL_MODES:
@@ -92,11 +107,15 @@ def _tool_config(choice: str | None) -> Json | None:
     return {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": [choice]}}
 
 
-def _thinking(effort: str | None) -> Json | None:
-    if effort is None:
+def _thinking(request: Request, traits: Traits, decisions: list[Decision]) -> Json | None:
+    if (effort := request.reasoning_effort) is None:
         return None
     budget = token_budget(effort)
     if effort == "none" or budget == 0:
+        if traits.always_reasons:
+            decisions.append(ALWAYS_REASONS)
         return {"thinkingBudget": 0}
+    if budget is None and traits.only_budgets:
+        budget = level_budget(effort, request.max_output_tokens)
     amount: Json = {"thinkingBudget": budget} if budget else {"thinkingLevel": effort.upper()}
     return amount | {"includeThoughts": True}

@@ -1,11 +1,14 @@
 """Steps that dialects share in turning a request into a body."""
 
 import base64
+import hashlib
 import json
+import re
+import string
 from collections.abc import Iterable
 from typing import Any
 
-from spectre import Decision, Disposition, File, Image, Part, SpectreError
+from spectre import Decision, Disposition, File, Image, Part, SpectreError, Tool
 from spectre.adapter import Request
 
 Json = dict[str, Any]
@@ -13,8 +16,38 @@ Json = dict[str, Any]
 ALL_FIELDS = frozenset(
     {"messages", "system", "tools", "tool_choice", "output_schema", "reasoning_effort"}
     | {"max_output_tokens", "temperature", "top_p", "top_k", "seed", "stop"}
+    | {"parallel_tool_calls"}
 )
 NO_PREFIX = Decision("cache_prefix", Disposition.DROPPED, "there is no system prompt to cache")
+NOT_ENFORCED = Decision(
+    "output_schema.enforcement",
+    Disposition.DROPPED,
+    "this model cannot be held to a schema, so it is told and the reply is checked",
+)
+ALWAYS_REASONS = Decision(
+    "reasoning_effort",
+    Disposition.REJECTED,
+    'this model cannot turn reasoning off: ask for "low", or declare it with reasoning="toggle"',
+)
+# Gemini 3 refuses a step with no signed call. Google names this value for calls made elsewhere.
+UNSIGNED_CALL = "skip_thought_signature_validator"
+
+_LEVEL_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384}
+_LEVEL_BUDGETS |= dict.fromkeys(("xhigh", "max"), 24_576)
+_ID_CHARACTERS = string.ascii_letters + string.digits
+
+
+def sent(place: str) -> Decision:
+    """The runtime reports a `name`, `detail` or `strict` as dropped unless it is told this."""
+    return Decision(place, Disposition.NATIVE)
+
+
+def always_parallel(request: Request) -> list[Decision]:
+    """For a wire that has no `parallel_tool_calls`."""
+    if request.parallel_tool_calls is not False or not request.tools:
+        return []
+    reason = "this API cannot hold a model to one call at a time"
+    return [Decision("parallel_tool_calls", Disposition.REJECTED, reason)]
 
 
 def given(fields: Json) -> Json:
@@ -56,9 +89,25 @@ def file_name(file: File) -> str:
     return file.name or ("file.pdf" if file.media_type == "application/pdf" else "file")
 
 
-def json_text(value: Json) -> str:
+def tool_parameters(tool: Tool) -> Json:
+    """Several servers refuse a schema that leaves out either of these."""
+    schema = {"type": "object"} | tool.parameters
+    return schema if schema.get("properties") is not None else schema | {"properties": {}}
+
+
+def call_id(id: str, pattern: str | None) -> str:
+    """The id, or one made from it if it is another vendor's and this server would refuse it."""
+    if pattern is None or re.fullmatch(pattern, id):
+        return id
+    digest = hashlib.sha256(ascii(id).encode()).digest()
+    return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest[:9])
+
+
+def json_text(value: Json, *, sort_keys: bool = False) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        return json.dumps(
+            value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), sort_keys=sort_keys
+        )
     except (TypeError, ValueError, RecursionError):
         raise SpectreError(
             "invalid_request", "tool arguments and schemas must be plain JSON data: convert them"
@@ -73,6 +122,12 @@ def schema_rule(schema: Json) -> str:
 def token_budget(effort: str) -> int | None:
     """The number of thinking tokens, if a reasoning effort is written as one."""
     return int(effort) if effort.isascii() and effort.isdigit() and len(effort) < 10 else None
+
+
+def level_budget(level: str, cap: int | None) -> int | None:
+    """The thinking tokens that stand for a level. They leave half of a cap for the answer."""
+    budget = _LEVEL_BUDGETS.get(level.lower())
+    return budget and min(budget, max((cap or 2 * budget) // 2, _LEVEL_BUDGETS["minimal"]))
 
 
 def key_header(name: str, key: str | None) -> dict[str, str]:

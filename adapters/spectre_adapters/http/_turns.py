@@ -25,17 +25,23 @@ class Turns(ABC):
         self.system = [request.system] if request.system else []
         self.turns: list[Turn] = []
         self.decisions: list[Decision] = []
-        speaker = None
+        speaker, empty = None, []
         for position, message in enumerate(request.messages):
             place = f"messages[{position}]"
             if message.role is Role.SYSTEM and not (system_turns and self.turns):
                 self._hoist(message.text, place)
             else:
                 speaker = Role.USER if message.role is Role.TOOL else message.role
-                self._add(speaker, self.blocks(message.content, place))
+                if blocks := self.blocks(message.content, place):
+                    self._add(speaker, blocks)
+                else:
+                    empty.append(place)
         # Without its last user turn, a conversation would ask for the previous answer to go on.
         if not self.turns or (speaker is Role.USER and self.turns[-1].role is Role.ASSISTANT):
             self.reject("messages", "the conversation must end in a turn that is not empty")
+        else:
+            for place in empty:
+                self.drop(place, "this server refuses a turn that is empty")
 
     @abstractmethod
     def block(self, part: Part, place: str) -> Json | None:
@@ -64,5 +70,5 @@ class Turns(ABC):
     def _add(self, role: Role, blocks: list[Json]) -> None:
         if self.turns and self.turns[-1].role is role:
             self.turns[-1].blocks.extend(blocks)
-        elif blocks:
+        else:
             self.turns.append(Turn(role, blocks))

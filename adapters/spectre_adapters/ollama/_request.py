@@ -17,7 +17,14 @@ from spectre import (
     ToolResult,
 )
 from spectre.adapter import Descriptor, Request
-from spectre_adapters.http._lowering import Json, base64_of, given, placed
+from spectre_adapters.http._lowering import (
+    Json,
+    always_parallel,
+    base64_of,
+    given,
+    placed,
+    tool_parameters,
+)
 from spectre_adapters.ollama._models import refusals
 from spectre_adapters.ollama._settings import Settings
 
@@ -37,7 +44,7 @@ def compile_request(request: Request, settings: Settings) -> Descriptor:
         history.messages.append({"role": "system", "content": request.system})
     for position, message in enumerate(request.messages):
         history.add(message, f"messages[{position}]")
-    decisions = [*history.decisions, *refusals(request.model, settings)]
+    decisions = [*history.decisions, *refusals(request.model, settings), *always_parallel(request)]
     if request.tool_choice not in (None, "auto", "none"):
         reason = 'Ollama cannot force a tool call: use "auto", or output_schema'
         decisions.append(Decision("tool_choice", Disposition.REJECTED, reason))
@@ -71,8 +78,8 @@ def compile_request(request: Request, settings: Settings) -> Descriptor:
 
 
 def _tool(tool: Tool) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
+    function = {"name": tool.name, "description": tool.description}
+    return {"type": "function", "function": function | {"parameters": tool_parameters(tool)}}
 
 
 class _History:

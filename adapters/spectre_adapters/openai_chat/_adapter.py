@@ -3,33 +3,47 @@ from collections.abc import Set as AbstractSet
 
 from spectre.adapter import Bounds, Capability, Decoder, Descriptor, Endpoint, Request
 from spectre_adapters._openai.adapter import RESERVED, OpenAIAdapter
+from spectre_adapters._openai.options import OPTIONS
+from spectre_adapters._traits import traits_of
 from spectre_adapters.http import wire_settings
 from spectre_adapters.http._lowering import ALL_FIELDS, given
+from spectre_adapters.openai_chat import _responses
 from spectre_adapters.openai_chat._decoding import ChatDecoder
 from spectre_adapters.openai_chat._request import compile_request
 from spectre_adapters.openai_chat._settings import Settings
 from spectre_adapters.openai_chat._upstream import routing
+from spectre_adapters.openai_responses._decoding import ResponsesDecoder
+from spectre_adapters.openai_responses._request import OWN_RESERVED
 
 
 class OpenAIChatAdapter(OpenAIAdapter):
-    """Streams from `{base_url}/chat/completions`."""
+    """Streams from `{base_url}/chat/completions`, or from `/responses` where OpenAI insists."""
 
-    fields = ALL_FIELDS | {"cache_prefix"}
+    fields = ALL_FIELDS | {"cache_prefix", *OPTIONS}
     # `models` is OpenRouter's list of substitutes, and `n_predict` outranks the cap in llama.cpp.
     reserved = RESERVED | {"functions", "function_call", "models", "n_predict"}
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._settings = wire_settings(endpoint, Settings)
         super().__init__(endpoint, self._settings, routing(self._settings))
+        if self._settings.vendor == "openai":
+            # A patch may go into a body of either dialect.
+            self.reserved = self.reserved | OWN_RESERVED  # type: ignore[misc]
 
     def capabilities(self, model: str) -> AbstractSet[Capability]:
         cost = {Capability.COST_USAGE} if self._settings.cost_usage else set()
         return {*super().capabilities(model), *cost}
 
     def compile(self, request: Request) -> Descriptor:
-        return compile_request(request, self._settings, self.endpoint.models.get(request.model))
+        model = self.endpoint.models.get(request.model)
+        traits = traits_of(request.model, model, self._settings.vendor)
+        if _responses.is_needed(request, traits):
+            return _responses.compile_request(request, self._settings, model)
+        return compile_request(request, self._settings, model, traits)
 
     def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
+        if descriptor.path == "/responses":
+            return ResponsesDecoder(descriptor, bounds, None, resumable=False)
         return ChatDecoder(descriptor, bounds, self._settings)
 
     async def identify(self, model: str, bounds: Bounds) -> Mapping[str, str]:

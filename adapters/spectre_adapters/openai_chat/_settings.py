@@ -20,8 +20,9 @@ class Settings(OpenAISettings, frozen=True, kw_only=True):
     """The server reports `usage.cost` in US dollars, as OpenRouter does."""
     top_k: bool = False
     """The server honours `top_k`. OpenAI refuses it, and some others ignore it."""
-    structured_output: Literal["json_schema", "strict", "json_object"] = "json_schema"
-    """`strict` has OpenAI enforce the schema. With `json_object` it is sent as an instruction."""
+    structured_output: Literal["json_schema", "strict", "json_object", None] = None
+    """`strict` has OpenAI enforce the schema. With `json_object` it is sent as an instruction,
+    which is the default only for a model that is known to refuse `json_schema`."""
     reasoning_field: Literal["reasoning_content", "reasoning", None] = None
     """Where the server wants plain reasoning from earlier turns, if it does."""
     tool_signatures: bool = False

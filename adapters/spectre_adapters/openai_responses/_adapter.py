@@ -20,19 +20,17 @@ from spectre_adapters.http._lowering import only
 from spectre_adapters.http._preflight import count
 from spectre_adapters.openai_responses._decoding import ENDED, ResponsesDecoder, stored_events
 from spectre_adapters.openai_responses._place import Place
-from spectre_adapters.openai_responses._request import FIELDS, compile_request
+from spectre_adapters.openai_responses._request import FIELDS, OWN_RESERVED, compile_request
 from spectre_adapters.openai_responses._settings import Settings
 
 _COUNTED = ("model", "instructions", "input", "tools", "tool_choice", "text", "reasoning")
-# These add input that the provider holds, and that no budget has seen.
-_STORED_INPUT = frozenset({"conversation", "previous_response_id", "prompt"})
 
 
 class OpenAIResponsesAdapter(OpenAIAdapter):
     """Streams from `{base_url}/responses`. With `background`, a call outlives its connection."""
 
     fields = FIELDS
-    reserved = RESERVED | {"instructions", "background"} | _STORED_INPUT
+    reserved = RESERVED | OWN_RESERVED
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._settings = wire_settings(endpoint, Settings)

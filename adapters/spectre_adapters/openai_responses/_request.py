@@ -16,7 +16,10 @@ from spectre import (
     ToolResult,
 )
 from spectre.adapter import Descriptor, Request
-from spectre_adapters._openai.caching import caching
+from spectre_adapters._openai.caching import Caching, caching
+from spectre_adapters._openai.options import OPTIONS, options
+from spectre_adapters._openai.schema import STRICT
+from spectre_adapters._traits import traits_of
 from spectre_adapters.http._lowering import (
     ALL_FIELDS,
     Json,
@@ -25,17 +28,27 @@ from spectre_adapters.http._lowering import (
     given,
     json_text,
     placed,
+    sent,
+    tool_parameters,
 )
 from spectre_adapters.openai_responses._settings import Settings
 from spectre_adapters.openai_responses._traces import COMMENTARY, VERBATIM
 
-FIELDS = ALL_FIELDS - {"stop", "seed", "top_k"} | {"cache_prefix"}
+FIELDS = ALL_FIELDS - {"stop", "seed", "top_k"} | {"cache_prefix", "max_tool_calls", *OPTIONS}
+# The last three add input that the provider holds, and that no budget has seen.
+OWN_RESERVED = frozenset(
+    {"instructions", "background", "conversation", "previous_response_id", "prompt"}
+)
 
 
 def compile_request(
     request: Request, settings: Settings, model: Model | None, *, background: bool
 ) -> Descriptor:
-    history, cache = _History(), caching(request, settings, model)
+    traits = traits_of(request.model, model, settings.vendor)
+    history, cache = _History(), caching(request, settings, model, traits)
+    if "cache_control" in cache.mark:
+        # OpenRouter takes this mark only for a whole request.
+        cache = Caching(cache.fields | cache.mark)
     if cache.mark:
         # `instructions` is a string, which has no place for a mark.
         prefix = {"type": "input_text", "text": request.system, **cache.mark}
@@ -47,6 +60,12 @@ def compile_request(
     if encrypted is None:
         # Asking a model that does not reason is an error.
         encrypted = bool(reasoning) or any("encrypted_content" in item for item in history.items)
+    decisions = [*history.decisions, *cache.decisions]
+    shared = options(request, traits, decisions)
+    text = {
+        "format": _text_format(request.output_schema, settings, decisions),
+        "verbosity": shared.pop("verbosity", None),
+    }
     body = {
         "model": request.model,
         "instructions": None if cache.mark else request.system or None,
@@ -58,25 +77,27 @@ def compile_request(
         "max_output_tokens": request.max_output_tokens,
         "temperature": request.temperature,
         "top_p": request.top_p,
-        "tools": [_tool(tool) for tool in request.tools] or None,
+        "tools": [_tool(tool, n, decisions) for n, tool in enumerate(request.tools)] or None,
         "tool_choice": _tool_choice(request.tool_choice),
-        "text": _text_format(request.output_schema, settings),
+        "text": given(text) or None,
+        "max_tool_calls": request.max_tool_calls,
         "reasoning": reasoning or None,
+        **shared,
         **cache.fields,
     }
-    decisions = (*history.decisions, *cache.decisions)
-    return Descriptor(body=given(body), path="/responses", decisions=decisions)
+    return Descriptor(body=given(body), path="/responses", decisions=tuple(decisions))
 
 
-def _tool(tool: Tool) -> Json:
+def _tool(tool: Tool, position: int, decisions: list[Decision]) -> Json:
+    strict = STRICT.tool(tool, position, decisions)
     return given(
         {
             "type": "function",
             "name": tool.name,
             "description": tool.description or None,
-            "parameters": tool.parameters,
+            "parameters": strict or tool_parameters(tool),
             # Left out, it is on, and every optional parameter becomes required.
-            "strict": False,
+            "strict": strict is not None,
         }
     )
 
@@ -87,11 +108,12 @@ def _tool_choice(choice: str | None) -> str | Json | None:
     return {"type": "function", "name": choice}
 
 
-def _text_format(schema: Json | None, settings: Settings) -> Json | None:
+def _text_format(schema: Json | None, settings: Settings, decisions: list[Decision]) -> Json | None:
     if schema is None:
         return None
-    strict = settings.structured_output == "strict"
-    return {"format": {"type": "json_schema", "name": "output", "schema": schema, "strict": strict}}
+    strict = STRICT.output(schema, decisions) if settings.structured_output == "strict" else None
+    sent_schema = {"schema": strict or schema, "strict": strict is not None}
+    return {"type": "json_schema", "name": "output", **sent_schema}
 
 
 class _History:
@@ -160,7 +182,11 @@ class _History:
                 return {"type": "input_text", "text": part.text}
             case Image():
                 url = part.url or data_url(part)
-                return {"type": "input_image", "image_url": url, "detail": "auto"}
+                if part.detail:
+                    self.decisions.append(sent(f"{place}.detail"))
+                return {"type": "input_image", "image_url": url, "detail": part.detail or "auto"}
+            case File(media_type=str(kind)) if kind.startswith("video/"):
+                reason = "Responses takes no video"
             case File(media_type=str(kind), data=None) if kind.startswith("audio/"):
                 reason = "Responses cannot fetch audio from a URL: pass its bytes as data="
             case File(media_type=str(kind)) if kind.startswith("audio/"):

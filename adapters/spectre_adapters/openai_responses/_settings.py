@@ -15,4 +15,4 @@ class Settings(OpenAISettings, frozen=True, kw_only=True):
     reasoning_summary: Literal["auto", "concise", "detailed", None] = None
     """Ask for readable reasoning, which OpenAI otherwise keeps to itself."""
     structured_output: Literal["json_schema", "strict"] = "json_schema"
-    """`strict` has OpenAI enforce the schema, and refuse one outside the subset that it knows."""
+    """`strict` has OpenAI enforce the schema, or as much of it as it can."""

@@ -39,6 +39,8 @@ class SGLangAdapter(OpenAIChatAdapter):
     its frames hold either new text or all text so far, by a server flag that they do not show.
     """
 
+    fields = OpenAIChatAdapter.fields - {"service_tier", "verbosity", "safety_identifier"}
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.__settings = wire_settings(endpoint, Settings)
         root = endpoint.base_url and endpoint.base_url.removesuffix("/v1")

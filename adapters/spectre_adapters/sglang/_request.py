@@ -7,12 +7,14 @@ from spectre import Decision, Disposition, File, Message, Part, ToolResult
 from spectre.adapter import Descriptor, Request
 from spectre_adapters.sglang._settings import Settings
 
+_MEDIA = ("audio/", "video/")
+
 
 def extend(chat: Descriptor, request: Request, settings: Settings) -> Descriptor:
     body = chat.body | {"return_cached_tokens_details": True}
     if settings.cache_namespace is not None:
         body["cache_salt"] = settings.cache_namespace
-    reason = "SGLang takes no documents: pass text, an Image or audio"
+    reason = "SGLang takes no documents: pass text, an Image, audio or video"
     documents = dict.fromkeys(_documents(request.messages, "messages"))
     decisions = (
         *(Decision(place, Disposition.REJECTED, reason) for place in documents),
@@ -34,5 +36,5 @@ def _documents(items: Sequence[Message | Part], place: str) -> Iterator[str]:
     for position, item in enumerate(items):
         if isinstance(item, Message | ToolResult):
             yield from _documents(item.content, f"{place}[{position}].content")
-        elif isinstance(item, File) and not (item.media_type or "").startswith("audio/"):
+        elif isinstance(item, File) and not (item.media_type or "").startswith(_MEDIA):
             yield f"{place}[{position}]"

@@ -1,0 +1,112 @@
+"""What is known of vendors' servers and of model families, as one table.
+
+The table has a row for each server or family that refuses, or ignores, a dialect's usual form of
+something. Every row that matches a model applies, in order. A model that matches none gets the
+defaults of `Traits`. A declared model is looked up by its `family`, if it has one, and its
+`reasoning` and `inputs` outrank the table.
+"""
+
+import functools
+import re
+from typing import Any, Literal
+
+import attrs
+
+from spectre import Model
+
+Vendor = Literal[
+    "generic", "openai", "deepseek", "groq", "kimi", "llamacpp", "mistral", "openrouter", "vllm"
+]
+
+
+@attrs.frozen(kw_only=True)
+class Traits:
+    always_reasons: bool = False
+    """Reasoning cannot be turned off."""
+    thinking_off: str | None = None
+    """The `thinking.type` that turns reasoning off, where that is not the dialect's usual way."""
+    only_budgets: bool = False
+    """The amount of reasoning must be a number of tokens, and not a level."""
+    binds_traces: bool = False
+    """A signed trace is accepted back only if all that came before it is unchanged."""
+    missing_reasoning: str | None = None
+    """What an assistant turn in a tool loop must carry as its reasoning, if it had none."""
+    tools_need_responses: Literal["with_effort", "unless_off", None] = None
+    """When Chat Completions refuses tools, which Responses at the same address takes."""
+    named_tool_choice: bool = True
+    """`tool_choice` can name a tool."""
+    call_id: str | None = None
+    """The pattern that the id of a tool call must match."""
+    json_schema: bool = True
+    """A schema for the reply can be enforced."""
+    cache_control: bool = False
+    """Nothing is cached unless the request has Anthropic's mark."""
+    video: bool = True
+    empty_turns: bool = True
+    """An assistant turn may have neither text nor calls."""
+    mistral_forms: bool = False
+    """Documents, audio, the order of turns and `dimensions` are as in Mistral's own API."""
+    unsupported: tuple[str, ...] = ()
+    """Options, and the `name` of a message, that the server refuses or ignores."""
+
+
+def _row(vendor: Vendor | None, names: str, **facts: Any) -> tuple[Any, ...]:
+    """`names` is searched for, since gateways put their own prefixes before a model's name."""
+    return vendor, re.compile(names, re.IGNORECASE), facts
+
+
+_OPENAI_ONLY = ("service_tier", "verbosity", "safety_identifier")
+
+_TABLE = (
+    # Servers, whatever the model.
+    _row("openai", "", call_id=".{1,40}", video=False),
+    _row("deepseek", "", thinking_off="disabled", missing_reasoning="", video=False),
+    _row("deepseek", "", unsupported=_OPENAI_ONLY),
+    _row("groq", "", video=False, unsupported=("verbosity", "safety_identifier")),
+    _row("kimi", "", thinking_off="disabled", empty_turns=False),
+    _row("kimi", "", unsupported=("service_tier", "verbosity")),
+    _row("llamacpp", "", named_tool_choice=False, unsupported=_OPENAI_ONLY),
+    _row("mistral", "", mistral_forms=True, call_id="[A-Za-z0-9]{9}", empty_turns=False),
+    _row("mistral", "", video=False, unsupported=("verbosity", "safety_identifier", "name")),
+    _row("openrouter", "", unsupported=("safety_identifier",)),
+    _row("vllm", "", unsupported=_OPENAI_ONLY),
+    # Families, at one vendor's server.
+    _row("openai", r"^gpt-5\.[45](?!\d)", tools_need_responses="with_effort"),
+    _row("openai", r"^gpt-(5\.6|6)(?!\d)", tools_need_responses="unless_off"),
+    _row("deepseek", "^deepseek-reasoner", always_reasons=True),
+    _row("groq", "^llama-?3", json_schema=False),
+    _row("kimi", r"^kimi-(k2\.[5-9]|k3|k2-thinking)", missing_reasoning=" "),
+    _row("kimi", r"^kimi-(k2\.[78]|k3|k2-thinking)", always_reasons=True),
+    _row("openrouter", "claude", cache_control=True),
+    # Families, in their maker's own dialect. A date after "claude-opus-4" is not a minor version.
+    _row(None, r"claude-(3|4-|(opus|sonnet|haiku)-4([-.][015](?!\d)|[-@]20|$))", only_budgets=True),
+    _row(None, r"claude-(3|4-|(opus|sonnet)-4([-.]0(?!\d)|[-@]20|$))", json_schema=False),
+    _row(None, r"claude-(fable-5|mythos-(5|preview))", always_reasons=True),
+    _row(None, r"claude-(opus-5[-.][56]|sonnet-5[-.]6)(?!\d)", always_reasons=True),
+    _row(None, r"claude-sonnet-5[-.]5(?!\d)", thinking_off="between_tools"),
+    _row(None, r"claude-(fable-5[-.][12]|mythos-5[-.]2|haiku-5[-.]5)(?!\d)", binds_traces=True),
+    _row(None, r"claude-(opus|sonnet)-5[-.][56](?!\d)", binds_traces=True),
+    _row(None, r"gemini-2\.5", only_budgets=True),
+    _row(None, r"gemini-((2\.5|3(\.\d)?)-pro|pro-latest)", always_reasons=True),
+)
+
+
+def traits_of(name: str, declared: Model | None, vendor: Vendor | None = None) -> Traits:
+    """`vendor` is for the OpenAI dialects, which many vendors speak."""
+    if declared is None:
+        return _look_up(name, vendor)
+    traits = _look_up(declared.family or name, vendor)
+    if declared.reasoning is not None:
+        traits = attrs.evolve(traits, always_reasons=declared.reasoning == "always")
+    if "video" in (declared.inputs or ()):
+        traits = attrs.evolve(traits, video=True)
+    return traits
+
+
+@functools.lru_cache(256)
+def _look_up(name: str, vendor: Vendor | None) -> Traits:
+    known: dict[str, Any] = {}
+    for row_vendor, names, facts in _TABLE:
+        if row_vendor == vendor and names.search(name):
+            known |= facts
+    return Traits(**known)

@@ -1,0 +1,129 @@
+"""A JSON Schema, cut down to the part of the standard that a vendor enforces.
+
+A vendor refuses a schema with more. Objects are closed, and a constraint that is not enforced
+moves into the description, where the model can read it.
+"""
+
+import graphlib
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from spectre import Decision, Disposition, Tool
+from spectre_adapters.http._lowering import Json, json_text, sent, tool_parameters
+
+_ANNOTATIONS = frozenset({"$schema", "$id", "$comment", "default", "examples", "discriminator"})
+_SHAPES = frozenset({"type", "$ref", "enum", "const", "anyOf", "allOf"})
+_DEFINITIONS = ("$defs", "definitions")
+
+
+class InexpressibleError(Exception):
+    """No schema within the subset would allow what this one asks for."""
+
+
+@attrs.frozen
+class Subset:
+    """`enforces` judges a keyword and its value. `finish` gives each subschema its last form."""
+
+    enforces: Callable[[str, Any], bool]
+    finish: Callable[[Json], Json]
+    recursive: bool
+    only_objects: bool
+
+    def output(self, schema: Json, decisions: list[Decision]) -> Json | None:
+        """The schema of a reply, or `None` if none of it can be enforced."""
+        enforced, lost = self._enforceable(schema)
+        if lost:
+            reason = f"the API cannot enforce {lost}, so the model is told and the reply is checked"
+            decisions.append(Decision("output_schema.enforcement", Disposition.DROPPED, reason))
+        return enforced
+
+    def tool(self, tool: Tool, position: int, decisions: list[Decision]) -> Json | None:
+        """The parameters of a strict tool, or `None` if it is not to be sent as one."""
+        if not tool.strict:
+            return None
+        schema, place = tool_parameters(tool), f"tools[{position}].strict"
+        enforced, lost = self._enforceable({"additionalProperties": False} | schema)
+        reason = f"the API cannot enforce {lost}, so the model is only told"
+        decisions.append(Decision(place, Disposition.DROPPED, reason) if lost else sent(place))
+        return enforced
+
+    def _enforceable(self, schema: Json) -> tuple[Json | None, str]:
+        described: set[str] = set()
+        try:
+            lowered = self._lower(schema, described)
+            if (self.only_objects and lowered.get("type") != "object") or (
+                not self.recursive and _is_recursive(lowered)
+            ):
+                raise InexpressibleError
+        except (InexpressibleError, RecursionError):
+            return None, "this schema"
+        return lowered, ", ".join(sorted(described - _ANNOTATIONS))
+
+    def _lower(self, schema: Any, described: set[str]) -> Json:
+        if not isinstance(schema, dict) or "prefixItems" in schema:
+            raise InexpressibleError
+        kept: Json = {}
+        rest: Json = {}
+        for keyword, value in schema.items():
+            match keyword, value:
+                case "properties" | "$defs" | "definitions", dict():
+                    kept[keyword] = {name: self._lower(s, described) for name, s in value.items()}
+                case "anyOf" | "oneOf" | "allOf", list():
+                    options = [self._lower(inner, described) for inner in value]
+                    kept["anyOf" if keyword == "oneOf" else keyword] = options
+                case "items", _:
+                    kept[keyword] = self._lower(value, described)
+                case _ if self.enforces(keyword, value):
+                    kept[keyword] = value
+                case _:
+                    rest[keyword] = value
+        if _SHAPES.isdisjoint(kept):
+            raise InexpressibleError
+        kind = schema.get("type")
+        if "object" in (kind if isinstance(kind, list) else [kind]):
+            if not _can_be_closed(schema):
+                raise InexpressibleError
+            kept = {"properties": {}} | kept | {"additionalProperties": False}
+        if rest:
+            described.update(map(str, rest))
+            kept["description"] = f"{kept.get('description', '')} {json_text(rest)}".lstrip()
+        return self.finish(kept)
+
+
+def _can_be_closed(schema: Json) -> bool:
+    """Closing would rule out what a mapping, or an object of any shape, asks for."""
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    return (
+        schema.get("additionalProperties", not properties) is False
+        and "patternProperties" not in schema
+        and isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in properties for name in required)
+    )
+
+
+def _is_recursive(schema: Json) -> bool:
+    uses = {"#": _references(schema)}
+    for keyword in _DEFINITIONS:
+        for name, definition in schema.get(keyword, {}).items():
+            uses[f"#/{keyword}/{name}"] = _references(definition)
+    try:
+        graphlib.TopologicalSorter(uses).prepare()
+    except graphlib.CycleError:
+        return True
+    return False
+
+
+def _references(schema: Json) -> set[str]:
+    """What a lowered schema refers to. A reference into a definition counts as one to all of it."""
+    found, unread = set(), [schema]
+    while unread:
+        one = unread.pop()
+        if isinstance(reference := one.get("$ref"), str):
+            steps = reference.split("/")
+            found.add("/".join(steps[:3]) if steps[1:2] and steps[1] in _DEFINITIONS else "#")
+        unread += [*one.get("properties", {}).values(), *one.get("anyOf", ())]
+        unread += [*one.get("allOf", ()), *([one["items"]] if "items" in one else ())]
+    return found

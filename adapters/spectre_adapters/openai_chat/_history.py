@@ -1,0 +1,188 @@
+"""A conversation as Chat Completions `messages`."""
+
+import re
+
+from spectre import (
+    Decision,
+    Disposition,
+    File,
+    Image,
+    Message,
+    Part,
+    Reasoning,
+    Role,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from spectre.adapter import Request
+from spectre_adapters._traits import Traits
+from spectre_adapters.http._lowering import (
+    UNSIGNED_CALL,
+    Json,
+    base64_of,
+    call_id,
+    data_url,
+    file_name,
+    given,
+    json_text,
+    placed,
+    sent,
+)
+from spectre_adapters.openai_chat._details import replay
+from spectre_adapters.openai_chat._settings import Settings
+
+_AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
+_NAME = re.compile(r"[^\s<|\\/>]{1,64}")
+
+
+class History:
+    """Messages in the wire's form, and what could not be put in it."""
+
+    def __init__(self, request: Request, settings: Settings, traits: Traits) -> None:
+        self.messages: list[Json] = []
+        self.decisions: list[Decision] = []
+        self._settings = settings
+        self._traits = traits
+        self._attachments: list[Json] = []
+        self._in_tool_loop = bool(request.tools) or any(
+            message.role is Role.TOOL for message in request.messages
+        )
+        for position, message in enumerate(request.messages):
+            self._add(message, f"messages[{position}]")
+        self._show_attachments()
+
+    def _add(self, message: Message, place: str) -> None:
+        parts = placed(message.content, place)
+        if message.role is Role.TOOL:
+            for where, part in parts:
+                assert isinstance(part, ToolResult)
+                self._add_result(part, where)
+            return
+        self._show_attachments()
+        turn: Json = {"role": message.role.value, "content": message.text}
+        if message.role is Role.ASSISTANT:
+            turn |= self._assistants_fields(message.text, parts)
+            if not (self._traits.empty_turns or message.text.strip() or "tool_calls" in turn):
+                self._drop(place, "this server refuses an assistant turn with no text and no call")
+                return
+        elif not all(isinstance(part, Text) for part in message.content):
+            # Every server takes a string, and some take nothing else.
+            turn["content"] = [block for at, part in parts if (block := self._block(part, at))]
+        if message.name and not _NAME.fullmatch(message.name):
+            self._drop(f"{place}.name", "the API takes only a short name with no spaces or slashes")
+        elif message.name and "name" not in self._traits.unsupported:
+            turn["name"] = message.name
+            self.decisions.append(sent(f"{place}.name"))
+        self._append(turn)
+
+    def _append(self, turn: Json) -> None:
+        after_tool = self.messages and self.messages[-1]["role"] == "tool"
+        if self._traits.mistral_forms and after_tool and turn["role"] != "assistant":
+            # Only the assistant may speak after a tool.
+            self.messages.append({"role": "assistant", "content": "OK"})
+        self.messages.append(turn)
+
+    def _show_attachments(self) -> None:
+        """Tool messages hold only text and must be adjacent, so their media follow as a user's."""
+        if self._attachments:
+            self._append({"role": "user", "content": self._attachments})
+            self._attachments = []
+
+    def _add_result(self, result: ToolResult, place: str) -> None:
+        id = call_id(result.call_id, self._traits.call_id)
+        text = "".join(part.text for part in result.content if isinstance(part, Text))
+        media = [
+            block
+            for where, part in placed(result.content, place)
+            if not isinstance(part, Text) and (block := self._block(part, where))
+        ]
+        if media:
+            self._attachments += [{"type": "text", "text": f"Returned by tool call {id}:"}, *media]
+            text = text or "The result is attached below."
+        # The wire has no flag for a failure, so the model is told in words.
+        content = f"Error: {text}" if result.is_error else text
+        self.messages.append({"role": "tool", "tool_call_id": id, "content": content})
+
+    def _assistants_fields(self, text: str, parts: list[tuple[str, Part]]) -> Json:
+        fields: Json = {}
+        field, reasoning = self._settings.reasoning_field, []
+        for where, part in parts:
+            if isinstance(part, ToolCall):
+                calls = fields.setdefault("tool_calls", [])
+                calls.append(self._call(part, where, is_first=not calls))
+                fields["content"] = text or None
+            elif not isinstance(part, Reasoning):
+                continue
+            elif (block := replay(part)) is not None:
+                fields.setdefault("reasoning_details", []).append(block)
+            elif field and part.text:
+                reasoning.append(part.text)
+            else:
+                reason = "this server takes no such reasoning back (see the wire's reasoning_field)"
+                self._drop(where, reason)
+        stand_in = self._traits.missing_reasoning if self._in_tool_loop else None
+        if field and (reasoning or stand_in is not None):
+            fields[field] = "".join(reasoning) or stand_in
+        return fields
+
+    def _call(self, call: ToolCall, place: str, *, is_first: bool) -> Json:
+        id = call_id(call.id, self._traits.call_id)
+        function = {"name": call.name, "arguments": json_text(call.arguments)}
+        lowered: Json = {"id": id, "type": "function", "function": function}
+        if self._settings.tool_signatures and (call.signature or is_first):
+            signature = call.signature or UNSIGNED_CALL
+            lowered["extra_content"] = {"google": {"thought_signature": signature}}
+        elif call.signature:
+            reason = "this server takes no signatures back (see the wire's tool_signatures)"
+            self._drop(f"{place}.signature", reason)
+        return lowered
+
+    def _block(self, part: Part, place: str) -> Json | None:
+        match part:
+            case Text():
+                return {"type": "text", "text": part.text}
+            case Image():
+                if part.detail:
+                    self.decisions.append(sent(f"{place}.detail"))
+                image = {"url": part.url or data_url(part), "detail": part.detail}
+                return {"type": "image_url", "image_url": given(image)}
+            case File():
+                return self._file(part, place)
+        self._reject(
+            place, f"Chat Completions cannot carry a {type(part).__name__} here: remove it"
+        )
+        return None
+
+    def _file(self, file: File, place: str) -> Json | None:
+        kind = file.media_type or ""
+        family, mistral = kind.partition("/")[0], self._traits.mistral_forms
+        if file.name and family in ("audio", "video"):
+            self._drop(f"{place}.name", f"Chat Completions takes no name with {family}")
+        if family == "video" and self._traits.video:
+            return {"type": "video_url", "video_url": {"url": file.url or data_url(file)}}
+        if family == "video":
+            reason = 'this server takes no video, unless the model declares "video" in its inputs'
+        elif mistral and family == "audio":
+            return {"type": "input_audio", "input_audio": file.url or base64_of(file)}
+        elif mistral:
+            document = {"document_url": file.url or data_url(file), "document_name": file.name}
+            return {"type": "document_url", **given(document)}
+        elif file.url:
+            reason = "Chat Completions cannot fetch a file from a URL: pass its bytes as data="
+        elif kind in _AUDIO_FORMATS:
+            audio = {"data": base64_of(file), "format": _AUDIO_FORMATS[kind]}
+            return {"type": "input_audio", "input_audio": audio}
+        elif family == "audio":
+            reason = "Chat Completions takes audio as WAV or MP3 only: convert it"
+        else:
+            document = {"filename": file_name(file), "file_data": data_url(file)}
+            return {"type": "file", "file": document}
+        self._reject(place, reason)
+        return None
+
+    def _drop(self, place: str, reason: str) -> None:
+        self.decisions.append(Decision(place, Disposition.DROPPED, reason))
+
+    def _reject(self, place: str, reason: str) -> None:
+        self.decisions.append(Decision(place, Disposition.REJECTED, reason))

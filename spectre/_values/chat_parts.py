@@ -1,0 +1,266 @@
+"""The parts of a message, read from the forms in which vendors write them.
+
+OpenAI's two APIs, Anthropic and Mistral tag a part with its `type`. Gemini names it by its key.
+"""
+
+import base64
+import binascii
+import json
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+import attrs
+
+from spectre._values.errors import SpectreError
+from spectre._values.messages import (
+    ANY_SCOPE,
+    Data,
+    File,
+    Image,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+
+_LONGEST_KEY = 64
+_AUDIO_TYPES = {"mp3": "audio/mpeg"}
+_VIDEO_TYPES = {"webm": "video/webm", "mov": "video/quicktime", "mpeg": "video/mpeg"}
+# How each kind of image begins in base64.
+_IMAGE_TYPES = {"/9j/": "image/jpeg", "R0lG": "image/gif", "UklG": "image/webp"}
+_HOSTED_TOOL_TYPES = ("_tool_use", "_tool_result", "_call")
+_GEMINI_KEYS = {
+    "functionCall": "function_call",
+    "functionResponse": "function_response",
+    "inlineData": "inline_data",
+    "fileData": "file_data",
+    "mimeType": "mime_type",
+    "fileUri": "file_uri",
+}
+
+
+def plain(value: Any) -> Any:
+    """The vendors' SDKs give pydantic models, which read like the dicts that they stand for."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(exclude_none=True, warnings=False)
+    return value
+
+
+def keys_in_use(fields: Mapping[Any, Any], prefix: str = "") -> list[str]:
+    """The keys that say something. `type` and `index` only describe the dict itself."""
+    return [
+        prefix + str(key)[:_LONGEST_KEY]
+        for key, value in fields.items()
+        if value and key not in ("type", "index")
+    ]
+
+
+class CallIds:
+    """Makes up ids where a form has none. Such a result answers the oldest call of its tool."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._unanswered: defaultdict[str, deque[str]] = defaultdict(deque)
+
+    def for_call(self, id: str | None, name: str) -> str:
+        if id:
+            return id
+        self._count += 1
+        self._unanswered[name].append(made := f"unnamed_call_{self._count}")
+        return made
+
+    def for_result(self, id: str | None, name: str | None) -> str:
+        if id:
+            return id
+        if name is None or not self._unanswered[name]:
+            raise KeyError("tool_call_id")
+        return self._unanswered[name].popleft()
+
+
+@attrs.define
+class Content:
+    """The parts read so far, and the paths of the keys that they have no place for."""
+
+    ids: CallIds
+    parts: list[Part] = attrs.Factory(list)
+    unread: list[str] = attrs.Factory(list)
+
+    def read(self, content: Any) -> None:
+        if isinstance(content, Mapping) and "type" not in content:
+            self.parts.append(Data(dict(content)))
+        elif isinstance(content, str | Mapping | Part):
+            self._read_one(content)
+        else:
+            for part in () if content is None else content:
+                self._read_one(plain(part))
+
+    def add(self, part: Part, *rest: Mapping[Any, Any]) -> None:
+        for fields in rest:
+            self.unread += keys_in_use(fields, f"content[{len(self.parts)}].")
+        self.parts.append(part)
+
+    def add_call(self, call: Any) -> None:
+        """One of a Chat Completions turn's `tool_calls`."""
+        if isinstance(call := plain(call), ToolCall):
+            return self.add(call)
+        fields, function = dict(call), dict(plain(call["function"]))
+        del fields["function"]
+        id, name = fields.pop("id", None), function.pop("name")
+        return self.add(self._call(id, name, function.pop("arguments", None)), fields, function)
+
+    def add_result(self, id: str, content: Any, is_error: object, *rest: Mapping[Any, Any]) -> None:
+        inner = Content(self.ids)
+        inner.read(content)
+        self.unread += [f"content[{len(self.parts)}].{path}" for path in inner.unread]
+        self.add(ToolResult(id, inner.parts, is_error=bool(is_error)), *rest)
+
+    def add_image(self, encoded: str) -> None:
+        """One of an Ollama turn's `images`, which come without their media type."""
+        kind = _IMAGE_TYPES.get(encoded[:4], "image/png")
+        self.add(Image(data=_decoded(encoded), media_type=kind))
+
+    def _call(self, id: str | None, name: str, arguments: Any) -> ToolCall:
+        try:
+            parsed = (
+                json.loads(arguments) if arguments and isinstance(arguments, str) else arguments
+            )
+        except ValueError:
+            raise SpectreError("invalid_request", "a tool call's arguments are not JSON") from None
+        return ToolCall(self.ids.for_call(id, name), name, parsed or {})
+
+    def _read_one(self, part: Any) -> None:
+        match part:
+            case Part():
+                self.add(part)
+            case str():
+                self.add(Text(part))
+            case {"type": "text" | "input_text" | "output_text", "text": text, **rest}:
+                self.add(Text(text), rest)
+            case {"type": "refusal", "refusal": text, **rest}:
+                self.add(Text(text), rest)
+            case {"type": "tool_use", "id": id, "name": name, "input": arguments, **rest}:
+                self.add(self._call(id, name, arguments), rest)
+            case {"type": "function_call", "call_id": id, "name": name, **rest}:
+                self.add(self._call(id, name, rest.pop("arguments", None)), rest)
+            case {"type": "tool_result", "tool_use_id": id, **rest}:
+                self.add_result(id, rest.pop("content", None), rest.pop("is_error", None), rest)
+            case {"type": "function_call_output", "call_id": id, "output": output, **rest}:
+                self.add_result(id, output, False, rest)
+            case {"type": "thinking" | "redacted_thinking" | "reasoning"}:
+                self.add(_reasoning(part))
+            case {"type": str(kind)} if kind.endswith(_HOSTED_TOOL_TYPES):
+                self.unread.append(kind[:_LONGEST_KEY])
+            case {"type": _}:
+                self.add(*_media(part))
+            case _:
+                self._read_geminis(_snake_case(part))
+
+    def _read_geminis(self, part: Mapping[str, Any]) -> None:
+        match part:
+            case {"text": text, "thought": True, **rest}:
+                self.add(Reasoning(text=text, source=ANY_SCOPE), rest)
+            case {"text": text, **rest}:
+                self.add(Text(text), rest)
+            case {"function_call": call, **rest}:
+                self.add(self._call(call.get("id"), call["name"], call.get("args")), rest)
+            case {"function_response": response, **rest}:
+                result = dict(response)
+                id = self.ids.for_result(result.pop("id", None), result.pop("name"))
+                self.add_result(id, Data(result.pop("response", {})), False, result, rest)
+            case {"inline_data": source, **rest} | {"file_data": source, **rest}:
+                source = _snake_case(source)
+                kind, data = source.pop("mime_type", None), source.pop("data", None)
+                media = Image if (kind or "").startswith("image/") else File
+                data = _decoded(data) if isinstance(data, str) else data
+                url = source.pop("file_uri", None)
+                self.add(media(data=data, url=url, media_type=kind), source, rest)
+            case _:
+                raise _unknown_part()
+
+
+def _snake_case(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {_GEMINI_KEYS.get(key, key): value for key, value in fields.items() if value is not None}
+
+
+def _reasoning(block: Mapping[str, Any]) -> Reasoning:
+    """Nothing says which model and account a proof is from, so only plain text can go back."""
+    words = block.get("thinking") or block.get("content") or block.get("summary") or ""
+    text = words if isinstance(words, str) else "".join(piece["text"] for piece in words)
+    signature = block.get("signature")
+    encrypted = block.get("data") or block.get("encrypted_content")
+    source = None if signature or encrypted else ANY_SCOPE
+    return Reasoning(text=text, signature=signature, encrypted=encrypted, source=source)
+
+
+def _media(part: Mapping[str, Any]) -> tuple[Part, Mapping[str, Any]]:
+    """The part, and the keys that are left over."""
+    kind, fields = part["type"], dict(part)
+    # Chat Completions nests what Responses writes flat, and Anthropic calls it the source.
+    for nested in (kind, "source"):
+        if isinstance(fields.get(nested), Mapping):
+            fields = {**fields.pop(nested), **fields}
+    take = _Taker(fields)
+    match kind:
+        case "image_url" | "input_image" | "image":
+            return Image(**take.source("image_url"), detail=take("detail")), fields
+        case "file" | "input_file" | "document" | "document_url":
+            if isinstance(part.get("source"), Mapping) and part["source"].get("type") == "text":
+                fields["data"] = base64.b64encode(fields["data"].encode()).decode()
+                fields.setdefault("media_type", "text/plain")
+            name = take("filename", "title", "document_name")
+            return File(**take.source("file_data", "file_url", "document_url"), name=name), fields
+        case "input_audio" | "audio_url" | "audio":
+            form = take("format") or "wav"
+            if isinstance(audio := take("input_audio"), str):
+                fields["url" if ":" in audio[:8] else "data"] = audio
+            source = take.source("audio_url", usual=_AUDIO_TYPES.get(form, f"audio/{form}"))
+            return File(**source), fields
+        case "video_url":
+            source = take.source("video_url")
+            if "url" in source:
+                ending = urlsplit(source["url"]).path.rpartition(".")[2].lower()
+                source["media_type"] = _VIDEO_TYPES.get(ending, "video/mp4")
+            return File(**source), fields
+    raise _unknown_part()
+
+
+@attrs.frozen
+class _Taker:
+    """Takes values out of a dict, by any of their names."""
+
+    fields: dict[str, Any]
+
+    def __call__(self, *names: str) -> Any:
+        return next((value for name in names if (value := self.fields.pop(name, None))), None)
+
+    def source(self, *url_names: str, usual: str | None = None) -> dict[str, Any]:
+        """The arguments of an `Image` or a `File`. `usual` is the media type if none is stated."""
+        kind = self("media_type", "mimeType", "mime_type") or usual
+        if encoded := self("data"):
+            return {"data": _decoded(encoded), "media_type": kind}
+        if not isinstance(url := self("url", *url_names), str):
+            problem = "an attachment needs its bytes or a URL: a file id means nothing elsewhere"
+            raise SpectreError("invalid_request", problem)
+        head, marker, encoded = url.partition(";base64,")
+        if marker and head.startswith("data:"):
+            return {"data": _decoded(encoded), "media_type": head.removeprefix("data:")}
+        return {"url": url, "media_type": kind}
+
+
+def _decoded(encoded: str) -> bytes:
+    try:
+        # Google's SDK writes the URL-safe alphabet.
+        return base64.b64decode(encoded.replace("-", "+").replace("_", "/"))
+    except (binascii.Error, ValueError):
+        raise SpectreError("invalid_request", "an attachment is not valid base64") from None
+
+
+def _unknown_part() -> SpectreError:
+    return SpectreError(
+        "invalid_request",
+        "a content part must be text, image_url or file, or audio, video, reasoning or a tool's "
+        "call or result: to send JSON, use spectre.Data",
+    )
