@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLLAMA ?= $(or $(shell command -v ollama),.cache/ollama/bin/ollama)
+LLAMA_SERVER ?= $(or $(shell command -v llama-server),.cache/llama.cpp/bin/llama-server)
 
 .PHONY: demo test test-postgres test-live test-web lint bench
 
@@ -15,8 +16,8 @@ test: $(VENV)/.with-dev
 test-postgres: $(VENV)/.with-dev
 	REQUIRE_POSTGRES=1 $(BIN)/pytest -q -n auto -m postgres
 
-test-live: $(filter .cache/ollama/bin/ollama,$(OLLAMA)) $(VENV)/.with-dev
-	OLLAMA="$(OLLAMA)" $(BIN)/pytest -q -o timeout_func_only=true tests/live
+test-live: $(filter .cache/ollama/bin/ollama .cache/llama.cpp/bin/llama-server,$(OLLAMA) $(LLAMA_SERVER)) $(VENV)/.with-dev
+	OLLAMA="$(OLLAMA)" LLAMA_SERVER="$(LLAMA_SERVER)" $(BIN)/pytest -q -o timeout_func_only=true tests/live
 
 # Needs Node.js, and chromium and chromedriver on PATH or named with CHROMIUM= and CHROMEDRIVER=.
 test-web: .cache/npm/.installed $(VENV)/.with-dev
@@ -36,6 +37,10 @@ bench:
 .cache/ollama/bin/ollama:
 	@command -v micromamba >/dev/null || { echo "The live tests need Ollama: put ollama on PATH, name it with OLLAMA=, or install micromamba to have it fetched" >&2; exit 1; }
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.cache/ollama" --override-channels --channel conda-forge 'ollama=*=cpu*'
+
+.cache/llama.cpp/bin/llama-server:
+	@command -v micromamba >/dev/null || { echo "The live tests need llama.cpp: put llama-server on PATH, name it with LLAMA_SERVER=, or install micromamba to have it fetched" >&2; exit 1; }
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.cache/llama.cpp" --override-channels --channel conda-forge 'llama.cpp=*=cpu*'
 
 .cache/npm/.installed:
 	@command -v npm >/dev/null || { echo "The web tests need Node.js 20 or later, with npm" >&2; exit 1; }

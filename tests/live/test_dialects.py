@@ -1,4 +1,4 @@
-"""One real model, through each dialect that Ollama speaks."""
+"""One real model, through each dialect that Ollama and llama.cpp speak."""
 
 import contextlib
 import json
@@ -15,7 +15,14 @@ QUESTION = "What is the capital of France? Answer in one sentence."
 COUNT = "Count: " + ", ".join(map(str, range(1, 31))) + ","
 CHANT = "Repeat this for ever: " + "red, green, blue, " * 12
 
-every_dialect = pytest.mark.parametrize("api", PATHS)
+
+def served(*apis):
+    """Runs a test on each server, in those of `apis` that the server speaks."""
+    pairs = [("ollama", api) for api in apis] + [("llamacpp", a) for a in apis if a != "ollama"]
+    return pytest.mark.parametrize(("server", "api"), pairs, indirect=["server"])
+
+
+every_dialect = served(*PATHS)
 
 
 @contextlib.asynccontextmanager
@@ -25,9 +32,9 @@ async def open_user(provider):
 
 
 @every_dialect
-async def test_answer_streams_and_commits_with_the_servers_usage(ollama, api):
+async def test_answer_streams_and_commits_with_the_servers_usage(server, api):
     async with (
-        open_user(ollama.provider(api)) as user,
+        open_user(server.provider(api)) as user,
         await user.stream(QUESTION, system="Be brief.", max_output_tokens=200, **MODEL) as stream,
     ):
         events = [event async for event in stream]
@@ -42,15 +49,15 @@ async def test_answer_streams_and_commits_with_the_servers_usage(ollama, api):
 
 
 @every_dialect
-async def test_capped_answer_finishes_as_length(ollama, api):
-    async with open_user(ollama.provider(api)) as user:
+async def test_capped_answer_finishes_as_length(server, api):
+    async with open_user(server.provider(api)) as user:
         result = await user.generate(COUNT, max_output_tokens=16, **MODEL)
     assert (result.finish, result.usage.output_tokens) == ("length", 16)
 
 
 @every_dialect
-async def test_cancel_ends_the_run_and_frees_the_server(ollama, api):
-    async with open_user(ollama.provider(api)) as user:
+async def test_cancel_ends_the_run_and_frees_the_server(server, api):
+    async with open_user(server.provider(api)) as user:
         async with await user.stream(CHANT, max_output_tokens=3500, **MODEL) as stream:
             seen = ""
             async for event in stream:
@@ -65,8 +72,8 @@ async def test_cancel_ends_the_run_and_frees_the_server(ollama, api):
 
 
 @every_dialect
-async def test_steer_supersedes_the_epoch_and_the_next_one_commits(ollama, api):
-    async with open_user(ollama.provider(api)) as user:
+async def test_steer_supersedes_the_epoch_and_the_next_one_commits(server, api):
+    async with open_user(server.provider(api)) as user:
         async with await user.stream(COUNT, max_output_tokens=300, **MODEL) as first:
             second = None
             async for event in first:
@@ -80,16 +87,16 @@ async def test_steer_supersedes_the_epoch_and_the_next_one_commits(ollama, api):
     assert (result.text, result.run_id, len(result.attempts)) == (text, first.run_id, 2)
 
 
-@pytest.mark.parametrize("api", ["ollama", "openai-chat", "openai-responses"])
-async def test_answer_follows_a_schema(ollama, api):
+@served("ollama", "openai-chat", "openai-responses")
+async def test_answer_follows_a_schema(server, api):
     city = {"city": {"enum": ["Paris", "Rome"]}}
     schema = {"type": "object", "properties": city, "required": ["city"]}
-    async with open_user(ollama.provider(api)) as user:
+    async with open_user(server.provider(api)) as user:
         result = await user.generate(QUESTION, output_schema=schema, max_output_tokens=60, **MODEL)
     assert json.loads(result.text)["city"] in ("Paris", "Rome")
 
 
-@every_dialect
+@pytest.mark.parametrize("api", PATHS)
 async def test_unknown_model_is_refused_in_the_servers_words(ollama, api):
     async with open_user(ollama.provider(api)) as user:
         with pytest.raises(spectre.SpectreError, match="'absent' not found") as caught:

@@ -8,11 +8,6 @@ from tests.live.test_dialects import open_user
 TEXTS = ["A cat sleeps on the sofa.", "Interest rates rose again.", "The kitten is napping."]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def minilm(ollama):
-    ollama.create("minilm", "sentence-transformers/all-MiniLM-L6-v2", num_thread=1)
-
-
 def likeness(one, other):
     return sum(a * b for a, b in zip(one, other, strict=True))
 
