@@ -136,6 +136,8 @@ class Screen(Incremental):
 
     def _remove_markup(self, text: str, *, more_to_come: bool) -> str:
         text, self._undecided = self._undecided + text, ""
+        if not (self._block or "<" in text or "[" in text or "◁" in text):
+            return self._show(text)
         visible = []
         shown = position = self._leave_block(text, 0)
         end = self._decided_until(text, position) if more_to_come else len(text)
