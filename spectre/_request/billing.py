@@ -16,7 +16,7 @@ from spectre._values import checks
 
 def _is_on(value: Any) -> bool:
     # An empty table turns on a search with its default settings.
-    return value == {} or bool(value)
+    return value == {} or (bool(value) and value != "off")
 
 
 def _is_several(value: Any) -> bool:

@@ -82,6 +82,11 @@ def unsent(request: Request, adapters: Iterable[Decision]) -> Iterator[Decision]
         yield Decision(place, Disposition.DROPPED, f"Spectre does not send this key{cure}")
 
 
+def _only_says_sent(decision: Decision) -> bool:
+    native = decision.disposition is Disposition.NATIVE
+    return native and decision.field.endswith((".name", ".detail", ".strict"))
+
+
 def _refinements(request: Request) -> Iterator[str]:
     yield from (f"tools[{n}].strict" for n, tool in enumerate(request.tools) if tool.strict)
     for index, message in enumerate(request.messages):
@@ -117,8 +122,7 @@ class History:
 
         A tool result that lost a part has a note for each of its parts.
         """
-        # A bare `native` only tells `unsent` that something was sent.
-        said = (one for one in adapters if one.disposition is not Disposition.NATIVE or one.reason)
+        said = (one for one in adapters if not _only_says_sent(one))
         notes = [*self._decisions, *map(self._as_asked, said), *unsent]
         for place in {note.field.rpartition(".")[0] for note in notes}:
             notes += [

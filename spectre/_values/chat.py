@@ -4,7 +4,7 @@ A key that a value has no place for is named in its `unread`, and so in the comp
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from spectre._values import checks
 from spectre._values.chat_parts import CallIds, Content, keys_in_use, plain
@@ -12,7 +12,14 @@ from spectre._values.errors import SpectreError
 from spectre._values.messages import ANY_SCOPE, Message, Reasoning, Role, Text, ToolResult
 from spectre._values.request import Tool
 
-Prompt: TypeAlias = str | Sequence[Message | Mapping[str, Any] | Any]
+
+class SdkObject(Protocol):
+    """A pydantic model, such as the message in a reply of a vendor's SDK."""
+
+    def model_dump(self) -> dict[str, Any]: ...
+
+
+Prompt: TypeAlias = str | Sequence[Message | Mapping[str, Any] | SdkObject]
 
 _MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id")
 _ROLES = {"developer": Role.SYSTEM, "model": Role.ASSISTANT, "function": Role.TOOL}
@@ -118,7 +125,7 @@ def _read_turn(role: str, fields: dict[str, Any], content: Content) -> None:
 def _read_result(fields: dict[str, Any], content: Content) -> None:
     """Takes what it reads out of `fields`."""
     _check_spelling(fields, fields, _MESSAGE_KEYS[:2], "a message")
-    given = fields.pop("content" if "parts" not in fields else "parts")
+    given = fields.pop("parts" if fields.get("parts") else "content")
     # A tool's name is implied by the call that it answers.
     name = fields.pop("name", None) or fields.pop("tool_name", None)
     whole = Content(content.ids)

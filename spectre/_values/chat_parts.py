@@ -44,7 +44,7 @@ _GEMINI_KEYS = {
 
 def plain(value: Any) -> Any:
     """The vendors' SDKs give pydantic models, which read like the dicts that they stand for."""
-    if hasattr(value, "model_dump"):
+    if hasattr(value, "model_dump") and not isinstance(value, type):
         return value.model_dump(exclude_none=True, warnings=False)
     return value
 
@@ -199,55 +199,58 @@ def _media(part: Mapping[str, Any]) -> tuple[Part, Mapping[str, Any]]:
     """The part, and the keys that are left over."""
     kind, fields = part["type"], dict(part)
     # Chat Completions nests what Responses writes flat, and Anthropic calls it the source.
-    for nested in (kind, "source"):
-        if isinstance(fields.get(nested), Mapping):
-            fields = {**fields.pop(nested), **fields}
-    take = _Taker(fields)
+    nested = "source" if kind in ("image", "document") else kind
+    if isinstance(fields.get(nested), Mapping):
+        inner = fields.pop(nested)
+        fields |= inner
     match kind:
-        case "image_url" | "input_image" | "image":
-            return Image(**take.source("image_url"), detail=take("detail")), fields
-        case "file" | "input_file" | "document" | "document_url":
-            if isinstance(part.get("source"), Mapping) and part["source"].get("type") == "text":
-                fields["data"] = base64.b64encode(fields["data"].encode()).decode()
-                fields.setdefault("media_type", "text/plain")
-            name = take("filename", "title", "document_name")
-            return File(**take.source("file_data", "file_url", "document_url"), name=name), fields
+        case "image_url" | "input_image":
+            source = _at_url(_take(fields, "url", "image_url"))
+            return Image(**source, detail=_take(fields, "detail")), fields
+        case "file" | "input_file" | "document_url":
+            source = _at_url(_take(fields, "file_data", "file_url", "document_url"))
+            return File(**source, name=_take(fields, "filename", "document_name")), fields
+        case "image":
+            return Image(**_source(fields, None)), fields
+        case "document" if fields["type"] == "text":
+            media_type, data = fields.pop("media_type", "text/plain"), fields.pop("data").encode()
+            return File(data=data, media_type=media_type, name=_take(fields, "title")), fields
+        case "document":
+            return File(**_source(fields, None), name=_take(fields, "title")), fields
         case "input_audio" | "audio_url" | "audio":
-            form = take("format") or "wav"
-            if isinstance(audio := take("input_audio"), str):
+            form = _take(fields, "format") or "wav"
+            if audio := _take(fields, "input_audio", "audio_url"):
                 fields["url" if ":" in audio[:8] else "data"] = audio
-            source = take.source("audio_url", usual=_AUDIO_TYPES.get(form, f"audio/{form}"))
-            return File(**source), fields
+            return File(**_source(fields, _AUDIO_TYPES.get(form, f"audio/{form}"))), fields
         case "video_url":
-            source = take.source("video_url")
-            if "url" in source:
-                ending = urlsplit(source["url"]).path.rpartition(".")[2].lower()
-                source["media_type"] = _VIDEO_TYPES.get(ending, "video/mp4")
+            source = _at_url(_take(fields, "url", "video_url"))
+            ending = urlsplit(source.get("url", "")).path.rpartition(".")[2].lower()
+            source.setdefault("media_type", _VIDEO_TYPES.get(ending, "video/mp4"))
             return File(**source), fields
     raise _unknown_part()
 
 
-@attrs.frozen
-class _Taker:
-    """Takes values out of a dict, by any of their names."""
+def _take(fields: dict[str, Any], *names: str) -> Any:
+    """Takes a value out of a dict, by any of its names."""
+    return next((value for name in names if (value := fields.pop(name, None))), None)
 
-    fields: dict[str, Any]
 
-    def __call__(self, *names: str) -> Any:
-        return next((value for name in names if (value := self.fields.pop(name, None))), None)
+def _source(fields: dict[str, Any], usual_type: str | None) -> dict[str, Any]:
+    """The arguments of an `Image` or a `File` that is given by `data` or by `url`."""
+    media_type = _take(fields, "media_type", "mimeType", "mime_type") or usual_type
+    if encoded := _take(fields, "data"):
+        return {"data": _decoded(encoded), "media_type": media_type}
+    return {"media_type": media_type} | _at_url(_take(fields, "url"))
 
-    def source(self, *url_names: str, usual: str | None = None) -> dict[str, Any]:
-        """The arguments of an `Image` or a `File`. `usual` is the media type if none is stated."""
-        kind = self("media_type", "mimeType", "mime_type") or usual
-        if encoded := self("data"):
-            return {"data": _decoded(encoded), "media_type": kind}
-        if not isinstance(url := self("url", *url_names), str):
-            problem = "an attachment needs its bytes or a URL: a file id means nothing elsewhere"
-            raise SpectreError("invalid_request", problem)
-        head, marker, encoded = url.partition(";base64,")
-        if marker and head.startswith("data:"):
-            return {"data": _decoded(encoded), "media_type": head.removeprefix("data:")}
-        return {"url": url, "media_type": kind}
+
+def _at_url(url: object) -> dict[str, Any]:
+    if not isinstance(url, str):
+        problem = "an attachment needs its bytes or a URL: a file id means nothing elsewhere"
+        raise SpectreError("invalid_request", problem)
+    head, marker, encoded = url.partition(";base64,")
+    if marker and head.startswith("data:"):
+        return {"data": _decoded(encoded), "media_type": head.removeprefix("data:")}
+    return {"url": url}
 
 
 def _decoded(encoded: str) -> bytes:

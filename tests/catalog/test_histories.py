@@ -5,6 +5,8 @@ import json
 import re
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from spectre import (
     Data,
@@ -205,6 +207,36 @@ def test_a_turn_that_cannot_be_read_is_refused_with_its_place(turn, words):
     assert (caught.value.code, words in caught.value.message) == ("invalid_request", True)
 
 
+KEYS = "role type content parts text name id tool_calls function arguments tool_call_id url data"
+KEYS += " source image_url input_audio video_url thinking summary images function_response call_id"
+WORDS = "user assistant tool message text image_url input_audio video_url document image tool_use"
+WORDS += " tool_result reasoning thinking function_call function_call_output {} http://["
+JUMBLES = st.recursive(
+    st.sampled_from([*WORDS.split(), "", 1, None, True]),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS.split()), inner)
+    ),
+    max_leaves=8,
+)
+
+
+@given(st.sampled_from(WORDS.split()), st.dictionaries(st.sampled_from(KEYS.split()), JUMBLES))
+def test_any_jumble_of_keys_is_read_or_refused_as_invalid(kind, fields):
+    part = fields | {"type": kind}
+    turns = [fields | {"role": role} for role in ("user", "assistant", "tool")]
+    for read, value in (
+        *((chat.messages, turn) for turn in (part, *turns, {"role": "user", "content": [part]})),
+        *((chat.tools, tool) for tool in (fields, part, {"function": fields})),
+    ):
+        try:
+            assert all(isinstance(one, Message | Tool) for one in read([value]))
+        except SpectreError as error:
+            code = error.code
+        else:
+            code = None
+        assert code in (None, "invalid_request")
+
+
 def test_a_refusal_and_a_call_in_the_old_form_are_kept():
     history = [
         {"role": "assistant", "content": None, "refusal": "No."},
@@ -248,10 +280,16 @@ async def test_every_key_is_sent_or_has_a_line_in_the_report(api):
 
 
 async def test_keys_that_the_first_release_ignored_do_not_change_a_runs_identity():
-    bare = [{"type": "text", "text": "Rules."}, LOOK | {"image_url": LOOK["image_url"]["url"]}]
+    url = "https://x.invalid/a"
+    bare = ["Rules.", Image(url=url), File(url=url)]
+    rich = [
+        MARKED,
+        {"type": "image_url", "image_url": {"url": url, "detail": "low", "mime_type": "image/png"}},
+        {"type": "file", "file": {"file_data": url, "format": "pdf"}, "title": "Tides"},
+    ]
     async with open_lab([DONE]) as one:
         await one.generate([{"role": "user", "content": bare}], run_id="r")
-        await one.generate([{"role": "user", "content": [MARKED, LOOK]}], run_id="r")
+        await one.generate([{"role": "user", "content": rich}], run_id="r")
         assert len(one.fake.calls) == 1
         named = [{"role": "user", "name": "pilot", "content": bare}]
         assert (await raised(one.generate(named, run_id="r"))).code == "run_exists"
