@@ -5,11 +5,8 @@ import subprocess
 import sys
 
 from tests.benchmarks.clients import OURS, PEERS, VARIANTS
-from tests.benchmarks.harness import serving
+from tests.benchmarks.harness import BURSTS, LOADED, PACED, serving
 
-BURSTS = {"streams": 4, "tokens": 10_000, "per_write": 10_000}
-PACED = {"streams": 200, "tokens": 200, "per_write": 1, "interval": 1 / 20}
-LOADED = {"streams": 400, "tokens": 500, "per_write": 5, "interval": 5 / 100}
 EVERYONE = [*OURS, *PEERS, "floor"]
 
 

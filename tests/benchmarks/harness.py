@@ -11,15 +11,21 @@ from pathlib import Path
 
 from tests.benchmarks.clients import Place
 
+CHECKOUT = Path(__file__).parents[2]
+BURSTS = {"streams": 4, "tokens": 10_000, "per_write": 10_000}
+PACED = {"streams": 200, "tokens": 200, "per_write": 1, "interval": 1 / 20}
+LOADED = {"streams": 400, "tokens": 500, "per_write": 5, "interval": 5 / 100}
+
 _LONGEST_MEASUREMENT = 900
 
 
-def _python(module, argument, **variables):
+def _python(module, argument, code=CHECKOUT, **variables):
     # Load must stay on loopback, whatever proxy the machine names.
     env = {name: value for name, value in os.environ.items() if "_proxy" not in name.lower()}
+    env["PYTHONPATH"] = os.pathsep.join(map(str, [code, code / "adapters", CHECKOUT]))
     return {
-        "args": [sys.executable, "-m", f"tests.benchmarks.{module}", argument],
-        "cwd": Path(__file__).parents[2],
+        # With -P, the working directory cannot put another Spectre ahead of `code`.
+        "args": [sys.executable, "-P", "-m", f"tests.benchmarks.{module}", argument],
         "env": env | variables,
         "stdout": subprocess.PIPE,
     }
@@ -27,11 +33,11 @@ def _python(module, argument, **variables):
 
 @contextlib.contextmanager
 def serving():
-    """Gives `measure(client, function, **options)`."""
+    """Gives `measure(client, function, **options)`. Its `code` is the folder that has Spectre."""
 
-    def measure(client, function, **options):
+    def measure(client, function, *, code=CHECKOUT, **options):
         argument = json.dumps([client, place, function, options])
-        command = _python("measure", argument, SSL_CERT_FILE=authority)
+        command = _python("measure", argument, code, SSL_CERT_FILE=authority)
         done = subprocess.run(**command, check=True, timeout=_LONGEST_MEASUREMENT)
         return json.loads(done.stdout.splitlines()[-1])
 

@@ -60,6 +60,11 @@ async def cpu(ask, streams, **fields):
     return {"cpu": spent / (streams * order.tokens), "peak": peak}
 
 
+async def repeated_cpu(ask, repeats, **load):
+    """The mean of several `cpu` figures, for a load that is too short to be steady by itself."""
+    return {"cpu": statistics.mean([(await cpu(ask, **load))["cpu"] for _ in range(repeats)])}
+
+
 async def lateness(ask, streams, **fields):
     """Seconds from when a token was due to be written until the caller had it."""
     order, records = Order(**fields), []
