@@ -1,14 +1,14 @@
 """The names of the `spectre` package."""
 
+from spectre._api.follower import Follower
+from spectre._api.instance import Instance
+from spectre._api.run import Run
+from spectre._api.runtime import Runtime, open_runtime
+from spectre._api.stream import Stream
 from spectre._catalog.catalog import Binding
-from spectre._instance.follower import Follower
-from spectre._instance.instance import Instance
-from spectre._instance.observers import Observer
-from spectre._instance.prepared import Prepared
-from spectre._instance.run import Run
-from spectre._instance.stream import Stream
+from spectre._node.observers import Observer
+from spectre._node.requests import Prepared
 from spectre._request.options import Options
-from spectre._runtime import Runtime, open_runtime
 from spectre._sanitize import Extension, Markup
 from spectre._session.audio import AudioPipe
 from spectre._values.attempt import Attempt

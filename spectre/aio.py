@@ -245,7 +245,7 @@ class _Opening:
 
     async def __aenter__(self) -> Runtime:
         host = functools.partial(loop.on_loop, asyncio.get_running_loop())
-        opening = spectre.open_runtime(*self._args, **hosted(self._options, host))
+        opening = spectre.open_runtime(*self._args, **hosted(self._options, lambda: host))
         portal = self._portal = Portal(opening)
         try:
             await loop.until(portal.opened.bell, portal.opened.done)

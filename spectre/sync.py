@@ -20,8 +20,6 @@ from typing import (
     overload,
 )
 
-import trio
-
 import spectre
 from spectre._faces.face import (
     Face,
@@ -34,9 +32,10 @@ from spectre._faces.face import (
     returning,
     unless_closed,
 )
-from spectre._faces.hosted import hosted, settled
+from spectre._faces.hosted import Host, hosted, settled
 from spectre._faces.portal import Portal
 from spectre._request.options import RunOptions
+from spectre._threads import Threads
 
 __all__ = [
     "AudioPipe",
@@ -52,6 +51,8 @@ __all__ = [
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _Core = TypeVar("_Core")
+
+_THREADS_PER_CALLBACK = 64
 
 
 class _Face(Face[_Core]):
@@ -243,12 +244,16 @@ class Runtime(_Face[spectre.Runtime], of=spectre.Runtime):
     spending = _via(spectre.Runtime.spending)
 
 
-async def _on_a_thread(function: Callable[[], Any]) -> Any:
-    if inspect.iscoroutinefunction(function):
-        return await function()
-    # In a list, since Trio refuses a thread that returns a coroutine.
-    (value,) = await trio.to_thread.run_sync(lambda: [function()], abandon_on_cancel=True)
-    return await settled(value)
+def _on_threads() -> Host:
+    """One callback's own threads, so that one which hangs holds up no other."""
+    threads = Threads(_THREADS_PER_CALLBACK)
+
+    async def host(function: Callable[[], Any]) -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await function()
+        return await settled(await threads.run(function))
+
+    return host
 
 
 class _Opening:
@@ -256,7 +261,7 @@ class _Opening:
         self._args, self._options = args, options
 
     def __enter__(self) -> Runtime:
-        opening = spectre.open_runtime(*self._args, **hosted(self._options, _on_a_thread))
+        opening = spectre.open_runtime(*self._args, **hosted(self._options, _on_threads))
         portal = self._portal = Portal(opening)
         try:
             block_until(portal.opened.bell, portal.opened.done)

@@ -114,7 +114,9 @@ def store_kind(request, monkeypatch):
             self._loan.close()
 
     monkeypatch.setattr("tests.support.cluster.new_database", Scratch)
-    monkeypatch.setattr("spectre._runtime.SQLite", lambda path: SQLite(path) if path else Scratch())
+    monkeypatch.setattr(
+        "spectre._store.opening.SQLite", lambda path: SQLite(path) if path else Scratch()
+    )
     yield kind
 
 

@@ -108,7 +108,7 @@ class Catalog:
             )
         return chosen
 
-    def heir(
+    def same_endpoint(
         self, identity: str, address: str, profile: str | None, operation: Operation
     ) -> Target | None:
         """What would carry on another Runtime's call: the same api at the same endpoint."""

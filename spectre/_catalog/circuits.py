@@ -22,21 +22,22 @@ class Circuits:
     def __init__(self) -> None:
         self._failing: dict[Hashable, _Circuit] = {}
 
-    def admits(self, key: Hashable, policy: CircuitBreaker) -> bool:
-        """Whether a call may go ahead. While half open, that makes it a probe."""
+    def is_open(self, key: Hashable, policy: CircuitBreaker) -> bool:
+        """Whether a call must pass this target over."""
         circuit = self._failing.get(key)
         if circuit is None or circuit.failures < policy.failure_threshold:
-            return True
-        now = trio.current_time()
-        # A probe that never reports, such as a Stream that nobody reads, lapses.
-        circuit.probes = [at for at in circuit.probes if now < at + policy.recovery_window]
-        if (
-            now < circuit.failed_at + policy.recovery_window
-            or len(circuit.probes) >= policy.half_open_max_probes
-        ):
             return False
-        circuit.probes.append(now)
-        return True
+        now, window = trio.current_time(), policy.recovery_window
+        # A probe that never reports, such as a Stream that nobody reads, lapses.
+        probes = sum(now < at + window for at in circuit.probes)
+        return now < circuit.failed_at + window or probes >= policy.half_open_max_probes
+
+    def enter(self, key: Hashable, policy: CircuitBreaker) -> None:
+        """A call goes ahead. While the circuit is half open, that makes it a probe."""
+        circuit, now = self._failing.get(key), trio.current_time()
+        if circuit is not None and circuit.failures >= policy.failure_threshold:
+            circuit.probes = [at for at in circuit.probes if now < at + policy.recovery_window]
+            circuit.probes.append(now)
 
     def succeeded(self, key: Hashable) -> None:
         self._failing.pop(key, None)

@@ -12,13 +12,14 @@ import attrs
 import trio
 
 from spectre import JobResult, Runtime, SpectreError, Usage
+from spectre._api.engine import Engine
 from spectre._cli import exits, figures, terminal
 from spectre._cli.exits import Exit
 from spectre._cli.job_file import JobFile
 from spectre._cli.progress import Progress
 from spectre._cli.setup import Setup
 from spectre._jobs.batch import Batch, Outcome, Status
-from spectre._jobs.runner import Errand
+from spectre._jobs.runner import IdentifiedJob
 
 _SIGNALS: dict[int, Exit] = {signal.SIGINT: Exit.INTERRUPTED, signal.SIGTERM: Exit.TERMINATED}
 
@@ -30,12 +31,12 @@ def run(
     return trio.run(foreground.run, setup)
 
 
-def how_to_resolve(errand: Errand) -> str:
-    key = "" if errand.key == "default" else f" --key {shlex.quote(errand.key)}"
+def how_to_resolve(identified: IdentifiedJob) -> str:
+    key = "" if identified.key == "default" else f" --key {shlex.quote(identified.key)}"
     return (
         "the job may have been billed, and has no answer: check the provider's records, then free "
-        f"it with `spectre runs resolve {errand.run_id}{key} --billed` (or --not-billed), on the "
-        "same store"
+        f"it with `spectre runs resolve {identified.run_id}{key} --billed` (or --not-billed), "
+        "on the same store"
     )
 
 
@@ -77,8 +78,8 @@ class _Foreground:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._watch, signals, nursery.cancel_scope)
                 try:
-                    async with setup.open() as runtime:
-                        await self._work(runtime)
+                    async with setup.open() as engine:
+                        await self._work(engine)
                 except SpectreError as error:
                     failure = error
                 nursery.cancel_scope.cancel()
@@ -91,11 +92,9 @@ class _Foreground:
             return self._stopped or Exit.FAILED
         return self._stopped or next(iter(self._failures), Exit.OK)
 
-    async def _work(self, runtime: Runtime) -> None:
+    async def _work(self, engine: Engine) -> None:
         file = self._file
-        batch = Batch(runtime._node, self._key, self._report, keep_incomplete=file.is_batch)
-        # Until every line has passed, not even a dead worker's job is adopted and sent.
-        runtime._node.adopts = False
+        batch = Batch(engine.jobs, self._key, self._report, keep_incomplete=file.is_batch)
         for line in file.lines:
             try:
                 await batch.add(line)
@@ -104,13 +103,14 @@ class _Foreground:
                 if exits.for_error(error) not in (Exit.USAGE, Exit.REJECTED):
                     break  # The next lines would wait for the same server, or lack the same key.
         file.raise_mistakes()
-        runtime._node.adopts, self._batch = True, batch
+        # Until every line has passed, not even a dead worker's job is adopted and sent.
+        engine.adoption.enabled, self._batch = True, batch
         try:
             if file.is_batch:
                 self._progress.start(len(file.lines))
             await batch.run(self._concurrency, self._wait)
             # Closing now would leave in doubt any Run that was adopted along the way.
-            await runtime.drain()
+            await Runtime(engine).drain()
         finally:
             self._progress.stop()
 
@@ -182,16 +182,16 @@ def _remark(outcome: Outcome) -> str | None:
             f"the answer is incomplete ({ending.result.finish}): change max_output_tokens or "
             "revision for another"
         )
-    if outcome.errand is not None and outcome.in_doubt:
+    if outcome.identified is not None and outcome.in_doubt:
         cause = "" if ending.code == "job_in_flight" else f"{ending.code}; "
-        if not outcome.errand.node.store.durable:
+        if not outcome.identified.jobs.store.durable:
             return f"{cause}the job may have been billed, and with no --store nothing records that"
-        return cause + how_to_resolve(outcome.errand)
+        return cause + how_to_resolve(outcome.identified)
     return exits.explain(ending).replace("pass wait=", "raise --wait")
 
 
 def _document(outcome: Outcome, remark: str | None) -> dict[str, object]:
-    ending, errand = outcome.ending, outcome.errand
+    ending, identified = outcome.ending, outcome.identified
     done = ending if isinstance(ending, JobResult) else None
     return {
         "line": outcome.line.number,
@@ -201,8 +201,8 @@ def _document(outcome: Outcome, remark: str | None) -> dict[str, object]:
         "finish": done and done.result.finish,
         "reused": done and done.reused,
         "expires_at": done and done.expires_at and done.expires_at.isoformat(),
-        "fingerprint": errand and errand.fingerprint,
-        "run_id": errand and errand.run_id,
+        "fingerprint": identified and identified.fingerprint,
+        "run_id": identified and identified.run_id,
         "usage": figures.as_json(outcome.usage),
         "avoided_usage": figures.as_json(outcome.avoided_usage),
         "input_count": done and done.input_count and attrs.asdict(done.input_count),

@@ -6,7 +6,7 @@ import attrs
 import click
 import trio
 
-from spectre import Explanation, Options
+from spectre import Explanation, Options, Runtime
 from spectre._cli import exits, tables
 from spectre._cli.exits import Exit
 from spectre._cli.question import question_options
@@ -26,8 +26,8 @@ def explain(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> Ex
     """
 
     async def run() -> Explanation:
-        async with setup.open(stored=False) as runtime:
-            return runtime.explain(prompt, **setup.address | options)
+        async with setup.open(stored=False) as engine:
+            return Runtime(engine).explain(prompt, **setup.address | options)
 
     found = trio.run(run)
     code = tables.show_json(_document(found)) if as_json else tables.show(*_parts(found))

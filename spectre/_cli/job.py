@@ -11,15 +11,16 @@ import click
 import trio
 from click.core import ParameterSource
 
-from spectre import Finish, Runtime, SpectreError
+from spectre import Finish, SpectreError
+from spectre._api.engine import Engine
 from spectre._cli import batch, job_file, status, tables, terminal
 from spectre._cli.exits import Exit
 from spectre._cli.job_file import JobFile
 from spectre._cli.setup import Setup, setup_options
-from spectre._cli.store import visit
+from spectre._cli.store import visit_engine
 from spectre._cli.tables import Table, json_option
 from spectre._jobs.batch import Line
-from spectre._jobs.runner import Errand
+from spectre._jobs.runner import IdentifiedJob
 from spectre._store.jobs import Standing
 from spectre._values import checks
 
@@ -145,25 +146,27 @@ def show(*, file: JobFile, setup: Setup, key: str, as_json: bool) -> Exit:
     Nothing is spent, though the provider may be asked which weights it serves.
     """
 
-    async def identify() -> list[Errand]:
-        errands = []
-        async with setup.open(stored=False) as runtime:
+    async def identify() -> list[IdentifiedJob]:
+        known_jobs = []
+        async with setup.open(stored=False) as engine:
             for line in file.lines:
                 try:
-                    errands.append(await Errand.begin(runtime._node, key, line.job))
+                    known_jobs.append(await engine.jobs.identify(key, line.job))
                 except SpectreError as error:
                     file.blame(line.number, error)
         file.raise_mistakes()
-        return errands
+        return known_jobs
 
-    async def look(runtime: Runtime) -> list[Standing | None]:
-        return [await attrs.evolve(errand, node=runtime._node).look() for errand in errands]
+    async def look(engine: Engine) -> list[Standing | None]:
+        return [
+            await attrs.evolve(identified, jobs=engine.jobs).look() for identified in known_jobs
+        ]
 
-    errands = trio.run(identify)
-    standings = visit(_store_of(setup), look)
+    known_jobs = trio.run(identify)
+    standings = visit_engine(_store_of(setup), look)
     documents = [
-        _named(line) | _found(errand, standing)
-        for line, errand, standing in zip(file.lines, errands, standings, strict=True)
+        _named(line) | _found(identified, standing)
+        for line, identified, standing in zip(file.lines, known_jobs, standings, strict=True)
     ]
     if as_json or file.is_batch:
         code = _show_all(documents, ("line", "task", "status", "run_id"), as_json=as_json)
@@ -177,18 +180,18 @@ def show(*, file: JobFile, setup: Setup, key: str, as_json: bool) -> Exit:
     return code
 
 
-def _found(errand: Errand, standing: Standing | None) -> dict[str, Any]:
-    word = _status(errand, standing)
+def _found(identified: IdentifiedJob, standing: Standing | None) -> dict[str, Any]:
+    word = _status(identified, standing)
     return {
         "status": word,
-        "fingerprint": errand.fingerprint,
-        "run_id": errand.run_id,
+        "fingerprint": identified.fingerprint,
+        "run_id": identified.run_id,
         "run": standing and status.as_json(standing.status, with_text=True),
-        "cure": batch.how_to_resolve(errand) if word == "in_doubt" else None,
+        "cure": batch.how_to_resolve(identified) if word == "in_doubt" else None,
     }
 
 
-def _status(errand: Errand, standing: Standing | None) -> str:
+def _status(identified: IdentifiedJob, standing: Standing | None) -> str:
     if standing is None:
         return "new"
     if standing.live:
@@ -199,4 +202,4 @@ def _status(errand: Errand, standing: Standing | None) -> str:
         return "free"
     if result.finish is not Finish.STOP:
         return "incomplete"
-    return "reusable" if errand.is_reusable(standing) else "expired"
+    return "reusable" if identified.is_reusable(standing) else "expired"

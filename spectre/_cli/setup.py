@@ -10,7 +10,8 @@ from typing import Any
 import attrs
 import click
 
-from spectre import Limits, Options, Provider, Route, Runtime, SpectreError, open_runtime
+from spectre import Limits, Options, Provider, Route, Runtime, SpectreError
+from spectre._api.engine import Engine
 from spectre._cli import terminal
 from spectre._cli.deployment import config_option
 from spectre._cli.exits import Exit
@@ -93,24 +94,24 @@ class Setup:
         return any((self.api or apis.get(name) or name) == "local" for name in names)
 
     @contextlib.asynccontextmanager
-    async def open(self, *, stored: bool = True) -> AsyncIterator[Runtime]:
+    async def open(self, *, stored: bool = True) -> AsyncIterator[Engine]:
+        """It adopts nothing until it is told to, or it would send a Run and cut it by exiting."""
         file = self.deployment
         limits = _LOCAL_LIMITS if self._is_local else Limits()
-        async with open_runtime(
+        async with Engine(
             providers=await self._providers(),
             routes=self._routes,
             store=(self.store or (file.store if file else None)) if stored else None,
             limits=overlay(limits, file.limits) if file and file.limits else limits,
             retry=file.retry if file else None,
-        ) as runtime:
-            yield runtime
+            adopts=False,
+        ).running() as engine:
+            yield engine
 
     @contextlib.asynccontextmanager
     async def open_alone(self) -> AsyncIterator[Runtime]:
-        """A Runtime that adopts nothing: it would send another's Run, then cut it by exiting."""
-        async with self.open() as runtime:
-            runtime._node.adopts = False
-            yield runtime
+        async with self.open() as engine:
+            yield Runtime(engine)
 
     async def _providers(self) -> list[Provider]:
         providers, changes = self._declared, self._changes
@@ -134,10 +135,10 @@ class Setup:
 async def _is_preset(name: str) -> bool:
     """Only a preset is complete with its name alone. This reads no key and dials nothing."""
     try:
-        async with open_runtime(providers=[Provider(name)]):
-            return True
+        Engine(providers=[Provider(name)])
     except SpectreError:
         return False
+    return True
 
 
 _OPTIONS = (

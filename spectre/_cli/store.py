@@ -10,7 +10,8 @@ import click
 import trio
 from click.core import ParameterSource
 
-from spectre import Runtime, SpectreError, open_runtime
+from spectre import Runtime, SpectreError
+from spectre._api.engine import Engine
 from spectre._cli.deployment import config_option
 from spectre._cli.exits import Exit
 from spectre._config import load
@@ -40,12 +41,15 @@ def store_option(command: Callable[..., Exit]) -> Callable[..., Exit]:
 
 
 def visit(store: str | None, work: Callable[[Runtime], Awaitable[_T]]) -> _T:
+    return visit_engine(store, lambda engine: work(Runtime(engine)))
+
+
+def visit_engine(store: str | None, work: Callable[[Engine], Awaitable[_T]]) -> _T:
     path = _existing(store)
 
     async def run() -> _T:
-        async with open_runtime(store=path) as runtime:
-            runtime._node.adopts = False
-            return await work(runtime)
+        async with Engine(store=path, adopts=False).running() as engine:
+            return await work(engine)
 
     return trio.run(run)
 

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar
 
-from spectre._faces.portal import Bell, Call, Portal
-from spectre._instance.stream import Events, Texts
+from spectre._api.stream import Events, Texts
+from spectre._faces.portal import Bell, Pending, Portal
+from spectre._run.outlet import Outlet
 from spectre._session.audio import AudioPipe
-from spectre._session.outlet import Outlet
 from spectre._values.errors import SpectreError
 
 _P = ParamSpec("_P")
@@ -92,7 +92,7 @@ def block_until(bell: Bell, ready: Callable[[], bool]) -> None:
 
 def block_on(portal: Portal, work: Callable[[], Awaitable[_T]]) -> _T:
     """Ctrl-C cancels the work, and is raised once that has unwound. A second one does not wait."""
-    call: Call[_T] = Call()
+    call: Pending[_T] = Pending()
     try:
         portal.submit(call, work, threading.get_ident())
         block_until(call.bell, call.done)
@@ -174,7 +174,7 @@ class Reader(Generic[_T]):
         self._portal = portal
         self._items: Any = items
         self._outlet: Outlet | None = None
-        self._pending: Call[_T] | None = None
+        self._pending: Pending[_T] | None = None
         self._turn = threading.Lock()
 
     def poll(self, whoami: Callable[[], int]) -> _T | None:
@@ -195,7 +195,7 @@ class Reader(Generic[_T]):
             return call.unwrap()
 
     def _begin(self, caller: int) -> None:
-        call = self._pending = Call(self.bell)
+        call = self._pending = Pending(self.bell)
         try:
             self._portal.submit(call, self._items.__anext__, caller)
         except BaseException:

@@ -17,10 +17,11 @@ Host: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
 _SINK_METHODS = ("append", "lookup", "put_payload", "get_payload")
 
 
-def hosted(options: Mapping[str, Any], host: Host) -> dict[str, Any]:
+def hosted(options: Mapping[str, Any], new_host: Callable[[], Host]) -> dict[str, Any]:
     """`open_runtime`'s options. Whatever is malformed is left for it to refuse."""
 
     def abroad(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+        host = new_host()
         return lambda *args, **kwargs: host(functools.partial(function, *args, **kwargs))
 
     options = dict(options)

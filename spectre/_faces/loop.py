@@ -13,7 +13,7 @@ import anyio
 import trio
 
 from spectre._faces.hosted import settled
-from spectre._faces.portal import Bell, Call, Portal
+from spectre._faces.portal import Bell, Pending, Portal
 
 _T = TypeVar("_T")
 
@@ -84,7 +84,7 @@ async def until(bell: Bell, ready: Callable[[], bool], *, patient: bool = False)
             bell.waiters.discard(wake)
 
 
-async def unwound(call: Call[Any]) -> None:
+async def unwound(call: Pending[Any]) -> None:
     """After a cancellation. A cancelled anyio scope repeats itself, which is not a second one."""
     with anyio.CancelScope(shield=True):
         await until(call.bell, call.done)
@@ -92,7 +92,7 @@ async def unwound(call: Call[Any]) -> None:
 
 async def wait_on(portal: Portal, work: Callable[[], Awaitable[_T]]) -> _T:
     """Cancelling this cancels the work, and waits for it to unwind, unless cancelled again."""
-    call: Call[_T] = Call()
+    call: Pending[_T] = Pending()
     portal.submit(call, work, whoami())
     try:
         await until(call.bell, call.done)

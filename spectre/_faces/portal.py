@@ -17,10 +17,10 @@ from typing import Any, Generic, TypeVar
 import outcome
 import trio
 
-from spectre._instance.node import runtime_closed
-from spectre._instance.stream import Stream, foreign_caller
-from spectre._runtime import Runtime
-from spectre._session.outlet import Outlet
+from spectre._api.runtime import Runtime
+from spectre._api.stream import Stream, foreign_caller
+from spectre._node.lifecycle import runtime_closed
+from spectre._run.outlet import Outlet
 from spectre._values.errors import SpectreError
 
 _T = TypeVar("_T")
@@ -49,7 +49,7 @@ class Bell:
             wake()
 
 
-class Call(Generic[_T]):
+class Pending(Generic[_T]):
     """The outcome of some work in another thread."""
 
     __slots__ = ("_outcome", "bell", "scope")
@@ -78,8 +78,8 @@ class Call(Generic[_T]):
 
 class Portal:
     def __init__(self, opening: AbstractAsyncContextManager[Runtime]) -> None:
-        self.opened: Call[Runtime] = Call()
-        self.closed: Call[None] = Call()
+        self.opened: Pending[Runtime] = Pending()
+        self.closed: Pending[None] = Pending()
         self._opening = opening
         self._pid = os.getpid()
         self._token: trio.lowlevel.TrioToken | None = None
@@ -123,10 +123,10 @@ class Portal:
         _unclosed.discard(self)
         self.tell(self._close_requested.set)
         if os.getpid() != self._pid:  # the Runtime is the parent's to close
-            self.closed = Call()
+            self.closed = Pending()
             self.closed.settle(outcome.Value(None))
 
-    def submit(self, call: Call[_T], work: Callable[[], Awaitable[_T]], caller: int) -> None:
+    def submit(self, call: Pending[_T], work: Callable[[], Awaitable[_T]], caller: int) -> None:
         """Start `work` in a task of its own, which sees the caller's context variables.
 
         Ctrl-C can strike in here, before or after the work is handed over. So the caller holds
@@ -142,11 +142,11 @@ class Portal:
         else:
             self._tell_of(call, contextvars.copy_context().run, self._start, call, work, caller)
 
-    def _tell_of(self, call: Call[Any], function: Callable[..., object], *args: object) -> None:
+    def _tell_of(self, call: Pending[Any], function: Callable[..., object], *args: object) -> None:
         if not self.tell(function, *args) and not call.done():
             call.settle(outcome.Error(runtime_closed()))
 
-    def abandon(self, call: Call[Any]) -> None:
+    def abandon(self, call: Pending[Any]) -> None:
         """Cancel a call, and take back what it made if it is too late for that."""
         self._tell_of(call, self._abandon, call)
 
@@ -159,7 +159,7 @@ class Portal:
                 return True
         return False
 
-    def _start(self, call: Call[_T], work: Callable[[], Awaitable[_T]], caller: int) -> None:
+    def _start(self, call: Pending[_T], work: Callable[[], Awaitable[_T]], caller: int) -> None:
         if call.scope is not None or call.done():
             return
         if self._calls is None:
@@ -170,7 +170,7 @@ class Portal:
         self._calls.start_soon(self._run, call, call.scope, work)
 
     async def _run(
-        self, call: Call[_T], scope: trio.CancelScope, work: Callable[[], Awaitable[_T]]
+        self, call: Pending[_T], scope: trio.CancelScope, work: Callable[[], Awaitable[_T]]
     ) -> None:
         result: outcome.Maybe[_T] = outcome.Error(runtime_closed())
         try:
@@ -183,13 +183,13 @@ class Portal:
         if scope.cancel_called:
             self._abandon(call)
 
-    def _abandon(self, call: Call[Any]) -> None:
+    def _abandon(self, call: Pending[Any]) -> None:
         if call.scope is not None:
             call.scope.cancel()
         elif not call.done():  # it was never submitted
             call.settle(outcome.Error(runtime_closed()))
         if (stream := call.orphan()) is not None and isinstance(stream._source, Outlet):
-            stream._abandon()
+            stream._stop()
 
 
 @atexit.register

@@ -1,1 +1,1 @@
-"""Supervision, control and recovery: the tasks that own Runs, and the handles on them."""
+"""The supervisors of keys, which own the tasks of their Runs."""

@@ -1,4 +1,9 @@
-"""The task behind one Instance. It exists only while its key has work."""
+"""The task behind one Instance. It exists only while its key has work.
+
+Nothing in it is cancelled from outside. A caller can be cancelled just after its commit has
+landed, so admissions and commands are done here, where they can be undone for a caller that has
+gone. An admission's task goes on as the task of its Run.
+"""
 
 import contextvars
 from collections.abc import Awaitable, Callable
@@ -7,32 +12,34 @@ from typing import Generic, TypeAlias, TypeVar
 import outcome
 import trio
 
-from spectre._session.endings import crash
-from spectre._session.mailbox import InterruptHalt
-from spectre._session.tenure import Tenure
-from spectre._values.errors import SpectreError
+from spectre._values.crashes import crash
 
 _T = TypeVar("_T")
 
-Job: TypeAlias = Callable[["Supervisor"], Awaitable[None]]
+Work: TypeAlias = Callable[[], Awaitable[None]]
 
 
 class Caller(Generic[_T]):
-    """Someone waiting for a job's answer, who may be cancelled at any moment.
+    """Someone who waits for the answer to some work, and may be cancelled at any moment.
 
-    The job is not cancelled with them. It learns from `gone` that it must undo what it did.
+    The work is not cancelled with them. It learns from `gone` that it must undo what it did, and
+    may use `patience` around a wait that is only for their sake.
     """
 
-    __slots__ = ("_task", "gone")
+    __slots__ = ("_task", "patience")
 
     def __init__(self) -> None:
-        self.gone = False
+        self.patience = trio.CancelScope()
         self._task: trio.lowlevel.Task | None = None
+
+    @property
+    def gone(self) -> bool:
+        return self.patience.cancel_called
 
     def answer(self, value: _T) -> None:
         self._wake(outcome.Value(value))
 
-    def refuse(self, error: SpectreError | SystemExit) -> None:
+    def refuse(self, error: BaseException) -> None:
         self._wake(outcome.Error(error))
 
     def _wake(self, reply: outcome.Outcome[_T]) -> None:
@@ -44,7 +51,8 @@ class Caller(Generic[_T]):
     async def wait(self) -> _T:
         # With an Event, a caller would be cancelled a turn before it could say so.
         def leave(_raise_cancel: object) -> trio.lowlevel.Abort:
-            self.gone, self._task = True, None
+            self._task = None
+            self.patience.cancel()
             return trio.lowlevel.Abort.SUCCEEDED
 
         self._task = trio.lowlevel.current_task()
@@ -53,59 +61,40 @@ class Caller(Generic[_T]):
 
 
 class Supervisor:
-    """Runs each job in a task of its own, so that one key's commits can share a transaction."""
+    """Owns one key's tasks. Each piece of work has its own, so that their commits can be shared."""
 
-    __slots__ = ("_busy", "_mailbox", "_wake", "crashed", "key", "slots", "tenures")
+    __slots__ = ("_nursery", "_tasks", "_waiting")
 
-    def __init__(self, key: str) -> None:
-        self.key = key
-        self.slots = 0
-        self.tenures: set[Tenure] = set()
-        self.crashed = False
-        self._mailbox: list[tuple[Job, contextvars.Context]] = []
-        self._busy = 0
-        self._wake = trio.Event()
+    def __init__(self) -> None:
+        self._nursery: trio.Nursery | None = None
+        self._tasks = 0
+        self._waiting: list[tuple[Work, contextvars.Context]] = []
 
-    def post(self, job: Job) -> None:
-        self._mailbox.append((job, contextvars.copy_context()))
-        self._wake.set()
+    def post(self, work: Work) -> None:
+        """The task sees the poster's context variables."""
+        if self._nursery is not None and self._tasks:
+            self._tasks += 1
+            self._nursery.start_soon(self._contain, work)
+        else:
+            self._waiting.append((work, contextvars.copy_context()))
 
-    @trio.lowlevel.enable_ki_protection
-    async def serve(self, on_restart: Callable[[], None]) -> None:
-        """After a crash, its Runs are handed over or ended, and it starts afresh."""
-        while self._mailbox:
+    async def serve(self) -> None:
+        """Returns when there is no work left."""
+        while self._waiting:
             async with trio.open_nursery() as nursery:
-                try:
-                    await self._dispatch(nursery)
-                except Exception as error:  # noqa: BLE001 - one key's crash is no other's
-                    crash(error)
-                    self.crashed = True
-                    for tenure in self.tenures:
-                        tenure.mailbox.stop(InterruptHalt())
-            if self.crashed:
-                self.crashed = False
-                on_restart()
+                self._nursery, self._tasks = nursery, len(self._waiting)
+                self._start_waiting(nursery)
 
-    async def _dispatch(self, nursery: trio.Nursery) -> None:
-        while self._mailbox or self._busy:
-            while self._mailbox:
-                # Taken off only once started, so that a crash here loses no job.
-                self._start(nursery, *self._mailbox[0])
-                del self._mailbox[0]
-            self._wake = trio.Event()
-            await self._wake.wait()
-
-    def _start(self, nursery: trio.Nursery, job: Job, context: contextvars.Context) -> None:
-        context.run(nursery.start_soon, self._work, job)
-        self._busy += 1
+    def _start_waiting(self, nursery: trio.Nursery) -> None:
+        for work, context in self._waiting:
+            context.run(nursery.start_soon, self._contain, work)
+        self._waiting.clear()
 
     @trio.lowlevel.enable_ki_protection
-    async def _work(self, job: Job) -> None:
+    async def _contain(self, work: Work) -> None:
         try:
-            await job(self)
-        except Exception as error:  # noqa: BLE001 - one job's crash is no other's
+            await work()
+        except Exception as error:  # noqa: BLE001 - one task's crash is no other's
             crash(error)
         finally:
-            self._busy -= 1
-            if not self._busy:
-                self._wake.set()
+            self._tasks -= 1

@@ -6,10 +6,9 @@ from enum import StrEnum
 import attrs
 import trio
 
-from spectre._instance.node import Node
-from spectre._instance.observers import Observer
 from spectre._jobs import preflight
-from spectre._jobs.runner import Errand
+from spectre._jobs.runner import IdentifiedJob, Jobs
+from spectre._node.observers import Observer
 from spectre._store.database import StoreError
 from spectre._values.errors import SpectreError
 from spectre._values.job import Job, JobResult
@@ -38,10 +37,10 @@ class Line:
 
 @attrs.frozen
 class Outcome:
-    """`errand` is `None` if the provider would not say who it is."""
+    """`identified` is `None` if the provider would not say who it is."""
 
     line: Line
-    errand: Errand | None
+    identified: IdentifiedJob | None
     ending: JobResult | SpectreError
     in_doubt: bool = False
 
@@ -67,17 +66,17 @@ class Outcome:
 
 @attrs.define
 class _Twins:
-    """Lines with one fingerprint, which take turns. `errand` is the first line's."""
+    """Lines with one fingerprint, which take turns. `identified` is the first line's."""
 
     lines: list[Line] = attrs.Factory(list)
-    errand: Errand | None = None
+    identified: IdentifiedJob | None = None
 
 
 @attrs.define
 class Batch:
     """`add` each line, then `run`. Once `stopping` is set, no further job is started."""
 
-    _node: Node
+    _jobs: Jobs
     _key: str
     _report: Callable[[Outcome], Awaitable[None]]
     _keep_incomplete: bool
@@ -90,21 +89,24 @@ class Batch:
         """Raises if the job could not be sent as it is written. Spends nothing."""
         await trio.lowlevel.checkpoint()
         job = line.job
-        call = preflight.call_for(self._node, job, job.plan())
-        target = call.first().target
+        request = await preflight.request_for(self._jobs.requests, job, job.plan())
+        target = request.first().target
         if (job.model, job.profile) not in self._models:
             target.credential()
-            await preflight.fingerprint(job, call)
+            await preflight.fingerprint(job, request)
             self._models.add((job.model, job.profile))
-        self._twins.setdefault(preflight.question(job, call), _Twins()).lines.append(line)
+        self._twins.setdefault(await preflight.question(job, request), _Twins()).lines.append(line)
 
     async def run(self, concurrency: int, patience: float) -> None:
         """Reports each line once, unless it is stopped or the store fails, which is raised."""
-        limits, todo = self._node.limits, list(self._twins.values())
+        limits, todo = self._jobs.requests.limits, list(self._twins.values())
         width = min(concurrency, limits.max_streams, limits.max_streams_per_instance)
         crowded = _CROWDED_OUT if min(width, len(todo)) > 1 else frozenset()
         try:
-            async with Observer(self._node.lane, self._key) as seen, trio.open_nursery() as nursery:
+            async with (
+                Observer(self._jobs.observers, self._key) as seen,
+                trio.open_nursery() as nursery,
+            ):
                 nursery.start_soon(self._note_answers, seen)
                 # Waiting comes second, so that workers on one batch do not wait for each other.
                 todo = await self._round(todo, width, None, crowded | {"job_in_flight"})
@@ -147,32 +149,35 @@ class Batch:
         while twins.lines and (answer or not self.stopping):
             line = twins.lines[0]
             if answer is not None:
-                outcome = Outcome(line, twins.errand, _as_reused(answer, reused=True))
+                outcome = Outcome(line, twins.identified, _as_reused(answer, reused=True))
             else:
                 try:
                     answer = await self._answer(twins, deadline)
-                    outcome = Outcome(line, twins.errand, answer)
+                    outcome = Outcome(line, twins.identified, answer)
                 except StoreError:
                     raise
                 except SpectreError as error:
-                    standing = await twins.errand.look() if twins.errand else None
+                    standing = await twins.identified.look() if twins.identified else None
                     in_doubt = standing is not None and standing.in_doubt and not standing.live
                     if error.code in put_off and not in_doubt:
                         return
                     # The next line may allow more than this one did.
-                    outcome, twins.errand = Outcome(line, twins.errand, error, in_doubt), None
+                    outcome, twins.identified = (
+                        Outcome(line, twins.identified, error, in_doubt),
+                        None,
+                    )
             del twins.lines[0]
             await self._report(outcome)
-        twins.errand = None
+        twins.identified = None
 
     async def _answer(self, twins: _Twins, deadline: float | None) -> JobResult:
-        if twins.errand is None:
-            twins.errand = await Errand.begin(self._node, self._key, twins.lines[0].job)
-        errand = twins.errand
+        if twins.identified is None:
+            twins.identified = await self._jobs.identify(self._key, twins.lines[0].job)
+        identified = twins.identified
         while True:
             left = 0 if deadline is None else max(0, deadline - trio.current_time())
             try:
-                answer = await errand.run(
+                answer = await identified.run(
                     min(left, _LOOK_UP_EVERY), keep_incomplete=self._keep_incomplete
                 )
             except SpectreError as error:
@@ -180,7 +185,7 @@ class Batch:
                     raise
             else:
                 # This process pays for a dead worker's job that it adopts.
-                here = errand.run_id in self._answered_here
+                here = identified.run_id in self._answered_here
                 return _as_reused(answer, reused=False) if here else answer
 
 

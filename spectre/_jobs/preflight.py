@@ -10,12 +10,10 @@ import trio
 from spectre._budget import estimate
 from spectre._budget.reservation import DEFAULT_OUTPUT_CAP
 from spectre._catalog.target import Target
-from spectre._instance.node import Node
-from spectre._instance.prepared import Call, make_call
-from spectre._session.endings import scrubbed
-from spectre._session.exchange import bounds_of
+from spectre._node.requests import CheckedRequest, Requests
+from spectre._session.session import bounds_of, scrubbed
 from spectre._store import format
-from spectre._values import chat
+from spectre._threads import by_size
 from spectre._values.count import CountBasis, TokenCount
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.job import Job, Plan
@@ -26,7 +24,7 @@ _T = TypeVar("_T")
 _log = logging.getLogger("spectre")
 
 
-def call_for(node: Node, job: Job, plan: Plan, **more: object) -> Call:
+async def request_for(requests: Requests, job: Job, plan: Plan, **more: object) -> CheckedRequest:
     given: dict[str, Any] = {
         "model": job.model,
         "profile": job.profile,
@@ -35,33 +33,38 @@ def call_for(node: Node, job: Job, plan: Plan, **more: object) -> Call:
         "reasoning_effort": job.reasoning_effort,
         "cache_prefix": job.cache_mode == "prefix",
         "budget": Budget(input_tokens=job.max_input_tokens, cost=job.max_cost),
-        "retry": attrs.evolve(node.retry, unknown=False),
+        "retry": attrs.evolve(requests.retry, unknown=False),
         # For the memory store, which would otherwise drop an answer that may still be reused.
         "limits": attrs.evolve(
-            node.limits, retention=max(node.limits.retention, job.reuse_for or 0)
+            requests.limits, retention=max(requests.limits.retention, job.reuse_for or 0)
         ),
         **more,
     }
     options = {name: value for name, value in given.items() if value is not None}
-    return make_call(node, chat.messages(plan.input), options)
+    return await requests.check(plan.input, options)
 
 
-def question(job: Job, call: Call) -> tuple[str, str, str]:
+async def question(job: Job, request: CheckedRequest) -> tuple[str, str, str]:
     """The part of the fingerprint that needs no provider."""
-    return job.task, job.revision, format.request_digest(attrs.evolve(call.spec, profile=None))
+    spec = attrs.evolve(request.spec, profile=None)
+    return job.task, job.revision, await by_size(spec.request, format.request_digest, spec)
 
 
-async def fingerprint(job: Job, call: Call) -> str:
+async def fingerprint(job: Job, request: CheckedRequest) -> str:
     """Covers whatever could change the answer. Prices, limits and keys could not."""
-    target = call.first().target
-    facts = await _ask(call, target, lambda b: target.adapter.identify(target.model.name, b))
+    target = request.first().target
+    facts = await _ask(request, target, lambda b: target.adapter.identify(target.model.name, b))
     source = target.source
-    return format.digest(*question(job, call), source.identity, source.extra_body, dict(facts))
+    return format.digest(
+        *await question(job, request), source.identity, source.extra_body, dict(facts)
+    )
 
 
-async def counted(node: Node, job: Job, plan: Plan, call: Call) -> tuple[Call, TokenCount]:
-    """The call with the best count of its prompt that can be had, which it reserves."""
-    count = await _count(call)
+async def counted(
+    requests: Requests, job: Job, plan: Plan, request: CheckedRequest
+) -> tuple[CheckedRequest, TokenCount]:
+    """The request with the best count of its prompt that can be had, which it reserves."""
+    count = await _count(request)
     if job.max_input_tokens is not None and count.tokens > job.max_input_tokens:
         raise SpectreError(
             "budget_exhausted",
@@ -69,17 +72,19 @@ async def counted(node: Node, job: Job, plan: Plan, call: Call) -> tuple[Call, T
             f"max_input_tokens is {job.max_input_tokens}: raise it, or lower max_context_bytes",
             dispatch=Dispatch.NOT_SENT,
         )
-    sized = "context_tokens" in call.first().target.adapter.fields
+    sized = "context_tokens" in request.first().target.adapter.fields
     window = count.tokens + (job.max_output_tokens or DEFAULT_OUTPUT_CAP) if sized else None
-    return call_for(node, job, plan, input_tokens=count.tokens, context_tokens=window), count
+    return await request_for(
+        requests, job, plan, input_tokens=count.tokens, context_tokens=window
+    ), count
 
 
-async def _count(call: Call) -> TokenCount:
-    compiled = call.first()
+async def _count(request: CheckedRequest) -> TokenCount:
+    compiled = request.first()
     target, count = compiled.target, None
     try:
         count = await _ask(
-            call, target, lambda bounds: target.adapter.count_tokens(compiled.descriptor, bounds)
+            request, target, lambda bounds: target.adapter.count_tokens(compiled.descriptor, bounds)
         )
     except SpectreError as error:
         if not error.retryable:
@@ -94,8 +99,10 @@ async def _count(call: Call) -> TokenCount:
     return count or TokenCount(guess, CountBasis.ESTIMATE)
 
 
-async def _ask(call: Call, target: Target, ask: Callable[[Bounds], Awaitable[_T]]) -> _T:
-    limits = call.spec.limits
+async def _ask(
+    request: CheckedRequest, target: Target, ask: Callable[[Bounds], Awaitable[_T]]
+) -> _T:
+    limits = request.spec.limits
     with trio.move_on_after(limits.open_timeout), target.credential.in_use():
         try:
             return await ask(bounds_of(limits))

@@ -16,15 +16,17 @@ from datetime import timedelta
 import attrs
 import trio
 
-from spectre._instance import waiting
-from spectre._instance.admission import admit
-from spectre._instance.lookout import Lookout
-from spectre._instance.node import Node
-from spectre._instance.prepared import Call
 from spectre._jobs import preflight
+from spectre._node import waiting
+from spectre._node.admission import Admission
+from spectre._node.observers import Observers
+from spectre._node.reading import Reading
+from spectre._node.requests import CheckedRequest, Requests
 from spectre._store import jobs
 from spectre._store.jobs import Standing
 from spectre._store.records import JobTerms
+from spectre._store.store import Store
+from spectre._threads import by_size
 from spectre._values import checks
 from spectre._values.count import TokenCount
 from spectre._values.ending import Ending
@@ -50,41 +52,57 @@ class _Stopwatch:
             self.phases[name] = self.phases.get(name, 0) + trio.current_time() - began
 
 
-@attrs.define
-class Errand:
-    """One caller's dealings with one job."""
+@attrs.frozen
+class Jobs:
+    """Runs jobs on one Runtime. It owns nothing, since all that a job leaves is its Run."""
 
-    node: Node
-    key: str
-    job: Job
-    plan: Plan
-    fingerprint: str
-    _call: Call
-    _watch: _Stopwatch
-    _count: TokenCount | None = None
-    _awaited: str | None = None
+    store: Store
+    requests: Requests
+    admission: Admission
+    reading: Reading
+    observers: Observers
 
-    @classmethod
-    async def begin(cls, node: Node, key: str, job: Job) -> "Errand":
+    async def identify(self, key: str, job: Job) -> "IdentifiedJob":
         """Plans the job and asks the provider who it is. Spends nothing."""
         if not isinstance(job, Job):
             raise checks.invalid("job", "a spectre.Job", job)
         key, watch = checks.name("key", key), _Stopwatch()
         with watch.phase("plan"):
-            plan = job.plan()
-            call = preflight.call_for(node, job, plan)
+            plan = await by_size(job, job.plan)
+            request = await preflight.request_for(self.requests, job, plan)
         with watch.phase("identify"):
-            fingerprint = await preflight.fingerprint(job, call)
-        return cls(node, key, job, plan, fingerprint, call, watch)
+            fingerprint = await preflight.fingerprint(job, request)
+        return IdentifiedJob(self, key, job, plan, fingerprint, request, watch)
+
+    async def run(self, key: str, job: Job, wait: float | bool) -> JobResult:
+        if not isinstance(wait, bool | int | float) or not wait >= 0:
+            raise checks.invalid("wait", "True, False or a number of seconds", wait)
+        patience = waiting.seconds(None if wait is True else float(wait))
+        return await (await self.identify(key, job)).run(patience)
+
+
+@attrs.define
+class IdentifiedJob:
+    """A job whose fingerprint is known. It owns one caller's measurements."""
+
+    jobs: Jobs
+    key: str
+    job: Job
+    plan: Plan
+    fingerprint: str
+    _request: CheckedRequest
+    _watch: _Stopwatch
+    _count: TokenCount | None = None
+    _awaited: str | None = None
 
     @property
     def run_id(self) -> str:
         return f"job_{self.fingerprint}"
 
     async def look(self) -> Standing | None:
-        self.node.check_open()
+        self.jobs.reading.lifecycle.check_open()
         with self._watch.phase("lookup"):
-            return await self.node.store.read(jobs.standing, self.key, self.run_id)
+            return await self.jobs.store.read(jobs.standing, self.key, self.run_id)
 
     def is_reusable(self, standing: Standing) -> bool:
         return _complete(standing) and (
@@ -119,23 +137,25 @@ class Errand:
                 return await self._generate(standing)
 
     async def _generate(self, old: Standing | None) -> JobResult:
-        node, job = self.node, self.job
+        requests, job = self.jobs.requests, self.job
         if self._count is None:
             with self._watch.phase("count"):
-                self._call, self._count = await preflight.counted(node, job, self.plan, self._call)
+                self._request, self._count = await preflight.counted(
+                    requests, job, self.plan, self._request
+                )
         terms = JobTerms(job.reuse_for or 0, old.uid if old else None)
         with self._watch.phase("generate"):
-            admitted = await admit(
-                node, self.key, self._call, self.run_id, detached=True, may_join=False, job=terms
+            ticket, _ = await self.jobs.admission.admit(
+                self.key, self._request, self.run_id, detached=True, may_join=False, job=terms
             )
-            uid = admitted.ticket.uid
+            uid = ticket.uid
             result = (await self._ending(uid)).unwrap(self.run_id)
-        standing = await node.store.read(jobs.standing_of, uid)
+        standing = await self.jobs.store.read(jobs.standing_of, uid)
         return self._report(standing, result, reused=False)
 
     async def _ending(self, uid: str) -> Ending:
-        with self.node.watches.add(uid, seats=None) as watch:
-            return await Lookout(self.node, self.run_id, watch).ending(None)
+        with self.jobs.reading.watch(uid, self.run_id) as run:
+            return await run.ending()
 
     def _lifetime(self, standing: Standing) -> float:
         return min(standing.reuse_for, self.job.reuse_for or 0, _LONGEST_REUSE)
@@ -176,13 +196,6 @@ class Errand:
         )
         error.run_id = self.run_id
         return error
-
-
-async def run_job(node: Node, key: str, job: Job, wait: float | bool) -> JobResult:
-    if not isinstance(wait, bool | int | float) or not wait >= 0:
-        raise checks.invalid("wait", "True, False or a number of seconds", wait)
-    patience = waiting.seconds(None if wait is True else float(wait))
-    return await (await Errand.begin(node, key, job)).run(patience)
 
 
 def _complete(standing: Standing) -> bool:

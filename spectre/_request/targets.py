@@ -1,21 +1,32 @@
 """The targets that one Run may try, and how far it has got. A plain `model=` is a list of one."""
 
+import contextlib
+import copy
 from collections.abc import Sequence
 
 import attrs
 
+from spectre import _threads
+from spectre._budget import estimate
 from spectre._catalog.catalog import Binding, Catalog
+from spectre._catalog.target import Target
 from spectre._request.compile import Compiled, compile_request
+from spectre._request.spec import Spec
 from spectre._values.attempt import Attempt
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.request import Request
 from spectre._values.route import Route
 from spectre._values.usage import NOTHING
+from spectre.adapter import Descriptor
 
 
 @attrs.define(eq=False)
-class Itinerary:
-    """Copies share what is compiled, so a prepared request is compiled once for each target."""
+class Targets:
+    """Owns a Run's place in its route, its count of tries, and its reports to the circuits.
+
+    `candidate` is the target at that place, and `current` the one with the Run's reservation.
+    Copies share what is compiled, so a prepared request is compiled once for each target.
+    """
 
     catalog: Catalog
     request: Request
@@ -25,19 +36,73 @@ class Itinerary:
     position: int = -1
     tries: int = 0
     tries_here: int = 0
-    _compiled: dict[int, Compiled] = attrs.Factory(dict)
+    rejection: SpectreError | None = None
+    """Why an adopted Run's request cannot be compiled here."""
+    _compiled: dict[int, Compiled | SpectreError] = attrs.Factory(dict)
     _passed: tuple[tuple[Binding, SpectreError], ...] = ()
+    _reserved_at: int = -1
+
+    @classmethod
+    async def adopted(cls, catalog: Catalog, spec: Spec, target: Target) -> "Targets":
+        """From `target` on, with the rest of the Run's route if this Runtime has that route."""
+        here, request = Binding(target.address, target.profile), spec.request
+        targets = cls(catalog, request, None, [here], spec.input_tokens, 0)
+        if (route := catalog.routes.get(spec.route or "")) is not None:
+            with contextlib.suppress(SpectreError, ValueError):
+                choices = catalog.choices(route, request.operation)
+                place = choices.index(here)
+                targets = cls(catalog, request, route, choices, spec.input_tokens, place)
+        await targets.compile_ahead()
+        try:
+            targets.compiled(targets.position)
+        except SpectreError as error:
+            # Its call can still be cancelled, and its answer committed.
+            targets.rejection = error
+            targets._compiled[targets.position] = Compiled(target, request, Descriptor(body={}), ())
+        return targets
+
+    async def asking(self, request: Request) -> "Targets":
+        """For another request in the same Run, which starts from the target that was answering."""
+        targets = Targets(self.catalog, request, self.route, self.choices, None, self._reserved_at)
+        await targets.compile_ahead()
+        return targets
 
     def compiled(self, position: int) -> Compiled:
         if position not in self._compiled:
             target = self.catalog.target(self.choices[position], self.request.operation)
-            compiled = compile_request(self.request, target)
-            self._compiled[position] = attrs.evolve(compiled, input_tokens=self.input_tokens)
-        return self._compiled[position]
+            self._compile(position, target)
+        if isinstance(compiled := self._compiled[position], SpectreError):
+            raise copy.copy(compiled)
+        return compiled
 
-    def asking(self, request: Request) -> "Itinerary":
-        """For a steer, which starts from the target that was answering."""
-        return Itinerary(self.catalog, request, self.route, self.choices, position=self.position)
+    def _compile(self, position: int, target: Target) -> None:
+        try:
+            compiled = compile_request(self.request, target)
+            tokens = self.input_tokens or estimate.input_tokens(compiled.request)
+            self._compiled[position] = attrs.evolve(compiled, input_tokens=tokens)
+        except SpectreError as refusal:
+            self._compiled[position] = refusal
+
+    async def compile_ahead(self) -> None:
+        """A large request is compiled now, in a thread, for every target that it may come to."""
+        if not _threads.is_small(self.request):
+            for position in range(max(self.position, 0), len(self.choices)):
+                with contextlib.suppress(SpectreError):
+                    target = self.catalog.target(self.choices[position], self.request.operation)
+                    await _threads.for_large(self._compile, position, target)
+
+    @property
+    def candidate(self) -> Compiled:
+        return self.compiled(self.position)
+
+    @property
+    def current(self) -> Compiled:
+        return self.compiled(self._reserved_at)
+
+    async def capped(self, cap: int | None) -> Compiled:
+        if cap == self.request.max_output_tokens:
+            return self.current
+        return await _threads.by_size(self.request, self.current.capped, cap)
 
     @property
     def has_more(self) -> bool:
@@ -49,29 +114,23 @@ class Itinerary:
             self.position += 1
             self.tries_here = 0
             try:
-                compiled = self.compiled(self.position)
-                if only_compile:
-                    return compiled
-                compiled.target.credential()
-                if not self.admits():
-                    raise SpectreError(
-                        "circuit_open",
-                        f"{compiled.target.address} keeps failing, and is being rested: try later",
-                        retryable=True,
-                    )
+                compiled = self.candidate
+                if not only_compile:
+                    compiled.target.credential()
+                    self.admit()
                 return compiled
             except SpectreError as refusal:
                 self._passed += ((self.choices[self.position], refusal),)
         return None
 
     def pass_over(self, refusal: SpectreError) -> None:
-        """The current target was admitted here, but not by the ledger."""
+        """The candidate was admitted here, but not by the ledger."""
         self._passed += ((self.choices[self.position], refusal),)
         self.abstain()
 
     @property
     def passed(self) -> tuple[Attempt, ...]:
-        """The targets passed over since `set_out`. The ledger renumbers them."""
+        """The targets passed over since the last reservation. The ledger renumbers them."""
         return tuple(
             Attempt(
                 number=number,
@@ -85,8 +144,10 @@ class Itinerary:
             for number, (choice, refusal) in enumerate(self._passed, 1)
         )
 
-    def set_out(self) -> None:
-        self._passed = ()
+    def reserved(self) -> None:
+        self._reserved_at, self._passed = self.position, ()
+
+    def dispatched(self) -> None:
         self.tries += 1
         self.tries_here += 1
 
@@ -106,14 +167,29 @@ class Itinerary:
         error.attempts = self.passed
         return error
 
+    # The candidate's circuit. Only a route has any.
+
     @property
     def _circuit(self) -> tuple[str, str, str | None]:
         choice = self.choices[self.position]
         return self.request.operation, choice.model, choice.profile
 
-    def admits(self) -> bool:
+    @property
+    def circuit_open(self) -> bool:
         route = self.route
-        return route is None or self.catalog.circuits.admits(self._circuit, route.circuit_breaker)
+        return route is not None and self.catalog.circuits.is_open(
+            self._circuit, route.circuit_breaker
+        )
+
+    def admit(self) -> None:
+        if self.circuit_open:
+            raise SpectreError(
+                "circuit_open",
+                f"{self.candidate.target.address} keeps failing, and is being rested: try later",
+                retryable=True,
+            )
+        if self.route is not None:
+            self.catalog.circuits.enter(self._circuit, self.route.circuit_breaker)
 
     def report(self, error: SpectreError | None) -> None:
         """Tell the breaker how a try went. Only transient failures count against a target."""

@@ -34,10 +34,16 @@ class Sanitizer:
 
     def terminal(self, raw: str, *, cut_short: bool) -> str:
         """The Result's text. `cut_short` says that a limit or a filter ended the reply."""
+        return self.extend(self.built_in(raw, cut_short=cut_short))
+
+    def built_in(self, raw: str, *, cut_short: bool) -> str:
+        """The first half of `terminal`, which runs none of the host's code."""
         if self._grammar is None:
             return raw
-        text = terminal.sanitize(self._grammar, raw, cut_short=cut_short)
-        return extend_terminal(self._selection, text)
+        return terminal.sanitize(self._grammar, raw, cut_short=cut_short)
+
+    def extend(self, text: str) -> str:
+        return text if self._grammar is None else extend_terminal(self._selection, text)
 
     def reasoning(self, raw: str, *, cut_short: bool) -> str:
         """What the reply's reasoning blocks held, for the Result. Extensions do not see it."""

@@ -1,1 +1,1 @@
-"""One epoch of one Run, from its first demand to its committed ending."""
+"""One provider call on the wire. Nothing here knows of a store."""

@@ -4,20 +4,19 @@ import math
 from collections.abc import Sequence
 
 import attrs
-import trio
 
-from spectre._session.exchange import Exchange
+from spectre._request.compile import Compiled
+from spectre._session.reply import Reply
 from spectre._values.errors import SpectreError
 from spectre._values.messages import Reasoning
-from spectre._values.report import Decision
 from spectre._values.request import Operation, Request
 from spectre._values.result import Result, Timings
 from spectre._values.usage import total
 from spectre.adapter import ProviderCompleted
 
 
-def answer_of(exchange: Exchange, run_id: str, report: tuple[Decision, ...]) -> Result:
-    reply, request, target = exchange.reply, exchange.compiled.request, exchange.compiled.target
+def answer_of(reply: Reply, compiled: Compiled, run_id: str, timings: Timings) -> Result:
+    request, target = compiled.request, compiled.target
     last, scope = reply.last, target.reasoning_scope
     assert isinstance(last, ProviderCompleted)
     if request.operation is Operation.EMBED and (fault := _fault(last.vectors, request)):
@@ -36,21 +35,12 @@ def answer_of(exchange: Exchange, run_id: str, report: tuple[Decision, ...]) -> 
             attrs.evolve(call, source=scope) if call.signature else call for call in last.tool_calls
         ),
         reasoning=reasoning,
-        timings=_timings(exchange),
-        report=report,
+        timings=timings,
+        report=compiled.report,
         traces=tuple(attrs.evolve(trace, source=scope) for trace in traces),
         vectors=last.vectors,
         speech=last.speech,
         details=last.details or {},
-    )
-
-
-def _timings(exchange: Exchange) -> Timings:
-    began, first = exchange.began_at, exchange.first_output_at
-    if began is None:
-        return Timings()
-    return Timings(
-        first_token=None if first is None else first - began, total=trio.current_time() - began
     )
 
 

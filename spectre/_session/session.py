@@ -1,296 +1,398 @@
-"""The session: drives one epoch, and commits each step before it takes it.
+"""One provider call on the wire: open it, read while there is credit, and hang up.
 
-    first demand -> intent -> exchange (-> retry -> intent -> ...) -> answer -> review -> outcome
+`_read` is the path of a token. It reads one item, has the decoder turn that into a batch of
+events, and gives the batch to the reply. It runs in the Run's own task, under one timer for the
+whole call, so a token costs no task and no cancel scope.
 
-Anything that stops it on the way is raised, and `endings` turns that into the epoch's ending.
+A call that outlives its connection can also be resumed, asked how it ended, or told to stop. The
+Run's plan decides when. Only a connection that drops is picked up here, since that is free.
 """
 
 import contextlib
 import functools
 import logging
-from collections.abc import Awaitable, Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
 
 import attrs
 import trio
 
-from spectre._budget.meter import Meter
-from spectre._budget.progress import Progress as Mark
-from spectre._request.compile import Compiled, compile_request
-from spectre._request.spec import Spec
-from spectre._request.targets import Itinerary
-from spectre._sanitize import Incremental, Sanitizer
-from spectre._session import receipted, retries
+from spectre._catalog.credential import Credential
+from spectre._request.compile import Compiled
+from spectre._sanitize import Incremental
+from spectre._session import audio
 from spectre._session.answer import answer_of
-from spectre._session.exchange import Exchange
-from spectre._session.mailbox import CancelHalt, Halt
-from spectre._session.outlet import Outlet
-from spectre._session.progress import Progress
-from spectre._session.reply import Reply
-from spectre._session.tenure import Tenure
-from spectre._session.timer import Timer, deadline_exceeded
-from spectre._session.transcript import Transcript
-from spectre._store import commands, format, runs
-from spectre._store.database import StoreError, Tx
-from spectre._store.records import (
-    Cancel,
-    Claim,
-    Closing,
-    Command,
-    CommandPending,
-    NewEpoch,
-    Opened,
-    Steer,
-    Tail,
-    Verdict,
+from spectre._session.audio import AudioPipe
+from spectre._session.reply import Output, Reply
+from spectre._session.timer import Timer
+from spectre._values.attempt import Settlement
+from spectre._values.crashes import label
+from spectre._values.errors import UNBILLED, Dispatch, SpectreError
+from spectre._values.events import RemoteStatus
+from spectre._values.limits import Limits
+from spectre._values.result import Result, Timings
+from spectre._values.text import valid
+from spectre._values.usage import Usage
+from spectre.adapter import (
+    AudioTransport,
+    Bounds,
+    Capability,
+    Decoder,
+    ProviderCompleted,
+    ProviderDelta,
+    ProviderEvent,
+    ProviderFailed,
+    ProviderUsage,
+    Transport,
 )
-from spectre._values import ending as endings
-from spectre._values.attempt import Attempt
-from spectre._values.ending import Ending
-from spectre._values.errors import Dispatch, SpectreError
-from spectre._values.events import EventKind, RemoteStatus
-from spectre._values.request import Operation
-from spectre._values.result import Result
-from spectre._values.usage import NOTHING
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
+_LINGER = 2.0  # for usage that trails the finish reason
+_DRAIN = 0.1  # for the end of the body, which lets the connection be reused
+_RECONNECT_DELAYS = (0.0, 0.25, 1.0, 2.0, 4.0)
+_ITEMS_PER_TURN = 32
+_FIRST_POLL, _SLOWEST_POLL = 0.25, 10.0
+_LONGEST_MESSAGE = 2000
 
-_BYPASS = Sanitizer(None, (), structured=False)
 _log = logging.getLogger("spectre")
 
 
-class Superseded(Halt):
-    """The next epoch is committed. `successor` drives it."""
-
-    def __init__(self, ending: Ending, successor: "Session", *, same_call: bool) -> None:
-        self.ending = ending
-        self.successor = successor
-        self.same_call = same_call
+def bounds_of(limits: Limits) -> Bounds:
+    return Bounds(**{field.name: getattr(limits, field.name) for field in attrs.fields(Bounds)})
 
 
+def scrubbed(error: SpectreError, credential: Credential) -> SpectreError:
+    """An adapter's error, fit to be stored and shown."""
+    return SpectreError(
+        error.code,
+        credential.scrub(valid(error.message))[:_LONGEST_MESSAGE],
+        reason=error.reason,
+        retryable=error.retryable,
+        status=error.status,
+        request_id=error.request_id,
+        retry_after=error.retry_after,
+    )
+
+
+class _Dropped(Exception):
+    """The connection ended before the call did."""
+
+    def __init__(self, error: SpectreError) -> None:
+        self.error = error
+
+
+@attrs.define(eq=False)
 class Session:
-    def __init__(
-        self,
-        tenure: Tenure,
-        spec: Spec,
-        itinerary: Itinerary,
-        compiled: Compiled,
-        *,
-        epoch: int,
-        opened: Opened,
-        outlet: Outlet | None,
-    ) -> None:
-        self.tenure = tenure
-        self.spec = spec
-        self.itinerary = itinerary
-        self.compiled = compiled
-        self.detached = outlet is None
-        self.transcript = Transcript(tenure.claim.uid, epoch, spec, tenure.services.watches, outlet)
-        self.answered: Closing | None = None
-        self.handed_over: Ending | None = None
-        self.passed_last: tuple[Attempt, ...] = ()
-        self.drive: Callable[[Session], Awaitable[None]] = Session.begin
-        self.prepare(opened)
+    """Owns one attempt's connection and its reply."""
 
-    def prepare(self, opened: Opened, mark: Mark | None = None) -> None:
-        """Set up for an attempt that the store has reserved."""
-        self.opened = opened
-        self.intent_stored = False
-        self.reply = Reply(
-            mark or Mark(Meter(opened.reservation)),
-            opened.earlier,
-            self.spec.limits,
-            _BYPASS.incremental(),
-            self.transcript,
-        )
-        self.exchange = Exchange(self.compiled, self.reply, self.tenure, self._save)
-        self.progress = Progress(self.exchange, opened.attempt)
+    _compiled: Compiled
+    reply: Reply
+    _deadline: float
+    _audio: AudioPipe | None
+    unreachable: bool = attrs.field(default=False, init=False)  # the last resume failed
+    _began_at: float | None = attrs.field(default=None, init=False)
+    _first_output_at: float | None = attrs.field(default=None, init=False)
+    _connected: bool = attrs.field(default=False, init=False)
+    _decoder: Decoder | None = attrs.field(default=None, init=False)
 
-    def new_sanitizer(self) -> Incremental:
-        return self.tenure.services.registry.review(self.spec).sanitizer.incremental()
+    def prepare(self, sanitizer: Incremental, capped: Compiled | None = None) -> None:
+        """Supply what takes other people's code to make, and so may fail the attempt."""
+        self.reply.sanitizer, self._compiled = sanitizer, capped or self._compiled
 
-    # The way to a Result.
+    @property
+    def can_resume(self) -> bool:
+        return Capability.RESUME in self._compiled.target.capabilities
 
-    async def begin(self) -> None:
-        await self.attend(self._wait_for_demand)
-        while (error := await self._try()) is not None:
-            await self._retry(error)
-        await self.store_answer()
+    @property
+    def can_reconcile(self) -> bool:
+        known = self.reply.progress.request_id is not None
+        return known and Capability.RECONCILE in self._compiled.target.capabilities
 
-    async def _wait_for_demand(self) -> None:
-        if (outlet := self.transcript.outlet) is not None and not outlet.claimed:
-            timer = Timer(self.spec.limits, self.tenure.deadline)
-            with timer.running():
-                timer.expect("attach_timeout")
-                await outlet.wait_for_claim()
+    @property
+    def can_be_found(self) -> bool:
+        known = self.reply.progress.request_id or self.reply.progress.cursor
+        return bool(known) and self._compiled.target.outlives_connection
 
-    async def _try(self) -> SpectreError | None:
-        if trio.current_time() >= self.tenure.deadline:
-            raise deadline_exceeded()
-        self.reply.sanitizer = self.new_sanitizer()
-        self.exchange.compiled = self.compiled.capped(self.opened.reservation.cap)
-        if self.tenure.receipts is not None and self.tenure.receipts.required:
-            await self.commit(runs.announce)
-            await self.attend(functools.partial(receipted.acknowledged, self.tenure))
-        await self.commit(runs.dispatch)
-        _log.debug("run %s: sending attempt %d", self.tenure.claim.uid, self.progress.attempt)
-        self.intent_stored = True
-        self.itinerary.set_out()
+    def can_be_saved(self) -> bool:
+        # The cursor of a call that has ended would resume past its end.
+        return self._connected and self.reply.last is None and self._settle_cursor()
+
+    def _settle_cursor(self) -> bool:
+        """Match the cursor to the text taken so far. `False` if there is no such place."""
+        if self._decoder is None or not self.can_resume:
+            return True
+        if (cursor := self._decoder.cursor()) is None:
+            return self.reply.progress.cursor is None
+        self.reply.progress.cursor = cursor
+        return True
+
+    async def run(self, identified: Callable[[], Awaitable[None]]) -> None:
+        """Return once the provider has completed the answer, or raise.
+
+        A reply that already has a cursor is resumed. Any other is sent, once. `identified` is
+        awaited when a call that would outlive a crash first has an id.
+        """
+        reply, timer = self.reply, Timer(self.reply.limits, self._deadline)
+        if reply.progress.cursor is None:
+            self._began_at = trio.current_time()
+        with timer.running(), self._compiled.target.credential.in_use():
+            timer.expect("stall_timeout" if reply.has_output else "open_timeout")
+            delays = iter(_RECONNECT_DELAYS)
+            while reply.last is None:
+                before = reply.progress.meter.size
+                try:
+                    await self._connect(timer, identified)
+                except _Dropped as dropped:
+                    if reply.progress.meter.size > before:
+                        delays = iter(_RECONNECT_DELAYS)
+                    delay = next(delays, None)
+                    if delay is None or reply.progress.cursor is None:
+                        raise dropped.error from None
+                    await trio.sleep(delay)
+        if isinstance(reply.last, ProviderFailed):
+            raise reply.last.error
+
+    async def _connect(self, timer: Timer, identified: Callable[[], Awaitable[None]]) -> None:
+        adapter, descriptor = self._compiled.target.adapter, self._compiled.descriptor
+        bounds, cursor = bounds_of(self.reply.limits), self.reply.progress.cursor
+        decoder = adapter.decoder(descriptor, bounds, cursor)
+        if cursor is None:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self.reply.sent = True
+            transport = await adapter.open(descriptor, bounds)
+        else:
+            try:
+                transport = await adapter.resume(descriptor, bounds, cursor)
+            except SpectreError as error:
+                # This was refused, but the call that it meant to continue was not.
+                error.dispatch, self.unreachable = None, True
+                raise (_Dropped(error) if error.retryable else error) from None
+        self._decoder, self._connected, self.unreachable = decoder, True, False
         try:
-            await self.listen()
-        except BaseException as error:
-            if not isinstance(error, SpectreError) or isinstance(error, StoreError):
-                self.itinerary.abstain()
-                raise
-            self.itinerary.report(error)
-            return error
-        self.itinerary.report(None)
+            read = functools.partial(self._read, transport, decoder, timer, identified)
+            if (pipe := self._audio) is None:
+                await read()
+            else:
+                assert isinstance(transport, AudioTransport), "listening takes an AudioTransport"
+                await audio.feed_during(read, pipe, transport, self.reply.progress.meter)
+            if isinstance(self.reply.last, ProviderCompleted):
+                await _quietly(transport.drain, _DRAIN, shield=False)
+        finally:
+            await _quietly(transport.aclose, self.reply.limits.shutdown_grace, shield=True)
+
+    async def _read(
+        self,
+        transport: Transport,
+        decoder: Decoder,
+        timer: Timer,
+        identified: Callable[[], Awaitable[None]],
+    ) -> None:
+        reply, output = self.reply, self.reply.output
+        pulls = Capability.PULL_TRANSPORT in self._compiled.target.capabilities
+        nameless = self._compiled.target.outlives_connection and reply.progress.request_id is None
+        linger_until = None
+        turns = 0
+        while reply.last is None:
+            if pulls and output.full:
+                with timer.meanwhile("idle_timeout"):
+                    await output.wait_for_credit()
+                linger_until = None
+            if output.frozen is not None:
+                await _thawed(output)
+            if not (events := decoder.more()):
+                try:
+                    if decoder.finishing:
+                        linger_until = linger_until or timer.within(_LINGER)
+                        item = await _receive_until(transport, linger_until)
+                    else:
+                        item = await transport.receive()
+                except SpectreError as error:
+                    if not decoder.finishing:
+                        raise self._drop(error) from None
+                    item = None
+                if output.frozen is not None:
+                    await _thawed(output)
+                if item is None:
+                    self._finish(decoder)
+                    return
+                events = decoder.feed(item)
+                del item
+            if not pulls and output.full:
+                _refuse_text(events)
+            if events and self._advance(events, decoder):
+                timer.progress()
+                linger_until = None
+            del events  # A stream that waits holds nothing of its last read.
+            if nameless and reply.progress.request_id is not None:
+                # Until its id is stored, a crash would orphan a call that goes on billing.
+                nameless = False
+                await identified()
+            turns += 1
+            if turns % _ITEMS_PER_TURN == 0:
+                await trio.lowlevel.checkpoint()
+
+    def _advance(self, events: Sequence[ProviderEvent], decoder: Decoder) -> bool:
+        """Returns whether there was progress, which only output is."""
+        reply = self.reply
+        before = reply.progress.meter.size + reply.revisions
+        reply.advance(events)
+        if reply.last is not None or not decoder.finishing:
+            reply.publish_usage()
+        if reply.progress.meter.size + reply.revisions == before:
+            return False
+        if self._first_output_at is None:
+            self._first_output_at = trio.current_time()
+        return True
+
+    def _finish(self, decoder: Decoder) -> None:
+        # Taken first: half an event at the end is not a place to resume from.
+        can_resume = (
+            self.can_resume and self._settle_cursor() and self.reply.progress.cursor is not None
+        )
+        if can_resume:
+            self._decoder = None
+        batches = [decoder.finish()]
+        while batch := decoder.more():
+            batches.append(batch)
+        if not (can_resume and _is_cut(batches[-1])):
+            for batch in batches:
+                if self.reply.last is None:
+                    self._advance(batch, decoder)
+        if self.reply.last is None:
+            error = SpectreError(
+                "provider_truncated",
+                "the provider's reply ended before the answer did: try again",
+                retryable=True,
+            )
+            raise _Dropped(error) if can_resume else error
+
+    def _drop(self, error: SpectreError) -> Exception:
+        can_resume = self.can_resume and error.retryable and self._settle_cursor()
+        return _Dropped(error) if can_resume else error
+
+    def answer(self, run_id: str) -> Result:
+        began, first, timings = self._began_at, self._first_output_at, Timings()
+        if began is not None:
+            first_token = None if first is None else first - began
+            timings = Timings(first_token=first_token, total=trio.current_time() - began)
+        return answer_of(self.reply, self._compiled, run_id, timings)
+
+    # Once the connection is closed.
+
+    async def reconcile(self) -> Sequence[ProviderEvent]:
+        """Every event of the call, once it has ended, or none if that cannot be learned."""
+        events, pause = None, _FIRST_POLL
+        # Even past its deadline, a Run is worth one look: the answer is paid for.
+        with trio.move_on_at(max(self._deadline, trio.current_time() + _SLOWEST_POLL)):
+            while events is None:
+                try:
+                    events = await self._ask(self.reply.limits.open_timeout)
+                except SpectreError as error:
+                    events = None if error.retryable else ()
+                if events is None:
+                    await trio.sleep(pause)
+                    pause = min(pause * 2, _SLOWEST_POLL)
+        if not events or not isinstance(last := events[-1], ProviderCompleted | ProviderFailed):
+            return ()
+        if isinstance(last, ProviderFailed):
+            for usage in _usages(events):
+                self.reply.progress.meter.report(usage)
+            self.reply.last = last
+        return events
+
+    async def _ask(self, seconds: float) -> Sequence[ProviderEvent] | None:
+        target, request_id = self._compiled.target, self.reply.progress.request_id
+        assert request_id is not None
+        with trio.move_on_after(seconds), target.credential.in_use():
+            bounds = bounds_of(self.reply.limits)
+            return await target.adapter.reconcile(self._compiled.descriptor, bounds, request_id)
         return None
 
-    def listen(self) -> Awaitable[None]:
-        return self.attend(self.exchange.run)
-
-    async def _retry(self, error: SpectreError) -> None:
-        """Reserve the next attempt and wait for its turn, or raise `error`."""
-        spec, itinerary, closing = self.spec, self.itinerary, self.reply.closing(error)
-        left = self.tenure.deadline - trio.current_time()
-        onward = retries.onward(spec.retry, itinerary, self.compiled, error, closing.dispatch, left)
-        for step in onward:
-            compiled, delay = step
-            terms = (compiled.quote(spec.duration), spec.budget, itinerary.passed)
-            try:
-                opened = await self.commit(runs.retry, self.opened.attempt, closing, *terms)
-                break
-            except StoreError:
-                raise
-            except SpectreError as refusal:
-                itinerary.pass_over(refusal)
-        else:
-            self.passed_last = itinerary.passed
-            raise error
-        uid, model = self.tenure.claim.uid, compiled.target.address
-        _log.info("run %s: retrying with %s in %.2f s after %s", uid, model, delay, error.code)
-        if closing.hold:
-            await self.exchange.stop_remote(spec.limits.shutdown_grace)
-        self.compiled = compiled
-        self.prepare(opened)
-        await self.attend(functools.partial(trio.sleep, delay))
-
-    async def store_answer(self) -> None:
-        answer = answer_of(self.exchange, self.tenure.run_id, self.compiled.report)
-        closing = self.reply.closing()
-        text = Tail(0, bytes(self.transcript.text))
-        await self.commit(
-            runs.store_answer, format.encode(answer), text, closing.usage, answer.usage
-        )
-        await self.conclude(answer, closing)
-
-    async def conclude(self, answer: Result, closing: Closing) -> None:
-        self.answered = closing
-        self.transcript.mark_answered(answer.usage)
-        limits, review = self.spec.limits, self.tenure.services.registry.review(self.spec)
-
-        async def approve() -> Result:
-            with trio.move_on_after(limits.commit_timeout):
-                return await review.approve(answer)
-            raise SpectreError(
-                "commit_timeout",
-                f"a guard took over {limits.commit_timeout:g} s, so the answer was not approved: "
-                "speed it up, or raise commit_timeout",
-            )
-
-        result = await self.tenure.mailbox.attend(approve, None, grace=limits.shutdown_grace)
-        await self.finish(Ending(EventKind.RESULT, result=result), closing)
-
-    async def finish(self, ending: Ending, closing: Closing) -> None:
-        if (
-            ending.remote_status is RemoteStatus.NOT_STARTED
-            and closing.dispatch is Dispatch.UNKNOWN
-        ):
-            closing = Closing(Dispatch.NOT_SENT, NOTHING)
-        text = bytes(self.transcript.text)
-        if not self.intent_stored:
-            self.itinerary.abstain()
-        ending = await self.tenure.write(runs.finish, ending, text, closing, self.passed_last)
-        self.transcript.end(ending)
-
-    async def _save(self) -> None:
-        store = self.tenure.services.store
-        if store.durable and (point := self.progress.unsaved()) is not None:
-            with contextlib.suppress(StoreError):
-                if not await store.write(runs.checkpoint, {self.tenure.claim: point}):
-                    self.progress.saved(point)
-
-    # Commands.
-
-    def attend(self, wait: Callable[[], Awaitable[_T]]) -> Awaitable[_T]:
-        return self.tenure.mailbox.attend(wait, self._weigh)
-
-    async def commit(
-        self,
-        operation: Callable[Concatenate[Tx, Claim, _P], _T],
-        *args: _P.args,
-        **kwargs: _P.kwargs,
-    ) -> _T:
-        while True:
-            try:
-                return await self.tenure.write(operation, *args, **kwargs)
-            except CommandPending as pending:
-                command = pending.command
-            await self.obey(command)
-
-    async def obey(self, command: Command) -> None:
-        if isinstance(command, Cancel):
-            raise CancelHalt(command.reason)
-        await self._weigh(command)
-
-    async def _weigh(self, steer: Steer) -> None:
-        """Raise `Superseded` if the steer fits. Otherwise record why not, and change nothing."""
-        tenure, text = self.tenure, bytes(self.transcript.text)
-        if steer.id == tenure.steered_by:
-            return
-        closing = attrs.evolve(self.reply.closing(by_choice=True), error="superseded")
-        ending = endings.superseded("the Run was steered", self._status_before_telling(closing))
-        spec = self.spec.steered(text.decode(), steer.text)
-        # Taken before the commit, which is when the caller can first learn the verdict.
-        outlet = tenure.services.successors.pop(steer.id, None)
-        try:
-            if spec.request.operation is not Operation.GENERATE:
-                raise SpectreError("invalid_request", "only a generation can be steered: cancel it")
-            compiled = compile_request(spec.request, self.compiled.target)
-            successor = NewEpoch(
-                spec=format.encode(spec),
-                quote=compiled.quote(spec.duration),
-                budget=spec.budget,
-                detached=steer.detached,
-                token_digest=steer.token_digest,
-            )
-            done = await tenure.write(runs.steer, steer, ending, text, closing, successor)
-        except StoreError:
-            raise
-        except SpectreError as refusal:
-            done, verdict = None, Verdict(refusal=refusal)
-            await tenure.write(lambda tx, claim: commands.decide(tx, claim.uid, steer.id, verdict))
-        tenure.services.watches.announce(tenure.claim.uid)
-        if done is not None:
-            tenure.steered_by = steer.id
-            ending, opened = done
-            session = Session(
-                tenure,
-                spec,
-                self.itinerary.asking(spec.request),
-                compiled,
-                epoch=self.transcript.epoch + 1,
-                opened=opened,
-                outlet=outlet,
-            )
-            if session.detached and not steer.detached:
-                tenure.mailbox.stop(CancelHalt("the caller that steered it has gone"))
-            raise Superseded(ending, session, same_call=False)
-
-    def _status_before_telling(self, closing: Closing) -> RemoteStatus:
-        if closing.dispatch is Dispatch.NOT_SENT:
+    def status_if_dropped(self) -> RemoteStatus:
+        """The provider's side, if we hang up and tell it nothing."""
+        if self.reply.dispatch() is Dispatch.NOT_SENT:
             return RemoteStatus.NOT_STARTED
-        outlives = self.compiled.target.outlives_connection
+        outlives = self._compiled.target.outlives_connection
         return RemoteStatus.AMBIGUOUS if outlives else RemoteStatus.CLOSED
+
+    async def stop(self, settlement: Settlement, seconds: float) -> tuple[RemoteStatus, Settlement]:
+        """A call that outlives its connection may have got much further than we had read."""
+        status = await self.tell_to_stop(settlement, seconds)
+        ahead = self._compiled.target.outlives_connection and self.reply.last is None
+        if not ahead or status is RemoteStatus.NOT_STARTED:
+            return status, settlement
+        if (usage := await self._final_usage(seconds)) is not None:
+            return status, attrs.evolve(settlement, usage=usage, hold=False)
+        unsure = settlement.hold or status is RemoteStatus.AMBIGUOUS
+        return status, attrs.evolve(settlement, hold=unsure)
+
+    async def tell_to_stop(self, settlement: Settlement, seconds: float) -> RemoteStatus:
+        if settlement.dispatch in UNBILLED:
+            return RemoteStatus.NOT_STARTED
+        last = self.reply.last
+        # A decoder marks the failures that are its own verdict, not the provider's word.
+        said_so = isinstance(last, ProviderFailed) and last.error.dispatch is None
+        if said_so or isinstance(last, ProviderCompleted):
+            return RemoteStatus.CONFIRMED
+        return await self.cancel(seconds)
+
+    async def cancel(self, seconds: float) -> RemoteStatus:
+        """Never raises."""
+        target, request_id = self._compiled.target, self.reply.progress.request_id
+        with trio.move_on_after(seconds), target.credential.in_use():
+            try:
+                status = await target.adapter.cancel(self._compiled.descriptor, request_id)
+                return RemoteStatus(status)
+            except Exception as error:  # noqa: BLE001 - an adapter's code
+                _log.warning("a remote cancel failed: %s", label(error))
+        return RemoteStatus.AMBIGUOUS
+
+    async def _final_usage(self, seconds: float) -> Usage | None:
+        """One look at a call that was told to stop, for the provider's own totals. Never raises."""
+        meter = attrs.evolve(self.reply.progress.meter, reported_at=None)
+        if self.can_reconcile:
+            with contextlib.suppress(Exception):
+                for usage in _usages(await self._ask(seconds) or ()):
+                    meter.report(usage)
+        return None if meter.reported_at is None else meter.final()
+
+
+def _usages(events: Sequence[ProviderEvent]) -> list[Usage]:
+    return [event.usage for event in events if isinstance(event, ProviderUsage)]
+
+
+async def _thawed(output: Output) -> None:
+    while output.frozen is not None:
+        await output.frozen.wait()
+    await trio.lowlevel.checkpoint_if_cancelled()
+
+
+def _is_cut(events: Sequence[ProviderEvent]) -> bool:
+    match events:
+        case [*_, ProviderCompleted()]:
+            return False
+        case [*_, ProviderFailed(error=error)]:
+            return error.code == "provider_truncated"
+    return True
+
+
+def _refuse_text(events: Sequence[ProviderEvent]) -> None:
+    if any(isinstance(event, ProviderDelta) and event.text for event in events):
+        raise SpectreError(
+            "consumer_too_slow",
+            "the reader fell behind a provider that cannot pause: read faster, or raise "
+            "max_buffer_events and max_buffer_bytes",
+        )
+
+
+async def _receive_until(transport: Transport, deadline: float) -> object:
+    with trio.move_on_at(deadline):
+        return await transport.receive()
+    return None
+
+
+async def _quietly(tidy: Callable[[], Awaitable[None]], seconds: float, *, shield: bool) -> None:
+    """Tidying up a connection changes no outcome."""
+    with trio.move_on_after(seconds, shield=shield):
+        try:
+            await tidy()
+        except Exception as error:  # noqa: BLE001 - an adapter's code
+            _log.debug("closing a transport failed: %s", label(error))

@@ -9,7 +9,7 @@ from spectre._values.states import COMMANDABLE
 
 _CANCEL = "cancel"
 FOR_OWNER = "!"
-"""Follows the uid of a Run that is announced because it has a new command."""
+"""Follows the uid of a Run in a notice that it has a new command."""
 
 
 def _decode(command_id: str, stored: bytes) -> Command:
@@ -66,7 +66,7 @@ def _insert(tx: Tx, uid: str, command_id: str, command: Command) -> None:
     tx.run(
         "INSERT INTO commands VALUES (?, ?, 1, ?, NULL)", uid, command_id, format.encode(command)
     )
-    tx.announce(uid + FOR_OWNER)
+    tx.notify(uid + FOR_OWNER)
 
 
 def _too_late() -> SpectreError:
@@ -79,7 +79,7 @@ def decide(tx: Tx, uid: str, command_id: str, decision: Verdict) -> Verdict | No
         "UPDATE commands SET pending = 0, verdict = ? WHERE uid = ? AND id = ? AND pending = 1",
         *(format.encode(decision), uid, command_id),
     )
-    tx.announce(uid)
+    tx.notify(uid)
     return verdict(tx, uid, command_id)
 
 

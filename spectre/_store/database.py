@@ -25,7 +25,7 @@ class Tx(Protocol):
 
     def all(self, sql: str, *parameters: object) -> list[Row]: ...
 
-    def announce(self, uid: str) -> None:
+    def notify(self, uid: str) -> None:
         """Hint to other processes, once this commits, that a Run is worth a look."""
 
 
@@ -36,7 +36,7 @@ class Database(Protocol):
     errors: tuple[type[Exception], ...]
 
     def open(self, hear: Hear) -> None:
-        """`hear` is called from another thread, if this database carries announcements."""
+        """`hear` is called from another thread, if this database carries notices."""
 
     def transaction(self, *, writing: bool) -> AbstractContextManager[Tx]: ...
 

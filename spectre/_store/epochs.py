@@ -6,14 +6,14 @@ import attrs
 
 from spectre._store import format, ledger
 from spectre._store.database import Tx
-from spectre._store.records import Lane, Tail
+from spectre._store.records import Channel, Tail
 from spectre._store.rows import RunRow, among
 from spectre._values.ending import Ending
 from spectre._values.usage import total
 
 _STOPS = ", ".join(
-    f"(SELECT MAX(stop) FROM chunks WHERE chunks.uid = runs.uid AND lane = '{lane}')"
-    for lane in Lane
+    f"(SELECT MAX(stop) FROM chunks WHERE chunks.uid = runs.uid AND lane = '{channel}')"
+    for channel in Channel
 )
 
 
@@ -24,25 +24,25 @@ def begin(tx: Tx, run: RunRow, spec: bytes, token_digest: str | None) -> None:
     )
 
 
-def append(tx: Tx, tails: Mapping[str, Mapping[Lane, Tail]]) -> None:
+def append(tx: Tx, tails: Mapping[str, Mapping[Channel, Tail]]) -> None:
     """Add what is new in each Run's tails, which overlap what is stored if a write is repeated."""
     if not (uids := [uid for uid in tails if tails[uid]]):
         return
     new = []
     for uid, *stops in tx.all(f"SELECT uid, {_STOPS} FROM runs WHERE uid IN {among(uids)}", *uids):
-        stored = {lane: stop or 0 for lane, stop in zip(Lane, stops, strict=True)}
-        for lane, tail in tails[uid].items():
-            assert tail.start <= stored[lane], "a checkpoint would leave a gap"
-            if data := tail.data[stored[lane] - tail.start :]:
-                new.append((uid, lane.value, stored[lane] + len(data), data))
-        tx.announce(uid)
+        stored = {channel: stop or 0 for channel, stop in zip(Channel, stops, strict=True)}
+        for channel, tail in tails[uid].items():
+            assert tail.start <= stored[channel], "a checkpoint would leave a gap"
+            if data := tail.data[stored[channel] - tail.start :]:
+                new.append((uid, channel.value, stored[channel] + len(data), data))
+        tx.notify(uid)
     tx.many("INSERT INTO chunks VALUES (?, ?, ?, ?)", new)
 
 
-def read(tx: Tx, uid: str, lane: Lane, offset: int = 0) -> bytes:
+def read(tx: Tx, uid: str, channel: Channel, offset: int = 0) -> bytes:
     chunks = tx.all(
         "SELECT stop, data FROM chunks WHERE uid = ? AND lane = ? AND stop > ? ORDER BY stop",
-        *(uid, lane.value, offset),
+        *(uid, channel.value, offset),
     )
     return b"".join(data[offset - stop :] for stop, data in chunks)
 

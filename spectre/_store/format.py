@@ -162,7 +162,7 @@ _row(
 )
 
 # An outcome.
-_row(SpectreError, "code message dispatch retryable status request_id retry_after")
+_row(SpectreError, "code message dispatch retryable status request_id retry_after reason?")
 _row(Attempt, "number epoch model profile dispatch usage error held", usage=Usage)
 _row(Timings, "first_token total")
 _row(Decision, "field disposition reason components", components=Decision)

@@ -2,14 +2,11 @@
 
 from collections.abc import Iterable
 
-from spectre._store import epochs, jobs, leases, ledger, rows, runs
+from spectre._store import jobs, leases, ledger, rows, runs
 from spectre._store.database import Tx
-from spectre._store.records import Closing, Lane
 from spectre._store.rows import RunRow
-from spectre._values import ending as endings
-from spectre._values.errors import Dispatch, SpectreError
-from spectre._values.events import RemoteStatus
-from spectre._values.states import COMMANDABLE, is_live
+from spectre._values.errors import SpectreError
+from spectre._values.states import is_live
 from spectre._values.usage import Usage
 
 
@@ -17,26 +14,12 @@ def resolve(tx: Tx, key: str, run_id: str, billed: bool | Usage) -> None:
     run = rows.by_address(tx, key, run_id)
     if run is not None:
         if is_live(run.phase):
-            _end_orphan(tx, run)
+            if leases.as_orphan(tx, run) is None:
+                raise _active(run)
+            runs.finish_as_stored(tx, leases.seize(tx, run, "operator"))
         tx.run("UPDATE runs SET resolved = 1 WHERE uid = ?", run.uid)
     if not ledger.resolve(tx, key, run_id, billed) and run is None:
         raise rows.not_found(run_id)
-
-
-def _end_orphan(tx: Tx, run: RunRow) -> None:
-    """End a Run that no Runtime came to adopt, holding its bill for the operator to state."""
-    if run.phase not in COMMANDABLE or leases.as_orphan(tx, run) is None:
-        raise _active(run)
-    last = ledger.attempts(tx, run.uid)[-1]
-    sent = last.dispatch is not Dispatch.NOT_SENT
-    ending = endings.orphaned(
-        "the Run's owner went away",
-        silent=last.dispatch is Dispatch.UNKNOWN,
-        remote_status=RemoteStatus.AMBIGUOUS if sent else RemoteStatus.NOT_STARTED,
-    )
-    claim = leases.seize(tx, run, "operator")
-    text = epochs.read(tx, run.uid, Lane.TEXT)
-    runs.finish(tx, claim, ending, text, Closing(last.dispatch, last.usage, hold=sent))
 
 
 def _active(run: RunRow) -> SpectreError:

@@ -5,7 +5,7 @@ from collections.abc import Set as AbstractSet
 
 from spectre._store import commands, epochs, format, ledger, rows
 from spectre._store.database import Tx
-from spectre._store.records import Claim, Lane, Lease, Orphan, Saved
+from spectre._store.records import Channel, Claim, Lease, Orphan, Saved
 from spectre._store.rows import RELEASED, RunRow
 from spectre._values.usage import Usage
 
@@ -73,7 +73,7 @@ def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
     ((spec, answer),) = tx.all(
         "SELECT spec, answer FROM epochs WHERE uid = ? AND epoch = ?", uid, run.epoch
     )
-    ((usage, mark),) = tx.all(
+    ((usage, progress),) = tx.all(
         "SELECT usage, mark FROM attempts WHERE uid = ? AND number = ?", uid, run.attempt
     )
     return Saved(
@@ -88,17 +88,21 @@ def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
         spec=spec,
         opened=ledger.opened(tx, run),
         usage=format.decode(Usage, usage),
-        mark=mark,
-        lanes={lane: epochs.read(tx, uid, lane) for lane in Lane},
+        progress=progress,
+        channels={channel: epochs.read(tx, uid, channel) for channel in Channel},
         answer=answer,
         command=commands.pending(tx, uid),
+        adoptions=run.adoptions + 1,
     )
 
 
 def seize(tx: Tx, run: RunRow, owner: str) -> Claim:
     claim = Claim(run.uid, owner, run.fence + 1)
     tx.run("UPDATE owners SET doubted = 1 WHERE id = ?", run.owner)
-    tx.run("UPDATE runs SET owner = ?, fence = ? WHERE uid = ?", owner, claim.fence, run.uid)
+    tx.run(
+        "UPDATE runs SET owner = ?, fence = ?, adoptions = adoptions + 1 WHERE uid = ?",
+        *(owner, claim.fence, run.uid),
+    )
     return claim
 
 

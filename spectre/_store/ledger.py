@@ -10,9 +10,9 @@ from spectre._budget.pricing import cost_of, to_dollars, to_nano
 from spectre._budget.reservation import Ceiling, Measure, Quote, Reservation, reserve
 from spectre._store import balances, format
 from spectre._store.database import Tx
-from spectre._store.records import Closing, Opened
+from spectre._store.records import Opened
 from spectre._store.rows import RunRow
-from spectre._values.attempt import Attempt
+from spectre._values.attempt import Attempt, Settlement
 from spectre._values.errors import UNBILLED, Dispatch
 from spectre._values.money import Budget
 from spectre._values.usage import NOTHING, UNAVAILABLE, Quality, Usage, total
@@ -97,25 +97,25 @@ def note(
     run: RunRow,
     dispatch: Dispatch = Dispatch.UNKNOWN,
     usage: Usage = UNAVAILABLE,
-    mark: bytes | None = None,
+    progress: bytes | None = None,
 ) -> None:
     """Record how far the current attempt has got. Moves no money."""
     tx.run(
         "UPDATE attempts SET dispatch = ?, usage = ?, mark = ? WHERE uid = ? AND number = ?",
-        *(dispatch.value, format.encode(usage), mark, run.uid, run.attempt),
+        *(dispatch.value, format.encode(usage), progress, run.uid, run.attempt),
     )
 
 
-def close_attempt(tx: Tx, uid: str, number: int, closing: Closing) -> None:
+def close_attempt(tx: Tx, uid: str, number: int, settlement: Settlement) -> None:
     ((key, day, standing, input_tokens, output_tokens, cost),) = tx.all(
         """SELECT instance, day, standing, input_tokens, output_tokens, cost
         FROM attempts WHERE uid = ? AND number = ?""",
         *(uid, number),
     )
     assert standing != Standing.SETTLED, "an attempt is settled once"
-    usage = closing.usage
+    usage = settlement.usage
     # Money was set aside and nobody has said how much of it went.
-    if closing.hold or (cost and usage.cost is None):
+    if settlement.hold or (cost and usage.cost is None):
         standing = Standing.HELD
     else:
         standing = Standing.SETTLED
@@ -128,8 +128,8 @@ def close_attempt(tx: Tx, uid: str, number: int, closing: Closing) -> None:
         """UPDATE attempts SET standing = ?, input_tokens = ?, output_tokens = ?, cost = ?,
             dispatch = ?, error = ?, usage = ?, mark = NULL
         WHERE uid = ? AND number = ?""",
-        *(standing.value, input_tokens, output_tokens, cost, closing.dispatch.value),
-        *(closing.error, format.encode(usage), uid, number),
+        *(standing.value, input_tokens, output_tokens, cost, settlement.dispatch.value),
+        *(settlement.error, format.encode(usage), uid, number),
     )
 
 
@@ -145,7 +145,7 @@ def resolve(tx: Tx, key: str, run_id: str, billed: bool | Usage) -> int:
     )
     for uid, number, dispatch, error, stored in held:
         usage = _bill(format.decode(Reservation, stored), billed)
-        close_attempt(tx, uid, number, Closing(Dispatch(dispatch), usage, error))
+        close_attempt(tx, uid, number, Settlement(Dispatch(dispatch), usage, error))
         billed = billed is True
     return len(held)
 

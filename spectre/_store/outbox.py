@@ -15,7 +15,7 @@ import msgspec
 
 from spectre._store import format
 from spectre._store.database import Tx
-from spectre._store.records import Letter, ReceiptPolicy
+from spectre._store.records import OutboxEntry, ReceiptPolicy
 from spectre._store.rows import RunRow
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.receipts import Privacy, Receipt, ReceiptKind, digest
@@ -148,7 +148,7 @@ def _seal(
     return attrs.evolve(receipt, id=digest(receipt.to_json()))
 
 
-def due(tx: Tx, me: str, most: int) -> list[Letter]:
+def due(tx: Tx, me: str, most: int) -> list[OutboxEntry]:
     """Ours, and those of owners that are gone, in order. A Run's later ones wait for its first."""
     found = tx.all(
         """SELECT uid, position, required, receipt, payload FROM outbox
@@ -158,12 +158,14 @@ def due(tx: Tx, me: str, most: int) -> list[Letter]:
         *(me, tx.now, tx.now, most),
     )
     return [
-        Letter(uid, position, bool(required), format.decode(Receipt, receipt), payload)
+        OutboxEntry(uid, position, bool(required), format.decode(Receipt, receipt), payload)
         for uid, position, required, receipt, payload in found
     ]
 
 
-def settle(tx: Tx, done: Sequence[Letter], failed: Sequence[Letter], pause: float) -> None:
+def settle(
+    tx: Tx, done: Sequence[OutboxEntry], failed: Sequence[OutboxEntry], pause: float
+) -> None:
     tx.many(
         "DELETE FROM outbox WHERE uid = ? AND position = ?",
         [(one.uid, one.position) for one in done],
@@ -174,5 +176,6 @@ def settle(tx: Tx, done: Sequence[Letter], failed: Sequence[Letter], pause: floa
     )
 
 
-def is_waiting(tx: Tx, uid: str) -> bool:
-    return tx.one("SELECT 1 FROM outbox WHERE uid = ? LIMIT 1", uid) is not None
+def is_delivered(tx: Tx, uid: str) -> bool | None:
+    """`None` while any receipt of the Run still waits."""
+    return None if tx.one("SELECT 1 FROM outbox WHERE uid = ? LIMIT 1", uid) else True

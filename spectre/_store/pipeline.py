@@ -50,7 +50,7 @@ class Pipeline:
     def __init__(self, connection: psycopg.Connection[Row], prepared: set[str] | None) -> None:
         self._prepared = prepared
         self.now = 0.0
-        self.announced: set[str] = set()
+        self.notices: set[str] = set()
         self._libpq = connection.pgconn
         self._values = Transformer(connection)
         self._waiting: list[tuple[str, list[_Dumped]]] = []
@@ -73,8 +73,8 @@ class Pipeline:
         self._values.set_pgresult(result)
         return self._values.load_rows(0, result.ntuples, tuple)
 
-    def announce(self, uid: str) -> None:
-        self.announced.add(uid)
+    def notify(self, uid: str) -> None:
+        self.notices.add(uid)
 
     def flush(self) -> pq.abc.PGresult:
         """Returns the last statement's result, or raises the first error."""

@@ -104,7 +104,7 @@ class PostgreSQL:
         try:
             tx = self._begin(writing=writing)
             yield tx
-            uids = sorted(tx.announced)
+            uids = sorted(tx.notices)
             for start in range(0, len(uids), _UIDS_PER_NOTICE):
                 payload = " ".join(uids[start : start + _UIDS_PER_NOTICE])
                 tx.run("SELECT pg_notify(?, ?)", _CHANNEL, payload)

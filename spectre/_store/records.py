@@ -8,7 +8,6 @@ import attrs
 
 from spectre._budget.reservation import Quote, Reservation
 from spectre._values.attempt import Attempt
-from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.money import Budget
 from spectre._values.receipts import Receipt
@@ -40,7 +39,7 @@ class ReceiptPolicy:
 
 
 @attrs.frozen
-class Letter:
+class OutboxEntry:
     """A receipt in the outbox, with the payload that it only refers to."""
 
     uid: str
@@ -83,17 +82,7 @@ class NewRun:
     job: JobTerms | None = None
 
 
-@attrs.frozen
-class Closing:
-    """How an attempt ended. With `hold`, its bill is unknown and its reservation stays."""
-
-    dispatch: Dispatch
-    usage: Usage
-    error: str | None = None
-    hold: bool = False
-
-
-class Lane(StrEnum):
+class Channel(StrEnum):
     """`text` is what readers saw. The others are kept only for calls that can be resumed."""
 
     TEXT = "text"
@@ -109,12 +98,12 @@ class Tail:
 
 @attrs.frozen(kw_only=True)
 class Checkpoint:
-    """New bytes in each lane, with the opaque `mark` that matches their ends."""
+    """New bytes in each channel, with the encoded `progress` that matches their ends."""
 
     epoch: int
     attempt: int
-    tails: Mapping[Lane, Tail]
-    mark: bytes
+    tails: Mapping[Channel, Tail]
+    progress: bytes
     dispatch: Dispatch
     usage: Usage
 
@@ -156,7 +145,10 @@ class Opened:
 
 @attrs.frozen(kw_only=True)
 class Saved:
-    """All that the store has of a Run that was just adopted."""
+    """All that the store has of a Run that was just adopted.
+
+    `adoptions` counts this one, and those before it since the Run last got any further.
+    """
 
     claim: Claim
     key: str
@@ -169,10 +161,11 @@ class Saved:
     spec: bytes
     opened: Opened
     usage: Usage
-    mark: bytes | None
-    lanes: Mapping[Lane, bytes]
+    progress: bytes | None
+    channels: Mapping[Channel, bytes]
     answer: bytes | None
     command: Command | None
+    adoptions: int
 
 
 @attrs.frozen
@@ -186,18 +179,6 @@ class Orphan:
     profile: str | None
     operation: str
     lapsed_at: float | None
-
-
-@attrs.frozen(kw_only=True)
-class View:
-    """One epoch as a follower sees it. `text` starts at the offset that was asked for."""
-
-    epoch: int
-    sanitized: bool
-    text: bytes
-    answered: Usage | None
-    ending: Ending | None
-    orphan: Orphan | None = None
 
 
 class Fenced(Exception):

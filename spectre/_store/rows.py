@@ -13,7 +13,7 @@ from spectre._values.states import MOVES, Phase
 RELEASED = ""
 SELECT = """SELECT uid, instance, run_id, digest, provider, model, profile, operation, reuse_for,
     phase, epoch, attempt, owner, fence, detached, sanitized, joined, resolved, deadline,
-    created_at, updated_at,
+    created_at, updated_at, adoptions,
     EXISTS (SELECT 1 FROM commands WHERE commands.uid = runs.uid AND pending = 1), receipts
     FROM runs"""
 
@@ -41,6 +41,7 @@ class RunRow:
     deadline: float
     created_at: float
     updated_at: float
+    adoptions: int
     commanded: bool
     receipts: ReceiptPolicy | None
 
@@ -94,16 +95,16 @@ def claimed(tx: Tx, claim: Claim) -> RunRow:
     return run
 
 
-def move(tx: Tx, run: RunRow, phase: Phase) -> None:
-    """Write `run` back in its next phase."""
+def move(tx: Tx, run: RunRow, phase: Phase, *, further: bool = True) -> None:
+    """Write `run` back in its next phase. `further` says that this counts as progress."""
     assert phase in MOVES[run.phase], f"a Run cannot go from {run.phase} to {phase}"
     run.phase = phase
-    tx.announce(run.uid)
+    tx.notify(run.uid)
     tx.run(
         """UPDATE runs SET phase = ?, epoch = ?, attempt = ?, owner = ?, provider = ?, model = ?,
-            profile = ?, detached = ?, updated_at = ? WHERE uid = ?""",
+            profile = ?, detached = ?, updated_at = ?, adoptions = ? WHERE uid = ?""",
         *(phase.value, run.epoch, run.attempt, run.owner, run.provider, run.model),
-        *(run.profile, int(run.detached), tx.now, run.uid),
+        *(run.profile, int(run.detached), tx.now, 0 if further else run.adoptions, run.uid),
     )
 
 

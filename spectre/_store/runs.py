@@ -1,4 +1,4 @@
-"""An owner's writes to a Run, in the order in which a session makes them.
+"""An owner's writes to a Run, in the order in which its task makes them.
 
 Each checks the claim, and each is safe to repeat: a connection can break between a commit and its
 reply. A write that would send something, or settle the answer, yields to a pending command.
@@ -13,12 +13,11 @@ from spectre._store import commands, epochs, format, jobs, leases, ledger, outbo
 from spectre._store.database import Tx
 from spectre._store.records import (
     Cancel,
+    Channel,
     Checkpoint,
     Claim,
-    Closing,
     CommandPending,
     Fenced,
-    Lane,
     Lease,
     NewEpoch,
     NewRun,
@@ -29,13 +28,19 @@ from spectre._store.records import (
 )
 from spectre._store.rows import RunRow
 from spectre._values import ending as endings
-from spectre._values.attempt import Attempt
+from spectre._values.attempt import Attempt, Settlement
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import EventKind, RemoteStatus
 from spectre._values.money import Budget
 from spectre._values.states import Phase, is_live, outcome_of
 from spectre._values.usage import NOTHING, Usage
+
+_STATUS_WITH_NO_OWNER = {
+    Phase.PENDING: RemoteStatus.NOT_STARTED,
+    Phase.DISPATCHED: RemoteStatus.AMBIGUOUS,
+    Phase.ANSWERED: RemoteStatus.CONFIRMED,
+}
 
 
 def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> Opened | None:
@@ -85,7 +90,9 @@ def withdraw(tx: Tx, claim: Claim) -> bool:
     run = rows.claimed(tx, claim)
     if run.joined:
         return False
-    ledger.close_attempt(tx, run.uid, run.attempt, Closing(Dispatch.NOT_SENT, NOTHING, "cancelled"))
+    ledger.close_attempt(
+        tx, run.uid, run.attempt, Settlement(Dispatch.NOT_SENT, NOTHING, "cancelled")
+    )
     outbox.record(tx, run, claim.owner)
     rows.erase(tx, run.uid, ledger=True)
     return True
@@ -98,7 +105,7 @@ def _uncommanded(tx: Tx, claim: Claim) -> RunRow:
     return run
 
 
-def announce(tx: Tx, claim: Claim) -> None:
+def record_start(tx: Tx, claim: Claim) -> None:
     """A required receipt goes ahead of the intent, so that waiting for the sink risks nothing."""
     run = _uncommanded(tx, claim)
     ledger.start(tx, run)
@@ -111,14 +118,14 @@ def dispatch(tx: Tx, claim: Claim) -> None:
     rows.move(tx, run, Phase.DISPATCHED)
     ledger.note(tx, run)
     if run.receipts is not None:
-        announce(tx, claim)
+        record_start(tx, claim)
 
 
 def retry(
     tx: Tx,
     claim: Claim,
     attempt: int,
-    closing: Closing,
+    settlement: Settlement,
     quote: Quote,
     budget: Budget,
     passed: Sequence[Attempt],
@@ -127,7 +134,7 @@ def retry(
     if (run := rows.claimed(tx, claim)).attempt > attempt:
         return ledger.opened(tx, run)
     run = _uncommanded(tx, claim)
-    opened = _next_attempt(tx, run, closing, quote, budget, passed)
+    opened = _next_attempt(tx, run, settlement, quote, budget, passed)
     outbox.record(tx, run, claim.owner)
     return opened
 
@@ -135,12 +142,12 @@ def retry(
 def _next_attempt(
     tx: Tx,
     run: RunRow,
-    closing: Closing,
+    settlement: Settlement,
     quote: Quote,
     budget: Budget,
     passed: Sequence[Attempt] = (),
 ) -> Opened:
-    ledger.close_attempt(tx, run.uid, run.attempt, closing)
+    ledger.close_attempt(tx, run.uid, run.attempt, settlement)
     run.attempt += len(passed) + 1
     run.provider, run.model, run.profile = quote.provider, quote.model, quote.profile
     rows.move(tx, run, Phase.PENDING)
@@ -149,10 +156,12 @@ def _next_attempt(
 
 
 def checkpoint(tx: Tx, progress: Mapping[Claim, Checkpoint]) -> list[Claim]:
-    """Save many sessions at once. Returns the claims that are no longer good."""
+    """Save many Runs at once. Returns the claims that are no longer good."""
     found = rows.by_uids(tx, [claim.uid for claim in progress])
     good = {c: run for c in progress if (run := found.get(c.uid)) and run.honours(c)}
     _save(tx, [(run, progress[claim]) for claim, run in good.items()])
+    recovered = [(run.uid,) for c, run in good.items() if run.adoptions and progress[c].tails]
+    tx.many("UPDATE runs SET adoptions = 0 WHERE uid = ?", recovered)
     return [claim for claim in progress if claim not in good]
 
 
@@ -164,7 +173,7 @@ def _save(tx: Tx, points: Sequence[tuple[RunRow, Checkpoint]]) -> None:
     ]
     epochs.append(tx, {run.uid: point.tails for run, point in due})
     for run, point in due:
-        ledger.note(tx, run, point.dispatch, point.usage, point.mark)
+        ledger.note(tx, run, point.dispatch, point.usage, point.progress)
 
 
 def store_answer(
@@ -175,7 +184,7 @@ def store_answer(
     if run.phase is Phase.ANSWERED:
         return
     rows.move(tx, run, Phase.ANSWERED)
-    epochs.append(tx, {run.uid: {Lane.TEXT: text}})
+    epochs.append(tx, {run.uid: {Channel.TEXT: text}})
     ledger.note(tx, run, Dispatch.ANSWERED, usage)
     tx.run(
         "UPDATE epochs SET answer = ?, answered = ? WHERE uid = ? AND epoch = ?",
@@ -188,7 +197,7 @@ def finish(
     claim: Claim,
     ending: Ending,
     text: bytes,
-    closing: Closing,
+    settlement: Settlement,
     passed: Sequence[Attempt] = (),
 ) -> Ending:
     """The outcome and its settlement, together. `passed` are targets that could not take over."""
@@ -205,9 +214,9 @@ def finish(
             ending = endings.cancelled(command.reason, ending.remote_status)
         commands.close(tx, run.uid)
     if ending.error is not None:
-        ending.error.dispatch = closing.dispatch
-        closing = attrs.evolve(closing, error=ending.error.code)
-    ledger.close_attempt(tx, run.uid, run.attempt, closing)
+        ending.error.dispatch = settlement.dispatch
+        settlement = attrs.evolve(settlement, error=ending.error.code)
+    ledger.close_attempt(tx, run.uid, run.attempt, settlement)
     ledger.pass_over(tx, attrs.evolve(run, attempt=run.attempt + len(passed) + 1), passed)
     run.owner = None
     rows.move(tx, run, outcome_of(ending.kind))
@@ -216,13 +225,33 @@ def finish(
     return ending
 
 
+def finish_as_stored(tx: Tx, claim: Claim, error: SpectreError | None = None) -> Ending:
+    """End a Run that nobody drives: with `error`, or else as one that lost its owner.
+
+    A stored answer has its bill. Any other call that was sent may have gone on, so it is held.
+    """
+    run = rows.claimed(tx, claim)
+    last = ledger.attempts(tx, run.uid)[-1]
+    status = _STATUS_WITH_NO_OWNER[run.phase]
+    if error is None:
+        ending = endings.orphaned(endings.OWNER_GONE, last.dispatch, status)
+    else:
+        ending = Ending(EventKind.FAILED, error, status)
+    settlement = Settlement(last.dispatch, last.usage, hold=run.phase is Phase.DISPATCHED)
+    return finish(tx, claim, ending, epochs.read(tx, run.uid, Channel.TEXT), settlement)
+
+
+def refuse_steer(tx: Tx, claim: Claim, command: Steer, refusal: SpectreError) -> None:
+    commands.decide(tx, claim.uid, command.id, Verdict(refusal=refusal))
+
+
 def steer(
     tx: Tx,
     claim: Claim,
     command: Steer,
     ending: Ending,
     text: bytes,
-    closing: Closing,
+    settlement: Settlement,
     successor: NewEpoch,
 ) -> tuple[Ending, Opened] | None:
     """Settle the old attempt and reserve the new one, or raise and change nothing.
@@ -239,7 +268,7 @@ def steer(
     old = attrs.evolve(run)
     run.epoch += 1
     run.detached = successor.detached
-    opened = _next_attempt(tx, run, closing, successor.quote, successor.budget)
+    opened = _next_attempt(tx, run, settlement, successor.quote, successor.budget)
     epochs.begin(tx, run, successor.spec, successor.token_digest)
     commands.decide(tx, run.uid, command.id, Verdict(run.epoch))
     ending = epochs.end(tx, old, ending, text)
@@ -270,7 +299,7 @@ def resume(tx: Tx, claim: Claim, ending: Ending, text: bytes, replayed: Checkpoi
     )
     run.epoch += 1
     run.detached = True
-    rows.move(tx, run, Phase.DISPATCHED)
+    rows.move(tx, run, Phase.DISPATCHED, further=False)
     epochs.begin(tx, run, spec, token_digest)
     _save(tx, [(run, replayed)])
     return ending
@@ -281,5 +310,9 @@ def release(tx: Tx, claim: Claim, point: Checkpoint | None) -> None:
     run = rows.claimed(tx, claim)
     if point is not None:
         _save(tx, [(run, point)])
-    tx.run("UPDATE runs SET owner = ? WHERE uid = ?", rows.RELEASED, run.uid)
-    tx.announce(run.uid)
+    # An owner that leaves in good order was not stopped by this Run, so its turn does not count.
+    tx.run(
+        "UPDATE runs SET owner = ?, adoptions = ? WHERE uid = ?",
+        *(rows.RELEASED, max(run.adoptions - 1, 0), run.uid),
+    )
+    tx.notify(run.uid)

@@ -134,7 +134,12 @@ _VERSION_1 = (
     )""",
 )
 
-_MIGRATIONS = (_VERSION_1,)
+_VERSION_2 = (
+    # How often the Run has been adopted since it last got any further.
+    "ALTER TABLE runs ADD COLUMN adoptions BIGINT NOT NULL DEFAULT 0",
+)
+
+_MIGRATIONS = (_VERSION_1, _VERSION_2)
 VERSION = len(_MIGRATIONS)
 
 

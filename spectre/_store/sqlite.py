@@ -39,7 +39,7 @@ class _Tx:
     def all(self, sql: str, *parameters: object) -> list[Row]:
         return self._connection.execute(sql, parameters).fetchall()
 
-    def announce(self, uid: str) -> None:
+    def notify(self, uid: str) -> None:
         """Other processes poll."""
 
 

@@ -26,11 +26,11 @@ _MOST_PER_COMMIT = 256
 
 
 @attrs.define(eq=False)
-class _Job:
+class _Order:
     operation: Callable[[Tx], Any]
     writing: bool
     done: trio.Event = attrs.Factory(trio.Event)
-    abandoned: bool = False
+    awaited: bool = True
     value: Any = None
     error: Exception | None = None
 
@@ -48,12 +48,13 @@ class Store:
         self._database = database
         self._timeout = timeout
         self._inline = inline or not database.durable
-        # Each job has a task waiting on it, so the number of tasks bounds the queue.
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        # Each order has a task waiting on it, so the number of tasks bounds the queue.
+        self._orders: queue.SimpleQueue[_Order | None] = queue.SimpleQueue()
         self._stopped = trio.Event()
+        self._written: trio.Event | None = None
 
     async def open(self, hear: Hear) -> None:
-        """`hear` is given the Runs that any process has announced. It can miss some."""
+        """`hear` is given the Runs that any process has notices. It can miss some."""
         token = trio.lowlevel.current_trio_token()
 
         def relay(uids: list[str]) -> None:
@@ -80,7 +81,7 @@ class Store:
         if self._inline:
             self._database.close()
             return
-        self._jobs.put(None)
+        self._orders.put(None)
         with trio.move_on_after(self._timeout, shield=True):
             await self._stopped.wait()
 
@@ -93,22 +94,31 @@ class Store:
         self, operation: Callable[Concatenate[Tx, _P], _T], *args: _P.args, **kwargs: _P.kwargs
     ) -> _T:
         """An operation that raises changes nothing. One that is cancelled may still land."""
-        return await self._submit(lambda tx: operation(tx, *args, **kwargs), writing=True)
+        try:
+            return await self._submit(lambda tx: operation(tx, *args, **kwargs), writing=True)
+        finally:
+            if self._written is not None:
+                self._written.set()
+
+    def next_write(self) -> trio.Event:
+        """An event that this process's next write sets. Only the newest such event is kept."""
+        self._written = trio.Event()
+        return self._written
 
     @trio.lowlevel.enable_ki_protection
     async def _submit(self, operation: Callable[[Tx], _T], *, writing: bool) -> _T:
         await trio.lowlevel.checkpoint_if_cancelled()
-        job = _Job(operation, writing)
+        order = _Order(operation, writing)
         if self._inline:
-            self._transact([job])
+            self._transact([order])
             await trio.lowlevel.cancel_shielded_checkpoint()
         else:
-            self._jobs.put(job)
+            self._orders.put(order)
             try:
                 with trio.move_on_after(self._timeout) as wait:
-                    await job.done.wait()
+                    await order.done.wait()
             finally:
-                job.abandoned = True
+                order.awaited = False
             if wait.cancelled_caught:
                 self.failed_at = trio.current_time()
                 raise StoreError(
@@ -117,66 +127,66 @@ class Store:
                     "reachable and not locked",
                     retryable=True,
                 )
-        if job.error is not None:
-            if isinstance(job.error, StoreError) and job.error.retryable:
+        if order.error is not None:
+            if isinstance(order.error, StoreError) and order.error.retryable:
                 self.failed_at = trio.current_time()
-            raise job.error
-        value: _T = job.value
+            raise order.error
+        value: _T = order.value
         return value
 
     def _serve(self, token: trio.lowlevel.TrioToken) -> None:
-        def announce(events: list[trio.Event]) -> None:
+        def report(events: list[trio.Event]) -> None:
             with contextlib.suppress(trio.RunFinishedError):
                 token.run_sync_soon(_set_all, events)
 
         closing = False
         while not closing:
-            batch = [self._jobs.get()]
-            while len(batch) < _MOST_PER_COMMIT and not self._jobs.empty():
-                batch.append(self._jobs.get())
+            batch = [self._orders.get()]
+            while len(batch) < _MOST_PER_COMMIT and not self._orders.empty():
+                batch.append(self._orders.get())
             closing = None in batch
             for writing in (True, False):
-                if jobs := [j for j in batch if j and j.writing is writing and not j.abandoned]:
-                    self._transact(jobs)
-                    announce([job.done for job in jobs])
+                if orders := [o for o in batch if o and o.writing is writing and o.awaited]:
+                    self._transact(orders)
+                    report([order.done for order in orders])
         with contextlib.suppress(*self._database.errors):
             self._database.close()
-        announce([self._stopped])
+        report([self._stopped])
 
-    def _transact(self, jobs: Sequence[_Job]) -> None:
+    def _transact(self, orders: Sequence[_Order]) -> None:
         try:
-            with self._database.transaction(writing=jobs[0].writing) as tx:
-                for job in jobs:
-                    self._apply(tx, job, shared=job.writing and len(jobs) > 1)
-                if len(jobs) == 1 and jobs[0].error is not None:
+            with self._database.transaction(writing=orders[0].writing) as tx:
+                for order in orders:
+                    self._apply(tx, order, shared=order.writing and len(orders) > 1)
+                if len(orders) == 1 and orders[0].error is not None:
                     raise _RollBack
         except _RollBack:
             pass
         except self._database.errors as error:
-            # What the database will never take from one job is no reason to fail the others.
-            apart = len(jobs) > 1 and not self._database.explain(error).retryable
-            for job in jobs:
-                job.error = None if apart else self._database.explain(error)
+            # What the database will never take from one order is no reason to fail the others.
+            apart = len(orders) > 1 and not self._database.explain(error).retryable
+            for order in orders:
+                order.error = None if apart else self._database.explain(error)
                 if apart:
-                    self._transact([job])
+                    self._transact([order])
 
-    def _apply(self, tx: Tx, job: _Job, *, shared: bool) -> None:
+    def _apply(self, tx: Tx, order: _Order, *, shared: bool) -> None:
         if shared:
-            tx.run("SAVEPOINT job")
+            tx.run("SAVEPOINT one")
         try:
-            job.value = job.operation(tx)
+            order.value = order.operation(tx)
         except self._database.errors:
             raise
         except msgspec.DecodeError as error:
-            job.error = StoreError(
+            order.error = StoreError(
                 "store_corrupt", f"a stored record is damaged ({error}): restore it from a backup"
             )
         except Exception as error:  # noqa: BLE001 - raised again in the task that asked
-            job.error = error
+            order.error = error
         if shared:
-            if job.error is not None:
-                tx.run("ROLLBACK TO SAVEPOINT job")
-            tx.run("RELEASE SAVEPOINT job")
+            if order.error is not None:
+                tx.run("ROLLBACK TO SAVEPOINT one")
+            tx.run("RELEASE SAVEPOINT one")
 
 
 def _set_all(events: list[trio.Event]) -> None:

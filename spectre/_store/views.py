@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 
 from spectre._store import commands, epochs, format, leases, ledger, rows
 from spectre._store.database import Tx
-from spectre._store.records import Lane, View
+from spectre._store.records import Channel, Orphan
 from spectre._store.rows import RunRow
 from spectre._values.ending import Ending
+from spectre._values.output import Excerpt
 from spectre._values.states import RunState, state_of
 from spectre._values.status import RunStatus
 from spectre._values.usage import Usage, total
@@ -17,7 +18,9 @@ def locate(tx: Tx, key: str, run_id: str) -> str:
     return rows.find(tx, key, run_id).uid
 
 
-def view(tx: Tx, uid: str, epoch: int | None, offset: int | None) -> View | None:
+def excerpt(
+    tx: Tx, uid: str, epoch: int | None, offset: int | None
+) -> tuple[Excerpt, Orphan | None] | None:
     """An epoch (by default the newest), with its text from `offset` if that is given."""
     run = rows.by_uid(tx, uid)
     if run is None:
@@ -32,15 +35,15 @@ def view(tx: Tx, uid: str, epoch: int | None, offset: int | None) -> View | None
     if offset is None:
         text = b""
     else:
-        text = whole[offset:] if ending else epochs.read(tx, uid, Lane.TEXT, offset)
-    return View(
+        text = whole[offset:] if ending else epochs.read(tx, uid, Channel.TEXT, offset)
+    seen = Excerpt(
         epoch=epoch,
         sanitized=bool(run.sanitized),
         text=text,
         answered=answered and format.decode(Usage, answered),
         ending=ending and epochs.with_text(format.decode(Ending, ending), whole),
-        orphan=None if ending else leases.as_orphan(tx, run),
     )
+    return seen, None if ending else leases.as_orphan(tx, run)
 
 
 def vouches(tx: Tx, key: str, uid: str, epoch: int, token_digest: str) -> bool:

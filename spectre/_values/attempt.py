@@ -21,3 +21,13 @@ class Attempt:
     usage: Usage
     error: str | None = None
     held: bool = False
+
+
+@attrs.frozen
+class Settlement:
+    """How an attempt ended. With `hold`, its bill is unknown and its reservation stays."""
+
+    dispatch: Dispatch
+    usage: Usage
+    error: str | None = None
+    hold: bool = False

@@ -8,10 +8,12 @@ import attrs
 
 from spectre._values import events
 from spectre._values.attempt import Attempt
-from spectre._values.errors import SpectreError
+from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import Event, EventKind, RemoteStatus
 from spectre._values.result import Result
 from spectre._values.usage import NOTHING, Usage
+
+OWNER_GONE = "the Run's owner went away"
 
 _STOPPED: Mapping[
     EventKind, type[events.Failed | events.Cancelled | events.Interrupted | events.Ambiguous]
@@ -79,9 +81,9 @@ def superseded(cause: str, remote_status: RemoteStatus) -> Ending:
     return Ending(EventKind.SUPERSEDED, error, remote_status)
 
 
-def orphaned(cause: str, *, silent: bool, remote_status: RemoteStatus) -> Ending:
-    """The ending of a Run that lost its owner. `silent`: it was sent, and nothing came back."""
-    if silent:
+def orphaned(cause: str, dispatch: Dispatch, remote_status: RemoteStatus) -> Ending:
+    """The ending of a Run that lost its owner."""
+    if dispatch is Dispatch.UNKNOWN and remote_status is not RemoteStatus.NOT_STARTED:
         message = f"{cause} after the request was sent, so it may be billed: check, then resolve it"
         return Ending(EventKind.AMBIGUOUS, SpectreError("ambiguous", message), remote_status)
     error = SpectreError("interrupted", f"{cause} before the answer was complete: ask again")

@@ -91,7 +91,12 @@ class InferenceCompleted(BaseEvent):
 
 
 @attrs.frozen(kw_only=True)
-class Committed(BaseEvent):
+class Terminal(BaseEvent):
+    """An event after which a Stream has no more."""
+
+
+@attrs.frozen(kw_only=True)
+class Committed(Terminal):
     """Milestone 2, terminal: the answer is sanitized, guarded and committed."""
 
     kind = EventKind.RESULT
@@ -99,7 +104,7 @@ class Committed(BaseEvent):
 
 
 @attrs.frozen(kw_only=True)
-class Stopped(BaseEvent):
+class Stopped(Terminal):
     error: SpectreError
     usage: Usage
     partial_text: str = attrs.field(repr=False)
@@ -143,7 +148,7 @@ class Superseded(Stopped):
 
 
 @attrs.frozen(kw_only=True)
-class AlreadyConsumed(BaseEvent):
+class AlreadyConsumed(Terminal):
     """Terminal for a second reader. Says nothing about the Run."""
 
     kind = EventKind.ALREADY_CONSUMED
@@ -151,7 +156,7 @@ class AlreadyConsumed(BaseEvent):
 
 
 @attrs.frozen(kw_only=True)
-class StreamExpired(BaseEvent):
+class StreamExpired(Terminal):
     """Terminal for a reader that came after `retention`. Says nothing about the Run."""
 
     kind = EventKind.STREAM_EXPIRED

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import anyio
 
 from spectre import aio
-from spectre._instance.run import Run
+from spectre._api.run import Run
 from spectre._values import checks
 from spectre._values.errors import SpectreError
 from spectre._values.events import Event

@@ -84,7 +84,7 @@ async def test_names_that_come_from_users_do_not_pile_up():
     async with open_lab([DONE]) as lab:
         for number in range(300):
             lab.runtime.prepare("hi", model=f"lab/m{number}")
-        assert lab.runtime._node.catalog._resolve.cache_info().currsize == 256
+        assert lab.engine.catalog._resolve.cache_info().currsize == 256
 
 
 async def test_a_profile_that_is_not_a_name_is_refused():

@@ -219,7 +219,7 @@ async def test_a_call_is_committed_while_nobody_reads_stdout(tmp_path):
 
 
 def test_a_refused_connection_is_one_sentence(cli, monkeypatch):
-    monkeypatch.setattr("spectre._session.retries._jitter.uniform", lambda *_: 0)
+    monkeypatch.setattr("spectre._run.plan.pause", lambda *_: 0)
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{unheard.getsockname()[1]}"

@@ -6,8 +6,12 @@ import pytest
 import trio
 
 import spectre
-from spectre._session.session import Session
+from spectre._run import plan
 from tests.cli.test_ask import at, says, serving
+
+
+def hand_over_at_once(*_situation):
+    return plan.Move.HAND_OVER
 
 
 @pytest.mark.parametrize("name", ["ask", "chat"])
@@ -25,7 +29,7 @@ def test_a_run_that_was_handed_over_is_left_for_a_runtime_that_will_stay(name, c
 
     with serving(model) as server:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Session, "_wait_for_demand", lambda _: trio.Event().wait())
+            patch.setattr(plan, "plan", hand_over_at_once)
             trio.run(worker, lambda ada: ada.start("Theirs", model="openai/m", run_id="r"))
         assert cli("runs", "list").rows[0][2] == "pending"
         assert cli(name, *at(server), "--store", store, "Mine").code == 0

@@ -238,9 +238,9 @@ async def test_a_steer_that_arrives_twice_is_applied_once():
         worker = await cluster.worker()
         run = await worker.start()
         await settle()
-        (tenure,) = worker.runtime._node.tenures.values()
+        (task,) = worker.engine.instances.live.values()
         assert await run.steer("again") == 2
         ((stored,),) = cluster.query("SELECT command FROM commands")
-        tenure.mailbox.deliver(format.decode(Steer, stored))
+        task.mailbox.deliver(format.decode(Steer, stored))
         assert (await run.result()).text == "Second"
     assert len(cluster.fake.calls) == 2

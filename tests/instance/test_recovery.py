@@ -3,13 +3,11 @@ import pytest
 import trio
 
 import spectre
-from spectre._instance.supervisor import Supervisor
 from spectre.adapter import ProviderCompleted, ProviderDelta, ProviderFailed, ProviderStarted
 from tests.support.cluster import open_cluster
 from tests.support.fake import (
     DONE,
     HANG,
-    MODEL,
     RECONCILABLE,
     RESUMABLE,
     STARTED,
@@ -292,27 +290,6 @@ async def test_resume_refuses_a_handle_that_recovery_did_not_replace():
             assert (await raised(lab.user.resume(handle))).code == "stale_stream_handle"
         new._ticket = attrs.evolve(new._ticket, token="forged")
         assert "not from this key" in (await raised(lab.user.resume(new))).message
-
-
-async def test_a_supervisor_that_crashed_recovers_its_runs_and_spares_other_keys(monkeypatch):
-    async with open_lab(STORY, capabilities=RESUMABLE) as lab:
-        old = await lab.stream()
-        await anext(reader := aiter(old))
-        bystander = await lab.runtime.instance("other").start("hi", model=MODEL)
-        await settle()
-        start = Supervisor._start
-
-        def crash_once(*arguments):
-            monkeypatch.setattr(Supervisor, "_start", start)
-            raise MemoryError
-
-        monkeypatch.setattr(Supervisor, "_start", crash_once)
-        queued = await lab.start()
-        assert kinds(await collect(reader)) == ["interrupted"]
-        assert text_of(await collect(await lab.user.resume(old))) == WHOLE
-        assert (await queued.result()).text == (await bystander.result()).text == WHOLE
-        assert (await bystander.status()).epoch == 1
-    assert len(lab.fake.calls) == 3
 
 
 async def test_past_its_deadline_a_run_still_collects_an_answer_that_is_waiting():

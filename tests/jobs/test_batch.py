@@ -25,7 +25,7 @@ async def after_another_worker(*scripts, crash=False, patience=60):
             await other.runtime.run_job(JOB)
         if crash:
             await other.crash()
-        batch = Batch(worker.runtime._node, "default", report, keep_incomplete=True)
+        batch = Batch(worker.engine.jobs, "default", report, keep_incomplete=True)
         await batch.add(Line(1, JOB))
         await batch.add(Line(2, attrs.evolve(JOB, input="ho")))
         await batch.run(1, patience)

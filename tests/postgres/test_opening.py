@@ -144,6 +144,6 @@ async def test_any_password_works_and_is_not_shown_when_the_store_goes(
         end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'humble'"
         query(postgres_url, end)
         error = await lab.failure()
-        shown = repr([lab.runtime, lab.user, run, lab.runtime._node.store])
+        shown = repr([lab.runtime, lab.user, run, lab.engine.store])
     assert error.code == "store_unavailable"
     assert "hunter2" not in shown + all_that_shows(error) + caplog.text

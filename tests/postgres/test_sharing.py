@@ -36,9 +36,8 @@ async def listening(url, runtimes):
 
 @pytest.fixture
 def no_polling(monkeypatch):
-    for name in ("lookout._POLL", "lookout._SLOW_POLL", "upkeep._COMMAND_POLL"):
-        monkeypatch.setattr(f"spectre._instance.{name}", math.inf)
-    monkeypatch.setattr("spectre._instance.control._VERDICT_POLL", math.inf)
+    for name in ("_store.watches._POLL", "_store.watches._SLOW_POLL", "_node.commands._POLL"):
+        monkeypatch.setattr(f"spectre.{name}", math.inf)
 
 
 @contextlib.asynccontextmanager
@@ -155,7 +154,7 @@ async def test_a_value_that_cannot_be_kept_fails_only_its_own_write(postgres_url
             failed.append(name)
 
     async with spectre.open_runtime(store=postgres_url) as runtime:
-        store = runtime._node.store
+        store = runtime._engine.store
         await write("good-0")
         async with trio.open_nursery() as nursery:
             # They queue behind the lock, and so share a transaction.

@@ -23,7 +23,7 @@ async def test_waiting_writes_share_a_commit_though_reads_come_between_them(stor
         counts.append(found >= asked_before)
 
     async with spectre.open_runtime(store=store_url) as runtime, trio.open_nursery() as nursery:
-        store = runtime._node.store
+        store = runtime._engine.store
         nursery.start_soon(store.read, block)
         await trio.to_thread.run_sync(entered.wait)
         for number in range(1, 4):

@@ -130,7 +130,7 @@ async def test_a_full_disk_refuses_a_call_and_keeps_what_was_stored(path):
     await filled(path)
     async with open_lab(["a", DONE], store=path) as lab:
         # SQLite reports this limit exactly as it does a full disk.
-        await lab.runtime._node.store.read(lambda tx: tx.all("PRAGMA max_page_count = 1"))
+        await lab.engine.store.read(lambda tx: tx.all("PRAGMA max_page_count = 1"))
         error = await lab.failure("long " * 50_000)
         assert error.code == "store_unavailable"
         assert "disk is full" in error.message

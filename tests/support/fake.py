@@ -196,8 +196,13 @@ class Lab:
         return self.runtime.instance("user")
 
     @property
+    def engine(self):
+        """The one way in which tests reach a Runtime's parts."""
+        return self.runtime._engine
+
+    @property
     def slots(self):
-        return len(self.runtime._node.slots)
+        return len(self.engine.capacity.in_use)
 
     async def stream(self, prompt="hi", **options):
         return await self.user.stream(prompt, **{"model": MODEL, **options})

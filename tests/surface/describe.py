@@ -13,10 +13,13 @@ import click
 import msgspec
 
 from spectre import _cli
+from spectre._faces.face import Face
 
 PIN = Path(__file__).with_name("pinned.txt")
 _PACKAGES = ("spectre", "spectre_adapters", "spectre_conformance")
 _PROTOCOLS = {"__aenter__", "__aiter__", "__anext__", "__enter__", "__iter__", "__next__"}
+# These are got from a Runtime, so their constructors are private.
+_HANDLES = {"Binding", "Follower", "Instance", "Observer", "Prepared", "Run", "Runtime", "Stream"}
 
 
 def _modules():
@@ -60,12 +63,8 @@ def _class(name, kind):
         yield from (f"{name}[{key!r}]" for key in kind.__annotations__)
         return
     own = [base for base in kind.__mro__ if base.__module__.startswith(_PACKAGES)]
-    # Handles are got from a Runtime: their constructors take private things.
-    if (made := next((base for base in own if "__init__" in vars(base)), None)) and not any(
-        str(p.annotation).count(word)
-        for p in inspect.signature(made.__init__).parameters.values()
-        for word in ("Node", "Portal", "ObserverLane", "prepared.Call", "Credential")
-    ):
+    handle = kind.__name__ in _HANDLES or issubclass(kind, Face)
+    if not handle and any("__init__" in vars(base) for base in own):
         yield from _callable(name, kind.__init__)
     elif issubclass(kind, msgspec.Struct):
         yield from _callable(name, kind)

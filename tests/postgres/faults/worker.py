@@ -62,7 +62,7 @@ async def main(store, url):
     ):
         [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
         nursery.start_soon(trio.serve_listeners, answer, [listener])
-        print(listener.socket.getsockname()[1], runtime._node.lease.owner, flush=True)
+        print(listener.socket.getsockname()[1], runtime._engine.keeper.lease.owner, flush=True)
         await trio.to_thread.run_sync(sys.stdin.read)
         nursery.cancel_scope.cancel()
 

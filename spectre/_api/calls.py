@@ -1,0 +1,94 @@
+"""The ways to see a checked request through: as a Stream, as a Run, or only to its Result."""
+
+import attrs
+
+from spectre._api.run import Run
+from spectre._api.stream import Stream
+from spectre._node import waiting
+from spectre._node.accounts import Accounts
+from spectre._node.admission import Admission
+from spectre._node.commands import Commands
+from spectre._node.reading import Reading
+from spectre._node.requests import CheckedRequest
+from spectre._session.audio import AudioPipe
+from spectre._values.errors import SpectreError
+from spectre._values.events import EventKind
+from spectre._values.result import Result
+
+
+@attrs.frozen
+class Calls:
+    """Makes one key's handles."""
+
+    key: str
+    _admission: Admission
+    _reading: Reading
+    _commands: Commands
+    _accounts: Accounts
+
+    def run(self, run_id: str) -> Run:
+        return Run(self.key, run_id, self._reading, self._commands, self._accounts)
+
+    async def start(self, request: CheckedRequest, run_id: str | None) -> Run:
+        admit = self._admission.admit
+        ticket, _ = await admit(self.key, request, run_id, detached=True, may_join=True)
+        return self.run(ticket.run_id)
+
+    async def stream(
+        self, request: CheckedRequest, run_id: str | None, audio: AudioPipe | None = None
+    ) -> Stream:
+        ticket, outlet = await self._admission.admit(
+            self.key, request, run_id, detached=False, may_join=False, audio=audio
+        )
+        return Stream(ticket, outlet, self._reading, self._commands, request.enumerable)
+
+    async def result(self, request: CheckedRequest, run_id: str | None) -> Result:
+        """Cancelling this cancels the Run, unless it was there before."""
+        admit = self._admission.admit
+        ticket, outlet = await admit(self.key, request, run_id, detached=False, may_join=True)
+        run = self.run(ticket.run_id)
+        if outlet is None:
+            return await run.result()
+        first = Stream(ticket, outlet, self._reading, self._commands, request.enumerable)
+        try:
+            try:
+                return await first.result()
+            except SpectreError as error:
+                if error.kind is not EventKind.SUPERSEDED:
+                    raise
+            return await run.result()
+        except SpectreError:
+            raise
+        except BaseException:
+            self._commands.cancel_soon(ticket, "its caller was cancelled", any_epoch=True)
+            await first.aclose()
+            raise
+
+    async def resume(self, old: Stream) -> Stream:
+        reading, ticket = self._reading, old._ticket
+        uid, epoch = ticket.uid, ticket.epoch
+        if not await reading.vouches(self.key, uid, epoch, ticket.token_digest):
+            raise _stale("is not from this key and store")
+        if old._reading is reading and not old._source.ended:
+            raise _stale("is still live")
+        with (
+            reading.watch(uid, ticket.run_id, most=ticket.max_waiters) as run,
+            waiting.at_most(reading.limits.commit_timeout),
+        ):
+            ending = await run.ending(epoch)
+        if ending.kind is EventKind.RESULT and old._source.cut_off:
+            pass  # Recovery had only to finish the commit, so the epoch is the same.
+        elif ending.kind is not EventKind.SUPERSEDED:
+            raise _stale(f"belongs to a Run that ended as {ending.kind}")
+        elif await reading.is_recovery(uid, epoch + 1):
+            ticket = attrs.evolve(ticket, epoch=epoch + 1)
+        else:
+            raise _stale("was replaced by a steer")
+        return Stream(ticket, None, reading, self._commands, old._enumerable)
+
+    async def discard(self, run_id: str) -> None:
+        await self._accounts.delete_from_memory(self.key, run_id)
+
+
+def _stale(why: str) -> SpectreError:
+    return SpectreError("stale_stream_handle", f"this handle {why}: read the Run by its id instead")

@@ -1,0 +1,115 @@
+"""Embedding any number of texts: one Run for each batch, in order, under one budget."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import trio
+
+from spectre import _threads
+from spectre._api.calls import Calls
+from spectre._budget.estimate import tokens_in
+from spectre._node.requests import CheckedRequest, Requests
+from spectre._session.timer import deadline_exceeded
+from spectre._values import checks
+from spectre._values.errors import SpectreError
+from spectre._values.messages import Message, Role
+from spectre._values.money import Budget
+from spectre._values.request import Operation
+from spectre._values.result import Result, Timings
+from spectre._values.text import valid
+from spectre._values.usage import NOTHING, Usage, total
+
+# OpenAI takes 300,000 in a request, and this is only an estimate.
+_TOKENS_PER_BATCH = 75_000
+
+
+async def embed(
+    requests: Requests, calls: Calls, texts: str | Sequence[str], given: dict[str, Any]
+) -> Result:
+    inputs = await _threads.by_size(texts, _inputs, texts)
+    given = {**given, "operation": Operation.EMBED}
+    run_id = given.get("run_id")
+    size = _batch_size(await requests.check(inputs[:1], given))
+    done: list[Result] = []
+    began = trio.current_time()
+    for number, batch in enumerate(_batches(inputs, size), 1):
+        spent = total(result.usage for result in done)
+        try:
+            left = _left(given, spent, trio.current_time() - began if done else 0)
+            request = await requests.check(batch, left)
+            name = run_id if number == 1 or run_id is None else f"{run_id}.{number}"
+            done.append(await calls.result(request, name))
+            if len(done[-1].vectors[0]) != len(done[0].vectors[0]):
+                raise SpectreError(
+                    "provider_protocol_error",
+                    "two batches have vectors of unequal lengths: check the models' `space`",
+                )
+        except SpectreError as error:
+            if done:
+                error.usage = total([*(one.usage for one in done), error.usage or NOTHING])
+                error.attempts = (*(a for one in done for a in one.attempts), *error.attempts)
+            raise
+        if run_id is None:
+            # Vectors would fill the memory store, and nobody else can name this Run.
+            await calls.discard(done[-1].run_id)
+    return attrs.evolve(
+        done[0],
+        vectors=tuple(vector for result in done for vector in result.vectors),
+        usage=total(result.usage for result in done),
+        attempts=tuple(attempt for result in done for attempt in result.attempts),
+        timings=Timings(total=sum(result.timings.total or 0 for result in done)),
+    )
+
+
+def _inputs(texts: str | Sequence[str]) -> tuple[Message, ...]:
+    items = [texts] if isinstance(texts, str) else texts
+    if not isinstance(items, list | tuple) or not items:
+        raise checks.invalid("texts", "a string, or a non-empty list of them", texts)
+    for index, text in enumerate(items):
+        # Checked here, so that no batch is paid for before a later one is refused.
+        if not isinstance(text, str) or not text or valid(text) != text:
+            raise checks.invalid(f"texts[{index}]", "a non-empty string of valid text", text)
+    return tuple(Message(Role.USER, text) for text in items)
+
+
+def _batch_size(request: CheckedRequest) -> int:
+    """The smallest among the targets, since a batch may fall back on any of them."""
+    sizes = []
+    request.first()
+    for position in range(len(request.targets.choices)):
+        with contextlib.suppress(SpectreError):
+            target = request.targets.compiled(position).target
+            sizes.append(target.model.max_batch or target.adapter.max_batch)
+    return min(sizes)
+
+
+def _batches(inputs: Sequence[Message], size: int) -> Iterator[tuple[Message, ...]]:
+    batch: list[Message] = []
+    tokens = 0
+    for message in inputs:
+        more = tokens_in(len(message.text.encode()))
+        if batch and (len(batch) == size or tokens + more > _TOKENS_PER_BATCH):
+            yield tuple(batch)
+            batch, tokens = [], 0
+        batch.append(message)
+        tokens += more
+    yield tuple(batch)
+
+
+def _left(given: Mapping[str, Any], spent: Usage, seconds: float) -> Mapping[str, Any]:
+    """The options for the next batch. `attempts` bounds each batch, and the rest all of them."""
+    budget: Budget | None = given.get("budget")
+    if budget is None:
+        return given
+    left: dict[str, Any] = {
+        name: max(limit - (getattr(spent, name) or 0), 0)
+        for name in ("input_tokens", "total_tokens", "cost")
+        if (limit := getattr(budget, name)) is not None
+    }
+    if budget.duration is not None:
+        if seconds >= budget.duration:
+            raise deadline_exceeded()
+        left["duration"] = budget.duration - seconds
+    return {**given, "budget": attrs.evolve(budget, **left)}

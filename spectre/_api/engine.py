@@ -1,0 +1,262 @@
+"""The one place where a Runtime's parts are made, joined, started and stopped.
+
+    open_runtime
+    └── `_serve`, shielded from the caller's cancellation
+        ├── one task for each periodic duty
+        └── one supervisor for each key that has work
+            └── one task for each Run, and for each command
+
+Each part is given the others that it uses, and none is given the Engine.
+"""
+
+import contextlib
+import logging
+import math
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Self
+
+import trio
+
+from spectre._catalog.catalog import Catalog
+from spectre._instance.instances import Instances
+from spectre._jobs.runner import Jobs
+from spectre._node.accounts import Accounts
+from spectre._node.admission import Admission
+from spectre._node.adoption import Adoption
+from spectre._node.capacity import Capacity
+from spectre._node.checkpoints import Checkpoints
+from spectre._node.commands import Commands
+from spectre._node.lease import LeaseKeeper, new_lease
+from spectre._node.lifecycle import Lifecycle
+from spectre._node.observers import Observers
+from spectre._node.reading import Reading
+from spectre._node.receipts import ReceiptDelivery
+from spectre._node.requests import Requests
+from spectre._node.retention import Retention
+from spectre._run.review import Guard, Registry
+from spectre._run.task import RunTask
+from spectre._sanitize import Extension
+from spectre._store.commands import FOR_OWNER
+from spectre._store.database import StoreError
+from spectre._store.opening import store_at
+from spectre._store.records import ReceiptPolicy
+from spectre._store.watches import Watches
+from spectre._values import checks
+from spectre._values.crashes import crash
+from spectre._values.errors import SpectreError
+from spectre._values.events import EventKind
+from spectre._values.limits import Limits, Retry
+from spectre._values.provider import Provider
+from spectre._values.receipts import ReceiptMode, Receipts
+from spectre._values.route import Route
+
+if TYPE_CHECKING:
+    import httpx
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
+
+_SWEEP = 1.0
+_RENEW_AGAIN = 0.25  # A Runtime that opens after an outage does not know to leave our Runs alone.
+
+_log = logging.getLogger("spectre")
+
+
+class Engine:
+    """Owns a Runtime's parts and their tasks. It takes `open_runtime`'s options."""
+
+    def __init__(
+        self,
+        *,
+        providers: Iterable[Provider] = (),
+        routes: Iterable[Route] = (),
+        store: object = None,
+        limits: Limits | None = None,
+        retry: Retry | None = None,
+        extensions: Mapping[str, Extension] | None = None,
+        guards: Mapping[str, Guard] | None = None,
+        receipts: Receipts | None = None,
+        http_client: "httpx.AsyncClient | None" = None,
+        tracer_provider: "TracerProvider | None" = None,
+        meter_provider: "MeterProvider | None" = None,
+        adopts: bool = True,
+    ) -> None:
+        for name, value, kind, expected in (
+            ("limits", limits, Limits, "a spectre.Limits"),
+            ("retry", retry, Retry, "a spectre.Retry"),
+            ("extensions", extensions, Mapping, "a dict from names"),
+            ("guards", guards, Mapping, "a dict from names"),
+            ("receipts", receipts, Receipts, "a spectre.receipts.Receipts"),
+        ):
+            if not (value is None or isinstance(value, kind)):
+                raise checks.invalid(name, expected, value)
+        self._limits = limits = limits or Limits()
+        self.catalog = catalog = Catalog(providers, routes, http_client)
+        self.store = store = store_at(store, limits.commit_timeout)
+        required = receipts is not None and receipts.mode is ReceiptMode.REQUIRED
+        if required and not store.durable:
+            problem = "required receipts need a durable store: pass store="
+            raise SpectreError("invalid_request", problem)
+        policy = ReceiptPolicy(required, receipts.include_text) if receipts else None
+        registry = Registry(dict(extensions or {}), dict(guards or {}), receipts is not None)
+        lease = new_lease(limits.lease)
+
+        self.lifecycle = lifecycle = Lifecycle()
+        self.capacity = capacity = Capacity(limits)
+        self.observers = Observers()
+        self._watches = watches = Watches()
+        self._retention = Retention(store)
+        self.instances = instances = Instances(
+            store,
+            lambda assignment: RunTask(assignment, store, watches, registry, self._epoch_ended),
+            _spans(tracer_provider, meter_provider),
+            lambda: keeper.request_audit(),
+            lifecycle.abort,
+        )
+        keeper: LeaseKeeper = LeaseKeeper(lease, store, capacity, instances)
+        self.keeper = keeper
+        self.adoption = Adoption(
+            adopts, store, catalog, lifecycle, capacity, keeper, instances, watches
+        )
+        self.requests = Requests(limits, retry or Retry(), catalog, registry, lifecycle)
+        self.admission = Admission(store, lease, policy, lifecycle, capacity, instances)
+        self.reading = Reading(limits, lifecycle, store, watches, instances, self.adoption)
+        self.commands = Commands(store, lease, lifecycle, instances, self.reading)
+        self.accounts = Accounts(store, lifecycle)
+        self.jobs = Jobs(store, self.requests, self.admission, self.reading, self.observers)
+        self._checkpoints = Checkpoints(store, instances, keeper)
+        self._delivery = (
+            ReceiptDelivery(receipts.sink, store, lease, limits, watches) if receipts else None
+        )
+        self._close_requested = trio.Event()
+
+    def _epoch_ended(self, run: RunTask) -> None:
+        now = run.snapshot()
+        self.observers.epoch_ended(now)
+        if now.ending is not None and now.ending.kind is not EventKind.SUPERSEDED:
+            self._retention.keep(now.key, now.uid, now.spec.limits.retention)
+
+    def _hear(self, notices: list[str]) -> None:
+        self._watches.note_notices()
+        for notice in notices:
+            if (uid := notice.removesuffix(FOR_OWNER)) not in self.instances.live:
+                self._watches.wake(uid)
+            elif uid != notice:
+                self.commands.notice()
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        """An exception from the block comes out as the very same object."""
+        await self.store.open(self._hear)
+        failure: BaseException | None = None
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._serve, serving := trio.Event())
+                try:
+                    with self.lifecycle.block:
+                        await serving.wait()
+                        yield self
+                except BaseException as error:  # noqa: BLE001 - raised below, outside the group
+                    failure = error
+                finally:
+                    self._close()
+        except BaseExceptionGroup as group:
+            # Only a Ctrl-C or a cancellation that came while closing.
+            failure = failure or group.exceptions[0]
+        except trio.Cancelled as cancelled:
+            failure = failure or cancelled
+        if (failure := self.lifecycle.order_to_exit or failure) is not None:
+            try:
+                raise failure
+            finally:
+                del failure
+
+    @trio.lowlevel.enable_ki_protection
+    def _close(self) -> None:
+        self.lifecycle.close()
+        self.instances.close()
+        self._watches.wake_all()
+        self._close_requested.set()
+
+    @trio.lowlevel.enable_ki_protection
+    async def _serve(self, serving: trio.Event) -> None:
+        """Closes from the inside out, since Runs need the store and the pools to the last."""
+        limits = self._limits
+        with trio.CancelScope(shield=True):
+            try:
+                async with trio.open_nursery() as nursery:
+                    await nursery.start(self.instances.serve)
+                    async with trio.open_nursery() as duties:
+                        self._start_duties(duties)
+                        serving.set()
+                        await self._close_requested.wait()
+                        duties.cancel_scope.cancel()
+                self.observers.close()
+                if self._delivery is not None:
+                    with trio.move_on_after(limits.shutdown_grace), contextlib.suppress(StoreError):
+                        await self._delivery.deliver()
+                await self.keeper.resign()
+                for source in self.catalog.sources.values():
+                    try:
+                        with trio.move_on_after(limits.commit_timeout):
+                            await source.aclose()
+                    except Exception as error:  # noqa: BLE001 - an adapter's code
+                        crash(error)
+            finally:
+                await self.store.aclose()
+
+    def _start_duties(self, duties: trio.Nursery) -> None:
+        limits = self._limits
+        duties.start_soon(_repeat, self._audit)
+        duties.start_soon(_repeat, self._report_progress)
+        if self._delivery is not None:
+            duties.start_soon(_repeat, self._delivery.deliver_when_due)
+        if self.store.durable:
+            duties.start_soon(_repeat, self._checkpoints.save_all, limits.checkpoint_interval)
+            duties.start_soon(_repeat, self.commands.fetch_when_due)
+            duties.start_soon(_repeat, self.keeper.renew, limits.lease / 3, _RENEW_AGAIN)
+            duties.start_soon(_repeat, self.adoption.sweep, min(_SWEEP, limits.lease / 2))
+        else:
+            duties.start_soon(_repeat, self._retention.expire_when_due)
+
+    async def _audit(self) -> None:
+        await self.keeper.audit_when_due()
+        await self.adoption.sweep()
+
+    async def _report_progress(self) -> None:
+        """The only reason for which the memory store ever takes a checkpoint."""
+        await self.observers.wait_for_any()
+        await trio.sleep(self._limits.progress_interval)
+        await self._checkpoints.save_all()
+        self.observers.progress(self.instances.live.values())
+
+
+@trio.lowlevel.enable_ki_protection
+async def _repeat(
+    duty: Callable[[], Awaitable[None]], interval: float = 0, again: float = math.inf
+) -> None:
+    failing = False
+    while True:
+        due = trio.current_time() + interval
+        try:
+            await duty()
+            failing = False
+        except Exception as error:  # noqa: BLE001 - a duty is tried again
+            if not failing:
+                cause = error if isinstance(error, StoreError) else crash(error)
+                _log.warning("%s failed: %s", duty.__qualname__, cause)
+            failing = True
+            due = trio.current_time() + min(interval or _SWEEP, again)
+        await trio.sleep_until(due)
+
+
+def _spans(
+    tracers: "TracerProvider | None", meters: "MeterProvider | None"
+) -> Callable[[RunTask], AbstractContextManager[None]]:
+    # A program that has not imported OpenTelemetry has nowhere to send spans.
+    if "opentelemetry.trace" not in sys.modules and meters is None:
+        return lambda _run: contextlib.nullcontext()
+    from spectre._node.telemetry import Telemetry
+
+    return Telemetry(tracers, meters).span

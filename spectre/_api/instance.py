@@ -1,0 +1,148 @@
+"""The handle on one key: its calls, its Runs and its spending."""
+
+import os
+from collections.abc import Sequence
+from typing import Unpack
+
+from spectre._api import embedding, transcription
+from spectre._api.calls import Calls
+from spectre._api.run import Run
+from spectre._api.stream import Stream
+from spectre._node.accounts import Accounts
+from spectre._node.observers import Observer, Observers
+from spectre._node.reading import Reading
+from spectre._node.requests import Prepared, Requests
+from spectre._request.options import Options, RunOptions, checked
+from spectre._session.audio import AudioPipe
+from spectre._store import balances
+from spectre._values import checks
+from spectre._values.chat import Prompt
+from spectre._values.messages import File
+from spectre._values.money import Allowance, Period, Spending
+from spectre._values.result import Result
+from spectre._values.states import RunState
+from spectre._values.status import RunStatus
+
+
+class Instance:
+    """One user, conversation or tenant. It reaches only its own Runs; the host picks the key."""
+
+    __slots__ = ("_accounts", "_calls", "_key", "_observers", "_reading", "_requests")
+
+    def __init__(
+        self,
+        calls: Calls,
+        requests: Requests,
+        reading: Reading,
+        accounts: Accounts,
+        observers: Observers,
+    ) -> None:
+        self._key = calls.key
+        self._calls = calls
+        self._requests = requests
+        self._reading = reading
+        self._accounts = accounts
+        self._observers = observers
+
+    @property
+    def key(self) -> str:
+        return self._key
+
+    def __repr__(self) -> str:
+        return f"<spectre.Instance key={self._key!r}>"
+
+    async def stream(self, prompt: Prompt | Prepared, **options: Unpack[Options]) -> Stream:
+        """Admit a call and return its Stream. A refusal is raised here; nothing is sent yet."""
+        request = await self._requests.generation(prompt, options)
+        return await self._calls.stream(request, options.get("run_id"))
+
+    async def generate(self, prompt: Prompt | Prepared, **options: Unpack[Options]) -> Result:
+        """Return the committed Result, or raise `SpectreError`. Cancelling this cancels the Run.
+
+        If `run_id` names a Run of the same request, this waits for that one, and only waits.
+        """
+        request = await self._requests.generation(prompt, options)
+        return await self._calls.result(request, options.get("run_id"))
+
+    async def start(self, prompt: Prompt | Prepared, **options: Unpack[Options]) -> Run:
+        """Begin a Run that drains itself and outlives its readers.
+
+        If `run_id` names a Run of the same request, no second call is made.
+        """
+        request = await self._requests.generation(prompt, options)
+        return await self._calls.start(request, options.get("run_id"))
+
+    async def embed(
+        self,
+        texts: str | Sequence[str],
+        *,
+        dimensions: int | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Result:
+        """A Result whose `vectors` are those of `texts`, in order. Each batch is a Run."""
+        given = {**checked(options, RunOptions), "dimensions": dimensions}
+        return await embedding.embed(self._requests, self._calls, texts, given)
+
+    async def transcribe(
+        self,
+        audio: File | bytes | str | os.PathLike[str],
+        *,
+        language: str | None = None,
+        hint: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Result:
+        """The text of a whole recording. `hint` is names and terms that it is likely to hold."""
+        given = {**checked(options, RunOptions), "language": language, "system": hint}
+        return await transcription.transcribe(self._requests, self._calls, audio, given)
+
+    async def listen(
+        self,
+        pipe: AudioPipe,
+        *,
+        language: str | None = None,
+        hint: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Stream:
+        """Transcribe live audio. Read the Stream while you feed the pipe: deltas are final text."""
+        given = {**checked(options, RunOptions), "language": language, "system": hint}
+        return await transcription.listen(self._requests, self._calls, pipe, given)
+
+    def run(self, run_id: str) -> Run:
+        """A handle on one of this key's Runs. Does no I/O."""
+        return self._calls.run(run_id)
+
+    async def resume(self, old: Stream) -> Stream:
+        """The Stream of the epoch that recovery began after `old`, from its first character.
+
+        Raises `stale_stream_handle` for another key's or store's handle, and for one whose epoch
+        is still live here, was steered, or ended the Run.
+        """
+        if not isinstance(old, Stream):
+            raise checks.invalid("the handle to resume", "a Stream", old)
+        return await self._calls.resume(old)
+
+    def observe(self) -> Observer:
+        """Watch this key's Runs in this Runtime, without any text."""
+        self._reading.lifecycle.check_open()
+        return Observer(self._observers, self._key)
+
+    async def runs(
+        self, *, state: RunState | str | None = None, limit: int = 50
+    ) -> list[RunStatus]:
+        """This key's newest Runs."""
+        return await self._accounts.runs(self._key, state, limit)
+
+    async def prune(self, *, older_than: float | None = None) -> int:
+        """Delete this key's ended Runs, or those that ended `older_than` seconds ago or more.
+
+        Returns how many. What they spent stays in the ledger.
+        """
+        return await self._accounts.prune(self._key, older_than)
+
+    async def set_allowance(self, *allowances: Allowance | None) -> None:
+        """Store this key's allowances, one per period. With none, the default ones apply."""
+        await self._accounts.set_allowances(balances.scope_of(self._key), allowances)
+
+    async def spending(self, per: Period | str | None = None) -> Spending:
+        """By default, for the shortest period that has an allowance, or else for all time."""
+        return await self._accounts.spending(balances.scope_of(self._key), per)

@@ -1,0 +1,48 @@
+"""A Stream's source for an epoch that drains itself, such as a resumed one."""
+
+from spectre._api.follower import Follower
+from spectre._node.admission import Ticket
+from spectre._node.reading import Reading
+from spectre._values.ending import Ending
+from spectre._values.events import Event, Terminal
+
+
+class Replay:
+    """Offers a Stream what an `Outlet` does, from the first character, wherever the owner is."""
+
+    expired = False
+
+    def __init__(self, reading: Reading, ticket: Ticket) -> None:
+        self.claimed = False
+        self.ended = False
+        self._reading = reading
+        self._ticket = ticket
+        self._follower = Follower(reading, ticket.key, ticket.run_id, None, epoch=ticket.epoch)
+
+    @property
+    def cut_off(self) -> bool:
+        return not self.ended
+
+    def claim(self, *, reading: bool) -> bool:
+        if self.claimed:
+            return False
+        self.claimed = True
+        return True
+
+    def ready(self) -> bool:
+        """Never: each `next` goes through its follower, which checks for cancellation itself."""
+        return False
+
+    async def next(self) -> Event:
+        event = await anext(self._follower)
+        if isinstance(event, Terminal):
+            self.ended = True
+            await self._follower.aclose()
+        return event
+
+    async def ending(self) -> Ending:
+        ticket = self._ticket
+        with self._reading.watch(ticket.uid, ticket.run_id) as run:
+            ending = await run.ending(ticket.epoch)
+        self.ended = True
+        return ending

@@ -1,0 +1,93 @@
+"""The durable handle on a Run: an address, good in any process on the same store."""
+
+import trio
+
+from spectre._api.follower import Follower
+from spectre._node import waiting
+from spectre._node.accounts import Accounts
+from spectre._node.commands import Commands
+from spectre._node.reading import Reading
+from spectre._values import checks
+from spectre._values.result import Result
+from spectre._values.status import RunStatus
+from spectre._values.usage import Usage
+
+# However short a timeout, the store gets this long to show an outcome that it already has.
+_FIRST_LOOK = 1.0
+
+
+class Run:
+    """Its methods cross epochs, and raise `run_not_found` if this key has no such Run."""
+
+    __slots__ = ("_accounts", "_commands", "_id", "_key", "_reading")
+
+    def __init__(
+        self, key: str, run_id: str, reading: Reading, commands: Commands, accounts: Accounts
+    ) -> None:
+        self._reading = reading
+        self._commands = commands
+        self._accounts = accounts
+        self._key = key
+        self._id = checks.name("run_id", run_id)
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    def __repr__(self) -> str:
+        return f"<spectre.Run id={self._id!r}>"
+
+    async def _locate(self) -> str:
+        return await self._reading.locate(self._key, self._id)
+
+    def follow(self, after: str | None = None) -> Follower:
+        """The events after a `cursor`, or from the start of the newest epoch, up to the outcome."""
+        self._reading.lifecycle.check_open()
+        return Follower(self._reading, self._key, self._id, after)
+
+    async def result(self, timeout: float | None = None) -> Result:
+        """Wait for the outcome, and raise `SpectreError` unless it is a Result.
+
+        A timeout, or cancelling the caller, ends only this wait.
+        """
+        reading, seconds = self._reading, waiting.seconds(timeout)
+        deadline = trio.current_time() + seconds
+        with waiting.at_most(seconds, floor=_FIRST_LOOK) as wait:
+            uid = await self._locate()
+            with reading.watch(uid, self._id, most=reading.limits.max_waiters) as run:
+                if (ending := (await run.until(None, None, lambda seen: seen)).outcome) is None:
+                    wait.deadline = deadline
+                    ending = await run.ending()
+        return ending.unwrap(self._id)
+
+    async def cancel(self, reason: str = "the caller asked") -> None:
+        """Idempotent. Does nothing once the answer is stored."""
+        await self._commands.cancel(self._key, self._id, await self._locate(), None, reason)
+
+    async def steer(self, text: str, epoch: int | None = None) -> int:
+        """Begin an epoch that also follows `text`, and return its number. It drains itself.
+
+        With `epoch`, only that one is replaced. If the steer is refused, the Run goes on as it was
+        and this raises.
+        """
+        if epoch is not None and not checks.is_count(epoch):
+            raise checks.invalid("epoch", "a whole number", epoch)
+        uid = await self._locate()
+        begun, _ = await self._commands.steer(self._key, self._id, uid, epoch, text)
+        return begun
+
+    async def status(self) -> RunStatus:
+        """A look, which changes nothing and adopts nothing."""
+        return await self._reading.status(self._key, self._id)
+
+    async def resolve(self, *, billed: bool | Usage = True) -> None:
+        """Settle the attempts whose bill was unknown: as reserved, as nothing, or as a `Usage`.
+
+        Also ends any Run whose owner is gone, even if its answer is stored. Raises `run_active`
+        for one that is being driven.
+        """
+        await self._accounts.resolve(self._key, self._id, billed)
+
+    async def delete(self) -> None:
+        """Erase an ended Run's prompt and answer. What it spent stays in the ledger."""
+        await self._accounts.delete(self._key, self._id)

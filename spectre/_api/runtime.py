@@ -1,0 +1,186 @@
+"""The Runtime, and opening and closing one."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import TYPE_CHECKING, Unpack
+
+import trio
+
+from spectre._api.calls import Calls
+from spectre._api.engine import Engine
+from spectre._api.instance import Instance
+from spectre._catalog.catalog import Binding
+from spectre._node import waiting
+from spectre._node.observers import Observer
+from spectre._node.requests import Prepared
+from spectre._request.options import Options
+from spectre._run.review import Guard
+from spectre._sanitize import Extension
+from spectre._session.audio import AudioPipe
+from spectre._store import balances
+from spectre._values import checks
+from spectre._values.chat import Prompt
+from spectre._values.errors import SpectreError
+from spectre._values.job import Job, JobResult
+from spectre._values.limits import Limits, Retry
+from spectre._values.model import Model
+from spectre._values.money import Allowance, Period, Spending
+from spectre._values.provider import Provider
+from spectre._values.receipts import Receipts
+from spectre._values.report import Explanation
+from spectre._values.route import Route
+from spectre._values.states import RunState
+from spectre._values.status import RunStatus
+
+if TYPE_CHECKING:
+    import httpx
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
+
+
+class Runtime:
+    """Providers, a store and capacity, shared by a process. Get one from `open_runtime`."""
+
+    __slots__ = ("_engine",)
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def instance(self, key: str = "default") -> Instance:
+        """The handle on a key. It is cheap, and does no I/O."""
+        engine, key = self._engine, checks.name("an instance key", key)
+        engine.lifecycle.check_open()
+        calls = Calls(key, engine.admission, engine.reading, engine.commands, engine.accounts)
+        return Instance(calls, engine.requests, engine.reading, engine.accounts, engine.observers)
+
+    def models(self) -> dict[str, Model]:
+        """The declared models, by `provider/name`. Needs no key, and does no I/O."""
+        return {
+            f"{source.name}/{name}": model
+            for source in self._engine.catalog.sources.values()
+            for name, model in source.models.items()
+        }
+
+    def bind(self, model: str, *, profile: str | None = None) -> Binding:
+        """Fix a model and its key, to pass as `model=`. Binding again picks up a rotated key."""
+        self._engine.lifecycle.check_open()
+        return self._engine.catalog.bind(model, profile)
+
+    def prepare(self, prompt: Prompt, **options: Unpack[Options]) -> Prepared:
+        """Check and compile a request once, to pass in place of a prompt. Does no I/O."""
+        return self._engine.requests.prepare(prompt, options)
+
+    def explain(self, prompt: Prompt, **options: Unpack[Options]) -> Explanation:
+        """What a call would send, and what it would drop or reject. Needs no key, does no I/O."""
+        return self._engine.requests.explain(prompt, options)
+
+    def audio_pipe(self, *, sample_rate: int = 24_000, max_bytes: int = 256_000) -> AudioPipe:
+        """A pipe for `listen`, which holds up to `max_bytes` of 16-bit mono PCM."""
+        self._engine.lifecycle.check_open()
+        return AudioPipe(sample_rate, max_bytes)
+
+    async def run_job(
+        self, job: Job, *, key: str = "default", wait: float | bool = False
+    ) -> JobResult:
+        """Reuse the job's answer, or pay for it once. Cancelling this leaves the job running.
+
+        Raises `job_in_flight` if the job may have been billed and has no answer, or if another
+        caller has it for longer than `wait`. `key` is whose Run and spending it is.
+        """
+        return await self._engine.jobs.run(key, job, wait)
+
+    async def drain(self, timeout: float | None = None) -> bool:
+        """Refuse new calls, and wait for those under way. Returns whether they all ended."""
+        seconds, capacity = waiting.seconds(timeout), self._engine.capacity
+        self._engine.lifecycle.drain()
+        with trio.move_on_after(seconds):
+            await capacity.wait_until_unused()
+        return not capacity.in_use
+
+    def observe(self) -> Observer:
+        """Watch every Run in this Runtime, without any text."""
+        self._engine.lifecycle.check_open()
+        return Observer(self._engine.observers, None)
+
+    async def runs(
+        self, *, state: RunState | str | None = None, limit: int = 50
+    ) -> list[RunStatus]:
+        """The newest Runs of every key."""
+        return await self._engine.accounts.runs(None, state, limit)
+
+    async def prune(self, *, older_than: float) -> int:
+        """Delete the Runs that ended `older_than` seconds ago or more, and return how many.
+
+        Those with a held reservation stay, and so does the ledger.
+        """
+        if older_than is None:
+            raise checks.invalid("older_than", "a number of seconds", older_than)
+        return await self._engine.accounts.prune(None, older_than)
+
+    async def set_allowance(self, *allowances: Allowance | None) -> None:
+        """Store the allowances that all keys share, one per period, in place of any before."""
+        await self._engine.accounts.set_allowances(balances.WHOLE_STORE, allowances)
+
+    async def set_default_allowance(self, *allowances: Allowance | None) -> None:
+        """Store the allowances that each key has until it is given its own."""
+        await self._engine.accounts.set_allowances(balances.EVERY_KEY, allowances)
+
+    async def spending(self, per: Period | str | None = None) -> Spending:
+        """The whole store's. By default, for the shortest period that has an allowance."""
+        return await self._engine.accounts.spending(balances.WHOLE_STORE, per)
+
+
+@contextlib.asynccontextmanager
+async def open_runtime(
+    config: str | os.PathLike[str] | None = None,
+    *,
+    providers: Iterable[Provider] = (),
+    routes: Iterable[Route] = (),
+    store: str | os.PathLike[str] | None = None,
+    limits: Limits | None = None,
+    retry: Retry | None = None,
+    extensions: Mapping[str, Extension] | None = None,
+    guards: Mapping[str, Guard] | None = None,
+    receipts: Receipts | None = None,
+    http_client: "httpx.AsyncClient | None" = None,
+    tracer_provider: "TracerProvider | None" = None,
+    meter_provider: "MeterProvider | None" = None,
+) -> AsyncIterator[Runtime]:
+    """Run a Runtime for the length of the block.
+
+    `config` is a TOML file, to which `providers` and `routes` are added and over which `store`,
+    `limits` and `retry` prevail. `store` is a SQLite path or a `postgresql://` URL; without one,
+    state is in memory.
+
+    Leaving the block interrupts live Streams, hands resumable Runs over and ends the rest, even if
+    the block was cancelled. An exception from the block comes out as the very same object.
+    """
+    if not trio.lowlevel.in_trio_task():
+        raise SpectreError(
+            "invalid_request",
+            "spectre.open_runtime needs Trio: under asyncio use spectre.aio.open_runtime, and in "
+            "blocking code spectre.sync.open_runtime",
+        )
+    if config is not None:
+        from spectre._config import load
+
+        declared = load(config, beside=(providers := tuple(providers)))
+        providers, routes = (*declared.providers, *providers), (*declared.routes, *routes)
+        store = declared.store if store is None else store
+        limits, retry = limits or declared.limits, retry or declared.retry
+    engine = Engine(
+        providers=providers,
+        routes=routes,
+        store=store,
+        limits=limits,
+        retry=retry,
+        extensions=extensions,
+        guards=guards,
+        receipts=receipts,
+        http_client=http_client,
+        tracer_provider=tracer_provider,
+        meter_provider=meter_provider,
+    )
+    async with engine.running():
+        yield Runtime(engine)

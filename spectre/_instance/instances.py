@@ -1,0 +1,174 @@
+"""The supervisors of all keys, and what they do about a Run that crashes.
+
+A Run's task turns most trouble into that Run's own ending. Three kinds are left for here:
+
+| What went wrong                                     | What follows                             |
+|-----------------------------------------------------|------------------------------------------|
+| A bug while the Run was being restored or ended     | It fails, with the bill that is stored.  |
+| Three owners adopted it, and none got any further   | It fails, and is not driven again.       |
+| The store was away, so not even that was committed  | It is given up, for anyone to adopt.     |
+"""
+
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+import trio
+
+from spectre._instance.supervisor import Caller, Supervisor, Work
+from spectre._run.outlet import End
+from spectre._run.task import Assignment, RunTask
+from spectre._session import audio
+from spectre._store import runs
+from spectre._store.database import StoreError
+from spectre._store.records import Claim, Fenced, Saved
+from spectre._store.store import Store
+from spectre._values.crashes import crash, order_to_exit
+from spectre._values.ending import Ending
+from spectre._values.errors import SpectreError
+
+_T = TypeVar("_T")
+
+_MOST_FRUITLESS_ADOPTIONS = 3
+
+_log = logging.getLogger("spectre")
+
+
+class Instances:
+    """Owns the supervisor of each key that has work, and the table of the Runs that they drive.
+
+    `lost_track` is called when the store may list a Run as ours that no task drives, and `abort`
+    with a Ctrl-C that landed in a Run.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        new_task: Callable[[Assignment], RunTask],
+        span: Callable[[RunTask], AbstractContextManager[None]],
+        lost_track: Callable[[], None],
+        abort: Callable[[BaseException], None],
+    ) -> None:
+        self._store = store
+        self._new_task = new_task
+        self._span = span
+        self._lost_track = lost_track
+        self._abort = abort
+        self._supervisors: dict[str, Supervisor] = {}
+        self._live: dict[str, RunTask] = {}
+        self._nursery: trio.Nursery | None = None
+        self._closing = trio.Event()
+
+    @property
+    def live(self) -> Mapping[str, RunTask]:
+        """The Runs that are being driven here, by uid."""
+        return self._live
+
+    @trio.lowlevel.enable_ki_protection
+    async def serve(self, task_status: trio.TaskStatus[None]) -> None:
+        """Returns after `close`, once every Run is ended or handed over."""
+        async with trio.open_nursery() as self._nursery:
+            task_status.started()
+            await self._closing.wait()
+
+    def close(self) -> None:
+        self._closing.set()
+        for run in self._live.values():
+            run.mailbox.close()
+
+    @trio.lowlevel.enable_ki_protection
+    def post(self, key: str, work: Work) -> None:
+        assert self._nursery is not None
+        if (supervisor := self._supervisors.get(key)) is None:
+            supervisor = self._supervisors[key] = Supervisor()
+            self._nursery.start_soon(self._supervise, key, supervisor)
+        supervisor.post(work)
+
+    @trio.lowlevel.enable_ki_protection
+    async def _supervise(self, key: str, supervisor: Supervisor) -> None:
+        try:
+            await supervisor.serve()
+        finally:
+            del self._supervisors[key]
+
+    @trio.lowlevel.enable_ki_protection
+    async def ask(self, key: str, work: Callable[[Caller[_T]], Awaitable[None]]) -> _T:
+        """Have the key's supervisor do something that must not be left half done."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        caller: Caller[_T] = Caller()
+
+        async def answer() -> None:
+            try:
+                await work(caller)
+            except SpectreError as error:
+                if isinstance(error, StoreError):
+                    self._lost_track()
+                caller.refuse(error)
+            except Exception as error:  # noqa: BLE001 - the caller must not wait for ever
+                self._lost_track()
+                caller.refuse(crash(error))
+            except SystemExit as order:  # from an api_key function, which the caller supplied
+                caller.refuse(order)
+
+        self.post(key, answer)
+        return await caller.wait()
+
+    async def recover(self, saved: Saved, restore: Callable[[], Awaitable[Assignment]]) -> None:
+        """Drive a Run that was just adopted."""
+        if saved.adoptions > _MOST_FRUITLESS_ADOPTIONS:
+            error = SpectreError(
+                "too_many_adoptions",
+                f"{_MOST_FRUITLESS_ADOPTIONS} Runtimes in turn adopted this Run and went away "
+                "before it got any further, so it may be what stops them: check their logs",
+            )
+        else:
+            try:
+                assignment = await restore()
+            except Exception as trouble:  # noqa: BLE001 - one Run's crash is no other's
+                error = crash(trouble)
+            else:
+                await self.drive(assignment)
+                return
+        await self._fail(saved.claim, error)
+
+    async def drive(self, assignment: Assignment) -> None:
+        """Nothing is awaited after the Run's ending, so whoever sees it finds the slot free."""
+        claim = assignment.claim
+        end: End | None = None
+        try:
+            run = self._live[claim.uid] = self._new_task(assignment)
+            if self._closing.is_set():
+                run.mailbox.close()
+            with self._span(run):
+                await run.drive()
+        except BaseException as trouble:
+            if isinstance(trouble, GeneratorExit):
+                raise
+            if (order := order_to_exit(trouble)) is None:
+                end = await self._fail(claim, crash(trouble))
+            else:
+                self._abort(order)
+        finally:
+            last = self._live.pop(claim.uid, None)
+            if assignment.audio is not None:
+                audio.release(assignment.audio)
+        if last is not None and (ending := last.log.ending) is not None:
+            _log.info("run %s: %s", claim.uid, ending.error.code if ending.error else "completed")
+            return
+        self._lost_track()
+        end = end or SpectreError(
+            "ownership_lost", "this Run was given up: follow it for its outcome"
+        )
+        if last is not None and last.log.authoritative:
+            last.log.disown(end)
+        elif last is None and assignment.outlet is not None:
+            assignment.outlet.end(end)
+
+    async def _fail(self, claim: Claim, error: SpectreError) -> Ending | None:
+        """End a Run from what is stored, without running any more of its own code."""
+        with contextlib.suppress(Fenced, StoreError):
+            return await self._store.write(runs.finish_as_stored, claim, error)
+        self._lost_track()
+        return None

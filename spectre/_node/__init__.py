@@ -1,0 +1,1 @@
+"""The parts of which a Runtime has one each. Every part owns its state, and names what it uses."""

@@ -1,0 +1,73 @@
+"""What users and operators do to stored Runs and to spending, with no Run's task involved."""
+
+import attrs
+
+from spectre._node.lifecycle import Lifecycle
+from spectre._store import balances, housekeeping, views
+from spectre._store.store import Store
+from spectre._values import checks
+from spectre._values.errors import SpectreError
+from spectre._values.money import Allowance, Period, Spending, period
+from spectre._values.states import RunState
+from spectre._values.status import RunStatus
+from spectre._values.usage import Usage
+
+# Short transactions, so that live Runs can commit in between.
+_DELETES_PER_COMMIT = 500
+
+
+@attrs.frozen
+class Accounts:
+    _store: Store
+    _lifecycle: Lifecycle
+
+    async def set_allowances(self, scope: str, given: tuple[Allowance | None, ...]) -> None:
+        allowances = [allowance for allowance in given if allowance is not None]
+        for allowance in allowances:
+            if not isinstance(allowance, Allowance):
+                raise checks.invalid("each allowance", "a spectre.Allowance", allowance)
+        if len({allowance.per for allowance in allowances}) < len(allowances):
+            raise SpectreError("invalid_request", "two allowances have the same period: merge them")
+        self._lifecycle.check_open()
+        await self._store.write(balances.set_allowances, scope, allowances)
+
+    async def spending(self, scope: str, per: Period | str | None) -> Spending:
+        self._lifecycle.check_open()
+        return await self._store.read(
+            balances.spending, scope, None if per is None else period(per)
+        )
+
+    async def runs(
+        self, key: str | None, state: RunState | str | None, limit: int
+    ) -> list[RunStatus]:
+        if not checks.is_count(limit):
+            raise checks.invalid("limit", "a whole number", limit)
+        wanted = None if state is None else checks.member(RunState, "state", state)
+        self._lifecycle.check_open()
+        return await self._store.read(views.newest, key, wanted, limit)
+
+    async def prune(self, key: str | None, older_than: float | None) -> int:
+        if older_than is not None and not (checks.is_number(older_than) and older_than >= 0):
+            raise checks.invalid("older_than", "a number of seconds", older_than)
+        deleted, batch = 0, _DELETES_PER_COMMIT
+        while batch == _DELETES_PER_COMMIT:
+            self._lifecycle.check_open()
+            batch = await self._store.write(
+                housekeeping.prune, key, older_than, _DELETES_PER_COMMIT
+            )
+            deleted += batch
+        return deleted
+
+    async def resolve(self, key: str, run_id: str, billed: bool | Usage) -> None:
+        if not isinstance(billed, bool | Usage):
+            raise checks.invalid("billed", "True, False or a Usage", billed)
+        self._lifecycle.check_open()
+        await self._store.write(housekeeping.resolve, key, run_id, billed)
+
+    async def delete(self, key: str, run_id: str) -> None:
+        self._lifecycle.check_open()
+        await self._store.write(housekeeping.delete, key, run_id)
+
+    async def delete_from_memory(self, key: str, run_id: str) -> None:
+        if not self._store.durable:
+            await self._store.write(housekeeping.delete, key, run_id)

@@ -1,0 +1,174 @@
+"""From a checked request to a Run: take a slot, reserve for a target, and start its task."""
+
+import hashlib
+import logging
+import secrets
+import time
+
+import attrs
+import trio
+
+from spectre._instance.instances import Instances
+from spectre._instance.supervisor import Caller
+from spectre._node.capacity import Capacity, no_room
+from spectre._node.lifecycle import Lifecycle
+from spectre._node.requests import CheckedRequest
+from spectre._request.targets import Targets
+from spectre._run.outlet import Outlet
+from spectre._run.task import Assignment
+from spectre._session.audio import AudioPipe
+from spectre._store import runs
+from spectre._store.records import Claim, JobTerms, Lease, NewEpoch, NewRun, Opened, ReceiptPolicy
+from spectre._store.store import Store
+from spectre._values import checks
+from spectre._values.errors import SpectreError
+
+_LEDGER_REFUSALS = frozenset({"budget_exhausted", "price_required"})
+
+_log = logging.getLogger("spectre")
+
+
+@attrs.frozen
+class Ticket:
+    """The right to one epoch's Stream. Only the token's digest is ever stored."""
+
+    key: str
+    run_id: str
+    uid: str
+    epoch: int
+    max_waiters: int
+    token: str = attrs.field(factory=lambda: secrets.token_hex(16), repr=False)
+
+    @property
+    def token_digest(self) -> str:
+        return hashlib.sha256(self.token.encode()).hexdigest()
+
+
+@attrs.define
+class _Application:
+    """One caller's wish for a Run. With no `outlet`, the Run drains itself."""
+
+    request: CheckedRequest
+    ticket: Ticket
+    outlet: Outlet | None
+    may_join: bool
+    audio: AudioPipe | None
+    job: JobTerms | None
+
+
+@attrs.frozen
+class Admission:
+    """Creates Runs. It owns nothing: a Run's slot and its task go to its key's supervisor."""
+
+    _store: Store
+    _lease: Lease
+    _receipts: ReceiptPolicy | None
+    _lifecycle: Lifecycle
+    _capacity: Capacity
+    _instances: Instances
+
+    async def admit(
+        self,
+        key: str,
+        request: CheckedRequest,
+        run_id: str | None,
+        *,
+        detached: bool,
+        may_join: bool,
+        audio: AudioPipe | None = None,
+        job: JobTerms | None = None,
+    ) -> tuple[Ticket, Outlet | None]:
+        """There is no outlet for a Run that drains itself, or that was there before."""
+        # Time first, so that new rows go to one end of the store's indexes.
+        uid, limits = f"{time.time_ns() // 1000:013x}{secrets.token_hex(8)}", request.spec.limits
+        run_id = f"run_{uid}" if run_id is None else checks.name("run_id", run_id)
+        ticket = Ticket(key, run_id, uid, 1, limits.max_waiters)
+        outlet = None if detached else Outlet(run_id, 1, limits)
+        wish = _Application(request, ticket, outlet, may_join, audio, job)
+        self._lifecycle.check_open()
+        created: bool = await self._instances.ask(key, lambda caller: self._create(wish, caller))
+        return ticket, outlet if created else None
+
+    async def _create(self, wish: _Application, caller: Caller[bool]) -> None:
+        spec, ticket, outlet = wish.request.spec, wish.ticket, wish.outlet
+        refusal = self._capacity.refusal(ticket.key)
+        if self._lifecycle.draining:
+            refusal = no_room("runtime_closed", "the Runtime is draining: send new calls elsewhere")
+        if refusal is not None:
+            await self._join_or_raise(wish, refusal)
+            caller.answer(False)
+            return
+        with self._capacity.slot(ticket.key, ticket.uid):
+            deadline = trio.current_time() + spec.duration
+            targets = attrs.evolve(wish.request.targets)
+            if (opened := await self._reserve(wish, targets)) is None:
+                caller.answer(False)
+                return
+            _log.debug("run %s: admitted for %s", ticket.uid, opened.reservation.quote.model)
+            claim = Claim(ticket.uid, self._lease.owner, fence=1)
+            if caller.gone:
+                if await self._store.write(runs.withdraw, claim):
+                    return
+                outlet = None
+            del wish.request  # It holds the prompt a second time, encoded.
+            caller.answer(True)
+            await self._instances.drive(
+                Assignment(
+                    claim=claim,
+                    key=ticket.key,
+                    run_id=ticket.run_id,
+                    receipts=self._receipts,
+                    deadline=deadline,
+                    spec=spec,
+                    targets=targets,
+                    opened=opened,
+                    outlet=outlet,
+                    audio=wish.audio,
+                )
+            )
+
+    async def _reserve(self, wish: _Application, targets: Targets) -> Opened | None:
+        """Create the Run for the first target that fits. `None` if it was there already."""
+        while targets.advance() is not None:
+            new, may_join = self._new_run(wish, targets), wish.may_join
+            try:
+                opened = await self._store.write(runs.admit, self._lease, new, may_join=may_join)
+            except SpectreError as refusal:
+                targets.pass_over(refusal)
+                if refusal.code not in _LEDGER_REFUSALS:
+                    raise
+                continue
+            if opened is None:
+                targets.abstain()
+            return opened
+        await self._join_or_raise(wish, targets.refusal())
+        return None
+
+    async def _join_or_raise(self, wish: _Application, refusal: SpectreError) -> None:
+        """Joining needs neither room nor a provider."""
+        ticket = wish.ticket
+        named = ticket.run_id != f"run_{ticket.uid}" and wish.job is None
+        digest = wish.request.digest if wish.may_join else None
+        if not (named and await self._store.write(runs.join, ticket.key, ticket.run_id, digest)):
+            raise refusal
+
+    def _new_run(self, wish: _Application, targets: Targets) -> NewRun:
+        spec, ticket = wish.request.spec, wish.ticket
+        return NewRun(
+            uid=ticket.uid,
+            key=ticket.key,
+            run_id=ticket.run_id,
+            digest=wish.request.digest,
+            sanitized=spec.markup is not None,
+            receipts=self._receipts,
+            duration=spec.duration,
+            first=NewEpoch(
+                spec=wish.request.stored,
+                quote=targets.candidate.quote(spec.duration),
+                budget=spec.budget,
+                detached=wish.outlet is None,
+                token_digest=None if wish.outlet is None else ticket.token_digest,
+            ),
+            passed=targets.passed,
+            job=wish.job,
+        )

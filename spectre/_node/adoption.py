@@ -1,0 +1,104 @@
+"""Taking over Runs whose owner has gone. What becomes of each is for its plan to say."""
+
+import functools
+import logging
+
+import attrs
+import trio
+
+from spectre._catalog.catalog import Catalog
+from spectre._catalog.target import Target
+from spectre._instance.instances import Instances
+from spectre._node.capacity import Capacity
+from spectre._node.lease import LeaseKeeper
+from spectre._node.lifecycle import Lifecycle
+from spectre._request.spec import Spec
+from spectre._request.targets import Targets
+from spectre._run.task import Assignment
+from spectre._store import format, leases
+from spectre._store.database import StoreError
+from spectre._store.records import Orphan, Saved
+from spectre._store.store import Store
+from spectre._store.watches import Watches
+from spectre._threads import by_size
+from spectre._values.request import Operation
+
+_MOST_PER_SWEEP = 1024
+
+_log = logging.getLogger("spectre")
+
+
+@attrs.define(eq=False)
+class Adoption:
+    """Owns the decision to take an orphan. With `enabled` off, it takes none.
+
+    That is for a program that is about to exit, which would send another's Run only to cut it.
+    """
+
+    enabled: bool
+    _store: Store
+    _catalog: Catalog
+    _lifecycle: Lifecycle
+    _capacity: Capacity
+    _keeper: LeaseKeeper
+    _instances: Instances
+    _watches: Watches
+
+    @property
+    def _may_adopt(self) -> bool:
+        return self.enabled and not (self._lifecycle.draining or self._lifecycle.closing)
+
+    async def sweep(self) -> None:
+        """A Runtime with no provider in use only looks at its store, and adopts nothing."""
+        if (providers := tuple(self._catalog.in_use)) and self._may_adopt:
+            me = self._keeper.lease.owner
+            for orphan in await self._store.read(leases.orphans, me, providers, _MOST_PER_SWEEP):
+                self.consider(orphan)
+
+    def consider(self, orphan: Orphan) -> None:
+        """Adopt it soon, if this Runtime has room and the provider that it takes."""
+        # An outage of the store lapses every lease. Owners that are alive get time to say so.
+        just_back = trio.current_time() < self._store.failed_at + self._keeper.lease.seconds
+        if not self._wants(orphan) or (just_back and orphan.lapsed_at is not None):
+            return
+        operation = Operation(orphan.operation)
+        target = self._catalog.same_endpoint(
+            orphan.provider, orphan.model, orphan.profile, operation
+        )
+        if target is not None:
+            self._instances.post(orphan.key, functools.partial(self._adopt, orphan, target))
+
+    def _wants(self, orphan: Orphan) -> bool:
+        taken = orphan.uid in self._capacity.in_use
+        return self._may_adopt and not (taken or self._capacity.refusal(orphan.key))
+
+    async def _adopt(self, orphan: Orphan, target: Target) -> None:
+        if not self._wants(orphan):
+            return
+        with self._capacity.slot(orphan.key, orphan.uid):
+            try:
+                saved = await self._store.write(leases.adopt, self._keeper.lease, orphan)
+            except StoreError:
+                self._keeper.request_audit()
+                return
+            if saved is not None:
+                _log.info("run %s: adopted while %s", orphan.uid, saved.phase)
+                await self._instances.recover(saved, lambda: self._restore(saved, target))
+                self._watches.wake(orphan.uid)
+
+    async def _restore(self, saved: Saved, target: Target) -> Assignment:
+        deadline = trio.current_time() + saved.seconds_left
+        spec = await by_size(saved.spec, format.decode, Spec, saved.spec)
+        targets = await Targets.adopted(self._catalog, spec, target)
+        self._watches.wake(saved.claim.uid)
+        return Assignment(
+            claim=saved.claim,
+            key=saved.key,
+            run_id=saved.run_id,
+            receipts=saved.receipts,
+            deadline=deadline,
+            spec=spec,
+            targets=targets,
+            opened=saved.opened,
+            saved=saved,
+        )

@@ -1,0 +1,25 @@
+"""The periodic checkpoint of every live Run."""
+
+import attrs
+
+from spectre._instance.instances import Instances
+from spectre._node.lease import LeaseKeeper
+from spectre._run import checkpoint
+from spectre._store.store import Store
+
+_RUNS_PER_WRITE = 256  # so that other writers get a turn in between
+
+
+@attrs.frozen
+class Checkpoints:
+    _store: Store
+    _instances: Instances
+    _keeper: LeaseKeeper
+
+    async def save_all(self) -> None:
+        live = self._instances.live
+        uids = list(live)
+        for start in range(0, len(uids), _RUNS_PER_WRITE):
+            runs = filter(None, map(live.get, uids[start : start + _RUNS_PER_WRITE]))
+            if not await checkpoint.save(self._store, {run.claim: run.backlog for run in runs}):
+                self._keeper.request_audit()

@@ -1,0 +1,177 @@
+"""Cancel and steer. Each is committed first, wherever the Run is, and its owner acts on it."""
+
+import contextlib
+import secrets
+
+import attrs
+import trio
+
+from spectre._instance.instances import Instances
+from spectre._instance.supervisor import Caller
+from spectre._node.admission import Ticket
+from spectre._node.lifecycle import Lifecycle
+from spectre._node.reading import Reading
+from spectre._node.requests import storable
+from spectre._run.outlet import Outlet
+from spectre._store import commands, format
+from spectre._store.database import StoreError
+from spectre._store.records import Cancel, Command, Lease, Steer, Verdict
+from spectre._store.store import Store
+from spectre._values import checks
+from spectre._values.errors import SpectreError, WaitTimeout
+from spectre._values.states import Phase
+from spectre._values.text import valid
+
+_LONGEST_REASON = 500
+# An owner acts within a second. If it has not by this time, the cancel stands all the same.
+_WAIT_FOR_OWNER = 2.0
+_POLL = 0.2
+
+
+@attrs.define(eq=False)
+class Commands:
+    """Commits this process's commands, and fetches those that others have sent to its Runs."""
+
+    _store: Store
+    _lease: Lease
+    _lifecycle: Lifecycle
+    _instances: Instances
+    _reading: Reading
+    _noticed: trio.Event = attrs.Factory(trio.Event)
+
+    def notice(self) -> None:
+        """The store has hinted that one of our Runs has a new command."""
+        self._noticed.set()
+
+    async def fetch_when_due(self) -> None:
+        with trio.move_on_after(_POLL):
+            await self._noticed.wait()
+        self._noticed = trio.Event()
+        if self._instances.live:
+            pending = await self._store.read(commands.pending_for, self._lease.owner)
+            for uid, command in pending.items():
+                self._deliver(uid, command)
+
+    def _deliver(self, uid: str, command: Command) -> None:
+        if (run := self._instances.live.get(uid)) is not None:
+            run.mailbox.deliver(command)
+
+    async def cancel(self, key: str, run_id: str, uid: str, epoch: int | None, reason: str) -> None:
+        if not isinstance(reason, str):
+            raise checks.invalid("reason", "a string", reason)
+        command = Cancel(valid(reason)[:_LONGEST_REASON])
+
+        async def commit(caller: Caller[bool]) -> None:
+            if standing := await self._store.write(commands.cancel, uid, epoch, command):
+                self._deliver(uid, standing)
+            caller.answer(standing is not None)
+
+        self._lifecycle.check_open()
+        if await self._instances.ask(key, commit):
+            with (
+                self._reading.watch(uid, run_id) as run,
+                trio.move_on_after(_WAIT_FOR_OWNER),
+                contextlib.suppress(SpectreError),
+            ):
+                await run.ending()
+
+    def cancel_soon(self, ticket: Ticket, reason: str, *, any_epoch: bool = False) -> None:
+        """Cancel for a reader that has gone. If the store is down, hang up all the same."""
+        uid, epoch = ticket.uid, None if any_epoch else ticket.epoch
+
+        async def commit() -> None:
+            standing: Cancel | None = Cancel(reason)
+            try:
+                standing = await self._store.write(commands.cancel, uid, epoch, Cancel(reason))
+            except StoreError:
+                now = run.snapshot() if (run := self._instances.live.get(uid)) else None
+                if now is None or now.phase is Phase.ANSWERED or epoch not in (None, now.epoch):
+                    return
+            if standing is not None:
+                self._deliver(uid, standing)
+
+        if not self._lifecycle.closing:
+            self._instances.post(ticket.key, commit)
+
+    async def steer(
+        self,
+        key: str,
+        run_id: str,
+        uid: str,
+        epoch: int | None,
+        text: str,
+        ticket: Ticket | None = None,
+        outlet: Outlet | None = None,
+    ) -> tuple[int, Outlet | None]:
+        """Return the new epoch, and `outlet` if that epoch writes to it, or raise the refusal.
+
+        `ticket` is for the new epoch's Stream. Only a Run that is driven here can use an outlet.
+        """
+        if not isinstance(text, str) or not text.strip():
+            raise checks.invalid("a steer", "some text", text)
+        if (run := self._instances.live.get(uid)) is None:
+            outlet = None
+        command = Steer(
+            id=secrets.token_hex(12),
+            text=text,
+            token_digest=ticket.token_digest if ticket else None,
+            detached=outlet is None,
+        )
+        storable(command, format.encode)
+
+        async def commit(caller: Caller[int]) -> None:
+            with contextlib.ExitStack() as offer:
+                if run is not None and outlet is not None:
+                    offer.enter_context(run.mailbox.offering(command.id, outlet))
+                try:
+                    await self._store.write(commands.steer, uid, epoch, command)
+                except StoreError as error:
+                    if not error.retryable or caller.gone:
+                        raise
+                    # If only the reply was lost, the owner would act on a steer that had raised.
+                    await self._store.write(commands.steer, uid, epoch, command)
+                if not caller.gone:
+                    self._deliver(uid, command)
+                verdict = await self._verdict(run_id, uid, command, caller.patience)
+            if verdict.refusal is not None:
+                raise verdict.refusal
+            assert verdict.epoch is not None
+            if caller.gone and ticket is not None:
+                self.cancel_soon(ticket, "the caller that steered it has gone")
+            caller.answer(verdict.epoch)
+
+        self._lifecycle.check_open()
+        begun: int = await self._instances.ask(key, commit)
+        return begun, outlet if outlet is not None and outlet.taken else None
+
+    async def _verdict(
+        self, run_id: str, uid: str, steer: Steer, patience: trio.CancelScope
+    ) -> Verdict:
+        """Wait for the owner. A steer that nobody waits for any more is withdrawn."""
+        seconds = self._reading.limits.commit_timeout
+
+        async def look() -> Verdict | None:
+            verdict = await self._store.read(commands.verdict, uid, steer.id)
+            if verdict is None and self._lifecycle.closing:
+                waiting.cancel()
+            elif verdict is None:
+                await run.look(None, None)  # which adopts an orphan
+                run.watch.polls = True
+            return verdict
+
+        with (
+            self._reading.watch(uid, run_id) as run,
+            patience,
+            trio.move_on_after(seconds) as waiting,
+        ):
+            return await run.watch.until(look, seconds)
+        unanswered = WaitTimeout(
+            "wait_timeout",
+            "no owner took up the steer, so it was withdrawn: check that a Runtime with this Run's "
+            "provider is running",
+        )
+        withdrawal = Verdict(refusal=unanswered)
+        verdict = await self._store.write(commands.decide, uid, steer.id, withdrawal)
+        assert verdict is not None
+        timed_out = verdict.refusal is not None and verdict.refusal.code == unanswered.code
+        return withdrawal if timed_out else verdict

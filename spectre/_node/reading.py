@@ -1,0 +1,128 @@
+"""Seeing a Run from any process: in its log while it is ours, and in the store otherwise."""
+
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+import attrs
+import trio
+
+from spectre._instance.instances import Instances
+from spectre._node.adoption import Adoption
+from spectre._node.lifecycle import Lifecycle
+from spectre._run.log import OutputLog
+from spectre._store import rows, views
+from spectre._store.store import Store
+from spectre._store.watches import Watch, Watches
+from spectre._values.ending import Ending
+from spectre._values.errors import Dispatch
+from spectre._values.events import EventKind
+from spectre._values.limits import Limits
+from spectre._values.output import Excerpt
+from spectre._values.states import RunState
+from spectre._values.status import RunStatus
+from spectre._values.usage import total
+
+_T = TypeVar("_T")
+
+
+@attrs.frozen
+class Reading:
+    """Finds Runs and their output. It owns nothing, and each `watch` is its caller's."""
+
+    limits: Limits
+    lifecycle: Lifecycle
+    _store: Store
+    _watches: Watches
+    _instances: Instances
+    _adoption: Adoption
+
+    async def locate(self, key: str, run_id: str) -> str:
+        self.lifecycle.check_open()
+        return await self._store.read(views.locate, key, run_id)
+
+    async def status(self, key: str, run_id: str) -> RunStatus:
+        self.lifecycle.check_open()
+        uid, status = await self._store.read(views.status, key, run_id)
+        if status.state is not RunState.RUNNING or (run := self._instances.live.get(uid)) is None:
+            return status
+        # The meter is ahead of the last checkpoint.
+        now, (*earlier, last) = run.snapshot(), status.attempts
+        if (now.opened.attempt, now.settlement.dispatch) != (last.number, Dispatch.ANSWERED):
+            return status
+        last = attrs.evolve(last, dispatch=Dispatch.ANSWERED, usage=now.settlement.usage)
+        attempts = (*earlier, last)
+        return attrs.evolve(status, attempts=attempts, usage=total(a.usage for a in attempts))
+
+    async def has_epoch(self, uid: str, epoch: int) -> bool:
+        return await self._store.read(views.excerpt, uid, epoch, None) is not None
+
+    async def vouches(self, key: str, uid: str, epoch: int, token_digest: str) -> bool:
+        self.lifecycle.check_open()
+        return await self._store.read(views.vouches, key, uid, epoch, token_digest)
+
+    async def is_recovery(self, uid: str, epoch: int) -> bool:
+        return await self._store.read(views.is_recovery, uid, epoch)
+
+    def watch(
+        self, uid: str, run_id: str, *, most: int | None = None, text: bool = False
+    ) -> "RunWatch":
+        return RunWatch(self, run_id, self._watches.add(uid, most=most, text=text))
+
+    def live_log(self, uid: str) -> OutputLog | None:
+        return run.log if (run := self._instances.live.get(uid)) else None
+
+    async def stored(self, uid: str, epoch: int | None, offset: int | None) -> Excerpt | None:
+        """Waiting on an orphan is a reason to adopt it."""
+        self.lifecycle.check_open()
+        if (found := await self._store.read(views.excerpt, uid, epoch, offset)) is None:
+            return None
+        excerpt, orphan = found
+        if orphan is not None:
+            self._adoption.consider(orphan)
+        return excerpt
+
+
+@attrs.define(eq=False)
+class RunWatch:
+    """One reader's eye on one Run, for use in a `with` block."""
+
+    _reading: Reading
+    _run_id: str
+    watch: Watch
+    _log: OutputLog | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.watch.close()
+
+    async def look(self, epoch: int | None, offset: int | None) -> Excerpt:
+        """See an epoch, by default the newest."""
+        # A log is kept past its Run's task, so that its ending is seen even at shutdown.
+        logs = (self._reading.live_log(self.watch.uid), self._log)
+        self._log = next((log for log in logs if log and _shows(log, epoch)), None)
+        self.watch.polls = self._log is None
+        if self._log is not None:
+            return self._log.excerpt(offset)
+        if (excerpt := await self._reading.stored(self.watch.uid, epoch, offset)) is None:
+            raise rows.not_found(self._run_id)
+        return excerpt
+
+    async def until(
+        self, epoch: int | None, offset: int | None, find: Callable[[Excerpt], _T | None]
+    ) -> _T:
+        async def look() -> _T | None:
+            return find(await self.look(epoch, offset))
+
+        return await self.watch.until(look, self._reading.limits.commit_timeout)
+
+    async def ending(self, epoch: int | None = None) -> Ending:
+        """How an epoch ends or, by default, how the Run does."""
+        await trio.lowlevel.checkpoint()
+        return await self.until(epoch, None, lambda seen: seen.ending if epoch else seen.outcome)
+
+
+def _shows(log: OutputLog, epoch: int | None) -> bool:
+    replaced = log.ending is not None and log.ending.kind is EventKind.SUPERSEDED
+    return log.authoritative and (not replaced if epoch is None else log.epoch == epoch)

@@ -1,0 +1,167 @@
+"""Checking and compiling a request that is not yet a Run. No provider or store hears of it."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import attrs
+
+from spectre import _threads
+from spectre._catalog.catalog import Binding, Catalog
+from spectre._node.lifecycle import Lifecycle
+from spectre._request.compile import Compiled, examine
+from spectre._request.options import Options, binding_of, checked, specify
+from spectre._request.spec import Spec
+from spectre._request.targets import Targets
+from spectre._run.review import Registry
+from spectre._store import format
+from spectre._values import chat
+from spectre._values.chat import Prompt
+from spectre._values.errors import SpectreError
+from spectre._values.limits import Limits, Retry
+from spectre._values.report import Decision, Explanation
+from spectre._values.request import Operation
+
+_V = TypeVar("_V")
+_T = TypeVar("_T")
+
+
+@attrs.frozen(eq=False)
+class CheckedRequest:
+    """`stored` is the spec, encoded. `targets` never moves: each Run takes a copy."""
+
+    spec: Spec
+    stored: bytes
+    digest: str
+    enumerable: bool
+    targets: Targets
+
+    def first(self) -> Compiled:
+        """The best target that can take the request, whatever its health or its key."""
+        targets = attrs.evolve(self.targets)
+        if (compiled := targets.advance(only_compile=True)) is None:
+            raise targets.refusal()
+        return compiled
+
+
+@attrs.frozen(eq=False)
+class Prepared:
+    """A request that is compiled once. Pass it in place of a prompt, as often as you like.
+
+    `model` and `report` are those of the best target that can take it.
+    """
+
+    model: str
+    report: tuple[Decision, ...] = attrs.field(repr=False)
+    _request: CheckedRequest = attrs.field(repr=False)
+
+
+def storable(value: _V, encode: Callable[[_V], _T]) -> _T:
+    try:
+        return encode(value)
+    except UnicodeEncodeError:
+        problem = "holds a lone surrogate, which is not text: decode its source as UTF-8"
+    except (TypeError, OverflowError, RecursionError) as error:
+        problem = f"holds something that is not JSON ({error}): convert it"
+    raise SpectreError("invalid_request", f"the request {problem}")
+
+
+@attrs.frozen
+class Requests:
+    """Owns the Runtime's defaults, which it puts under each call's options."""
+
+    limits: Limits
+    retry: Retry
+    _catalog: Catalog
+    _registry: Registry
+    _lifecycle: Lifecycle
+
+    async def generation(self, prompt: Prompt | Prepared, options: Options) -> CheckedRequest:
+        given = checked(options, Options)
+        if isinstance(prompt, Prepared):
+            return self._reuse(prompt, given)
+        return await self.check(prompt, given)
+
+    async def check(self, prompt: Prompt, given: Mapping[str, Any]) -> CheckedRequest:
+        """A large request is read, hashed and compiled in a thread, and so is any schema."""
+        self._lifecycle.check_open()
+        if "output_schema" not in given and _threads.is_small((prompt, given)):
+            return self._aim(*self._read(prompt, given), given)
+        request = self._aim(*await _threads.for_large(self._read, prompt, given), given)
+        await request.targets.compile_ahead()
+        return request
+
+    def _read(self, prompt: Prompt, given: Mapping[str, Any]) -> tuple[Spec, bytes, str]:
+        """The part that changes nothing, and so may run in any thread."""
+        silent = given.get("operation") is Operation.LISTEN
+        messages = () if silent else chat.messages(prompt)
+        route = self._catalog.route(given["route"]) if "route" in given else None
+        spec = specify(messages, given, self.limits, (route and route.retry) or self.retry)
+        return spec, storable(spec, format.encode), storable(spec, format.request_digest)
+
+    def _aim(
+        self, spec: Spec, stored: bytes, digest: str, given: Mapping[str, Any]
+    ) -> CheckedRequest:
+        catalog, operation = self._catalog, spec.request.operation
+        if (route := None if spec.route is None else catalog.route(spec.route)) is None:
+            choices = [binding_of(given)]
+            catalog.target(choices[0], operation)
+        else:
+            choices = catalog.choices(route, operation)
+        enumerable = self._registry.review(spec).sanitizer.streamable
+        targets = Targets(catalog, spec.request, route, choices, spec.input_tokens)
+        return CheckedRequest(spec, stored, digest, enumerable, targets)
+
+    def _reuse(self, prepared: Prepared, given: Mapping[str, Any]) -> CheckedRequest:
+        self._lifecycle.check_open()
+        if prepared._request.targets.catalog is not self._catalog:
+            problem = "that was prepared by another Runtime: prepare again"
+        elif late := given.keys() - {"run_id"}:
+            problem = f"a prepared request takes only run_id: give {min(late)} to prepare"
+        else:
+            return prepared._request
+        raise SpectreError("invalid_request", problem)
+
+    def _check_now(self, prompt: Prompt | Prepared, options: Options) -> CheckedRequest:
+        given = checked(options, Options)
+        if isinstance(prompt, Prepared):
+            return self._reuse(prompt, given)
+        self._lifecycle.check_open()
+        return self._aim(*self._read(prompt, given), given)
+
+    def prepare(self, prompt: Prompt, options: Options) -> Prepared:
+        if options.get("run_id") is not None:
+            problem = "a run_id is for one call: pass it with that call"
+            raise SpectreError("invalid_request", problem)
+        checked = self._check_now(prompt, options)
+        # What is sent must stay what was stored, whatever the caller later does to its own dicts.
+        request = copy.deepcopy(checked.spec.request)
+        spec = attrs.evolve(checked.spec, request=request)
+        own = attrs.evolve(
+            checked, spec=spec, targets=attrs.evolve(checked.targets, request=request)
+        )
+        first = own.first()
+        return Prepared(first.target.address, first.report, own)
+
+    def explain(self, prompt: Prompt, options: Options) -> Explanation:
+        targets = self._check_now(prompt, options).targets
+        each = [_explain_one(targets, choice) for choice in targets.choices]
+        best = next((one for one in each if one.error is None), each[0])
+        return attrs.evolve(best, alternatives=tuple(one for one in each if one is not best))
+
+
+def _explain_one(targets: Targets, choice: Binding) -> Explanation:
+    request = targets.request
+    try:
+        compiled = examine(request, targets.catalog.target(choice, request.operation))
+    except SpectreError as error:
+        return Explanation(model=choice.model, profile=choice.profile, error=error)
+    rejection = compiled.rejection()
+    return Explanation(
+        model=choice.model,
+        profile=choice.profile,
+        report=compiled.report,
+        path=compiled.descriptor.path,
+        body=None if rejection else compiled.descriptor.body,
+        error=rejection,
+    )

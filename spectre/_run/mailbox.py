@@ -1,0 +1,145 @@
+"""How a live Run is told things.
+
+A Run's task is either committing or waiting. A commit learns of commands from the store itself. A
+wait happens inside `attend`, where a reason to stop cuts it short. A steer is weighed beside the
+wait, not instead of it, because a refused steer must leave the connection as it was.
+"""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import attrs
+import trio
+
+from spectre._run.outlet import Outlet
+from spectre._run.plan import Happened
+from spectre._store.records import Cancel, Command, Steer
+
+_T = TypeVar("_T")
+_Weigh = Callable[[Steer], Awaitable[None]]
+
+
+class News(NamedTuple):
+    """What happened, with what the move that follows needs to know of it."""
+
+    happened: Happened
+    detail: Any = None
+
+
+class Interruption(Exception):
+    """Cuts the current move short. It is no `SpectreError`, so nothing takes it for a failure."""
+
+    def __init__(self, happened: Happened, detail: object = None) -> None:
+        self.news = News(happened, detail)
+
+
+@attrs.define
+class _Wait:
+    nursery: trio.Nursery
+    scope: trio.CancelScope
+    weigh: _Weigh | None
+    grace: float
+    weighing: bool = False
+    verdict: Exception | None = None
+
+
+class Mailbox:
+    """Owns the messages that a Run has not acted on yet. Any task may send one, without waiting."""
+
+    __slots__ = ("_outlets", "_steer", "_stop", "_wait", "closing")
+
+    def __init__(self) -> None:
+        self.closing = False
+        self._stop: News | None = None
+        self._steer: Steer | None = None
+        self._outlets: dict[str, Outlet] = {}
+        self._wait: _Wait | None = None
+
+    def deliver(self, command: Command) -> None:
+        if isinstance(command, Cancel):
+            self._halt(News(Happened.CANCELLED, command.reason))
+        else:
+            self._steer = command
+            self._start_weighing()
+
+    def close(self) -> None:
+        self.closing = True
+        self._halt(News(Happened.CLOSING))
+
+    def fence(self) -> None:
+        self._halt(News(Happened.FENCED))
+
+    @contextlib.contextmanager
+    def offering(self, steer_id: str, outlet: Outlet) -> Iterator[None]:
+        """Have an outlet ready for the epoch that a steer may begin."""
+        self._outlets[steer_id] = outlet
+        try:
+            yield
+        finally:
+            self._outlets.pop(steer_id, None)
+
+    def take_outlet(self, steer_id: str) -> Outlet | None:
+        if (outlet := self._outlets.get(steer_id)) is not None:
+            outlet.taken = True
+        return outlet
+
+    def _halt(self, news: News) -> None:
+        """The first reason stands. It holds for the Run's later epochs too."""
+        self._stop = self._stop or news
+        if (wait := self._wait) is None:
+            return
+        if wait.grace:
+            wait.scope.deadline = min(wait.scope.deadline, trio.current_time() + wait.grace)
+        else:
+            wait.scope.cancel()
+
+    async def attend(
+        self, work: Callable[[], Awaitable[_T]], weigh: _Weigh | None, *, grace: float = 0
+    ) -> _T:
+        """Run `work`, which has `grace` seconds to finish once there is a reason to stop.
+
+        What `weigh` raises cuts it short, and outranks any other outcome.
+        """
+        if self._stop is not None and not grace:
+            raise Interruption(*self._stop)
+        outcomes: list[_T] = []
+        failure: Exception | None = None
+        async with trio.open_nursery() as nursery:
+            with trio.CancelScope() as scope:
+                wait = self._wait = _Wait(nursery, scope, weigh, grace)
+                if self._stop is not None:
+                    self._halt(self._stop)
+                self._start_weighing()
+                try:
+                    outcomes.append(await work())
+                except Exception as error:  # noqa: BLE001 - raised below, outside any group
+                    failure = error
+                finally:
+                    self._wait = None
+        if wait.verdict is not None:
+            raise wait.verdict
+        if outcomes:
+            return outcomes[0]
+        if failure is not None:
+            raise failure
+        assert self._stop is not None, "a wait was cancelled for no reason"
+        raise Interruption(*self._stop)
+
+    def _start_weighing(self) -> None:
+        wait = self._wait
+        if self._steer and wait and wait.weigh and not wait.weighing and wait.verdict is None:
+            wait.weighing = True
+            wait.nursery.start_soon(self._weigh, wait, wait.weigh)
+
+    @trio.lowlevel.enable_ki_protection
+    async def _weigh(self, wait: _Wait, weigh: _Weigh) -> None:
+        try:
+            while (steer := self._steer) is not None:
+                self._steer = None
+                await weigh(steer)
+        except Exception as error:  # noqa: BLE001 - raised by `attend`
+            wait.verdict = error
+            wait.scope.cancel()
+        finally:
+            wait.weighing = False

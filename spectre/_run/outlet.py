@@ -1,0 +1,182 @@
+"""The bounded channel from an output log to the one reader of its Stream."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from typing import TypeAlias
+
+import trio
+
+from spectre._values.ending import Ending
+from spectre._values.errors import SpectreError
+from spectre._values.events import Event, EventKind
+from spectre._values.limits import Limits
+from spectre._values.output import AsideEntry, EndEntry, Place, TextEntry, UsageEntry
+
+End: TypeAlias = Ending | SpectreError
+"""An error here is no outcome: it says that the Run could not learn or commit one."""
+
+
+class Outlet:
+    """Owns the events that a Stream has not read yet.
+
+    The ending has a cell of its own, so it is never held up by a full buffer. A reader in another
+    thread sets `bell`, and uses only `ready` and `take`. Each counter has one writer, so there is
+    no lock.
+    """
+
+    __slots__ = (
+        "_bytes_put",
+        "_bytes_taken",
+        "_credit",
+        "_end",
+        "_ended_at",
+        "_events",
+        "_limits",
+        "_place",
+        "_reader",
+        "_starved",
+        "_token",
+        "_waiters",
+        "bell",
+        "claimed",
+        "reading",
+        "taken",
+    )
+
+    def __init__(self, run_id: str, epoch: int, limits: Limits) -> None:
+        self.taken = False  # by the Run, for an epoch that a steer may begin
+        self.claimed = False
+        self.reading = False
+        self._limits = limits
+        self._events: deque[tuple[Event, int]] = deque()
+        self._bytes_put = self._bytes_taken = 0
+        self._starved = False
+        self._token = trio.lowlevel.current_trio_token()
+        self.bell: Callable[[], None] | None = None
+        self._place = Place(run_id, epoch)
+        self._end: End | None = None
+        self._ended_at = 0.0
+        self._credit = trio.lowlevel.ParkingLot()
+        self._reader: trio.lowlevel.Task | None = None
+        self._waiters = trio.lowlevel.ParkingLot()
+
+    # The Run's side.
+
+    @property
+    def full(self) -> bool:
+        limits = self._limits
+        return (
+            len(self._events) >= limits.max_buffer_events
+            or self._bytes_put - self._bytes_taken >= limits.max_buffer_bytes
+        )
+
+    async def wait_for_claim(self) -> None:
+        while not self.claimed:
+            await self._credit.park()
+
+    async def wait_for_credit(self) -> None:
+        while True:
+            self._starved = True  # before the look, or a take in another thread could miss it
+            if not self.full:
+                break
+            await self._credit.park()
+        self._starved = False
+
+    def put(self, entry: TextEntry | AsideEntry | UsageEntry) -> None:
+        if self.reading:
+            self._place.sequence += 1
+            self._events.append((entry.event(self._place), entry.size))
+            self._bytes_put += entry.size
+            self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        if (reader := self._reader) is not None:
+            self._reader = None
+            trio.lowlevel.reschedule(reader)
+        elif self.bell is not None:
+            self.bell()
+
+    def end(self, end: End) -> None:
+        self._place.sequence += 1
+        self._end, self._ended_at = end, trio.current_time()
+        self._wake_reader()
+        self._waiters.unpark_all()
+
+    # The Stream's side.
+
+    @property
+    def ended(self) -> bool:
+        return self._end is not None
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether the reader was left without the epoch's own ending."""
+        return not isinstance(self._end, Ending) or self._end.kind is EventKind.INTERRUPTED
+
+    @property
+    def expired(self) -> bool:
+        return self.ended and trio.current_time() > self._ended_at + self._limits.retention
+
+    def successor(self) -> "Outlet":
+        return Outlet(self._place.run_id, self._place.epoch + 1, self._limits)
+
+    def claim(self, *, reading: bool) -> bool:
+        """The first demand. Without `reading` nothing is buffered, so credit never runs out."""
+        if self.claimed:
+            return False
+        self.claimed, self.reading = True, reading
+        self._credit.unpark_all()
+        return True
+
+    def ready(self) -> bool:
+        return self._end is not None or bool(self._events)
+
+    def take(self) -> Event | None:
+        end = self._end  # first, since every event comes before it
+        try:
+            event, size = self._events.popleft()
+        except IndexError:
+            if end is None:
+                if self._credit:  # Ctrl-C cut an earlier take short.
+                    self._grant_credit()
+                return None
+            return EndEntry(self._unwrap(end)).event(self._place)
+        self._bytes_taken += size
+        if self._starved and not self.full:
+            self._starved = False
+            self._grant_credit()
+        return event
+
+    def _grant_credit(self) -> None:
+        if self.bell is None:
+            self._credit.unpark_all()
+        else:
+            with contextlib.suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self._credit.unpark_all)
+
+    @trio.lowlevel.enable_ki_protection
+    async def next(self) -> Event:
+        # Not a ParkingLot, which would be a tenth of the cost of a token.
+        while not self._events and self._end is None:
+            if self._reader is not None:
+                raise SpectreError("already_consumed", "another task is reading this iterator")
+            self._reader = trio.lowlevel.current_task()
+            await trio.lowlevel.wait_task_rescheduled(self._leave)
+        event = self.take()
+        assert event is not None
+        return event
+
+    def _leave(self, _raise_cancel: object) -> trio.lowlevel.Abort:
+        self._reader = None
+        return trio.lowlevel.Abort.SUCCEEDED
+
+    async def ending(self) -> Ending:
+        while self._end is None:
+            await self._waiters.park()
+        return self._unwrap(self._end)
+
+    def _unwrap(self, end: End) -> Ending:
+        if isinstance(end, SpectreError):
+            raise SpectreError(end.code, end.message, retryable=end.retryable)
+        return end

@@ -1,0 +1,112 @@
+"""Between the milestones: the stored answer is sanitized, validated and guarded."""
+
+import copy
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import attrs
+import trio
+
+from spectre import _threads
+from spectre._request import structured
+from spectre._request.spec import Named, Spec
+from spectre._sanitize import Extension, Sanitizer
+from spectre._values import checks
+from spectre._values.errors import SpectreError
+from spectre._values.result import Finish, Result
+
+Guard: TypeAlias = Callable[..., bool | str | Awaitable[bool | str | None] | None]
+"""Takes a Result and its options. Accepts with `None` or `True`; rejects with `False` or why."""
+
+_CUT_SHORT = frozenset({Finish.LENGTH, Finish.CONTENT_FILTER})
+
+_T = TypeVar("_T")
+_log = logging.getLogger("spectre")
+
+
+@attrs.frozen
+class Review:
+    """What one Run's answer must pass. The schema and the guards each have `timeout` seconds."""
+
+    sanitizer: Sanitizer
+    schema: dict[str, Any] | None
+    guards: Sequence[tuple[str, Guard, Mapping[str, Any]]]
+    timeout: float
+
+    async def approve(self, answer: Result) -> Result:
+        """From the provider's raw answer to the Result, or raise."""
+        result = await _threads.by_size(answer.text, self._without_markup, answer)
+        result = attrs.evolve(result, text=self.sanitizer.extend(result.text))
+        if self.schema is not None and result.finish not in (Finish.TOOL_CALLS, Finish.PAUSE):
+            await structured.check_reply(result, self.schema, self.timeout)
+        with trio.move_on_after(self.timeout):
+            for name, guard, options in self.guards:
+                await _consult(name, guard, options, result)
+                # A plain function cannot be cut short, but its late approval does not count.
+                await trio.lowlevel.checkpoint()
+            return result
+        raise SpectreError(
+            "commit_timeout",
+            f"a guard took over {self.timeout:g} s, so the answer was not approved: speed it up, "
+            "or raise commit_timeout",
+        )
+
+    def _without_markup(self, answer: Result) -> Result:
+        raw, cut_short = answer.text, answer.finish in _CUT_SHORT
+        thoughts = (answer.reasoning, self.sanitizer.reasoning(raw, cut_short=cut_short))
+        text = self.sanitizer.built_in(raw, cut_short=cut_short)
+        return attrs.evolve(answer, text=text, reasoning="\n\n".join(filter(None, thoughts)))
+
+
+@trio.lowlevel.disable_ki_protection
+async def _consult(name: str, guard: Guard, options: Mapping[str, Any], result: Result) -> None:
+    try:
+        # Tool arguments are dicts, and a guard may not rewrite.
+        verdict = guard(copy.deepcopy(result) if result.tool_calls else result, **options)
+        if inspect.isawaitable(verdict):
+            verdict = await verdict
+    except Exception as error:  # noqa: BLE001 - users' code
+        # Its message may quote the answer that was not approved.
+        _log.error('guard "%s" raised %s', name, type(error).__name__)
+        raise SpectreError(
+            "guard_failed",
+            f'guard "{name}" raised {type(error).__name__}, so the answer was not approved: '
+            "fix the guard",
+        ) from None
+    if verdict is not None and verdict is not True:
+        reason = f": {verdict}" if isinstance(verdict, str) and verdict else ""
+        raise SpectreError("guard_rejected", f'guard "{name}" rejected the answer{reason}')
+
+
+@attrs.frozen
+class Registry:
+    """What a Run can ask for by name, and this Runtime has: extensions, guards and a sink."""
+
+    extensions: Mapping[str, Extension]
+    guards: Mapping[str, Guard]
+    has_sink: bool
+
+    def review(self, spec: Spec) -> Review:
+        schema = spec.request.output_schema
+        extensions = [
+            _find("unknown_extension", "extensions", self.extensions, one)
+            for one in spec.extensions
+        ]
+        guards = [_find("unknown_guard", "guards", self.guards, one) for one in spec.guards]
+        sanitizer = Sanitizer(spec.markup, extensions, structured=schema is not None)
+        return Review(sanitizer, schema, guards, spec.limits.commit_timeout)
+
+
+def _find(
+    code: str, argument: str, known: Mapping[str, _T], wanted: Named
+) -> tuple[str, _T, Mapping[str, Any]]:
+    if wanted.name not in known:
+        hint = f", or {checks.suggest(wanted.name, known)}" if known else ""
+        raise SpectreError(
+            code,
+            f'"{wanted.name}" is not among this Runtime\'s {argument}: register it with '
+            f"open_runtime({argument}=...){hint}",
+        )
+    return wanted.name, known[wanted.name], wanted.options

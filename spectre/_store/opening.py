@@ -1,0 +1,30 @@
+"""From `store=` to a store."""
+
+import os
+from pathlib import Path
+
+from spectre._store.sqlite import SQLite
+from spectre._store.store import Store
+from spectre._values.errors import SpectreError
+
+
+def store_at(place: object, timeout: float) -> Store:
+    if isinstance(place, Store):
+        return place
+    if place is None or place == ":memory:":
+        return Store(SQLite(None), timeout=timeout)
+    if isinstance(place, str) and place.strip().startswith(("postgresql://", "postgres://")):
+        try:
+            from spectre._store.postgres import PostgreSQL
+        except ImportError:
+            raise SpectreError(
+                "missing_extra",
+                'a PostgreSQL store needs: pip install ".[postgres]" in a clone of Spectre',
+            ) from None
+        return Store(PostgreSQL(place.strip()), timeout=timeout)
+    if not isinstance(place, str | os.PathLike) or not str(place) or "://" in str(place):
+        # Not shown, since a URL may hold a password.
+        raise SpectreError(
+            "invalid_request", "store must be the path of a SQLite file, or a postgresql:// URL"
+        )
+    return Store(SQLite(Path(os.path.expanduser(place))), timeout=timeout)

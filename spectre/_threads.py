@@ -1,0 +1,65 @@
+"""Keeping slow work off the event loop, which is also the thread that renews the lease.
+
+Trio's own worker threads look host names up, so nothing slow may use them up. Each kind of work
+has its own `Threads`, and waits only for others of its kind.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import attrs
+import trio
+from trio.testing import MockClock
+
+_T = TypeVar("_T")
+
+# About ten milliseconds of parsing, hashing and compiling.
+_SMALL = 1_000_000
+_BYTES_PER_VALUE = 200
+
+
+class Threads:
+    """At most `most` worker threads in each event loop. A cancelled caller does not wait."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._limiter = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("threads", None)
+
+    async def run(self, function: Callable[..., _T], *args: object) -> _T:
+        # A test's clock that jumps whenever every task waits would not wait for a thread.
+        clock = trio.lowlevel.current_clock()
+        if isinstance(clock, MockClock) and clock.autojump_threshold == 0:
+            return function(*args)
+        if (limiter := self._limiter.get()) is None:
+            self._limiter.set(limiter := trio.CapacityLimiter(self._most))
+        # The list is because Trio refuses a function that returns a coroutine.
+        (value,) = await trio.to_thread.run_sync(
+            lambda: [function(*args)], limiter=limiter, abandon_on_cancel=True
+        )
+        return value
+
+
+for_large = Threads(4).run
+"""Call a function that may take long over a prompt or a reply."""
+
+
+async def by_size(value: object, function: Callable[..., _T], *args: object) -> _T:
+    """Call a function whose cost grows with `value`: here if that is small, else in a thread."""
+    return function(*args) if is_small(value) else await for_large(function, *args)
+
+
+def is_small(value: object) -> bool:
+    """Stops counting at the limit, so that finding out is itself cheap."""
+    left = _SMALL
+    todo: list[Any] = [value]
+    while todo and left >= 0:
+        item = todo.pop()
+        if isinstance(item, str | bytes):
+            left -= len(item)
+        elif isinstance(item, list | tuple | Mapping):
+            if (left := left - len(item) * _BYTES_PER_VALUE) >= 0:
+                todo += item.items() if isinstance(item, Mapping) else item
+        elif item is not None and attrs.has(type(item)):
+            todo += attrs.astuple(item, recurse=False)
+            left -= _BYTES_PER_VALUE
+    return left >= 0

@@ -1,0 +1,30 @@
+"""Turning what other people's code raises into an error that is safe to store and show."""
+
+import logging
+import traceback
+
+from spectre._values.errors import SpectreError
+
+_log = logging.getLogger("spectre")
+
+
+def crash(error: BaseException) -> SpectreError:
+    # The exception's own message may quote a prompt or a key, so only the frames are logged.
+    name, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    _log.error("unexpected %s\n%s", name, frames)
+    return SpectreError(
+        "internal_error",
+        f'an adapter or Spectre itself raised {name}: see the "spectre" log for where',
+    )
+
+
+def label(error: Exception) -> str:
+    """A word for a log line, which cannot quote anything."""
+    return error.code if isinstance(error, SpectreError) else type(error).__name__
+
+
+def order_to_exit(error: BaseException) -> BaseException | None:
+    """Ctrl-C lands in whichever task is running, but is meant for the whole program."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(order_to_exit, error.exceptions)), None)
+    return error if isinstance(error, KeyboardInterrupt | SystemExit) else None
