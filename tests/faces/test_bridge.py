@@ -2,12 +2,14 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import signal
 import subprocess
 import sys
 import threading
 
 import pytest
+import trio
 
 import spectre
 import spectre.aio
@@ -204,3 +206,45 @@ def test_a_read_that_ctrl_c_cut_short_does_not_stall_the_stream(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             next(texts)
         assert list(texts) == ["c", "d"]
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_a_bare_reader_cancelled_around_its_first_read_frees_its_slot(turns):
+    async def main():
+        provider = ScriptedProvider(["a", Stall()])
+        async with spectre.aio.open_runtime(providers=[provider]) as runtime:
+
+            async def handler():
+                texts = (await runtime.instance().stream("hi", model=M)).text()
+                task = asyncio.current_task()
+                task.get_loop().call_later(turns / 2000, task.cancel) if turns else task.cancel()
+                async for _ in texts:
+                    pass
+
+            await asyncio.wait([asyncio.create_task(handler())])
+            gc.collect()
+            return await runtime.drain(10), [run.state for run in await runtime.runs()]
+
+    assert asyncio.run(main()) == (True, ["cancelled"])
+
+
+def test_guards_that_hang_take_no_thread_from_a_lookup_or_from_another_guard():
+    release, entered = threading.Event(), threading.Semaphore(0)
+
+    def hangs(result):
+        entered.release()
+        release.wait(60)
+
+    async def looks_up(result):
+        await trio.socket.getaddrinfo("localhost", 80)
+
+    guards = {"hangs": hangs, "looks_up": looks_up, "plain": lambda result: None}
+    with spectre.sync.open_runtime(providers=[ScriptedProvider()], guards=guards) as runtime:
+        try:
+            for _ in range(70):
+                runtime.instance().start("hi", model=M, guard="hangs")
+            assert all(entered.acquire(timeout=20) for _ in range(64))
+            run = runtime.instance("other").start("hi", model=M, guard=["looks_up", "plain"])
+            assert run.result(timeout=20).finish == "stop"
+        finally:
+            release.set()

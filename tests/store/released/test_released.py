@@ -27,6 +27,10 @@ def losses(then, now, path=""):
     elif isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
         for index, pair in enumerate(zip(then, now, strict=True)):
             yield from losses(*pair, f"{path}/{index}")
+    elif path.endswith("/result/reasoning") and isinstance(now, str):
+        # The release dropped what a think block held, which now follows the provider's reasoning.
+        if now not in (then, f"{then}\n\nsecret"):
+            yield f"{path} was {then!r}, and is {now!r}"
     elif then != now or isinstance(then, bool) != isinstance(now, bool):
         yield f"{path} was {then!r}, and is {now!r}"
 

@@ -1,0 +1,170 @@
+"""Every situation that a Run can be in, held to the rules that the plan must keep. No loop runs."""
+
+import functools
+import itertools
+
+import attrs
+import pytest
+
+from spectre import Dispatch, Retry, SpectreError
+from spectre._run.plan import LAST_MOVES, Facts, Happened, Move, pause, plan
+from spectre._values.states import Phase
+
+BUSY = SpectreError("provider_error", "", status=503, retryable=True)
+FINAL = SpectreError("provider_error", "", status=400)
+BOTH = (False, True)
+
+QUIET = Facts(
+    phase=Phase.DISPATCHED,
+    durable=True,
+    detached=True,
+    awaits_reader=False,
+    seconds_left=60,
+    inherited=False,
+    sent=True,
+    dispatch=Dispatch.REFUSED,
+    resumable=False,
+    reconcilable=False,
+    findable=False,
+    unreachable=False,
+    compiles=True,
+    retry=Retry(),
+    tries=1,
+    tries_here=1,
+    has_fallback=False,
+    circuit_open=False,
+    jitter=1,
+)
+
+
+def every(**choices):
+    for values in itertools.product(*choices.values()):
+        yield attrs.evolve(QUIET, **dict(zip(choices, values, strict=True)))
+
+
+@functools.cache
+def of_ownership():
+    return [
+        *every(
+            phase=(Phase.PENDING, Phase.DISPATCHED, Phase.ANSWERED),
+            seconds_left=(-1, 60),
+            **dict.fromkeys(("durable", "detached", "awaits_reader", "inherited", "sent"), BOTH),
+            **dict.fromkeys(("resumable", "reconcilable", "findable", "compiles"), BOTH),
+        )
+    ]
+
+
+@functools.cache
+def of_failure():
+    return [
+        *every(
+            dispatch=Dispatch,
+            seconds_left=(0.1, 60),
+            tries_here=(1, 3),
+            tries=(3, 4),
+            retry=[
+                Retry(unknown=unknown, fallback_on_retry_exhausted=falls, max_total_attempts=4)
+                for unknown in BOTH
+                for falls in BOTH
+            ],
+            **dict.fromkeys(("inherited", "unreachable", "reconcilable"), BOTH),
+            **dict.fromkeys(("has_fallback", "circuit_open"), BOTH),
+        )
+    ]
+
+
+def failures():
+    for run in of_failure():
+        for error in (BUSY, FINAL):
+            yield run, error, plan(run, Happened.CALL_FAILED, error)
+
+
+def test_every_situation_has_a_move_and_every_move_a_situation():
+    made = {
+        plan(run, happened, error)
+        for run in (*of_ownership(), *of_failure())
+        for happened in Happened
+        for error in (BUSY, FINAL)
+    }
+    assert made == set(Move)
+
+
+def test_an_adopted_request_is_sent_only_if_no_intent_was_stored_and_somebody_wants_it():
+    for run in of_ownership():
+        sends = plan(run, Happened.CAUGHT_UP) is Move.CALL
+        assert sends == (run.phase is Phase.PENDING and run.detached and run.compiles)
+
+
+def test_a_stored_answer_is_always_reviewed():
+    for run in of_ownership():
+        assert (plan(run, Happened.CAUGHT_UP) is Move.REVIEW) == (run.phase is Phase.ANSWERED)
+
+
+def test_a_call_that_can_be_continued_is_never_given_up():
+    for run in of_ownership():
+        if run.phase is Phase.DISPATCHED and run.compiles:
+            move = plan(run, Happened.CAUGHT_UP)
+            allowed = {Move.RESUME: run.resumable, Move.RECONCILE: run.reconcilable}
+            assert allowed.get(move, move is Move.INTERRUPT and not any(allowed.values()))
+
+
+def test_a_run_is_handed_over_only_if_its_next_owner_would_not_just_end_it():
+    for run in of_ownership():
+        move = plan(run, Happened.CLOSING)
+        assert move in (Move.HAND_OVER, Move.INTERRUPT)
+        if move is Move.HAND_OVER:
+            there = attrs.evolve(run, inherited=True, compiles=True, reconcilable=run.findable)
+            assert run.durable
+            assert plan(there, Happened.CAUGHT_UP) not in LAST_MOVES
+
+
+def test_nothing_that_may_be_billed_is_tried_again_unless_the_caller_said_so():
+    for run, _, move in failures():
+        if move in (Move.RETRY, Move.FALL_BACK):
+            assert not run.inherited
+            assert run.tries < run.retry.max_total_attempts
+            assert run.dispatch is not Dispatch.ANSWERED
+            assert run.dispatch is not Dispatch.UNKNOWN or run.retry.unknown
+
+
+def test_a_retry_fits_its_count_its_deadline_and_its_circuit():
+    for run, error, move in failures():
+        if move is Move.RETRY:
+            assert error.retryable
+            assert run.tries_here < run.retry.max_attempts
+            assert pause(run, error) < run.seconds_left
+            assert not run.circuit_open
+        assert move is not Move.FALL_BACK or run.has_fallback
+
+
+def test_a_run_that_has_run_out_of_targets_comes_to_an_end():
+    for run in of_failure():
+        move = plan(run, Happened.ROUTE_EXHAUSTED, BUSY)
+        if move is Move.RECONCILE:
+            move = plan(run, Happened.NOT_RECONCILED, BUSY)
+        assert move in LAST_MOVES
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "move"),
+    [
+        ({}, BUSY, Move.RETRY),
+        ({}, FINAL, Move.FAIL),
+        ({"has_fallback": True}, FINAL, Move.FAIL),
+        ({"has_fallback": True, "dispatch": Dispatch.NOT_SENT}, FINAL, Move.FALL_BACK),
+        ({"has_fallback": True, "tries_here": 3}, BUSY, Move.FALL_BACK),
+        ({"has_fallback": True, "circuit_open": True}, BUSY, Move.FALL_BACK),
+        ({"retry": Retry(retryable=["timeout"])}, BUSY, Move.FAIL),
+        ({"dispatch": Dispatch.UNKNOWN, "retry": Retry(unknown=True)}, BUSY, Move.RETRY),
+        ({"unreachable": True, "reconcilable": True}, FINAL, Move.RECONCILE),
+        ({"unreachable": True, "inherited": True}, FINAL, Move.INTERRUPT),
+    ],
+)
+def test_what_follows_a_failed_call(changes, error, move):
+    assert plan(attrs.evolve(QUIET, **changes), Happened.CALL_FAILED, error) is move
+
+
+def test_waits_grow_to_their_bound_within_their_jitter():
+    waits = [pause(run, BUSY) for run in every(tries_here=(1, 2, 9), jitter=(0, 1))]
+    assert waits == [0.25, 0.5, 0.5, 1, 4, 8]
+    assert pause(QUIET, SpectreError("provider_error", "", retry_after=30)) == 30
