@@ -60,7 +60,7 @@ class Delta(BaseEvent):
 
 @attrs.frozen(kw_only=True)
 class ReasoningDelta(BaseEvent):
-    """Text from the provider's reasoning channel or a think block, for calls with `include_reasoning=True`."""
+    """Text from a reasoning channel or a think block, for calls with `include_reasoning=True`."""
 
     kind = EventKind.REASONING
     text: str = attrs.field(repr=False)

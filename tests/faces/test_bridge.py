@@ -239,7 +239,8 @@ def test_guards_that_hang_take_no_thread_from_a_lookup_or_from_another_guard():
         await trio.socket.getaddrinfo("localhost", 80)
 
     guards = {"hangs": hangs, "looks_up": looks_up, "plain": lambda result: None}
-    with spectre.sync.open_runtime(providers=[ScriptedProvider()], guards=guards) as runtime:
+    provider = ScriptedProvider(*[["a"]] * 71)
+    with spectre.sync.open_runtime(providers=[provider], guards=guards) as runtime:
         try:
             for _ in range(70):
                 runtime.instance().start("hi", model=M, guard="hangs")
