@@ -65,11 +65,11 @@ class Meter:
 
     def report(self, usage: Usage) -> None:
         figures = {name: value for name in FIGURES if (value := getattr(usage, name)) is not None}
-        if any(value > _MOST_OF_ANYTHING for value in figures.values()):
-            raise SpectreError(
-                "provider_protocol_error",
-                "the provider's usage is impossible: check the server",
-            )
+        # An impossible figure is no reason to lose the answer: an estimate stands in for it.
+        possible = {name: value for name, value in figures.items() if value <= _MOST_OF_ANYTHING}
+        cached = max(usage.cache_read_tokens or 0, usage.cache_write_tokens or 0)
+        doubtful = possible != figures or 0 < (usage.input_tokens or 0) < cached
+        figures, quality = possible, Quality.ESTIMATED if doubtful else usage.quality
         # Servers that do not count send zeros, and no prompt or visible text is free.
         if not usage.input_tokens:
             figures.pop("input_tokens", None)
@@ -77,7 +77,7 @@ class Meter:
             figures.pop("output_tokens", None)
         if "output_tokens" in figures:
             self.reported_at = self.deltas
-        self.reported = attrs.evolve(self.reported, **figures, quality=usage.quality)
+        self.reported = attrs.evolve(self.reported, **figures, quality=quality)
         self.peak = self.running()
         self.overrun = self.overrun or self._passed()
 

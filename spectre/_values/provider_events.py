@@ -64,6 +64,7 @@ class ProviderCompleted(msgspec.Struct, frozen=True):
     """Last: the provider said that the answer is over. `traces` are for replay in later turns.
 
     `vectors` are in the order of the inputs. `details` is plain JSON data, with no secrets.
+    `final_text` is the whole answer as the provider stated it at the end. It wins over the deltas.
     """
 
     finish: Finish
@@ -73,6 +74,7 @@ class ProviderCompleted(msgspec.Struct, frozen=True):
     vectors: tuple[tuple[float, ...], ...] = ()
     speech: Speech | None = None
     details: dict[str, Any] | None = None
+    final_text: str | None = None
 
 
 class ProviderFailed(msgspec.Struct, frozen=True):

@@ -72,8 +72,14 @@ async def test_an_answer_given_up_before_any_output_is_billed_if_counted_and_els
     assert bool(spending.held.cost) is not counted
 
 
-@pytest.mark.parametrize("reply", [{"duration": 0}, {"usage": {"seconds": 0}}])
-async def test_a_recording_said_to_have_no_length_is_not_free(reply):
+@pytest.mark.parametrize(
+    "reply",
+    [
+        *[{"duration": length} for length in (0, -1, "nan", "\ud800", [])],
+        *[{"usage": bill} for bill in ({"seconds": 0}, {"seconds": -1}, {"input_tokens": -1}, "?")],
+    ],
+)
+async def test_a_recording_said_to_have_no_length_or_an_impossible_one_is_not_free(reply):
     result, _ = await transcribe(**reply)
     assert (result.usage.cost, result.usage.quality) == (1, "estimated")
     assert result.speech.duration is None

@@ -321,9 +321,11 @@ async def test_a_refusal_says_how_much_is_only_held():
         assert "await `resolve`, hold $1.005" in (await lab.failure(max_output_tokens=100)).message
 
 
-async def test_impossible_figures_are_refused_by_name():
+async def test_impossible_usage_is_estimated_and_an_impossible_cap_is_refused_by_name():
     async with open_lab(["a", usage(10**15, 1), DONE], models=PRICED) as lab:
-        assert (await lab.failure()).code == "provider_protocol_error"
+        result = await lab.generate()
+        assert (result.text, result.usage.quality) == ("a", "estimated")
+        assert result.usage.input_tokens < 100
         assert "max_output_tokens" in (await lab.failure(max_output_tokens=10**15)).message
         assert (await lab.user.spending()).held.cost == 0
 

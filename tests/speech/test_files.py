@@ -134,9 +134,6 @@ async def test_a_long_transcript_trips_no_limit():
         ('{"text": "Hel', "provider_truncated"),
         ("<html>Log in</html>", "provider_protocol_error"),
         ({}, "provider_protocol_error"),
-        ({"text": "Hi", "duration": -1}, "provider_protocol_error"),
-        ({"text": "Hi", "duration": "nan"}, "provider_protocol_error"),
-        ('{"text": "Hi", "duration": "\\ud800"}', "provider_protocol_error"),
         ({"error": {"message": "No", "type": "invalid_request_error"}}, "provider_rejected"),
     ],
 )

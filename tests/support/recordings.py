@@ -48,7 +48,9 @@ class Outcome:
 
     @property
     def text(self):
-        return self.joined(ProviderDelta)
+        """The provider's final text if it stated one, and else the deltas."""
+        final = self.completed.final_text if self.completed else None
+        return self.joined(ProviderDelta) if final is None else final
 
     @property
     def reasoning(self):

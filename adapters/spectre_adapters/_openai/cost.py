@@ -3,22 +3,22 @@
 from decimal import Decimal
 from typing import Any
 
-from msgspec import Struct
+from spectre_adapters.http._counts import Counts
 
 
-class _CostDetails(Struct, gc=False):
+class _CostDetails(Counts, gc=False):
     upstream_inference_cost: float | None = None
 
 
-class Costed(Struct, gc=False):
+class Costed(Counts, gc=False):
     cost: Any = None
     cost_details: _CostDetails | None = None
     is_byok: bool | None = None
 
     def total_cost(self) -> Decimal | None:
-        if type(self.cost) not in (int, float):
+        if not isinstance(self.cost, int | float) or isinstance(self.cost, bool):
             return None
         # With the user's own upstream key, `cost` is only the router's fee.
         upstream = self.is_byok and self.cost_details and self.cost_details.upstream_inference_cost
-        cost = Decimal(str(self.cost))
+        cost = Decimal(repr(self.cost))
         return cost + Decimal(str(upstream)) if upstream and cost.is_finite() else cost

@@ -12,7 +12,7 @@ from spectre_adapters._openai.cost import Costed
 from spectre_adapters._traits import Vendor, traits_of
 from spectre_adapters.http import HttpAdapter
 from spectre_adapters.http._companion import Companion
-from spectre_adapters.http._decoder import Count
+from spectre_adapters.http._counts import Count
 from spectre_adapters.http._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
 from spectre_adapters.http._lowering import Json, given
 from spectre_adapters.http._reply import protocol_error

@@ -20,10 +20,10 @@ from spectre.adapter import (
 from spectre_adapters._speech.transcript import (
     Bill,
     Language,
-    Seconds,
     bare_name,
     deltas,
     options,
+    seconds_of,
     shaped,
 )
 from spectre_adapters.http._adapter import Upload
@@ -47,9 +47,9 @@ class _Transcription(msgspec.Struct):
     text: str
     language: str | None = None
     languages: list[Language] | None = None
-    duration: Seconds | None = None
+    duration: Any = None
     segments: list[_Segment] | None = None
-    usage: Bill | None = None
+    usage: Any = None
 
 
 class FileAdapter(Companion):
@@ -80,13 +80,13 @@ class FileAdapter(Companion):
 
     def read(self, document: Any, descriptor: Descriptor, bounds: Bounds) -> list[ProviderEvent]:
         reply = shaped(document, _Transcription)
-        bill = reply.usage or Bill()
+        bill, duration = Bill.read(reply.usage), seconds_of(reply.duration)
         # No recording is empty, so a length of zero is a placeholder, and not a free call.
-        bill.seconds = bill.seconds or reply.duration or None
+        bill.seconds = bill.seconds or duration or None
         language = reply.languages[0].code if reply.languages else reply.language
         speech = Speech(
             language=valid_text(language) if language else None,
-            duration=reply.duration or bill.seconds,
+            duration=duration or bill.seconds,
             segments=tuple(map(_segment, reply.segments or ())),
         )
         return [

@@ -1,17 +1,17 @@
 """What both kinds of transcription ask for, and the parts that their replies share."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 import msgspec
 
 from spectre import Usage
 from spectre.adapter import Bounds, ProviderDelta, ProviderEvent, Request
+from spectre_adapters.http._counts import IMPOSSIBLE, count
 from spectre_adapters.http._errors import one_line
 from spectre_adapters.http._lowering import given
 from spectre_adapters.http._reply import pieces, protocol_error
 
-Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
-_Tokens = Annotated[int, msgspec.Meta(ge=0, le=10**12)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 _T = TypeVar("_T")
 
 _TAKE_A_LIST_OF_LANGUAGES = ("gpt-transcribe", "gpt-live-transcribe")
@@ -39,12 +39,32 @@ def shaped(document: Any, shape: type[_T]) -> _T:
         raise protocol_error(f"a malformed transcription ({one_line(str(fault))})") from None
 
 
+def seconds_of(value: Any) -> float | None:
+    """`None` for whatever is not a possible length."""
+    try:
+        seconds: float = msgspec.convert(value, _Seconds, strict=False)
+    except (msgspec.ValidationError, UnicodeError):
+        return None
+    return seconds
+
+
 class Bill(msgspec.Struct):
     """A model counts either tokens or seconds."""
 
-    input_tokens: _Tokens | None = None
-    output_tokens: _Tokens | None = None
-    seconds: Seconds | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    seconds: float | None = None
+
+    @classmethod
+    def read(cls, report: Any) -> Self:
+        """A report with an impossible figure counts as none, so that an estimate stands in."""
+        if not isinstance(report, dict):
+            return cls()
+        tokens = count(report.get("input_tokens")), count(report.get("output_tokens"))
+        seconds = seconds_of(report.get("seconds"))
+        if IMPOSSIBLE in tokens or (seconds is None and report.get("seconds") is not None):
+            return cls()
+        return cls(*tokens, seconds)
 
     def usage(self) -> Usage:
         return Usage(

@@ -44,7 +44,7 @@ class _Event(msgspec.Struct):
     delta: str | None = None
     transcript: str | None = None
     languages: list[Language] | None = None
-    usage: Bill | None = None
+    usage: Any = None
 
 
 @attrs.define
@@ -131,7 +131,7 @@ class TurnDecoder(Decoder):
             self._released.append(first)
             self._release(self._open.pop(first))
         self._suppose()
-        bill = event.usage or Bill()
+        bill = Bill.read(event.usage)
         if event.transcript.strip():
             bill.seconds = bill.seconds or None  # Speech takes time, so a zero is a placeholder.
         self._count(bill)

@@ -5,22 +5,13 @@ from typing import Any
 import attrs
 from msgspec import Struct
 
-from spectre import Finish
 from spectre.adapter import Bounds, Descriptor
 from spectre_adapters.anthropic._usage import Report, Tally
-from spectre_adapters.http import Frame, FrameDecoder, Reply
+from spectre_adapters.http import Frame, Reply
+from spectre_adapters.http._finishes import finish_of
 from spectre_adapters.http._reply import protocol_error
+from spectre_adapters.http._vendor import VendorDecoder, shaped
 
-_FINISHES = {
-    "end_turn": Finish.STOP,
-    "stop_sequence": Finish.STOP,
-    "max_tokens": Finish.LENGTH,
-    "model_context_window_exceeded": Finish.LENGTH,
-    "tool_use": Finish.TOOL_CALLS,
-    "pause_turn": Finish.PAUSE,
-    "compaction": Finish.PAUSE,
-    "refusal": Finish.CONTENT_FILTER,
-}
 _MAX_OPEN_BLOCKS = 1024
 
 
@@ -37,11 +28,14 @@ class _Content(Struct, gc=False):
     # Hosted tools' blocks hold other things under these names.
     input: Any = None
     data: Any = None
+    content: Any = None
+    citation: Any = None
+    citations: Any = None
 
 
 class _Message(Struct, gc=False):
     id: str | None = None
-    content: list[_Content] | None = None
+    content: list[dict[str, Any]] | None = None
     stop_reason: str | None = None
     usage: Report | None = None
 
@@ -51,7 +45,7 @@ class _MessageStart(Frame, tag="message_start"):
 
 
 class _BlockStart(Frame, tag="content_block_start"):
-    content_block: _Content
+    content_block: dict[str, Any]
     index: int | None = None
 
 
@@ -87,10 +81,12 @@ class _Block:
     """`number` is unique, which the wire's index is not on every server."""
 
     number: int
-    is_call: bool = False
+    call: int | None = None  # its index among the calls
+    is_empty: bool = True  # whether a call has had no arguments yet
+    is_other: bool = False  # neither text, reasoning nor a call
 
 
-class MessagesDecoder(FrameDecoder[_Event]):
+class MessagesDecoder(VendorDecoder[_Event]):
     frame_type = _Event
     end_marker = b"[DONE]"  # Gateways add it.
 
@@ -99,8 +95,9 @@ class MessagesDecoder(FrameDecoder[_Event]):
         self._tally = Tally()
         self._blocks = 0
         self._open: dict[int | None, _Block] = {}
-        # The last call's number and opening input, which stands unless fragments follow.
-        self._opening: tuple[int, Any] | None = None
+        self._stopped: dict[int | None, _Block] = {}
+        # The last call as it opened, whose input stands unless fragments follow.
+        self._opening: tuple[_Block, _Content] | None = None
 
     def request_id(self, frame: _Event) -> str | None:
         return frame.message.id if isinstance(frame, _MessageStart) else None
@@ -120,30 +117,34 @@ class MessagesDecoder(FrameDecoder[_Event]):
             case _BlockStart():
                 self._start_block(frame.index, frame.content_block, reply)
             case _BlockStop():
-                self._open.pop(frame.index, None)
+                self._stop_block(frame.index, reply)
             case _MessageStart(message=message):
                 if self._blocks:
                     raise protocol_error("a second message in the middle of the first")
-                for content in message.content or ():
-                    self._start_block(None, content, reply)
+                for index, content in enumerate(message.content or ()):
+                    self._start_block(index, content, reply)
                     self._settle_call(reply)
                 self._read_totals(None, message.usage, reply)
             case _MessageDelta(delta=delta):
                 self._read_totals(delta.stop_reason if delta else None, frame.usage, reply)
             case _MessageStop():
+                is_in_a_call = any(b.call is not None and b.is_empty for b in self._open.values())
+                if is_in_a_call and not self.is_answer_whole():
+                    raise self.cut_off()
                 reply.end()
 
     def _read_totals(self, reason: str | None, usage: Report | None, reply: Reply) -> None:
-        if reason:
-            reply.stop(_FINISHES.get(reason, reason))
+        reply.stop(finish_of(reason))
         if usage:
             self._tally.read(usage, reply)
 
-    def _start_block(self, index: int | None, content: _Content, reply: Reply) -> None:
-        block = self._open_block(index)
+    def _start_block(self, index: int | None, data: dict[str, Any], reply: Reply) -> None:
+        content, block = shaped(data, _Content), self._open_block(index)
         match content.type:
             case "text":
                 reply.text(content.text)
+                if content.citations:
+                    reply._held.extras.keep_each("citations", content.citations)
             case "thinking":
                 _think(block, content, reply)
             case "redacted_thinking":
@@ -151,11 +152,15 @@ class MessagesDecoder(FrameDecoder[_Event]):
                     raise protocol_error("redacted reasoning without its data")
                 reply.trace(block.number, encrypted=content.data)
             case "tool_use":
-                if not content.name or not isinstance(content.input, dict | str | None):
+                if not content.name or not isinstance(content.input or None, dict | str | None):
                     raise protocol_error("a malformed tool call")
-                block.is_call = True
-                reply.tool_call(id=content.id, index=block.number, name=content.name)
-                self._opening = (block.number, content.input) if content.input else None
+                block.call = reply._held.calls.open(index)
+                reply.tool_call(id=content.id, index=block.call, name=content.name)
+                self._opening = (block, content) if content.input else None
+            case _:
+                # The provider runs a hosted tool itself, so its block is no call.
+                block.is_other = True
+                reply._held.extras.keep("blocks", data, block.number)
 
     def _open_block(self, index: int | None) -> _Block:
         self._blocks += 1
@@ -164,23 +169,39 @@ class MessagesDecoder(FrameDecoder[_Event]):
             raise protocol_error(f"more than {_MAX_OPEN_BLOCKS} unfinished blocks")
         return block
 
+    def _stop_block(self, index: int | None, reply: Reply) -> None:
+        block = self._open.pop(index, None)
+        if block and (block.call is not None or block.is_other):
+            self._stopped[index] = block
+            if len(self._stopped) > _MAX_OPEN_BLOCKS:
+                del self._stopped[next(iter(self._stopped))]
+            if block.call is not None:
+                reply._held.calls.close(block.call)
+
     def _read_delta(self, index: int | None, delta: _Content, reply: Reply) -> None:
         block = self._open.get(index)
         if delta.type in ("thinking_delta", "signature_delta"):
             _think(block or self._open_block(index), delta, reply)
+        elif delta.type == "citations_delta":
+            reply._held.extras.keep_each("citations", delta.citation)
         elif delta.type == "input_json_delta" and delta.partial_json:
-            if block is None:
+            if (block := block or self._stopped.get(index)) is None:
                 raise protocol_error("tool arguments outside any block")
-            # A hosted tool is the provider's to run.
-            if block.is_call:
-                if self._opening and self._opening[0] == block.number:
-                    self._opening = None
-                reply.tool_call(index=block.number, arguments=delta.partial_json)
+            if block.call is None:
+                reply._held.extras.extend("blocks", block.number, "input", delta.partial_json)
+                return
+            if self._opening and self._opening[0] is block:
+                self._opening = None
+            block.is_empty = False
+            reply.tool_call(index=block.call, arguments=delta.partial_json)
+        elif block and block.is_other and isinstance(delta.content, str):
+            reply._held.extras.extend("blocks", block.number, "content", delta.content)
 
     def _settle_call(self, reply: Reply) -> None:
         if self._opening:
-            (number, arguments), self._opening = self._opening, None
-            reply.tool_call(index=number, arguments=arguments)
+            (block, call), self._opening = self._opening, None
+            block.is_empty = False
+            reply.tool_call(id=call.id, index=block.call, name=call.name, arguments=call.input)
 
 
 def _think(block: _Block, content: _Content, reply: Reply) -> None:

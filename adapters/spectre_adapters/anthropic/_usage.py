@@ -1,22 +1,20 @@
 """Usage reports, whose input comes in three shares that a later report may leave out."""
 
-from msgspec import Struct
-
 from spectre_adapters.http import Reply
-from spectre_adapters.http._decoder import Count
+from spectre_adapters.http._counts import IMPOSSIBLE, Count, Counts, count, summed
 
 _INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
-class _Counts(Struct, gc=False):
-    input_tokens: Count | None = None
-    cache_read_input_tokens: Count | None = None
-    cache_creation_input_tokens: Count | None = None
-    output_tokens: Count | None = None
+class _Counts(Counts, gc=False):
+    input_tokens: Count = None
+    cache_read_input_tokens: Count = None
+    cache_creation_input_tokens: Count = None
+    output_tokens: Count = None
 
 
-class _OutputDetails(Struct, gc=False):
-    thinking_tokens: Count | None = None
+class _OutputDetails(Counts, gc=False):
+    thinking_tokens: Count = None
 
 
 class Report(_Counts, gc=False):
@@ -25,9 +23,9 @@ class Report(_Counts, gc=False):
 
     def figure(self, name: str) -> int | None:
         """Compaction and advisors are billed, but counted only among the iterations."""
-        stated: int | None = getattr(self, name)
-        summed = sum(getattr(iteration, name) or 0 for iteration in self.iterations or ())
-        return summed if summed > (stated or 0) else stated
+        stated = count(getattr(self, name))
+        total = summed(*(getattr(iteration, name) for iteration in self.iterations or ()))
+        return total if total > max(stated or 0, 0) or total == IMPOSSIBLE else stated
 
 
 class Tally:
@@ -35,12 +33,12 @@ class Tally:
         self._inputs: dict[str, int] = {}
 
     def read(self, report: Report, reply: Reply) -> None:
-        inputs = {name: count for name in _INPUTS if (count := report.figure(name)) is not None}
+        inputs = {name: n for name in _INPUTS if (n := report.figure(name)) is not None}
         # Gateways fill a report with zeros for what they said before.
         if any(inputs.values()):
             self._inputs |= inputs
         reply.usage(
-            input_tokens=sum(self._inputs.values()),
+            input_tokens=summed(*self._inputs.values()),
             output_tokens=report.figure("output_tokens"),
             cache_read_tokens=self._inputs.get("cache_read_input_tokens"),
             cache_write_tokens=self._inputs.get("cache_creation_input_tokens"),

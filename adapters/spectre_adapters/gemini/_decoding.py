@@ -6,20 +6,12 @@ from msgspec import Struct
 
 from spectre import Finish
 from spectre.adapter import Bounds, Descriptor
-from spectre_adapters.http import Frame, FrameDecoder, Reply
-from spectre_adapters.http._decoder import Count
+from spectre_adapters.http import Frame, Reply
+from spectre_adapters.http._counts import Count, Counts, summed
+from spectre_adapters.http._extras import Section
+from spectre_adapters.http._finishes import finish_of
 from spectre_adapters.http._reply import protocol_error
-
-_FILTERS = (
-    *("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII"),
-    *("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION", "ESCALATION", "MODEL_ARMOR"),
-)
-_FINISHES = {
-    "STOP": Finish.STOP,
-    "MAX_TOKENS": Finish.LENGTH,
-    "CONTINUATION": Finish.LENGTH,
-    **dict.fromkeys(_FILTERS, Finish.CONTENT_FILTER),
-}
+from spectre_adapters.http._vendor import VendorDecoder
 
 
 class _Call(Struct, gc=False, rename="camel"):
@@ -35,6 +27,12 @@ class _Part(Struct, gc=False, rename="camel"):
     thought: bool | None = None
     thought_signature: str | None = None
     function_call: _Call | None = None
+    inline_data: Any = None
+    file_data: Any = None
+    executable_code: Any = None
+    code_execution_result: Any = None
+    tool_call: Any = None
+    tool_response: Any = None
 
 
 class _Content(Struct, gc=False):
@@ -45,18 +43,21 @@ class _Candidate(Struct, gc=False, rename="camel"):
     index: int | None = None
     content: _Content | None = None
     finish_reason: str | None = None
+    citation_metadata: Any = None
+    grounding_metadata: Any = None
+    url_context_metadata: Any = None
 
 
 class _Feedback(Struct, gc=False, rename="camel"):
     block_reason: str | None = None
 
 
-class _Usage(Struct, gc=False, rename="camel"):
-    prompt_token_count: Count | None = None
-    tool_use_prompt_token_count: Count | None = None
-    cached_content_token_count: Count | None = None
-    candidates_token_count: Count | None = None
-    thoughts_token_count: Count | None = None
+class _Usage(Counts, gc=False, rename="camel"):
+    prompt_token_count: Count = None
+    tool_use_prompt_token_count: Count = None
+    cached_content_token_count: Count = None
+    candidates_token_count: Count = None
+    thoughts_token_count: Count = None
 
 
 class _Chunk(Frame, rename="camel"):
@@ -66,13 +67,12 @@ class _Chunk(Frame, rename="camel"):
     usage_metadata: _Usage | None = None
 
 
-class ContentDecoder(FrameDecoder[_Chunk]):
+class ContentDecoder(VendorDecoder[_Chunk]):
     frame_type = _Chunk
     end_marker = b"[DONE]"  # Gateways add it.
 
     def __init__(self, descriptor: Descriptor, bounds: Bounds) -> None:
         super().__init__(descriptor, bounds)
-        self._calls = 0
         self._traces = 0
         self._has_output = False
         self._stop_is_final = False
@@ -85,13 +85,13 @@ class ContentDecoder(FrameDecoder[_Chunk]):
             if not candidate.index:
                 self._read_candidate(candidate, reply)
         feedback = frame.prompt_feedback
-        if feedback and _is_stated(feedback.block_reason):
+        if feedback and finish_of(feedback.block_reason):
             reply.stop(Finish.CONTENT_FILTER)
         if usage := frame.usage_metadata:
-            output = (usage.candidates_token_count or 0) + (usage.thoughts_token_count or 0)
+            output = summed(usage.candidates_token_count, usage.thoughts_token_count)
             prompt = usage.prompt_token_count
             reply.usage(
-                input_tokens=prompt and prompt + (usage.tool_use_prompt_token_count or 0),
+                input_tokens=summed(prompt, usage.tool_use_prompt_token_count) if prompt else None,
                 # The wire leaves out zeros, and also counts that are not known yet.
                 output_tokens=output or (None if self._has_output else 0),
                 cache_read_tokens=usage.cached_content_token_count,
@@ -101,9 +101,13 @@ class ContentDecoder(FrameDecoder[_Chunk]):
     def _read_candidate(self, candidate: _Candidate, reply: Reply) -> None:
         for part in (candidate.content and candidate.content.parts) or ():
             self._read_part(part, reply)
-        reason = candidate.finish_reason
-        if reason and _is_stated(reason):
-            finish = _FINISHES.get(reason, reason)
+        if (
+            candidate.grounding_metadata
+            or candidate.citation_metadata
+            or candidate.url_context_metadata
+        ):
+            _keep_sources(candidate, reply)
+        if candidate.finish_reason and (finish := finish_of(candidate.finish_reason)):
             # Some servers say STOP on every chunk. It is final only after one that did not.
             reply.stop(finish, final=self._stop_is_final or finish is not Finish.STOP)
             self._stop_is_final = False
@@ -114,6 +118,8 @@ class ContentDecoder(FrameDecoder[_Chunk]):
         signature = part.thought_signature
         if part.text or part.function_call:
             self._has_output = True
+        if not part.text:
+            self._keep_extras(part, reply)
         if part.thought and not part.function_call:
             reply.reasoning(part.text)
             reply.trace(self._traces, part.text, signature=signature)
@@ -129,15 +135,31 @@ class ContentDecoder(FrameDecoder[_Chunk]):
     def _read_call(self, call: _Call, signature: str | None, reply: Reply) -> None:
         if not call.name or call.partial_args or call.will_continue:
             raise protocol_error("a function call that is not whole")
-        self._calls += 1
-        reply.tool_call(
-            id=call.id,
-            index=self._calls,
-            name=call.name,
-            arguments=call.args or {},
-            signature=signature,
-        )
+        reply._whole_call(call.id, call.name, call.args, signature=signature)
+
+    def _keep_extras(self, part: _Part, reply: Reply) -> None:
+        found: list[tuple[Section, str, Any]] = [
+            ("media", "inlineData", part.inline_data),
+            ("media", "fileData", part.file_data),
+            ("blocks", "executableCode", part.executable_code),
+            ("blocks", "codeExecutionResult", part.code_execution_result),
+            ("blocks", "toolCall", part.tool_call),
+            ("blocks", "toolResponse", part.tool_response),
+        ]
+        for section, name, value in found:
+            if value:
+                self._has_output = True
+                # A model's drafts of an image are marked as thoughts.
+                thought = {"thought": True} if part.thought else {}
+                reply._held.extras.append(section, {name: value, **thought})
 
 
-def _is_stated(reason: str | None) -> bool:
-    return reason is not None and reason != "" and not reason.endswith("_UNSPECIFIED")
+def _keep_sources(candidate: _Candidate, reply: Reply) -> None:
+    sources = {
+        "groundingMetadata": candidate.grounding_metadata,
+        "citationMetadata": candidate.citation_metadata,
+        "urlContextMetadata": candidate.url_context_metadata,
+    }
+    for name, value in sources.items():
+        if value:
+            reply._held.extras.keep("citations", {name: value})

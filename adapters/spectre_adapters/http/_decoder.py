@@ -4,7 +4,7 @@ import functools
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar, get_args
+from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 import msgspec
 
@@ -27,17 +27,13 @@ from spectre_adapters.http._framing import (
     SseFraming,
     WireEvent,
 )
-from spectre_adapters.http._json import parse
+from spectre_adapters.http._json import parse, parse_frame
 from spectre_adapters.http._reply import Reply, protocol_error
 
 _FRAMINGS = {"sse": SseFraming, "ndjson": NdjsonFraming}
 _KEEP_ALIVES = frozenset({"", "ping", "keepalive", "keep-alive", "heartbeat"})
 # ValueError covers bad UTF-8, and in older versions of msgspec DecodeError is not one.
 _UNREADABLE = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
-
-
-Count = Annotated[int, msgspec.Meta(ge=0)]
-"""For token counts that get added up, where a negative one would go unnoticed."""
 
 
 class Frame(msgspec.Struct, kw_only=True, gc=False):
@@ -72,13 +68,14 @@ class FrameDecoder(Decoder, Generic[_F]):
         self._framing = _FRAMINGS[self.framing](bounds.max_parser_residual_bytes)
         self._decode = _frame_reader(self.frame_type)
         self._reply = Reply(bounds)
-        self._started = cursor is not None
+        self._reply._request = descriptor.body
+        self._started = self._has_frame = cursor is not None
         self._closed = False
         self._stray: bytearray | None = None
         self._handed = 0
 
     def request_id(self, frame: _F) -> str | None:
-        """The provider's id for the call, given its first frame."""
+        """The provider's id for the call, if this frame has it. Asked until there is output."""
         return None
 
     def is_whole_reply(self, frame: _F) -> bool:
@@ -142,9 +139,7 @@ class FrameDecoder(Decoder, Generic[_F]):
                 frame = self._salvage(data)
             if frame is not None:
                 if not self._started:
-                    self._start(self.request_id(frame))
-                    if self.is_whole_reply(frame) and not frame.error:
-                        raise _whole_reply()
+                    self._read_opening(frame)
                 self.event_name = name
                 try:
                     read(frame, reply)
@@ -155,7 +150,24 @@ class FrameDecoder(Decoder, Generic[_F]):
             if reply._ended:
                 self._complete()
                 break
+        if not self._started and self._has_begun():
+            self._start(None)
         self.finishing = reply._finishing
+
+    def _read_opening(self, frame: _F) -> None:
+        """Azure's first frame has no id, so the start waits for one while nothing else comes."""
+        is_first, self._has_frame = not self._has_frame, True
+        if self._has_begun():
+            self._start(None)
+        elif request_id := self.request_id(frame):
+            self._start(request_id)
+        if is_first:
+            self._stray = None
+            if self.is_whole_reply(frame) and not frame.error:
+                raise _whole_reply()
+
+    def _has_begun(self) -> bool:
+        return bool(self._reply._events) or self.place is not None
 
     def _take_last(self, events: list[WireEvent]) -> None:
         uncut = [event for event in events if self._is_uncut(event)]
@@ -163,7 +175,7 @@ class FrameDecoder(Decoder, Generic[_F]):
         if self._closed:
             return
         if self._stray is not None:
-            if not self._started:
+            if not self._has_frame:
                 raise _not_a_stream(bytes(self._stray))
             # Google breaks off a stream with an error that is spread over many bare lines.
             if is_error(parse(self._stray)):
@@ -184,7 +196,7 @@ class FrameDecoder(Decoder, Generic[_F]):
         self._stray = self._stray or bytearray()
         self._stray += data[:MAX_WORDS] + b"\n"
         if len(self._stray) > MAX_WORDS:
-            if not self._started:
+            if not self._has_frame:
                 raise _not_a_stream(bytes(self._stray))
             self._stray = None
         return False
@@ -193,15 +205,15 @@ class FrameDecoder(Decoder, Generic[_F]):
         """The frame in a payload that msgspec refused, or `None` if there is none to read."""
         data = data.strip()
         if data == self.end_marker:
-            self._reply.end()
+            self._read_end_marker()
             return None
         if data.decode("latin-1") in _KEEP_ALIVES:
             return None
-        document = parse(data)
+        document = parse_frame(data)
         if document is msgspec.UNSET:
             raise protocol_error("a frame that is not JSON")
         try:
-            return msgspec.convert(document, self.frame_type)
+            return self._convert(document)
         except _UNREADABLE as fault:
             if is_error(document):
                 raise frame_error(data) from None
@@ -209,20 +221,26 @@ class FrameDecoder(Decoder, Generic[_F]):
                 return None
             raise protocol_error(f"a malformed frame ({one_line(str(fault))})") from None
 
+    def _read_end_marker(self) -> None:
+        self._reply.end()
+
+    def _convert(self, document: Any) -> Any:
+        return msgspec.convert(document, self.frame_type)
+
     def _is_uncut(self, event: WireEvent) -> bool:
         name, data = event
         return (
             name in (ERROR, STRAY)
             or data.strip() == self.end_marker
-            or isinstance(parse(data), dict)
+            or isinstance(parse_frame(data), dict)
         )
 
     def _start(self, request_id: str | None) -> None:
-        self._started, self._stray = True, None
-        self._reply._events.append(ProviderStarted(one_line(request_id or "") or None))
+        self._started = True
+        self._reply._events.insert(0, ProviderStarted(one_line(request_id or "") or None))
 
     def _complete(self) -> None:
-        self._close(self._reply._completed(self._descriptor))
+        self._close(self._reply._completed())
 
     def _close(self, terminal: ProviderEvent) -> None:
         if not self._started:

@@ -1,9 +1,28 @@
 """JSON from a provider, which may be neither well formed nor valid text."""
 
 import json
-from typing import Any, NoReturn
+import math
+from typing import Any, NoReturn, Self
 
 import msgspec
+
+# Deep enough for any schema, and shallow enough for whatever walks the value later.
+_MAX_DEPTH = 64
+
+
+class _Written(float):
+    """A number whose `str` is as it was written, so that `1.50` can be read as text."""
+
+    __slots__ = ("_text",)
+    _text: str
+
+    def __new__(cls, text: str) -> Self:
+        self = super().__new__(cls, text)
+        self._text = text
+        return self
+
+    def __str__(self) -> str:
+        return self._text
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -23,8 +42,39 @@ def parse(data: bytes | bytearray, *, constants: bool = False) -> Any:
         return msgspec.UNSET
 
 
+def parse_frame(data: bytes) -> Any:
+    """As `parse` with `constants`, for a document whose numbers may turn out to be text."""
+    try:
+        text = data.decode("utf-8-sig", "replace")
+        return json.loads(text, parse_float=_Written, parse_constant=_Written)
+    except (ValueError, RecursionError):
+        return msgspec.UNSET
+
+
 def valid_text(text: str) -> str:
     """Join the halves of surrogate pairs, and replace any half left over."""
     if text.isascii():
         return text
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def bytes_of(piece: str) -> bytes:
+    """A piece of text that may hold half a surrogate pair. `text_of` reads the joined pieces."""
+    return piece.encode("utf-8", "surrogatepass")
+
+
+def text_of(pieces: bytes | bytearray) -> str:
+    return valid_text(pieces.decode("utf-8", "surrogatepass"))
+
+
+def storable(value: Any, depth: int = _MAX_DEPTH) -> Any:
+    """Parsed JSON with valid text. Raises `ValueError` if it is too deep, or not finite."""
+    if isinstance(value, str):
+        return valid_text(value)
+    if depth < 0 or (isinstance(value, float) and not math.isfinite(value)):
+        raise ValueError
+    if isinstance(value, list):
+        return [storable(item, depth - 1) for item in value]
+    if isinstance(value, dict):
+        return {valid_text(key): storable(item, depth - 1) for key, item in value.items()}
+    return value

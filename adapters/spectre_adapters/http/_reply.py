@@ -1,14 +1,13 @@
 """What a dialect may say about a frame, and the events that follow from it."""
 
 import json
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
-from spectre import Dispatch, Finish, SpectreError, Usage
+from spectre import Dispatch, Finish, Quality, SpectreError, Usage
 from spectre.adapter import (
     Bounds,
-    Descriptor,
     ProviderArguments,
     ProviderCompleted,
     ProviderDelta,
@@ -16,21 +15,42 @@ from spectre.adapter import (
     ProviderReasoning,
     ProviderUsage,
 )
-from spectre_adapters.http._assembly import Assembly
+from spectre_adapters.http._assembly import Room, Traces
+from spectre_adapters.http._calls import Calls
+from spectre_adapters.http._counts import usage_of
 from spectre_adapters.http._errors import one_line
+from spectre_adapters.http._extras import Extras
+from spectre_adapters.http._json import valid_text
+
+
+class Held:
+    """What a reply holds until it ends. A reply of text alone has none of it until then."""
+
+    def __init__(self, limit: int, request: Mapping[str, Any]) -> None:
+        self.room = Room(limit)
+        self.calls = Calls(self.room, request)
+        self.traces = Traces(self.room)
+        self.extras = Extras(limit)
+        self.text: str | None = None
+
+    def restate_text(self, text: str) -> None:
+        """The provider's final statement of the whole answer, which wins over the deltas."""
+        self.text = valid_text(text)
+        Room(self.room.limit).charge(reply=len(self.text.encode()))
 
 
 class Reply:
     """The answer being decoded. Empty and `None` values are ignored, so pass on what came."""
 
     __slots__ = (
-        "_assembly",
         "_bounds",
         "_counted",
         "_ended",
         "_events",
         "_finish",
         "_finishing",
+        "_holding",
+        "_request",
         "_short",
     )
 
@@ -39,7 +59,8 @@ class Reply:
         # No string of this many code points is too long for one delta.
         self._short = bounds.max_delta_bytes // 4
         self._events: list[ProviderEvent] = []
-        self._assembly: Assembly | None = None
+        self._request: Mapping[str, Any] = {}
+        self._holding: Held | None = None
         self._finish: Finish | str | None = None
         self._finishing = False
         self._ended = False
@@ -68,7 +89,7 @@ class Reply:
         encrypted: str | None = None,
     ) -> None:
         """Add to the trace kept under `key` for replay. Text is appended; the rest replaces."""
-        self._assemble().add_trace(key, text or "", id=id, signature=signature, encrypted=encrypted)
+        self._held.traces.add(key, text or "", id=id, signature=signature, encrypted=encrypted)
 
     def tool_call(
         self,
@@ -82,7 +103,7 @@ class Reply:
         """A call or a fragment of one. `arguments` is a piece of JSON text, or the whole object."""
         if isinstance(arguments, dict):
             arguments = json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
-        self._assemble().add_call(id, index, name, arguments or "", signature)
+        self._held.calls.add(id, index, name, arguments or "", signature)
         if arguments:
             self._output(ProviderArguments, arguments)
 
@@ -96,23 +117,23 @@ class Reply:
         reasoning_tokens: int | None = None,
         cost: Decimal | None = None,
     ) -> None:
-        """Running totals, as `Usage` defines them. Report them after the frame's output."""
+        """Running totals, as `Usage` defines them. Report them after the frame's output.
+
+        A figure that is impossible is left out, and the rest are marked as estimated.
+        """
+        usage = usage_of(
+            cost,
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            cache_read_tokens=cache_read_tokens,
+            cache_write_tokens=cache_write_tokens,
+            reasoning_tokens=reasoning_tokens,
+        )
+        counts = usage.input_tokens, usage.output_tokens, cache_read_tokens, cache_write_tokens
         # Every request has input, so a report of nothing but zeros is a placeholder.
-        if not (input_tokens or output_tokens or cache_read_tokens or cache_write_tokens or cost):
-            return
-        try:
-            usage = Usage(
-                input_tokens=input_tokens or None,
-                output_tokens=output_tokens,
-                cache_read_tokens=cache_read_tokens,
-                cache_write_tokens=cache_write_tokens,
-                reasoning_tokens=reasoning_tokens,
-                cost=cost,
-            )
-        except SpectreError as error:
-            raise protocol_error(f"impossible usage ({error})") from None
-        self._events.append(ProviderUsage(usage))
-        self._counted = output_tokens is not None
+        if any(counts) or usage.cost or usage.quality is Quality.ESTIMATED:
+            self._events.append(ProviderUsage(usage))
+            self._counted = usage.output_tokens is not None
 
     def stop(self, finish: Finish | str | None, *, final: bool = True) -> None:
         """Why the answer ended: a `Finish`, or the provider's word for a reason that is a failure.
@@ -131,10 +152,38 @@ class Reply:
         """This frame is the last. If no reason was given, it is `stop`."""
         self._ended = True
 
-    def _assemble(self) -> Assembly:
-        if self._assembly is None:
-            self._assembly = Assembly(self._bounds.max_reply_bytes)
-        return self._assembly
+    @property
+    def _held(self) -> Held:
+        """For the built-in dialects, which have more to say than the public methods take."""
+        if self._holding is None:
+            self._holding = Held(self._bounds.max_reply_bytes, self._request)
+        return self._holding
+
+    @property
+    def _dispatch(self) -> Dispatch:
+        """An answer that ended badly but was counted has a known bill, even with no output."""
+        return Dispatch.ANSWERED if self._counted else Dispatch.UNKNOWN
+
+    def _whole_call(
+        self,
+        id: str | None,
+        name: str | None,
+        arguments: str | dict[str, Any] | None,
+        *,
+        position: int | None = None,
+        signature: str | None = None,
+    ) -> None:
+        """A call from a wire that never sends one in fragments."""
+        index = self._held.calls.open(position)
+        self.tool_call(
+            id=id, index=index, name=name, arguments=arguments or {}, signature=signature
+        )
+        self._held.calls.close(index)
+
+    def _doubt_usage(self) -> None:
+        """The totals so far are not the bill, though no output has followed them."""
+        if self._counted:
+            self._events.append(ProviderUsage(Usage(quality=Quality.ESTIMATED)))
 
     def _output(
         self, kind: type[ProviderDelta | ProviderReasoning | ProviderArguments], text: str
@@ -145,23 +194,27 @@ class Reply:
         else:
             self._events += map(kind, pieces(text, self._bounds.max_delta_bytes))
 
-    def _completed(self, descriptor: Descriptor) -> ProviderCompleted:
+    def _completed(self) -> ProviderCompleted:
         finish = self._finish or Finish.STOP
-        # An answer that ended badly but was counted has a known bill, even with no output.
-        dispatch = Dispatch.ANSWERED if self._counted else Dispatch.UNKNOWN
         if not isinstance(finish, Finish):
             raise SpectreError(
                 "provider_error",
                 f'the provider gave up on the answer with the reason "{one_line(finish)}": '
                 "try again, or check the server's log",
-                dispatch=dispatch,
+                dispatch=self._dispatch,
             )
-        assembly = self._assemble()
+        held = self._held
         cut_short = finish in (Finish.LENGTH, Finish.CONTENT_FILTER)
-        calls = assembly.calls(descriptor, dispatch, cut_short=cut_short)
+        calls = held.calls.finished(self._dispatch, cut_short=cut_short)
         if finish in (Finish.STOP, Finish.TOOL_CALLS):
             finish = Finish.TOOL_CALLS if calls else Finish.STOP
-        return ProviderCompleted(finish, calls, assembly.traces())
+        return ProviderCompleted(
+            finish,
+            calls,
+            held.traces.finished(),
+            details=held.extras.details(),
+            final_text=held.text,
+        )
 
 
 def protocol_error(what: str) -> SpectreError:

@@ -5,14 +5,15 @@ from typing import Any
 
 from msgspec import Struct
 
-from spectre import Finish
 from spectre.adapter import Bounds, Descriptor, ProviderEvent
-from spectre_adapters.http import Frame, FrameDecoder, Reply
-
-_FINISHES = {"stop": Finish.STOP, "length": Finish.LENGTH}
+from spectre_adapters.http import Frame, Reply
+from spectre_adapters.http._counts import Count
+from spectre_adapters.http._finishes import finish_of
+from spectre_adapters.http._vendor import VendorDecoder
 
 
 class _Function(Struct, gc=False):
+    index: int | None = None
     name: str | None = None
     arguments: dict[str, Any] | str | None = None
 
@@ -26,24 +27,24 @@ class _Message(Struct, gc=False):
     content: str | None = None
     thinking: str | None = None
     tool_calls: list[_Call] | None = None
+    images: Any = None
 
 
 class _Line(Frame):
     message: _Message | None = None
     done: bool | None = None
     done_reason: str | None = None
-    prompt_eval_count: int | None = None
-    prompt_eval_cached_count: int | None = None
-    eval_count: int | None = None
+    prompt_eval_count: Count = None
+    prompt_eval_cached_count: Count = None
+    eval_count: Count = None
 
 
-class OllamaDecoder(FrameDecoder[_Line]):
+class OllamaDecoder(VendorDecoder[_Line]):
     frame_type = _Line
     framing = "ndjson"
 
     def __init__(self, descriptor: Descriptor, bounds: Bounds) -> None:
         super().__init__(descriptor, bounds)
-        self._calls = 0
         self._body_ended = False
 
     def finish(self) -> Sequence[ProviderEvent]:
@@ -61,21 +62,17 @@ class OllamaDecoder(FrameDecoder[_Line]):
                 reply.reasoning(message.thinking)
             reply.text(message.content)
             for call in message.tool_calls or ():
-                self._read_call(call, reply)
+                function = call.function or _Function()
+                reply._whole_call(
+                    call.id, function.name, function.arguments, position=function.index
+                )
+            if message.images:
+                reply._held.extras.keep_each("media", message.images)
         if frame.done:
             reply.usage(
                 input_tokens=frame.prompt_eval_count,
                 output_tokens=frame.eval_count,
                 cache_read_tokens=frame.prompt_eval_cached_count,
             )
-            if reason := frame.done_reason:
-                reply.stop(_FINISHES.get(reason, reason))
+            reply.stop(finish_of(frame.done_reason))
             reply.end()
-
-    def _read_call(self, call: _Call, reply: Reply) -> None:
-        function = call.function or _Function()
-        # Each call comes whole, and some versions give them all the same index, or none.
-        self._calls += 1
-        reply.tool_call(
-            id=call.id, index=self._calls, name=function.name, arguments=function.arguments or {}
-        )

@@ -7,7 +7,7 @@ import msgspec
 from spectre.adapter import Bounds, Descriptor, ProviderEvent, Request
 from spectre_adapters.http import HttpAdapter
 from spectre_adapters.http._companion import Companion
-from spectre_adapters.http._decoder import Count
+from spectre_adapters.http._counts import Count
 from spectre_adapters.http._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
 from spectre_adapters.http._lowering import given
 from spectre_adapters.ollama._models import refusals

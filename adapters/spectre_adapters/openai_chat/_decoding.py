@@ -1,50 +1,42 @@
 """The chunks of a streamed chat completion."""
 
+import json
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from spectre import Finish
 from spectre.adapter import Bounds, Descriptor
 from spectre_adapters._openai.cost import Costed
-from spectre_adapters.http import Frame, FrameDecoder, Reply
+from spectre_adapters.http import Frame, Reply
+from spectre_adapters.http._counts import Count, Counts, count, output_within
+from spectre_adapters.http._finishes import finish_of
 from spectre_adapters.http._reply import protocol_error
+from spectre_adapters.http._vendor import VendorDecoder, shaped
 from spectre_adapters.openai_chat._details import Detail, Details
 from spectre_adapters.openai_chat._settings import Settings
 from spectre_adapters.openai_chat._upstream import check_served_by
 
-_FINISHES = {
-    "stop": Finish.STOP,
-    "eos": Finish.STOP,
-    "eos_token": Finish.STOP,
-    "end_turn": Finish.STOP,
-    "stop_sequence": Finish.STOP,
-    "length": Finish.LENGTH,
-    "max_tokens": Finish.LENGTH,
-    "model_length": Finish.LENGTH,
-    "tool_calls": Finish.TOOL_CALLS,
-    "function_call": Finish.TOOL_CALLS,
-    "content_filter": Finish.CONTENT_FILTER,
-    "sensitive": Finish.CONTENT_FILTER,
-}
+_MEDIA_PARTS = ("image_url", "image", "audio", "file")
+_REASONING_KEYS = ("text", "content", "reasoningContent", "reasoningText")
 
 
-class _TokenDetails(Struct, gc=False):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None
+class _TokenDetails(Counts, gc=False):
+    cached_tokens: Count = None
+    cache_write_tokens: Count = None
+    reasoning_tokens: Count = None
 
 
 class _Usage(Costed, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    total_tokens: int | None = None
+    prompt_tokens: Count = None
+    completion_tokens: Count = None
+    total_tokens: Count = None
     prompt_tokens_details: _TokenDetails | None = None
     completion_tokens_details: _TokenDetails | None = None
-    cached_tokens: int | None = None
-    num_cached_tokens: int | None = None
-    prompt_cache_hit_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
+    cached_tokens: Count = None
+    num_cached_tokens: Count = None
+    prompt_cache_hit_tokens: Count = None
+    cache_creation_input_tokens: Count = None
 
 
 class _Function(Struct, gc=False):
@@ -79,17 +71,21 @@ class _Part(Struct, gc=False):
 
 
 class _Delta(Struct, gc=False):
-    content: str | list[_Part] | None = None
+    content: str | list[dict[str, Any]] | None = None
     refusal: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
+    reasoning_content: Any = None
+    reasoning: Any = None
     reasoning_details: list[Detail] | None = None
     tool_calls: list[_Call] | None = None
+    annotations: Any = None
+    images: Any = None
+    audio: Any = None
+    executed_tools: Any = None
 
 
 class _Choice(Struct, gc=False):
     delta: _Delta | None = None
-    finish_reason: str | None = None
+    finish_reason: str | UnsetType | None = UNSET
     usage: _Usage | None = None
     message: Any = None
     error: Any = None
@@ -108,9 +104,11 @@ class _Chunk(Frame):
     message: Any = None
     code: Any = None
     provider: Any = None
+    citations: Any = None
+    search_results: Any = None
 
 
-class ChatDecoder(FrameDecoder[_Chunk]):
+class ChatDecoder(VendorDecoder[_Chunk]):
     frame_type = _Chunk
     end_marker = b"[DONE]"
 
@@ -119,6 +117,17 @@ class ChatDecoder(FrameDecoder[_Chunk]):
         self._settings = settings
         self._refused = False
         self._details: Details | None = None
+        self._sources: tuple[Any, Any] | None = None
+        self._choices = 0
+        self._states_reasons = False
+        # How many choices had come at the last usage report, and at the last closing one.
+        self._reported_at = 0
+        self._closed_at: int | None = None
+
+    def is_answer_whole(self) -> bool:
+        # Some servers never give a reason. Their chunks lack the key, or end with the usage.
+        lacks_key = self._choices > 0 and not self._states_reasons
+        return super().is_answer_whole() or lacks_key or self._closed_at == self._choices
 
     def request_id(self, frame: _Chunk) -> str | None:
         return frame.id
@@ -131,6 +140,7 @@ class ChatDecoder(FrameDecoder[_Chunk]):
             check_served_by(str(frame.provider), self._settings)
         usage, error = frame.usage, None
         for choice in frame.choices or ():
+            self._choices += 1
             if (delta := choice.delta) is not None:
                 if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
                     self._read_reasoning(delta, reply)
@@ -143,26 +153,54 @@ class ChatDecoder(FrameDecoder[_Chunk]):
                     reply.text(delta.refusal)
                 if delta.tool_calls:
                     _read_calls(delta.tool_calls, reply)
-            if reason := choice.finish_reason:
-                finish = _FINISHES.get(reason.lower(), reason)
-                refused = self._refused and finish is Finish.STOP
-                reply.stop(Finish.CONTENT_FILTER if refused else finish)
+                if delta.annotations or delta.images or delta.audio or delta.executed_tools:
+                    _read_extras(delta, reply)
+            if (reason := choice.finish_reason) is not UNSET:
+                self._states_reasons = True
+                if reason:
+                    self._read_reason(reason, choice, reply)
             usage, error = usage or choice.usage, choice.error
+        if frame.citations or frame.search_results:
+            self._read_sources(frame, reply)
         if groq := frame.x_groq:
             usage, error = usage or groq.usage, error or groq.error
         if usage:
+            self._note_closing(usage, has_choices=bool(frame.choices))
             self._read_usage(usage, reply)
         if error:
             raise self.error(error)
         if frame.message and frame.choices is None:
             raise self.error({"message": frame.message, "code": frame.code})
 
+    def _read_reason(self, reason: str, choice: _Choice, reply: Reply) -> None:
+        if (finish := finish_of(reason)) is None:
+            return
+        if isinstance(choice.message, dict):
+            _read_final(shaped(choice.message, _Delta), choice.delta or _Delta(), reply)
+        if finish is Finish.TOOL_CALLS or finish is Finish.STOP:
+            reply._held.calls.close()
+        reply.stop(Finish.CONTENT_FILTER if self._refused and finish is Finish.STOP else finish)
+
+    def _read_sources(self, frame: _Chunk, reply: Reply) -> None:
+        # Perplexity repeats them on every chunk.
+        if (sources := (frame.citations, frame.search_results)) != self._sources:
+            self._sources = sources
+            for listed in sources:
+                reply._held.extras.keep_each("citations", listed)
+
+    def _note_closing(self, usage: _Usage, *, has_choices: bool) -> None:
+        """Totals that ride on every chunk, or that count no output, say nothing of an end."""
+        is_running = has_choices and self._reported_at >= self._choices - 1
+        self._reported_at = self._choices
+        if not is_running and (count(usage.completion_tokens) or 0) > 0:
+            self._closed_at = self._choices
+
     def _read_reasoning(self, delta: _Delta, reply: Reply) -> None:
         details = delta.reasoning_details or ()
         # Where several of these fields come at once, they hold the same text.
         reply.reasoning(
-            delta.reasoning_content
-            or delta.reasoning
+            _reasoning_text(delta.reasoning_content)
+            or _reasoning_text(delta.reasoning)
             or "".join(detail.text or detail.summary or "" for detail in details)
         )
         for detail in details:
@@ -171,10 +209,7 @@ class ChatDecoder(FrameDecoder[_Chunk]):
 
     def _read_usage(self, usage: _Usage, reply: Reply) -> None:
         prompt = usage.prompt_tokens_details or _TokenDetails()
-        output = usage.completion_tokens
-        # xAI and Gemini count reasoning in the total alone.
-        if output is not None and output >= 0 and usage.total_tokens and usage.prompt_tokens:
-            output = max(output, usage.total_tokens - usage.prompt_tokens)
+        output = output_within(usage.total_tokens, usage.prompt_tokens, usage.completion_tokens)
         policy = self._settings.cache_write_usage
         written = _first(prompt.cache_write_tokens, usage.cache_creation_input_tokens)
         reply.usage(
@@ -194,20 +229,60 @@ class ChatDecoder(FrameDecoder[_Chunk]):
             raise protocol_error('usage without the cache writes that "cache_write_usage" requires')
 
 
-def _read_parts(parts: list[_Part], reply: Reply) -> None:
-    for part in parts:
+def _reasoning_text(value: Any, depth: int = 4) -> str:
+    """Gateways wrap reasoning in their upstream's objects, some of which hold no text."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool | int | float):
+        return json.dumps(value)
+    if not value or not depth:
+        return ""
+    inner = value if isinstance(value, list) else map(value.get, _REASONING_KEYS)
+    return "".join(_reasoning_text(item, depth - 1) for item in inner)
+
+
+def _read_final(message: _Delta, delta: _Delta, reply: Reply) -> None:
+    """Some servers put the whole message beside the last delta. Others only copy that delta."""
+    if isinstance(message.content, str) and message.content not in ("", delta.content):
+        reply._held.restate_text(message.content)
+    if message.tool_calls and message.tool_calls != delta.tool_calls:
+        calls = reply._held.calls
+        # Without an id that was streamed, a call could not be told from a second one.
+        _read_calls([call for call in message.tool_calls if not calls or call.id in calls], reply)
+    _read_extras(message, reply)
+
+
+def _read_extras(delta: _Delta, reply: Reply) -> None:
+    extras = reply._held.extras
+    extras.keep_each("citations", delta.annotations)
+    extras.keep_each("media", delta.images)
+    if delta.audio:
+        extras.append("media", {"audio": delta.audio})
+    # Groq sends a tool that it runs twice: as it starts, and with its output.
+    for tool in delta.executed_tools if isinstance(delta.executed_tools, list) else ():
+        extras.keep("blocks", tool, tool.get("index") if isinstance(tool, dict) else None)
+
+
+def _read_parts(parts: list[dict[str, Any]], reply: Reply) -> None:
+    for data in parts:
+        part = shaped(data, _Part)
         if isinstance(part.thinking, list):
             reply.reasoning("".join(piece.text or "" for piece in part.thinking))
         elif part.type == "thinking":
             reply.reasoning(part.thinking or part.text)
-        elif part.type in ("text", None):
+        elif part.type in ("text", "output_text", None):
             reply.text(part.text)
+        elif part.type == "reference":
+            reply._held.extras.keep("citations", data)
+        else:
+            reply._held.extras.append("media" if part.type in _MEDIA_PARTS else "blocks", data)
 
 
 def _read_calls(calls: list[_Call], reply: Reply) -> None:
     for call in calls:
         # A hosted tool is the provider's to run.
-        if call.function is None and call.type not in ("function", None):
+        if call.function is None and call.type not in ("function", None, ""):
+            reply._held.extras.keep("blocks", {"type": call.type, "id": call.id})
             continue
         function = call.function or _Function()
         google = call.extra_content.google if call.extra_content else None
@@ -220,5 +295,5 @@ def _read_calls(calls: list[_Call], reply: Reply) -> None:
         )
 
 
-def _first(*counts: int | None) -> int | None:
-    return next((count for count in counts if count is not None), None)
+def _first(*counts: Count) -> Count:
+    return next((stated for stated in counts if stated is not None), None)

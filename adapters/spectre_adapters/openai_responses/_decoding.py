@@ -7,15 +7,17 @@ import attrs
 
 from spectre import Finish
 from spectre.adapter import Bounds, Descriptor, ProviderEvent
-from spectre_adapters.http import FrameDecoder, Reply
+from spectre_adapters.http import Reply
+from spectre_adapters.http._counts import count, output_within
+from spectre_adapters.http._finishes import finish_of
 from spectre_adapters.http._reply import protocol_error
+from spectre_adapters.http._vendor import VendorDecoder, shaped
 from spectre_adapters.openai_responses._frames import (
     Event,
     Part,
     Response,
     TokenDetails,
     Usage,
-    checked,
 )
 from spectre_adapters.openai_responses._output import Outputs
 from spectre_adapters.openai_responses._place import Kind, Place
@@ -41,16 +43,9 @@ _PARTS: dict[str | None, Kind] = {
     "reasoning_text": "reasoning",
     "summary_text": "reasoning",
 }
-_CUTS = {
-    None: Finish.LENGTH,
-    "max_output_tokens": Finish.LENGTH,
-    "max_tokens": Finish.LENGTH,
-    "length": Finish.LENGTH,
-    "content_filter": Finish.CONTENT_FILTER,
-}
 
 
-class ResponsesDecoder(FrameDecoder[Event]):
+class ResponsesDecoder(VendorDecoder[Event]):
     """Only a `resumable` stream is held to its numbers: many other servers number carelessly."""
 
     frame_type = Event
@@ -101,19 +96,22 @@ class ResponsesDecoder(FrameDecoder[Event]):
             text = frame.delta if type(frame.delta) is str else _string(frame.delta)
             if text and name == "response.refusal.delta":
                 self._place.refused = True
-            self._outputs.extend(self._place.find(kind, frame.output_index, frame.item_id), text)
+            item = self._place.find(kind, frame.output_index, frame.item_id, is_part=True)
+            self._outputs.extend(item, text)
         elif kind := _WHOLES.get(name):
             self._read_whole(kind, frame, frame.text or frame.arguments, frame.refusal)
         elif name in _PART_ENDS:
-            part = checked(frame.part or {}, Part)
+            part = shaped(frame.part or {}, Part)
             if kind := _PARTS.get(part.type):
                 self._read_whole(kind, frame, part.text, part.refusal)
+        elif name == "response.output_text.annotation.added":
+            reply._held.extras.keep_each("citations", frame.annotation)
         elif name == "response.output_item.added":
             self._outputs.added(frame.item, frame.output_index)
         elif name == "response.output_item.done":
             self._outputs.done(frame.item, frame.output_index)
         elif status := _ENDINGS.get(name):
-            self._read_ending(status, checked(frame.response, Response), reply)
+            self._read_ending(status, shaped(frame.response, Response), reply)
 
     def _is_next(self, number: int | None, name: str) -> bool:
         """`False` for an event that was read before."""
@@ -131,27 +129,35 @@ class ResponsesDecoder(FrameDecoder[Event]):
 
     def _read_whole(self, kind: Kind, frame: Event, text: Any, refusal: Any) -> None:
         self._place.refused |= bool(refusal)
-        whole = _string(text or refusal)
-        # Only a first part begins where its item does. The finished item accounts for the others.
-        if whole and not (frame.content_index or frame.summary_index):
-            item = self._place.find(kind, frame.output_index, frame.item_id)
-            self._outputs.complete(item, whole)
+        if kind == "function_call" and isinstance(text, dict):
+            text = json.dumps(text)
+        if whole := _string(text or refusal):
+            item = self._place.find(kind, frame.output_index, frame.item_id, is_part=True)
+            is_first = not (frame.content_index or frame.summary_index)
+            self._outputs.end_part(item, whole, is_first=is_first)
 
     def _read_ending(self, status: str, response: Response, reply: Reply) -> None:
         if status == "completed" and response.status not in (None, *_RUNNING):
             status = response.status or status
         failed = response.error or status not in ("completed", "incomplete")
-        if not failed:
-            self._outputs.snapshot(response.output or [])
-            self._outputs.close()
-        output_tokens = _read_usage(response.usage or Usage(), reply)
+        try:
+            if not failed:
+                self._outputs.snapshot(response.output or [])
+                self._outputs.close()
+        finally:
+            # The bill stands even if the answer cannot be settled.
+            output_tokens = _read_usage(response.usage or Usage(), reply)
         if response.error or status == "failed":
             raise self.error(response.error or {})
         reason = response.incomplete_details.reason if response.incomplete_details else None
+        finish = finish_of(reason)
+        is_cut = finish not in (None, Finish.STOP, Finish.TOOL_CALLS)
         if failed:
             reply.stop(status or "unknown")
-        elif status == "incomplete" or reason:
-            reply.stop(_CUTS.get(reason or None, reason))
+        elif is_cut:
+            reply.stop(finish)
+        elif status == "incomplete":
+            reply.stop(Finish.LENGTH if finish is None else status)
         elif self._place.refused:
             reply.stop(Finish.CONTENT_FILTER)
         # llama.cpp and Ollama say `completed` even when the cap cut the answer.
@@ -183,20 +189,17 @@ def stored_events(
 
 
 def _string(value: Any) -> str:
-    return "" if value is None else checked(value, str)
+    return "" if value is None else shaped(value, str)
 
 
 def _read_usage(usage: Usage, reply: Reply) -> int:
     """Returns the output tokens, or 0 if they are unknown."""
-    cache, output = usage.input_tokens_details or TokenDetails(), usage.output_tokens
-    # Some servers count reasoning in the total alone.
-    if output is not None and output >= 0 and usage.total_tokens and usage.input_tokens:
-        output = max(output, usage.total_tokens - usage.input_tokens)
+    cache = usage.input_tokens_details or TokenDetails()
     reply.usage(
         input_tokens=usage.input_tokens,
-        output_tokens=output,
+        output_tokens=output_within(usage.total_tokens, usage.input_tokens, usage.output_tokens),
         cache_read_tokens=cache.cached_tokens,
         cache_write_tokens=cache.cache_write_tokens,
         reasoning_tokens=(usage.output_tokens_details or TokenDetails()).reasoning_tokens,
     )
-    return usage.output_tokens or 0
+    return max(count(usage.output_tokens) or 0, 0)

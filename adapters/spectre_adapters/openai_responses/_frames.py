@@ -1,14 +1,14 @@
 """The shapes of the wire's events."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeAlias
 
-import msgspec
 from msgspec import Struct
 
 from spectre_adapters.http import Frame
-from spectre_adapters.http._reply import protocol_error
+from spectre_adapters.http._counts import Count, Counts
 
-_T = TypeVar("_T")
+# Any value but a number or a boolean, which is mended into the text that it was written as.
+_Text: TypeAlias = str | dict[str, Any] | list[Any] | None
 
 
 class Event(Frame):
@@ -20,11 +20,12 @@ class Event(Frame):
     item_id: str | None = None
     content_index: Any = None
     summary_index: Any = None
-    delta: Any = None
-    text: Any = None
+    delta: _Text = None
+    text: _Text = None
     refusal: Any = None
     arguments: Any = None
     part: Any = None
+    annotation: Any = None
     item: Any = None
     response: Any = None
     object: Any = None
@@ -36,6 +37,7 @@ class Part(Struct, gc=False):
     type: str | None = None
     text: str | None = None
     refusal: str | None = None
+    annotations: Any = None
 
 
 class Output(Struct, gc=False):
@@ -52,16 +54,16 @@ class Output(Struct, gc=False):
     arguments: str | dict[str, Any] | None = None
 
 
-class TokenDetails(Struct, gc=False):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None
+class TokenDetails(Counts, gc=False):
+    cached_tokens: Count = None
+    cache_write_tokens: Count = None
+    reasoning_tokens: Count = None
 
 
-class Usage(Struct, gc=False):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    total_tokens: int | None = None
+class Usage(Counts, gc=False):
+    input_tokens: Count = None
+    output_tokens: Count = None
+    total_tokens: Count = None
     input_tokens_details: TokenDetails | None = None
     output_tokens_details: TokenDetails | None = None
 
@@ -76,11 +78,3 @@ class Response(Struct, gc=False):
     incomplete_details: Incomplete | None = None
     output: list[dict[str, Any]] | None = None
     usage: Usage | None = None
-
-
-def checked(value: Any, shape: type[_T]) -> _T:
-    """A field of an event whose type is known."""
-    try:
-        return msgspec.convert(value, shape)
-    except (msgspec.ValidationError, ValueError) as fault:
-        raise protocol_error(f"a malformed frame ({fault})") from None

@@ -1,11 +1,17 @@
-"""A response's output items, passed on exactly once however the wire repeats them."""
+"""A response's output items, passed on exactly once however the wire repeats them.
 
-import json
+Where a final value disagrees with the deltas, it wins: a call's arguments are replaced, and the
+whole text is stated again when the reply completes.
+"""
+
 from typing import Any, get_args
 
 from spectre_adapters.http import Reply
-from spectre_adapters.openai_responses._frames import Output, Part, checked
-from spectre_adapters.openai_responses._place import Item, Kind, Place
+from spectre_adapters.http._reply import protocol_error
+from spectre_adapters.http._vendor import shaped
+from spectre_adapters.openai_responses._frames import Output
+from spectre_adapters.openai_responses._place import Item, Kind, Place, check_count, spell
+from spectre_adapters.openai_responses._snapshot import joined, matched, text_of
 from spectre_adapters.openai_responses._traces import COMMENTARY, VERBATIM
 
 _KINDS = get_args(Kind)
@@ -20,105 +26,191 @@ class Outputs:
         self._reply = reply
         self._structured = structured
         self._traced: set[int] = set()
+        self._calls: dict[int, int] = {}  # an item's index among the calls
+        # A message's last stated text, and its `size` then. A later delta outdates the text.
+        self._finals: dict[int, tuple[str, int]] = {}
+        self._order: list[Item] | None = None  # of the messages, if the final list has them all
+        self._speaking: Item | None = None  # the message whose text was passed on last
         for item in place.items:
             if item.kind == "reasoning":
                 # Keeps its turn. Traces are large, so the final snapshot brings them back.
                 reply.trace(item.number)
-            elif item.name:
+            elif item.kind == "function_call":
                 arguments = "".join(item.arguments)
-                reply.tool_call(
-                    id=item.call_id, index=item.number, name=item.name, arguments=arguments
-                )
+                index = self._call(item)
+                reply.tool_call(id=item.call_id, index=index, name=item.name, arguments=arguments)
 
     def extend(self, item: Item, text: str) -> None:
+        if item.settled:
+            return
         if item.kind == "function_call":
-            # Until a call has a name, its arguments wait for the finished item.
-            if not (item.name and text):
+            if not text:
                 return
-            self._reply.tool_call(index=item.number, arguments=text)
+            self._reply.tool_call(index=self._call(item), arguments=text)
             item.arguments.append(text)
         elif item.kind == "reasoning" or (item.commentary and self._structured):
             self._reply.reasoning(text)
         else:
             self._reply.text(text)
+            self._speaking = item
         item.take(text)
 
-    def complete(self, item: Item, whole: str) -> None:
-        self.extend(item, item.rest(whole))
+    def end_part(self, item: Item, text: str, *, is_first: bool) -> None:
+        """Only a first part begins where its item does. The finished item has the others."""
+        if item.kind == "function_call":
+            self._settle(item, text)
+        elif item.settled:
+            return
+        elif not is_first:
+            self._finals.pop(item.number, None)
+        # Where parts have no numbers, one that ends after more text is a later one.
+        elif self._finals.get(item.number, ("", item.size))[1] == item.size:
+            self._complete(item, text)
 
     def added(self, data: Any, index: int | None) -> None:
-        if (kind := _kind(data)) is not None:
-            output, place = checked(data, Output), self._place
-            known = place.named(kind, index, output.call_id or output.id)
-            self._describe(known or place.add(kind, index, output.id), output)
+        if (kind := _kind(data)) is None:
+            return
+        output, place = shaped(data, Output), self._place
+        item = place.named(kind, index, output.call_id or output.id)
+        if item is None or (item.finished and kind != "reasoning"):
+            item = place.add(kind, index, output.id)
+        self._describe(item, output)
+        if kind == "function_call" and not item.size:
+            self.extend(item, text_of(kind, output))
 
     def done(self, data: Any, index: int | None) -> None:
-        if (kind := _kind(data)) is not None:
-            output = checked(data, Output)
-            self._finish(self._place.find(kind, index, output.call_id or output.id), output)
+        if (kind := _kind(data)) is None:
+            self._keep_other(data)
+            return
+        output = shaped(data, Output)
+        item = self._place.find(kind, index, output.call_id or output.id)
+        # A call may have opened with nothing but its item's id.
+        if item.name and output.call_id:
+            item.call_id = output.call_id
+        self._note(output)
+        self._finish(item, output)
 
     def snapshot(self, listed: list[dict[str, Any]]) -> None:
-        """The final list. It may omit items or rename them, so its positions are no indexes."""
-        place = self._place
-        unmatched = {kind: place.of(kind) for kind in _KINDS}
+        outputs: dict[Kind, list[Output]] = {kind: [] for kind in _KINDS}
+        turns: list[tuple[Kind, Output]] = []
         for data in listed:
             if (kind := _kind(data)) is None:
-                continue
-            output, items = checked(data, Output), unmatched[kind]
-            id = output.call_id or output.id
-            same = (n for n, item in enumerate(items) if id and id in (item.id, item.call_id))
-            item = items.pop(next(same, 0)) if items else place.add(kind, None, output.id)
-            self._finish(item, output)
+                self._keep_other(data)
+            else:
+                outputs[kind].append(output := shaped(data, Output))
+                turns.append((kind, output))
+                self._note(output)
+        check_count(len(turns))
+        place = self._place
+        messages = place.of("message")
+        whole = "".join(joined(output.content) for output in outputs["message"])
+        if whole and len(messages) != len(outputs["message"]) and spell(messages, whole):
+            # The list has the text that was streamed, in more or fewer messages.
+            del outputs["message"]
+            for item in messages:
+                item.differs = False
+        found = {kind: iter(matched(kind, place.of(kind), each)) for kind, each in outputs.items()}
+        order = []
+        for kind, output in turns:
+            if kind in found:
+                item = next(found[kind]) or place.add(kind, None, output.id)
+                self._finish(item, output)
+                order.append(item)
+        numbers = {item.number for item in order}
+        if all(item.number in numbers for item in messages if item.size or item.differs):
+            self._order = order
 
     def close(self) -> None:
         for item in self._place.of("function_call"):
-            if not item.name:
-                # It is refused when the calls are put together, and so not lost in silence.
-                self._reply.tool_call(id=f"unnamed_{item.number}", index=item.number)
+            # A call with no name is refused when the calls are put together, and not lost.
+            self._call(item)
         messages = self._place.of("message")
         if messages and not self._structured and all(item.commentary for item in messages):
             self._reply.trace(COMMENTARY, signature=COMMENTARY)
+        shown = [item for item in self._order or messages if self._is_shown(item)]
+        numbers = [item.number for item in shown]
+        if any(item.differs for item in shown) or numbers != sorted(numbers):
+            self._reply._held.restate_text("".join(map(self._final_text, shown)))
+
+    def _is_shown(self, item: Item) -> bool:
+        return item.kind == "message" and not (item.commentary and self._structured)
+
+    def _final_text(self, item: Item) -> str:
+        text, size = self._finals.get(item.number, ("", 0))
+        if size != item.size or (item.differs and not text):
+            raise protocol_error("text that its final answer contradicts but does not replace")
+        return text
+
+    def _call(self, item: Item) -> int:
+        if item.number not in self._calls:
+            self._calls[item.number] = self._reply._held.calls.open(item.index)
+        return self._calls[item.number]
+
+    def _complete(self, item: Item, whole: str) -> None:
+        rest = item.rest(whole)
+        # What a message lacks cannot be streamed once the next one has begun.
+        if rest and self._is_shown(item) and item is not self._speaking:
+            later = self._place.items[item.number + 1 :]
+            rest = None if any(other.size and self._is_shown(other) for other in later) else rest
+        if rest:
+            # A later final value may add to an earlier one.
+            item.settled = False
+            self.extend(item, rest)
+        if item.kind == "function_call":
+            item.arguments = [whole]
+            self._reply._held.calls.restate(self._call(item), text=whole)
+        elif item.kind == "message":
+            earlier = self._finals.get(item.number, ("", 0))[0]
+            self._reply._held.room.charge(reply=len(whole) - len(earlier))
+            self._finals[item.number] = whole, item.size
+            item.differs = rest is None
+
+    def _settle(self, item: Item, whole: str) -> None:
+        """An empty final value is a placeholder, and replaces nothing."""
+        is_empty = whole.strip() in ("", "{}") if item.kind == "function_call" else not whole
+        if whole and not (is_empty and item.arguments):
+            self._complete(item, whole)
+        item.settled = item.settled or not is_empty
 
     def _describe(self, item: Item, output: Output) -> None:
         item.commentary = item.commentary or output.phase == "commentary"
-        if item.kind == "function_call" and output.name and not item.name:
-            item.call_id, item.name = output.call_id or output.id, output.name
-            self._reply.tool_call(id=item.call_id, index=item.number, name=item.name)
+        if item.kind == "function_call" and output.name:
+            item.name = output.name
+            item.call_id = item.call_id or output.call_id or output.id
+            self._reply._held.calls.restate(self._call(item), id=item.call_id, name=item.name)
+
+    def _note(self, output: Output) -> None:
+        self.cut_short = self.cut_short or output.status == "incomplete"
+        for part in output.content or ():
+            self._place.refused |= bool(part.refusal)
+            if part.annotations:
+                self._reply._held.extras.keep_each("citations", part.annotations)
 
     def _finish(self, item: Item, output: Output) -> None:
         self._describe(item, output)
         item.finished = True
-        self.cut_short = self.cut_short or output.status == "incomplete"
-        if item.kind == "message":
-            self._place.refused |= any(part.refusal for part in output.content or ())
-            self.complete(item, _text(output.content))
-        elif item.kind == "reasoning":
-            self._finish_reasoning(item, output)
-        elif isinstance(output.arguments, dict):
-            self.complete(item, json.dumps(output.arguments))
-        else:
-            self.complete(item, output.arguments or "")
-
-    def _finish_reasoning(self, item: Item, output: Output) -> None:
-        verbatim = _text(output.content)
-        text = verbatim or _text(output.summary)
-        self.complete(item, text)
+        text = text_of(item.kind, output)
+        if item.kind != "reasoning":
+            self._settle(item, text)
+            return
+        self._complete(item, text)
         if item.number not in self._traced and (text or output.encrypted_content):
             self._traced.add(item.number)
             self._reply.trace(
                 item.number,
                 text,
                 id=output.id,
-                signature=VERBATIM if verbatim else None,
+                signature=VERBATIM if joined(output.content) else None,
                 encrypted=output.encrypted_content,
             )
+
+    def _keep_other(self, data: dict[str, Any]) -> None:
+        extras, id = self._reply._held.extras, data.get("id")
+        is_image = data.get("type") == "image_generation_call" and bool(data.get("result"))
+        extras.keep("media" if is_image else "blocks", data, id or None)
 
 
 def _kind(data: Any) -> Kind | None:
     """`None` for a hosted tool, which is the provider's to run, and for whatever is new."""
-    kind: Kind = checked(data, dict).get("type", "")
+    kind: Kind = shaped(data, dict).get("type", "")
     return kind if kind in _KINDS else None
-
-
-def _text(parts: list[Part] | None) -> str:
-    return "".join(part.text or part.refusal or "" for part in parts or ())

@@ -19,7 +19,11 @@ _MAX_LABEL = 512
 
 
 class Item(msgspec.Struct, array_like=True):
-    """One output item. `size` and `checksum` describe its text so far, which is not kept."""
+    """One output item. `size` and `checksum` describe its text so far, which is not kept.
+
+    It is `settled` once the provider has stated all of its text, and `differs` if that is not what
+    was passed on. Stored cursors hold these fields by position, so add new ones at the end.
+    """
 
     kind: Kind
     number: int
@@ -32,17 +36,19 @@ class Item(msgspec.Struct, array_like=True):
     call_id: str | None = None
     name: str | None = None
     arguments: list[str] = []
+    settled: bool = False
+    differs: bool = False
 
     def take(self, text: str) -> None:
         data = _units(text)
         self.size += len(data)
         self.checksum = zlib.crc32(data, self.checksum)
 
-    def rest(self, whole: str) -> str:
-        """What `whole` adds to the text taken. If the two disagree, what was taken stands."""
+    def rest(self, whole: str) -> str | None:
+        """What `whole` adds to the text taken, or `None` if the two disagree."""
         data = _units(whole)
-        if zlib.crc32(data[: self.size]) != self.checksum:
-            return ""
+        if len(data) < self.size or zlib.crc32(data[: self.size]) != self.checksum:
+            return None
         return data[self.size :].decode("utf-16-le", "surrogatepass")
 
 
@@ -67,12 +73,7 @@ class Place(msgspec.Struct):
         return json.dumps(msgspec.to_builtins(self), separators=(",", ":"))
 
     def add(self, kind: Kind, index: int | None, id: str | None) -> Item:
-        if len(self.items) == _MAX_ITEMS:
-            raise SpectreError(
-                "provider_response_too_large",
-                f"the reply has more than {_MAX_ITEMS:,} parts: lower max_output_tokens",
-                dispatch=Dispatch.UNKNOWN,
-            )
+        check_count(len(self.items) + 1)
         self.items.append(item := Item(kind, len(self.items), index, _label(id)))
         return item
 
@@ -80,10 +81,13 @@ class Place(msgspec.Struct):
         """The item with this id. Where several share it, the index decides."""
         id = _label(id)
         found = [item for item in self.of(kind) if id and id in (item.id, item.call_id)]
-        return next((item for item in found if index in (None, item.index)), None)
+        return next((item for item in reversed(found) if index in (None, item.index)), None)
 
-    def find(self, kind: Kind, index: int | None, id: str | None) -> Item:
-        """The item that an event continues. Some servers omit indexes, and some change ids."""
+    def find(self, kind: Kind, index: int | None, id: str | None, *, is_part: bool = False) -> Item:
+        """The item that an event continues. Some servers omit indexes, and some change ids.
+
+        With `is_part`, the event holds only part of an item, which may have ended already.
+        """
         if self.items:
             last = self.items[-1]
             if last.index == index and last.id == id and last.kind == kind and not last.finished:
@@ -93,10 +97,39 @@ class Place(msgspec.Struct):
         for item in reversed(self.of(kind)):
             if index in (None, item.index) and not item.finished:
                 return item
+        if is_part and index is not None and not id:
+            for item in reversed(self.of(kind)):
+                if item.index == index and item.settled:
+                    return item
         return self.named(kind, None, id) or self.add(kind, index, id)
 
     def of(self, kind: Kind) -> list[Item]:
         return [item for item in self.items if item.kind == kind]
+
+
+def check_count(items: int) -> None:
+    if items > _MAX_ITEMS:
+        raise SpectreError(
+            "provider_response_too_large",
+            f"the reply has more than {_MAX_ITEMS:,} parts: lower max_output_tokens",
+            dispatch=Dispatch.UNKNOWN,
+        )
+
+
+def measure(text: str) -> tuple[int, int]:
+    """The `size` and `checksum` of an item that has taken just this text."""
+    data = _units(text)
+    return len(data), zlib.crc32(data)
+
+
+def spell(items: list[Item], whole: str) -> bool:
+    """Whether the items' texts, one after another, are `whole`."""
+    data, start = _units(whole), 0
+    for item in items:
+        if zlib.crc32(data[start : start + item.size]) != item.checksum:
+            return False
+        start += item.size
+    return start == len(data)
 
 
 def _label(id: str | None) -> str | None:

@@ -1,5 +1,6 @@
 """A chat stream, with the cache report that SGLang adds to it in an `sglext` frame."""
 
+import contextlib
 from collections import deque
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -14,7 +15,6 @@ from spectre.adapter import (
     Descriptor,
     ProviderCompleted,
     ProviderEvent,
-    ProviderFailed,
     ProviderUsage,
 )
 from spectre_adapters.http import Frame, FrameDecoder, Reply
@@ -29,12 +29,8 @@ class _Tiers(msgspec.Struct, gc=False):
     storage_backend: Annotated[str, msgspec.Meta(max_length=256)] | None = None
 
 
-class _Extension(msgspec.Struct, gc=False):
-    cached_tokens_details: _Tiers | None = None
-
-
 class _Chunk(Frame):
-    sglext: _Extension | None = None
+    sglext: Any = None
 
 
 class _TierReader(FrameDecoder[_Chunk]):
@@ -43,8 +39,10 @@ class _TierReader(FrameDecoder[_Chunk]):
     tiers = _Tiers()
 
     def read(self, frame: _Chunk, reply: Reply) -> None:
-        if frame.sglext and frame.sglext.cached_tokens_details:
-            self.tiers = frame.sglext.cached_tokens_details
+        if isinstance(frame.sglext, dict) and (report := frame.sglext.get("cached_tokens_details")):
+            # A report that cannot be read is no reason to lose the answer.
+            with contextlib.suppress(msgspec.ValidationError, ValueError):
+                self.tiers = msgspec.convert(report, _Tiers)
 
 
 class SGLangDecoder(Decoder):
@@ -56,7 +54,6 @@ class SGLangDecoder(Decoder):
         self._batch = bounds.max_events_per_item
         self._events: deque[ProviderEvent] = deque()
         self._usage = Usage()
-        self._unreadable: ProviderFailed | None = None
 
     def feed(self, item: bytes) -> Sequence[ProviderEvent]:
         return self._merge(self._reader.feed(item), self._chat.feed(item))
@@ -70,10 +67,8 @@ class SGLangDecoder(Decoder):
     def _merge(
         self, aside: Sequence[ProviderEvent], events: Sequence[ProviderEvent]
     ) -> Sequence[ProviderEvent]:
-        # The reader's failure waits for the end, so that chunking cannot change what precedes it.
+        # Whatever the reader fails on, the chat decoder reports.
         while aside:
-            if isinstance(aside[-1], ProviderFailed):
-                self._unreadable = aside[-1]
             aside = self._reader.more()
         while events:
             for event in events:
@@ -88,8 +83,6 @@ class SGLangDecoder(Decoder):
         return self.more()
 
     def _ending(self, completed: ProviderCompleted) -> list[ProviderEvent]:
-        if self._unreadable is not None:
-            return [self._unreadable]
         tiers, usage = self._reader.tiers, self._usage
         counts = {"device": tiers.device, "host": tiers.host, "storage": tiers.storage}
         cache: dict[str, Any] = {f"{tier}_tokens": n for tier, n in counts.items() if n is not None}

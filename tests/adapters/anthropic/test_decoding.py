@@ -153,9 +153,10 @@ def test_noise_is_skipped_and_a_split_pair_is_joined():
     assert (outcome.text, outcome.code) == ("🌊", None)
 
 
-def test_reused_index_and_id_still_give_two_calls():
-    call = [block(0, "tool_use", id="a", name="f"), delta(0, "input_json", partial_json="{}")]
-    completed = read(start(), *call, *call, ending("end_turn"), STOP).completed
+def test_reused_index_and_id_still_give_two_calls_that_differ():
+    opening = block(0, "tool_use", id="a", name="f")
+    first, second = (delta(0, "input_json", partial_json=f'{{"n":{n}}}') for n in (1, 2))
+    completed = read(start(), opening, first, opening, second, ending("end_turn"), STOP).completed
     assert (len({c.id for c in completed.tool_calls}), completed.finish) == (2, "tool_calls")
 
 
@@ -182,8 +183,7 @@ def test_call_cut_by_the_token_limit_fails(fragment):
         [block(0, "redacted_thinking")],
         [block(0, "text", text="a"), start()],
         [block(index, "text") for index in range(1025)],
-        [text(7)],
-        [ending(input_tokens=-1, cache_read_input_tokens=5)],
+        [text([7])],
     ],
 )
 def test_malformed_stream_is_a_protocol_error(frames):

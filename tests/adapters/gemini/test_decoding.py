@@ -138,8 +138,7 @@ def test_noise_is_skipped_and_a_split_pair_is_joined():
     [
         chunk({"functionCall": {"args": {}}}),
         chunk({"functionCall": {"name": "f", "willContinue": True}}),
-        chunk({"text": 7}),
-        chunk(candidates=5, thoughts=-1),
+        chunk({"text": [7]}),
     ],
 )
 def test_malformed_chunk_is_a_protocol_error(frame):

@@ -122,8 +122,6 @@ def test_item_may_be_exactly_the_chunk_bound():
         (sse(None), "provider_protocol_error", "unknown"),
         (sse(b'{"x":' + b"[" * 5_000 + b"]" * 5_000 + b"}"), "provider_protocol_error", "unknown"),
         (sse(b"9" * 5_000), "provider_protocol_error", "unknown"),
-        (sse(do("usage", input_tokens=10**30)), "provider_protocol_error", "unknown"),
-        (sse(do("usage", output_tokens=-1)), "provider_protocol_error", "unknown"),
         (sse(say("x" * 30_000)), "provider_stream_overflow", "unknown"),
         (sse(do("stop", reason="abort")), "provider_error", "unknown"),
         (sse({"type": "error", "message": "no"}), "provider_error", None),

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 
 from spectre import Reasoning, ToolCall
-from spectre.adapter import Bounds, Endpoint, ProviderArguments, ProviderStarted
+from spectre.adapter import Bounds, Endpoint, ProviderArguments, ProviderDelta, ProviderStarted
 from spectre_adapters.openai_responses import OpenAIResponsesAdapter
 from tests.support.recordings import (
     RECORDED,
@@ -95,7 +95,12 @@ def read(*frames, **request):
 @pytest.mark.parametrize("recording", recordings("openai-responses"))
 def test_stream_gives_its_expected_outcome(recording):
     outcome = recording.check(ADAPTER)
-    assert decode(BACKGROUND, recording.body).comparable() == outcome.comparable()
+    background = decode(BACKGROUND, recording.body)
+    # These have a gap in their numbers, which a stream that can be resumed may not have.
+    if recording.name in ("final-arguments-differ", "final-text-differs"):
+        assert background.code == "provider_protocol_error"
+    else:
+        assert background.comparable() == outcome.comparable()
 
 
 def test_overlapping_items_are_kept_apart():
@@ -134,7 +139,6 @@ def test_whatever_the_server_leaves_out_the_answer_comes_once(left_out):
         [event("content_part.done", part={"type": "output_text", "text": "Hello"}), ending()],
         [done(0, message("Hello")), ending()],
         [text("Hel"), ending(message("Hello"))],
-        [text("Hello"), ending(message("Something else entirely"))],
         [text("Hello", 1, item_id="x"), ending(message("Hello", id="renamed"))],
         [text("Hel", item_id="x"), text("lo", item_id="y"), done(0, message("Hello")), ending()],
         [text("Hello", None, item_id="msg"), done(None, message("Hello")), ending()],
@@ -191,7 +195,7 @@ def test_cut_answer_is_never_a_plain_stop(last, finish):
         ([{"error": {"code": "insufficient_quota"}}], "provider_quota_exhausted"),
         ([{"code": 503, "message": "busy"}], "provider_unavailable"),
         ([event("completed")], "provider_protocol_error"),
-        ([text(7), ending()], "provider_protocol_error"),
+        ([text([7]), ending()], "provider_protocol_error"),
         ([ending(call("a", '{"n":'))], "invalid_tool_call"),
         ([arguments(1, "{}"), ending()], "invalid_tool_call"),
         ([added(n, message("", id=str(n))) for n in range(1100)], "provider_response_too_large"),
@@ -297,3 +301,64 @@ def test_gap_is_a_protocol_error_only_in_the_background(rest):
 def test_there_is_no_cursor_without_numbers_or_while_events_wait():
     assert read_up_to(wire([CREATED, text("Hi")]))[1] is None
     assert read_up_to(wire(RICH[:6]), max_events_per_item=1) == ([ProviderStarted("resp")], None)
+
+
+@pytest.mark.parametrize(
+    ("frames", "streamed", "final"),
+    [
+        ([text("ac"), event("output_text.done", text="abc"), ending()], "ac", "abc"),
+        ([text("abbc"), done(0, message("abc")), ending()], "abbc", "abc"),
+        ([text("x"), ending(message("abc", id="renamed"))], "x", "abc"),
+        ([text("a"), text("c", 1), ending(message("ab"), message("c", id="two"))], "ac", "abc"),
+        ([text("c", item_id="two"), ending(message("ab"), message("c", id="two"))], "cab", "abc"),
+        ([text("abc"), done(0, message("abc")), text("c"), ending()], "abc", None),
+        ([text("abc"), done(0, message("")), ending(message(""))], "abc", None),
+        ([text("a", item_id="msg"), text("bc", 1), ending(message("abc"))], "abc", None),
+        ([text("abc"), ending(message("a"), message("bc", id="two"))], "abc", None),
+        (
+            [
+                text("a"),
+                event("output_text.done", text="a"),
+                text("bc"),
+                event("output_text.done", text="bc"),
+                ending(),
+            ],
+            "abc",
+            None,
+        ),
+    ],
+)
+def test_final_text_is_stated_only_where_the_deltas_are_not_it(frames, streamed, final):
+    outcome = read(*frames)
+    assert (outcome.joined(ProviderDelta), outcome.completed.final_text) == (streamed, final)
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        [text("x"), done(0, message("a")), text("b", 1), ending()],
+        [text("x"), text("y", 1), ending(message("z", id="new"))],
+    ],
+)
+def test_text_that_is_contradicted_but_not_replaced_fails_with_its_bill(frames):
+    outcome = read(*frames)
+    assert (outcome.code, outcome.usage["output_tokens"]) == ("provider_protocol_error", 3)
+
+
+def test_final_values_win_across_a_resume():
+    items = [message("abc"), call("a", '{"n":150}')]
+    frames = [CREATED, text("ac"), done(0, items[0]), added(1, call("a", ""))]
+    frames += [arguments(1, '{"n":10}'), done(1, items[1]), arguments(1, "}"), ending(*items)]
+    frames = numbered(frames)
+    places = [len(wire(frames[:count])) for count in range(len(frames))]
+    check_every_cut(wire(frames), lambda n: wire(frames[n + 1 :]), places)
+    completed = decode(BACKGROUND, wire(frames)).completed
+    assert (completed.final_text, completed.tool_calls[0].arguments) == ("abc", {"n": 150})
+
+
+def test_cursor_of_the_first_release_still_resumes():
+    item = ["function_call", 0, 0, "fc_a", 0, 0, False, False, "a", "f", []]
+    cursor = json.dumps({"response_id": "resp", "sequence": 1, "refused": False, "items": [item]})
+    rest = numbered([{}, {}, arguments(0, '{"n":1}'), ending()])[2:]
+    outcome = decode(BACKGROUND, wire(rest), cursor=cursor)
+    assert outcome.completed.tool_calls == (ToolCall("a", "f", {"n": 1}),)

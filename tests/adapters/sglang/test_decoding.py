@@ -51,8 +51,9 @@ def test_any_frame_gives_one_typed_ending_however_the_bytes_are_cut(frame, place
 
 
 @pytest.mark.parametrize("tiers", [{"device": -1}, {"host": "8"}, {"storage": 2**70}, [], 7])
-def test_a_malformed_cache_report_is_a_protocol_error(tiers):
-    assert comparable(decode(b"".join(answer(tiers=tiers))))[-1] == "provider_protocol_error"
+def test_a_malformed_cache_report_is_left_out_of_a_whole_answer(tiers):
+    completed = decode(b"".join(answer(tiers=tiers)))[-1]
+    assert (completed.finish, completed.details) == ("stop", None)
 
 
 @pytest.mark.parametrize("finish", ["stop", "abort"])

@@ -1,0 +1,244 @@
+"""The tool calls of one reply, put together from fragments in the same way for every dialect.
+
+This file decides which call a fragment belongs to. `_arguments.py` decides what they mean.
+"""
+
+import functools
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from spectre import Dispatch, SpectreError, ToolCall
+from spectre_adapters.http._arguments import Arguments, Unsettled, Version
+from spectre_adapters.http._assembly import ENTRY_BYTES, Room
+from spectre_adapters.http._errors import one_line
+from spectre_adapters.http._json import bytes_of, valid_text
+
+_NOTE_BYTES = 32
+_MAX_NAME = 512
+
+
+@attrs.define
+class _Call:
+    index: int | None
+    position: int | None
+    id: str | None = None
+    name: str = ""
+    arguments: Arguments = attrs.Factory(Arguments)
+
+
+class Calls:
+    """`request` is the body that was sent. It names the tools, and seeds any made-up ids."""
+
+    def __init__(self, room: Room, request: Mapping[str, Any]) -> None:
+        self._room = room
+        self._request = request
+        self._calls: list[_Call] = []
+        self._by_id: dict[str, _Call] = {}
+        self._by_index: dict[int, _Call] = {}
+        self._closed = 0
+
+    def open(self, position: int | None) -> int:
+        """Begin a call, for a wire that marks where each begins. Returns its fragments' index.
+
+        `position` is the wire's own index, if it has one. It tells a call that is sent again from
+        an equal one with the same id.
+        """
+        index = len(self._calls)
+        self._place(self._begin(index, position), index)
+        return index
+
+    def add(
+        self, id: str | None, index: int | None, name: str | None, text: str, signature: str | None
+    ) -> None:
+        if not (id or name or text or signature):
+            return
+        call = self._route(id, index, name, text) or self._begin(index, index)
+        self._place(call, index)
+        if id and not call.id:
+            self._identify(call, id)
+        is_heading = False
+        if name:
+            whole = self._joined(call, name)
+            self._rename(call, whole)
+            is_heading = name == whole
+        piece, arguments = bytes_of(text), call.arguments
+        notes, signed = arguments.notes, len(signature or "")
+        self._room.charge(
+            reply=len(piece), labels=0 if signature == arguments.signature else signed
+        )
+        arguments.add(piece, has_name=is_heading, has_id=bool(id), signature=signature)
+        self._room.charge(labels=(arguments.notes - notes) * _NOTE_BYTES)
+
+    def restate(
+        self, index: int, *, id: str | None = None, name: str | None = None, text: str | None = None
+    ) -> None:
+        """The provider's final values, which replace what the fragments said."""
+        call = self._by_index[index]
+        if id and id != call.id:
+            self._identify(call, id)
+        if name:
+            self._rename(call, name)
+        if text:
+            whole = bytes_of(text)
+            self._room.charge(reply=len(whole) - len(call.arguments.data))
+            call.arguments.replace(whole)
+
+    def close(self, index: int | None = None) -> None:
+        """This call, or every call so far, is over. A fragment that spoils it is now a stray."""
+        if index is not None:
+            self._by_index[index].arguments.closed = True
+            return
+        for call in self._calls[self._closed :]:
+            call.arguments.closed = True
+        self._closed = len(self._calls)
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def __contains__(self, id: str | None) -> bool:
+        return id in self._by_id
+
+    def _begin(self, index: int | None, position: int | None) -> _Call:
+        self._room.charge(labels=ENTRY_BYTES)
+        self._calls.append(call := _Call(index, position))
+        return call
+
+    def _place(self, call: _Call, index: int | None) -> None:
+        if index is not None:
+            self._room.charge(labels=0 if index in self._by_index else ENTRY_BYTES)
+            self._by_index[index] = call
+
+    def _identify(self, call: _Call, id: str) -> None:
+        self._room.charge(labels=len(id))
+        call.id = id
+        self._by_id[id] = call
+
+    def _rename(self, call: _Call, name: str) -> None:
+        # One character too many is kept, so that the call fails for it.
+        name = name[: _MAX_NAME + 1]
+        self._room.charge(labels=len(name) - len(call.name))
+        call.name = name
+
+    def _route(
+        self, id: str | None, index: int | None, name: str | None, text: str
+    ) -> _Call | None:
+        """The call that a fragment continues: by id, then by index, then the last one."""
+        placed = None if index is None else self._by_index.get(index)
+        if id and placed and not placed.id and (not name or placed.name in ("", name)):
+            return placed
+        if id and id in self._by_id:
+            call = placed if placed and placed.id == id else self._by_id[id]
+            # Some servers give every call the same id.
+            if name and call.name and None not in (index, call.index) and index != call.index:
+                return None
+        elif id:
+            # Others give every fragment a new one.
+            return placed if text and not name else None
+        elif placed:
+            call = placed
+        elif self._calls and (index is None or not name):
+            call = self._calls[-1]
+        else:
+            return None
+        if name and call.name not in ("", name) and not self._is_piece(call, id, index, name):
+            return None
+        return call
+
+    def _is_piece(self, call: _Call, id: str | None, index: int | None, name: str) -> bool:
+        """Whether another name goes on with the call's name, or is the only sign of a new call."""
+        offered = self._offered
+        if call.name not in offered and self._begins_a_name(self._joined(call, name)):
+            return True
+        if call.arguments.data and call.arguments.data != b"{}":
+            return False
+        # A server that gave this call an id would give one to the next.
+        if call.id and not id:
+            return not (call.name in offered and name in offered)
+        if call.name in offered:
+            return name not in offered and self._begins_a_name(call.name + name)
+        return not call.arguments.data and (index is not None or bool(id))
+
+    def _joined(self, call: _Call, name: str) -> str:
+        """A server may repeat the name, send all of it so far, or send the next piece."""
+        joined = call.name + name
+        repeats = name.startswith(call.name)
+        return (
+            name
+            if repeats and (name in self._offered or not self._begins_a_name(joined))
+            else joined
+        )
+
+    def _begins_a_name(self, start: str) -> bool:
+        return any(name.startswith(start) for name in self._offered)
+
+    @functools.cached_property
+    def _offered(self) -> frozenset[str]:
+        """The request's tools, where it lists them as Chat Completions does."""
+        names = set()
+        tools = self._request.get("tools")
+        for tool in tools if isinstance(tools, list | tuple) else ():
+            match tool:
+                case {"function": {"name": str(name)}}:
+                    names.add(name)
+        return frozenset(names)
+
+    def finished(self, dispatch: Dispatch, *, cut_short: bool) -> tuple[ToolCall, ...]:
+        """With `cut_short`, a last call without arguments may simply have not reached them."""
+        calls: dict[str, ToolCall] = {}
+        seed = ""
+        for number, (call, version) in enumerate(list(self._distinct(dispatch, cut_short))):
+            id = valid_text(call.id or "")
+            if not id or id in calls:
+                # The request differs from turn to turn, so a conversation never repeats an id.
+                seed = seed or _digest(self._request)
+                id = f"call_{_digest((seed, number))}"
+            signature = valid_text(version.signature or "") or None
+            calls[id] = ToolCall(id, valid_text(call.name), version.value, signature=signature)
+        return tuple(calls.values())
+
+    def _distinct(self, dispatch: Dispatch, cut_short: bool) -> Iterator[tuple[_Call, Version]]:
+        latest: dict[str | None, tuple[_Call, Version]] = {}
+        for call in self._calls:
+            for version in _settled(call, dispatch, cut_short and call is self._calls[-1]):
+                before = latest.get(call.id) if call.id else None
+                if before and _is_sent_again(call, version, *before):
+                    before[1].signature = before[1].signature or version.signature
+                else:
+                    latest[call.id] = call, version
+                    yield call, version
+
+
+def _is_sent_again(call: _Call, version: Version, first: _Call, original: Version) -> bool:
+    """Equal calls with one id are two only if they came in the same form, at two positions."""
+    if call is first or call.name != first.name or not version.equals(original):
+        return False
+    return (
+        call.position == first.position
+        or None in (call.position, first.position)
+        or version.in_one_piece != original.in_one_piece
+    )
+
+
+def _settled(call: _Call, dispatch: Dispatch, cut_short: bool) -> list[Version]:
+    if not 0 < len(call.name) <= _MAX_NAME:
+        raise invalid_call("a tool without a usable name", dispatch)
+    try:
+        return call.arguments.settle(call_has_id=bool(call.id), cut_short=cut_short)
+    except Unsettled:
+        fault = f'"{one_line(call.name)}" with arguments that are not one usable JSON object'
+        raise invalid_call(fault, dispatch) from None
+
+
+def invalid_call(fault: str, dispatch: Dispatch) -> SpectreError:
+    return SpectreError(
+        "invalid_tool_call",
+        f"the model called {fault}: try again, with more max_output_tokens if it was cut short",
+        dispatch=dispatch,
+    )
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
