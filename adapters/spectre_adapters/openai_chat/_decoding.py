@@ -136,7 +136,7 @@ class ChatDecoder(VendorDecoder[_Chunk]):
         return any(choice.message and not choice.delta for choice in frame.choices or ())
 
     def read(self, frame: _Chunk, reply: Reply) -> None:
-        if self._settings.upstream and frame.provider and not frame.error:
+        if frame.provider and self._settings.upstream and not frame.error:
             check_served_by(str(frame.provider), self._settings)
         usage, error = frame.usage, None
         for choice in frame.choices or ():
@@ -144,9 +144,9 @@ class ChatDecoder(VendorDecoder[_Chunk]):
             if (delta := choice.delta) is not None:
                 if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
                     self._read_reasoning(delta, reply)
-                if isinstance(content := delta.content, str):
+                if type(content := delta.content) is str:
                     reply.text(content)
-                elif content:
+                elif isinstance(content, list):
                     _read_parts(content, reply)
                 if delta.refusal:
                     self._refused = True
