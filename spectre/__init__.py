@@ -10,7 +10,7 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name[:1].isupper() or name in ("open_runtime", "__all__"):
+        if name[:1].isupper() or name in ("open_runtime", "tool", "__all__"):
             from spectre import _public
 
             globals().update({n: getattr(_public, n) for n in [*_public.__all__, "__all__"]})

@@ -8,6 +8,7 @@ from spectre._api.stream import Stream
 from spectre._catalog.catalog import Binding
 from spectre._node.observers import Observer
 from spectre._node.requests import Prepared
+from spectre._request.functions import ToolContext, ToolError, tool
 from spectre._request.options import Options
 from spectre._sanitize import Extension, Markup
 from spectre._session.audio import AudioPipe
@@ -17,6 +18,7 @@ from spectre._values.errors import Dispatch, SpectreError, WaitTimeout
 from spectre._values.events import (
     AlreadyConsumed,
     Ambiguous,
+    ApprovalNeeded,
     Cancelled,
     Committed,
     ContentClass,
@@ -31,6 +33,8 @@ from spectre._values.events import (
     RemoteStatus,
     StreamExpired,
     Superseded,
+    ToolCalled,
+    ToolReturned,
     UsageUpdate,
 )
 from spectre._values.job import Chunk, Job, JobResult, Measurement, Plan
@@ -65,6 +69,7 @@ __all__ = [
     "AlreadyConsumed",
     "Ambiguous",
     "Amount",
+    "ApprovalNeeded",
     "Attempt",
     "AudioPipe",
     "Binding",
@@ -137,9 +142,14 @@ __all__ = [
     "TokenCount",
     "Tool",
     "ToolCall",
+    "ToolCalled",
+    "ToolContext",
+    "ToolError",
     "ToolResult",
+    "ToolReturned",
     "Usage",
     "UsageUpdate",
     "WaitTimeout",
     "open_runtime",
+    "tool",
 ]

@@ -179,6 +179,8 @@ class Run(_Face[spectre.Run], of=spectre.Run):
     result = _via(spectre.Run.result)
     cancel = _via(spectre.Run.cancel)
     steer = _via(spectre.Run.steer)
+    approve = _via(spectre.Run.approve)
+    deny = _via(spectre.Run.deny)
     status = _via(spectre.Run.status)
     resolve = _via(spectre.Run.resolve)
     delete = _via(spectre.Run.delete)
@@ -245,7 +247,7 @@ class _Opening:
 
     async def __aenter__(self) -> Runtime:
         host = functools.partial(loop.on_loop, asyncio.get_running_loop())
-        opening = spectre.open_runtime(*self._args, **hosted(self._options, lambda: host))
+        opening = spectre.open_runtime(*self._args, **hosted(self._options, lambda: host, host))
         portal = self._portal = Portal(opening)
         try:
             await loop.until(portal.opened.bell, portal.opened.done)

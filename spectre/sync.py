@@ -32,8 +32,9 @@ from spectre._faces.face import (
     returning,
     unless_closed,
 )
-from spectre._faces.hosted import Host, hosted, settled
+from spectre._faces.hosted import hosted, settled
 from spectre._faces.portal import Portal
+from spectre._request.functions import Host
 from spectre._request.options import RunOptions
 from spectre._threads import Threads
 
@@ -184,6 +185,8 @@ class Run(_Face[spectre.Run], of=spectre.Run):
     result = _via(spectre.Run.result)
     cancel = _via(spectre.Run.cancel)
     steer = _via(spectre.Run.steer)
+    approve = _via(spectre.Run.approve)
+    deny = _via(spectre.Run.deny)
     status = _via(spectre.Run.status)
     resolve = _via(spectre.Run.resolve)
     delete = _via(spectre.Run.delete)
@@ -261,7 +264,7 @@ class _Opening:
         self._args, self._options = args, options
 
     def __enter__(self) -> Runtime:
-        opening = spectre.open_runtime(*self._args, **hosted(self._options, _on_threads))
+        opening = spectre.open_runtime(*self._args, **hosted(self._options, _on_threads, None))
         portal = self._portal = Portal(opening)
         try:
             block_until(portal.opened.bell, portal.opened.done)

@@ -115,7 +115,8 @@ def store_kind(request, monkeypatch):
 
     monkeypatch.setattr("tests.support.cluster.new_database", Scratch)
     monkeypatch.setattr(
-        "spectre._store.opening.SQLite", lambda path: SQLite(path) if path else Scratch()
+        "spectre._store.opening.SQLite",
+        lambda path, *clock: SQLite(path) if path else Scratch(*clock),
     )
     yield kind
 

@@ -7,9 +7,11 @@ from spectre._api.stream import Stream
 from spectre._node import waiting
 from spectre._node.accounts import Accounts
 from spectre._node.admission import Admission
+from spectre._node.approvals import Approvals
 from spectre._node.commands import Commands
 from spectre._node.reading import Reading
 from spectre._node.requests import CheckedRequest
+from spectre._run.outlet import Outlet
 from spectre._session.audio import AudioPipe
 from spectre._values.errors import SpectreError
 from spectre._values.events import EventKind
@@ -24,10 +26,11 @@ class Calls:
     _admission: Admission
     _reading: Reading
     _commands: Commands
+    _approvals: Approvals
     _accounts: Accounts
 
     def run(self, run_id: str) -> Run:
-        return Run(self.key, run_id, self._reading, self._commands, self._accounts)
+        return Run(self.key, run_id, self._reading, self._commands, self._approvals, self._accounts)
 
     async def start(self, request: CheckedRequest, run_id: str | None) -> Run:
         admit = self._admission.admit
@@ -71,6 +74,9 @@ class Calls:
             raise _stale("is not from this key and store")
         if old._reading is reading and not old._source.ended:
             raise _stale("is still live")
+        if old._reading is reading and isinstance(old._source, Outlet) and old._source.sequel:
+            old._source.sequel.taken, ticket = True, attrs.evolve(ticket, epoch=epoch + 1)
+            return Stream(ticket, old._source.sequel, reading, self._commands, old._enumerable)
         with (
             reading.watch(uid, ticket.run_id, most=ticket.max_waiters) as run,
             waiting.at_most(reading.limits.commit_timeout),

@@ -14,7 +14,6 @@ import logging
 import math
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Self
 
 import trio
@@ -25,6 +24,7 @@ from spectre._jobs.runner import Jobs
 from spectre._node.accounts import Accounts
 from spectre._node.admission import Admission
 from spectre._node.adoption import Adoption
+from spectre._node.approvals import Approvals
 from spectre._node.capacity import Capacity
 from spectre._node.checkpoints import Checkpoints
 from spectre._node.commands import Commands
@@ -35,19 +35,24 @@ from spectre._node.reading import Reading
 from spectre._node.receipts import ReceiptDelivery
 from spectre._node.requests import Requests
 from spectre._node.retention import Retention
+from spectre._request import functions
 from spectre._run.review import Guard, Registry
+from spectre._run.snapshot import Snapshot
+from spectre._run.spans import Spans
 from spectre._run.task import RunTask
 from spectre._sanitize import Extension
 from spectre._store.commands import FOR_OWNER
 from spectre._store.database import StoreError
 from spectre._store.opening import store_at
-from spectre._store.records import ReceiptPolicy
+from spectre._store.records import ReceiptPolicy, Sighting
+from spectre._store.waiting import FOR_ANYONE
 from spectre._store.watches import Watches
 from spectre._values import checks
 from spectre._values.crashes import crash
 from spectre._values.errors import SpectreError
 from spectre._values.events import EventKind
 from spectre._values.limits import Limits, Retry
+from spectre._values.observation import ObservationKind
 from spectre._values.provider import Provider
 from spectre._values.receipts import ReceiptMode, Receipts
 from spectre._values.route import Route
@@ -57,7 +62,7 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
 
-_SWEEP = 1.0
+_AFTER_FAILURE = 1.0
 _RENEW_AGAIN = 0.25  # A Runtime that opens after an outage does not know to leave our Runs alone.
 
 _log = logging.getLogger("spectre")
@@ -76,6 +81,7 @@ class Engine:
         retry: Retry | None = None,
         extensions: Mapping[str, Extension] | None = None,
         guards: Mapping[str, Guard] | None = None,
+        tools: object = None,
         receipts: Receipts | None = None,
         http_client: "httpx.AsyncClient | None" = None,
         tracer_provider: "TracerProvider | None" = None,
@@ -99,7 +105,9 @@ class Engine:
             problem = "required receipts need a durable store: pass store="
             raise SpectreError("invalid_request", problem)
         policy = ReceiptPolicy(required, receipts.include_text) if receipts else None
-        registry = Registry(dict(extensions or {}), dict(guards or {}), receipts is not None)
+        known = functions.register(() if tools is None else tools)
+        registry = Registry(dict(extensions or {}), dict(guards or {}), known, receipts is not None)
+        spans = _spans(tracer_provider, meter_provider)
         lease = new_lease(limits.lease)
 
         self.lifecycle = lifecycle = Lifecycle()
@@ -109,38 +117,54 @@ class Engine:
         self._retention = Retention(store)
         self.instances = instances = Instances(
             store,
-            lambda assignment: RunTask(assignment, store, watches, registry, self._epoch_ended),
-            _spans(tracer_provider, meter_provider),
+            lambda assignment: RunTask(assignment, store, watches, registry, spans, self._report),
+            self._report,
             lambda: keeper.request_audit(),
             lifecycle.abort,
         )
         keeper: LeaseKeeper = LeaseKeeper(lease, store, capacity, instances)
         self.keeper = keeper
-        self.adoption = Adoption(
-            adopts, store, catalog, lifecycle, capacity, keeper, instances, watches
+        self.adoption = adoption = Adoption(
+            adopts,
+            store,
+            catalog,
+            frozenset(known),
+            lifecycle,
+            capacity,
+            keeper,
+            instances,
+            watches,
         )
         self.requests = Requests(limits, retry or Retry(), catalog, registry, lifecycle)
         self.admission = Admission(store, lease, policy, lifecycle, capacity, instances)
         self.reading = Reading(limits, lifecycle, store, watches, instances, self.adoption)
-        self.commands = Commands(store, lease, lifecycle, instances, self.reading)
+        self.commands = Commands(
+            store, lease, lifecycle, instances, self.reading, adoption, self._report
+        )
+        self.approvals = Approvals(store, lifecycle, watches, adoption, self._report)
         self.accounts = Accounts(store, lifecycle)
         self.jobs = Jobs(store, self.requests, self.admission, self.reading, self.observers)
         self._checkpoints = Checkpoints(store, instances, keeper)
         self._delivery = (
             ReceiptDelivery(receipts.sink, store, lease, limits, watches) if receipts else None
         )
-        self._close_requested = trio.Event()
 
-    def _epoch_ended(self, run: RunTask) -> None:
-        now = run.snapshot()
-        self.observers.epoch_ended(now)
-        if now.ending is not None and now.ending.kind is not EventKind.SUPERSEDED:
-            self._retention.keep(now.key, now.uid, now.spec.limits.retention)
+    def _report(self, run: Sighting, kind: ObservationKind | None = None) -> None:
+        """Pass a commit on to the parts that it concerns. With no `kind`, an epoch has ended."""
+        self.observers.report(run, kind)
+        self._watches.wake(run.uid)
+        if kind is ObservationKind.WAITING_COMMITTED:
+            self.approvals.note_waiting()
+        elif run.ending is not None and run.ending.kind is not EventKind.SUPERSEDED:
+            limits = run.spec.limits if isinstance(run, Snapshot) else self._limits
+            self._retention.keep(run.key, run.uid, limits.retention)
 
     def _hear(self, notices: list[str]) -> None:
         self._watches.note_notices()
         for notice in notices:
-            if (uid := notice.removesuffix(FOR_OWNER)) not in self.instances.live:
+            if notice.endswith(FOR_ANYONE):
+                self.adoption.sweep_soon()
+            elif (uid := notice.removesuffix(FOR_OWNER)) not in self.instances.live:
                 self._watches.wake(uid)
             elif uid != notice:
                 self.commands.notice()
@@ -177,7 +201,6 @@ class Engine:
         self.lifecycle.close()
         self.instances.close()
         self._watches.wake_all()
-        self._close_requested.set()
 
     @trio.lowlevel.enable_ki_protection
     async def _serve(self, serving: trio.Event) -> None:
@@ -190,7 +213,7 @@ class Engine:
                     async with trio.open_nursery() as duties:
                         self._start_duties(duties)
                         serving.set()
-                        await self._close_requested.wait()
+                        await self.instances.closing.wait()
                         duties.cancel_scope.cancel()
                 self.observers.close()
                 if self._delivery is not None:
@@ -210,19 +233,20 @@ class Engine:
         limits = self._limits
         duties.start_soon(_repeat, self._audit)
         duties.start_soon(_repeat, self._report_progress)
+        duties.start_soon(_repeat, self.adoption.sweep_when_due)
+        duties.start_soon(_repeat, self.approvals.time_out_when_due)
         if self._delivery is not None:
             duties.start_soon(_repeat, self._delivery.deliver_when_due)
         if self.store.durable:
             duties.start_soon(_repeat, self._checkpoints.save_all, limits.checkpoint_interval)
             duties.start_soon(_repeat, self.commands.fetch_when_due)
             duties.start_soon(_repeat, self.keeper.renew, limits.lease / 3, _RENEW_AGAIN)
-            duties.start_soon(_repeat, self.adoption.sweep, min(_SWEEP, limits.lease / 2))
         else:
             duties.start_soon(_repeat, self._retention.expire_when_due)
 
     async def _audit(self) -> None:
         await self.keeper.audit_when_due()
-        await self.adoption.sweep()
+        self.adoption.sweep_soon()
 
     async def _report_progress(self) -> None:
         """The only reason for which the memory store ever takes a checkpoint."""
@@ -247,16 +271,14 @@ async def _repeat(
                 cause = error if isinstance(error, StoreError) else crash(error)
                 _log.warning("%s failed: %s", duty.__qualname__, cause)
             failing = True
-            due = trio.current_time() + min(interval or _SWEEP, again)
+            due = trio.current_time() + min(interval or _AFTER_FAILURE, again)
         await trio.sleep_until(due)
 
 
-def _spans(
-    tracers: "TracerProvider | None", meters: "MeterProvider | None"
-) -> Callable[[RunTask], AbstractContextManager[None]]:
+def _spans(tracers: "TracerProvider | None", meters: "MeterProvider | None") -> Spans:
     # A program that has not imported OpenTelemetry has nowhere to send spans.
     if "opentelemetry.trace" not in sys.modules and meters is None:
-        return lambda _run: contextlib.nullcontext()
+        return Spans()
     from spectre._node.telemetry import Telemetry
 
-    return Telemetry(tracers, meters).span
+    return Telemetry(tracers, meters)

@@ -10,42 +10,34 @@ import trio
 
 from spectre._node.reading import Reading, RunWatch
 from spectre._values.errors import SpectreError
-from spectre._values.events import Event, EventKind
-from spectre._values.output import EndEntry, Entry, Excerpt, Place, TextEntry, UsageEntry
-from spectre._values.text import is_boundary
+from spectre._values.events import Event, InferenceCompleted, ReasoningDelta
+from spectre._values.output import (
+    AsideEntry,
+    EndEntry,
+    Entry,
+    Excerpt,
+    Place,
+    Position,
+    Shown,
+    TextEntry,
+    ToolEntry,
+    UsageEntry,
+    content_class,
+    past,
+)
+from spectre._values.text import is_boundary, pieces
+from spectre._values.turn import StepEnded
 
-_CURSOR = re.compile(r"([0-9a-f]+)\.([1-9][0-9]{0,8})\.([0-9]{1,15})\.([012])")
+# uid.epoch.text.milestone, and then .entries.reasoning unless both are 0
+_CURSOR = re.compile(
+    r"([0-9a-f]+)\.([1-9][0-9]{0,8})\.([0-9]{1,15})\.([012])(?:\.([0-9]{1,9})\.([0-9]{1,15}))?"
+)
 
 
 class _Milestone(IntEnum):
     NONE = 0
     ANSWERED = 1
     ENDED = 2
-
-
-@attrs.frozen
-class _Cursor:
-    """A place in a Run's log. `offset` counts bytes of the epoch's visible text.
-
-    Cursors sit in browsers as event ids, so one that was given out keeps its meaning for good.
-    """
-
-    epoch: int | None
-    offset: int = 0
-    milestone: _Milestone = _Milestone.NONE
-
-    def after(self, entry: Entry, epoch: int) -> "_Cursor | None":
-        """`None` if the entry is already behind this place."""
-        match entry:
-            case TextEntry(size=size):
-                return _Cursor(epoch, self.offset + size, self.milestone)
-            case UsageEntry() if self.milestone is _Milestone.NONE:
-                return _Cursor(epoch, self.offset, _Milestone.ANSWERED)
-            case EndEntry(ending=ending) if ending.kind is EventKind.SUPERSEDED:
-                return _Cursor(epoch + 1)
-            case EndEntry():
-                return _Cursor(epoch, self.offset, _Milestone.ENDED)
-        return None
 
 
 def _invalid_cursor() -> SpectreError:
@@ -59,13 +51,25 @@ class Follower:
     """An async iterator of events. Use it in `async with`, so that its place is freed promptly."""
 
     def __init__(
-        self, reading: Reading, key: str, run_id: str, after: str | None, epoch: int | None = None
+        self,
+        reading: Reading,
+        key: str,
+        run_id: str,
+        after: str | None,
+        *,
+        reasoning: bool = False,
+        only: int | None = None,
     ) -> None:
+        """With `only`, it begins with that epoch, and leaves out the steps of earlier ones."""
         self._reading = reading
         self._key = key
         self._run_id = run_id
         self._after = after
-        self._cursor = _Cursor(epoch)
+        self._first_epoch = only or 1
+        # Cursors sit in browsers as event ids, so these three keep their meaning for good.
+        self._epoch = only
+        self._position = Position(reasoning=0 if reasoning else None)
+        self._milestone = _Milestone.NONE
         self._ready: deque[Event] = deque()
         self._sequence = 0
         self._run: RunWatch | None = None
@@ -113,35 +117,76 @@ class Follower:
         if self._run is None:
             uid = await self._reading.locate(self._key, self._run_id)
             if self._after is not None:
-                self._cursor = await self._parse(uid, self._after)
-            self._over |= self._cursor.milestone is _Milestone.ENDED
+                await self._go_to(uid, self._after)
+            self._over |= self._milestone is _Milestone.ENDED
             most = self._reading.limits.max_waiters
             self._run = self._reading.watch(uid, self._run_id, most=most, text=True)
         return self._run
 
-    async def _parse(self, uid: str, text: str) -> _Cursor:
-        found = _CURSOR.fullmatch(text) if isinstance(text, str) else None
+    async def _go_to(self, uid: str, cursor: str) -> None:
+        found = _CURSOR.fullmatch(cursor) if isinstance(cursor, str) else None
         # Text may be ahead of the store, but an epoch is committed before anyone sees it.
         if not (found and found[1] == uid and await self._reading.has_epoch(uid, int(found[2]))):
             raise _invalid_cursor()
-        return _Cursor(int(found[2]), int(found[3]), _Milestone(int(found[4])))
+        self._epoch, text, milestone, entries, reasoning = map(int, found.groups("0")[1:])
+        self._milestone = _Milestone(milestone)
+        wanted = self._position.reasoning is not None
+        self._position = Position(entries, text, reasoning if wanted else None)
 
     async def _read(self, run: RunWatch) -> bool | None:
         if not self._over:
-            excerpt = await run.look(self._cursor.epoch, self._cursor.offset)
+            excerpt = await run.look(self._epoch, self._position)
             if not self._over:
-                self._absorb(run.watch.uid, excerpt)
+                self._absorb(excerpt)
         return bool(self._ready) or self._over or None
 
-    def _absorb(self, uid: str, excerpt: Excerpt) -> None:
-        if not is_boundary(excerpt.text, 0):
-            raise _invalid_cursor()
-        self._cursor = attrs.evolve(self._cursor, epoch=excerpt.epoch)
-        for entry in excerpt.entries(self._reading.limits.max_delta_bytes):
-            if (at := self._cursor.after(entry, excerpt.epoch)) is not None:
-                self._cursor, self._sequence = at, self._sequence + 1
-                cursor = f"{uid}.{at.epoch}.{at.offset}.{at.milestone:d}"
-                place = Place(self._run_id, excerpt.epoch, self._sequence, cursor)
-                self._ready.append(entry.event(place))
-        if self._cursor.milestone is _Milestone.ENDED:
+    def _absorb(self, excerpt: Excerpt) -> None:
+        self._epoch = epoch = excerpt.epoch
+        for logged in excerpt.entries:
+            item, place = logged.item, (logged.epoch, logged.step)
+            wanted = logged.epoch >= self._first_epoch
+            if isinstance(item, StepEnded):
+                if wanted:
+                    shown = past(self._position, item.text.encode(), item.reasoning.encode())
+                    self._show(shown, place, sanitized=excerpt.sanitized)
+                self._position = self._position.in_a_new_step(logged.position)
+            elif (entry := ToolEntry.of(item)) is not None:
+                self._position = attrs.evolve(self._position, entries=logged.position)
+                if wanted:
+                    self._give(entry, place)
+        place = (epoch, excerpt.step)
+        self._show(excerpt.shown, place, sanitized=excerpt.sanitized)
+        if excerpt.answered is not None and self._milestone is _Milestone.NONE:
+            self._milestone = _Milestone.ANSWERED
+            self._give(UsageEntry(InferenceCompleted, excerpt.answered), place)
+        if excerpt.outcome is not None:
+            self._milestone = _Milestone.ENDED
             self._close()
+        elif excerpt.ending is not None:
+            self._epoch, self._milestone = epoch + 1, _Milestone.NONE
+            self._position = self._position.in_a_new_step(self._position.entries)
+        if excerpt.ending is not None:
+            self._give(EndEntry(excerpt.ending), place)
+
+    def _show(self, shown: Shown, place: tuple[int, int], *, sanitized: bool) -> None:
+        if not (is_boundary(shown.text, 0) and is_boundary(shown.reasoning, 0)):
+            raise _invalid_cursor()
+        most = self._reading.limits.max_delta_bytes
+        for piece in pieces(shown.reasoning, most):
+            offset = (self._position.reasoning or 0) + len(piece)
+            self._position = attrs.evolve(self._position, reasoning=offset)
+            self._give(AsideEntry(ReasoningDelta, piece.decode(), len(piece)), place)
+        for piece in pieces(shown.text, most):
+            self._position = attrs.evolve(self._position, text=self._position.text + len(piece))
+            entry = TextEntry(piece.decode(), len(piece), content_class(sanitized=sanitized))
+            self._give(entry, place)
+
+    def _give(self, entry: Entry, place: tuple[int, int]) -> None:
+        """Queue the event for an entry of this epoch and step, which has just been passed."""
+        assert self._run is not None
+        at = self._position
+        cursor = f"{self._run.watch.uid}.{self._epoch}.{at.text}.{self._milestone:d}"
+        if at.entries or at.reasoning:
+            cursor += f".{at.entries}.{at.reasoning or 0}"
+        self._sequence += 1
+        self._ready.append(entry.event(Place(self._run_id, *place, self._sequence, cursor)))

@@ -17,7 +17,7 @@ class Replay:
         self.ended = False
         self._reading = reading
         self._ticket = ticket
-        self._follower = Follower(reading, ticket.key, ticket.run_id, None, epoch=ticket.epoch)
+        self._follower = Follower(reading, ticket.key, ticket.run_id, None, only=ticket.epoch)
 
     @property
     def cut_off(self) -> bool:

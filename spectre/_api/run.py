@@ -5,6 +5,7 @@ import trio
 from spectre._api.follower import Follower
 from spectre._node import waiting
 from spectre._node.accounts import Accounts
+from spectre._node.approvals import Approvals
 from spectre._node.commands import Commands
 from spectre._node.reading import Reading
 from spectre._values import checks
@@ -19,13 +20,20 @@ _FIRST_LOOK = 1.0
 class Run:
     """Its methods cross epochs, and raise `run_not_found` if this key has no such Run."""
 
-    __slots__ = ("_accounts", "_commands", "_id", "_key", "_reading")
+    __slots__ = ("_accounts", "_approvals", "_commands", "_id", "_key", "_reading")
 
     def __init__(
-        self, key: str, run_id: str, reading: Reading, commands: Commands, accounts: Accounts
+        self,
+        key: str,
+        run_id: str,
+        reading: Reading,
+        commands: Commands,
+        approvals: Approvals,
+        accounts: Accounts,
     ) -> None:
         self._reading = reading
         self._commands = commands
+        self._approvals = approvals
         self._accounts = accounts
         self._key = key
         self._id = checks.name("run_id", run_id)
@@ -40,10 +48,13 @@ class Run:
     async def _locate(self) -> str:
         return await self._reading.locate(self._key, self._id)
 
-    def follow(self, after: str | None = None) -> Follower:
-        """The events after a `cursor`, or from the start of the newest epoch, up to the outcome."""
+    def follow(self, after: str | None = None, *, reasoning: bool = False) -> Follower:
+        """The events after a `cursor`, up to the outcome.
+
+        With no cursor, they are those of the finished steps, and then of the newest epoch.
+        """
         self._reading.lifecycle.check_open()
-        return Follower(self._reading, self._key, self._id, after)
+        return Follower(self._reading, self._key, self._id, after, reasoning=bool(reasoning))
 
     async def result(self, timeout: float | None = None) -> Result:
         """Wait for the outcome, and raise `SpectreError` unless it is a Result.
@@ -75,6 +86,16 @@ class Run:
         uid = await self._locate()
         begun, _ = await self._commands.steer(self._key, self._id, uid, epoch, text)
         return begun
+
+    async def approve(self, call_id: str) -> None:
+        """Let a tool call run. The first decision on a call stands, and a second does nothing."""
+        await self._approvals.decide(self._key, self._id, call_id, denied_for=None)
+
+    async def deny(self, call_id: str, reason: str = "") -> None:
+        """Refuse a tool call. The model is told, with the reason, and the Run goes on."""
+        if not isinstance(reason, str):
+            raise checks.invalid("reason", "a string", reason)
+        await self._approvals.decide(self._key, self._id, call_id, denied_for=reason)
 
     async def status(self) -> RunStatus:
         """A look, which changes nothing and adopts nothing."""

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import TYPE_CHECKING, Unpack
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
 
 import trio
 
@@ -51,7 +51,14 @@ class Runtime:
         """The handle on a key. It is cheap, and does no I/O."""
         engine, key = self._engine, checks.name("an instance key", key)
         engine.lifecycle.check_open()
-        calls = Calls(key, engine.admission, engine.reading, engine.commands, engine.accounts)
+        calls = Calls(
+            key,
+            engine.admission,
+            engine.reading,
+            engine.commands,
+            engine.approvals,
+            engine.accounts,
+        )
         return Instance(calls, engine.requests, engine.reading, engine.accounts, engine.observers)
 
     def models(self) -> dict[str, Model]:
@@ -142,6 +149,7 @@ async def open_runtime(
     retry: Retry | None = None,
     extensions: Mapping[str, Extension] | None = None,
     guards: Mapping[str, Guard] | None = None,
+    tools: Sequence[Callable[..., Any]] | None = None,
     receipts: Receipts | None = None,
     http_client: "httpx.AsyncClient | None" = None,
     tracer_provider: "TracerProvider | None" = None,
@@ -151,7 +159,7 @@ async def open_runtime(
 
     `config` is a TOML file, to which `providers` and `routes` are added and over which `store`,
     `limits` and `retry` prevail. `store` is a SQLite path or a `postgresql://` URL; without one,
-    state is in memory.
+    state is in memory. `tools` are the functions that this Runtime may run for its Runs.
 
     Leaving the block interrupts live Streams, hands resumable Runs over and ends the rest, even if
     the block was cancelled. An exception from the block comes out as the very same object.
@@ -177,6 +185,7 @@ async def open_runtime(
         retry=retry,
         extensions=extensions,
         guards=guards,
+        tools=tools,
         receipts=receipts,
         http_client=http_client,
         tracer_provider=tracer_provider,

@@ -70,9 +70,12 @@ class Stream:
         self._reader: object = None
 
     def __del__(self) -> None:
-        if self._wanted and not self._source.claimed:
-            cancel = self._commands.cancel_soon
-            self._reading.lifecycle.call_soon(cancel, self._ticket, _STOPPED_EARLY)
+        source, ticket = self._source, self._ticket
+        if isinstance(source, Outlet) and source.sequel and not source.sequel.taken:
+            ticket = attrs.evolve(ticket, epoch=ticket.epoch + 1)  # Nobody can resume it now.
+        elif source.claimed or not self._wanted:
+            return
+        self._reading.lifecycle.call_soon(self._commands.cancel_soon, ticket, _STOPPED_EARLY)
 
     @property
     def run_id(self) -> str:

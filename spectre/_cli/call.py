@@ -8,23 +8,24 @@ from contextlib import AbstractAsyncContextManager
 import trio
 
 from spectre import (
+    AlreadyConsumed,
     Committed,
     Delta,
-    Hypothesis,
     InferenceCompleted,
     Options,
-    ReasoningDelta,
     Run,
     RunState,
     RunStatus,
     Runtime,
     SpectreError,
     Stream,
+    StreamExpired,
     UsageUpdate,
 )
 from spectre._cli.answer import Answer
 from spectre._cli.exits import Exit
 from spectre._values.chat import Prompt
+from spectre._values.events import Stopped
 
 _SIGNALS: dict[int, Exit] = {signal.SIGINT: Exit.INTERRUPTED, signal.SIGTERM: Exit.TERMINATED}
 _CANCEL_TIMEOUT = 5.0
@@ -86,12 +87,12 @@ class Call:
                     self.answer.add(text)
                 case UsageUpdate(usage=usage) | InferenceCompleted(usage=usage):
                     self.answer.usage = usage
-                case ReasoningDelta() | Hypothesis():
-                    pass
                 case Committed(result=result):
                     self.answer.approve(result)
-                case ending:
-                    self.answer.fail(ending.error)
+                case (
+                    Stopped(error=error) | AlreadyConsumed(error=error) | StreamExpired(error=error)
+                ):
+                    self.answer.fail(error)
 
     def _stop_from_anywhere(self) -> None:
         if self._token is not None:

@@ -1,24 +1,28 @@
-"""Guards and sinks are the host's code, so they run where the host's other code does."""
+"""Guards, sinks and async tools are the host's code, so they run where its other code does."""
 
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from types import SimpleNamespace
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import attrs
 
+from spectre._request.functions import Host, register
+from spectre._values.errors import SpectreError
 from spectre._values.receipts import Receipts, Sink
 from spectre.receipts import SQLiteSink
-
-Host: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
-"""Called on Trio. Has the host call a function, and gives back its result."""
 
 _SINK_METHODS = ("append", "lookup", "put_payload", "get_payload")
 
 
-def hosted(options: Mapping[str, Any], new_host: Callable[[], Host]) -> dict[str, Any]:
-    """`open_runtime`'s options. Whatever is malformed is left for it to refuse."""
+def hosted(
+    options: Mapping[str, Any], new_host: Callable[[], Host], loop: Host | None
+) -> dict[str, Any]:
+    """`open_runtime`'s options. Whatever is malformed is left for it to refuse.
+
+    `new_host` gives each callback its place. `loop` is the host's event loop, if it has one.
+    """
 
     def abroad(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
         host = new_host()
@@ -31,6 +35,17 @@ def hosted(options: Mapping[str, Any], new_host: Callable[[], Host]) -> dict[str
     if isinstance(receipts, Receipts) and not isinstance(sink := receipts.sink, SQLiteSink):
         methods = {name: abroad(m) for name in _SINK_METHODS if (m := getattr(sink, name, None))}
         options["receipts"] = attrs.evolve(receipts, sink=cast(Sink, SimpleNamespace(**methods)))
+    if options.get("tools") is not None:
+        options["tools"] = tools = [*register(options["tools"]).values()]
+        for tool in tools:
+            if tool.is_async and loop is None:
+                raise SpectreError(
+                    "invalid_request",
+                    f'tool "{tool.name}" is async, and spectre.sync has no event loop for it: '
+                    "make it a plain function, or use spectre.aio",
+                )
+            if tool.is_async and loop is not None:
+                tool.host = loop
     return options
 
 

@@ -4,7 +4,8 @@ A Run's task turns most trouble into that Run's own ending. Three kinds are left
 
 | What went wrong                                     | What follows                             |
 |-----------------------------------------------------|------------------------------------------|
-| A bug while the Run was being restored or ended     | It fails, with the bill that is stored.  |
+| A bug while the Run was being restored or ended     | It fails, with as much of its bill as is |
+|                                                     | known.                                   |
 | Three owners adopted it, and none got any further   | It fails, and is not driven again.       |
 | The store was away, so not even that was committed  | It is given up, for anyone to adopt.     |
 """
@@ -12,7 +13,6 @@ A Run's task turns most trouble into that Run's own ending. Three kinds are left
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import trio
@@ -23,11 +23,14 @@ from spectre._run.task import Assignment, RunTask
 from spectre._session import audio
 from spectre._store import runs
 from spectre._store.database import StoreError
-from spectre._store.records import Claim, Fenced, Saved
+from spectre._store.records import Claim, Fenced, Saved, Sighting
 from spectre._store.store import Store
+from spectre._values.attempt import Settlement
 from spectre._values.crashes import crash, order_to_exit
 from spectre._values.ending import Ending
 from spectre._values.errors import SpectreError
+from spectre._values.events import EventKind
+from spectre._values.output import Shown
 
 _T = TypeVar("_T")
 
@@ -39,27 +42,27 @@ _log = logging.getLogger("spectre")
 class Instances:
     """Owns the supervisor of each key that has work, and the table of the Runs that they drive.
 
-    `lost_track` is called when the store may list a Run as ours that no task drives, and `abort`
-    with a Ctrl-C that landed in a Run.
+    `report` is told of each Run that is ended here. `lost_track` is called when the store may list
+    a Run as ours that no task drives, and `abort` with a Ctrl-C that landed in a Run.
     """
 
     def __init__(
         self,
         store: Store,
         new_task: Callable[[Assignment], RunTask],
-        span: Callable[[RunTask], AbstractContextManager[None]],
+        report: Callable[[Sighting], None],
         lost_track: Callable[[], None],
         abort: Callable[[BaseException], None],
     ) -> None:
         self._store = store
         self._new_task = new_task
-        self._span = span
+        self._report = report
         self._lost_track = lost_track
         self._abort = abort
         self._supervisors: dict[str, Supervisor] = {}
         self._live: dict[str, RunTask] = {}
         self._nursery: trio.Nursery | None = None
-        self._closing = trio.Event()
+        self.closing = trio.Event()
 
     @property
     def live(self) -> Mapping[str, RunTask]:
@@ -71,10 +74,10 @@ class Instances:
         """Returns after `close`, once every Run is ended or handed over."""
         async with trio.open_nursery() as self._nursery:
             task_status.started()
-            await self._closing.wait()
+            await self.closing.wait()
 
     def close(self) -> None:
-        self._closing.set()
+        self.closing.set()
         for run in self._live.values():
             run.mailbox.close()
 
@@ -139,10 +142,9 @@ class Instances:
         end: End | None = None
         try:
             run = self._live[claim.uid] = self._new_task(assignment)
-            if self._closing.is_set():
+            if self.closing.is_set():
                 run.mailbox.close()
-            with self._span(run):
-                await run.drive()
+            await run.drive()
         except BaseException as trouble:
             if isinstance(trouble, GeneratorExit):
                 raise
@@ -157,6 +159,8 @@ class Instances:
         if last is not None and (ending := last.log.ending) is not None:
             _log.info("run %s: %s", claim.uid, ending.error.code if ending.error else "completed")
             return
+        if last is not None and last.gave_back:
+            return
         self._lost_track()
         end = end or SpectreError(
             "ownership_lost", "this Run was given up: follow it for its outcome"
@@ -167,8 +171,18 @@ class Instances:
             assignment.outlet.end(end)
 
     async def _fail(self, claim: Claim, error: SpectreError) -> Ending | None:
-        """End a Run from what is stored, without running any more of its own code."""
+        """End a Run without making any more of its moves."""
+        known: tuple[Shown, Settlement] | None = None
+        if (run := self._live.get(claim.uid)) is not None:
+            with contextlib.suppress(Exception):  # The bug may be in here.
+                now = run.snapshot()
+                # Such a call was not told to stop, so it may cost more than it has so far.
+                goes_on = now.compiled.target.outlives_connection
+                known = None if goes_on else (run.log.shown, now.settlement)
         with contextlib.suppress(Fenced, StoreError):
-            return await self._store.write(runs.finish_as_stored, claim, error)
+            ending = Ending(EventKind.FAILED, error)
+            ended = await self._store.write(runs.finish_as_stored, claim, ending, known)
+            self._report(ended)
+            return ended.ending
         self._lost_track()
         return None

@@ -33,7 +33,7 @@ async def request_for(requests: Requests, job: Job, plan: Plan, **more: object) 
         "reasoning_effort": job.reasoning_effort,
         "cache_prefix": job.cache_mode == "prefix",
         "budget": Budget(input_tokens=job.max_input_tokens, cost=job.max_cost),
-        "retry": attrs.evolve(requests.retry, unknown=False),
+        "retry": attrs.evolve(requests.retry, unknown=False, interrupted=False),
         # For the memory store, which would otherwise drop an answer that may still be reused.
         "limits": attrs.evolve(
             requests.limits, retention=max(requests.limits.retention, job.reuse_for or 0)

@@ -54,6 +54,7 @@ class _Application:
     may_join: bool
     audio: AudioPipe | None
     job: JobTerms | None
+    wanted: bool
 
 
 @attrs.frozen
@@ -79,12 +80,18 @@ class Admission:
         job: JobTerms | None = None,
     ) -> tuple[Ticket, Outlet | None]:
         """There is no outlet for a Run that drains itself, or that was there before."""
+        if request.needs_approval and not detached:
+            raise SpectreError(
+                "invalid_request",
+                "a tool of this call needs approval, which may outlast its caller: use start",
+            )
         # Time first, so that new rows go to one end of the store's indexes.
         uid, limits = f"{time.time_ns() // 1000:013x}{secrets.token_hex(8)}", request.spec.limits
+        wanted = detached or run_id is not None
         run_id = f"run_{uid}" if run_id is None else checks.name("run_id", run_id)
         ticket = Ticket(key, run_id, uid, 1, limits.max_waiters)
         outlet = None if detached else Outlet(run_id, 1, limits)
-        wish = _Application(request, ticket, outlet, may_join, audio, job)
+        wish = _Application(request, ticket, outlet, may_join, audio, job, wanted)
         self._lifecycle.check_open()
         created: bool = await self._instances.ask(key, lambda caller: self._create(wish, caller))
         return ticket, outlet if created else None
@@ -122,6 +129,8 @@ class Admission:
                     spec=spec,
                     targets=targets,
                     opened=opened,
+                    wanted=wish.wanted,
+                    streamed=not wish.may_join,
                     outlet=outlet,
                     audio=wish.audio,
                 )
@@ -171,4 +180,6 @@ class Admission:
             ),
             passed=targets.passed,
             job=wish.job,
+            wanted=wish.wanted,
+            tools=spec.tools,
         )

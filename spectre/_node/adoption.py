@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 
 import attrs
 import trio
@@ -22,8 +23,12 @@ from spectre._store.store import Store
 from spectre._store.watches import Watches
 from spectre._threads import by_size
 from spectre._values.request import Operation
+from spectre._values.states import Phase
+from spectre._values.turn import Turn
 
 _MOST_PER_SWEEP = 1024
+_SWEEP = 1.0
+_SECONDS_PER_REVIVAL = 0.01  # Runs that call again after adoption do so at about 100 a second.
 
 _log = logging.getLogger("spectre")
 
@@ -38,25 +43,37 @@ class Adoption:
     enabled: bool
     _store: Store
     _catalog: Catalog
+    _tools: frozenset[str]
     _lifecycle: Lifecycle
     _capacity: Capacity
     _keeper: LeaseKeeper
     _instances: Instances
     _watches: Watches
+    _sweep_due: trio.Event = attrs.Factory(trio.Event)
+    _queue_ends: float = -math.inf
 
     @property
     def _may_adopt(self) -> bool:
         return self.enabled and not (self._lifecycle.draining or self._lifecycle.closing)
 
-    async def sweep(self) -> None:
+    def sweep_soon(self) -> None:
+        self._sweep_due.set()
+
+    async def sweep_when_due(self) -> None:
         """A Runtime with no provider in use only looks at its store, and adopts nothing."""
+        self._sweep_due, found = trio.Event(), []
+        due = trio.current_time() + min(_SWEEP, self._keeper.lease.seconds / 2)
         if (providers := tuple(self._catalog.in_use)) and self._may_adopt:
-            me = self._keeper.lease.owner
-            for orphan in await self._store.read(leases.orphans, me, providers, _MOST_PER_SWEEP):
+            me, tools = self._keeper.lease.owner, self._tools
+            found = await self._store.read(leases.orphans, me, providers, tools, _MOST_PER_SWEEP)
+            for orphan in found:
                 self.consider(orphan)
+        # Nobody else writes to the memory store, so it needs a look only while something is left.
+        with trio.move_on_at(due if self._store.durable or found else math.inf):
+            await self._sweep_due.wait()
 
     def consider(self, orphan: Orphan) -> None:
-        """Adopt it soon, if this Runtime has room and the provider that it takes."""
+        """Adopt it soon, if this Runtime has room and the provider and tools that it takes."""
         # An outage of the store lapses every lease. Owners that are alive get time to say so.
         just_back = trio.current_time() < self._store.failed_at + self._keeper.lease.seconds
         if not self._wants(orphan) or (just_back and orphan.lapsed_at is not None):
@@ -70,7 +87,9 @@ class Adoption:
 
     def _wants(self, orphan: Orphan) -> bool:
         taken = orphan.uid in self._capacity.in_use
-        return self._may_adopt and not (taken or self._capacity.refusal(orphan.key))
+        if taken or not (self._may_adopt and orphan.tools <= self._tools):
+            return False
+        return self._capacity.refusal(orphan.key) is None
 
     async def _adopt(self, orphan: Orphan, target: Target) -> None:
         if not self._wants(orphan):
@@ -89,6 +108,11 @@ class Adoption:
     async def _restore(self, saved: Saved, target: Target) -> Assignment:
         deadline = trio.current_time() + saved.seconds_left
         spec = await by_size(saved.spec, format.decode, Spec, saved.spec)
+        spec = spec.after(Turn(saved.entries).messages())
+        queue = 0.0
+        if spec.retry.interrupted and saved.phase is Phase.DISPATCHED:
+            queue = max(self._queue_ends - trio.current_time(), 0)
+            self._queue_ends = trio.current_time() + queue + _SECONDS_PER_REVIVAL
         targets = await Targets.adopted(self._catalog, spec, target)
         self._watches.wake(saved.claim.uid)
         return Assignment(
@@ -100,5 +124,7 @@ class Adoption:
             spec=spec,
             targets=targets,
             opened=saved.opened,
+            wanted=saved.wanted,
+            queue=queue,
             saved=saved,
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+from collections.abc import Callable
 
 import attrs
 import trio
@@ -9,13 +10,14 @@ import trio
 from spectre._instance.instances import Instances
 from spectre._instance.supervisor import Caller
 from spectre._node.admission import Ticket
+from spectre._node.adoption import Adoption
 from spectre._node.lifecycle import Lifecycle
 from spectre._node.reading import Reading
 from spectre._node.requests import storable
 from spectre._run.outlet import Outlet
-from spectre._store import commands, format
+from spectre._store import commands, format, waiting
 from spectre._store.database import StoreError
-from spectre._store.records import Cancel, Command, Lease, Steer, Verdict
+from spectre._store.records import Cancel, Command, Lease, Sighting, Steer, Verdict
 from spectre._store.store import Store
 from spectre._values import checks
 from spectre._values.errors import SpectreError, WaitTimeout
@@ -37,6 +39,8 @@ class Commands:
     _lifecycle: Lifecycle
     _instances: Instances
     _reading: Reading
+    _adoption: Adoption
+    _report: Callable[[Sighting], None]
     _noticed: trio.Event = attrs.Factory(trio.Event)
 
     def notice(self) -> None:
@@ -62,9 +66,7 @@ class Commands:
         command = Cancel(valid(reason)[:_LONGEST_REASON])
 
         async def commit(caller: Caller[bool]) -> None:
-            if standing := await self._store.write(commands.cancel, uid, epoch, command):
-                self._deliver(uid, standing)
-            caller.answer(standing is not None)
+            caller.answer(await self._commit_cancel(uid, epoch, command))
 
         self._lifecycle.check_open()
         if await self._instances.ask(key, commit):
@@ -75,20 +77,26 @@ class Commands:
             ):
                 await run.ending()
 
+    async def _commit_cancel(self, uid: str, epoch: int | None, command: Cancel) -> bool:
+        """Returns whether an owner has yet to obey it."""
+        standing = await self._store.write(waiting.cancel, uid, epoch, command)
+        if isinstance(standing, Sighting):
+            self._report(standing)
+        elif standing is not None:
+            self._deliver(uid, standing)
+        return isinstance(standing, Cancel)
+
     def cancel_soon(self, ticket: Ticket, reason: str, *, any_epoch: bool = False) -> None:
         """Cancel for a reader that has gone. If the store is down, hang up all the same."""
         uid, epoch = ticket.uid, None if any_epoch else ticket.epoch
 
         async def commit() -> None:
-            standing: Cancel | None = Cancel(reason)
             try:
-                standing = await self._store.write(commands.cancel, uid, epoch, Cancel(reason))
+                await self._commit_cancel(uid, epoch, Cancel(reason))
             except StoreError:
                 now = run.snapshot() if (run := self._instances.live.get(uid)) else None
-                if now is None or now.phase is Phase.ANSWERED or epoch not in (None, now.epoch):
-                    return
-            if standing is not None:
-                self._deliver(uid, standing)
+                if now and now.phase is not Phase.ANSWERED and epoch in (None, now.epoch):
+                    self._deliver(uid, Cancel(reason))
 
         if not self._lifecycle.closing:
             self._instances.post(ticket.key, commit)
@@ -124,13 +132,15 @@ class Commands:
                 if run is not None and outlet is not None:
                     offer.enter_context(run.mailbox.offering(command.id, outlet))
                 try:
-                    await self._store.write(commands.steer, uid, epoch, command)
+                    woke = await self._store.write(waiting.steer, uid, epoch, command)
                 except StoreError as error:
                     if not error.retryable or caller.gone:
                         raise
                     # If only the reply was lost, the owner would act on a steer that had raised.
-                    await self._store.write(commands.steer, uid, epoch, command)
-                if not caller.gone:
+                    woke = await self._store.write(waiting.steer, uid, epoch, command)
+                if woke:
+                    self._adoption.sweep_soon()
+                elif not caller.gone:
                     self._deliver(uid, command)
                 verdict = await self._verdict(run_id, uid, command, caller.patience)
             if verdict.refusal is not None:
@@ -151,10 +161,10 @@ class Commands:
         seconds = self._reading.limits.commit_timeout
 
         async def look() -> Verdict | None:
+            if self._lifecycle.closing:
+                wait.cancel()
             verdict = await self._store.read(commands.verdict, uid, steer.id)
-            if verdict is None and self._lifecycle.closing:
-                waiting.cancel()
-            elif verdict is None:
+            if verdict is None and not self._lifecycle.closing:
                 await run.look(None, None)  # which adopts an orphan
                 run.watch.polls = True
             return verdict
@@ -162,7 +172,7 @@ class Commands:
         with (
             self._reading.watch(uid, run_id) as run,
             patience,
-            trio.move_on_after(seconds) as waiting,
+            trio.move_on_after(seconds) as wait,
         ):
             return await run.watch.until(look, seconds)
         unanswered = WaitTimeout(

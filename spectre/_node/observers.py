@@ -9,14 +9,14 @@ import attrs
 import trio
 
 from spectre._budget.progress import Progress
-from spectre._run.task import RunTask, Snapshot
+from spectre._run.task import RunTask
 from spectre._store import format
-from spectre._store.records import Checkpoint
+from spectre._store.records import Checkpoint, Sighting
 from spectre._values.errors import SpectreError
 from spectre._values.events import EventKind
 from spectre._values.observation import Observation, ObservationKind
 from spectre._values.states import RunState, outcome_of, state_of
-from spectre._values.usage import Usage, total
+from spectre._values.usage import total
 
 _KEPT = 256
 
@@ -67,7 +67,7 @@ class Observer:
     def _offer(self, uid: str, observation: Observation) -> None:
         if self._key not in (None, observation.key):
             return
-        place = (uid, observation.epoch, observation.kind)
+        place = (uid, observation.epoch, observation.step, observation.kind)
         self._dropped += self._kept.pop(place, None) is not None
         self._kept[place] = observation
         if len(self._kept) > _KEPT:
@@ -106,32 +106,39 @@ class Observers:
                 self._told[run.claim.uid] = point
                 if told.get(run.claim.uid) is not point:
                     saved, now = format.decode(Progress, point.progress), run.snapshot()
-                    now = attrs.evolve(now, output_bytes=saved.meter.size, cursor=saved.cursor)
-                    usage = total((now.opened.earlier, point.usage))
-                    self._publish(now, ObservationKind.PROGRESS_COMMITTED, RunState.RUNNING, usage)
+                    now = attrs.evolve(
+                        now,
+                        usage=total((now.opened.earlier, point.usage)),
+                        output_bytes=saved.meter.size,
+                        cursor=saved.cursor,
+                    )
+                    self._publish(now, ObservationKind.PROGRESS_COMMITTED, RunState.RUNNING)
 
-    def epoch_ended(self, run: Snapshot) -> None:
+    def report(self, run: Sighting, kind: ObservationKind | None) -> None:
+        """With no `kind`, an epoch has ended."""
         interrupted = ObservationKind.STREAM_INTERRUPTED
         if not self._listening:
             return
-        if (ending := run.ending) is None:  # It was handed over.
-            self._publish(run, interrupted, RunState.RUNNING, run.usage, "interrupted")
+        if kind is not None:
+            waits = kind is ObservationKind.WAITING_COMMITTED
+            state = RunState.WAITING if waits else RunState.RUNNING
+            self._publish(run, kind, state, "interrupted" if kind is interrupted else None)
             return
-        if ending.kind is EventKind.SUPERSEDED:
+        assert run.ending is not None
+        if run.ending.kind is EventKind.SUPERSEDED:
             kind, state = ObservationKind.ATTEMPT_SUPERSEDED, RunState.RUNNING
         else:
-            kind, state = ObservationKind.TERMINAL_COMMITTED, state_of(outcome_of(ending.kind))
-        code = ending.error.code if ending.error else None
+            kind, state = ObservationKind.TERMINAL_COMMITTED, state_of(outcome_of(run.ending.kind))
+        code = run.ending.error.code if run.ending.error else None
         if state is RunState.INTERRUPTED:
-            self._publish(run, interrupted, state, ending.usage, code)
-        self._publish(run, kind, state, ending.usage, code)
+            self._publish(run, interrupted, state, code)
+        self._publish(run, kind, state, code)
 
     def _publish(
         self,
-        run: Snapshot,
+        run: Sighting,
         kind: ObservationKind,
         state: RunState,
-        usage: Usage,
         error: str | None = None,
     ) -> None:
         observation = Observation(
@@ -140,11 +147,12 @@ class Observers:
             run_id=run.run_id,
             epoch=run.epoch,
             state=state,
-            usage=usage,
+            usage=run.usage,
             output_bytes=run.output_bytes,
             request_id_digest=_digest(run.request_id),
             cursor_digest=_digest(run.cursor),
             error=error,
+            step=run.step,
         )
         for observer in self._listening:
             observer._offer(run.uid, observation)

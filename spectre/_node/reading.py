@@ -17,8 +17,8 @@ from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch
 from spectre._values.events import EventKind
 from spectre._values.limits import Limits
-from spectre._values.output import Excerpt
-from spectre._values.states import RunState
+from spectre._values.output import Excerpt, Position
+from spectre._values.states import Phase, RunState
 from spectre._values.status import RunStatus
 from spectre._values.usage import total
 
@@ -47,7 +47,8 @@ class Reading:
             return status
         # The meter is ahead of the last checkpoint.
         now, (*earlier, last) = run.snapshot(), status.attempts
-        if (now.opened.attempt, now.settlement.dispatch) != (last.number, Dispatch.ANSWERED):
+        seen = (now.phase, now.opened.attempt, now.settlement.dispatch)
+        if seen != (Phase.DISPATCHED, last.number, Dispatch.ANSWERED):
             return status
         last = attrs.evolve(last, dispatch=Dispatch.ANSWERED, usage=now.settlement.usage)
         attempts = (*earlier, last)
@@ -71,10 +72,12 @@ class Reading:
     def live_log(self, uid: str) -> OutputLog | None:
         return run.log if (run := self._instances.live.get(uid)) else None
 
-    async def stored(self, uid: str, epoch: int | None, offset: int | None) -> Excerpt | None:
+    async def stored(
+        self, uid: str, epoch: int | None, position: Position | None
+    ) -> Excerpt | None:
         """Waiting on an orphan is a reason to adopt it."""
         self.lifecycle.check_open()
-        if (found := await self._store.read(views.excerpt, uid, epoch, offset)) is None:
+        if (found := await self._store.read(views.excerpt, uid, epoch, position)) is None:
             return None
         excerpt, orphan = found
         if orphan is not None:
@@ -97,23 +100,23 @@ class RunWatch:
     def __exit__(self, *_exception: object) -> None:
         self.watch.close()
 
-    async def look(self, epoch: int | None, offset: int | None) -> Excerpt:
+    async def look(self, epoch: int | None, position: Position | None) -> Excerpt:
         """See an epoch, by default the newest."""
         # A log is kept past its Run's task, so that its ending is seen even at shutdown.
         logs = (self._reading.live_log(self.watch.uid), self._log)
         self._log = next((log for log in logs if log and _shows(log, epoch)), None)
         self.watch.polls = self._log is None
         if self._log is not None:
-            return self._log.excerpt(offset)
-        if (excerpt := await self._reading.stored(self.watch.uid, epoch, offset)) is None:
+            return self._log.excerpt(position)
+        if (excerpt := await self._reading.stored(self.watch.uid, epoch, position)) is None:
             raise rows.not_found(self._run_id)
         return excerpt
 
     async def until(
-        self, epoch: int | None, offset: int | None, find: Callable[[Excerpt], _T | None]
+        self, epoch: int | None, position: Position | None, find: Callable[[Excerpt], _T | None]
     ) -> _T:
         async def look() -> _T | None:
-            return find(await self.look(epoch, offset))
+            return find(await self.look(epoch, position))
 
         return await self.watch.until(look, self._reading.limits.commit_timeout)
 

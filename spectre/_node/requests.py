@@ -34,6 +34,7 @@ class CheckedRequest:
     stored: bytes
     digest: str
     enumerable: bool
+    needs_approval: bool
     targets: Targets
 
     def first(self) -> Compiled:
@@ -96,7 +97,8 @@ class Requests:
         silent = given.get("operation") is Operation.LISTEN
         messages = () if silent else chat.messages(prompt)
         route = self._catalog.route(given["route"]) if "route" in given else None
-        spec = specify(messages, given, self.limits, (route and route.retry) or self.retry)
+        retry = (route and route.retry) or self.retry
+        spec = specify(messages, given, self.limits, retry, self._registry.tools)
         return spec, storable(spec, format.encode), storable(spec, format.request_digest)
 
     def _aim(
@@ -110,7 +112,8 @@ class Requests:
             choices = catalog.choices(route, operation)
         enumerable = self._registry.review(spec).sanitizer.streamable
         targets = Targets(catalog, spec.request, route, choices, spec.input_tokens)
-        return CheckedRequest(spec, stored, digest, enumerable, targets)
+        asks = any(self._registry.tools[name].approval for name in spec.tools)
+        return CheckedRequest(spec, stored, digest, enumerable, asks, targets)
 
     def _reuse(self, prepared: Prepared, given: Mapping[str, Any]) -> CheckedRequest:
         self._lifecycle.check_open()

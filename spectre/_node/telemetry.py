@@ -1,21 +1,27 @@
 """OpenTelemetry, under the GenAI semantic conventions: one span for each Run in this Runtime.
 
+A Run with tools is an `invoke_agent` span, which holds one for each step and each tool call.
 Importing this module imports OpenTelemetry. No attribute holds text or an error's message.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import trio
 from opentelemetry import metrics, trace
 
-from spectre._run.task import RunTask, Snapshot
+from spectre._run.snapshot import Snapshot
+from spectre._run.spans import Spans
 from spectre._values.crashes import crash
-from spectre._values.ending import Ending
 from spectre._values.events import EventKind
+from spectre._values.messages import ToolCall, ToolResult
 from spectre._values.request import Operation
+from spectre._values.result import Finish
+from spectre._values.states import Phase
+from spectre._values.usage import Usage
 
 # The conventions' own names for the presets that they spell differently.
 _PROVIDERS = {"azure": "azure.ai.openai", "gemini": "gcp.gemini", "mistral": "mistral_ai"}
@@ -30,7 +36,7 @@ _SECONDS = [0.01 * 2**step for step in range(14)]
 _TOKENS = [float(4**step) for step in range(14)]
 
 
-class Telemetry:
+class Telemetry(Spans):
     def __init__(
         self, tracers: trace.TracerProvider | None, meters: metrics.MeterProvider | None
     ) -> None:
@@ -44,22 +50,58 @@ class Telemetry:
         self._first = histogram("gen_ai.client.operation.time_to_first_chunk", "s", _SECONDS)
         self._tokens = histogram("gen_ai.client.token.usage", "{token}", _TOKENS)
 
-    @contextlib.contextmanager
-    def span(self, run: RunTask) -> Iterator[None]:
-        """Samplers and processors are the user's code. What they raise costs only the span."""
-        stack = contextlib.ExitStack()
-        with _logged():
-            stack.enter_context(self._span(run))
-        try:
-            yield
-        finally:
-            with _logged():
-                stack.close()
+    def run(self, look: Callable[[], Snapshot]) -> AbstractContextManager[None]:
+        """A Run's task starts with its caller's context, which makes that span the parent."""
+        return _guarded(self._turn(look) if look().spec.tools else self._call(look, _whole_run))
+
+    def step(self, look: Callable[[], Snapshot]) -> AbstractContextManager[None]:
+        return _guarded(self._call(look, _one_step))
 
     @contextlib.contextmanager
-    def _span(self, run: RunTask) -> Iterator[None]:
-        """A Run's task starts with its caller's context, which makes that span the parent."""
-        first, began = run.snapshot(), trio.current_time()
+    def tool(self, call: ToolCall) -> Iterator[Callable[[ToolResult], None]]:
+        results: list[ToolResult] = []
+        with _guarded(self._tool(call, results)):
+            yield results.append
+
+    def _span(
+        self, name: str, kind: trace.SpanKind, attributes: Mapping[str, Any]
+    ) -> AbstractContextManager[trace.Span]:
+        return self._tracer.start_as_current_span(
+            name,
+            kind=kind,
+            attributes=_known(attributes),
+            record_exception=False,
+            set_status_on_exception=False,
+        )
+
+    @contextlib.contextmanager
+    def _turn(self, look: Callable[[], Snapshot]) -> Iterator[None]:
+        first = look()
+        facts = {"gen_ai.operation.name": "invoke_agent", "spectre.run.id": first.run_id}
+        with self._span("invoke_agent", trace.SpanKind.INTERNAL, _target(first) | facts) as span:
+            yield
+            last = look()
+            _mark(span, _error_type(last))
+            span.set_attributes(_known({"spectre.step": last.step, **_outcome(last)}))
+
+    @contextlib.contextmanager
+    def _tool(self, call: ToolCall, results: list[ToolResult]) -> Iterator[None]:
+        facts = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": call.name,
+            "gen_ai.tool.call.id": call.id,
+            "gen_ai.tool.type": "function",
+        }
+        with self._span(f"execute_tool {call.name}", trace.SpanKind.INTERNAL, facts) as span:
+            yield
+            failed = "tool_error" if results and results[0].is_error else None
+            _mark(span, failed if results else "tool_in_doubt")
+
+    @contextlib.contextmanager
+    def _call(
+        self, look: Callable[[], Snapshot], measure: Callable[[Snapshot, Snapshot], "_Measured"]
+    ) -> Iterator[None]:
+        first, began = look(), trio.current_time()
         request = first.compiled.request
         generates = request.operation is Operation.GENERATE
         asked = {
@@ -72,34 +114,69 @@ class Telemetry:
             "gen_ai.output.type": None if request.output_schema is None else "json",
             "spectre.run.id": first.run_id,
         }
-        with self._tracer.start_as_current_span(
-            f"{_OPERATIONS[request.operation]} {request.model}",
-            kind=trace.SpanKind.CLIENT,
-            attributes=_known({**_target(first), **asked}),
-            record_exception=False,
-            set_status_on_exception=False,
-        ) as span:
+        name = f"{_OPERATIONS[request.operation]} {request.model}"
+        with self._span(name, trace.SpanKind.CLIENT, {**_target(first), **asked}) as span:
             yield
-            self._finish(span, run.snapshot(), trio.current_time() - began)
+            last = look()
+            labels, (error, usage, facts) = _target(last), measure(first, last)
+            _mark(span, error)
+            span.set_attributes(_known({**labels, **facts}))
+            timed = _known({**labels, "error.type": error})
+            self._duration.record(trio.current_time() - began, timed)
+            if (wait := facts.get("gen_ai.response.time_to_first_chunk")) is not None:
+                self._first.record(wait, timed)
+            for kind in ("input", "output"):
+                if tokens := getattr(usage, f"{kind}_tokens", None):
+                    self._tokens.record(tokens, {**labels, "gen_ai.token.type": kind})
 
-    def _finish(self, span: trace.Span, run: Snapshot, seconds: float) -> None:
-        ending = run.ending
-        labels = _target(run)
-        if ending is None or ending.kind not in (EventKind.RESULT, EventKind.CANCELLED):
-            labels["error.type"] = ending.error.code if ending and ending.error else "interrupted"
-            span.set_status(trace.StatusCode.ERROR)
-        span.set_attributes(labels)
-        self._duration.record(seconds, labels)
-        # With no ending here, the Run's next owner reports its tokens.
-        if ending is None:
-            return
-        span.set_attributes(_known(_outcome(run, ending)))
-        if ending.result and (first := ending.result.timings.first_token) is not None:
-            self._first.record(first, labels)
-        labels.pop("error.type", None)
-        for kind in ("input", "output"):
-            if tokens := getattr(ending.usage, f"{kind}_tokens"):
-                self._tokens.record(tokens, {**labels, "gen_ai.token.type": kind})
+
+class _Measured(NamedTuple):
+    error_type: str | None
+    usage: Usage | None
+    facts: dict[str, Any]
+
+
+def _whole_run(_first: Snapshot, last: Snapshot) -> _Measured:
+    # With no ending here, the Run's next owner reports its tokens.
+    if last.ending is None:
+        return _Measured(_error_type(last), None, {})
+    result = last.ending.result
+    facts = _response(last, last.usage, result.finish if result else None) | _outcome(last)
+    facts["gen_ai.response.time_to_first_chunk"] = result.timings.first_token if result else None
+    return _Measured(_error_type(last), last.usage, facts)
+
+
+def _one_step(first: Snapshot, last: Snapshot) -> _Measured:
+    """Its usage is that of its last attempt. The Run's span has the outcome and the whole cost."""
+    usage = last.settlement.usage
+    facts = {"spectre.step": first.step, **_response(last, usage, last.finish)}
+    return _Measured(None if last.finish else _error_type(last), usage, facts)
+
+
+def _error_type(run: Snapshot) -> str | None:
+    if run.ending is None:
+        return None if run.phase is Phase.WAITING else "interrupted"
+    failed = run.ending.kind is not EventKind.CANCELLED
+    return run.ending.error.code if failed and run.ending.error else None
+
+
+def _mark(span: trace.Span, error_type: str | None) -> None:
+    if error_type is not None:
+        span.set_attribute("error.type", error_type)
+        span.set_status(trace.StatusCode.ERROR)
+
+
+@contextlib.contextmanager
+def _guarded(span: AbstractContextManager[None]) -> Iterator[None]:
+    """Samplers and processors are the user's code. What they raise costs only the span."""
+    stack = contextlib.ExitStack()
+    with _logged():
+        stack.enter_context(span)
+    try:
+        yield
+    finally:
+        with _logged():
+            stack.close()
 
 
 @contextlib.contextmanager
@@ -124,22 +201,27 @@ def _target(run: Snapshot) -> dict[str, Any]:
     )
 
 
-def _outcome(run: Snapshot, ending: Ending) -> dict[str, Any]:
-    usage, result = ending.usage, ending.result
+def _response(run: Snapshot, usage: Usage, finish: Finish | None) -> dict[str, Any]:
     return {
         "gen_ai.response.id": run.request_id,
-        "gen_ai.response.finish_reasons": [str(result.finish)] if result else None,
-        "gen_ai.response.time_to_first_chunk": result.timings.first_token if result else None,
+        "gen_ai.response.finish_reasons": [str(finish)] if finish else None,
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
         "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
         "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
-        "spectre.outcome": str(ending.kind),
+    }
+
+
+def _outcome(run: Snapshot) -> dict[str, Any]:
+    if run.ending is None:
+        return {}
+    return {
+        "spectre.outcome": str(run.ending.kind),
         "spectre.epoch": run.epoch,
-        "spectre.attempts": len(ending.attempts),
-        "spectre.usage.cost": None if usage.cost is None else float(usage.cost),
-        "spectre.usage.quality": str(usage.quality),
+        "spectre.attempts": len(run.ending.attempts),
+        "spectre.usage.cost": None if run.usage.cost is None else float(run.usage.cost),
+        "spectre.usage.quality": str(run.usage.quality),
     }
 
 

@@ -1,12 +1,13 @@
 """The keyword options of calls, defined once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
 import attrs
 
 from spectre._catalog.catalog import Binding
 from spectre._request import structured
+from spectre._request.functions import FunctionTool, name_of
 from spectre._request.spec import Named, Spec
 from spectre._sanitize import Markup
 from spectre._values import chat, checks
@@ -60,7 +61,8 @@ class Options(RunOptions, total=False):
     top_k: int | None
     seed: int | None
     stop: str | Sequence[str] | None
-    tools: Sequence[Tool | Mapping[str, Any]] | None
+    tools: Sequence[Callable[..., Any] | str | Tool | Mapping[str, Any]] | None
+    max_steps: int | None
     tool_choice: str | None
     parallel_tool_calls: bool | None
     max_tool_calls: int | None
@@ -104,14 +106,19 @@ def binding_of(given: Mapping[str, Any]) -> Binding:
 
 
 def specify(
-    messages: tuple[Message, ...], given: Mapping[str, Any], limits: Limits, retry: Retry
+    messages: tuple[Message, ...],
+    given: Mapping[str, Any],
+    limits: Limits,
+    retry: Retry,
+    registered: Mapping[str, FunctionTool],
 ) -> Spec:
     """Put the Runtime's defaults under a call's options."""
     binding = binding_of(given)
+    tools, ours = _tools(given.get("tools", ()), registered)
     request = Request(
         model=binding.model,
         messages=messages,
-        tools=chat.tools(given.get("tools", ())),
+        tools=tools,
         **{name: value for name, value in given.items() if name in _REQUEST_FIELDS},
     )
     if request.output_schema is not None:
@@ -128,7 +135,31 @@ def specify(
         budget=given.get("budget", _NO_BUDGET),
         limits=_for_call(limits, given["limits"]) if "limits" in given else limits,
         retry=given.get("retry", retry),
+        tools=ours,
+        **{name: given[name] for name in given.keys() & {"max_steps"}},
     )
+
+
+def _tools(
+    given: object, registered: Mapping[str, FunctionTool]
+) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
+    """What the model is told of, and the names of those that the Runtime runs."""
+    if not isinstance(given, list | tuple):
+        raise checks.invalid("tools", "a list of functions or of Tool", given)
+    declared, names = [], []
+    for one in given:
+        if isinstance(one, str) or callable(one):
+            name = one if isinstance(one, str) else name_of(one)
+            if name not in registered or one not in (name, registered[name].function):
+                raise SpectreError(
+                    "unknown_tool",
+                    f'"{name[:64]}" is not among this Runtime\'s tools: register the very same '
+                    "function with open_runtime(tools=...)",
+                )
+            names.append(name)
+            one = registered[name].definition
+        declared.append(one)
+    return chat.tools(declared), tuple(names)
 
 
 def _for_call(base: Limits, changes: Limits) -> Limits:

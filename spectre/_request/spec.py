@@ -1,10 +1,12 @@
 """Everything that a caller decided about a Run. It is stored, so that any process can go on."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 
 from spectre._sanitize import Markup
+from spectre._values import checks
 from spectre._values.limits import Limits, Retry
 from spectre._values.messages import Message, Role
 from spectre._values.money import Budget
@@ -23,7 +25,8 @@ class Named:
 class Spec:
     """Here `request.model` is the whole `provider/name`, or empty for a route.
 
-    `input_tokens` is a job's count of its prompt.
+    `input_tokens` is a job's count of its prompt. `tools` names those of the request's tools that
+    the Runtime runs. The last `turns` of the request's messages were added by the Run itself.
     """
 
     request: Request
@@ -37,13 +40,24 @@ class Spec:
     budget: Budget
     limits: Limits
     retry: Retry
+    tools: tuple[str, ...] = ()
+    max_steps: int = attrs.field(default=25, validator=checks.positive_count)
+    turns: int = 0
 
     @property
     def duration(self) -> float:
         return min(self.limits.max_duration, self.budget.duration or self.limits.max_duration)
 
-    def steered(self, partial_text: str, instruction: str) -> "Spec":
-        said = [Message(Role.ASSISTANT, partial_text)] if partial_text.strip() else []
-        messages = (*self.request.messages, *said, Message(Role.USER, instruction))
-        request = attrs.evolve(self.request, messages=messages)
-        return attrs.evolve(self, request=request, input_tokens=None)
+    def after(self, turns: Sequence[Message]) -> "Spec":
+        """For the step that follows these turns, which are all that the Run has added so far."""
+        request = self.request
+        if not turns:
+            return self
+        prompt = request.messages[: len(request.messages) - self.turns]
+        # A call that was forced at every step would leave the model no way to finish.
+        called = any(turn.role is Role.TOOL for turn in turns)
+        choice = (
+            "auto" if called and request.tool_choice not in (None, "none") else request.tool_choice
+        )
+        request = attrs.evolve(request, messages=(*prompt, *turns), tool_choice=choice)
+        return attrs.evolve(self, request=request, input_tokens=None, turns=len(turns))

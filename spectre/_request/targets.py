@@ -14,6 +14,7 @@ from spectre._request.compile import Compiled, compile_request
 from spectre._request.spec import Spec
 from spectre._values.attempt import Attempt
 from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.messages import Message, Role
 from spectre._values.request import Request
 from spectre._values.route import Route
 from spectre._values.usage import NOTHING
@@ -41,6 +42,7 @@ class Targets:
     _compiled: dict[int, Compiled | SpectreError] = attrs.Factory(dict)
     _passed: tuple[tuple[Binding, SpectreError], ...] = ()
     _reserved_at: int = -1
+    _continuation: tuple[int, Compiled, str] | None = None
 
     @classmethod
     async def adopted(cls, catalog: Catalog, spec: Spec, target: Target) -> "Targets":
@@ -68,6 +70,8 @@ class Targets:
         return targets
 
     def compiled(self, position: int) -> Compiled:
+        if self._continuation is not None and self._continuation[0] == position:
+            return self._continuation[1]
         if position not in self._compiled:
             target = self.catalog.target(self.choices[position], self.request.operation)
             self._compile(position, target)
@@ -100,9 +104,39 @@ class Targets:
         return self.compiled(self._reserved_at)
 
     async def capped(self, cap: int | None) -> Compiled:
-        if cap == self.request.max_output_tokens:
+        if cap is None:
             return self.current
         return await _threads.by_size(self.request, self.current.capped, cap)
+
+    @property
+    def prefix(self) -> str:
+        """The start of an answer that the candidate is asked to go on from, if any."""
+        here = self._continuation is not None and self._continuation[0] == self.position
+        return self._continuation[2] if self._continuation and here else ""
+
+    async def continue_from(self, prefix: str) -> bool:
+        """Ask the current target for the rest of an answer. Returns whether it takes that."""
+        request, target = self.request, self.current.target
+        if (cap := request.max_output_tokens) is not None:
+            cap -= estimate.tokens_in(len(prefix.encode()))
+        with contextlib.suppress(SpectreError):  # which is also what a cap below 1 raises
+            request = attrs.evolve(
+                request,
+                messages=(*request.messages, Message(Role.ASSISTANT, prefix)),
+                max_output_tokens=cap,
+                prefill="prefill" in target.adapter.fields,
+            )
+            compiled = await _threads.by_size(request, compile_request, request, target)
+            self._continuation = self._reserved_at, compiled, prefix
+            return True
+        return False
+
+    def start_over(self) -> None:
+        self._continuation = None
+
+    def stay(self, tries_here: int) -> None:
+        """Go back to the current target, since no later one could take over."""
+        self.position, self.tries_here = self._reserved_at, tries_here
 
     @property
     def has_more(self) -> bool:

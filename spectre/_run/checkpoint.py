@@ -29,7 +29,7 @@ class Backlog:
 
     def checkpoint(self, progress: bytes) -> Checkpoint:
         reply = self._session.reply
-        channels = {Channel.TEXT: self._log.text}
+        channels = {Channel.TEXT: self._log.text, Channel.THOUGHTS: self._log.reasoning}
         if self._session.can_resume:
             channels |= {Channel.RAW: reply.raw, Channel.REASONING: reply.reasoning}
         settlement = reply.settlement()

@@ -1,31 +1,45 @@
-"""The output log: what a live epoch has made public.
+"""The output log: what a live Run has made public.
 
-The Run's session appends typed entries, and three kinds of reader take them:
+The Run and its session append typed entries, and three kinds of reader take them:
 
 - The Stream's outlet is given each entry as it comes. It is bounded, and holds the session back.
-- A follower asks for an excerpt from its cursor. It holds nothing back.
+- A follower asks for an excerpt from its position. It holds nothing back.
 - A checkpoint stores the text that is new since the last one, for followers elsewhere.
 
-Neighbouring text is kept as one string of bytes, so a cursor is an offset in it. Usage reports
-and hypotheses are of use only at the moment, so only the outlet sees them.
+The log is the committed entries of the `turn`, followed by the current step. That step's text is
+kept as one string of bytes, and so is its reasoning, so a reader's place in each is an offset.
+Usage reports and hypotheses are of use only at the moment, so only the outlet sees them.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import trio
 
 from spectre._request.spec import Spec
 from spectre._run.outlet import End, Outlet
+from spectre._values import output
 from spectre._values.ending import Ending
 from spectre._values.events import Hypothesis, InferenceCompleted, ReasoningDelta, UsageUpdate
-from spectre._values.output import AsideEntry, Excerpt, TextEntry, UsageEntry, content_class
+from spectre._values.output import (
+    AsideEntry,
+    Excerpt,
+    Position,
+    Shown,
+    TextEntry,
+    ToolEntry,
+    UsageEntry,
+)
 from spectre._values.text import pieces
+from spectre._values.turn import Logged, StepEnded, Turn
 from spectre._values.usage import Usage
 
 
 class OutputLog:
-    """Owns one epoch's output. `wake` tells followers of a change, and whether it is only text."""
+    """Owns one epoch's output. `wake` tells followers of a change, and whether it is only output.
+
+    The logs of a Run's epochs share one `turn`.
+    """
 
     __slots__ = (
         "_answered",
@@ -37,22 +51,34 @@ class OutputLog:
         "epoch",
         "frozen",
         "outlet",
+        "reasoning",
+        "step",
         "text",
+        "turn",
     )
 
     def __init__(
-        self, epoch: int, spec: Spec, outlet: Outlet | None, wake: Callable[[bool], None]
+        self,
+        epoch: int,
+        step: int,
+        turn: Turn,
+        spec: Spec,
+        outlet: Outlet | None,
+        wake: Callable[[bool], None],
     ) -> None:
         self.epoch = epoch
+        self.turn = turn
         self.outlet = outlet
         self.text = bytearray()
+        self.reasoning = bytearray()
         self.ending: Ending | None = None
         self.frozen: trio.Event | None = None
         self.authoritative = True  # until the store knows better than this copy
         self._spec = spec
         self._wake = wake
         self._answered: Usage | None = None
-        self._content_class = content_class(sanitized=spec.markup is not None)
+        self._content_class = output.content_class(sanitized=spec.markup is not None)
+        self.begin_step(step)
 
     # The session's side.
 
@@ -77,8 +103,11 @@ class OutputLog:
                 outlet.put(TextEntry(piece.decode(), len(piece), self._content_class))
 
     def add_reasoning(self, text: str) -> None:
+        data = text.encode()
+        self.reasoning += data
+        self._wake(True)
         if self._spec.include_reasoning:
-            for piece in pieces(text.encode(), self._spec.limits.max_delta_bytes):
+            for piece in pieces(data, self._spec.limits.max_delta_bytes):
                 self._put(AsideEntry(ReasoningDelta, piece.decode(), len(piece)))
 
     def add_hypothesis(self, text: str, size: int) -> None:
@@ -87,21 +116,39 @@ class OutputLog:
     def add_usage(self, usage: Usage) -> None:
         self._put(UsageEntry(UsageUpdate, usage))
 
-    def _put(self, entry: AsideEntry | UsageEntry) -> None:
+    def _put(self, entry: AsideEntry | UsageEntry | ToolEntry) -> None:
         if self.outlet is not None:
             self.outlet.put(entry)
 
     # The Run's side.
 
+    @property
+    def shown(self) -> Shown:
+        return Shown(bytes(self.text), bytes(self.reasoning))
+
     @contextlib.contextmanager
-    def freeze(self) -> Iterator[bytes]:
-        """The text so far, to which the session adds nothing until the block is left."""
+    def freeze(self) -> Iterator[Shown]:
+        """What is shown so far, to which the session adds nothing until the block is left."""
         self.frozen = thawed = trio.Event()
         try:
-            yield bytes(self.text)
+            yield self.shown
         finally:
             self.frozen = None
             thawed.set()
+
+    def begin_step(self, step: int) -> None:
+        self.step = step
+        if self.outlet is not None:
+            self.outlet.begin_step(step)
+
+    def extend(self, committed: Iterable[Logged]) -> None:
+        for logged in committed:
+            self.turn.add(logged)
+            if isinstance(logged.item, StepEnded):
+                self.text, self.reasoning = bytearray(), bytearray()
+            elif (entry := ToolEntry.of(logged.item)) is not None:
+                self._put(entry)
+        self._wake(True)
 
     def mark_answered(self, usage: Usage) -> None:
         self._answered = usage
@@ -124,11 +171,21 @@ class OutputLog:
 
     # A follower's side.
 
-    def excerpt(self, offset: int | None) -> Excerpt:
+    def excerpt(self, position: Position | None) -> Excerpt:
+        entries, shown = tuple[Logged, ...](), Shown()
+        # A reader that has seen a commit in the store can be ahead of this copy.
+        if position is not None and position.entries <= len(self.turn.entries):
+            later = self.turn.entries[position.entries :]
+            entries = tuple(logged for logged in later if logged.epoch <= self.epoch)
+            shown = output.past(
+                output.in_current_step(position, entries), self.text, self.reasoning
+            )
         return Excerpt(
             epoch=self.epoch,
+            step=self.step,
             sanitized=self._spec.markup is not None,
-            text=b"" if offset is None else bytes(self.text[offset:]),
+            entries=entries,
+            shown=shown,
             answered=self._answered,
             ending=self.ending,
         )

@@ -94,6 +94,11 @@ class Mailbox:
         else:
             wait.scope.cancel()
 
+    def check(self) -> None:
+        """Raise if there is a reason to stop."""
+        if self._stop is not None:
+            raise Interruption(*self._stop)
+
     async def attend(
         self, work: Callable[[], Awaitable[_T]], weigh: _Weigh | None, *, grace: float = 0
     ) -> _T:
@@ -101,8 +106,8 @@ class Mailbox:
 
         What `weigh` raises cuts it short, and outranks any other outcome.
         """
-        if self._stop is not None and not grace:
-            raise Interruption(*self._stop)
+        if not grace:
+            self.check()
         outcomes: list[_T] = []
         failure: Exception | None = None
         async with trio.open_nursery() as nursery:

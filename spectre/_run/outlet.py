@@ -11,7 +11,7 @@ from spectre._values.ending import Ending
 from spectre._values.errors import SpectreError
 from spectre._values.events import Event, EventKind
 from spectre._values.limits import Limits
-from spectre._values.output import AsideEntry, EndEntry, Place, TextEntry, UsageEntry
+from spectre._values.output import AsideEntry, EndEntry, Place, TextEntry, ToolEntry, UsageEntry
 
 End: TypeAlias = Ending | SpectreError
 """An error here is no outcome: it says that the Run could not learn or commit one."""
@@ -41,11 +41,13 @@ class Outlet:
         "bell",
         "claimed",
         "reading",
+        "sequel",
         "taken",
     )
 
     def __init__(self, run_id: str, epoch: int, limits: Limits) -> None:
-        self.taken = False  # by the Run, for an epoch that a steer may begin
+        self.taken = False  # by the Run if a steer made it, and by a Stream if it is a sequel
+        self.sequel: Outlet | None = None  # for the epoch that tries a cut answer again
         self.claimed = False
         self.reading = False
         self._limits = limits
@@ -83,7 +85,10 @@ class Outlet:
             await self._credit.park()
         self._starved = False
 
-    def put(self, entry: TextEntry | AsideEntry | UsageEntry) -> None:
+    def begin_step(self, step: int) -> None:
+        self._place.step = step
+
+    def put(self, entry: TextEntry | AsideEntry | UsageEntry | ToolEntry) -> None:
         if self.reading:
             self._place.sequence += 1
             self._events.append((entry.event(self._place), entry.size))

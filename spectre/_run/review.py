@@ -11,11 +11,13 @@ import trio
 
 from spectre import _threads
 from spectre._request import structured
+from spectre._request.functions import FunctionTool
 from spectre._request.spec import Named, Spec
 from spectre._sanitize import Extension, Sanitizer
 from spectre._values import checks
 from spectre._values.errors import SpectreError
 from spectre._values.result import Finish, Result
+from spectre._values.turn import Turn
 
 Guard: TypeAlias = Callable[..., bool | str | Awaitable[bool | str | None] | None]
 """Takes a Result and its options. Accepts with `None` or `True`; rejects with `False` or why."""
@@ -35,12 +37,19 @@ class Review:
     guards: Sequence[tuple[str, Guard, Mapping[str, Any]]]
     timeout: float
 
-    async def approve(self, answer: Result) -> Result:
-        """From the provider's raw answer to the Result, or raise."""
+    async def sanitized(self, answer: Result) -> Result:
         result = await _threads.by_size(answer.text, self._without_markup, answer)
-        result = attrs.evolve(result, text=self.sanitizer.extend(result.text))
+        return attrs.evolve(result, text=self.sanitizer.extend(result.text))
+
+    async def approve(self, answer: Result, turn: Turn, key: str) -> Result:
+        """From the provider's raw answer to the Result, or raise."""
+        result = await self.sanitized(answer)
+        if turn.last_answer is not None:
+            result = attrs.evolve(result, _turns=turn.messages(handing_back=True))
+        elif earlier := turn.messages():
+            result = attrs.evolve(result, _turns=(*earlier, result.message))
         if self.schema is not None and result.finish not in (Finish.TOOL_CALLS, Finish.PAUSE):
-            await structured.check_reply(result, self.schema, self.timeout)
+            await structured.check_reply(result, self.schema, key, self.timeout)
         with trio.move_on_after(self.timeout):
             for name, guard, options in self.guards:
                 await _consult(name, guard, options, result)
@@ -64,7 +73,9 @@ class Review:
 async def _consult(name: str, guard: Guard, options: Mapping[str, Any], result: Result) -> None:
     try:
         # Tool arguments are dicts, and a guard may not rewrite.
-        verdict = guard(copy.deepcopy(result) if result.tool_calls else result, **options)
+        verdict = guard(
+            copy.deepcopy(result) if result.tool_calls or result._turns else result, **options
+        )
         if inspect.isawaitable(verdict):
             verdict = await verdict
     except Exception as error:  # noqa: BLE001 - users' code
@@ -82,10 +93,11 @@ async def _consult(name: str, guard: Guard, options: Mapping[str, Any], result: 
 
 @attrs.frozen
 class Registry:
-    """What a Run can ask for by name, and this Runtime has: extensions, guards and a sink."""
+    """What a Run can ask for by name, and this Runtime has: extensions, guards, tools, a sink."""
 
     extensions: Mapping[str, Extension]
     guards: Mapping[str, Guard]
+    tools: Mapping[str, FunctionTool]
     has_sink: bool
 
     def review(self, spec: Spec) -> Review:

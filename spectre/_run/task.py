@@ -22,36 +22,41 @@ import trio
 from spectre import _threads
 from spectre._budget.meter import Meter
 from spectre._budget.progress import Progress
-from spectre._request.compile import Compiled
+from spectre._request.functions import ToolContext
 from spectre._request.spec import Spec
 from spectre._request.targets import Targets
-from spectre._run import checkpoint, plan
+from spectre._run import checkpoint, plan, tools
 from spectre._run.checkpoint import Backlog
 from spectre._run.log import OutputLog
 from spectre._run.mailbox import Interruption, Mailbox, News
 from spectre._run.outlet import End, Outlet
 from spectre._run.plan import Happened, Move
 from spectre._run.review import Registry
+from spectre._run.snapshot import Snapshot
+from spectre._run.spans import Spans
+from spectre._run.tools import ToolRunner
 from spectre._run.writer import Writer
 from spectre._sanitize import Incremental
 from spectre._session.audio import AudioPipe
 from spectre._session.reply import Reply
+from spectre._session.seam import whole_words
 from spectre._session.session import Session, scrubbed
 from spectre._session.timer import Timer, deadline_exceeded
-from spectre._store import format, outbox, runs, views
+from spectre._store import format, outbox, runs, steps, views
 from spectre._store.database import StoreError, Tx
 from spectre._store.records import (
+    Begun,
     Cancel,
     Channel,
     Claim,
     Command,
     CommandPending,
+    Cut,
     NewEpoch,
     Opened,
     ReceiptPolicy,
     Saved,
     Steer,
-    Tail,
 )
 from spectre._store.store import Store
 from spectre._store.watches import Watches
@@ -61,11 +66,15 @@ from spectre._values.crashes import crash, order_to_exit
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import EventKind, RemoteStatus
+from spectre._values.messages import Message, Role, ToolCall
+from spectre._values.observation import ObservationKind
+from spectre._values.output import Shown
 from spectre._values.request import Operation
-from spectre._values.result import Result
+from spectre._values.result import Finish, Result
 from spectre._values.states import Phase
-from spectre._values.usage import NOTHING, Usage, total
-from spectre.adapter import ProviderFailed
+from spectre._values.turn import Returned, Started, StepEnded, Turn
+from spectre._values.usage import NOTHING, total
+from spectre.adapter import ProviderCompleted, ProviderFailed
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -89,50 +98,30 @@ class Assignment:
     spec: Spec
     targets: Targets
     opened: Opened
+    wanted: bool
+    streamed: bool = False
+    """Its caller holds a Stream, and so must ask for any later epoch's."""
+    queue: float = 0
     outlet: Outlet | None = None
     audio: AudioPipe | None = None
     saved: Saved | None = None
 
 
-@attrs.frozen(kw_only=True)
-class Snapshot:
-    """A Run at one moment. `settlement` is what its attempt would be billed if it ended now."""
-
-    key: str
-    run_id: str
-    uid: str
-    epoch: int
-    phase: Phase
-    spec: Spec
-    compiled: Compiled
-    opened: Opened
-    settlement: Settlement
-    output_bytes: int
-    request_id: str | None
-    cursor: str | None
-    ending: Ending | None
-
-    @property
-    def usage(self) -> Usage:
-        return total((self.opened.earlier, self.settlement.usage))
-
-
 @attrs.frozen
-class _SteeredEpoch:
-    """What a steer has committed: how the old epoch ended, and how the new one begins."""
+class _Steered:
+    """What a steer has committed. Between steps it has no `targets`, since it makes no call."""
 
     steer: Steer
-    ending: Ending
-    spec: Spec
-    targets: Targets
-    opened: Opened
+    begun: Begun
     outlet: Outlet | None
+    spec: Spec
+    targets: Targets | None
 
 
 class RunTask:
-    """Owns one Run while this Runtime has it: its phase, epoch, attempt, session and log.
+    """Owns one Run while this Runtime has it: its phase, epoch, step, attempt, session and log.
 
-    `report` is told each time that an epoch ends here.
+    `report` is told of each commit that observers may see. With no kind, it is of an ending.
     """
 
     def __init__(
@@ -141,35 +130,48 @@ class RunTask:
         store: Store,
         watches: Watches,
         registry: Registry,
-        report: Callable[["RunTask"], None],
+        spans: Spans,
+        report: Callable[[Snapshot, ObservationKind | None], None],
     ) -> None:
         self.claim = assignment.claim
         self.mailbox = Mailbox()
+        self.gave_back = False
+        """Whether the store knows that the Run is live, and no longer ours."""
         self._store = store
         self._watches = watches
         self._registry = registry
+        self._spans = spans
+        self._step_span: contextlib.ExitStack | None = None
         self._report = report
         self._key, self._run_id = assignment.key, assignment.run_id
         self._receipts_required = assignment.receipts is not None and assignment.receipts.required
         self._deadline = assignment.deadline
         self._audio = assignment.audio
+        self._wanted, self._streamed = assignment.wanted, assignment.streamed
+        self._queue = assignment.queue
         self._spec, self._targets = assignment.spec, assignment.targets
         self._write = Writer(store, self.claim, self.mailbox, self._spec.limits.commit_timeout)
         self._detached = assignment.outlet is None
         self._last_steer: str | None = None
-        self._answer: tuple[Result, Settlement] | None = None
+        self._answer: Result | None = None
         self._saved = saved = assignment.saved
-        self.log = self._new_log(saved.epoch if saved else 1, assignment.outlet)
+        self._turn = Turn(saved.entries if saved else ())
+        epoch, step = (saved.epoch, saved.step) if saved else (1, 1)
+        self.log = self._new_log(epoch, step, assignment.outlet)
         self._begin_attempt(assignment.opened)
         if saved is not None:
             self._restore(saved)
 
-    def _new_log(self, epoch: int, outlet: Outlet | None) -> OutputLog:
+    def _new_log(self, epoch: int, step: int, outlet: Outlet | None) -> OutputLog:
         wake = functools.partial(self._watches.wake, self.claim.uid)
-        return OutputLog(epoch, self._spec, outlet, wake)
+        return OutputLog(epoch, step, self._turn, self._spec, outlet, wake)
+
+    def _next_log(self, outlet: Outlet | None = None) -> OutputLog:
+        return self._new_log(self.log.epoch + 1, self.log.step, outlet)
 
     def _begin_attempt(self, opened: Opened) -> None:
         self._opened, self._phase, self._inherited = opened, Phase.PENDING, False
+        self._stored_bill: Settlement | None = None  # once the attempt's whole answer is stored
         self._targets.reserved()
         self._session, self.backlog = self._new_session(self.log)
 
@@ -184,41 +186,47 @@ class RunTask:
         return session, Backlog(session, log, opened.attempt)
 
     def _sanitizer(self, log: OutputLog) -> Incremental:
-        on_reasoning = log.add_reasoning if self._spec.include_reasoning else None
-        return self._registry.review(self._spec).sanitizer.incremental(on_reasoning)
+        return self._registry.review(self._spec).sanitizer.incremental(log.add_reasoning)
 
     def _restore(self, saved: Saved) -> None:
         self._phase, self._detached = saved.phase, saved.detached
+        self._inherited = saved.phase is Phase.DISPATCHED
         self.log.text += saved.channels[Channel.TEXT]
-        if saved.phase is not Phase.PENDING:
-            self._inherited = True
+        self.log.reasoning += saved.channels[Channel.THOUGHTS]
+        if self._spec.retry.interrupted:
+            self._targets.tries = len(saved.tried)
+            self._targets.tries_here = saved.tried.count(saved.opened.reservation.quote.model)
+        if saved.dispatch is not Dispatch.NOT_SENT:
             self._session, self.backlog = self._new_session(self.log, self._saved_progress())
+        if saved.phase in (Phase.TOOLS, Phase.ANSWERED):
+            self._stored_bill = Settlement(Dispatch.ANSWERED, saved.usage)
         if saved.answer is not None:
-            answer = format.decode(Result, saved.answer)
-            self._answer = answer, Settlement(Dispatch.ANSWERED, saved.usage)
+            self._answer = format.decode(Result, saved.answer)
 
     def _saved_progress(self) -> Progress:
-        stored = self._saved and self._saved.progress
-        return (
-            format.decode(Progress, stored) if stored else Progress(Meter(self._opened.reservation))
-        )
+        if self._saved is not None and self._saved.progress:
+            return format.decode(Progress, self._saved.progress)
+        return Progress(Meter(self._opened.reservation))
 
     def snapshot(self) -> Snapshot:
-        progress = self._session.reply.progress
+        reply, settlement, ending = self._session.reply, self._settlement(), self.log.ending
         return Snapshot(
             key=self._key,
             run_id=self._run_id,
             uid=self.claim.uid,
             epoch=self.log.epoch,
+            step=self.log.step,
+            usage=ending.usage if ending else total((self._opened.earlier, settlement.usage)),
+            ending=ending,
+            output_bytes=reply.progress.meter.size,
+            request_id=reply.progress.request_id,
+            cursor=reply.progress.cursor,
             phase=self._phase,
             spec=self._spec,
             compiled=self._targets.current,
             opened=self._opened,
-            settlement=self._settlement(),
-            output_bytes=progress.meter.size,
-            request_id=progress.request_id,
-            cursor=progress.cursor,
-            ending=self.log.ending,
+            settlement=settlement,
+            finish=reply.last.finish if isinstance(reply.last, ProviderCompleted) else None,
         )
 
     # The loop.
@@ -228,6 +236,13 @@ class RunTask:
 
         A Ctrl-C that landed here is raised then. So is a bug in one of the plan's last moves.
         """
+        with self._spans.run(self.snapshot):
+            try:
+                await self._follow_plan()
+            finally:
+                self._end_step_span()
+
+    async def _follow_plan(self) -> None:
         news: News | None = News(Happened.ADOPTED if self._saved else Happened.RESERVED)
         order = None
         while news is not None:
@@ -252,10 +267,14 @@ class RunTask:
 
     def _facts(self, error: SpectreError | None) -> plan.Facts:
         session, targets, outlet = self._session, self._targets, self.log.outlet
+        turn, spec = self._turn, self._spec
+        between = self._phase is Phase.TOOLS
+        retrying = error is not None or self._inherited
         return plan.Facts(
             phase=self._phase,
             durable=self._store.durable,
             detached=self._detached,
+            wanted=self._wanted,
             awaits_reader=outlet is not None and not outlet.claimed,
             seconds_left=self._deadline - trio.current_time(),
             inherited=self._inherited,
@@ -266,12 +285,23 @@ class RunTask:
             findable=session.can_be_found,
             unreachable=session.unreachable,
             compiles=targets.rejection is None,
-            retry=self._spec.retry,
+            step=self.log.step,
+            max_steps=spec.max_steps,
+            asks_for_tools=bool(spec.tools) and self._asks_for_tools(),
+            calls_due=between and bool(turn.due),
+            calls_undecided=between and bool(turn.undecided),
+            calls_in_doubt=between and bool(self._in_doubt()),
+            hands_back=between and turn.last_answer is not None,
+            retry=spec.retry,
             tries=targets.tries,
             tries_here=targets.tries_here,
             has_fallback=targets.has_more,
             circuit_open=targets.circuit_open,
-            jitter=0 if error is None else _jitter.random(),
+            jitter=_jitter.random() if retrying else 0,
+            replayable=spec.request.operation is not Operation.LISTEN,
+            continuable=retrying and spec.retry.interrupted and bool(self._prefix()),
+            prefilled=bool(targets.prefix),
+            queue=self._queue,
         )
 
     def _make(self, move: Move, news: News, facts: plan.Facts) -> Awaitable[News | None]:
@@ -284,8 +314,27 @@ class RunTask:
                 return self._retry(news.detail, plan.pause(facts, news.detail))
             case Move.FALL_BACK:
                 return self._fall_back(news.detail)
+            case Move.DROP_PREFILL:
+                self._targets.start_over()
+                return self._retry(news.detail, 0)
+            case Move.CONTINUE:
+                return self._continue(news.detail, plan.pause(facts, news.detail))
+            case Move.START_ELSEWHERE:
+                return self._start_elsewhere(news.detail, plan.spread(facts))
+            case Move.START_AGAIN:
+                return self._start_again(news.detail, plan.pause(facts, news.detail))
+            case Move.STORE_STEP:
+                return self._store_step()
+            case Move.RUN_TOOLS:
+                return self._run_tools()
+            case Move.WAIT:
+                return self._wait()
+            case Move.NEXT_STEP:
+                return self._next_step()
             case Move.CATCH_UP:
                 return self._catch_up()
+            case Move.DETACH:
+                return self._detach()
             case Move.RESUME:
                 return self._resume()
             case Move.LISTEN:
@@ -304,6 +353,13 @@ class RunTask:
                 error = news.detail or self._targets.rejection
                 assert error is not None
                 return self._fail(error)
+            case Move.OUT_OF_STEPS:
+                problem = f"the model still asked for tools at step {facts.step}: raise max_steps"
+                return self._fail(SpectreError("too_many_steps", problem))
+            case Move.OUT_OF_TIME:
+                return self._fail(deadline_exceeded())
+            case Move.END_IN_DOUBT:
+                return self._end(endings.tool_in_doubt(self._in_doubt()[0]), self._settlement())
             case Move.CANCEL:
                 return self._cancel(news.detail)
             case Move.INTERRUPT:
@@ -329,8 +385,11 @@ class RunTask:
         if trio.current_time() >= self._deadline:
             raise deadline_exceeded()
         targets, cap = self._targets, self._opened.reservation.cap
+        if self._spec.tools and self._step_span is None:
+            self._step_span = contextlib.ExitStack()
+            self._step_span.enter_context(self._spans.step(self.snapshot))
         sanitizer = self._sanitizer(self.log)
-        self._session.prepare(sanitizer, await targets.capped(cap))
+        self._session.prepare(sanitizer, await targets.capped(cap), targets.prefix)
         if self._receipts_required:
             await self._commit(runs.record_start)
             await self._attend(self._await_receipts)
@@ -380,20 +439,142 @@ class RunTask:
         raise SpectreError("receipt_unacknowledged", problem)
 
     async def _store_answer(self) -> News:
-        answer, settlement = self._session.answer(self._run_id), self._settlement()
-        text = Tail(0, bytes(self.log.text))
+        answer, settlement = self._turn.last_answer or self._reply(), self._settlement()
         stored = format.encode(answer)
-        await self._commit(runs.store_answer, stored, text, settlement.usage, answer.usage)
-        self._phase, self._answer = Phase.ANSWERED, (answer, settlement)
+        await self._commit(
+            runs.store_answer, stored, self.log.shown, settlement.usage, answer.usage
+        )
+        self._phase, self._answer, self._stored_bill = Phase.ANSWERED, answer, settlement
+        self._end_step_span()
         return News(Happened.ANSWER_STORED)
+
+    def _reply(self) -> Result:
+        answer = self._session.answer(self._run_id)
+        if not self._spec.tools:
+            return answer
+        calls = tools.with_unique_ids(answer.tool_calls, self._spec.request.messages)
+        return attrs.evolve(answer, tool_calls=calls)
 
     async def _review(self) -> News:
         assert self._answer is not None
-        answer, _ = self._answer
-        self.log.mark_answered(answer.usage)
-        approve = functools.partial(self._registry.review(self._spec).approve, answer)
-        grace = self._spec.limits.shutdown_grace
+        self.log.mark_answered(self._answer.usage)
+        review, grace = self._registry.review(self._spec), self._spec.limits.shutdown_grace
+        approve = functools.partial(review.approve, self._answer, self._turn, self._key)
         return News(Happened.APPROVED, await self.mailbox.attend(approve, None, grace=grace))
+
+    # Steps and tools.
+
+    def _is_callers(self, call: ToolCall) -> bool:
+        declared = any(tool.name == call.name for tool in self._spec.request.tools)
+        return declared and call.name not in self._spec.tools
+
+    def _asks_for_tools(self) -> bool:
+        last = self._session.reply.last
+        if not isinstance(last, ProviderCompleted) or last.finish != Finish.TOOL_CALLS:
+            return False
+        return not all(map(self._is_callers, last.tool_calls))
+
+    def _in_doubt(self) -> list[ToolCall]:
+        """A call may run again only if its tool was idempotent then, and still is."""
+        turn, known = self._turn, self._registry.tools
+        return [c for c in turn.cut_off if not (turn.may_repeat(c) and known[c.name].idempotent)]
+
+    def _end_step_span(self) -> None:
+        if (span := self._step_span) is not None:
+            self._step_span = None
+            span.close()
+
+    async def _store_step(self) -> News:
+        spec, answer, settlement = self._spec, self._reply(), self._settlement()
+        message = (await self._registry.review(spec).sanitized(answer)).message
+        theirs = tuple(filter(self._is_callers, answer.tool_calls))
+        ours = [call for call in answer.tool_calls if not self._is_callers(call)]
+        last = attrs.evolve(answer, tool_calls=theirs) if theirs else None
+        ended = StepEnded(message, self.log.text.decode(), self.log.reasoning.decode(), last)
+        may_ask = bool(theirs) or self.log.step < spec.max_steps
+        items = await tools.vet(ours, spec, self._registry.tools, self._key, may_ask=may_ask)
+        known = len(self._turn.entries)
+        self.log.extend(await self._commit(steps.store_step, known, [ended, *items], settlement))
+        self._phase, self._stored_bill = Phase.TOOLS, settlement
+        self._end_step_span()
+        self._report(self.snapshot(), ObservationKind.STEP_COMMITTED)
+        return News(Happened.CALLS_MOVED)
+
+    async def _run_tools(self) -> News:
+        """Run the calls that are due. Whatever stops this, the results so far are committed."""
+        limits = self._spec.limits
+        async with tools.open_runner(self._deadline, limits.max_tool_result_bytes) as runner:
+            try:
+                await self._tend(runner)
+            except Interruption as interruption:
+                if (happened := interruption.news.happened) is Happened.CLOSING:
+                    await runner.wait_for_all(limits.shutdown_grace)
+                if happened in (Happened.CLOSING, Happened.CANCELLED):
+                    await self._store_results(runner)
+                raise
+        return News(Happened.CALLS_MOVED)
+
+    async def _tend(self, runner: ToolRunner) -> None:
+        refusal = None
+        while True:
+            try:
+                await self._store_results(runner)
+                if refusal is None and not runner.any_cut_off:
+                    await self._start_calls(runner)
+                if runner.idle:
+                    break
+                await self._attend(runner.wait)
+            except SpectreError as error:  # The budget's. Calls that have begun may finish.
+                refusal = error
+            except Interruption as interruption:
+                if interruption.news.happened is not Happened.STEERED:
+                    raise
+                await self._begin_epoch(interruption.news.detail)
+        if refusal is not None:
+            raise refusal
+
+    async def _start_calls(self, runner: ToolRunner) -> None:
+        spec, known = self._spec, self._registry.tools
+        room = spec.limits.max_parallel_tools - len(runner.running)
+        if not (calls := [call for call in self._turn.due if not runner.has(call)][:room]):
+            return
+        self.mailbox.check()
+        intents = [Started(call.id, known[call.name].idempotent) for call in calls]
+        is_last = self._turn.last_answer is not None
+        needs = None if is_last else (self._targets.current.quote(spec.duration), spec.budget)
+        stored = await self._commit(steps.start_calls, len(self._turn.entries), intents, needs)
+        self.log.extend(stored)
+        for call in calls:
+            key = format.digest(self.claim.uid, call.id)[:32]
+            context = ToolContext(key=self._key, run_id=self._run_id, idempotency_key=key)
+            runner.start(call, known[call.name], context, self._spans.tool(call))
+
+    async def _store_results(self, runner: ToolRunner) -> None:
+        if results := [Returned(result) for result in runner.take()]:
+            known = len(self._turn.entries)
+            self.log.extend(await self._write(steps.store_results, known, results))
+
+    async def _wait(self) -> News | None:
+        known, seconds = len(self._turn.entries), self._spec.limits.approval_timeout
+        if (decided := await self._commit(steps.wait, known, seconds)) is not None:
+            self.log.extend(decided)
+            return News(Happened.CALLS_MOVED)
+        self._phase, self.gave_back = Phase.WAITING, True
+        self.log.disown()
+        self._report(self.snapshot(), ObservationKind.WAITING_COMMITTED)
+        return None
+
+    async def _next_step(self) -> News:
+        spec = self._spec.after(self._turn.messages())
+        targets = await self._targets.asking(spec.request)
+        quote = targets.candidate.quote(spec.duration)
+        opened = await self._commit(steps.next_step, quote, spec.budget)
+        self._spec, self._targets = spec, targets
+        self.log.begin_step(self.log.step + 1)
+        self._begin_attempt(opened)
+        # A closing Runtime leaves the step to the next owner, which costs nothing while unsent.
+        self.mailbox.check()
+        return News(Happened.RESERVED)
 
     # Trying again.
 
@@ -425,6 +606,71 @@ class RunTask:
         await self._attend(functools.partial(trio.sleep, pause))
         return News(Happened.READY)
 
+    # Finishing an answer that was cut off.
+
+    def _prefix(self) -> str:
+        """The text from which the current target could go on, if it could."""
+        target, spec = self._targets.current.target, self._spec
+        plain = not (self.log.reasoning or self._session.reply.progress.argument_bytes)
+        # A call that is resumed or reconciled later would come back without its beginning.
+        if not (target.model.prefill and plain) or target.outlives_connection:
+            return ""
+        if spec.request.output_schema is not None or (spec.markup and spec.markup.starts_hidden):
+            return ""
+        generates = spec.request.operation is Operation.GENERATE
+        return (whole_words(self.log.text.decode()) or self._targets.prefix) if generates else ""
+
+    async def _continue(self, error: SpectreError | None, pause: float) -> News:
+        if await self._targets.continue_from(self._prefix()):
+            news = await self._replace_cut(error, pause)
+            if news is not None:
+                return news
+        return News(Happened.CANNOT_CONTINUE, error)
+
+    async def _start_elsewhere(self, error: SpectreError | None, pause: float) -> News:
+        targets, tries_here = self._targets, self._targets.tries_here
+        while targets.advance() is not None:
+            if (news := await self._replace_cut(error, pause)) is not None:
+                return news
+        targets.stay(tries_here)
+        return News(Happened.NOWHERE_ELSE, error)
+
+    async def _start_again(self, error: SpectreError | None, pause: float) -> News:
+        self._targets.start_over()
+        self._targets.admit()
+        return await self._replace_cut(error, pause) or News(Happened.CANNOT_START_AGAIN, error)
+
+    async def _replace_cut(self, error: SpectreError | None, pause: float) -> News | None:
+        """Settle the attempt and begin an epoch with another, unless the ledger refuses that."""
+        spec, targets, old = self._spec, self._targets, self.log.outlet
+        status, settlement = await self._stop_call(self._settlement(error))
+        if not self._inherited:
+            cause = "provider_cut"
+        else:
+            cause = "runtime_closed" if self._saved and self._saved.handed_over else "owner_lost"
+        cut = Cut(
+            endings.superseded("the answer was cut off", status, cause),
+            self.log.shown,
+            attrs.evolve(settlement, error=settlement.error or "interrupted"),
+        )
+        outlet = old.successor() if old is not None and self._streamed else None
+        terms = (targets.candidate.quote(spec.duration), spec.budget, targets.passed)
+        try:
+            ending, opened = await self._commit(
+                runs.start_again, self.log.epoch, cut, *terms, detached=outlet is None
+            )
+        except SpectreError as refusal:
+            targets.pass_over(refusal)
+            return None
+        if old is not None:
+            old.sequel = outlet
+        self._publish(ending)
+        self.log, self._detached, self._saved = self._next_log(outlet), outlet is None, None
+        self._begin_attempt(opened)
+        _log.info("run %s: trying again in %.2f s after %s", self.claim.uid, pause, cause)
+        await self._attend(functools.partial(trio.sleep, pause))
+        return News(Happened.RESERVED)
+
     # Going on with a call that was sent before.
 
     async def _catch_up(self) -> News:
@@ -435,6 +681,13 @@ class RunTask:
             # Old receipts go first, but a sink that is down does not cost a paid answer.
             with contextlib.suppress(SpectreError):
                 await self.mailbox.attend(self._await_receipts, None)
+        return News(Happened.CAUGHT_UP)
+
+    async def _detach(self) -> News:
+        self._publish(await self._commit(runs.recover, self.log.epoch, self.log.shown, None))
+        self.log, self._detached = self._next_log(), True
+        if self._phase is Phase.PENDING:
+            self._begin_attempt(self._opened)
         return News(Happened.CAUGHT_UP)
 
     async def _resume(self) -> News:
@@ -450,7 +703,7 @@ class RunTask:
         if not events:
             return News(Happened.NOT_RECONCILED, error)
         if isinstance(last := events[-1], ProviderFailed):
-            raise last.error
+            return News(Happened.CALL_HAD_FAILED, last.error)
         known = self._session.reply
         fresh = Progress(Meter(self._opened.reservation), request_id=known.progress.request_id)
         # What was known stays stored, so that a second crash reconciles again.
@@ -460,7 +713,7 @@ class RunTask:
         return News(Happened.REPLIED)
 
     def _continuation(self, progress: Progress) -> tuple[OutputLog, Session, Backlog]:
-        log = self._new_log(self.log.epoch + 1, None)
+        log = self._next_log()
         session, backlog = self._new_session(log, progress)
         session.prepare(self._sanitizer(log))
         return log, session, backlog
@@ -472,11 +725,10 @@ class RunTask:
         bill = known.settlement()
         point = backlog.checkpoint(format.encode(known.progress))
         point = attrs.evolve(point, dispatch=bill.dispatch, usage=bill.usage)
-        ending = endings.superseded("the Run was recovered", RemoteStatus.CLOSED)
-        self._publish(await self._commit(runs.resume, ending, bytes(self.log.text), point))
+        self._publish(await self._commit(runs.recover, self.log.epoch, self.log.shown, point))
         backlog.saved(point)
         self.log, self._session, self.backlog = log, session, backlog
-        self._detached, self._saved = True, None
+        self._detached = True
 
     # Commands.
 
@@ -509,9 +761,9 @@ class RunTask:
         """
         if steer.id == self._last_steer:
             return
-        with self.log.freeze() as text:
+        with self.log.freeze() as shown:
             try:
-                steered = await self._commit_steer(steer, text)
+                steered = await self._commit_steer(steer, shown)
             except SpectreError as refusal:
                 steered = None
                 await self._write(runs.refuse_steer, steer, refusal)
@@ -519,15 +771,25 @@ class RunTask:
         if steered is not None:
             raise Interruption(Happened.STEERED, steered)
 
-    async def _commit_steer(self, steer: Steer, text: bytes) -> _SteeredEpoch | None:
-        if self._spec.request.operation is not Operation.GENERATE:
+    async def _commit_steer(self, steer: Steer, shown: Shown) -> _Steered | None:
+        spec, known = self._spec, len(self._turn.entries)
+        if spec.request.operation is not Operation.GENERATE:
             raise SpectreError("invalid_request", "only a generation can be steered: cancel it")
-        settlement = attrs.evolve(self._settlement(by_choice=True), error="superseded")
-        ending = endings.superseded("the Run was steered", self._session.status_if_dropped())
-        spec = self._spec.steered(text.decode(), steer.text)
-        targets = await self._targets.asking(spec.request)
         # Taken before the commit, which is when the caller can first learn the verdict.
         outlet = self.mailbox.take_outlet(steer.id)
+        if self._phase is Phase.TOOLS:
+            begun = await self._write(steps.steer, known, steer)
+            return _Steered(steer, begun, outlet, spec, None) if begun else None
+        text, said = shown.text.decode(), [Message(Role.USER, steer.text)]
+        if text.strip():
+            said.insert(0, Message(Role.ASSISTANT, text))
+        spec = spec.after((*self._turn.messages(), *said))
+        targets = await self._targets.asking(spec.request)
+        cut = Cut(
+            endings.superseded("the Run was steered", self._session.status_if_dropped()),
+            shown,
+            attrs.evolve(self._settlement(by_choice=True), error="superseded"),
+        )
         successor = NewEpoch(
             spec=await _threads.by_size(spec.request, format.encode, spec),
             quote=targets.candidate.quote(spec.duration),
@@ -535,24 +797,31 @@ class RunTask:
             detached=steer.detached,
             token_digest=steer.token_digest,
         )
-        done = await self._write(runs.steer, steer, ending, text, settlement, successor)
-        return done and _SteeredEpoch(steer, done[0], spec, targets, done[1], outlet)
+        begun = await self._write(runs.steer, known, steer, cut, said, successor)
+        return _Steered(steer, begun, outlet, spec, targets) if begun else None
 
-    async def _begin_epoch(self, new: _SteeredEpoch) -> News:
-        ending, settlement = new.ending, self._settlement(by_choice=True)
-        status = await self._session.tell_to_stop(settlement, self._patience())
-        if status is not ending.remote_status:
-            ending = attrs.evolve(ending, remote_status=status)
-            # The next write will meet the same trouble, and is the one to report it.
-            with contextlib.suppress(Interruption):
-                await self._write(runs.note_remote_status, self.log.epoch, status)
+    async def _begin_epoch(self, new: _Steered) -> News:
+        ending, epoch = new.begun.superseded, self.log.epoch
+        if new.targets is not None:
+            settlement = self._settlement(by_choice=True)
+            status = await self._session.tell_to_stop(settlement, self._patience())
+            if status is not ending.remote_status:
+                ending = attrs.evolve(ending, remote_status=status)
+                # The next write will meet the same trouble, and is the one to report it.
+                with contextlib.suppress(Interruption):
+                    await self._write(runs.note_remote_status, epoch, status)
+        self.log.extend(logged for logged in new.begun.entries if logged.epoch <= epoch)
         self._publish(ending)
-        self._spec, self._targets, self._last_steer = new.spec, new.targets, new.steer.id
-        self._detached, self._saved = new.outlet is None, None
-        self.log = self._new_log(self.log.epoch + 1, new.outlet)
-        self._begin_attempt(new.opened)
+        self._spec, self._last_steer, self._saved = new.spec, new.steer.id, None
+        self._detached, self._streamed = new.outlet is None, new.outlet is not None
+        self.log = self._next_log(new.outlet)
+        self.log.extend(logged for logged in new.begun.entries if logged.epoch > epoch)
         if self._detached and not new.steer.detached:
             self.mailbox.deliver(Cancel("the caller that steered it has gone"))
+        if new.targets is None:
+            return News(Happened.CALLS_MOVED)
+        self._targets = new.targets
+        self._begin_attempt(new.begun.opened)
         return News(Happened.RESERVED)
 
     # Endings.
@@ -560,15 +829,13 @@ class RunTask:
     def _settlement(
         self, error: SpectreError | None = None, *, by_choice: bool = False
     ) -> Settlement:
-        if self._answer is not None:
-            return self._answer[1]
-        return self._session.reply.settlement(error, by_choice=by_choice)
+        return self._stored_bill or self._session.reply.settlement(error, by_choice=by_choice)
 
     def _patience(self) -> float:
         return self._spec.limits.shutdown_grace if self.mailbox.closing else _REMOTE_CANCEL_TIMEOUT
 
     async def _stop_call(self, settlement: Settlement) -> tuple[RemoteStatus, Settlement]:
-        if self._answer is not None:
+        if self._stored_bill is not None:
             return RemoteStatus.CONFIRMED, settlement
         return await self._session.stop(settlement, self._patience())
 
@@ -593,24 +860,35 @@ class RunTask:
             settlement = Settlement(Dispatch.NOT_SENT, NOTHING)
         if self._phase is Phase.PENDING:
             self._targets.abstain()
-        text, passed = bytes(self.log.text), self._targets.passed
-        self._publish(await self._write(runs.finish, ending, text, settlement, passed))
+        shown, passed = self.log.shown, self._targets.passed
+        self._publish(await self._write(runs.finish, ending, shown, settlement, passed))
 
     def _publish(self, ending: Ending) -> None:
         self.log.end(ending)
-        self._report(self)
+        self._report(self.snapshot(), None)
 
     async def _hand_over(self) -> None:
-        await self._write(runs.release, self.backlog.unsaved())
-        now = self.snapshot()
+        point, reply = self.backlog.unsaved(), self._session.reply
+        if self._phase is Phase.DISPATCHED and not reply.sent:
+            point = self.backlog.checkpoint(format.encode(reply.progress))  # So it costs nothing.
+        await self._write(runs.release, point)
+        self.gave_back, now = True, self.snapshot()
         error = SpectreError(
             "interrupted",
             "the Runtime closed, and handed the Run over: resume this stream, or follow the Run",
             dispatch=now.settlement.dispatch,
         )
-        ending = Ending(EventKind.INTERRUPTED, error, RemoteStatus.CLOSED, usage=now.usage)
-        self.log.disown(attrs.evolve(ending, partial_text=self.log.text.decode()))
-        self._report(self)
+        ending = Ending(
+            EventKind.INTERRUPTED,
+            error,
+            RemoteStatus.CLOSED,
+            usage=now.usage,
+            partial_text=self.log.text.decode(),
+            step=now.step,
+            messages=self._turn.messages(),
+        )
+        self.log.disown(ending)
+        self._report(now, ObservationKind.STREAM_INTERRUPTED)
 
     async def _await_outcome(self) -> None:
         """Another owner has the Run. Its word is the outcome, so the Stream waits for that."""

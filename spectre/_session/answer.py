@@ -11,6 +11,7 @@ from spectre._values.errors import SpectreError
 from spectre._values.messages import Reasoning
 from spectre._values.request import Operation, Request
 from spectre._values.result import Result, Timings
+from spectre._values.text import valid
 from spectre._values.usage import total
 from spectre.adapter import ProviderCompleted
 
@@ -26,7 +27,7 @@ def answer_of(reply: Reply, compiled: Compiled, run_id: str, timings: Timings) -
     reasoning = reply.reasoning.decode()
     traces = last.traces or ([Reasoning(text=reasoning)] if reasoning else [])
     return Result(
-        text=reply.raw.decode(),
+        text=reply.raw.decode() if last.final_text is None else valid(last.final_text),
         finish=last.finish,
         usage=total((reply.earlier, reply.usage())),
         model=target.address,

@@ -13,6 +13,7 @@ import trio
 
 from spectre._budget.progress import Progress
 from spectre._sanitize import Incremental, Sanitizer
+from spectre._session.seam import Seam
 from spectre._values.attempt import Settlement
 from spectre._values.errors import UNBILLED, Dispatch, SpectreError
 from spectre._values.limits import Limits
@@ -65,6 +66,8 @@ class Reply:
     output: Output
     sent: bool = False
     sanitizer: Incremental = attrs.field(factory=_BYPASS.incremental, init=False)
+    prefix: str = attrs.field(default="", init=False)
+    _seam: Seam | None = attrs.field(default=None, init=False)
     raw: bytearray = attrs.field(factory=bytearray, init=False)
     reasoning: bytearray = attrs.field(factory=bytearray, init=False)
     last: ProviderCompleted | ProviderFailed | None = attrs.field(default=None, init=False)
@@ -80,9 +83,13 @@ class Reply:
         meter = self.progress.meter
         return meter.size > 0 or meter.heard > 0 or isinstance(self.last, ProviderCompleted)
 
+    def follow(self, prefix: str) -> None:
+        """This reply goes on from the start of an answer, which comes out with its first text."""
+        self.prefix, self._seam = prefix, Seam(prefix) if prefix else None
+
     async def replay(self, raw: bytes, reasoning: bytes) -> None:
         """Bring the sanitizer to where a checkpoint left it, letting other tasks run meanwhile."""
-        self.reasoning += reasoning
+        self._keep(ProviderReasoning, reasoning.decode(), reasoning)
         for piece in pieces(raw, self.limits.max_delta_bytes):
             self._take_text(piece.decode(), piece)
             await trio.lowlevel.checkpoint()
@@ -162,9 +169,19 @@ class Reply:
             progress.meter.add(0, size)
             if progress.meter.size > self.limits.max_reply_bytes:
                 raise self._too_large()
+        if event.final_text is not None:
+            if len(event.final_text) > self.limits.max_reply_bytes:
+                raise self._too_large()
+            if self.prefix:
+                seam = Seam(self.prefix)
+                whole = seam.feed(event.final_text) or seam.finish()
+                event = msgspec.structs.replace(event, final_text=whole)
         self.reasoning += progress.reasoning_joiner.flush().encode()
         rest = progress.text_joiner.flush()
         self._take_text(rest, rest.encode())
+        if self._seam is not None:
+            rest, self._seam = self._seam.finish(), None
+            self._take_text(rest, rest.encode())
         if tail := self.sanitizer.finish():
             self.output.add_text(tail)
         self.last = event
@@ -223,6 +240,10 @@ class Reply:
             self.progress.argument_bytes += len(data)
 
     def _take_text(self, text: str, data: bytes) -> None:
+        if self._seam is not None:
+            if (joined := self._seam.feed(text)) is None:
+                return
+            self._seam, text, data = None, joined, joined.encode()
         self.raw += data
         if text and (visible := self.sanitizer.feed(text)):
             self.output.add_text(visible)

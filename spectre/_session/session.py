@@ -92,10 +92,14 @@ class Session:
     _first_output_at: float | None = attrs.field(default=None, init=False)
     _connected: bool = attrs.field(default=False, init=False)
     _decoder: Decoder | None = attrs.field(default=None, init=False)
+    _stopped: tuple[RemoteStatus, Settlement] | None = attrs.field(default=None, init=False)
 
-    def prepare(self, sanitizer: Incremental, capped: Compiled | None = None) -> None:
+    def prepare(
+        self, sanitizer: Incremental, capped: Compiled | None = None, prefix: str = ""
+    ) -> None:
         """Supply what takes other people's code to make, and so may fail the attempt."""
         self.reply.sanitizer, self._compiled = sanitizer, capped or self._compiled
+        self.reply.follow(prefix)
 
     @property
     def can_resume(self) -> bool:
@@ -314,6 +318,13 @@ class Session:
         return RemoteStatus.AMBIGUOUS if outlives else RemoteStatus.CLOSED
 
     async def stop(self, settlement: Settlement, seconds: float) -> tuple[RemoteStatus, Settlement]:
+        """Stop the call, once, and give its bill."""
+        self._stopped = self._stopped or await self._stop(settlement, seconds)
+        return self._stopped
+
+    async def _stop(
+        self, settlement: Settlement, seconds: float
+    ) -> tuple[RemoteStatus, Settlement]:
         """A call that outlives its connection may have got much further than we had read."""
         status = await self.tell_to_stop(settlement, seconds)
         ahead = self._compiled.target.outlives_connection and self.reply.last is None

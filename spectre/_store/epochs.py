@@ -4,11 +4,13 @@ from collections.abc import Mapping
 
 import attrs
 
-from spectre._store import format, ledger
+from spectre._store import entries, format, ledger
 from spectre._store.database import Tx
-from spectre._store.records import Channel, Tail
+from spectre._store.records import Channel, Steer, Tail
 from spectre._store.rows import RunRow, among
 from spectre._values.ending import Ending
+from spectre._values.output import Position, Shown, past
+from spectre._values.states import BETWEEN_STEPS
 from spectre._values.usage import total
 
 _STOPS = ", ".join(
@@ -17,11 +19,35 @@ _STOPS = ", ".join(
 )
 
 
-def begin(tx: Tx, run: RunRow, spec: bytes, token_digest: str | None) -> None:
+def begin(
+    tx: Tx, run: RunRow, spec: bytes, token_digest: str | None, *, steered: bool = False
+) -> None:
     tx.run(
-        "INSERT INTO epochs (uid, epoch, token_digest, spec) VALUES (?, ?, ?, ?)",
-        *(run.uid, run.epoch, token_digest, spec),
+        "INSERT INTO epochs (uid, epoch, token_digest, spec, steered) VALUES (?, ?, ?, ?, ?)",
+        *(run.uid, run.epoch, token_digest, spec, int(steered)),
     )
+
+
+def supersede(
+    tx: Tx,
+    run: RunRow,
+    ending: Ending,
+    shown: Shown,
+    *,
+    steer: Steer | None = None,
+    spec: bytes | None = None,
+) -> None:
+    """End the live epoch and begin the next, which keeps the spec unless it is given another.
+
+    A recovery keeps the Stream's token too, so that its holder can `resume`.
+    """
+    end(tx, run, ending, shown)
+    ((kept, token_digest),) = tx.all(
+        "SELECT spec, token_digest FROM epochs WHERE uid = ? AND epoch = ?", run.uid, run.epoch
+    )
+    run.epoch += 1
+    token_digest = token_digest if steer is None else steer.token_digest
+    begin(tx, run, spec or kept, token_digest, steered=steer is not None)
 
 
 def append(tx: Tx, tails: Mapping[str, Mapping[Channel, Tail]]) -> None:
@@ -47,18 +73,47 @@ def read(tx: Tx, uid: str, channel: Channel, offset: int = 0) -> bytes:
     return b"".join(data[offset - stop :] for stop, data in chunks)
 
 
-def end(tx: Tx, run: RunRow, ending: Ending, text: bytes) -> Ending:
+def shown(tx: Tx, uid: str, position: Position) -> Shown:
+    """What is checkpointed of the current step, past a position."""
+    offset = position.reasoning
+    reasoning = b"" if offset is None else read(tx, uid, Channel.THOUGHTS, offset)
+    return Shown(read(tx, uid, Channel.TEXT, position.text), reasoning)
+
+
+def forget_chunks(tx: Tx, uid: str) -> None:
+    tx.run("DELETE FROM chunks WHERE uid = ?", uid)
+
+
+def end(tx: Tx, run: RunRow, ending: Ending, shown: Shown) -> Ending:
     """Close the live epoch with the Run's usage so far, and fold its checkpoints into one text."""
-    attempts = tuple(past for past in ledger.attempts(tx, run.uid) if past.epoch <= run.epoch)
+    attempts = tuple(one for one in ledger.attempts(tx, run.uid) if one.epoch <= run.epoch)
     usage = total(attempt.usage for attempt in attempts)
     result = ending.result and attrs.evolve(ending.result, usage=usage, attempts=attempts)
-    ending = attrs.evolve(ending, result=result, usage=usage, attempts=attempts)
-    tx.run(
-        "UPDATE epochs SET ending = ?, text = ?, answer = NULL WHERE uid = ? AND epoch = ?",
-        *(format.encode(ending), text, run.uid, run.epoch),
+    ending = attrs.evolve(
+        ending,
+        result=result,
+        usage=usage,
+        attempts=attempts,
+        # Only a step that has not ended can be taken back.
+        step=run.step + (run.phase in BETWEEN_STEPS),
+        messages=() if result else entries.turn_of(tx, run).messages(),
     )
-    tx.run("DELETE FROM chunks WHERE uid = ?", run.uid)
-    return with_text(ending, text)
+    same = shown.reasoning == _reasoning_in(ending)
+    tx.run(
+        """UPDATE epochs SET ending = ?, text = ?, reasoning = ?, answer = NULL
+        WHERE uid = ? AND epoch = ?""",
+        *(format.encode(ending), shown.text, None if same else shown.reasoning, run.uid, run.epoch),
+    )
+    forget_chunks(tx, run.uid)
+    return with_text(ending, shown.text)
+
+
+def shown_at_end(ending: Ending, text: bytes, reasoning: bytes | None, position: Position) -> Shown:
+    return past(position, text, _reasoning_in(ending) if reasoning is None else reasoning)
+
+
+def _reasoning_in(ending: Ending) -> bytes:
+    return ending.result.reasoning.encode() if ending.result else b""
 
 
 def ending_of(tx: Tx, uid: str, epoch: int) -> Ending | None:

@@ -7,12 +7,14 @@ Spectre works with can change freely:
 - To rename a field, keep its stored name and add the attribute's: `"size:output_bytes"`.
 - To store a new field, add it at the end of its row with a question mark: `"strict?"`. It is then
   left out while it has its default, so no digest of a request that does not use it changes.
+- A field that ends in "~" is stored in the same way, but is never part of a digest.
 - A keyword argument says that a field holds values that have a row of their own.
 
 A name that a release has stored never leaves the table. tests/store/released holds it to that.
 """
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -24,6 +26,7 @@ from spectre._budget.reservation import Ceiling, Quote, Reservation
 from spectre._request.spec import Named, Spec
 from spectre._sanitize import Markup
 from spectre._store.records import Cancel, ReceiptPolicy, Steer, Verdict
+from spectre._values import turn
 from spectre._values.attempt import Attempt
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
@@ -58,6 +61,7 @@ class _Field:
     attribute: str
     holds: type | None
     optional: bool
+    hashed: bool
     default: object
 
 
@@ -75,23 +79,25 @@ _ROWS: dict[type, _Row] = {}
 def _row(kind: type, names: str, /, **nested: type) -> None:
     fields = []
     for word in names.split():
-        name, _, attribute = word.removesuffix("?").partition(":")
+        name, _, attribute = word.rstrip("?~").partition(":")
         attribute = attribute or name
         default = attrs.fields_dict(kind)[attribute].default if attrs.has(kind) else None
-        fields.append(_Field(name, attribute, nested.get(name), word.endswith("?"), default))
+        fields.append(
+            _Field(name, attribute, nested.get(name), word[-1] in "?~", word[-1] != "~", default)
+        )
     _ROWS[kind] = _Row(tuple(fields), msgspec.defstruct(kind.__name__, [f.name for f in fields]))
 
 
 # A request. The order of the names in these rows is part of every digest.
 _row(Text, "kind text")
 _row(Data, "kind value")
-_row(Image, "kind data media_type url")
+_row(Image, "kind data media_type url detail~")
 _row(File, "kind name data media_type url")
 _row(ToolCall, "arguments id kind name signature source")
 _row(ToolResult, "call_id content is_error kind", content=Part)
 _row(Reasoning, "encrypted id kind signature source text")
-_row(Message, "content role name?", content=Part)
-_row(Tool, "description name parameters strict?")
+_row(Message, "content role name? unread~", content=Part)
+_row(Tool, "description name parameters strict? unread~")
 _row(
     Request,
     """model operation messages system max_output_tokens temperature top_p top_k seed stop tools
@@ -109,17 +115,18 @@ _row(
     """attach_timeout idle_timeout open_timeout stall_timeout max_duration commit_timeout retention
     max_transport_chunk_bytes max_parser_residual_bytes max_delta_bytes max_events_per_item
     max_buffer_events max_buffer_bytes max_reply_bytes max_waiters max_streams_per_instance
-    max_streams checkpoint_interval progress_interval lease shutdown_grace""",
+    max_streams checkpoint_interval progress_interval lease shutdown_grace approval_timeout?
+    max_parallel_tools? max_tool_result_bytes?""",
 )
 _row(
     Retry,
     """max_attempts max_total_attempts initial_delay max_delay multiplier jitter retryable
-    fallback_on_retry_exhausted unknown""",
+    fallback_on_retry_exhausted unknown interrupted?""",
 )
 _row(
     Spec,
     """request route profile input_tokens markup extensions guards include_reasoning budget limits
-    retry""",
+    retry tools? max_steps? turns?""",
     request=Request,
     markup=Markup,
     extensions=Named,
@@ -163,7 +170,7 @@ _row(
 
 # An outcome.
 _row(SpectreError, "code message dispatch retryable status request_id retry_after reason?")
-_row(Attempt, "number epoch model profile dispatch usage error held", usage=Usage)
+_row(Attempt, "number epoch model profile dispatch usage error held step? cause?", usage=Usage)
 _row(Timings, "first_token total")
 _row(Decision, "field disposition reason components", components=Decision)
 _row(Segment, "text start end")
@@ -171,7 +178,8 @@ _row(Speech, "language duration segments", segments=Segment)
 _row(
     Result,
     """text finish usage model run_id tool_calls reasoning timings attempts report traces vectors
-    speech details""",
+    speech details turns:_turns?""",
+    turns=Message,
     usage=Usage,
     tool_calls=ToolCall,
     timings=Timings,
@@ -182,12 +190,31 @@ _row(
 )
 _row(
     Ending,
-    "kind error remote_status result usage attempts partial_text",
+    "kind error remote_status result usage attempts partial_text step? messages?",
+    messages=Message,
     error=SpectreError,
     result=Result,
     usage=Usage,
     attempts=Attempt,
 )
+
+# The entries of a turn, and the word that stands for each kind.
+_row(turn.StepEnded, "message text reasoning answer", message=Message, answer=Result)
+_row(turn.Called, "call", call=ToolCall)
+_row(turn.Asked, "call", call=ToolCall)
+_row(turn.Approved, "call_id")
+_row(turn.Started, "call_id idempotent")
+_row(turn.Returned, "result", result=ToolResult)
+_row(turn.Said, "message", message=Message)
+ENTRY_KINDS: Mapping[str, type[turn.Item]] = {
+    "step": turn.StepEnded,
+    "called": turn.Called,
+    "asked": turn.Asked,
+    "approved": turn.Approved,
+    "started": turn.Started,
+    "returned": turn.Returned,
+    "said": turn.Said,
+}
 
 # Commands and receipts.
 _row(Cancel, "reason")
@@ -222,22 +249,27 @@ def digest(*values: object) -> str:
 def request_digest(spec: Spec) -> str:
     """Equal for calls that ask for the same answer, however they bound it.
 
-    Of the request's own fields, only those that are in use count.
+    Of the request's own fields, only those that are in use count. A registered tool counts by its
+    name alone, so that a deploy which rewords its description leaves a Run's id usable.
     """
+    asked = spec.request
+    if spec.tools:
+        tools = [Tool(tool.name) if tool.name in spec.tools else tool for tool in asked.tools]
+        asked = attrs.evolve(asked, tools=tuple(tools))
     request = {
-        field.name: _lower(value) if field.holds else value
+        field.name: _lower(value, hashing=True) if field.holds else value
         for field in _ROWS[Request].fields
-        if (value := getattr(spec.request, field.attribute)) != field.default
+        if (value := getattr(asked, field.attribute)) != field.default
     }
-    rest = (spec.markup, spec.extensions, spec.guards)
-    return digest(request, spec.route, spec.profile, *map(_lower, rest))
+    rest = [_lower(value, hashing=True) for value in (spec.markup, spec.extensions, spec.guards)]
+    return digest(request, spec.route, spec.profile, *rest, *spec.tools)
 
 
-def _lower(value: Any) -> Any:
+def _lower(value: Any, *, hashing: bool = False) -> Any:
     if value is None:
         return None
     if isinstance(value, tuple | list):
-        return [_lower(item) for item in value]
+        return [_lower(item, hashing=hashing) for item in value]
     if (row := _ROWS.get(type(value))) is None:
         row = next((_ROWS[base] for base in type(value).__mro__ if base in _ROWS), None)
         if row is None:
@@ -245,10 +277,10 @@ def _lower(value: Any) -> Any:
     stored = []
     for field in row.fields:
         item = getattr(value, field.attribute)
-        if field.optional and item == field.default:
+        if field.optional and (item == field.default or (hashing and not field.hashed)):
             stored.append(msgspec.UNSET)
         else:
-            stored.append(_lower(item) if field.holds else item)
+            stored.append(_lower(item, hashing=hashing) if field.holds else item)
     return row.struct(*stored)
 
 

@@ -16,7 +16,7 @@ def resolve(tx: Tx, key: str, run_id: str, billed: bool | Usage) -> None:
         if is_live(run.phase):
             if leases.as_orphan(tx, run) is None:
                 raise _active(run)
-            runs.finish_as_stored(tx, leases.seize(tx, run, "operator"))
+            runs.finish_as_stored(tx, leases.seize(tx, run, rows.OPERATOR))
         tx.run("UPDATE runs SET resolved = 1 WHERE uid = ?", run.uid)
     if not ledger.resolve(tx, key, run_id, billed) and run is None:
         raise rows.not_found(run_id)
@@ -48,6 +48,7 @@ def prune(tx: Tx, key: str | None, older_than: float | None, most: int) -> int:
         parameters += [tx.now - older_than] * 2
         conditions.append("uid NOT IN (SELECT uid FROM attempts WHERE standing = 'held')")
         conditions.append(f"NOT {jobs.IN_DOUBT}")
+        conditions.append("NOT (tools IS NOT NULL AND phase = 'ambiguous' AND resolved = 0)")
         leases.forget_idle(tx, tx.now - older_than)
     found = tx.all(
         f"SELECT uid FROM runs WHERE {' AND '.join(conditions)} LIMIT ?", *parameters, most

@@ -3,10 +3,11 @@
 from collections.abc import Collection
 from collections.abc import Set as AbstractSet
 
-from spectre._store import commands, epochs, format, ledger, rows
+from spectre._store import commands, entries, epochs, format, ledger, rows
 from spectre._store.database import Tx
 from spectre._store.records import Channel, Claim, Lease, Orphan, Saved
 from spectre._store.rows import RELEASED, RunRow
+from spectre._values.errors import Dispatch
 from spectre._values.usage import Usage
 
 
@@ -39,25 +40,34 @@ def resign(tx: Tx, owner: str) -> None:
 
 
 def as_orphan(tx: Tx, run: RunRow) -> Orphan | None:
-    if run.owner is None:
+    if run.owner in (None, rows.WAITING):
         return None
     if tx.one("SELECT 1 FROM owners WHERE id = ? AND expires_at >= ?", run.owner, tx.now):
         return None
+    return _orphan(tx, run)
+
+
+def _orphan(tx: Tx, run: RunRow) -> Orphan:
     facts = (run.uid, run.key, run.provider, run.model, run.profile, run.operation)
-    return Orphan(*facts, None if run.owner == RELEASED else tx.now)
+    tools = frozenset((run.tools or "").split())
+    return Orphan(*facts, tools, None if run.owner == RELEASED else tx.now)
 
 
-def orphans(tx: Tx, me: str, providers: Collection[str], most: int) -> list[Orphan]:
+def orphans(
+    tx: Tx, me: str, providers: Collection[str], tools: AbstractSet[str], most: int
+) -> list[Orphan]:
+    """Those that a Runtime with these providers and tools could drive."""
+    where = f"""owner IN (SELECT ? UNION SELECT id FROM owners WHERE expires_at < ? AND id <> ?)
+        AND provider IN {rows.among(providers)}"""
+    parameters = (RELEASED, tx.now, me, *providers)
+    needs = tx.all(f"SELECT DISTINCT COALESCE(tools, '') FROM runs WHERE {where}", *parameters)
+    if not (met := [names for (names,) in needs if set(names.split()) <= tools]):
+        return []
     found = tx.all(
-        f"""SELECT uid, instance, provider, model, profile, operation, owner FROM runs
-        WHERE owner IN (SELECT ? UNION SELECT id FROM owners WHERE expires_at < ? AND id <> ?)
-        AND provider IN {rows.among(providers)} LIMIT ?""",
-        *(RELEASED, tx.now, me, *providers, most),
+        f"{rows.SELECT} WHERE {where} AND COALESCE(tools, '') IN {rows.among(met)} LIMIT ?",
+        *(*parameters, *met, most),
     )
-    return [
-        Orphan(uid, key, provider, model, profile, operation, None if owner == RELEASED else tx.now)
-        for uid, key, provider, model, profile, operation, owner in found
-    ]
+    return [_orphan(tx, rows.parse(row)) for row in found]
 
 
 def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
@@ -73,8 +83,8 @@ def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
     ((spec, answer),) = tx.all(
         "SELECT spec, answer FROM epochs WHERE uid = ? AND epoch = ?", uid, run.epoch
     )
-    ((usage, progress),) = tx.all(
-        "SELECT usage, mark FROM attempts WHERE uid = ? AND number = ?", uid, run.attempt
+    ((dispatch, usage, progress),) = tx.all(
+        "SELECT dispatch, usage, mark FROM attempts WHERE uid = ? AND number = ?", uid, run.attempt
     )
     return Saved(
         claim=claim,
@@ -93,6 +103,12 @@ def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
         answer=answer,
         command=commands.pending(tx, uid),
         adoptions=run.adoptions + 1,
+        step=run.step,
+        wanted=bool(run.wanted),
+        handed_over=run.owner == RELEASED,
+        dispatch=Dispatch(dispatch),
+        entries=tuple(entries.turn_of(tx, run).entries),
+        tried=ledger.tried(tx, run),
     )
 
 

@@ -15,6 +15,7 @@ from spectre._store.rows import RunRow
 from spectre._values.attempt import Attempt, Settlement
 from spectre._values.errors import UNBILLED, Dispatch
 from spectre._values.money import Budget
+from spectre._values.states import Phase
 from spectre._values.usage import NOTHING, UNAVAILABLE, Quality, Usage, total
 
 
@@ -24,19 +25,26 @@ class Standing(StrEnum):
     SETTLED = "settled"
 
 
-def open_attempt(tx: Tx, run: RunRow, quote: Quote, budget: Budget) -> Opened:
-    """Reserve the Run's current attempt. Raises `budget_exhausted` if it does not fit."""
-    day = balances.day_of(tx.now)
-    ceilings = [*_budget_ceilings(tx, run, budget), *balances.ceilings(tx, run.key, day)]
-    reservation = reserve(quote, ceilings)
+def reservation_for(tx: Tx, run: RunRow, quote: Quote, budget: Budget) -> Reservation:
+    """Raises `budget_exhausted` if the Run's current attempt does not fit. Sets nothing aside."""
+    allowances = balances.ceilings(tx, run.key, balances.day_of(tx.now))
+    return reserve(quote, [*_budget_ceilings(tx, run, budget), *allowances])
+
+
+def open_attempt(
+    tx: Tx, run: RunRow, quote: Quote, budget: Budget, cause: str | None = None
+) -> Opened:
+    """Reserve the Run's current attempt, or raise."""
+    day, reservation = balances.day_of(tx.now), reservation_for(tx, run, quote, budget)
     output_tokens = reservation.cap or 0
     tx.run(
         """INSERT INTO attempts (uid, number, instance, run_id, epoch, model, profile, day,
-            standing, input_tokens, output_tokens, cost, dispatch, usage, reservation)
-        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+            standing, input_tokens, output_tokens, cost, dispatch, usage, reservation, step, cause)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
         *(run.uid, run.attempt, run.key, run.run_id, run.epoch, quote.model, quote.profile, day),
         *(Standing.RESERVED.value, quote.input_tokens, output_tokens, reservation.cost),
         *(Dispatch.NOT_SENT.value, format.encode(NOTHING), format.encode(reservation)),
+        *(run.step, cause),
     )
     held = balances.Sum(reservation.cost, quote.input_tokens + output_tokens)
     balances.move(tx, run.key, day, held=held)
@@ -48,10 +56,11 @@ def pass_over(tx: Tx, run: RunRow, passed: Sequence[Attempt]) -> None:
     for number, one in enumerate(passed, run.attempt - len(passed)):
         tx.run(
             """INSERT INTO attempts (uid, number, instance, run_id, epoch, model, profile, day,
-                standing, input_tokens, output_tokens, cost, dispatch, error, usage)
-            VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'settled', 0, 0, 0, ?, ?, ?)""",
+                standing, input_tokens, output_tokens, cost, dispatch, error, usage, step)
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'settled', 0, 0, 0, ?, ?, ?, ?)""",
             *(run.uid, number, run.key, run.run_id, run.epoch, one.model, one.profile),
             *(balances.day_of(tx.now), one.dispatch.value, one.error, format.encode(one.usage)),
+            run.step,
         )
 
 
@@ -106,12 +115,16 @@ def note(
     )
 
 
-def close_attempt(tx: Tx, uid: str, number: int, settlement: Settlement) -> None:
+def close_attempt(
+    tx: Tx, uid: str, number: int, settlement: Settlement, *, if_open: bool = False
+) -> None:
     ((key, day, standing, input_tokens, output_tokens, cost),) = tx.all(
         """SELECT instance, day, standing, input_tokens, output_tokens, cost
         FROM attempts WHERE uid = ? AND number = ?""",
         *(uid, number),
     )
+    if if_open and standing != Standing.RESERVED:
+        return
     assert standing != Standing.SETTLED, "an attempt is settled once"
     usage = settlement.usage
     # Money was set aside and nobody has said how much of it went.
@@ -179,10 +192,24 @@ def attempts(tx: Tx, uid: str) -> tuple[Attempt, ...]:
             usage=format.decode(Usage, usage),
             error=error,
             held=standing == Standing.HELD,
+            step=step,
+            cause=cause,
         )
-        for number, epoch, model, profile, dispatch, usage, error, standing in tx.all(
-            """SELECT number, epoch, model, profile, dispatch, usage, error, standing
+        for number, epoch, model, profile, dispatch, usage, error, standing, step, cause in tx.all(
+            """SELECT number, epoch, model, profile, dispatch, usage, error, standing, step, cause
             FROM attempts WHERE uid = ? ORDER BY number""",
             uid,
         )
     )
+
+
+def tried(tx: Tx, run: RunRow) -> tuple[str, ...]:
+    """The model of each call that was sent for the current step, since the last steer."""
+    found = tx.all(
+        """SELECT model FROM attempts WHERE uid = ? AND step = ? AND reservation IS NOT NULL
+        AND number <= ? AND epoch >= (
+            SELECT MAX(epoch) FROM epochs WHERE uid = ? AND (steered = 1 OR epoch = 1)
+        )""",
+        *(run.uid, run.step, run.attempt - (run.phase is Phase.PENDING), run.uid),
+    )
+    return tuple(model for (model,) in found)

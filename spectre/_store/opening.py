@@ -1,7 +1,12 @@
 """From `store=` to a store."""
 
 import os
+import time
+from collections.abc import Callable
 from pathlib import Path
+
+import trio
+from trio.testing import MockClock
 
 from spectre._store.sqlite import SQLite
 from spectre._store.store import Store
@@ -12,7 +17,7 @@ def store_at(place: object, timeout: float) -> Store:
     if isinstance(place, Store):
         return place
     if place is None or place == ":memory:":
-        return Store(SQLite(None), timeout=timeout)
+        return Store(SQLite(None, _clock()), timeout=timeout)
     if isinstance(place, str) and place.strip().startswith(("postgresql://", "postgres://")):
         try:
             from spectre._store.postgres import PostgreSQL
@@ -28,3 +33,11 @@ def store_at(place: object, timeout: float) -> Store:
             "invalid_request", "store must be the path of a SQLite file, or a postgresql:// URL"
         )
     return Store(SQLite(Path(os.path.expanduser(place))), timeout=timeout)
+
+
+def _clock() -> Callable[[], float]:
+    """Under a test's clock the memory store keeps that time, so that its timeouts can be tested."""
+    if not isinstance(trio.lowlevel.current_clock(), MockClock):
+        return time.time
+    offset = time.time() - trio.current_time()
+    return lambda: offset + trio.current_time()

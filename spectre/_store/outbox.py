@@ -13,12 +13,14 @@ from typing import Any
 import attrs
 import msgspec
 
-from spectre._store import format
+from spectre._request.spec import Spec
+from spectre._store import entries, format
 from spectre._store.database import Tx
 from spectre._store.records import OutboxEntry, ReceiptPolicy
 from spectre._store.rows import RunRow
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.receipts import Privacy, Receipt, ReceiptKind, digest
+from spectre._values.states import Phase
 
 _VERSION = 1
 _MOST_PER_KEY = 4096  # a burst of `max_streams_per_instance` Runs fits several times over
@@ -86,21 +88,17 @@ def record(tx: Tx, run: RunRow, owner: str) -> None:
 
 def _boundaries(tx: Tx, run: RunRow) -> Iterator[_Boundary]:
     yield _Boundary(ReceiptKind.INPUT_ADMITTED, 1, None, {"request_digest": run.digest})
-    for number, epoch, model, started, standing, dispatch, error, usage in tx.all(
-        """SELECT number, epoch, model, started, standing, dispatch, error, usage
+    for number, epoch, model, step, started, standing, dispatch, error, usage in tx.all(
+        """SELECT number, epoch, model, step, started, standing, dispatch, error, usage
         FROM attempts WHERE uid = ? ORDER BY number""",
         run.uid,
     ):
-        yield _Boundary(ReceiptKind.MODEL_SELECTED, epoch, number, {"model": model})
+        facts = {"model": model} if run.tools is None else {"model": model, "step": step}
+        yield _Boundary(ReceiptKind.MODEL_SELECTED, epoch, number, facts)
         if started:
-            yield _Boundary(ReceiptKind.ATTEMPT_STARTED, epoch, number, {"model": model})
+            yield _Boundary(ReceiptKind.ATTEMPT_STARTED, epoch, number, facts)
         if standing != "reserved":
-            facts = {
-                "model": model,
-                "dispatch": dispatch,
-                "error": error,
-                "usage": json.loads(usage),
-            }
+            facts = {**facts, "dispatch": dispatch, "error": error, "usage": json.loads(usage)}
             yield _Boundary(_ENDINGS.get(error, ReceiptKind.ATTEMPT_TERMINAL), epoch, number, facts)
 
 
@@ -109,9 +107,14 @@ def _text(tx: Tx, run: RunRow, boundary: _Boundary) -> dict[str, Any]:
         ((spec,),) = tx.all(
             "SELECT spec FROM epochs WHERE uid = ? AND epoch = ?", run.uid, boundary.epoch
         )
+        if turns := entries.turn_of(tx, run).messages():
+            spec = format.encode(format.decode(Spec, spec).after(turns))
         return {"request": json.loads(spec)["request"]}
     if boundary.facts.get("dispatch") != Dispatch.ANSWERED:
         return {}
+    if run.phase is Phase.TOOLS:
+        answer = entries.turn_of(tx, run).messages()[-2]
+        return {"text": answer.text, "message": answer.to_dict()}
     # Recovery may have carried the attempt into later epochs; the last to end has its text.
     ((ending, text),) = tx.all(
         """SELECT ending, text FROM epochs WHERE uid = ? AND ending IS NOT NULL

@@ -7,11 +7,14 @@ from typing import TypeAlias
 import attrs
 
 from spectre._budget.reservation import Quote, Reservation
-from spectre._values.attempt import Attempt
+from spectre._values.attempt import Attempt, Settlement
+from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.money import Budget
+from spectre._values.output import Shown
 from spectre._values.receipts import Receipt
 from spectre._values.states import Phase
+from spectre._values.turn import Logged
 from spectre._values.usage import Usage
 
 
@@ -80,12 +83,15 @@ class NewRun:
     first: NewEpoch
     passed: tuple[Attempt, ...] = ()
     job: JobTerms | None = None
+    wanted: bool = False
+    tools: tuple[str, ...] = ()
 
 
 class Channel(StrEnum):
-    """`text` is what readers saw. The others are kept only for calls that can be resumed."""
+    """Readers saw `text` and `thoughts`. The others are kept only for a call that can resume."""
 
     TEXT = "text"
+    THOUGHTS = "thoughts"
     RAW = "raw"
     REASONING = "reasoning"
 
@@ -166,6 +172,13 @@ class Saved:
     answer: bytes | None
     command: Command | None
     adoptions: int
+    step: int
+    wanted: bool
+    handed_over: bool
+    dispatch: Dispatch
+    entries: tuple[Logged, ...]
+    tried: tuple[str, ...]
+    """The model of each call that was sent for the current step, since its last steer."""
 
 
 @attrs.frozen
@@ -178,7 +191,42 @@ class Orphan:
     model: str
     profile: str | None
     operation: str
+    tools: frozenset[str]
     lapsed_at: float | None
+
+
+@attrs.frozen
+class Cut:
+    """An epoch that is replaced in the middle of a step: its ending, its output and its bill."""
+
+    ending: Ending
+    shown: Shown
+    settlement: Settlement
+
+
+@attrs.frozen
+class Begun:
+    """A new epoch: how the last one ended, and the entries that its owner has not seen."""
+
+    superseded: Ending
+    opened: Opened
+    entries: tuple[Logged, ...]
+
+
+@attrs.frozen(kw_only=True)
+class Sighting:
+    """A Run at a moment that observers are told of. `usage` is the whole Run's."""
+
+    key: str
+    run_id: str
+    uid: str
+    epoch: int
+    step: int
+    usage: Usage
+    ending: Ending | None
+    output_bytes: int = 0
+    request_id: str | None = None
+    cursor: str | None = None
 
 
 class Fenced(Exception):

@@ -10,10 +10,13 @@ from spectre._store.records import Claim, Fenced, ReceiptPolicy
 from spectre._values.errors import SpectreError
 from spectre._values.states import MOVES, Phase
 
+# What stands in `owner` for a live Run that no Runtime has.
 RELEASED = ""
+WAITING = "waiting"
+OPERATOR = "operator"
 SELECT = """SELECT uid, instance, run_id, digest, provider, model, profile, operation, reuse_for,
     phase, epoch, attempt, owner, fence, detached, sanitized, joined, resolved, deadline,
-    created_at, updated_at, adoptions,
+    created_at, updated_at, adoptions, step, wanted, tools, due_at,
     EXISTS (SELECT 1 FROM commands WHERE commands.uid = runs.uid AND pending = 1), receipts
     FROM runs"""
 
@@ -42,6 +45,10 @@ class RunRow:
     created_at: float
     updated_at: float
     adoptions: int
+    step: int
+    wanted: bool
+    tools: str | None
+    due_at: float | None
     commanded: bool
     receipts: ReceiptPolicy | None
 
@@ -101,15 +108,16 @@ def move(tx: Tx, run: RunRow, phase: Phase, *, further: bool = True) -> None:
     run.phase = phase
     tx.notify(run.uid)
     tx.run(
-        """UPDATE runs SET phase = ?, epoch = ?, attempt = ?, owner = ?, provider = ?, model = ?,
-            profile = ?, detached = ?, updated_at = ?, adoptions = ? WHERE uid = ?""",
-        *(phase.value, run.epoch, run.attempt, run.owner, run.provider, run.model),
+        """UPDATE runs SET phase = ?, epoch = ?, step = ?, attempt = ?, owner = ?, provider = ?,
+            model = ?, profile = ?, detached = ?, updated_at = ?, adoptions = ?
+        WHERE uid = ?""",
+        *(phase.value, run.epoch, run.step, run.attempt, run.owner, run.provider, run.model),
         *(run.profile, int(run.detached), tx.now, 0 if further else run.adoptions, run.uid),
     )
 
 
 def erase(tx: Tx, uid: str, *, ledger: bool = False) -> None:
-    for table in ("chunks", "commands", "epochs", "runs"):
+    for table in ("chunks", "commands", "entries", "epochs", "runs"):
         tx.run(f"DELETE FROM {table} WHERE uid = ?", uid)
     if ledger:
         tx.run("DELETE FROM attempts WHERE uid = ? AND standing = 'settled'", uid)

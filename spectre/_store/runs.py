@@ -9,19 +9,22 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from spectre._budget.reservation import Quote
-from spectre._store import commands, epochs, format, jobs, leases, ledger, outbox, rows
+from spectre._store import commands, entries, epochs, format, jobs, leases, ledger, outbox, rows
 from spectre._store.database import Tx
 from spectre._store.records import (
+    Begun,
     Cancel,
     Channel,
     Checkpoint,
     Claim,
     CommandPending,
+    Cut,
     Fenced,
     Lease,
     NewEpoch,
     NewRun,
     Opened,
+    Sighting,
     Steer,
     Tail,
     Verdict,
@@ -32,14 +35,16 @@ from spectre._values.attempt import Attempt, Settlement
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import EventKind, RemoteStatus
+from spectre._values.messages import Message
 from spectre._values.money import Budget
+from spectre._values.output import Position, Shown
 from spectre._values.states import Phase, is_live, outcome_of
+from spectre._values.turn import Said
 from spectre._values.usage import NOTHING, Usage
 
 _STATUS_WITH_NO_OWNER = {
     Phase.PENDING: RemoteStatus.NOT_STARTED,
     Phase.DISPATCHED: RemoteStatus.AMBIGUOUS,
-    Phase.ANSWERED: RemoteStatus.CONFIRMED,
 }
 
 
@@ -55,12 +60,13 @@ def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> Opened | None
     tx.run(
         """INSERT INTO runs (uid, instance, run_id, digest, provider, model, profile, operation,
             reuse_for, phase, epoch, attempt, owner, fence, detached, sanitized, deadline,
-            created_at, updated_at, receipts)
-        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 1, ?, ?, 1, ?, ?, ?, ?, ?, ?)""",
+            created_at, updated_at, receipts, wanted, tools)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 1, ?, ?, 1, ?, ?, ?, ?, ?, ?, ?, ?)""",
         *(new.uid, new.key, new.run_id, new.digest, quote.provider, quote.model, quote.profile),
         *(quote.operation.value, new.job and new.job.reuse_for, Phase.PENDING.value),
         *(len(new.passed) + 1, lease.owner, int(new.first.detached), int(new.sanitized)),
         *(tx.now + new.duration, tx.now, tx.now, new.receipts and format.encode(new.receipts)),
+        *(int(new.wanted), " ".join(new.tools) or None),
     )
     run = rows.find(tx, new.key, new.run_id)
     epochs.begin(tx, run, new.first.spec, new.first.token_digest)
@@ -98,7 +104,7 @@ def withdraw(tx: Tx, claim: Claim) -> bool:
     return True
 
 
-def _uncommanded(tx: Tx, claim: Claim) -> RunRow:
+def uncommanded(tx: Tx, claim: Claim) -> RunRow:
     run = rows.claimed(tx, claim)
     if run.commanded and (command := commands.pending(tx, run.uid)) is not None:
         raise CommandPending(command)
@@ -107,14 +113,14 @@ def _uncommanded(tx: Tx, claim: Claim) -> RunRow:
 
 def record_start(tx: Tx, claim: Claim) -> None:
     """A required receipt goes ahead of the intent, so that waiting for the sink risks nothing."""
-    run = _uncommanded(tx, claim)
+    run = uncommanded(tx, claim)
     ledger.start(tx, run)
     outbox.record(tx, run, claim.owner)
 
 
 def dispatch(tx: Tx, claim: Claim) -> None:
     """The intent to send. From here on, a crash never leads to a second request."""
-    run = _uncommanded(tx, claim)
+    run = uncommanded(tx, claim)
     rows.move(tx, run, Phase.DISPATCHED)
     ledger.note(tx, run)
     if run.receipts is not None:
@@ -133,26 +139,26 @@ def retry(
     """Close `attempt`, and reserve the next one in the same epoch."""
     if (run := rows.claimed(tx, claim)).attempt > attempt:
         return ledger.opened(tx, run)
-    run = _uncommanded(tx, claim)
-    opened = _next_attempt(tx, run, settlement, quote, budget, passed)
+    run = uncommanded(tx, claim)
+    ledger.close_attempt(tx, run.uid, run.attempt, settlement)
+    opened = next_attempt(tx, run, quote, budget, passed)
     outbox.record(tx, run, claim.owner)
     return opened
 
 
-def _next_attempt(
+def next_attempt(
     tx: Tx,
     run: RunRow,
-    settlement: Settlement,
     quote: Quote,
     budget: Budget,
     passed: Sequence[Attempt] = (),
+    cause: str | None = None,
 ) -> Opened:
-    ledger.close_attempt(tx, run.uid, run.attempt, settlement)
     run.attempt += len(passed) + 1
     run.provider, run.model, run.profile = quote.provider, quote.model, quote.profile
     rows.move(tx, run, Phase.PENDING)
     ledger.pass_over(tx, run, passed)
-    return ledger.open_attempt(tx, run, quote, budget)
+    return ledger.open_attempt(tx, run, quote, budget, cause)
 
 
 def checkpoint(tx: Tx, progress: Mapping[Claim, Checkpoint]) -> list[Claim]:
@@ -177,15 +183,17 @@ def _save(tx: Tx, points: Sequence[tuple[RunRow, Checkpoint]]) -> None:
 
 
 def store_answer(
-    tx: Tx, claim: Claim, answer: bytes, text: Tail, usage: Usage, run_usage: Usage
+    tx: Tx, claim: Claim, answer: bytes, shown: Shown, usage: Usage, run_usage: Usage
 ) -> None:
     """Milestone 1."""
-    run = _uncommanded(tx, claim)
+    run = uncommanded(tx, claim)
     if run.phase is Phase.ANSWERED:
         return
+    if run.phase is Phase.DISPATCHED:
+        tails = {Channel.TEXT: Tail(0, shown.text), Channel.THOUGHTS: Tail(0, shown.reasoning)}
+        epochs.append(tx, {run.uid: tails})
+        ledger.note(tx, run, Dispatch.ANSWERED, usage)
     rows.move(tx, run, Phase.ANSWERED)
-    epochs.append(tx, {run.uid: {Channel.TEXT: text}})
-    ledger.note(tx, run, Dispatch.ANSWERED, usage)
     tx.run(
         "UPDATE epochs SET answer = ?, answered = ? WHERE uid = ? AND epoch = ?",
         *(answer, format.encode(run_usage), run.uid, run.epoch),
@@ -196,7 +204,7 @@ def finish(
     tx: Tx,
     claim: Claim,
     ending: Ending,
-    text: bytes,
+    shown: Shown,
     settlement: Settlement,
     passed: Sequence[Attempt] = (),
 ) -> Ending:
@@ -216,29 +224,49 @@ def finish(
     if ending.error is not None:
         ending.error.dispatch = settlement.dispatch
         settlement = attrs.evolve(settlement, error=ending.error.code)
-    ledger.close_attempt(tx, run.uid, run.attempt, settlement)
+    ledger.close_attempt(tx, run.uid, run.attempt, settlement, if_open=True)
     ledger.pass_over(tx, attrs.evolve(run, attempt=run.attempt + len(passed) + 1), passed)
     run.owner = None
     rows.move(tx, run, outcome_of(ending.kind))
-    ending = epochs.end(tx, run, ending, text)
+    ending = epochs.end(tx, run, ending, shown)
     outbox.record(tx, run, claim.owner)
     return ending
 
 
-def finish_as_stored(tx: Tx, claim: Claim, error: SpectreError | None = None) -> Ending:
-    """End a Run that nobody drives: with `error`, or else as one that lost its owner.
+def finish_as_stored(
+    tx: Tx,
+    claim: Claim,
+    ending: Ending | None = None,
+    known: tuple[Shown, Settlement] | None = None,
+) -> Sighting:
+    """End a Run that nobody drives: by default, as one that lost its owner.
 
-    A stored answer has its bill. Any other call that was sent may have gone on, so it is held.
+    A stored answer has its bill. Any other call that was sent may have gone on, so it is held,
+    unless its output and its bill are `known` from a task that had received some.
     """
     run = rows.claimed(tx, claim)
-    last = ledger.attempts(tx, run.uid)[-1]
-    status = _STATUS_WITH_NO_OWNER[run.phase]
-    if error is None:
-        ending = endings.orphaned(endings.OWNER_GONE, last.dispatch, status)
+    last, turn = ledger.attempts(tx, run.uid)[-1], entries.turn_of(tx, run)
+    status = _STATUS_WITH_NO_OWNER.get(run.phase, RemoteStatus.CONFIRMED)
+    if ending is not None:
+        ending = attrs.evolve(ending, remote_status=status)
+    elif unsafe := [call for call in turn.cut_off if not turn.may_repeat(call)]:
+        ending = endings.tool_in_doubt(unsafe[0])
     else:
-        ending = Ending(EventKind.FAILED, error, status)
+        ending = endings.orphaned(endings.OWNER_GONE, last.dispatch, status)
     settlement = Settlement(last.dispatch, last.usage, hold=run.phase is Phase.DISPATCHED)
-    return finish(tx, claim, ending, epochs.read(tx, run.uid, Channel.TEXT), settlement)
+    shown = epochs.shown(tx, run.uid, Position(0, 0, 0))
+    if known is not None and known[1].dispatch is Dispatch.ANSWERED:
+        shown, settlement = known
+    ending = finish(tx, claim, ending, shown, settlement)
+    return Sighting(
+        key=run.key,
+        run_id=run.run_id,
+        uid=run.uid,
+        epoch=run.epoch,
+        step=run.step,
+        usage=ending.usage,
+        ending=ending,
+    )
 
 
 def refuse_steer(tx: Tx, claim: Claim, command: Steer, refusal: SpectreError) -> None:
@@ -248,32 +276,61 @@ def refuse_steer(tx: Tx, claim: Claim, command: Steer, refusal: SpectreError) ->
 def steer(
     tx: Tx,
     claim: Claim,
+    known: int,
     command: Steer,
-    ending: Ending,
-    text: bytes,
-    settlement: Settlement,
+    cut: Cut,
+    said: Sequence[Message],
     successor: NewEpoch,
-) -> tuple[Ending, Opened] | None:
+) -> Begun | None:
     """Settle the old attempt and reserve the new one, or raise and change nothing.
 
     Returns `None` if the command was withdrawn or overtaken.
     """
     run = rows.claimed(tx, claim)
     if (verdict := commands.verdict(tx, run.uid, command.id)) is not None:
-        if verdict.epoch != run.epoch:
-            return None
-        stored = epochs.ending_of(tx, run.uid, run.epoch - 1)
-        assert stored is not None
-        return stored, ledger.opened(tx, run)
-    old = attrs.evolve(run)
-    run.epoch += 1
+        return begun(tx, run, known) if verdict.epoch == run.epoch else None
+    ledger.close_attempt(tx, run.uid, run.attempt, cut.settlement)
+    epochs.supersede(tx, run, cut.ending, cut.shown, steer=command, spec=successor.spec)
+    entries.append(tx, run, map(Said, said))
     run.detached = successor.detached
-    opened = _next_attempt(tx, run, settlement, successor.quote, successor.budget)
-    epochs.begin(tx, run, successor.spec, successor.token_digest)
+    next_attempt(tx, run, successor.quote, successor.budget)
     commands.decide(tx, run.uid, command.id, Verdict(run.epoch))
-    ending = epochs.end(tx, old, ending, text)
     outbox.record(tx, run, claim.owner)
-    return ending, opened
+    return begun(tx, run, known)
+
+
+def begun(tx: Tx, run: RunRow, known: int) -> Begun:
+    """The epoch that has just begun, as a first write and a repeat of it both report it."""
+    return Begun(_superseded(tx, run), ledger.opened(tx, run), entries.read(tx, run.uid, known))
+
+
+def start_again(
+    tx: Tx,
+    claim: Claim,
+    epoch: int,
+    cut: Cut,
+    quote: Quote,
+    budget: Budget,
+    passed: Sequence[Attempt],
+    *,
+    detached: bool,
+) -> tuple[Ending, Opened]:
+    """Settle an attempt that was cut off, and reserve another in a new epoch, or raise."""
+    if (run := rows.claimed(tx, claim)).epoch == epoch:
+        run = uncommanded(tx, claim)
+        assert cut.ending.error is not None
+        ledger.close_attempt(tx, run.uid, run.attempt, cut.settlement)
+        epochs.supersede(tx, run, cut.ending, cut.shown)
+        run.detached = detached
+        next_attempt(tx, run, quote, budget, passed, cut.ending.error.reason)
+        outbox.record(tx, run, claim.owner)
+    return _superseded(tx, run), ledger.opened(tx, run)
+
+
+def _superseded(tx: Tx, run: RunRow) -> Ending:
+    ending = epochs.ending_of(tx, run.uid, run.epoch - 1)
+    assert ending is not None
+    return ending
 
 
 def note_remote_status(tx: Tx, claim: Claim, epoch: int, status: RemoteStatus) -> None:
@@ -286,23 +343,16 @@ def note_remote_status(tx: Tx, claim: Claim, epoch: int, status: RemoteStatus) -
     tx.run("UPDATE epochs SET ending = ? WHERE uid = ? AND epoch = ?", stored, claim.uid, epoch)
 
 
-def resume(tx: Tx, claim: Claim, ending: Ending, text: bytes, replayed: Checkpoint) -> Ending:
-    """Begin an epoch that continues the same provider call, from what it has replayed."""
-    if (run := rows.claimed(tx, claim)).epoch == replayed.epoch:
-        stored = epochs.ending_of(tx, run.uid, run.epoch - 1)
-        assert stored is not None
-        return stored
-    run = _uncommanded(tx, claim)
-    ending = epochs.end(tx, run, ending, text)
-    ((spec, token_digest),) = tx.all(
-        "SELECT spec, token_digest FROM epochs WHERE uid = ? AND epoch = ?", run.uid, run.epoch
-    )
-    run.epoch += 1
-    run.detached = True
-    rows.move(tx, run, Phase.DISPATCHED, further=False)
-    epochs.begin(tx, run, spec, token_digest)
-    _save(tx, [(run, replayed)])
-    return ending
+def recover(tx: Tx, claim: Claim, epoch: int, shown: Shown, replayed: Checkpoint | None) -> Ending:
+    """Begin an epoch that drains itself, with the same attempt and what it has `replayed`."""
+    if (run := rows.claimed(tx, claim)).epoch == epoch:
+        run = uncommanded(tx, claim)
+        ending = endings.superseded("the Run was recovered", RemoteStatus.CLOSED)
+        epochs.supersede(tx, run, ending, shown)
+        run.detached = True
+        rows.move(tx, run, run.phase, further=False)
+        _save(tx, [(run, replayed)] if replayed else [])
+    return _superseded(tx, run)
 
 
 def release(tx: Tx, claim: Claim, point: Checkpoint | None) -> None:

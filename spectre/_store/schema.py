@@ -137,6 +137,33 @@ _VERSION_1 = (
 _VERSION_2 = (
     # How often the Run has been adopted since it last got any further.
     "ALTER TABLE runs ADD COLUMN adoptions BIGINT NOT NULL DEFAULT 0",
+    "ALTER TABLE runs ADD COLUMN step BIGINT NOT NULL DEFAULT 1",
+    # Whether it was started or given a `run_id`, so that somebody can ask for it again.
+    "ALTER TABLE runs ADD COLUMN wanted BIGINT NOT NULL DEFAULT 0",
+    # The names of the tools that its owner must have, with spaces between them.
+    "ALTER TABLE runs ADD COLUMN tools TEXT",
+    # When a Run that waits for approval times out. Its `owner` is 'waiting' meanwhile.
+    "ALTER TABLE runs ADD COLUMN due_at DOUBLE PRECISION",
+    "CREATE INDEX runs_by_due_time ON runs (due_at) WHERE due_at IS NOT NULL",
+    # What readers were shown of the last step's reasoning, unless the Result has just that.
+    "ALTER TABLE epochs ADD COLUMN reasoning BLOB",
+    # Whether a steer began the epoch. In version 1, only such a later epoch had an attempt.
+    "ALTER TABLE epochs ADD COLUMN steered BIGINT NOT NULL DEFAULT 0",
+    """UPDATE epochs SET steered = 1 WHERE epoch > 1 AND EXISTS (
+        SELECT 1 FROM attempts WHERE attempts.uid = epochs.uid AND attempts.epoch = epochs.epoch
+    )""",
+    "ALTER TABLE attempts ADD COLUMN step BIGINT NOT NULL DEFAULT 1",
+    "ALTER TABLE attempts ADD COLUMN cause TEXT",
+    # What a Run has added to its conversation. `format.ENTRY_KINDS` has the kinds.
+    """CREATE TABLE entries (
+        uid TEXT NOT NULL,
+        position BIGINT NOT NULL,
+        epoch BIGINT NOT NULL,
+        step BIGINT NOT NULL,
+        kind TEXT NOT NULL,
+        body BLOB NOT NULL,
+        PRIMARY KEY (uid, position)
+    )""",
 )
 
 _MIGRATIONS = (_VERSION_1, _VERSION_2)

@@ -3,14 +3,15 @@
 import hmac
 from datetime import UTC, datetime
 
-from spectre._store import commands, epochs, format, leases, ledger, rows
+from spectre._store import commands, entries, epochs, format, leases, ledger, rows
 from spectre._store.database import Tx
-from spectre._store.records import Channel, Orphan
+from spectre._store.records import Orphan
 from spectre._store.rows import RunRow
 from spectre._values.ending import Ending
-from spectre._values.output import Excerpt
-from spectre._values.states import RunState, state_of
+from spectre._values.output import Excerpt, Position, Shown, in_current_step
+from spectre._values.states import Phase, RunState, state_of
 from spectre._values.status import RunStatus
+from spectre._values.turn import Logged, Turn
 from spectre._values.usage import Usage, total
 
 
@@ -19,29 +20,39 @@ def locate(tx: Tx, key: str, run_id: str) -> str:
 
 
 def excerpt(
-    tx: Tx, uid: str, epoch: int | None, offset: int | None
+    tx: Tx, uid: str, epoch: int | None, position: Position | None
 ) -> tuple[Excerpt, Orphan | None] | None:
-    """An epoch (by default the newest), with its text from `offset` if that is given."""
+    """An epoch (by default the newest), with its output past `position` if that is given."""
     run = rows.by_uid(tx, uid)
     if run is None:
         return None
     epoch = epoch or run.epoch
     row = tx.one(
-        "SELECT answered, ending, text FROM epochs WHERE uid = ? AND epoch = ?", uid, epoch
+        "SELECT answered, ending, text, reasoning FROM epochs WHERE uid = ? AND epoch = ?",
+        *(uid, epoch),
     )
     if row is None:
         return None
-    answered, ending, whole = row
-    if offset is None:
-        text = b""
-    else:
-        text = whole[offset:] if ending else epochs.read(tx, uid, Channel.TEXT, offset)
+    answered, stored, text, reasoning = row
+    ending = stored and epochs.with_text(format.decode(Ending, stored), text)
+    logged, shown = tuple[Logged, ...](), Shown()
+    if position is not None:
+        if run.tools is not None:
+            later = entries.read(tx, uid, position.entries)
+            logged = tuple(one for one in later if one.epoch <= epoch)
+        position = in_current_step(position, logged)
+        if ending:
+            shown = epochs.shown_at_end(ending, text, reasoning, position)
+        else:
+            shown = epochs.shown(tx, uid, position)
     seen = Excerpt(
         epoch=epoch,
+        step=ending.step if ending else run.step,
         sanitized=bool(run.sanitized),
-        text=text,
+        entries=logged,
+        shown=shown,
         answered=answered and format.decode(Usage, answered),
-        ending=ending and epochs.with_text(format.decode(Ending, ending), whole),
+        ending=ending,
     )
     return seen, None if ending else leases.as_orphan(tx, run)
 
@@ -57,8 +68,8 @@ def vouches(tx: Tx, key: str, uid: str, epoch: int, token_digest: str) -> bool:
 
 
 def is_recovery(tx: Tx, uid: str, epoch: int) -> bool:
-    """Whether an epoch continues an earlier provider call. A steer makes a call of its own."""
-    return tx.one("SELECT 1 FROM attempts WHERE uid = ? AND epoch = ?", uid, epoch) is None
+    """Whether a recovery began this epoch, and not a steer."""
+    return tx.one("SELECT steered FROM epochs WHERE uid = ? AND epoch = ?", uid, epoch) == (0,)
 
 
 def status(tx: Tx, key: str, run_id: str) -> tuple[str, RunStatus]:
@@ -74,7 +85,8 @@ def newest(tx: Tx, key: str | None, state: RunState | None, most: int) -> list[R
     if state is not None:
         conditions.append(
             """CASE WHEN uid IN (SELECT uid FROM commands WHERE pending = 1 AND id = 'cancel')
-                THEN 'cancelled' WHEN phase IN ('dispatched', 'answered') THEN 'running'
+                THEN 'cancelled' WHEN phase IN ('dispatched', 'tools', 'answered')
+                THEN 'running'
                 ELSE phase END = ?"""
         )
         parameters.append(state.value)
@@ -89,10 +101,13 @@ def status_of(tx: Tx, run: RunRow) -> RunStatus:
     attempts = ledger.attempts(tx, run.uid)
     ending = epochs.ending_of(tx, run.uid, run.epoch)
     stopped = ending if ending and ending.error else None
+    state = RunState.CANCELLED if commands.is_cancelling(tx, run) else state_of(run.phase)
+    turn = entries.turn_of(tx, run) if run.tools and run.phase is not Phase.COMPLETED else Turn()
+    driven = not ending and bool(turn.cut_off) and leases.as_orphan(tx, run) is None
     return RunStatus(
         key=run.key,
         id=run.run_id,
-        state=RunState.CANCELLED if commands.is_cancelling(tx, run) else state_of(run.phase),
+        state=state,
         epoch=run.epoch,
         model=run.model,
         usage=total(attempt.usage for attempt in attempts),
@@ -102,4 +117,7 @@ def status_of(tx: Tx, run: RunRow) -> RunStatus:
         result=ending.result if ending else None,
         error=stopped.failure(run.run_id) if stopped else None,
         remote_status=stopped.remote_status if stopped else None,
+        step=run.step,
+        calls_to_approve=turn.undecided if state in (RunState.RUNNING, RunState.WAITING) else (),
+        calls_in_doubt=() if driven else turn.cut_off,
     )

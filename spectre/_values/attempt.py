@@ -11,6 +11,8 @@ class Attempt:
     """`error` is the code that ended it. `held` means that its bill is unknown: see `resolve`.
 
     A target that a route passed over is an attempt too: `not_sent`, with the reason as its error.
+    `cause` is set on one that takes over from an answer that was cut off: it is `provider_cut`,
+    `runtime_closed` or `owner_lost`.
     """
 
     number: int
@@ -21,6 +23,8 @@ class Attempt:
     usage: Usage
     error: str | None = None
     held: bool = False
+    step: int = 1
+    cause: str | None = None
 
 
 @attrs.frozen

@@ -16,6 +16,7 @@ import attrs
 from spectre._values.errors import SpectreError
 from spectre._values.messages import (
     ANY_SCOPE,
+    PARTS,
     Data,
     File,
     Image,
@@ -24,6 +25,7 @@ from spectre._values.messages import (
     Text,
     ToolCall,
     ToolResult,
+    part_from_dict,
 )
 
 _LONGEST_KEY = 64
@@ -137,6 +139,8 @@ class Content:
                 self.add(part)
             case str():
                 self.add(Text(part))
+            case {"kind": str(kind)} if kind in PARTS and "type" not in part:
+                self.add(part_from_dict(part))
             case {"type": "text" | "input_text" | "output_text", "text": text, **rest}:
                 self.add(Text(text), rest)
             case {"type": "refusal", "refusal": text, **rest}:

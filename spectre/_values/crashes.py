@@ -9,13 +9,17 @@ _log = logging.getLogger("spectre")
 
 
 def crash(error: BaseException) -> SpectreError:
-    # The exception's own message may quote a prompt or a key, so only the frames are logged.
-    name, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
-    _log.error("unexpected %s\n%s", name, frames)
+    name = type(error).__name__
+    _log.error("unexpected %s\n%s", name, frames(error))
     return SpectreError(
         "internal_error",
         f'an adapter or Spectre itself raised {name}: see the "spectre" log for where',
     )
+
+
+def frames(error: BaseException) -> str:
+    """An exception's own message may quote a prompt or a key, so only this is logged."""
+    return "".join(traceback.format_tb(error.__traceback__))
 
 
 def label(error: Exception) -> str:

@@ -10,6 +10,7 @@ from spectre._values import events
 from spectre._values.attempt import Attempt
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import Event, EventKind, RemoteStatus
+from spectre._values.messages import Message, ToolCall
 from spectre._values.result import Result
 from spectre._values.usage import NOTHING, Usage
 
@@ -27,7 +28,7 @@ _STOPPED: Mapping[
 
 @attrs.frozen
 class Ending:
-    """Holds a Result or an error. The store fills in `usage` and `attempts` from the ledger."""
+    """Holds a Result or an error. The store fills in the fields from `usage` on."""
 
     kind: EventKind
     error: SpectreError | None = None
@@ -36,13 +37,15 @@ class Ending:
     usage: Usage = NOTHING
     attempts: tuple[Attempt, ...] = ()
     partial_text: str = attrs.field(default="", repr=False)
+    step: int = 1
+    messages: tuple[Message, ...] = ()
 
     def failure(self, run_id: str) -> SpectreError:
         """A copy for each reader, since raising an exception changes it."""
         assert self.error is not None
         error = copy.copy(self.error)
         error.kind, error.run_id, error.partial_text = self.kind, run_id, self.partial_text
-        error.usage, error.attempts = self.usage, self.attempts
+        error.usage, error.attempts, error.messages = self.usage, self.attempts, self.messages
         return error
 
     def unwrap(self, run_id: str) -> Result:
@@ -54,6 +57,7 @@ class Ending:
         place: dict[str, Any] = {
             "run_id": run_id,
             "epoch": epoch,
+            "step": self.step,
             "sequence": sequence,
             "cursor": cursor,
         }
@@ -76,8 +80,9 @@ def cancelled(reason: str, remote_status: RemoteStatus) -> Ending:
     return Ending(EventKind.CANCELLED, error, remote_status)
 
 
-def superseded(cause: str, remote_status: RemoteStatus) -> Ending:
-    error = SpectreError("superseded", f"{cause}, so this text is replaced: read the next epoch")
+def superseded(cause: str, remote_status: RemoteStatus, reason: str | None = None) -> Ending:
+    message = f"{cause}, so this text is replaced: read the next epoch"
+    error = SpectreError("superseded", message, reason=reason)
     return Ending(EventKind.SUPERSEDED, error, remote_status)
 
 
@@ -88,3 +93,12 @@ def orphaned(cause: str, dispatch: Dispatch, remote_status: RemoteStatus) -> End
         return Ending(EventKind.AMBIGUOUS, SpectreError("ambiguous", message), remote_status)
     error = SpectreError("interrupted", f"{cause} before the answer was complete: ask again")
     return Ending(EventKind.INTERRUPTED, error, remote_status)
+
+
+def tool_in_doubt(call: ToolCall) -> Ending:
+    error = SpectreError(
+        "tool_in_doubt",
+        f'a call of tool "{call.name}" was cut off, and may have had its effect: find it in the '
+        "Run's `status().calls_in_doubt`, and check",
+    )
+    return Ending(EventKind.AMBIGUOUS, error)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from spectre._values.attempt import Attempt
     from spectre._values.events import EventKind
+    from spectre._values.messages import Message
     from spectre._values.usage import Usage
 
 
@@ -59,6 +60,7 @@ class SpectreError(Exception):
         self.partial_text = ""
         self.run_id: str | None = None
         self.attempts: tuple[Attempt, ...] = ()
+        self.messages: tuple[Message, ...] = ()
 
     def __str__(self) -> str:
         return self.message

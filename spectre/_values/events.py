@@ -6,6 +6,7 @@ from typing import ClassVar, TypeAlias
 import attrs
 
 from spectre._values.errors import SpectreError
+from spectre._values.messages import ToolCall, ToolResult
 from spectre._values.result import Result
 from spectre._values.usage import Usage
 
@@ -15,6 +16,9 @@ class EventKind(StrEnum):
     REASONING = "reasoning"
     HYPOTHESIS = "hypothesis"
     USAGE = "usage"
+    TOOL_CALLED = "tool_called"
+    APPROVAL_NEEDED = "approval_needed"
+    TOOL_RETURNED = "tool_returned"
     INFERENCE_COMPLETED = "inference_completed"
     RESULT = "result"
     FAILED = "failed"
@@ -45,6 +49,7 @@ class BaseEvent:
     kind: ClassVar[EventKind]
     run_id: str
     epoch: int
+    step: int = 1
     sequence: int
     cursor: str | None = attrs.field(default=None, repr=False)
 
@@ -80,6 +85,30 @@ class UsageUpdate(BaseEvent):
 
     kind = EventKind.USAGE
     usage: Usage
+
+
+@attrs.frozen(kw_only=True)
+class ToolCalled(BaseEvent):
+    """The model has asked for a call that the Run is to answer."""
+
+    kind = EventKind.TOOL_CALLED
+    call: ToolCall
+
+
+@attrs.frozen(kw_only=True)
+class ApprovalNeeded(BaseEvent):
+    """The call runs only after `Run.approve`. It follows that call's `ToolCalled`."""
+
+    kind = EventKind.APPROVAL_NEEDED
+    call: ToolCall
+
+
+@attrs.frozen(kw_only=True)
+class ToolReturned(BaseEvent):
+    """A call's result is committed. It is an error if the call failed or was denied."""
+
+    kind = EventKind.TOOL_RETURNED
+    result: ToolResult
 
 
 @attrs.frozen(kw_only=True)
@@ -141,7 +170,7 @@ class Ambiguous(Stopped):
 
 @attrs.frozen(kw_only=True)
 class Superseded(Stopped):
-    """Another epoch replaces this one. Ends a Stream; tells a follower to clear its text."""
+    """Another epoch replaces this one. Ends a Stream; a follower clears the step's text."""
 
     kind = EventKind.SUPERSEDED
     next_epoch: int
@@ -168,6 +197,9 @@ Event: TypeAlias = (
     | ReasoningDelta
     | Hypothesis
     | UsageUpdate
+    | ToolCalled
+    | ApprovalNeeded
+    | ToolReturned
     | InferenceCompleted
     | Committed
     | Failed

@@ -54,6 +54,9 @@ class Limits(_RemembersArguments):
     progress_interval: float = _seconds(5)
     lease: float = _seconds(10)
     shutdown_grace: float = _seconds(1)
+    approval_timeout: float = _seconds(7 * 86_400)
+    max_parallel_tools: int = _count(8)
+    max_tool_result_bytes: int = _count(1_000_000)
 
 
 def overlay(base: Limits, changes: Limits) -> Limits:
@@ -72,12 +75,13 @@ _growth = checks.rule("a number, 1 or more", lambda value: checks.is_number(valu
 
 @attrs.frozen(kw_only=True)
 class Retry:
-    """When to try again. Nothing is retried once output has been seen.
+    """When to try again. The counts are for one step of a Run.
 
     `max_attempts` is for each target of a route, and `max_total_attempts` for all together. The
     wait grows from `initial_delay` up to `max_delay`, unless the provider names one. `retryable`
     narrows the failures that count as transient. `unknown=True` also retries attempts that may
-    have been billed.
+    have been billed. Nothing is retried once output has been seen, unless `interrupted=True`:
+    that pays for another call to finish an answer that a provider, a deploy or a crash cut off.
     """
 
     max_attempts: int = _count(3)
@@ -91,3 +95,4 @@ class Retry:
     )
     fallback_on_retry_exhausted: bool = attrs.field(default=True, validator=checks.flag)
     unknown: bool = attrs.field(default=False, validator=checks.flag)
+    interrupted: bool = attrs.field(default=False, validator=checks.flag)

@@ -1,11 +1,13 @@
 """Conversation turns and the parts they are made of. No `repr` here shows content."""
 
+import base64
 import json
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Any, TypeAlias
 
 import attrs
+import msgspec
 
 from spectre._values import checks
 from spectre._values.errors import SpectreError
@@ -197,3 +199,32 @@ class Message:
     def text(self) -> str:
         """The text parts, joined."""
         return "".join(part.text for part in self.content if isinstance(part, Text))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data that any prompt takes in place of this message, with nothing lost."""
+        content: object = [_part_as_dict(part) for part in self.content]
+        if len(self.content) == 1 and isinstance(self.content[0], Text):
+            content = self.text
+        name = {} if self.name is None else {"name": self.name}
+        return {"role": self.role.value, "content": content, **name}
+
+
+def _part_as_dict(part: Any) -> dict[str, Any]:
+    fields = {
+        field.name: value
+        for field in attrs.fields(type(part))
+        if (value := getattr(part, field.name)) != field.default
+    }
+    if isinstance(part, ToolResult):
+        fields["content"] = [_part_as_dict(inner) for inner in part.content]
+    return {"kind": part.kind, **msgspec.to_builtins(fields)}
+
+
+def part_from_dict(saved: Mapping[str, Any]) -> Part:
+    """The reverse of `Message.to_dict`, for one part."""
+    fields = {name: value for name, value in saved.items() if name != "kind"}
+    if isinstance(fields.get("data"), str):
+        fields["data"] = base64.b64decode(fields["data"], validate=True)
+    if saved["kind"] == "tool_result":
+        fields["content"] = [part_from_dict(inner) for inner in fields["content"]]
+    return PARTS[saved["kind"]](**fields)

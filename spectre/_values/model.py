@@ -56,6 +56,7 @@ class Model:
     reasoning: str | None = attrs.field(
         default=None, validator=checks.one_of("none", "toggle", "always")
     )
+    prefill: bool = attrs.field(default=False, validator=checks.flag)
     explicit_cache: bool = attrs.field(default=False, validator=checks.flag)
     custom_dimensions: bool = attrs.field(default=False, validator=checks.flag)
     space: str | None = attrs.field(default=None, validator=checks.word)

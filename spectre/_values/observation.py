@@ -13,6 +13,8 @@ class ObservationKind(StrEnum):
     ATTEMPT_SUPERSEDED = "attempt_superseded"
     TERMINAL_COMMITTED = "terminal_committed"
     STREAM_INTERRUPTED = "stream_interrupted"
+    STEP_COMMITTED = "step_committed"
+    WAITING_COMMITTED = "waiting_committed"
 
 
 @attrs.frozen(kw_only=True)
@@ -29,3 +31,4 @@ class Observation:
     request_id_digest: str | None
     cursor_digest: str | None
     error: str | None = None
+    step: int = 1

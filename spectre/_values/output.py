@@ -1,6 +1,5 @@
 """The entries of a Run's output log. Each kind knows the event that a reader is given for it."""
 
-from collections.abc import Iterator
 from typing import TypeAlias
 
 import attrs
@@ -9,7 +8,7 @@ import msgspec
 from spectre._values import events
 from spectre._values.ending import Ending
 from spectre._values.events import ContentClass, Event
-from spectre._values.text import pieces
+from spectre._values.turn import Asked, Called, Item, Logged, Returned, StepEnded
 from spectre._values.usage import Usage
 
 
@@ -18,6 +17,7 @@ class Place(msgspec.Struct, gc=False):
 
     run_id: str
     epoch: int
+    step: int = 1
     sequence: int = 0
     cursor: str | None = None
 
@@ -34,6 +34,7 @@ class TextEntry(msgspec.Struct, frozen=True, gc=False):
         return events.Delta(
             run_id=at.run_id,
             epoch=at.epoch,
+            step=at.step,
             sequence=at.sequence,
             cursor=at.cursor,
             text=self.text,
@@ -63,6 +64,23 @@ class UsageEntry(msgspec.Struct, frozen=True):
         return self.kind(**msgspec.structs.asdict(at), usage=self.usage)
 
 
+class ToolEntry(msgspec.Struct, frozen=True):
+    item: Called | Asked | Returned
+    size: int = 0
+
+    @staticmethod
+    def of(item: Item) -> "ToolEntry | None":
+        """`None` for an item that readers are not told of."""
+        return ToolEntry(item) if isinstance(item, Called | Asked | Returned) else None
+
+    def event(self, at: Place) -> Event:
+        place = msgspec.structs.asdict(at)
+        if isinstance(self.item, Returned):
+            return events.ToolReturned(**place, result=self.item.result)
+        kind = events.ToolCalled if isinstance(self.item, Called) else events.ApprovalNeeded
+        return kind(**place, call=self.item.call)
+
+
 class EndEntry(msgspec.Struct, frozen=True):
     ending: Ending
 
@@ -70,16 +88,44 @@ class EndEntry(msgspec.Struct, frozen=True):
         return self.ending.event(at.run_id, at.epoch, at.sequence, at.cursor)
 
 
-Entry: TypeAlias = TextEntry | AsideEntry | UsageEntry | EndEntry
+Entry: TypeAlias = TextEntry | AsideEntry | UsageEntry | ToolEntry | EndEntry
+
+
+@attrs.frozen
+class Shown:
+    """What readers have been shown of the current step, in UTF-8."""
+
+    text: bytes = b""
+    reasoning: bytes = b""
+
+
+@attrs.frozen
+class Position:
+    """How far a reader has got: past some committed entries, and some bytes into the next step.
+
+    With `reasoning` as `None`, the reader does not want any.
+    """
+
+    entries: int = 0
+    text: int = 0
+    reasoning: int | None = None
+
+    def in_a_new_step(self, entries: int) -> "Position":
+        return Position(entries, 0, None if self.reasoning is None else 0)
 
 
 @attrs.frozen(kw_only=True)
 class Excerpt:
-    """What one epoch's log holds past some offset in its text, from memory or from the store."""
+    """What a Run's log holds past a position, up to the end of one epoch.
+
+    First come the committed `entries`, and then what is `shown` of the current `step`.
+    """
 
     epoch: int
+    step: int
     sanitized: bool
-    text: bytes
+    entries: tuple[Logged, ...] = ()
+    shown: Shown = Shown()
     answered: Usage | None
     ending: Ending | None
 
@@ -89,14 +135,17 @@ class Excerpt:
         replaced = self.ending is not None and self.ending.kind is events.EventKind.SUPERSEDED
         return None if replaced else self.ending
 
-    def entries(self, most_bytes: int) -> Iterator[Entry]:
-        for piece in pieces(self.text, most_bytes):
-            yield TextEntry(piece.decode(), len(piece), content_class(sanitized=self.sanitized))
-        if self.answered is not None:
-            yield UsageEntry(events.InferenceCompleted, self.answered)
-        if self.ending is not None:
-            yield EndEntry(self.ending)
-
 
 def content_class(*, sanitized: bool) -> ContentClass:
     return ContentClass.PROVISIONAL if sanitized else ContentClass.UNSANITIZED
+
+
+def in_current_step(position: Position, entries: tuple[Logged, ...]) -> Position:
+    """Where a reader stands in the current step, once it has read these entries."""
+    passed_a_step = any(isinstance(logged.item, StepEnded) for logged in entries)
+    return position.in_a_new_step(position.entries) if passed_a_step else position
+
+
+def past(position: Position, text: bytes | bytearray, reasoning: bytes | bytearray) -> Shown:
+    thoughts = b"" if position.reasoning is None else reasoning[position.reasoning :]
+    return Shown(bytes(text[position.text :]), bytes(thoughts))

@@ -68,6 +68,8 @@ class Request:
     and `context_tokens` is the window that the call needs. The runtime itself writes `metadata`,
     `json_set` and `json_set_for` into the compiled body, and turns each `Data` part into `Text`.
 
+    With `prefill`, the last message is the start of the answer, and the model is to go on from it.
+
     To `embed`, each message holds one input. To `transcribe`, the one message holds a `File`,
     and `system` is the vocabulary hint. To `listen` there is no message: the audio follows, as
     16-bit mono PCM at `sample_rate`.
@@ -98,6 +100,7 @@ class Request:
     dimensions: int | None = attrs.field(default=None, validator=checks.positive_count)
     language: str | None = attrs.field(default=None, validator=checks.word)
     sample_rate: int | None = None
+    prefill: bool = False
     parallel_tool_calls: bool | None = attrs.field(default=None, validator=checks.flag)
     max_tool_calls: int | None = attrs.field(default=None, validator=checks.positive_count)
     service_tier: str | None = attrs.field(default=None, validator=checks.word)

@@ -51,9 +51,19 @@ class Result:
     vectors: tuple[tuple[float, ...], ...] = attrs.field(default=(), repr=False)
     speech: Speech | None = attrs.field(default=None, repr=False)
     details: dict[str, Any] = attrs.field(factory=dict, repr=False, hash=False)
+    _turns: tuple[Message, ...] = attrs.field(default=(), repr=False, alias="_turns")
+    """Empty if the fields above say it all."""
 
     @property
     def message(self) -> Message:
-        """The assistant turn to append to the conversation."""
+        """The assistant's last turn."""
+        for turn in reversed(self._turns):
+            if turn.role is Role.ASSISTANT:
+                return turn
         text = [Text(self.text)] if self.text else []
         return Message(Role.ASSISTANT, [*self.traces, *text, *self.tool_calls])
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """Every turn that the Run added, to append to the conversation."""
+        return self._turns or (self.message,)

@@ -1,11 +1,14 @@
 """The life of a Run.
 
-A Run moves through three live phases, and each move is committed before it is acted on:
+A Run moves through these live phases, and each move is committed before it is acted on:
 
 - `pending`: an attempt is reserved, and nothing has been sent for it.
 - `dispatched`: the intent to send is durable, so the provider may have the request. A Run never
   goes back to `pending` with the same attempt; that is why nothing is sent twice.
-- `answered`: the provider's whole answer is stored. Commands come too late.
+- `tools`: a step's answer is stored and paid for, and its calls are being run. The next step
+  begins as `pending` again.
+- `waiting`: some of those calls need approval, and the Run has no owner until they are decided.
+- `answered`: the last step's whole answer is stored. Commands come too late.
 
 It then takes one outcome, from which there is no move.
 """
@@ -19,6 +22,8 @@ from spectre._values.events import EventKind
 class Phase(StrEnum):
     PENDING = "pending"
     DISPATCHED = "dispatched"
+    TOOLS = "tools"
+    WAITING = "waiting"
     ANSWERED = "answered"
     COMPLETED = "completed"
     FAILED = "failed"
@@ -40,21 +45,35 @@ MOVES: Mapping[Phase, frozenset[Phase]] = {
     Phase.DISPATCHED: frozenset(
         {
             Phase.ANSWERED,
+            Phase.TOOLS,
             Phase.PENDING,  # a retry or a steer, with a new attempt
             Phase.DISPATCHED,  # a new epoch continues the same provider call
             Phase.AMBIGUOUS,
             *_STOPPED,
         }
     ),
+    Phase.TOOLS: frozenset(
+        {
+            Phase.PENDING,
+            Phase.TOOLS,  # a result, or a steer
+            Phase.WAITING,
+            Phase.ANSWERED,  # the step has calls that are the caller's to run
+            Phase.AMBIGUOUS,
+            *_STOPPED,
+        }
+    ),
+    Phase.WAITING: frozenset({Phase.TOOLS, Phase.WAITING, Phase.FAILED, Phase.CANCELLED}),
     Phase.ANSWERED: frozenset({Phase.COMPLETED, Phase.FAILED, Phase.INTERRUPTED}),
 }
 
-COMMANDABLE = frozenset({Phase.PENDING, Phase.DISPATCHED})
+COMMANDABLE = frozenset({Phase.PENDING, Phase.DISPATCHED, Phase.TOOLS, Phase.WAITING})
+BETWEEN_STEPS = frozenset({Phase.TOOLS, Phase.WAITING})
 
 
 class RunState(StrEnum):
     PENDING = "pending"
     RUNNING = "running"
+    WAITING = "waiting"
     COMPLETED = "completed"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -67,7 +86,8 @@ def is_live(phase: Phase) -> bool:
 
 
 def state_of(phase: Phase) -> RunState:
-    return RunState.RUNNING if phase in (Phase.DISPATCHED, Phase.ANSWERED) else RunState(phase)
+    running = phase in (Phase.DISPATCHED, Phase.TOOLS, Phase.ANSWERED)
+    return RunState.RUNNING if running else RunState(phase)
 
 
 def outcome_of(kind: EventKind) -> Phase:

@@ -7,6 +7,7 @@ import attrs
 from spectre._values.attempt import Attempt
 from spectre._values.errors import SpectreError
 from spectre._values.events import RemoteStatus
+from spectre._values.messages import ToolCall
 from spectre._values.result import Result
 from spectre._values.states import RunState
 from spectre._values.usage import Usage
@@ -17,6 +18,7 @@ class RunStatus:
     """`state` is `cancelled` from the moment that a cancel is committed.
 
     `error` and `remote_status` follow, and `usage` becomes final, once the owner has hung up.
+    `calls_in_doubt` are the tool calls that were started and never gave a result.
     """
 
     key: str
@@ -31,3 +33,6 @@ class RunStatus:
     result: Result | None = None
     error: SpectreError | None = None
     remote_status: RemoteStatus | None = None
+    step: int = 1
+    calls_to_approve: tuple[ToolCall, ...] = ()
+    calls_in_doubt: tuple[ToolCall, ...] = ()

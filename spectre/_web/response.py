@@ -152,7 +152,11 @@ class RunResponse(Response):
                     await client.write(more)
 
     async def _has_ended(self) -> bool:
-        return (await self._run.status()).state not in (RunState.PENDING, RunState.RUNNING)
+        return (await self._run.status()).state not in (
+            RunState.PENDING,
+            RunState.RUNNING,
+            RunState.WAITING,
+        )
 
     async def _next(self, events: AsyncIterator[Event], body: Format) -> bytes | None:
         with anyio.move_on_after(self._heartbeat):

@@ -45,7 +45,7 @@ async def stuck(result):
 
 @pytest.mark.parametrize(
     ("when", "tokens", "held"),
-    [("RESERVED", 0, False), ("REPLIED", None, True), ("APPROVED", 4, False)],
+    [("RESERVED", 0, False), ("REPLIED", 4, False), ("APPROVED", 4, False)],
 )
 async def test_a_bug_in_the_core_ends_one_run_and_the_keys_others_go_on(
     when, tokens, held, monkeypatch

@@ -12,12 +12,15 @@ from spectre._values.states import Phase
 
 BUSY = SpectreError("provider_error", "", status=503, retryable=True)
 FINAL = SpectreError("provider_error", "", status=400)
+CUT = SpectreError("provider_truncated", "", retryable=True)
+PAYS_AGAIN = (Move.CONTINUE, Move.START_ELSEWHERE, Move.START_AGAIN)
 BOTH = (False, True)
 
 QUIET = Facts(
     phase=Phase.DISPATCHED,
     durable=True,
     detached=True,
+    wanted=True,
     awaits_reader=False,
     seconds_left=60,
     inherited=False,
@@ -28,12 +31,23 @@ QUIET = Facts(
     findable=False,
     unreachable=False,
     compiles=True,
+    step=1,
+    max_steps=25,
+    asks_for_tools=False,
+    calls_due=False,
+    calls_undecided=False,
+    calls_in_doubt=False,
+    hands_back=False,
     retry=Retry(),
     tries=1,
     tries_here=1,
     has_fallback=False,
     circuit_open=False,
     jitter=1,
+    replayable=True,
+    continuable=False,
+    prefilled=False,
+    queue=0,
 )
 
 
@@ -73,6 +87,34 @@ def of_failure():
     ]
 
 
+@functools.cache
+def of_steps():
+    calls = ("asks_for_tools", "calls_due", "calls_undecided", "calls_in_doubt", "hands_back")
+    return [
+        *every(
+            phase=[Phase.TOOLS],
+            step=(1, 25),
+            seconds_left=(-1, 60),
+            **dict.fromkeys((*calls, "durable", "detached", "wanted"), BOTH),
+        )
+    ]
+
+
+@functools.cache
+def of_cuts():
+    return [
+        *every(
+            retry=[Retry(interrupted=on, max_total_attempts=4) for on in BOTH],
+            dispatch=(Dispatch.REFUSED, Dispatch.UNKNOWN, Dispatch.ANSWERED),
+            seconds_left=(-1, 60),
+            tries_here=(1, 3),
+            tries=(3, 4),
+            **dict.fromkeys(("inherited", "wanted", "replayable", "has_fallback"), BOTH),
+            **dict.fromkeys(("continuable", "prefilled", "resumable"), BOTH),
+        )
+    ]
+
+
 def failures():
     for run in of_failure():
         for error in (BUSY, FINAL):
@@ -82,7 +124,7 @@ def failures():
 def test_every_situation_has_a_move_and_every_move_a_situation():
     made = {
         plan(run, happened, error)
-        for run in (*of_ownership(), *of_failure())
+        for run in (*of_ownership(), *of_failure(), *of_steps(), *of_cuts())
         for happened in Happened
         for error in (BUSY, FINAL)
     }
@@ -168,3 +210,51 @@ def test_waits_grow_to_their_bound_within_their_jitter():
     waits = [pause(run, BUSY) for run in every(tries_here=(1, 2, 9), jitter=(0, 1))]
     assert waits == [0.25, 0.5, 0.5, 1, 4, 8]
     assert pause(QUIET, SpectreError("provider_error", "", retry_after=30)) == 30
+
+
+def test_no_tool_or_step_begins_while_a_call_is_in_doubt():
+    for run in of_steps():
+        for happened in (Happened.CALLS_MOVED, Happened.CAUGHT_UP, Happened.CLOSING):
+            assert (plan(run, happened) is Move.END_IN_DOUBT) == run.calls_in_doubt
+
+
+def test_a_step_follows_only_when_every_call_has_its_result_and_there_is_room():
+    for run in of_steps():
+        move = plan(run, Happened.CALLS_MOVED)
+        if move in (Move.NEXT_STEP, Move.STORE_ANSWER):
+            assert not run.calls_due
+            assert not run.calls_undecided
+            assert (move is Move.STORE_ANSWER) == run.hands_back
+        if move in (Move.NEXT_STEP, Move.RUN_TOOLS, Move.WAIT):
+            assert run.seconds_left > 0
+            assert run.step < run.max_steps or run.hands_back
+        assert move is not Move.WAIT or not run.calls_due
+
+
+def test_a_turn_that_somebody_wants_is_handed_over_between_its_steps():
+    for run in of_steps():
+        if run.durable and not run.calls_in_doubt:
+            assert (plan(run, Happened.CLOSING) is Move.HAND_OVER) == (run.detached or run.wanted)
+
+
+def test_a_cut_answer_is_paid_for_again_only_at_the_callers_word_and_within_its_limits():
+    for run in of_cuts():
+        for happened, error in ((Happened.CAUGHT_UP, None), (Happened.CALL_FAILED, CUT)):
+            if (move := plan(run, happened, error)) in PAYS_AGAIN:
+                assert run.retry.interrupted
+                assert run.replayable
+                assert run.wanted or not run.inherited
+                assert run.seconds_left > 0
+                assert run.tries < run.retry.max_total_attempts
+                assert run.tries_here < run.retry.max_attempts or move is Move.START_ELSEWHERE
+                assert not (run.resumable and happened is Happened.CAUGHT_UP)
+
+
+def test_a_cut_answer_takes_the_first_way_that_applies():
+    lost = attrs.evolve(QUIET, retry=Retry(interrupted=True), inherited=True)
+    ways = {"resumable": True, "reconcilable": True, "continuable": True, "has_fallback": True}
+    moves = []
+    for way in [*ways, None]:
+        moves.append(plan(attrs.evolve(lost, **ways), Happened.CAUGHT_UP))
+        ways.pop(way, None)
+    assert moves == [Move.RESUME, Move.RECONCILE, *PAYS_AGAIN]

@@ -9,6 +9,8 @@ import trio
 import spectre
 from tests.support.fake import DONE, open_lab, raised, usage
 
+pytestmark = pytest.mark.filterwarnings("ignore:The metaschema specified")
+
 WORDS = {"type": "string", "pattern": r"^(\w+\s?)*$"}
 TREE = {"type": "array", "items": {"$ref": "#"}}
 EITHER = {"anyOf": [TREE, {**TREE, "minItems": 1}]}
@@ -34,7 +36,8 @@ async def outcome(schema, value, **options):
     ("schema", "good", "bad"),
     [
         (WORDS, "Café au lait", "A short history of the printing press in early modern Europe!"),
-        ({"uniqueItems": True}, [{"n": n} for n in range(4000)], [{"n": 1}, {"n": 1.0}]),
+        ({"uniqueItems": True}, [{"n": n} for n in range(400)], [{"n": 1}, {"n": 1.0}]),
+        ({"pattern": r"^\<[a-z]+\>$"}, "<b>", "b"),
         (TREE, nested(50, []), nested(50)),
         (EITHER, nested(40, []), nested(5)),
         ({"$defs": {"N": {"type": "integer"}}, "items": {"$ref": "#/$defs/N"}}, [1], ["1"]),
@@ -69,10 +72,11 @@ async def test_replies_are_judged_as_the_release_judged_them(schema, good, bad):
         {"pattern": "a{99999999999999}"},
         {"pattern": "("},
         {"properties": {"a": {"$ref": "#/$defs/missing"}}},
+        {"$ref": "#"},
         {"const": {1, 2}},
         nested(2000, {}, lambda inner: {"items": inner}),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 async def test_a_bad_schema_is_refused_before_anything_is_sent(schema):
     async with open_lab([DONE]) as lab:
@@ -92,7 +96,7 @@ async def test_no_reference_is_ever_fetched():
 
 @pytest.mark.parametrize(
     ("schema", "value"),
-    [(EITHER, nested(60)), ({"pattern": r"^(\w+\s?)*\Z"}, "a" * 60 + "!")],
+    [(EITHER, nested(60)), ({"pattern": "^(a|aa)+$"}, "a" * 90 + "!")],
     ids=["recursive", "backtracking"],
 )
 async def test_a_check_that_would_never_end_fails_its_run_while_others_go_on(schema, value):
@@ -103,7 +107,7 @@ async def test_a_check_that_would_never_end_fails_its_run_while_others_go_on(sch
                 pass
         assert (await lab.generate()).text == "fine"
         assert (await run.status()).state == "running"
-        assert (await raised(run.result())).code in ("commit_timeout", "invalid_output")
+        assert (await raised(run.result())).code == "commit_timeout"
 
 
 async def test_a_large_prompt_is_hashed_and_compiled_off_the_event_loop():

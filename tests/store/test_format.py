@@ -51,5 +51,4 @@ def test_every_field_of_a_stored_class_has_been_thought_about():
         if attrs.has(kind)
         for name in attrs.fields_dict(kind).keys() - {field.attribute for field in row.fields}
     }
-    # The first release took dicts that held these three and left them out of its digests.
-    assert not_stored == {"Image.detail", "Message.unread", "Tool.unread"}
+    assert not_stored == {"Request.prefill"}  # It belongs to one attempt.

@@ -41,6 +41,13 @@ def usage(input_tokens=None, output_tokens=None, **more):
     )
 
 
+def asks(*calls, **more):
+    """The end of an answer that calls tools. Each call is a name, or a name and its arguments."""
+    named = [(call, {}) if isinstance(call, str) else call for call in calls]
+    made = tuple(spectre.ToolCall(f"c{n}", *call) for n, call in enumerate(named, 1))
+    return ProviderCompleted(spectre.Finish.TOOL_CALLS, made, **more)
+
+
 def refusal(status=429, *, retryable=True, dispatch=spectre.Dispatch.REFUSED, **more):
     return spectre.SpectreError(
         "provider_error",

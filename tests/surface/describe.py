@@ -37,7 +37,11 @@ def _default(value):
 
 def _callable(name, function):
     """A line for each parameter, so that adding an optional one changes no pinned line."""
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    parameters = [
+        p
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self" and p.name[0] != "_"
+    ]
     required = [p.name for p in parameters if p.default is p.empty and "VAR" not in p.kind.name]
     awaited = "await " * inspect.iscoroutinefunction(function)
     yield f"{name} = {awaited}call({', '.join(required)})"

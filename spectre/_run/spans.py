@@ -1,0 +1,23 @@
+"""What a Run offers for tracing. As it stands here, it traces nothing."""
+
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from spectre._run.snapshot import Snapshot
+from spectre._values.messages import ToolCall, ToolResult
+
+
+class Spans:
+    """`look` gives the Run as it is at the moment, such as when the span ends."""
+
+    def run(self, look: Callable[[], Snapshot]) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def step(self, look: Callable[[], Snapshot]) -> AbstractContextManager[None]:
+        """Only for a Run that has tools."""
+        return contextlib.nullcontext()
+
+    def tool(self, call: ToolCall) -> AbstractContextManager[Callable[[ToolResult], None]]:
+        """Gives a function that is told of the result, if there is one."""
+        return contextlib.nullcontext(lambda _result: None)
