@@ -17,8 +17,9 @@ class EventStream(RunResponse):
     """A Run as server-sent events, from the request's `Last-Event-ID`, or else from `after`.
 
     A client that leaves does not cancel the Run. `heartbeat` is the longest silence, in seconds.
-    Tokens and cost are sent only with `show_usage`. An error is sent as its code and a stock
-    sentence, or what `error_message` makes of it.
+    Tokens and cost are sent only with `show_usage`, what tools return only with
+    `show_tool_results`, and the model's reasoning only with `reasoning`. An error is sent as its
+    code and a stock sentence, or what `error_message` makes of it.
     """
 
     def __init__(
@@ -27,10 +28,13 @@ class EventStream(RunResponse):
         *,
         after: str | None = None,
         heartbeat: float = 15,
+        reasoning: bool = False,
+        show_tool_results: bool = False,
         show_usage: bool = False,
         error_message: Callable[[spectre.SpectreError], str] | None = None,
     ) -> None:
-        super().__init__(run, heartbeat, formats.Disclosure(show_usage, error_message))
+        disclosure = formats.Disclosure(reasoning, show_tool_results, show_usage, error_message)
+        super().__init__(run, heartbeat, disclosure)
         self._after = after
 
     def _format(self) -> formats.Format:
@@ -56,10 +60,13 @@ class UIMessageStream(RunResponse):
         *,
         reset_step: bool = True,
         heartbeat: float = 15,
+        reasoning: bool = False,
+        show_tool_results: bool = False,
         show_usage: bool = False,
         error_message: Callable[[spectre.SpectreError], str] | None = None,
     ) -> None:
-        super().__init__(run, heartbeat, formats.Disclosure(show_usage, error_message))
+        disclosure = formats.Disclosure(reasoning, show_tool_results, show_usage, error_message)
+        super().__init__(run, heartbeat, disclosure)
         self._reset_step = reset_step
         self.raw_headers.append((b"x-vercel-ai-ui-message-stream", b"v1"))
 

@@ -6,16 +6,22 @@ from typing import Any, Protocol
 
 import attrs
 
+from spectre._values import checks
 from spectre._values.errors import SpectreError
 from spectre._values.events import (
+    ApprovalNeeded,
     Cancelled,
     Committed,
     ContentClass,
     Delta,
     Event,
+    ReasoningDelta,
     Stopped,
     Superseded,
+    ToolCalled,
+    ToolReturned,
 )
+from spectre._values.messages import Text, ToolCall, ToolResult
 from spectre._values.result import Finish, Result
 from spectre._values.usage import Usage
 
@@ -31,6 +37,8 @@ def dumps(value: _Json) -> bytes:
 class Disclosure:
     """What the host lets a browser know."""
 
+    reasoning: bool = attrs.field(validator=checks.flag)
+    show_tool_results: bool = attrs.field(validator=checks.flag)
     show_usage: bool
     error_message: Callable[[SpectreError], str] | None
 
@@ -38,8 +46,13 @@ class Disclosure:
         if self.error_message is not None:
             message = self.error_message(error)
         else:
-            message = _MESSAGES.get(error.code, "The answer could not be completed.")
+            message = _REASONS.get(error.reason) or _MESSAGES.get(error.code, _FAILED)
         return {"code": error.code, "message": message}
+
+    def tool_result(self, result: ToolResult) -> _Json:
+        if not self.show_tool_results:
+            return {}
+        return {"text": "".join(part.text for part in result.content if isinstance(part, Text))}
 
     def usage(self, usage: Usage) -> _Json:
         if not self.show_usage:
@@ -53,11 +66,19 @@ class Disclosure:
         return {"usage": figures}
 
 
+_FAILED = "The answer could not be completed."
 _MESSAGES = {
     "cancelled": "The answer was stopped.",
     "run_not_found": "There is no such answer.",
     "invalid_cursor": "That event id is not from this answer: connect again without it.",
     "too_many_waiters": "This answer has too many readers: try again shortly.",
+    "approval_timeout": "An action was not approved in time, so it was not taken: ask again.",
+    "tool_in_doubt": "An action was cut off and may have taken effect: check before you ask again.",
+    "too_many_steps": "The answer needed too many steps: ask for less at a time.",
+    "request_too_large": "The conversation is too large: send less, or start a new one.",
+}
+_REASONS: dict[str | None, str] = {
+    "context_length_exceeded": "The conversation is too long for the model: start a new one.",
 }
 
 
@@ -72,6 +93,14 @@ class Format(Protocol):
         """The following failed, which says nothing about the Run."""
 
 
+def _call(call: ToolCall) -> _Json:
+    return {"id": call.id, "name": call.name, "arguments": call.arguments}
+
+
+def _cause(event: Superseded) -> _Json:
+    return {} if event.error.reason is None else {"cause": event.error.reason}
+
+
 @attrs.frozen
 class Events:
     _disclosure: Disclosure
@@ -83,21 +112,25 @@ class Events:
         name, epoch, shown = str(event.kind), event.epoch, self._disclosure
         data: _Json
         match event:
-            case Delta():
+            case Delta() | ReasoningDelta():
                 data = {"text": event.text}
+            case ToolCalled() | ApprovalNeeded():
+                data = {"step": event.step, "call": _call(event.call)}
+            case ToolReturned(result=returned):
+                data = {"step": event.step, "call_id": returned.call_id}
+                data |= {"is_error": returned.is_error, **shown.tool_result(returned)}
             case Superseded():
-                name, epoch, data = "reset", event.next_epoch, {}
+                name, epoch, data = "reset", event.next_epoch, _cause(event)
             case Committed(result=result):
-                calls = [
-                    {"id": call.id, "name": call.name, "arguments": call.arguments}
-                    for call in result.tool_calls
-                ]
+                calls = [_call(call) for call in result.tool_calls]
                 data = {"text": result.text, "finish": result.finish, "tool_calls": calls}
                 data |= shown.usage(result.usage)
             case Stopped():
                 data = {"error": shown.error(event.error), **shown.usage(event.usage)}
             case _:
                 return b""
+        if event.step > 1:
+            data["step"] = event.step
         fields = f"id: {event.cursor}\nevent: {name}\ndata: ".encode()
         return fields + dumps({"epoch": epoch, **data}) + b"\n\n"
 

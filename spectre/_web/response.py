@@ -138,7 +138,7 @@ class RunResponse(Response):
 
     async def _follow(self, scope: Scope, client: _Client, body: Format) -> None:
         cursor, first = self._cursor(scope), b""
-        async with self._run.follow(cursor) as events:
+        async with self._run.follow(cursor, reasoning=self._disclosure.reasoning) as events:
             if cursor is not None and await self._has_ended():
                 if (more := await self._next(events, body)) is None:
                     # The one success after which an EventSource does not reconnect.
