@@ -37,6 +37,19 @@ def ollama():
 
 
 @pytest.fixture(scope="session")
+def tool_model(ollama):
+    """The name of a model in `ollama` that can call tools, and go on from a prefill.
+
+    At temperature 0, it calls a tool that takes one number when asked "Where is order 7?", and
+    then repeats the result. Given several tools, it may choose the wrong one.
+    """
+    template = (HERE / "tools.gotmpl").read_text()
+    fields = {"from": "smollm2", "template": template, "parameters": {"temperature": 0}}
+    ollama.define("smollm2-tools", **fields)
+    return "smollm2-tools"
+
+
+@pytest.fixture(scope="session")
 def run_llamacpp(ollama):
     """Starts llama.cpp's server on one of Ollama's models, with more options if given."""
     from tests.live.server import run_llamacpp
