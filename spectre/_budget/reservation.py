@@ -61,6 +61,7 @@ class Quote:
     operation: Operation = Operation.GENERATE
     audio_seconds: float = 0
     self_hosted: bool = False
+    prefix_bytes: int = 0  # of an earlier answer, which this attempt continues
     thinking_tokens: int = 0
     extra_tokens: int = 0
     more_tokens: tuple[str, ...] = ()

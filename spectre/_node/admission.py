@@ -173,7 +173,7 @@ class Admission:
             duration=spec.duration,
             first=NewEpoch(
                 spec=wish.request.stored,
-                quote=targets.candidate.quote(spec.duration),
+                quote=targets.quote(spec.duration),
                 budget=spec.budget,
                 detached=wish.outlet is None,
                 token_digest=None if wish.outlet is None else ticket.token_digest,

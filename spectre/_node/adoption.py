@@ -114,6 +114,8 @@ class Adoption:
             queue = max(self._queue_ends - trio.current_time(), 0)
             self._queue_ends = trio.current_time() + queue + _SECONDS_PER_REVIVAL
         targets = await Targets.adopted(self._catalog, spec, target)
+        if saved.prefix and target.model.prefill:
+            await targets.continue_from(saved.prefix)
         self._watches.wake(saved.claim.uid)
         return Assignment(
             claim=saved.claim,

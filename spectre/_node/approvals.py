@@ -37,11 +37,12 @@ class Approvals:
         reason = denied_for and valid(denied_for)[:_LONGEST_REASON]
         self._lifecycle.check_open()
         try:
-            self._watches.wake(
-                await self._store.write(waiting.decide, key, run_id, call_id, reason)
-            )
+            uid, orphan = await self._store.write(waiting.decide, key, run_id, call_id, reason)
         finally:  # A write that is cancelled may still land.
             self._adoption.sweep_soon()
+        self._watches.wake(uid)
+        if orphan is not None:  # A sweep would miss it if its provider is a preset not yet in use.
+            self._adoption.consider(orphan)
 
     def note_waiting(self) -> None:
         self._another_waits.set()

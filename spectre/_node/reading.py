@@ -36,6 +36,10 @@ class Reading:
     _instances: Instances
     _adoption: Adoption
 
+    @property
+    def durable(self) -> bool:
+        return self._store.durable
+
     async def locate(self, key: str, run_id: str) -> str:
         self.lifecycle.check_open()
         return await self._store.read(views.locate, key, run_id)
@@ -110,6 +114,8 @@ class RunWatch:
             return self._log.excerpt(position)
         if (excerpt := await self._reading.stored(self.watch.uid, epoch, position)) is None:
             raise rows.not_found(self._run_id)
+        # Only this process can decide a call that waits in the memory store.
+        self.watch.polls = self._reading.durable or not excerpt.waiting
         return excerpt
 
     async def until(

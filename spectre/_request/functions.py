@@ -1,5 +1,6 @@
 """Typed functions as tools: what the model is told of one, and how its arguments are checked."""
 
+import copy
 import functools
 import inspect
 import re
@@ -215,7 +216,7 @@ class FunctionTool:
         return {name: value for name, value in typed.items() if value is not msgspec.UNSET}
 
     def call(self, given: Mapping[str, Any], context: ToolContext) -> Any:
-        values = self.arguments(given) | dict.fromkeys(self._contexts, context)
+        values = self.arguments(copy.deepcopy(given)) | dict.fromkeys(self._contexts, context)
         positional = [
             values.pop(name, parameter.default)
             for name, parameter in self._signature.parameters.items()

@@ -8,6 +8,7 @@ import attrs
 
 from spectre import _threads
 from spectre._budget import estimate
+from spectre._budget.reservation import Quote
 from spectre._catalog.catalog import Binding, Catalog
 from spectre._catalog.target import Target
 from spectre._request.compile import Compiled, compile_request
@@ -103,6 +104,11 @@ class Targets:
     def current(self) -> Compiled:
         return self.compiled(self._reserved_at)
 
+    def quote(self, duration: float) -> Quote:
+        """The candidate's."""
+        quote = self.candidate.quote(duration)
+        return attrs.evolve(quote, prefix_bytes=len(self.prefix.encode())) if self.prefix else quote
+
     async def capped(self, cap: int | None) -> Compiled:
         if cap is None:
             return self.current
@@ -115,8 +121,8 @@ class Targets:
         return self._continuation[2] if self._continuation and here else ""
 
     async def continue_from(self, prefix: str) -> bool:
-        """Ask the current target for the rest of an answer. Returns whether it takes that."""
-        request, target = self.request, self.current.target
+        """Ask the candidate for the rest of an answer. Returns whether it takes that."""
+        request, target = self.request, self.candidate.target
         if (cap := request.max_output_tokens) is not None:
             cap -= estimate.tokens_in(len(prefix.encode()))
         with contextlib.suppress(SpectreError):  # which is also what a cap below 1 raises
@@ -127,7 +133,7 @@ class Targets:
                 prefill="prefill" in target.adapter.fields,
             )
             compiled = await _threads.by_size(request, compile_request, request, target)
-            self._continuation = self._reserved_at, compiled, prefix
+            self._continuation = self.position, compiled, prefix
             return True
         return False
 

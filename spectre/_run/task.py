@@ -550,7 +550,7 @@ class RunTask:
             runner.start(call, known[call.name], context, self._spans.tool(call))
 
     async def _store_results(self, runner: ToolRunner) -> None:
-        if results := [Returned(result) for result in runner.take()]:
+        while results := [Returned(result) for result in runner.take()]:
             known = len(self._turn.entries)
             self.log.extend(await self._write(steps.store_results, known, results))
 
@@ -567,7 +567,7 @@ class RunTask:
     async def _next_step(self) -> News:
         spec = self._spec.after(self._turn.messages())
         targets = await self._targets.asking(spec.request)
-        quote = targets.candidate.quote(spec.duration)
+        quote = targets.quote(spec.duration)
         opened = await self._commit(steps.next_step, quote, spec.budget)
         self._spec, self._targets = spec, targets
         self.log.begin_step(self.log.step + 1)
@@ -591,7 +591,7 @@ class RunTask:
     async def _reserve_next(self, error: SpectreError, pause: float) -> News | None:
         """Settle the failed attempt and wait for the next, unless the ledger refuses that."""
         spec, targets, settlement = self._spec, self._targets, self._settlement(error)
-        terms = (targets.candidate.quote(spec.duration), spec.budget, targets.passed)
+        terms = (targets.quote(spec.duration), spec.budget, targets.passed)
         try:
             opened = await self._commit(runs.retry, self._opened.attempt, settlement, *terms)
         except SpectreError as refusal:
@@ -622,6 +622,7 @@ class RunTask:
 
     async def _continue(self, error: SpectreError | None, pause: float) -> News:
         if await self._targets.continue_from(self._prefix()):
+            self._targets.admit()
             news = await self._replace_cut(error, pause)
             if news is not None:
                 return news
@@ -654,7 +655,7 @@ class RunTask:
             attrs.evolve(settlement, error=settlement.error or "interrupted"),
         )
         outlet = old.successor() if old is not None and self._streamed else None
-        terms = (targets.candidate.quote(spec.duration), spec.budget, targets.passed)
+        terms = (targets.quote(spec.duration), spec.budget, targets.passed)
         try:
             ending, opened = await self._commit(
                 runs.start_again, self.log.epoch, cut, *terms, detached=outlet is None
@@ -792,7 +793,7 @@ class RunTask:
         )
         successor = NewEpoch(
             spec=await _threads.by_size(spec.request, format.encode, spec),
-            quote=targets.candidate.quote(spec.duration),
+            quote=targets.quote(spec.duration),
             budget=spec.budget,
             detached=steer.detached,
             token_digest=steer.token_digest,

@@ -116,6 +116,13 @@ def _reasoning_in(ending: Ending) -> bytes:
     return ending.result.reasoning.encode() if ending.result else b""
 
 
+def last_text(tx: Tx, uid: str, size: int) -> str:
+    """The first bytes of the newest epoch that ended with any text."""
+    query = "SELECT text FROM epochs WHERE uid = ? AND length(text) > 0 ORDER BY epoch DESC LIMIT 1"
+    row = tx.one(query, uid) if size else None
+    return row[0][:size].decode(errors="ignore") if row else ""
+
+
 def ending_of(tx: Tx, uid: str, epoch: int) -> Ending | None:
     row = tx.one("SELECT ending, text FROM epochs WHERE uid = ? AND epoch = ?", uid, epoch)
     return with_text(format.decode(Ending, row[0]), row[1]) if row and row[0] else None

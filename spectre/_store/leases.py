@@ -86,6 +86,7 @@ def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
     ((dispatch, usage, progress),) = tx.all(
         "SELECT dispatch, usage, mark FROM attempts WHERE uid = ? AND number = ?", uid, run.attempt
     )
+    opened = ledger.opened(tx, run)
     return Saved(
         claim=claim,
         key=run.key,
@@ -96,7 +97,7 @@ def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
         detached=bool(run.detached),
         seconds_left=run.deadline - tx.now,
         spec=spec,
-        opened=ledger.opened(tx, run),
+        opened=opened,
         usage=format.decode(Usage, usage),
         progress=progress,
         channels={channel: epochs.read(tx, uid, channel) for channel in Channel},
@@ -108,6 +109,7 @@ def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
         handed_over=run.owner == RELEASED,
         dispatch=Dispatch(dispatch),
         entries=tuple(entries.turn_of(tx, run).entries),
+        prefix=epochs.last_text(tx, uid, opened.reservation.quote.prefix_bytes),
         tried=ledger.tried(tx, run),
     )
 

@@ -177,6 +177,8 @@ class Saved:
     handed_over: bool
     dispatch: Dispatch
     entries: tuple[Logged, ...]
+    prefix: str
+    """The start of an answer that the current attempt was to continue."""
     tried: tuple[str, ...]
     """The model of each call that was sent for the current step, since its last steer."""
 

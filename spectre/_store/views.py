@@ -53,6 +53,7 @@ def excerpt(
         shown=shown,
         answered=answered and format.decode(Usage, answered),
         ending=ending,
+        waiting=run.phase is Phase.WAITING,
     )
     return seen, None if ending else leases.as_orphan(tx, run)
 

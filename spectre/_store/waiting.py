@@ -8,7 +8,7 @@ import attrs
 
 from spectre._store import commands, entries, leases, rows, runs, steps
 from spectre._store.database import Tx
-from spectre._store.records import Cancel, Sighting, Steer
+from spectre._store.records import Cancel, Orphan, Sighting, Steer
 from spectre._store.rows import RunRow
 from spectre._values import ending as endings
 from spectre._values.ending import Ending
@@ -21,8 +21,13 @@ FOR_ANYONE = "?"
 """Follows the uid of a Run in a notice that it can be adopted."""
 
 
-def decide(tx: Tx, key: str, run_id: str, call_id: str, denied_for: str | None) -> str:
-    """Approve or deny a call, unless that was done before. Returns the Run's uid."""
+def decide(
+    tx: Tx, key: str, run_id: str, call_id: str, denied_for: str | None
+) -> tuple[str, Orphan | None]:
+    """Approve or deny a call, unless that was done before.
+
+    Returns the Run's uid, and its need of an owner.
+    """
     run = rows.find(tx, key, run_id)
     turn = entries.turn_of(tx, run)
     if not turn.was_asked(call_id):
@@ -33,7 +38,7 @@ def decide(tx: Tx, key: str, run_id: str, call_id: str, denied_for: str | None) 
         )
     undecided = [call.id for call in turn.undecided]
     if call_id not in undecided:
-        return run.uid
+        return run.uid, None
     overdue = run.due_at is not None and run.due_at <= tx.now
     if overdue or not is_live(run.phase) or commands.is_cancelling(tx, run):
         raise SpectreError("run_finished", "the Run ended before this call was decided: ask again")
@@ -42,7 +47,7 @@ def decide(tx: Tx, key: str, run_id: str, call_id: str, denied_for: str | None) 
     )
     if run.phase is Phase.WAITING and undecided == [call_id]:
         _wake(tx, run, run.updated_at)
-    return run.uid
+    return run.uid, leases.as_orphan(tx, run)
 
 
 def _wake(tx: Tx, run: RunRow, since: float) -> None:

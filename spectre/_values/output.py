@@ -128,6 +128,7 @@ class Excerpt:
     shown: Shown = Shown()
     answered: Usage | None
     ending: Ending | None
+    waiting: bool = False
 
     @property
     def outcome(self) -> Ending | None:

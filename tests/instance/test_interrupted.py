@@ -275,3 +275,13 @@ async def test_no_cut_leaves_a_doubled_a_missing_or_a_hidden_piece_at_the_seam(t
             events = await collect((await lab.start(str(cut))).follow())
             assert text_of(e for e in events if e.epoch == 2) == events[-1].result.text == whole
     assert any(call.request.prefill for call in lab.fake.calls)
+
+
+async def test_a_continuation_that_changes_owner_before_it_is_sent_is_still_one():
+    fake = Fake(CUT, [" blue.", DONE], models=PREFILL)
+    async with open_cluster(fake, retry=AGAIN) as cluster:
+        await (owner := await cluster.worker()).start(run_id="r", max_output_tokens=100)
+        await trio.sleep(0.1)
+        await owner.close()
+        assert (await (await cluster.worker()).user.run("r").result()).text == "The sky is blue."
+    assert (fake.calls[1].request.prefill, fake.calls[1].request.max_output_tokens) == (True, 97)

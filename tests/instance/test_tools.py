@@ -348,3 +348,9 @@ async def test_a_steer_denies_what_still_waits(refund):
         turns = (await run.result()).messages
     assert (refund.paid, turns[2].text) == ([1], "Only the first")
     assert [is_error for _, _, is_error in results_in(turns[1])] == [False, True]
+
+
+async def test_waiting_for_a_result_that_waits_for_approval_needs_no_polling(refund):
+    async with open_lab(REFUND, tools=[refund]) as lab:
+        error = await raised((await lab.start(tools=[refund])).result())
+    assert (error.code, round(trio.current_time())) == ("approval_timeout", 7 * 86_400)
