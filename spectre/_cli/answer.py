@@ -1,5 +1,6 @@
 """What is shown of one call: its text on stdout, and how it ended on stderr."""
 
+import io
 import json
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from spectre._cli.exits import Exit
 from spectre._cli.stdout import Stdout
 
 _LAST_WRITE = 0.2
+_REPLACED = "\n\n[spectre: the text above was cut off, and the text below replaces it]\n\n"
 _CUT = {
     Finish.LENGTH: "the answer was cut at the length limit: raise --max-output-tokens, or shorten "
     "the prompt",
@@ -18,7 +20,11 @@ _CUT = {
 
 
 class Answer:
-    """`stopped` is set if a signal ended the call, and `usage` once there is a Run."""
+    """`stopped` is set if a signal ended the call, and `usage` once there is a Run.
+
+    Printed text cannot be taken back. So a second try is printed from where the first one stopped
+    as long as the two agree, and otherwise whole, under a line that says so.
+    """
 
     def __init__(self, *, as_json: bool, on_unwritable: Callable[[], None]) -> None:
         self.run_id: str | None = None
@@ -28,11 +34,28 @@ class Answer:
         self._stdout = Stdout(on_unwritable)
         self._began = time.monotonic()
         self._deltas: list[str] = []
+        self._ahead = io.StringIO()  # What is printed, and this try has yet to repeat.
+        self._was_cut = False
         self._result: Result | None = None
         self._error: SpectreError | None = None
 
     def add(self, text: str) -> None:
         self._deltas.append(text)
+        if text.startswith(printed := self._ahead.read(len(text))):
+            self._print(text[len(printed) :])
+        else:
+            self._replace()
+
+    def start_over(self, usage: Usage) -> None:
+        """The answer was cut off, and the next delta is the start of another try."""
+        self._ahead = io.StringIO("".join(self._deltas) + self._ahead.read())
+        self._deltas, self._was_cut, self.usage = [], True, usage
+
+    def _replace(self) -> None:
+        self._ahead = io.StringIO()
+        self._print(_REPLACED + "".join(self._deltas))
+
+    def _print(self, text: str) -> None:
         if not self._as_json:
             self._stdout.write(text)
 
@@ -40,6 +63,8 @@ class Answer:
         self._result, self.usage = result, result.usage
         if result.text.startswith(shown := "".join(self._deltas)):
             self.add(result.text[len(shown) :])
+        if self._ahead.read():
+            self._replace()
 
     def fail(self, error: SpectreError) -> None:
         self._error, self.usage = error, error.usage or self.usage
@@ -49,7 +74,7 @@ class Answer:
         """What a conversation keeps: the answer, or as much as was shown before a stop."""
         if self._result is not None:
             return self._result.message if self._result.text else None
-        shown = "".join(self._deltas).strip()
+        shown = ("".join(self._deltas) + self._ahead.getvalue()[self._ahead.tell() :]).strip()
         return Message("assistant", shown) if self.stopped and shown else None
 
     def conclude(self, *, footnote: str = "") -> Exit:
@@ -62,6 +87,8 @@ class Answer:
         except KeyboardInterrupt:
             self.stopped = Exit.INTERRUPTED
         code, remark = self._verdict()
+        if self._was_cut:
+            terminal.say("the answer was cut off and asked for again: the figures cover every try")
         if remark:
             terminal.say(remark)
         if self.usage is not None:

@@ -9,7 +9,7 @@ from spectre import Options
 from spectre._cli.call import Call
 from spectre._cli.exits import Exit
 from spectre._cli.question import question_options
-from spectre._cli.setup import Setup, setup_options
+from spectre._cli.setup import Setup, finish_option, setup_options
 
 _EPILOG = """\b
 Examples:
@@ -29,6 +29,7 @@ Exit codes:
 @click.command(epilog=_EPILOG)
 @setup_options
 @question_options
+@finish_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object when the call ends.")
 def ask(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> Exit:
     """Stream a model's answer to PROMPT.

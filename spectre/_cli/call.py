@@ -20,6 +20,7 @@ from spectre import (
     SpectreError,
     Stream,
     StreamExpired,
+    Superseded,
     UsageUpdate,
 )
 from spectre._cli.answer import Answer
@@ -30,6 +31,7 @@ from spectre._values.events import Stopped
 _SIGNALS: dict[int, Exit] = {signal.SIGINT: Exit.INTERRUPTED, signal.SIGTERM: Exit.TERMINATED}
 _CANCEL_TIMEOUT = 5.0
 _GRACE = 0.5
+_CAUSES_OF_A_CUT = ("provider_cut", "runtime_closed", "owner_lost")
 
 
 class Call:
@@ -71,28 +73,33 @@ class Call:
             try:
                 async with opening as runtime:
                     instance = runtime.instance()
-                    async with await instance.stream(prompt, **options) as stream:
-                        self._run = instance.run(stream.run_id)
-                        self.answer.run_id = stream.run_id
-                        self._admitted.set()
-                        await self._read(stream)
+                    stream = await instance.stream(prompt, **options)
+                    self._run = instance.run(stream.run_id)
+                    self.answer.run_id = stream.run_id
+                    self._admitted.set()
+                    while await self._read(stream):
+                        stream = await instance.resume(stream)
             except SpectreError as error:
                 self.answer.fail(error)
             nursery.cancel_scope.cancel()
 
-    async def _read(self, stream: Stream) -> None:
-        async for event in stream:
-            match event:
-                case Delta(text=text):
-                    self.answer.add(text)
-                case UsageUpdate(usage=usage) | InferenceCompleted(usage=usage):
-                    self.answer.usage = usage
-                case Committed(result=result):
-                    self.answer.approve(result)
-                case (
-                    Stopped(error=error) | AlreadyConsumed(error=error) | StreamExpired(error=error)
-                ):
-                    self.answer.fail(error)
+    async def _read(self, stream: Stream) -> bool:
+        """Returns whether the answer was cut off, and the Run is trying again."""
+        async with stream:
+            async for event in stream:
+                match event:
+                    case Delta(text=text):
+                        self.answer.add(text)
+                    case UsageUpdate(usage=usage) | InferenceCompleted(usage=usage):
+                        self.answer.usage = usage
+                    case Committed(result=result):
+                        self.answer.approve(result)
+                    case Superseded(error=error, usage=usage) if error.reason in _CAUSES_OF_A_CUT:
+                        self.answer.start_over(usage)
+                        return True
+                    case Stopped() | AlreadyConsumed() | StreamExpired():
+                        self.answer.fail(event.error)
+        return False
 
     def _stop_from_anywhere(self) -> None:
         if self._token is not None:

@@ -17,7 +17,7 @@ from spectre._cli import exits, figures, keyboard, question, terminal
 from spectre._cli.answer import Answer
 from spectre._cli.call import Call
 from spectre._cli.exits import Exit
-from spectre._cli.setup import Setup, setup_options
+from spectre._cli.setup import Setup, finish_option, setup_options
 
 if TYPE_CHECKING:
     from anyio.from_thread import BlockingPortal
@@ -37,6 +37,7 @@ The exit codes are those of spectre ask.
 @click.command(epilog=_EPILOG)
 @setup_options
 @question.answer_options
+@finish_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each answer.")
 def chat(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> Exit:
     """Hold a conversation with a model.

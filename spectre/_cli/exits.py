@@ -62,8 +62,8 @@ _CODES = {
         "provider_quota_exhausted",
         "provider_rejected",
     },
-    Exit.NOT_FOUND: {"run_not_found"},
-    Exit.CONFLICT: {"run_active"},
+    Exit.NOT_FOUND: {"run_not_found", "unknown_call"},
+    Exit.CONFLICT: {"run_active", "run_finished"},
 }
 
 # The runtime names its cures as Python arguments.
@@ -75,6 +75,7 @@ _AS_OPTIONS = {
     "correct base_url": "correct its base URL",
     "use api_key= or headers=": "use --api-key-env",
     "check the key and the id": "check --key and the id",
+    "pass the `call.id` of an `approval_needed` event": "spectre runs show lists those that wait",
     " or, without a store, dropped after `retention`": "",
 }
 

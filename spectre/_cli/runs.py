@@ -1,6 +1,7 @@
 """`spectre runs`."""
 
 import re
+from collections.abc import Awaitable, Callable
 
 import click
 
@@ -18,13 +19,14 @@ _EPILOG = """\b
 Examples:
   export SPECTRE_STORE=runs.db
   spectre runs list --state ambiguous
+  spectre runs approve ID CALL_ID --key ada
   spectre runs resolve ID --key ada --not-billed
   spectre runs prune --older-than 7d
 
 \b
 Exit codes:
   0 done   1 failed   2 bad usage   3 store needs fixing
-  6 no such Run   7 the Run's state does not allow it
+  6 no such Run or call   7 the Run's state does not allow it
   130 Ctrl-C   141 pipe closed
 """
 
@@ -36,7 +38,7 @@ _key_option = click.option(
 
 @click.group(epilog=_EPILOG)
 def runs() -> None:
-    """List, cancel, settle and delete the Runs in a store.
+    """List, approve, cancel, settle and delete the Runs in a store.
 
     These commands never contact a provider, and are safe beside running programs.
     """
@@ -82,11 +84,71 @@ def list_runs(
 @_key_option
 @json_option
 def show(*, run_id: str, store: str | None, key: str, as_json: bool) -> Exit:
-    """Show a Run, its attempts, and its answer or partial text."""
+    """Show a Run, its attempts, and its answer or partial text.
+
+    Tool calls that wait for approval, or are in doubt, are listed with their arguments.
+    """
     run = visit(store, lambda runtime: runtime.instance(key).run(run_id).status())
     if as_json:
         return tables.show_json(status.as_json(run, with_text=True))
     return tables.show(*status.details(run))
+
+
+@runs.command()
+@_id_argument
+@click.argument("call_id")
+@store_option
+@_key_option
+@json_option
+def approve(*, run_id: str, call_id: str, store: str | None, key: str, as_json: bool) -> Exit:
+    """Let a tool call run.
+
+    spectre runs show lists the calls that wait. A program that has the tool then runs it.
+    """
+    return _decide(store, key, run_id, call_id, lambda run: run.approve(call_id), as_json)
+
+
+@runs.command()
+@_id_argument
+@click.argument("call_id")
+@store_option
+@_key_option
+@click.option("--reason", metavar="TEXT", default="", help="What the model is told.")
+@json_option
+def deny(
+    *, run_id: str, call_id: str, store: str | None, key: str, reason: str, as_json: bool
+) -> Exit:
+    """Refuse a tool call.
+
+    The model is told, and the Run goes on in a program that has its tools.
+    """
+    return _decide(store, key, run_id, call_id, lambda run: run.deny(call_id, reason), as_json)
+
+
+def _decide(
+    store: str | None,
+    key: str,
+    run_id: str,
+    call_id: str,
+    decision: Callable[[Run], Awaitable[None]],
+    as_json: bool,
+) -> Exit:
+    async def work(runtime: Runtime) -> tuple[RunStatus, RunStatus]:
+        run = runtime.instance(key).run(run_id)
+        before = await run.status()
+        await decision(run)
+        return before, await run.status()
+
+    before, after = visit(store, work)
+    code = _show_one(after, as_json)
+    if all(call.id != call_id for call in before.calls_to_approve):
+        terminal.say("nothing has changed: this call was already decided, and that decision stands")
+        return Exit.CONFLICT
+    if left := len(after.calls_to_approve):
+        terminal.aside(f"The Run still waits for {left} more: spectre runs show lists them.")
+    else:
+        terminal.aside("The Run goes on in any program on this store that has its tools.")
+    return code
 
 
 @runs.command()

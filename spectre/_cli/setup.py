@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import click
 
-from spectre import Limits, Options, Provider, Route, Runtime, SpectreError
+from spectre import Limits, Options, Provider, Retry, Route, Runtime, SpectreError
 from spectre._api.engine import Engine
 from spectre._cli import terminal
 from spectre._cli.deployment import config_option
@@ -63,6 +63,12 @@ class Setup:
         if self.route is not None:
             return Options(route=self.route)
         return Options(model=self._model, profile=self.profile)
+
+    @property
+    def retry(self) -> Retry:
+        """The policy of a call that names none: its route's, or else the Runtime's."""
+        own = next((route.retry for route in self._routes if route.name == self.route), None)
+        return own or (self.deployment.retry if self.deployment else None) or Retry()
 
     @property
     def _model(self) -> str:
@@ -186,3 +192,22 @@ def setup_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
     for option in reversed(_OPTIONS):
         decorated = option(decorated)
     return decorated
+
+
+def finish_option(command: Callable[..., Exit]) -> Callable[..., Exit]:
+    """Add `--finish-interrupted` to a command that receives `setup` and `options`."""
+
+    @click.option(
+        "--finish-interrupted",
+        is_flag=True,
+        help="If the answer is cut off, pay for another call to finish it.",
+    )
+    @functools.wraps(command)
+    def with_retry(
+        *, finish_interrupted: bool, setup: Setup, options: Options, **others: Any
+    ) -> Exit:
+        if finish_interrupted:
+            options = options | Options(retry=attrs.evolve(setup.retry, interrupted=True))
+        return command(setup=setup, options=options, **others)
+
+    return with_retry

@@ -1,11 +1,10 @@
 """Runs as people read them, and as JSON."""
 
+import json
 from collections.abc import Sequence
 from datetime import datetime
 
-import attrs
-
-from spectre import Attempt, RunStatus
+from spectre import Attempt, RunStatus, ToolCall
 from spectre._cli import figures
 from spectre._cli.tables import Table
 
@@ -36,6 +35,7 @@ def details(run: RunStatus) -> list[Table | str]:
         ("state", run.state),
         ("model", run.model),
         ("epoch", str(run.epoch)),
+        *([("step", str(run.step))] if _has_steps(run) else []),
         ("created", _time(run.created_at)),
         ("updated", _time(run.updated_at)),
         ("tokens", tokens),
@@ -48,19 +48,43 @@ def details(run: RunStatus) -> list[Table | str]:
         facts.append(("error", f"{error.code}: {error.message}"))
     if run.remote_status is not None:
         facts.append(("remote", run.remote_status))
-    attempts = [
-        (str(a.number), str(a.epoch), a.model, a.dispatch, *_bill(a), a.error or "-")
-        for a in run.attempts
+    calls = [
+        (call.id, standing, call.name, _arguments(call))
+        for standing, some in (("waiting", run.calls_to_approve), ("in doubt", run.calls_in_doubt))
+        for call in some
     ]
-    headings = ("attempt", "epoch", "model", "dispatch", "tokens", "cost", "error")
     return [
         Table(facts),
-        Table(attempts, headings, spare=("model",)),
+        _attempts(run),
+        Table(calls, ("call", "standing", "tool", "arguments")),
         result.text if result else error.partial_text if error else "",
     ]
 
 
+def _attempts(run: RunStatus) -> Table:
+    """Scripts read these fields by position, so a Run that needs no more gets no more."""
+    headings = ["attempt", "epoch", "model", "dispatch", "tokens", "cost", "error"]
+    if _has_steps(run) or any(a.cause for a in run.attempts):
+        headings += ["step", "cause"]
+    rows = []
+    for a in run.attempts:
+        row = [str(a.number), str(a.epoch), a.model, a.dispatch, *_bill(a), a.error or "-"]
+        rows.append([*row, str(a.step), a.cause or "-"][: len(headings)])
+    return Table(rows, headings, spare=("model",))
+
+
+def _has_steps(run: RunStatus) -> bool:
+    return run.step > 1 or bool(run.calls_to_approve or run.calls_in_doubt)
+
+
+def _arguments(call: ToolCall) -> str:
+    """As JSON. A person approves what they read, so invisible characters are escaped."""
+    text = json.dumps(call.arguments, ensure_ascii=False)
+    return "".join(one if one.isprintable() else json.dumps(one)[1:-1] for one in text)
+
+
 def as_json(run: RunStatus, *, with_text: bool = False) -> dict[str, object]:
+    """The fields about steps, calls and causes appear only in a Run that has them."""
     result, error = run.result, run.error
     document: dict[str, object] = {
         "id": run.id,
@@ -72,19 +96,42 @@ def as_json(run: RunStatus, *, with_text: bool = False) -> dict[str, object]:
         "updated_at": run.updated_at.isoformat(),
         "usage": figures.as_json(run.usage),
         "held": is_held(run),
-        "attempts": [attrs.asdict(a) | {"usage": figures.as_json(a.usage)} for a in run.attempts],
+        "attempts": [_attempt_as_json(a, with_step=_has_steps(run)) for a in run.attempts],
         "finish": result and result.finish,
         "error": error and {"code": error.code, "message": error.message},
         "remote_status": run.remote_status,
     }
+    if _has_steps(run):
+        document["step"] = run.step
     if not with_text:
         return document
-    calls = result.tool_calls if result else ()
+    if _has_steps(run):
+        document["calls_to_approve"] = _calls_as_json(run.calls_to_approve)
+        document["calls_in_doubt"] = _calls_as_json(run.calls_in_doubt)
     return document | {
         "text": result and result.text,
         "partial_text": error and error.partial_text,
-        "tool_calls": [{"id": c.id, "name": c.name, "arguments": c.arguments} for c in calls],
+        "tool_calls": _calls_as_json(result.tool_calls if result else ()),
     }
+
+
+def _attempt_as_json(attempt: Attempt, *, with_step: bool) -> dict[str, object]:
+    return {
+        "number": attempt.number,
+        "epoch": attempt.epoch,
+        "model": attempt.model,
+        "profile": attempt.profile,
+        "dispatch": attempt.dispatch,
+        "usage": figures.as_json(attempt.usage),
+        "error": attempt.error,
+        "held": attempt.held,
+        **({"step": attempt.step} if with_step else {}),
+        **({"cause": attempt.cause} if attempt.cause else {}),
+    }
+
+
+def _calls_as_json(calls: Sequence[ToolCall]) -> list[dict[str, object]]:
+    return [{"id": call.id, "name": call.name, "arguments": call.arguments} for call in calls]
 
 
 def _bill(of: RunStatus | Attempt) -> tuple[str, str]:

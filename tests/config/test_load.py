@@ -225,3 +225,14 @@ def test_the_manuals_files_load(write):
 def test_the_manual_has_every_field(kind):
     names = attrs.fields_dict(kind).keys() - {"name"}
     assert {name for name in names if not re.search(rf"[`.]{name}[`.]", MANUAL)} == set()
+
+
+def test_finishing_an_interrupted_answer_is_set_for_the_runtime_a_route_and_a_model(write):
+    on = "retry = { interrupted = true }\n"
+    text = on + R.replace("{}", "{ prefill = true }") + TIERS + on
+    deployment = load(write(text))
+    assert deployment.retry == deployment.routes[0].retry == Retry(interrupted=True)
+    assert deployment.providers[0].models == (Model("m", prefill=True),)
+    for name in ("interrupted", "prefill"):
+        with pytest.raises(spectre.SpectreError, match=rf"\.{name}: must be true or false"):
+            load(write(text.replace(f"{name} = true", f'{name} = "yes"')))
