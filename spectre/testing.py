@@ -234,11 +234,15 @@ def _play(steps: Sequence[_Step], most_bytes: int) -> Iterator[ProviderEvent | S
     yield ProviderCompleted(finish, calls, traces)
 
 
+# The HTTP adapters' table of statuses. A test holds the two together.
+_MAY_HAVE_RUN = {502, 504, 520, 522, 524, 527}
+_UNAVAILABLE = {408, 498, 503, 521, 523, 525, 526, 529, 530} | _MAY_HAVE_RUN
+_TRANSIENT = {429, 500} | _UNAVAILABLE - {526}
 _CODES = {
     **dict.fromkeys((401, 403), "provider_auth_failed"),
     402: "provider_quota_exhausted",
     429: "provider_rate_limited",
-    **dict.fromkeys((408, 502, 503, 504, 529), "provider_unavailable"),
+    **dict.fromkeys(_UNAVAILABLE, "provider_unavailable"),
 }
 
 
@@ -247,8 +251,8 @@ def _error(refusal: Refusal) -> SpectreError:
     return SpectreError(
         _CODES.get(status, "provider_rejected" if status < 500 else "provider_error"),
         f"the provider refused the request (HTTP {status}), as its script says",
-        dispatch=Dispatch.UNKNOWN if status in (502, 504) else Dispatch.REFUSED,
-        retryable=status in (408, 429, 500, 502, 503, 504, 529),
+        dispatch=Dispatch.UNKNOWN if status in _MAY_HAVE_RUN else Dispatch.REFUSED,
+        retryable=status in _TRANSIENT,
         status=status,
         retry_after=refusal.retry_after,
     )
