@@ -31,6 +31,7 @@ _OPERATIONS = {
     Operation.TRANSCRIBE: "transcription",
     Operation.LISTEN: "transcription",
 }
+_COUNTS = [f"{k}_tokens" for k in ("input", "output", "cache_read", "cache_write", "reasoning")]
 _PORTS = {"http": 80, "https": 443}
 _SECONDS = [0.01 * 2**step for step in range(14)]
 _TOKENS = [float(4**step) for step in range(14)]
@@ -147,10 +148,19 @@ def _whole_run(_first: Snapshot, last: Snapshot) -> _Measured:
 
 
 def _one_step(first: Snapshot, last: Snapshot) -> _Measured:
-    """Its usage is that of its last attempt. The Run's span has the outcome and the whole cost."""
-    usage = last.settlement.usage
+    """Its usage is that of all its attempts. The Run's span has the outcome and the whole cost."""
+    usage = _step_usage(first, last)
     facts = {"spectre.step": first.step, **_response(last, usage, last.finish)}
     return _Measured(None if last.finish else _error_type(last), usage, facts)
+
+
+def _step_usage(first: Snapshot, last: Snapshot) -> Usage:
+    """What the Run's counts have grown by. One that no attempt of the step gave stays unknown."""
+    counts: dict[str, Any] = {}
+    for name in _COUNTS:
+        grown = (getattr(last.usage, name) or 0) - (getattr(first.opened.earlier, name) or 0)
+        counts[name] = grown if grown > 0 else getattr(last.settlement.usage, name)
+    return Usage(**counts)
 
 
 def _error_type(run: Snapshot) -> str | None:
