@@ -7,8 +7,10 @@ from collections.abc import Callable
 
 import spectre
 import spectre.aio
+from spectre._values import checks
 from spectre._web import formats
 from spectre._web.response import RunResponse, Scope
+from spectre._web.ui_message import UIMessage
 
 __all__ = ["EventStream", "UIMessageStream"]
 
@@ -47,7 +49,10 @@ class EventStream(RunResponse):
 
 
 class UIMessageStream(RunResponse):
-    """A Run as a UI message stream of the Vercel AI SDK, from the start of its newest epoch.
+    """A Run as a UI message stream of the Vercel AI SDK: its finished steps, and then the rest.
+
+    The response ends early when the Run waits for approval, with `waiting_step` in the message's
+    metadata. Pass that as `after_step` to answer the request that brings the user's decisions.
 
     Replaced text is taken back with a `reset-step` chunk. For an SDK too old to know that one,
     `reset_step=False` leaves the text and puts a `data-reset` part after it. The other options are
@@ -58,6 +63,8 @@ class UIMessageStream(RunResponse):
         self,
         run: spectre.Run | spectre.aio.Run,
         *,
+        message_id: str | None = None,
+        after_step: int | None = None,
         reset_step: bool = True,
         heartbeat: float = 15,
         reasoning: bool = False,
@@ -67,8 +74,21 @@ class UIMessageStream(RunResponse):
     ) -> None:
         disclosure = formats.Disclosure(reasoning, show_tool_results, show_usage, error_message)
         super().__init__(run, heartbeat, disclosure)
+        if not (after_step is None or checks.is_count(after_step)):
+            raise checks.invalid("after_step", "the `waiting_step` of a message", after_step)
+        # The SDK replaces a message of the same id, and a Run's id is often that of the question.
+        self._message_id = (
+            f"answer-{run.id}" if message_id is None else checks.name("message_id", message_id)
+        )
+        self._after_step = after_step or 0
         self._reset_step = reset_step
         self.raw_headers.append((b"x-vercel-ai-ui-message-stream", b"v1"))
 
     def _format(self) -> formats.Format:
-        return formats.UIMessage(self._disclosure, self._run.id, reset_step=self._reset_step)
+        return UIMessage(
+            self._disclosure,
+            self._run.id,
+            message_id=self._message_id,
+            after_step=self._after_step,
+            reset_step=self._reset_step,
+        )

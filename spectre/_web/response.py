@@ -44,6 +44,8 @@ _STATUSES = {
 }
 _HEARTBEAT = b":\n\n"
 _SEND_TIMEOUT = 120
+# A follower that has been silent for this many seconds is taken to have caught up with its Run.
+_CAUGHT_UP = 0.05
 
 
 class _Gone(Exception):
@@ -123,9 +125,10 @@ class RunResponse(Response):
             await self.background()
 
     async def _respond(self, scope: Scope, client: _Client) -> None:
-        body, last = self._format(), b""
+        body = self._format()
         try:
             await self._follow(scope, client, body)
+            last = body.closing()
         except SpectreError as error:
             if client.started.is_set():
                 last = body.broken(error)
@@ -159,9 +162,12 @@ class RunResponse(Response):
         )
 
     async def _next(self, events: AsyncIterator[Event], body: Format) -> bytes | None:
-        with anyio.move_on_after(self._heartbeat):
+        """More of the body, or `None` once only its closing is left."""
+        with anyio.move_on_after(_CAUGHT_UP if body.may_pause else self._heartbeat):
             async for event in events:
-                if written := body.event(event):
+                if (written := body.event(event)) or body.may_pause:
                     return written
+            return None
+        if body.may_pause and body.pause((await self._run.status()).calls_to_approve):
             return None
         return _HEARTBEAT

@@ -278,6 +278,10 @@ async def test_wrong_arguments_are_refused_at_once(response):
     ):
         response(blocking.instance().run("r"))
     async with spectre.open_runtime() as runtime:
-        for name, value in [("heartbeat", 0), ("heartbeat", None), ("error_message", "Sorry")]:
+        wrong = [("heartbeat", 0), ("heartbeat", None), ("error_message", "Sorry")]
+        wrong += [("reasoning", "no"), ("show_tool_results", "no")]
+        if response is UIMessageStream:
+            wrong += [("message_id", ""), ("after_step", "1"), ("after_step", -1)]
+        for name, value in wrong:
             with pytest.raises(spectre.SpectreError, match=f"{name} must be"):
                 response(runtime.instance().run("r"), **{name: value})

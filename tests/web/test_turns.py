@@ -2,12 +2,14 @@
 
 import contextlib
 
+import pytest
+
 import spectre
 from spectre import Reasoning, ToolCall
 from spectre.testing import Cut, ScriptedProvider, Stall
-from spectre.web import EventStream
+from spectre.web import EventStream, UIMessageStream
 from tests.web.asgi import get, parse, visit
-from tests.web.test_responses import on_both_loops
+from tests.web.test_responses import either_format, on_both_loops, started
 
 LOOKUP = ToolCall("c1", "lookup", {"order": 7})
 REFUND = ToolCall("c2", "refund", {"order": 7})
@@ -87,3 +89,74 @@ async def test_a_reset_names_its_step_and_the_cause_of_a_second_try():
         {"epoch": 2, "step": 2},
         {"epoch": 3, "step": 2, "cause": "provider_cut"},
     ]
+
+
+def types(seen):
+    return [chunk["type"] for chunk in seen.chunks]
+
+
+@either_format
+@pytest.mark.parametrize("order", [7, 8], ids=["result", "error"])
+async def test_results_and_reasoning_reach_the_browser_only_on_request(response, order):
+    first = [Reasoning(text="THOUGHT"), ToolCall("c1", "lookup", {"order": order})]
+    async with turn(spectre, first, "Done.") as run:
+        for results in (False, True):
+            for reasoning in (False, True):
+                body = (
+                    await get(response(run, show_tool_results=results, reasoning=reasoning))
+                ).body
+                assert (b"PRIVATE" in body, b"THOUGHT" in body) == (results, reasoning)
+
+
+async def test_a_run_with_no_tools_has_the_chunks_of_the_first_release():
+    async with started(spectre, [Reasoning(text="Hm"), "Hello"], run_id="r") as run:
+        assert (await get(UIMessageStream(run))).chunks == [
+            {"type": "start", "messageId": "answer-r", "messageMetadata": {"run_id": "r"}},
+            {"type": "start-step"},
+            {"type": "text-start", "id": "1"},
+            {"type": "text-delta", "id": "1", "delta": "Hello"},
+            {"type": "text-end", "id": "1"},
+            {"type": "finish-step"},
+            {"type": "finish", "finishReason": "stop", "messageMetadata": {"outcome": "result"}},
+        ]
+
+
+@on_both_loops
+async def test_a_ui_response_ends_at_an_approval_and_the_next_adds_only_what_is_new(face):
+    async with turn(face, [LOOKUP], ["Refunding.", REFUND], "Done.") as run:
+        first = await get(UIMessageStream(run, message_id="m"))
+        undecided = await get(UIMessageStream(run, after_step=2))
+        await run.approve("c2")
+        second = await get(UIMessageStream(run, after_step=2))
+        replayed = await get(UIMessageStream(run))
+    asking = ["tool-approval-request", "finish-step", "finish"]
+    assert (first.chunks[0]["messageId"], types(first)[-3:]) == ("m", asking)
+    assert first.chunks[-1]["messageMetadata"] == {"waiting_step": 2}
+    assert types(undecided) == ["start", *asking]
+    assert types(second) == [
+        *["start", "tool-output-available", "finish-step", "start-step"],
+        *["text-start", "text-delta", "text-end", "finish-step", "finish"],
+    ]
+    assert second.chunks[-1]["messageMetadata"] == {"outcome": "result", "waiting_step": None}
+    assert types(replayed) == types(first)[:-3] + types(second)[1:]
+
+
+@pytest.mark.mock_clock
+async def test_a_call_that_was_denied_elsewhere_is_not_offered_again():
+    async with turn(spectre, [REFUND, ToolCall("c3", "refund", {"order": 8})]) as run:
+        await get(UIMessageStream(run))
+        await run.deny("c2")
+        seen = await get(UIMessageStream(run))
+    states = {chunk["toolCallId"]: chunk["type"] for chunk in seen.chunks if "toolCallId" in chunk}
+    assert states == {"c2": "tool-output-denied", "c3": "tool-approval-request"}
+
+
+@either_format
+@pytest.mark.mock_clock
+async def test_an_approval_that_came_too_late_has_its_own_message(response):
+    async with turn(spectre, [REFUND], limits=spectre.Limits(approval_timeout=2)) as run:
+        with pytest.raises(spectre.SpectreError, match="in time"):
+            await run.result()
+        body = (await get(response(run))).body
+    assert b"was not approved in time" in body
+    assert b"tool-approval-request" not in body

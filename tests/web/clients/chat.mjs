@@ -1,10 +1,5 @@
-// Usage: node chat.mjs FOLDER PACKAGE URL. Drives the class behind `useChat` through each scene,
-// and prints what it ends up holding.
-import { createRequire } from "node:module";
-import { pathToFileURL } from "node:url";
-
-const [folder, name, url] = process.argv.slice(2);
-const ai = await import(pathToFileURL(createRequire(`${folder}/`).resolve(name)));
+// Drives the SDK through each scene of one step, and prints what it ends up holding.
+import { openChat, post, question } from "./sdk.mjs";
 
 async function play(scene, { onText, resume } = {}) {
   const seen = {};
@@ -13,21 +8,10 @@ async function play(scene, { onText, resume } = {}) {
     onText?.(chat);
     onText = null;
   };
-  const state = {
-    status: "ready",
-    messages: [],
-    snapshot: (value) => structuredClone(value),
-    pushMessage(message) { this.messages.push(message); look(message); },
-    replaceMessage(index, message) { this.messages[index] = message; look(message); },
-    popMessage() { this.messages.pop(); },
-  };
-  const chat = new ai.AbstractChat({
-    id: scene,
-    state,
-    transport: new ai.DefaultChatTransport({ api: `${url}/chat` }),
+  const chat = openChat(scene, look, {
     onFinish: ({ finishReason }) => (seen.finish = finishReason),
   });
-  await chat.sendMessage({ id: scene, role: "user", parts: [{ type: "text", text: "Hi" }] });
+  await chat.sendMessage(question(scene));
   if (resume) {
     const resumed = chat.resumeStream();
     onText = () => post(scene, resume);
@@ -36,8 +20,6 @@ async function play(scene, { onText, resume } = {}) {
   const { messages, status, error } = chat;
   return [scene, { ...seen, messages, status, error: error?.message }];
 }
-
-const post = (scene, command) => fetch(`${url}/chat/${scene}/${command}`, { method: "POST" });
 
 console.log(JSON.stringify(Object.fromEntries([
   await play("plain"),

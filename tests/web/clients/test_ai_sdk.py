@@ -27,6 +27,21 @@ SCENES = {
     "stopped": [["Old", Stall()]],
     "resumed": [["Old", Stall()], "New"],
 }
+LOOKUP = spectre.ToolCall("c1", "lookup", {"order": 7})
+REFUND, SECOND, THIRD = (spectre.ToolCall(f"r{n}", "refund", {"order": n}) for n in (1, 2, 3))
+THOUGHT = spectre.Reasoning(text="Hm")
+TURNS = {
+    "lookup": [[THOUGHT, "Looking. ", LOOKUP], [THOUGHT, "Hello, world"]],
+    "approved": [["First", REFUND, LOOKUP], "Done"],
+    "twice": [[REFUND, SECOND], ["More", THIRD], "Done"],
+    "denied": [[REFUND], "Fine"],
+    "failing": [[spectre.ToolCall("r1", "refund", {"order": -1})], "Sorry"],
+    "mixed": [["Both", REFUND, spectre.ToolCall("p1", "paint")]],
+    "steered": [["First", LOOKUP], [THOUGHT, "Old", Stall()], "New"],
+    "cut": [["First", LOOKUP], ["Old", Stall(0.5), Cut()], "New"],
+    "redirected": [["First", REFUND], "New"],
+    "stopped": [["First", REFUND]],
+}
 
 
 class DropsGreetingAtTheEnd:
@@ -43,19 +58,54 @@ class DropsGreetingAtTheEnd:
         return ""
 
 
-def application(user, **options):
+async def lookup(order: int) -> str:
+    await asyncio.sleep(0.2)
+    return "Shipped"
+
+
+@spectre.tool(approval=True)
+async def refund(order: int) -> str:
+    if order < 0:
+        raise spectre.ToolError("No such order")
+    return "Refunded"
+
+
+def application(user, tools, **options):
     app = fastapi.FastAPI()
+    options |= {"heartbeat": 0.02, "show_usage": True}
 
     @app.post("/chat")
     async def chat(body: dict):
-        run_id = body["messages"][-1]["id"]
-        policy = {"extensions": "greeting", "guard": "polite"}
-        await user.start("Hi", model=f"{run_id}/m", run_id=run_id, **policy)
-        return await resume(run_id)
+        message = body["messages"][-1]
+        if step := message.get("metadata", {}).get("waiting_step"):
+            run = user.run(message["metadata"]["run_id"])
+            await decide(run, message)
+        else:
+            policy = {"extensions": "greeting", "guard": "polite", "tools": tools}
+            if tools:
+                policy["retry"] = spectre.Retry(interrupted=True)
+            run = await user.start("Hi", model=f"{body['id']}/m", run_id=message["id"], **policy)
+        return respond(run, step)
+
+    async def decide(run, message):
+        for part in message["parts"]:
+            if part.get("state") == "approval-responded":
+                try:
+                    if part["approval"]["approved"]:
+                        await run.approve(part["toolCallId"])
+                    else:
+                        await run.deny(part["toolCallId"], part["approval"].get("reason", ""))
+                except spectre.SpectreError as error:
+                    if error.code != "run_finished":
+                        raise
+
+    def respond(run, step=None):
+        message_id = f"own-{run.id}" if tools else None
+        return UIMessageStream(run, after_step=step, message_id=message_id, **options)
 
     @app.get("/chat/{run_id}/stream")
     async def resume(run_id: str):
-        return UIMessageStream(user.run(run_id), heartbeat=0.02, show_usage=True, **options)
+        return respond(user.run(run_id))
 
     @app.post("/chat/{run_id}/{command}")
     async def control(run_id: str, command: str):
@@ -65,20 +115,21 @@ def application(user, **options):
     return app
 
 
-async def play(package, **options):
-    providers = [ScriptedProvider(*replies, name=name) for name, replies in SCENES.items()]
+async def play(script, scenes, package, tools=(), **options):
+    providers = [ScriptedProvider(*replies, name=name) for name, replies in scenes.items()]
     async with spectre.aio.open_runtime(
         providers=providers,
+        tools=[lookup, refund],
         extensions={"greeting": DropsGreetingAtTheEnd()},
         guards={"polite": lambda result: result.text != "Rude"},
     ) as runtime:
-        app = application(runtime.instance(), **options)
+        app = application(runtime.instance(), tools, **options)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
         listener = socket.create_server(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         serving = asyncio.create_task(server.serve([listener]))
         node = await asyncio.create_subprocess_exec(
-            "node", HERE / "chat.mjs", PACKAGES, package, url, stdout=asyncio.subprocess.PIPE
+            "node", HERE / script, PACKAGES, package, url, stdout=asyncio.subprocess.PIPE
         )
         try:
             output, _ = await asyncio.wait_for(node.communicate(), 40)
@@ -92,9 +143,14 @@ async def play(package, **options):
     return json.loads(output)
 
 
-@pytest.mark.parametrize(("package", "reset_step"), [("ai7", True), ("ai7", False), ("ai6", False)])
+each_sdk = pytest.mark.parametrize(
+    ("package", "reset_step"), [("ai7", True), ("ai7", False), ("ai6", False)]
+)
+
+
+@each_sdk
 def test_the_sdk_ends_with_the_committed_message(package, reset_step):
-    chats = asyncio.run(play(package, reset_step=reset_step))
+    chats = asyncio.run(play("chat.mjs", SCENES, package, reset_step=reset_step))
     answers = {}
     for scene, chat in chats.items():
         question, answers[scene] = chat["messages"]
@@ -120,3 +176,53 @@ def test_the_sdk_ends_with_the_committed_message(package, reset_step):
     assert (parts("cut"), answers["cut"]["metadata"]["outcome"]) == (["Once"], "failed")
     assert parts("rejected") == ([] if reset_step else ["Rude", "data-reset"])
     assert chats["cut"]["error"] == "The answer could not be completed."
+
+
+def outline(message):
+    """Each step as a string: its texts, and the state and output of its calls."""
+    steps = []
+    for part in message["parts"]:
+        if part["type"] == "step-start":
+            steps.append([])
+        elif "toolCallId" in part:
+            said = part.get("output") or part.get("errorText") or part["state"]
+            steps[-1].append(f"{part['toolCallId']}={said}")
+        else:
+            assert part.get("state") != "streaming"
+            steps[-1].append(part.get("text", part["type"]))
+    return [" ".join(step) for step in steps]
+
+
+@each_sdk
+def test_the_sdk_follows_a_turn_and_answers_its_approval_requests(package, reset_step):
+    tools = [lookup, refund, spectre.Tool("paint")]
+    options = {"reset_step": reset_step, "reasoning": True, "show_tool_results": True}
+    chats = asyncio.run(play("turns.mjs", TURNS, package, tools, **options))
+
+    def replaced(old, new):
+        return new if reset_step else f"{old} data-reset {new}"
+
+    assert {scene: outline(chat["messages"][1]) for scene, chat in chats.items()} == {
+        "lookup": ["Hm Looking. c1=Shipped", replaced("Hm Hello, world", "Hm world")],
+        "approved": ["First r1=Refunded c1=Shipped", "Done"],
+        "twice": ["r1=Refunded r2=Refunded", "More r3=Refunded", "Done"],
+        "denied": ["r1=output-denied", "Fine"],
+        "failing": ["r1=No such order", "Sorry"],
+        "mixed": ["Both r1=Refunded p1=input-available"],
+        "steered": ["First c1=Shipped", replaced("Hm Old", "New")],
+        "cut": ["First c1=Shipped", replaced("Old", "New")],
+        "redirected": ["First r1=output-denied", "New"],
+        "stopped": ["First r1=The answer ended before this call gave a result."],
+    }
+    for scene, chat in chats.items():
+        _, answer = chat["messages"]
+        assert (answer["id"], chat["status"]) == (f"own-{scene}", "ready")
+        assert answer["metadata"]["outcome"] == ("cancelled" if scene == "stopped" else "result")
+        assert chat["handed"] == (["paint"] if scene == "mixed" else [])
+        # The SDK accepts a denied part only if its own user denied it, on the same page.
+        assert chat["valid"] == [scene != "redirected", scene not in ("redirected", "denied")]
+        if reset_step or scene not in ("steered", "cut"):
+            assert outline(chat["reloaded"]) == outline(answer)
+    assert chats["twice"]["asked"] == [["r1", "r2"], ["r3"]]
+    assert [chats[scene]["responses"] for scene in ("lookup", "approved", "stopped")] == [1, 2, 2]
+    assert chats["denied"]["messages"][1]["parts"][1]["approval"]["reason"] == "Because"

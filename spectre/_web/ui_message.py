@@ -1,0 +1,258 @@
+"""A follower's events as the chunks of the Vercel AI SDK's UI message stream. No I/O.
+
+Three facts about the SDK shape this:
+
+- A text part can only grow, so other text needs another part. `reset-step` removes every part of
+  the last step.
+- It sends the user's decisions on tool calls only after the response has ended, and only once no
+  other call of the step is running. So a response ends there, and the Run goes on waiting.
+- It adds the response to that second request to the message that it has. So that response reads
+  the Run from its start, like any other, and leaves out what the message already holds.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from spectre._values.errors import SpectreError
+from spectre._values.events import (
+    ApprovalNeeded,
+    Cancelled,
+    Committed,
+    ContentClass,
+    Delta,
+    Event,
+    ReasoningDelta,
+    Stopped,
+    Superseded,
+    ToolCalled,
+    ToolReturned,
+)
+from spectre._values.messages import ToolCall, ToolResult
+from spectre._values.result import Finish, Result
+from spectre._values.turn import denial
+from spectre._web.formats import Disclosure, Json, cause_of, dumps, text_of
+
+_DONE = b"data: [DONE]\n\n"
+_FINISH_REASONS = {
+    Finish.STOP: "stop",
+    Finish.LENGTH: "length",
+    Finish.TOOL_CALLS: "tool-calls",
+    Finish.CONTENT_FILTER: "content-filter",
+}
+# Every denial's result begins with these words, and an event has no other sign of one.
+_DENIED = text_of(denial("any", "").result)
+
+
+def _encode(chunks: Iterable[Json]) -> bytes:
+    return b"".join([b"data: " + dumps(chunk) + b"\n\n" for chunk in chunks])
+
+
+def _input(call: ToolCall) -> Json:
+    called = {"toolCallId": call.id, "toolName": call.name, "input": call.arguments}
+    return {"type": "tool-input-available", **called}
+
+
+class _Writing:
+    """Owns a step's text or its reasoning, and the part to which more of it is added."""
+
+    def __init__(self, kind: str) -> None:
+        self.shown: list[str] = []
+        self.is_open = False
+        self._kind = kind
+        self._part = 0
+
+    def append(self, text: str) -> Iterator[Json]:
+        if text:
+            if not self.is_open:
+                self.is_open = True
+                self._part += 1
+                yield {"type": f"{self._kind}-start", "id": str(self._part)}
+            self.shown.append(text)
+            yield {"type": f"{self._kind}-delta", "id": str(self._part), "delta": text}
+
+    def close(self) -> Iterator[Json]:
+        if self.is_open:
+            self.is_open = False
+            yield {"type": f"{self._kind}-end", "id": str(self._part)}
+
+
+class UIMessage:
+    """Owns what one response has told the SDK about the message's last step."""
+
+    def __init__(
+        self,
+        disclosure: Disclosure,
+        run_id: str,
+        *,
+        message_id: str,
+        after_step: int,
+        reset_step: bool,
+    ) -> None:
+        """The SDK already has the steps up to `after_step`, without the last one's results."""
+        self.may_pause = False
+        self._disclosure = disclosure
+        self._run_id = run_id
+        self._message_id = message_id
+        self._after_step = after_step
+        self._reset_step = reset_step
+        self._step = 1
+        self._text, self._reasoning = _Writing("text"), _Writing("reasoning")
+        self._spaces: list[str] = []
+        self._has_calls = False
+        # The calls that have no result yet, and whether each needs approval.
+        self._unanswered: dict[str, bool] = {}
+        self._paused = False
+
+    def opening(self) -> bytes:
+        start = {"messageId": self._message_id, "messageMetadata": {"run_id": self._run_id}}
+        step = [] if self._after_step else [{"type": "start-step"}]
+        return _encode([{"type": "start", **start}, *step])
+
+    def event(self, event: Event) -> bytes:
+        match event:
+            case Delta() | ReasoningDelta() | ToolCalled() | Superseded():
+                written = _encode(self._add(event))
+                return written if event.step > self._after_step else b""
+            case ApprovalNeeded():
+                self._unanswered[event.call.id] = True
+                self.may_pause = all(self._unanswered.values())
+                return b""
+            case ToolReturned():
+                written = _encode(self._answer(event.result))
+                self.may_pause = bool(self._unanswered) and all(self._unanswered.values())
+                return written if event.step >= self._after_step else b""
+            case Committed():
+                return _encode([*self._enter(event.step), *self._commit(event.result)]) + _DONE
+            case Stopped():
+                return _encode(self._stop(event)) + _DONE
+            case _:
+                return b""
+
+    def pause(self, undecided: Iterable[ToolCall]) -> bool:
+        self.may_pause = False
+        self._paused = any(call.id in self._unanswered for call in undecided)
+        return self._paused
+
+    def closing(self) -> bytes:
+        if not self._paused:
+            return b""
+        finish = {"finishReason": "tool-calls", "messageMetadata": {"waiting_step": self._step}}
+        requests = map(self._request, self._unanswered)
+        return _encode([*requests, {"type": "finish-step"}, {"type": "finish", **finish}]) + _DONE
+
+    def broken(self, error: SpectreError) -> bytes:
+        # A part of a step that is being left out was never begun, as far as the SDK knows.
+        ends = self._close() if self._step > self._after_step else ()
+        return _encode([*ends, self._error(error)]) + _DONE
+
+    # Text and reasoning.
+
+    def _add(self, event: Delta | ReasoningDelta | ToolCalled | Superseded) -> Iterator[Json]:
+        if isinstance(event, Superseded):
+            if not self._has_calls:  # A step that has made its calls is finished, and stays.
+                yield from self._reset(cause_of(event))
+            return
+        if event.step > self._step:
+            yield from self._enter(event.step)
+        if isinstance(event, Delta):
+            yield from self._say(self._trimmed(event))
+        elif isinstance(event, ReasoningDelta):
+            yield from self._reasoning.append(event.text)
+        else:
+            self._has_calls, self._unanswered[event.call.id] = True, False
+            yield from self._close()
+            # The flag keeps the SDK from passing the call to the page's `onToolCall`.
+            yield {**_input(event.call), "providerExecuted": True}
+
+    def _enter(self, step: int) -> Iterator[Json]:
+        if step > self._step:
+            yield from self._forget()
+            self._step, self._has_calls = step, False
+            yield {"type": "finish-step"}
+            yield {"type": "start-step"}
+
+    def _trimmed(self, delta: Delta) -> str:
+        """The sanitizer trims a Result, and outer whitespace is not worth a reset."""
+        if delta.content_class is ContentClass.UNSANITIZED:
+            return delta.text
+        text = delta.text if self._text.shown else delta.text.lstrip()
+        if not (kept := text.rstrip()):
+            self._spaces.append(text)
+            return ""
+        before, self._spaces = "".join(self._spaces), [text[len(kept) :]]
+        return before + kept
+
+    def _say(self, text: str) -> Iterator[Json]:
+        if text and self._reasoning.is_open:
+            yield from self._reasoning.close()
+        yield from self._text.append(text)
+
+    def _close(self) -> Iterator[Json]:
+        yield from self._reasoning.close()
+        yield from self._text.close()
+
+    def _forget(self) -> Iterator[Json]:
+        yield from self._close()
+        self._text.shown, self._reasoning.shown, self._spaces = [], [], []
+
+    def _reset(self, data: Json) -> Iterator[Json]:
+        if self._text.shown or self._reasoning.shown:
+            yield from self._forget()
+            yield (
+                {"type": "reset-step"} if self._reset_step else {"type": "data-reset", "data": data}
+            )
+
+    # Tool calls.
+
+    def _request(self, call_id: str) -> Json:
+        # The SDK looks for this id in the whole chat, and another Run may have the same call id.
+        approval_id = f"{self._run_id}:{call_id}"
+        return {"type": "tool-approval-request", "approvalId": approval_id, "toolCallId": call_id}
+
+    def _answer(self, result: ToolResult) -> Iterator[Json]:
+        asked, call = self._unanswered.pop(result.call_id), {"toolCallId": result.call_id}
+        text = self._disclosure.tool_result(result).get("text")
+        if not result.is_error:
+            yield {"type": "tool-output-available", **call, "output": text}
+        elif asked and text_of(result).startswith(_DENIED):
+            if self._step > self._after_step:  # A page may count on a denied part's `approval`.
+                yield self._request(result.call_id)
+            yield {"type": "tool-output-denied", **call}
+        else:
+            yield {"type": "tool-output-error", **call, "errorText": text or "The tool failed."}
+
+    # Endings.
+
+    def _commit(self, result: Result) -> Iterator[Json]:
+        if not self._has_calls:  # A reset would also remove the parts of those calls.
+            shown = "".join(self._text.shown)
+            if not result.text.startswith(shown):
+                shown, reasoning = "", "".join(self._reasoning.shown)
+                yield from self._reset({})
+                yield from self._reasoning.append(reasoning)
+            yield from self._say(result.text[len(shown) :])
+            yield from self._close()
+        yield from map(_input, result.tool_calls)
+        yield {"type": "finish-step"}
+        yield {
+            "type": "finish",
+            "finishReason": _FINISH_REASONS.get(result.finish, "other"),
+            "messageMetadata": self._outcome("result") | self._disclosure.usage(result.usage),
+        }
+
+    def _stop(self, event: Stopped) -> Iterator[Json]:
+        self.may_pause = False
+        for call_id in self._unanswered:
+            why = "The answer ended before this call gave a result."
+            yield {"type": "tool-output-error", "toolCallId": call_id, "errorText": why}
+        rejected = event.error.code == "guard_rejected" and event.step == self._step
+        yield from self._reset({}) if rejected else self._close()
+        metadata = self._outcome(event.kind) | self._disclosure.usage(event.usage)
+        yield {"type": "message-metadata", "messageMetadata": metadata}
+        yield {"type": "abort"} if isinstance(event, Cancelled) else self._error(event.error)
+
+    def _outcome(self, kind: str) -> Json:
+        # The SDK merges metadata, so an earlier response's key has to be overwritten.
+        return {"outcome": kind, "waiting_step": None} if self._after_step else {"outcome": kind}
+
+    def _error(self, error: SpectreError) -> Json:
+        return {"type": "error", "errorText": self._disclosure.error(error)["message"]}
