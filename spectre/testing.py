@@ -65,13 +65,13 @@ class Refusal:
             _check_seconds("retry_after", self.retry_after)
 
 
-_Step: TypeAlias = str | Reasoning | ToolCall | Usage | Finish | Cut | Stall | Refusal
+_Part: TypeAlias = str | Reasoning | ToolCall | Usage | Finish | Cut | Stall | Refusal
 
 
 class ScriptedProvider(Provider):
     """A `Provider` that plays the next of its `replies` for each attempt, retries included.
 
-    A reply is a step or a list of steps: text, `Reasoning`, `ToolCall`, `Usage`, `Finish`, `Cut`,
+    A reply is a part or a list of parts: text, `Reasoning`, `ToolCall`, `Usage`, `Finish`, `Cut`,
     `Stall` or `Refusal`. An attempt with no reply left fails as `invalid_provider`. Runtimes in
     any threads may share one script.
     """
@@ -81,11 +81,11 @@ class ScriptedProvider(Provider):
 
     def __init__(
         self,
-        *replies: _Step | Sequence[_Step],
+        *replies: _Part | Sequence[_Part],
         name: str = "test",
         models: Iterable[Model | str] = (),
     ) -> None:
-        script = _Script([_steps(reply, number) for number, reply in enumerate(replies, 1)])
+        script = _Script([_parts(reply, number) for number, reply in enumerate(replies, 1)])
         # The key lets a script take the name of a preset that requires one.
         super().__init__(name, api=script.adapter, api_key="scripted-key", models=models)
         object.__setattr__(self, "_script", script)
@@ -101,32 +101,32 @@ def _check_seconds(name: str, seconds: object) -> None:
         raise SpectreError("invalid_request", f"{name} needs a number of seconds, 0 or more")
 
 
-def _steps(reply: object, number: int) -> tuple[_Step, ...]:
-    steps = tuple(reply) if isinstance(reply, list | tuple) else (reply,)
-    for step in steps:
-        if not isinstance(step, _Step):
-            what = f"the class {step.__name__}" if isinstance(step, type) else type(step).__name__
+def _parts(reply: object, number: int) -> tuple[_Part, ...]:
+    parts = tuple(reply) if isinstance(reply, list | tuple) else (reply,)
+    for part in parts:
+        if not isinstance(part, _Part):
+            what = f"the class {part.__name__}" if isinstance(part, type) else type(part).__name__
             raise SpectreError(
                 "invalid_request",
-                f"reply {number} holds {what}, which is no step: use text, Reasoning(...), "
+                f"reply {number} holds {what}, which cannot be played: use text, Reasoning(...), "
                 "ToolCall(...), Usage(...), a Finish, Cut(), Stall() or Refusal(...)",
             )
-    for step in steps[:-1]:
-        if isinstance(step, Cut | Refusal) or step == Stall():
+    for part in parts[:-1]:
+        if isinstance(part, Cut | Refusal) or part == Stall():
             raise SpectreError(
                 "invalid_request",
-                f"reply {number} has steps after {step}, which ends it: make them the next reply",
+                f"reply {number} has parts after {part}, which ends it: make them the next reply",
             )
-    return steps
+    return parts
 
 
 class _Script:
-    def __init__(self, replies: Sequence[Sequence[_Step]]) -> None:
+    def __init__(self, replies: Sequence[Sequence[_Part]]) -> None:
         self._replies = replies
         self._requests: list[Request] = []
         self._lock = threading.Lock()
         self.states_cost = any(
-            isinstance(step, Usage) and step.cost is not None for steps in replies for step in steps
+            isinstance(part, Usage) and part.cost is not None for parts in replies for part in parts
         )
 
     def adapter(self, endpoint: Endpoint) -> Adapter:
@@ -136,7 +136,7 @@ class _Script:
         with self._lock:
             return list(self._requests)
 
-    def answer(self, request: Request, provider: str) -> Sequence[_Step]:
+    def answer(self, request: Request, provider: str) -> Sequence[_Part]:
         with self._lock:
             self._requests.append(request)
             number = len(self._requests)
@@ -174,10 +174,10 @@ class _Adapter(Adapter):
 
     async def open(self, descriptor: Descriptor, bounds: Bounds) -> Transport:
         assert isinstance(descriptor, _Descriptor)
-        steps = self._script.answer(descriptor.request, self.endpoint.name)
-        if steps and isinstance(steps[0], Refusal):
-            raise _error(steps[0])
-        return _Transport(_play(steps, bounds.max_delta_bytes))
+        parts = self._script.answer(descriptor.request, self.endpoint.name)
+        if parts and isinstance(parts[0], Refusal):
+            raise _error(parts[0])
+        return _Transport(_play(parts, bounds.max_delta_bytes))
 
 
 class _Decoder(Decoder):
@@ -201,31 +201,31 @@ class _Transport(Transport):
         """There is no connection to release."""
 
 
-def _play(steps: Sequence[_Step], most_bytes: int) -> Iterator[ProviderEvent | Stall]:
+def _play(parts: Sequence[_Part], most_bytes: int) -> Iterator[ProviderEvent | Stall]:
     def pieces(text: str) -> Iterator[bytes]:
         data = text.encode(errors="surrogatepass")
         return (data[start : start + most_bytes] for start in range(0, len(data), most_bytes))
 
-    calls = tuple(step for step in steps if isinstance(step, ToolCall))
-    traces = tuple(step for step in steps if isinstance(step, Reasoning))
+    calls = tuple(part for part in parts if isinstance(part, ToolCall))
+    traces = tuple(part for part in parts if isinstance(part, Reasoning))
     finish, usage = Finish.TOOL_CALLS if calls else Finish.STOP, None
     yield ProviderStarted()
-    for step in steps:
-        match step:
+    for part in parts:
+        match part:
             case Finish():  # Before `str`, since it is one.
-                finish = step
+                finish = part
             case str():
-                yield from map(ProviderDelta, pieces(step))
+                yield from map(ProviderDelta, pieces(part))
             case Reasoning():
-                yield from map(ProviderReasoning, pieces(step.text))
+                yield from map(ProviderReasoning, pieces(part.text))
             case ToolCall():
-                yield from map(ProviderArguments, pieces(json.dumps(step.arguments)))
+                yield from map(ProviderArguments, pieces(json.dumps(part.arguments)))
             case Usage():
-                yield (usage := ProviderUsage(step))
+                yield (usage := ProviderUsage(part))
             case Stall():
-                yield step
+                yield part
             case Refusal():
-                yield ProviderFailed(_error(step))
+                yield ProviderFailed(_error(part))
                 return
             case Cut():
                 return

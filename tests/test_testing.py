@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import trio
+import trio.testing
 
 import spectre
 from spectre import Finish, Limits, Reasoning, Retry, SpectreError, ToolCall, Usage, testing
@@ -27,14 +28,15 @@ async def failure(provider, **options):
     return caught.value
 
 
-async def test_the_examples_in_the_manual_pass():
+def test_the_examples_in_the_manual_pass():
     page = (Path(__file__).parent.parent / "docs/testing.md").read_text()
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     examples = [example for name, example in names.items() if name.startswith("test_")]
-    assert len(examples) == 3
+    assert len(examples) == 4
     for example in examples:
-        await example(*[None] * example.__code__.co_argcount)
+        clocks = [trio.testing.MockClock(autojump_threshold=0)] * example.__code__.co_argcount
+        trio.run(example, *clocks, clock=clocks[0] if clocks else None)
 
 
 async def test_replies_are_played_in_order_until_the_script_runs_out():
@@ -67,6 +69,29 @@ async def test_reasoning_and_tool_calls_reach_the_result_and_the_next_turn():
     second = await generate(provider, [spectre.Message("user", "Hi"), first.message, answer])
     assert (second.text, second.finish) == ("Seen", Finish.LENGTH)
     assert provider.requests[1].messages[1] == first.message
+
+
+async def test_a_script_plays_a_turn_with_parallel_calls_and_an_approval():
+    @spectre.tool(approval=True)
+    async def double(n: int) -> int:
+        return 2 * n
+
+    calls = [ToolCall(f"c{n}", "double", {"n": n}) for n in (1, 2)]
+    provider = ScriptedProvider(["Asking.", *calls], "Done.")
+    async with spectre.open_runtime(providers=[provider], tools=[double]) as runtime:
+        run = await runtime.instance().start("Hi", model="test/m", tools=[double])
+        async with run.follow() as events:
+            async for event in events:
+                if event.kind == "approval_needed":
+                    await (run.approve if event.call == calls[0] else run.deny)(event.call.id)
+        result = await run.result()
+    asked, answered, done = result.messages
+    assert (asked.text, done.text) == ("Asking.", "Done.")
+    assert (answered.content[0], answered.content[1].is_error) == (
+        spectre.ToolResult("c1", "2"),
+        True,
+    )
+    assert provider.requests[1].messages[1:] == (asked, answered)
 
 
 @pytest.mark.parametrize("cost", [None, Decimal("0.5")])
