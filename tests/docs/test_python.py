@@ -63,6 +63,7 @@ USES = {
     "caption": "tests/speech/test_live.py",
     "test_a_greeting": "tests/test_testing.py",
     "test_a_bad_day": "tests/test_testing.py",
+    "test_a_turn": "tests/test_testing.py",
     "test_a_priced_tool_call": "tests/test_testing.py",
 }
 
@@ -111,13 +112,23 @@ async def test_the_examples_run(page, server, tmp_path, monkeypatch):
             await play(example, names, server)
 
 
-async def test_the_tool_loop_answers_each_call_and_ends(server, capsys):
-    [loop] = [one for one in PYTHON if one.page.name == "migrating.md" and "ToolResult" in one.text]
-    await play(loop, {}, server)
+def example_with(page, words):
+    [example] = [one for one in PYTHON if one.page.name == page and words in one.text]
+    return example
+
+
+async def test_the_first_tool_example_answers_each_call_and_ends(server, capsys):
+    await play(example_with("tools.md", "def weather"), {}, server)
     *_, sound, wrong = server.requests[-1].json["messages"]
-    assert (sound["tool_call_id"], sound["content"]) == ("c0", '{"city": "Oslo", "celsius": 12}')
-    assert "TypeError" in wrong["content"]
-    assert capsys.readouterr().out == f"{ANSWER}\n"
+    assert (sound["tool_call_id"], sound["content"]) == ("c0", '{"city":"Oslo","celsius":12}')
+    assert "The arguments are wrong" in wrong["content"]
+    assert capsys.readouterr().out.startswith(ANSWER)
+
+
+async def test_the_approval_example_runs_its_tool_once_it_is_approved(server, capsys):
+    await play(example_with("tools.md", "def refund"), {}, server)
+    asked, ran, answered = capsys.readouterr().out.splitlines()
+    assert (asked, ran, answered) == ("refund {'order': 'Oslo'}", "refunding Oslo for ada", ANSWER)
 
 
 def test_no_use_is_left_over():

@@ -1,8 +1,10 @@
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import attrs
 import pytest
+from markdown_it import MarkdownIt
 
 import spectre
 
@@ -24,7 +26,7 @@ def test_every_error_code_is_listed():
 
 
 def test_every_listed_error_code_exists():
-    table = page("limits.md").partition("| Code |")[2]
+    table = page("limits.md").partition("| Code |")[2].partition("\n\n")[0]
     listed = {
         code for row in table.splitlines() for code in re.findall(r"`(\w+)`", row.split(" | ")[0])
     }
@@ -41,8 +43,26 @@ def test_every_option_and_event_is_listed():
     assert [name for name in names if f"`{name}`" not in page("streams.md")] == []
 
 
+def inline(path):
+    """The tokens inside each paragraph, cell and heading. Code spans and blocks hold no links."""
+    blocks = MarkdownIt().enable("table").parse(path.read_text())
+    return [(before.type, block.children) for before, block in pairwise(blocks) if block.children]
+
+
+def anchors(path):
+    headings = [tokens for kind, tokens in inline(path) if kind == "heading_open"]
+    titles = ["".join(token.content for token in tokens).lower() for tokens in headings]
+    return {re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles}
+
+
+def leads_somewhere(path, link):
+    file, _, anchor = link.partition("#")
+    target = path.parent / file if file else path
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
-    prose = re.sub(r"(?ms)^```.*?^```$", "", path.read_text())
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [link for link in links if not (path.parent / link).exists()] == []
+    found = [one.attrGet("href") or one.attrGet("src") for _, ones in inline(path) for one in ones]
+    links = [link for link in found if link and not re.match("https?:", link)]
+    assert [link for link in links if not leads_somewhere(path, link)] == []

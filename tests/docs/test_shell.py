@@ -9,9 +9,11 @@ from pathlib import Path
 import click
 import pytest
 
+from spectre import ToolCall
 from spectre._cli import spectre
 from spectre.testing import Cut
 from tests.cli.test_runs import fill
+from tests.cli.test_turns import leave
 from tests.docs.manual import ROOT, written_in
 
 # These install or download. Each has the file that runs it, and the words that do so there.
@@ -50,6 +52,7 @@ def files(server):
     job = tomllib.loads(first_toml("jobs.md")) | {"model": "a/m"}
     Path("questions.jsonl").write_text(json.dumps(job))
     fill("runs.db", ("ada", "order-17", Cut()))
+    leave("runs.db", *(ToolCall(f"call-{n}", "refund", {"order": n}) for n in (1, 2)))
 
 
 @pytest.mark.parametrize("example", written_in("toml"), ids=str)
