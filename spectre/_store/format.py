@@ -147,8 +147,8 @@ _row(Ceiling, "measure left name shared held")
 _row(
     Quote,
     """model provider input_tokens max_output_tokens model_max_output_tokens prices reports_cost
-    profile operation audio_seconds self_hosted prefix_bytes? thinking_tokens? extra_tokens? more_tokens?
-    other_prices?""",
+    profile operation audio_seconds self_hosted thinking_tokens? extra_tokens? more_tokens?
+    other_prices? prefix_bytes?""",
     prices=Prices,
 )
 _row(Reservation, "quote cap cost limited ceilings most_audio", quote=Quote, ceilings=Ceiling)
