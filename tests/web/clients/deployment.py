@@ -1,6 +1,7 @@
 """The chat example as it is deployed: a model server, uvicorn workers and a load balancer."""
 
 import contextlib
+import json
 import math
 import os
 import re
@@ -16,10 +17,11 @@ from tests.support.chat import END, frame
 from tests.support.server import serve
 
 EXAMPLE = Path(__file__).parents[3] / "docs" / "examples" / "chat"
+_BAD_GATEWAY = b"HTTP/1.1 502 Bad Gateway\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
 
 
-def eventually(look):
-    deadline = time.monotonic() + 30
+def eventually(look, seconds=30):
+    deadline = time.monotonic() + seconds
     while not (seen := look()):
         assert time.monotonic() < deadline, "it did not happen"
         time.sleep(0.03)
@@ -32,22 +34,39 @@ class Model:
     def __init__(self, portal):
         self._portal = portal
         self._calls = []
-        self.prompts = []
+        self.requests = []
+
+    @property
+    def prompts(self):
+        return [[message.get("content") for message in one["messages"]] for one in self.requests]
 
     async def handle(self, request, reply):
         send, receive = trio.open_memory_channel(math.inf)
+        self.requests.append(request.json)
         self._calls.append(send)
-        self.prompts.append([message["content"] for message in request.json["messages"]])
         async for data in receive:
-            await reply.send(data)
+            await (data(reply) if callable(data) else reply.send(data))
 
     def say(self, call, text, usage=None):
         """Add to the reply of a call, counted from 1. With `usage`, end it."""
-        eventually(lambda: len(self._calls) >= call)
         ending = frame(finish="stop", usage=usage) + END if usage else b""
         self.send(call, frame(text) + ending, last=bool(usage))
 
+    def use(self, call, *tools):
+        """End a reply with tool calls, each a name and an order's number."""
+        functions = [{"name": name, "arguments": f'{{"order": {n}}}'} for name, n in tools]
+        calls = [{"index": n, "id": f"c{n}", "function": one} for n, one in enumerate(functions)]
+        chunk = {"id": "chat-1", "choices": [{"index": 0, "delta": {"tool_calls": calls}}]}
+        ending = frame(finish="tool_calls", usage=(100, 10)) + END
+        self.send(call, f"data: {json.dumps(chunk)}\n\n".encode() + ending, last=True)
+
+    def refuse(self, call, status, message, headers=None):
+        body = {"error": {"message": message}}
+        self.send(call, lambda reply: reply.whole(status, body, headers), last=True)
+
     def send(self, call, data, *, last):
+        """`data` is bytes, or an async function of the `Reply`."""
+        eventually(lambda: len(self._calls) >= call)
         self._portal.call(self._calls[call - 1].send, data)
         if last:
             self._portal.call(self._calls[call - 1].aclose)
@@ -63,8 +82,9 @@ def model_server():
 
 
 class Uvicorn:
-    def __init__(self, log):
+    def __init__(self, log, process):
         self._log = log
+        self.process = process
 
     @property
     def log(self):
@@ -76,12 +96,12 @@ class Uvicorn:
 
 
 @contextlib.contextmanager
-def uvicorn(log, model, *options):
+def uvicorn(log, model, *options, **variables):
     """The store is beside `log`."""
     command = [sys.executable, "-m", "uvicorn", "app:app", "--app-dir", EXAMPLE, "--port", "0"]
     command += ["--timeout-graceful-shutdown", "1", *options]
     kept = {name: value for name, value in os.environ.items() if not name.startswith("CHAT_")}
-    environment = {**kept, "CHAT_BASE_URL": model.url, "PYTHONUNBUFFERED": "1"}
+    environment = {**kept, "CHAT_BASE_URL": model.url, "PYTHONUNBUFFERED": "1", **variables}
     with (
         log.open("w") as output,
         subprocess.Popen(
@@ -89,7 +109,7 @@ def uvicorn(log, model, *options):
         ) as process,
     ):
         try:
-            yield Uvicorn(log)
+            yield Uvicorn(log, process)
         finally:
             process.terminate()
             process.wait()
@@ -97,10 +117,16 @@ def uvicorn(log, model, *options):
 
 
 class Balancer:
-    """Passes each connection to the port that is `target` when its request begins."""
+    """Passes each connection to the port that is `target` when its request begins.
+
+    It answers 502 if nothing listens there. `lose_reply` and `hold_reply` are patterns: the next
+    request that begins with one reaches the worker, and its reply does not come back.
+    """
 
     def __init__(self, portal, target):
         self.target = target
+        self.lose_reply = self.hold_reply = None
+        self.bad_gateways = 0
         self._portal = portal
         self._live = set()
         self.serving, self.port = portal.start_task(self._listen)
@@ -114,20 +140,38 @@ class Balancer:
         await trio.serve_listeners(self._relay, listeners)
 
     async def _relay(self, browser):
+        with contextlib.suppress(trio.BrokenResourceError):
+            if not (first := await browser.receive_some()):
+                return
+            try:
+                worker = await trio.open_tcp_stream("127.0.0.1", self.target)
+            except OSError:
+                self.bad_gateways += 1
+                await browser.send_all(_BAD_GATEWAY)
+                return
+            async with worker:
+                await worker.send_all(first)
+                await self._exchange(first.decode("latin-1"), browser, worker)
+
+    async def _exchange(self, request, browser, worker):
         async def copy(source, sink):
             with contextlib.suppress(trio.BrokenResourceError):
                 async for data in source:
                     await sink.send_all(data)
             tasks.cancel_scope.cancel()
 
-        with contextlib.suppress(trio.BrokenResourceError):
-            if first := await browser.receive_some():
-                worker = await trio.open_tcp_stream("127.0.0.1", self.target)
-                async with worker, trio.open_nursery() as tasks:
-                    self._live.add(tasks.cancel_scope)
-                    await worker.send_all(first)
-                    tasks.start_soon(copy, browser, worker)
-                    tasks.start_soon(copy, worker, browser)
+        async with trio.open_nursery() as tasks:
+            self._live.add(tasks.cancel_scope)
+            tasks.start_soon(copy, browser, worker)
+            if self.hold_reply and re.match(self.hold_reply, request):
+                self.hold_reply = None
+            elif self.lose_reply and re.match(self.lose_reply, request):
+                self.lose_reply = None
+                await worker.receive_some()
+                await browser.send_all(_BAD_GATEWAY)
+                tasks.cancel_scope.cancel()
+            else:
+                tasks.start_soon(copy, worker, browser)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,8 @@
-"""docs/examples/chat in headless Chromium. SCREENSHOT=path also takes its picture."""
+"""docs/examples/chat in headless Chromium. SCREENSHOTS=folder also takes its pictures."""
 
+import contextlib
+import hashlib
+import itertools
 import json
 import os
 import re
@@ -9,7 +12,10 @@ import httpx
 import pytest
 from httpx_sse import connect_sse
 from selenium import webdriver
+from selenium.webdriver import ActionChains, Keys
 
+import spectre
+import spectre.sync
 from tests.web.clients.deployment import balancer, eventually, model_server, uvicorn
 
 MARKUP = '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script><b>&amp;</b>'
@@ -40,6 +46,40 @@ class Page:
         self.driver.find_element("id", "text").send_keys(f"{text}\n")
         eventually(lambda: self.js("return document.querySelector('#text').value") == "")
 
+    def button(self, label):
+        """Wait for the first such button that a reader could press."""
+
+        def look():
+            found = self.driver.find_elements("xpath", f"//button[.='{label}']")
+            return [one for one in found if one.is_displayed() and one.is_enabled()]
+
+        return eventually(look)[0]
+
+    def double_click(self, label, between=lambda: None):
+        """Two clicks on one spot that the browser counts as a pair, whatever comes `between`."""
+        box = self.js("return arguments[0].getBoundingClientRect()", self.button(label))
+        spot = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+        for count in (1, 2):
+            for kind in ("mousePressed", "mouseReleased"):
+                event = {"type": kind, "button": "left", "clickCount": count, **spot}
+                self.driver.execute_cdp_cmd("Input.dispatchMouseEvent", event)
+            if count == 1:
+                between()
+
+    def parts(self):
+        """What a reader sees of the last answer, in order."""
+        script = "return [...document.querySelectorAll('article:last-child .parts > *')]"
+        return [" ".join(text.split()) for text in self.js(f"{script}.map((e) => e.innerText)")]
+
+    def has_parts(self, *parts):
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: self.parts() == list(parts))
+        assert self.parts() == list(parts)
+
+    def picture(self, name):
+        if folder := os.environ.get("SCREENSHOTS"):
+            self.driver.save_screenshot(f"{folder}/{name}.png")
+
 
 @pytest.fixture
 def page():
@@ -57,6 +97,302 @@ def page():
         size = {"width": 760, "height": 560, "deviceScaleFactor": 1.5, "mobile": False}
         driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
         yield Page(driver)
+
+
+class Site:
+    """One worker at a time, behind a proxy."""
+
+    def __init__(self, folder, stack):
+        self.store = folder / "chat.db"
+        self._logs = (folder / f"{number}.log" for number in itertools.count())
+        self._stack = stack
+        self._workers = []
+        self.model = stack.enter_context(model_server())
+        self.front = stack.enter_context(balancer(None))
+        self.url = f"http://127.0.0.1:{self.front.port}/"
+        self.start()
+
+    def start(self, **variables):
+        worker = uvicorn(next(self._logs), self.model, "--header", "connection:close", **variables)
+        self._workers.append(self._stack.enter_context(worker))
+        self.front.target = self._workers[-1].port()
+
+    def stop(self, how="terminate"):
+        getattr(self._workers[-1].process, how)()
+        self._workers[-1].process.wait()
+
+    @property
+    def log(self):
+        return "".join(worker.log for worker in self._workers)
+
+    def statuses(self, action):
+        return re.findall(rf'"POST /answers/[^/ ]+{action} HTTP/1.1" (\d+)', self.log)
+
+
+@pytest.fixture
+def site(page, tmp_path):
+    with contextlib.ExitStack() as stack:
+        site = Site(tmp_path, stack)
+        page.driver.get(site.url)
+        yield site
+
+
+LOOKED_UP = 'look_up_order {"order":7} A teapot, $24, reported broken'
+ASKING = 'refund_order {"order":7} Allow this? Approve Deny'
+REFUNDED = 'refund_order {"order":7} Refunded'
+
+
+def test_each_step_survives_a_reload_and_a_restart_and_the_refund_is_paid_once(page, site):
+    model, steps = (
+        site.model,
+        ["Let me check.", LOOKED_UP, "It arrived broken, so I can refund it."],
+    )
+    page.submit("Refund order 7 if it is broken.")
+    model.say(1, steps[0])
+    model.use(1, ("look_up_order", 7))
+    model.say(2, steps[2])
+    model.use(2, ("refund_order", 7))
+    page.has_parts(*steps, ASKING)
+    page.driver.refresh()
+    page.has_parts(*steps, ASKING)
+    eventually(lambda: page.texts("#total") == ["$0.0007 today"])
+    page.picture("screenshot")
+
+    site.stop("kill")
+    page.shows(".status", "Reconnecting…")
+    site.start()
+    page.shows(".status", "")
+    assert "Refunding" not in site.log
+    page.double_click("Approve")
+    model.say(3, "Done: $24")
+    page.has_parts(*steps, REFUNDED, "Done: $24")
+
+    # A cut takes back the text of its own step alone.
+    model.send(3, lambda reply: reply.cut(), last=True)
+    model.say(4, "Refunded.", usage=(1, 1))
+    page.shows("#send", "Send")
+    page.driver.refresh()
+    page.has_parts(
+        *steps, REFUNDED, "The model was cut off, so the answer began again.", "Refunded."
+    )
+    assert (site.log.count("Refunding order 7"), site.statuses("/decide")) == (1, ["204"])
+
+    page.submit("Thanks")
+    model.say(5, "Welcome", usage=(1, 1))
+    assert model.prompts[4] == [*model.prompts[3], "Refunded.", "Thanks"]
+    assert model.prompts[4][2:5] == ["A teapot, $24, reported broken", steps[2], "Refunded"]
+
+
+def test_a_double_click_does_not_approve_the_call_that_takes_its_place(page, site):
+    page.submit("Refund both")
+    site.model.use(1, ("refund_order", 7), ("refund_order", 8))
+    page.has_parts(ASKING, ASKING.replace("7", "8"))
+
+    def put_the_next_under_the_pointer():
+        eventually(lambda: page.parts()[0] == 'refund_order {"order":7} …')
+        page.js("document.querySelector('.tool').hidden = true")
+
+    page.double_click("Approve", put_the_next_under_the_pointer)
+    page.driver.refresh()
+    page.button("Deny").click()
+    site.model.say(2, "One of two.", usage=(1, 1))
+    denied = 'refund_order {"order":8} This call was denied, and was not run.'
+    page.has_parts(REFUNDED, denied, "One of two.")
+    assert re.findall(r"Refunding order (\d)", site.log) == ["7"]
+
+
+def test_a_call_that_waits_can_be_steered_or_stopped(page, site):
+    page.submit("Refund it")
+    site.model.say(1, "Very well.")
+    site.model.use(1, ("refund_order", 7))
+    page.has_parts("Very well.", ASKING)
+    page.submit("No, order 8")
+    site.model.use(2, ("refund_order", 8))
+    eventually(lambda: page.parts()[-1] == ASKING.replace("7", "8"))
+    page.button("Stop").click()
+    page.shows("#send", "Send")
+    said, denied, *rest = page.parts()
+    assert (said, "was denied" in denied) == ("Very well.", True)
+    assert rest == ["No, order 8", 'refund_order {"order":8} No result', "The answer was stopped."]
+    assert "Refunding" not in site.log
+    page.submit("Why not?")
+    site.model.say(3, "You stopped me.", usage=(1, 1))
+    assert site.model.prompts[2][:4] == site.model.prompts[1]
+    assert site.model.prompts[2][-2:] == ["(No answer.)", "Why not?"]
+
+
+@pytest.mark.parametrize(("how", "cause"), [("terminate", "restarted"), ("kill", "crashed")])
+def test_an_answer_is_finished_after_the_server_stops(page, site, how, cause):
+    page.submit("Tell a story")
+    site.model.say(1, "Once upon")
+    page.has_parts("Once upon")
+    site.stop(how)
+    refused = site.front.bad_gateways
+    eventually(lambda: site.front.bad_gateways >= refused + 2)
+    assert (page.texts(".status"), page.parts()) == (["Reconnecting…"], ["Once upon"])
+    assert page.texts(".writing") == []
+    page.picture("reconnecting")
+    site.start()
+    site.model.say(2, "Long ago.", usage=(1, 1))
+    page.has_parts(f"The server {cause}, so the answer began again.", "Long ago.")
+    page.shows("#send", "Send")
+    assert page.texts(".status, .failure span") == ["", ""]
+
+
+def test_a_failure_offers_a_next_step_and_stays_in_the_history(page, site):
+    model = site.model
+    page.submit("First")
+    model.refuse(1, 400, "org-SECRET")
+    page.shows(".failure span", "The answer could not be completed.")
+    assert page.texts(".cost") == [""]
+    assert ("SECRET" in page.driver.page_source, "org-SECRET" in site.log) == (False, True)
+    page.double_click("Retry")
+    model.say(2, "Better", usage=(1, 1))
+    page.shows("#send", "Send")
+    assert model.prompts[1:] == [["First", "(No answer.)", "First"]]
+
+    page.submit("Second")
+    model.refuse(3, 400, "This model's maximum context length is 8 tokens.")
+    page.shows(".failure span", "This chat is too long for the model. Start a new chat.")
+    page.picture("failures")
+    page.driver.find_element("css selector", "article:last-child .new").click()
+    page.driver.refresh()
+    page.submit("Afresh")
+    model.say(4, "Hello", usage=(1, 1))
+    assert (page.texts(".question"), model.prompts[3]) == (["Afresh"], ["Afresh"])
+
+
+def test_a_wait_for_a_rate_limit_is_shown(page, site):
+    page.submit("Hi")
+    page.shows(".status", "Working…")
+    site.model.refuse(1, 429, "Slow down", {"retry-after": "2"})
+    page.shows(".status", "The model is busy. Waiting to try again…")
+    site.model.say(2, "Hello")
+    page.has_parts("Hello")
+    assert page.texts(".status") == [""]
+    site.model.say(2, ".", usage=(1, 1))
+
+
+def test_held_money_is_shown_beside_the_refusal_that_it_causes(page, site):
+    key = hashlib.sha256(page.driver.get_cookie("session")["value"].encode()).hexdigest()
+
+    def allow(cost):
+        with spectre.sync.open_runtime(store=site.store) as runtime:
+            runtime.instance(key).set_allowance(spectre.Allowance(cost=cost, per="day"))
+
+    allow("0.015")
+    page.submit("Hi")
+    site.model.send(1, lambda reply: reply.cut(), last=True)
+    page.button("Retry").click()
+    refusal = "Too little is left of today's allowance. Held money counts too."
+    page.shows(".failure span", refusal)
+    held = r"\$0\.0000 today · \$0\.01\d\d held for unsettled calls"
+    eventually(lambda: re.fullmatch(held, page.texts("#total")[0]))
+    page.picture("held")
+    allow("1")
+    page.button("Retry").click()
+    site.model.say(2, "Hello", usage=(1, 1))
+    page.has_parts("Hello")
+    assert page.texts(".question") == ["Hi", "Hi"]
+
+
+def test_send_acts_once_keeps_the_focus_and_shows_the_question(page, site):
+    page.submit("Count")
+    site.model.say(1, "\n".join(map(str, range(100))), usage=(1, 1))
+    page.shows("#send", "Send")
+    page.js("document.querySelector('.question').scrollIntoView()")
+    assert page.js("return document.querySelector('main').scrollTop") < -1000
+    page.driver.find_element("id", "text").send_keys("Again")
+    place = page.button("Send").rect
+    page.double_click("Send", between=lambda: page.button("Stop"))
+    assert page.button("Steer").rect == place
+    assert page.js("return document.activeElement.id") == "text"
+    box = page.js("return document.querySelector('article:last-child p').getBoundingClientRect()")
+    assert 0 < box["top"] < box["bottom"] < place["y"]
+    site.model.say(2, "One", usage=(1, 1))
+    page.shows("#send", "Send")
+    assert (page.parts(), site.statuses("(?:/stop|/steer)?")) == (["One"], ["204", "204"])
+
+
+def test_a_reload_while_send_is_pending_keeps_the_question_and_its_answer(page, site):
+    site.front.hold_reply = "POST "
+    page.submit("Hi")
+    site.model.say(1, "Paid for", usage=(1, 1))
+    assert page.parts() == []
+    page.driver.refresh()
+    page.has_parts("Paid for")
+    assert (page.texts(".question"), site.model.prompts) == (["Hi"], [["Hi"]])
+
+
+@pytest.mark.parametrize("reload", [False, True])
+def test_a_steer_whose_reply_is_lost_acts_once(page, site, reload):
+    page.submit("Hi")
+    site.model.say(1, "Hello")
+    page.has_parts("Hello")
+    setattr(site.front, "hold_reply" if reload else "lose_reply", r"POST \S+/steer")
+    page.submit("In French")
+    site.model.say(2, "Bonjour")
+    page.has_parts("In French", "Bonjour")
+    if reload:
+        page.driver.refresh()
+    eventually(lambda: '"unsent":true' not in page.js("return sessionStorage.turns"))
+    assert site.statuses("/steer") == ["204", "204"]
+    site.model.say(2, "!", usage=(1, 1))
+    page.has_parts("In French", "Bonjour!")
+    assert site.model.prompts == [["Hi"], ["Hi", "Hello", "In French"]]
+
+
+def test_a_steer_that_a_restart_overtakes_goes_back_to_the_box(page, site):
+    page.submit("Hi")
+    site.model.say(1, "Hello")
+    page.has_parts("Hello")
+    site.stop()
+    page.submit("In French")
+    with uvicorn(site.store.with_name("next.log"), site.model) as successor:
+        site.model.say(2, "Hey")
+        site.front.target = successor.port()
+        page.shows("#notice", "The answer began again. Send that once more.")
+        page.has_parts("The server restarted, so the answer began again.", "Hey")
+        page.button("Steer").click()
+        site.model.say(3, "Salut", usage=(1, 1))
+        assert site.model.prompts[2] == ["Hi", "Hey", "In French"]
+
+
+def test_line_breaks_are_kept_and_what_is_not_a_question_is_not_paid_for(page, site):
+    box = page.driver.find_element("id", "text")
+    box.send_keys("   \n")
+    assert page.texts(".question") == []
+    box.clear()
+    box.click()
+    page.driver.execute_cdp_cmd("Input.insertText", {"text": "one\ntwo"})
+    keys = ActionChains(page.driver).key_down(Keys.SHIFT).send_keys(Keys.ENTER).key_up(Keys.SHIFT)
+    keys.perform()
+    page.js("document.querySelector('#text').value += 'half \\ud83d'")
+    page.submit("")
+    site.model.say(1, "Yes", usage=(1, 1))
+    page.has_parts("Yes")
+    question = "one\ntwo\nhalf \ufffd"
+    assert page.js("return document.querySelector('.question').innerText") == question
+
+    with httpx.Client(base_url=site.url, headers={"content-type": "application/json"}) as client:
+        client.get("/")
+        for bad in (" \n", "\ud83d"):
+            for path, body in [
+                ("q", {"text": bad, "earlier": []}),
+                ("q", {"text": "Hi", "earlier": [["p", bad]]}),
+                ("q/steer", {"text": bad, "epoch": 1}),
+            ]:
+                assert client.post(f"/answers/{path}", content=json.dumps(body)).status_code == 400
+    assert (site.model.prompts, "Traceback" in site.log) == ([[question]], False)
+
+
+def test_a_model_that_cannot_call_tools_is_offered_none(page, site):
+    site.stop()
+    site.start(CHAT_TOOLS="off")
+    page.submit("Hi")
+    site.model.say(1, "Hello", usage=(1, 1))
+    page.has_parts("Hello")
+    assert "tools" not in site.model.requests[0]
 
 
 def test_a_conversation_that_moves_between_two_workers(page, tmp_path):
@@ -94,7 +430,7 @@ def test_a_conversation_that_moves_between_two_workers(page, tmp_path):
         page.shows(".answer", "The optical path")
         front.target = b.port()
         page.submit("Tell it to a five-year-old")
-        page.shows(".answer", "")
+        page.has_parts("Tell it to a five-year-old")
         simple = "In the evening, sunlight takes a long walk through the air. The blue gets lost"
         model.say(3, f"{simple} on the way, and the red")
         page.shows(".answer", f"{simple} on the way, and the red")
@@ -102,11 +438,10 @@ def test_a_conversation_that_moves_between_two_workers(page, tmp_path):
             *["Why is the sky blue?", f"{first} the sky."],
             *["And sunsets?", "The optical path", "Tell it to a five-year-old"],
         ]
-        if path := os.environ.get("SCREENSHOT"):
-            page.driver.save_screenshot(path)
         page.driver.find_element("id", "stop").click()
         page.shows("#send", "Send")
-        assert re.fullmatch(r"The answer was stopped\. .*\(estimated\)", page.texts(".cost")[-1])
+        assert page.parts()[-1] == "The answer was stopped."
+        assert page.texts(".cost")[-1].endswith("(estimated)")
 
         # Markup is text while it streams, once it is committed, and after a reload.
         page.submit(MARKUP)
@@ -120,33 +455,26 @@ def test_a_conversation_that_moves_between_two_workers(page, tmp_path):
         page.shows(".question", MARKUP)
         assert (page.texts("article p *"), page.js("return window.hacked")) == ([], None)
         assert len(page.texts(".answer")) == 3
-
-        page.submit("Fail")
-        model.say(5, "Well")
-        model.send(5, b'data: {"error": {"message": "org-SECRET"}}\n\n', last=True)
-        page.shows("#send", "Send")
-        assert page.texts(".cost")[-1].startswith("The answer could not be completed.")
-        assert "SECRET" not in page.driver.page_source
-        assert "org-SECRET" in b.log
+        assert model.prompts[3] == [*model.prompts[2], f"{simple} on the way, and the red", MARKUP]
 
         # An EventSource that nobody closes stops by itself, and another visitor reaches nothing.
-        run_id = page.js("return document.querySelector('article').id")
+        run_id = page.js("return JSON.parse(sessionStorage.turns)[0].id")
         page.js(f"window.forgotten = new EventSource('answers/{run_id}')")
         eventually(lambda: page.js("return forgotten.readyState === EventSource.CLOSED"))
         page.submit("Mine")
-        model.say(6, "Private")
+        model.say(5, "Private")
         page.shows(".answer", "Private")
         page.driver.delete_all_cookies()
         page.driver.refresh()
-        page.shows(".cost", "The answer is gone.")
-        assert page.texts(".answer")[-1] == ""
-        model.say(6, ".", usage=(1, 1))
+        page.shows(".failure span", "This answer is gone.")
+        model.say(5, ".", usage=(1, 1))
 
         def statuses(worker, request):
             return re.findall(rf'"{request} HTTP/1.1" (\d+)', worker.log)
 
-        assert statuses(a, f"GET /answers/{run_id}") == ["200", "200"]
-        assert statuses(b, f"GET /answers/{run_id}") == ["200", "200", "204"]
+        following = rf"GET /answers/{run_id}(?:\?\S*)?"
+        assert statuses(a, following) == ["200", "200"]
+        assert statuses(b, following) == ["200", "200", "204"]
         assert statuses(a, r"POST /answers/[^/ ]+") == ["204", "204"]
         assert statuses(b, r"POST /answers/[^/ ]+/(?:steer|stop)") == ["204", "204"]
     assert "Traceback" not in a.log + b.log
@@ -168,7 +496,7 @@ def test_both_processes_of_one_uvicorn_serve_one_answer(tmp_path):
     ):
         client.get("/")
         for _ in range(2):
-            assert client.post("/answers/q", json={"text": "Hi", "history": []}).status_code == 204
+            assert client.post("/answers/q", json={"text": "Hi", "earlier": []}).status_code == 204
         model.say(1, "Hello")
 
         def both_have_followed():
@@ -180,6 +508,6 @@ def test_both_processes_of_one_uvicorn_serve_one_answer(tmp_path):
         eventually(both_have_followed)
         model.say(1, "!", usage=(1, 2))
         assert '"text":"Hello!","finish":"stop"' in client.get("/answers/q").text
-        assert client.post("/answers/q/steer", json={"text": "Late"}).status_code == 409
+        assert client.post("/answers/q/steer", json={"text": "Late", "epoch": 1}).status_code == 409
         assert len(model.prompts) == 1
     assert "Traceback" not in server.log
