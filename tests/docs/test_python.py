@@ -60,6 +60,7 @@ USES = {
     "TestOllama": suite,
     "ask": endpoints,
     "follow": endpoints,
+    "use_chat": "tests/web/test_turns.py",
     "caption": "tests/speech/test_live.py",
     "test_a_greeting": "tests/test_testing.py",
     "test_a_bad_day": "tests/test_testing.py",
