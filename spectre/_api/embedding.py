@@ -1,7 +1,7 @@
 """Embedding any number of texts: one Run for each batch, in order, under one budget."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -21,8 +21,8 @@ from spectre._values.result import Result, Timings
 from spectre._values.text import valid
 from spectre._values.usage import NOTHING, Usage, total
 
-# OpenAI takes 300,000 in a request, and this is only an estimate.
-_TOKENS_PER_BATCH = 75_000
+# The first release had this limit for every provider. Its stored batches can still be joined.
+_FIRST_RELEASE_TOKENS = 75_000
 
 
 async def embed(
@@ -31,16 +31,15 @@ async def embed(
     inputs = await _threads.by_size(texts, _inputs, texts)
     given = {**given, "operation": Operation.EMBED}
     run_id = given.get("run_id")
-    size = _batch_size(await requests.check(inputs[:1], given))
+    size, tokens = _batch_limits(await requests.check(inputs[:1], given))
     done: list[Result] = []
-    began = trio.current_time()
-    for number, batch in enumerate(_batches(inputs, size), 1):
+    began, start = trio.current_time(), 0
+    while waiting := inputs[start : start + size]:
         spent = total(result.usage for result in done)
         try:
             left = _left(given, spent, trio.current_time() - began if done else 0)
-            request = await requests.check(batch, left)
-            name = run_id if number == 1 or run_id is None else f"{run_id}.{number}"
-            done.append(await calls.result(request, name))
+            name = f"{run_id}.{len(done) + 1}" if done and run_id is not None else run_id
+            done.append(await _next_batch(requests, calls, waiting, tokens, left, name))
             if len(done[-1].vectors[0]) != len(done[0].vectors[0]):
                 raise SpectreError(
                     "provider_protocol_error",
@@ -51,6 +50,7 @@ async def embed(
                 error.usage = total([*(one.usage for one in done), error.usage or NOTHING])
                 error.attempts = (*(a for one in done for a in one.attempts), *error.attempts)
             raise
+        start += len(done[-1].vectors)
         if run_id is None:
             # Vectors would fill the memory store, and nobody else can name this Run.
             await calls.discard(done[-1].run_id)
@@ -61,6 +61,24 @@ async def embed(
         attempts=tuple(attempt for result in done for attempt in result.attempts),
         timings=Timings(total=sum(result.timings.total or 0 for result in done)),
     )
+
+
+async def _next_batch(
+    requests: Requests,
+    calls: Calls,
+    waiting: tuple[Message, ...],
+    tokens: int,
+    given: Mapping[str, Any],
+    run_id: str | None,
+) -> Result:
+    """Embeds as many of the waiting texts as fit, or as the stored Run of this id holds."""
+    batch = _within(waiting, tokens)
+    try:
+        return await calls.result(await requests.check(batch, given), run_id)
+    except SpectreError as error:
+        if error.code != "run_exists" or (old := _within(waiting, _FIRST_RELEASE_TOKENS)) == batch:
+            raise
+    return await calls.result(await requests.check(old, given), run_id)
 
 
 def _inputs(texts: str | Sequence[str]) -> tuple[Message, ...]:
@@ -74,28 +92,25 @@ def _inputs(texts: str | Sequence[str]) -> tuple[Message, ...]:
     return tuple(Message(Role.USER, text) for text in items)
 
 
-def _batch_size(request: CheckedRequest) -> int:
-    """The smallest among the targets, since a batch may fall back on any of them."""
-    sizes = []
+def _batch_limits(request: CheckedRequest) -> tuple[int, int]:
+    """Texts and tokens: the fewest among the targets, since a batch may fall back on any."""
+    sizes, tokens = [], []
     request.first()
     for position in range(len(request.targets.choices)):
         with contextlib.suppress(SpectreError):
             target = request.targets.compiled(position).target
             sizes.append(target.model.max_batch or target.adapter.max_batch)
-    return min(sizes)
+            tokens.append(target.source.batch_tokens)
+    return min(sizes), min(tokens)
 
 
-def _batches(inputs: Sequence[Message], size: int) -> Iterator[tuple[Message, ...]]:
-    batch: list[Message] = []
-    tokens = 0
-    for message in inputs:
-        more = tokens_in(len(message.text.encode()))
-        if batch and (len(batch) == size or tokens + more > _TOKENS_PER_BATCH):
-            yield tuple(batch)
-            batch, tokens = [], 0
-        batch.append(message)
-        tokens += more
-    yield tuple(batch)
+def _within(inputs: tuple[Message, ...], tokens: int) -> tuple[Message, ...]:
+    """The first inputs that have no more tokens than this together, and at least one."""
+    for count, message in enumerate(inputs):
+        tokens -= tokens_in(len(message.text.encode()))
+        if count and tokens < 0:
+            return inputs[:count]
+    return inputs
 
 
 def _left(given: Mapping[str, Any], spent: Usage, seconds: float) -> Mapping[str, Any]:

@@ -6,10 +6,12 @@ import json
 import struct
 from decimal import Decimal
 
+import attrs
 import pytest
 import trio
 
 import spectre
+from spectre._catalog.presets import PRESETS
 from tests.support.sdk_types import fits
 from tests.support.server import serve
 
@@ -289,3 +291,44 @@ async def test_reply_is_bounded():
     async with open_user(always(body)) as (user, _):
         error = await failure(user, "a", limits=spectre.Limits(max_parser_residual_bytes=1000))
     assert error.code == "provider_stream_overflow"
+
+
+def long_texts(count):
+    """Each is a thousand tokens by the estimate."""
+    return [text.zfill(4000) for text in numbers(count)]
+
+
+@contextlib.asynccontextmanager
+async def open_mistral(store=None):
+    async with serve(honest) as server:
+        provider = spectre.Provider("mistral", base_url=server.url, api_key="key")
+        async with spectre.open_runtime(providers=[provider], store=store) as runtime:
+            yield runtime.instance("user"), server.requests
+
+
+async def test_a_batch_has_no_more_tokens_than_its_provider_takes():
+    async with open_mistral() as (user, requests):
+        for _ in range(2):
+            result = await user.embed(long_texts(25), model="mistral/m", run_id="r")
+        with pytest.raises(spectre.SpectreError) as caught:
+            await user.embed(long_texts(26)[1:], model="mistral/m", run_id="r")
+    assert [len(texts_of(request)) for request in requests] == [10, 10, 5]
+    assert [vector[0] for vector in result.vectors] == list(range(25))
+    assert caught.value.code == "run_exists"
+
+
+@pytest.mark.parametrize(("stored", "sent"), [(140, []), (128, [10, 2]), (64, [10] * 7 + [6])])
+async def test_the_larger_batches_of_the_first_release_are_joined(
+    stored, sent, tmp_path, monkeypatch
+):
+    store, texts = tmp_path / "runs.db", numbers(64) + long_texts(140)[64:]
+    with monkeypatch.context() as patch:
+        patch.setitem(PRESETS, "mistral", attrs.evolve(PRESETS["mistral"], batch_tokens=75_000))
+        async with open_mistral(store) as (user, _):
+            await user.embed(texts[:stored], model="mistral/m", run_id="r")
+    async with open_mistral(store) as (user, requests):
+        for _ in range(2):
+            result = await user.embed(texts, model="mistral/m", run_id="r")
+    assert [len(texts_of(request)) for request in requests] == sent
+    assert [vector[0] for vector in result.vectors] == list(range(140))
+    assert result.usage.input_tokens == 1400
