@@ -33,6 +33,11 @@ _NOTHING = "(?!)"
 _FEW_WORDS = "[ A-Za-z0-9_]{0,32}"
 _SPACES = r"\s{0,8}"
 
+# A code fence around structured output. JSON neither begins nor ends with a backtick.
+_BACKTICKS = "`{3,16}"
+JSON_FENCE = re.compile(rf"{_BACKTICKS} ?(?ai:json)? ?(?=[\r\n{{\[])")
+UNFINISHED_JSON_FENCE = re.compile(rf"(?:``?|{_BACKTICKS} ?(?ai:j|js|jso|json)? ?)\Z")
+
 
 @attrs.frozen
 class Tag:
@@ -44,6 +49,15 @@ class Tag:
 
 
 @attrs.frozen
+class Ending:
+    """What is removed from the end of structured output."""
+
+    whole: re.Pattern[str]
+    # Text at the very end that more characters could turn into it.
+    unfinished: re.Pattern[str]
+
+
+@attrs.frozen
 class Grammar:
     # Any one tag, or the start of a comment. `identify` says which.
     tag: re.Pattern[str]
@@ -52,9 +66,9 @@ class Grammar:
     # Starts of tags, one or several in a row, of which the group `last` is the last. A marker
     # that holds a second `<` counts as two in a row.
     partials: re.Pattern[str]
-    # The wrappers that end a reply, and the text at the very end that may come to hold them.
-    ending: re.Pattern[str]
-    unfinished_ending: re.Pattern[str]
+    # The wrappers that end a reply, and the same after the end of a fence that opened it.
+    ending: Ending
+    fenced_ending: Ending
     # What ends each kind of hidden block, by name.
     closers: Mapping[str, re.Pattern[str]]
     # For each kind of block that holds reasoning, what is removed from that reasoning in turn.
@@ -103,13 +117,13 @@ def compile_grammar(markup: Markup, structured: bool) -> Grammar:
         closers[_PROMPTED] = "|".join(closers[name] for name in ["think", *prompted])
         starts_in = _PROMPTED
 
-    ending, unfinished_ending = _endings(formats.values() if structured else ())
+    ending, fenced_ending = _endings(formats.values() if structured else ())
     return Grammar(
         tag=re.compile("|".join(tags)),
         unfinished=re.compile(rf"(?:{_begun(names, '[^<>]', map(_spell, markers))})\Z"),
         partials=re.compile(f"(?P<last>{_partial(names, markers)}){{1,{LOOKAHEAD + 1}}}"),
-        ending=re.compile(ending),
-        unfinished_ending=re.compile(unfinished_ending),
+        ending=ending,
+        fenced_ending=fenced_ending,
         closers={name: re.compile(closer) for name, closer in closers.items()},
         thoughts=_thoughts(markup, [*formats, _PROMPTED]),
         starts_in=starts_in,
@@ -178,8 +192,17 @@ def _partial(names: list[str], markers: list[str]) -> str:
     return _begun(names, f"{bracketed}|[^<>]", parts)
 
 
-def _endings(formats: Iterable[Format]) -> tuple[str, str]:
+def _endings(formats: Iterable[Format]) -> tuple[Ending, Ending]:
     wrappers = [wrapper for each in formats for wrapper in each.wrappers]
     whole = f"(?:(?:{_one_of(wrappers)}){_SPACES})"
     begun = _beginnings(map(_spell, wrappers))
-    return rf"{whole}{{1,3}}\Z", rf"(?=<){whole}{{0,2}}(?:{whole}|{begun})\Z"
+    ended, unfinished = f"{whole}{{1,3}}", f"(?=<){whole}{{0,2}}(?:{whole}|{begun})"
+    fence = rf"{_BACKTICKS}\s{{0,64}}"
+
+    def at_end(*patterns: str) -> re.Pattern[str]:
+        return re.compile(rf"(?:{'|'.join(patterns)})\Z")
+
+    return Ending(at_end(ended), at_end(unfinished)), Ending(
+        at_end(ended, f"{fence}(?:{ended})?"),
+        at_end(unfinished, f"{fence}(?:{unfinished})?", "``?"),
+    )

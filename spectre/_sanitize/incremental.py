@@ -14,8 +14,11 @@ from typing import Protocol
 from spectre._sanitize.grammar import (
     BETWEEN_THOUGHTS,
     COMMENT,
+    JSON_FENCE,
     LOOKAHEAD,
     MAX_TAG,
+    UNFINISHED_JSON_FENCE,
+    Ending,
     Grammar,
     Tag,
 )
@@ -62,6 +65,7 @@ class Screen(Incremental):
     __slots__ = (
         "_block",
         "_control",
+        "_ending",
         "_grammar",
         "_leading",
         "_plain",
@@ -81,6 +85,7 @@ class Screen(Incremental):
         self._seam = Seam(grammar)
         self._control = ControlLines(grammar) if grammar.control_prefixes else None
         self._thoughts = None if on_reasoning is None else _Thoughts(on_reasoning)
+        self._ending: Ending | None = None  # Known once structured output has begun.
         self._space = ""
         self._started = False
         self._leading = True  # Whether a block that opens now is removed even if it never closes.
@@ -104,12 +109,15 @@ class Screen(Incremental):
                 self._thoughts.feed(text)
             return ""
         if self._grammar.leading_only:
-            if not (self._started or (text := self._skip_leading_blocks(text))):
+            if self._ending is None:
+                text = self._skip_leading_blocks(text)
+            if self._ending is None:
                 return ""
-            if self._undecided or "<" in text:
-                text = self._hold_ending(text)
-            self._plain = not self._undecided
-            return self._trim(text)
+            if self._undecided or "<" in text or "`" in text:
+                text = self._hold_ending(self._ending, text)
+            released = self._trim(text)
+            self._plain = self._started and not self._undecided
+            return released
         visible = self._remove_markup(text, more_to_come=True)
         released = self._trim(self._control.feed(visible) if self._control else visible)
         self._plain = (
@@ -122,7 +130,8 @@ class Screen(Incremental):
 
     def finish(self) -> str:
         if self._grammar.leading_only:
-            rest = "" if self._block else self._grammar.ending.sub("", self._undecided)
+            ending = self._ending or self._grammar.ending
+            rest = "" if self._block else ending.whole.sub("", self._undecided)
         else:
             # What looked like a tag's attributes may hold whole markers.
             rest = self._remove_markup("", more_to_come=False) + self._seam.finish()
@@ -162,21 +171,24 @@ class Screen(Incremental):
 
     def _skip_leading_blocks(self, text: str) -> str:
         text, self._undecided = self._undecided + text, ""
-        position = self._leave_block(text, 0)
+        grammar, position = self._grammar, self._leave_block(text, 0)
         while first := _VISIBLE.search(text, position):
-            if match := self._grammar.tag.match(text, first.start()):
-                position = self._pass_over(self._grammar.identify(match), text, match.end())
-            elif self._grammar.unfinished.match(text, first.start()):
-                self._undecided = text[first.start() :]
+            start = first.start()
+            if match := grammar.tag.match(text, start):
+                position = self._pass_over(grammar.identify(match), text, match.end())
+            elif grammar.unfinished.match(text, start) or UNFINISHED_JSON_FENCE.match(text, start):
+                self._undecided = text[start:]
                 break
             else:
-                return text[first.start() :]
+                fence = JSON_FENCE.match(text, start)
+                self._ending = grammar.fenced_ending if fence else grammar.ending
+                return text[fence.end() if fence else start :]
         return ""
 
-    def _hold_ending(self, text: str) -> str:
+    def _hold_ending(self, ending: Ending, text: str) -> str:
         text = self._undecided + text
-        ending = self._grammar.unfinished_ending.search(text, max(0, len(text) - LOOKAHEAD))
-        end = ending.start() if ending else len(text)
+        held = ending.unfinished.search(text, max(0, len(text) - LOOKAHEAD))
+        end = held.start() if held else len(text)
         self._undecided = text[end:]
         return text[:end]
 

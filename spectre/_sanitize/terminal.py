@@ -7,6 +7,7 @@ import attrs
 from spectre._sanitize.grammar import (
     BETWEEN_THOUGHTS,
     FENCE_OPENER,
+    JSON_FENCE,
     LIST_MARKER,
     LOOKAHEAD,
     MAX_FENCE_LINE,
@@ -30,9 +31,11 @@ def sanitize(grammar: Grammar, raw: str, *, cut_short: bool) -> str:
     stretches, _ = _divide(grammar, raw, cut_short)
     if not grammar.leading_only:
         return _assemble(grammar, stretches)
-    [text] = stretches
-    ending = grammar.ending.search(text, max(0, len(text) - LOOKAHEAD))
-    return (text[: ending.start()] if ending else text).strip()
+    text, ending = stretches[0].lstrip(), grammar.ending
+    if fence := JSON_FENCE.match(text):
+        text, ending = text[fence.end() :], grammar.fenced_ending
+    end = ending.whole.search(text, max(0, len(text) - LOOKAHEAD))
+    return (text[: end.start()] if end else text).strip()
 
 
 def reasoning(grammar: Grammar, raw: str, *, cut_short: bool) -> str:

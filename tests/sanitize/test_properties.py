@@ -1,16 +1,17 @@
 import codecs
 import gc
 import itertools
+import json
 import re
 
 import attrs
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from spectre._sanitize import Markup, Sanitizer
 from spectre._sanitize.formats import FORMATS
-from spectre._sanitize.grammar import LOOKAHEAD, MAX_TAG, Grammar, compile_grammar
+from spectre._sanitize.grammar import LOOKAHEAD, MAX_TAG, Ending, Grammar, compile_grammar
 
 # Stands for a letter that occurs nowhere else in the reply, and so gives away its position.
 MARK = "\0"
@@ -105,7 +106,7 @@ def both_streams(sanitizer, chunks):
 def held_characters(value):
     if isinstance(value, str):
         return len(value)
-    if callable(value) or isinstance(value, Grammar):
+    if callable(value) or isinstance(value, Grammar | Ending):
         return 0
     return sum(map(held_characters, gc.get_referents(value)))
 
@@ -178,7 +179,7 @@ def test_no_marker_holds_another_or_is_too_long():
 
 @given(
     sanitizers,
-    replies(EVERYTHING),
+    replies(EVERYTHING) | st.just("```json\n{}```"),
     st.sampled_from([*EVERYTHING, *BRACKETS, *spelled(ALL_MARKERS), "<|channel|>final"]),
     st.sampled_from([97, 10**5]),
 )
@@ -211,6 +212,31 @@ def test_structured_output_loses_only_the_wrappers_at_its_end(rest, sizes):
     assert sanitizer.terminal(reply + "}", cut_short=False) == reply + "}"
 
 
+FENCE_SCRAPS = ["`", "``", "```", "`" * 15, "json", "js", "JSON", "\r\n", " " * 60, "<think>"]
+
+
+@given(st.sampled_from(["", "```", "```json\n"]), replies(JSON_SCRAPS + FENCE_SCRAPS), chunk_sizes)
+def test_the_lanes_agree_on_the_fence_around_structured_output(opening, rest, sizes):
+    sanitizer = Sanitizer(Markup(), [], structured=True)
+    for reply in opening + rest, f"{opening}{rest}```":
+        result = sanitizer.terminal(reply, cut_short=False)
+        assert deltas(sanitizer, divide(reply, sizes)) == deltas(sanitizer, reply) == result
+
+
+@given(
+    st.sampled_from(["", " \n", "<think>```</think>\n"]),
+    st.sampled_from(["```\n", "```json\n", "```` JSON \r\n"]),
+    st.recursive(st.integers() | st.text("`<|end>\n {"), st.lists, max_leaves=4).map(json.dumps),
+    st.sampled_from(["", "```", "\n```", "\n````\n\n", "\n```\n<|return|>"]),
+    chunk_sizes,
+)
+def test_fenced_json_comes_out_bare_and_whole(before, opener, value, closer, sizes):
+    sanitizer = Sanitizer(Markup(), [], structured=True)
+    reply = before + opener + value + closer
+    assert sanitizer.terminal(reply, cut_short=False) == value
+    assert deltas(sanitizer, divide(reply, sizes)) == value
+
+
 LOOKALIKES = ["<thead>", "<alert>", "</thinker>", "<replying a>", "a < b", "<!-- c -->", "<", "<th"]
 LOOKALIKES += ["[think](a)", "[THINKING]", "a[0]", "[", "◁", "<|channel|>", "<|end", "<|", "a |> b"]
 # Hypothesis draws on the source's own strings, and no tag is whole without one of these.
@@ -220,6 +246,7 @@ lookalikes = replies(LOOKALIKES + LINES + QUOTES, also=st.just([]))
 
 @given(free_text | lookalikes, chunk_sizes, st.booleans(), st.booleans())
 def test_text_without_markup_is_only_trimmed(reply, sizes, cut_short, structured):
+    assume(not (structured and reply.lstrip().startswith("```")))
     sanitizer = Sanitizer(Markup(), [], structured=structured)
     assert sanitizer.terminal(reply, cut_short=cut_short) == reply.strip()
     assert deltas(sanitizer, divide(reply, sizes)) == reply.strip()

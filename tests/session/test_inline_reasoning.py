@@ -22,7 +22,7 @@ from tests.support.fake import (
     usage,
 )
 
-SAMPLES = Path(spectre.__file__).parents[2] / "shared/faults/streams"
+SAMPLES = Path(__file__).with_name("inline_reasoning")
 THOUGHTFUL = ["<thi", "nk>Six", " plus six.</th", "ink>\nNoon.", DONE]
 
 mock_clock = pytest.mark.mock_clock
@@ -35,17 +35,15 @@ def reasoning_of(events):
 @pytest.mark.parametrize(
     ("sample", "reasoning"),
     [
-        ("ollama/bracket-think", "High tide was at six, so add six hours."),
-        ("openai-chat/gemma-channel", "A greeting; keep it short."),
-        ("openai-chat/harmony-channels", "They want the ferry time. Look it up."),
-        ("openai-chat/inline-think-lost", "Noon minus two hours."),
-        ("openai-chat/triangle-think", "Half of ten."),
+        ("bracket-think", "High tide was at six, so add six hours."),
+        ("gemma-channel", "A greeting; keep it short."),
+        ("harmony-channels", "They want the ferry time. Look it up."),
+        ("inline-think-lost", "Noon minus two hours."),
+        ("triangle-think", "Half of ten."),
     ],
 )
 async def test_reported_streams_give_their_text_and_their_reasoning(sample, reasoning):
     case = SAMPLES / f"{sample}.json"
-    if not case.exists():
-        pytest.skip("the reported streams are not beside the checkout")
     about = json.loads(case.read_text())
 
     async def handler(request, reply):
@@ -105,6 +103,13 @@ async def test_a_wrapped_answer_fits_its_schema():
     async with open_lab([thought, "<|START_RESPONSE|>{}<|END_RESPONSE|>", DONE]) as lab:
         result = await lab.generate(output_schema={"type": "object"})
     assert (result.text, result.reasoning) == ("{}", "Hm.")
+
+
+@mock_clock
+async def test_a_fenced_answer_fits_its_schema_and_its_fence_is_never_streamed():
+    async with open_lab(["<think>Hm.</think>``", '`json\n{"a"', ": 7}\n`", "``\n", DONE]) as lab:
+        events = await lab.events(output_schema={"type": "object"})
+    assert text_of(events) == events[-1].result.text == '{"a": 7}'
 
 
 @mock_clock
