@@ -67,8 +67,8 @@ def refusals(request: Request, target: Target) -> Iterator[Decision]:
 def unsent(request: Request, adapters: Iterable[Decision]) -> Iterator[Decision]:
     """What the caller wrote on messages and tools that is not in the body.
 
-    An adapter may be older than `name`, `detail` and `strict`, so each counts as sent only if the
-    adapter has a decision about it.
+    An adapter may be older than `name`, `detail`, `phase` and `strict`, so each counts as sent only
+    if the adapter has a decision about it.
     """
     decided = {decision.field for decision in adapters}
     for place in _refinements(request):
@@ -84,7 +84,7 @@ def unsent(request: Request, adapters: Iterable[Decision]) -> Iterator[Decision]
 
 def _only_says_sent(decision: Decision) -> bool:
     native = decision.disposition is Disposition.NATIVE
-    return native and decision.field.endswith((".name", ".detail", ".strict"))
+    return native and decision.field.endswith((".name", ".detail", ".phase", ".strict"))
 
 
 def _refinements(request: Request) -> Iterator[str]:
@@ -99,6 +99,8 @@ def _details(parts: tuple[Part, ...], place: str) -> Iterator[str]:
     for position, part in enumerate(parts):
         if isinstance(part, Image) and part.detail:
             yield f"{place}.content[{position}].detail"
+        elif isinstance(part, Text) and part.phase:
+            yield f"{place}.content[{position}].phase"
         elif isinstance(part, ToolResult):
             yield from _details(part.content, f"{place}.content[{position}]")
 
@@ -123,7 +125,9 @@ class History:
         A tool result that lost a part has a note for each of its parts.
         """
         said = (one for one in adapters if not _only_says_sent(one))
-        notes = [*self._decisions, *map(self._as_asked, said), *unsent]
+        # Only an assistant's turn loses parts, and its unread keys are already named as asked.
+        lost = (self._as_asked(one) if one.field.endswith(".phase") else one for one in unsent)
+        notes = [*self._decisions, *map(self._as_asked, said), *lost]
         for place in {note.field.rpartition(".")[0] for note in notes}:
             notes += [
                 Decision(f"{place}.content[{position}]", Disposition.NATIVE)

@@ -16,6 +16,7 @@ from spectre._request.spec import Named, Spec
 from spectre._sanitize import Extension, Sanitizer
 from spectre._values import checks
 from spectre._values.errors import SpectreError
+from spectre._values.layout import refitted, texts_of
 from spectre._values.result import Finish, Result
 from spectre._values.turn import Turn
 
@@ -38,8 +39,11 @@ class Review:
     timeout: float
 
     async def sanitized(self, answer: Result) -> Result:
-        result = await _threads.by_size(answer.text, self._without_markup, answer)
-        return attrs.evolve(result, text=self.sanitizer.extend(result.text))
+        result, pieces = await _threads.by_size(answer.text, self._without_markup, answer)
+        text, layout = self.sanitizer.extend(result.text), answer._layout
+        if pieces and text != answer.text:
+            layout = refitted(layout, text, list(map(self.sanitizer.extend, pieces)))
+        return attrs.evolve(result, text=text, _layout=layout)
 
     async def approve(self, answer: Result, turn: Turn, key: str) -> Result:
         """From the provider's raw answer to the Result, or raise."""
@@ -62,11 +66,17 @@ class Review:
             "or raise commit_timeout",
         )
 
-    def _without_markup(self, answer: Result) -> Result:
+    def _without_markup(self, answer: Result) -> tuple[Result, list[str]]:
+        """Also returns each piece of the text but the last, which says where the next begins."""
         raw, cut_short = answer.text, answer.finish in _CUT_SHORT
         thoughts = (answer.reasoning, self.sanitizer.reasoning(raw, cut_short=cut_short))
         text = self.sanitizer.built_in(raw, cut_short=cut_short)
-        return attrs.evolve(answer, text=text, reasoning="\n\n".join(filter(None, thoughts)))
+        pieces = [
+            self.sanitizer.built_in(piece, cut_short=False)
+            for piece in texts_of(answer._layout, raw)[:-1]
+        ]
+        reasoning = "\n\n".join(filter(None, thoughts))
+        return attrs.evolve(answer, text=text, reasoning=reasoning), pieces
 
 
 @trio.lowlevel.disable_ki_protection

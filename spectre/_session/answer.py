@@ -8,6 +8,7 @@ import attrs
 from spectre._request.compile import Compiled
 from spectre._session.reply import Reply
 from spectre._values.errors import SpectreError
+from spectre._values.layout import in_characters
 from spectre._values.messages import Reasoning
 from spectre._values.request import Operation, Request
 from spectre._values.result import Result, Timings
@@ -26,8 +27,9 @@ def answer_of(reply: Reply, compiled: Compiled, run_id: str, timings: Timings) -
         )
     reasoning = reply.reasoning.decode()
     traces = last.traces or ([Reasoning(text=reasoning)] if reasoning else [])
+    text = reply.raw.decode() if last.final_text is None else valid(last.final_text)
     return Result(
-        text=reply.raw.decode() if last.final_text is None else valid(last.final_text),
+        text=text,
         finish=last.finish,
         usage=total((reply.earlier, reply.usage())),
         model=target.address,
@@ -42,6 +44,7 @@ def answer_of(reply: Reply, compiled: Compiled, run_id: str, timings: Timings) -
         vectors=last.vectors,
         speech=last.speech,
         details=last.details or {},
+        _layout=in_characters(last.layout, text),
     )
 
 

@@ -89,7 +89,7 @@ def _row(kind: type, names: str, /, **nested: type) -> None:
 
 
 # A request. The order of the names in these rows is part of every digest.
-_row(Text, "kind text")
+_row(Text, "kind text phase?")
 _row(Data, "kind value")
 _row(Image, "kind data media_type url detail~")
 _row(File, "kind name data media_type url")
@@ -178,7 +178,7 @@ _row(Speech, "language duration segments", segments=Segment)
 _row(
     Result,
     """text finish usage model run_id tool_calls reasoning timings attempts report traces vectors
-    speech details turns:_turns?""",
+    speech details turns:_turns? layout:_layout?""",
     turns=Message,
     usage=Usage,
     tool_calls=ToolCall,

@@ -113,7 +113,10 @@ def _read_turn(role: str, fields: dict[str, Any], content: Content) -> None:
         _check_spelling(fields, fields, _MESSAGE_KEYS, "a message")
         raise KeyError("content")
     said = fields.pop("content" if "content" in fields else "parts", None)
+    start = len(content.parts)
     content.read(said or None if calls else said)
+    if role == Role.ASSISTANT and (phase := fields.pop("phase", None)):
+        content.set_phase(start, phase)
     if role == Role.ASSISTANT and (refusal := fields.pop("refusal", None)):
         content.add(Text(refusal))
     for image in fields.pop("images", None) or () if role == Role.USER else ():

@@ -104,6 +104,15 @@ class Content:
             self.unread += keys_in_use(fields, f"content[{len(self.parts)}].")
         self.parts.append(part)
 
+    def set_phase(self, start: int, phase: str) -> None:
+        """Gives the texts from `start` on a phase. As in a Result, a blank line sets them apart."""
+        parts = self.parts
+        for position in range(start, len(parts)):
+            if isinstance(part := parts[position], Text):
+                parts[position] = attrs.evolve(part, phase=phase)
+        if 0 < start < len(parts) and isinstance(before := parts[start - 1], Text):
+            parts[start - 1] = attrs.evolve(before, text=f"{before.text}\n\n")
+
     def add_call(self, call: Any) -> None:
         """One of a Chat Completions turn's `tool_calls`."""
         if isinstance(call := plain(call), ToolCall):

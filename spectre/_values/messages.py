@@ -56,7 +56,10 @@ def _part(item: object) -> Part:
 
 @attrs.frozen
 class Text(Part):
+    """`phase` is OpenAI's word for what an assistant's text is: "commentary" or "final_answer"."""
+
     text: str = attrs.field(validator=checks.text, repr=False)
+    phase: str | None = attrs.field(default=None, kw_only=True, validator=checks.word, repr=False)
     kind: str = _kind("text")
 
 
@@ -203,7 +206,7 @@ class Message:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data that any prompt takes in place of this message, with nothing lost."""
         content: object = [_part_as_dict(part) for part in self.content]
-        if len(self.content) == 1 and isinstance(self.content[0], Text):
+        if self.content == (Text(self.text),):
             content = self.text
         name = {} if self.name is None else {"name": self.name}
         return {"role": self.role.value, "content": content, **name}

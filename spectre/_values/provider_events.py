@@ -65,6 +65,10 @@ class ProviderCompleted(msgspec.Struct, frozen=True):
 
     `vectors` are in the order of the inputs. `details` is plain JSON data, with no secrets.
     `final_text` is the whole answer as the provider stated it at the end. It wins over the deltas.
+
+    `layout` is for a reply that is not simply traces, text and calls, in that order. It lists
+    pairs, such as `(("reasoning", 1), ("text", 12), ("tool_call", 2), ("reasoning", 1))`. Text is
+    counted in UTF-16 code units, and text with a phase has that phase in place of "text".
     """
 
     finish: Finish
@@ -75,6 +79,7 @@ class ProviderCompleted(msgspec.Struct, frozen=True):
     speech: Speech | None = None
     details: dict[str, Any] | None = None
     final_text: str | None = None
+    layout: tuple[tuple[str, int], ...] = ()
 
 
 class ProviderFailed(msgspec.Struct, frozen=True):

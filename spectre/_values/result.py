@@ -6,7 +6,8 @@ from typing import Any
 import attrs
 
 from spectre._values.attempt import Attempt
-from spectre._values.messages import Message, Reasoning, Role, Text, ToolCall
+from spectre._values.layout import Layout, arrange
+from spectre._values.messages import Message, Reasoning, Role, ToolCall
 from spectre._values.report import Decision
 from spectre._values.speech import Speech
 from spectre._values.usage import Usage
@@ -53,15 +54,16 @@ class Result:
     details: dict[str, Any] = attrs.field(factory=dict, repr=False, hash=False)
     _turns: tuple[Message, ...] = attrs.field(default=(), repr=False, alias="_turns")
     """Empty if the fields above say it all."""
+    _layout: Layout = attrs.field(default=(), repr=False, alias="_layout")
 
     @property
     def message(self) -> Message:
-        """The assistant's last turn."""
+        """The assistant's last turn, with its parts in the order that the provider wants back."""
         for turn in reversed(self._turns):
             if turn.role is Role.ASSISTANT:
                 return turn
-        text = [Text(self.text)] if self.text else []
-        return Message(Role.ASSISTANT, [*self.traces, *text, *self.tool_calls])
+        parts = arrange(self._layout, self.traces, self.text, self.tool_calls)
+        return Message(Role.ASSISTANT, parts)
 
     @property
     def messages(self) -> tuple[Message, ...]:

@@ -9,6 +9,7 @@ from spectre.adapter import Bounds, Descriptor
 from spectre_adapters.anthropic._usage import Report, Tally
 from spectre_adapters.http import Frame, Reply
 from spectre_adapters.http._finishes import finish_of
+from spectre_adapters.http._json import units_of
 from spectre_adapters.http._reply import protocol_error
 from spectre_adapters.http._vendor import VendorDecoder, shaped
 
@@ -84,6 +85,7 @@ class _Block:
     call: int | None = None  # its index among the calls
     is_empty: bool = True  # whether a call has had no arguments yet
     is_other: bool = False  # neither text, reasoning nor a call
+    is_trace: bool = False
 
 
 class MessagesDecoder(VendorDecoder[_Event]):
@@ -94,6 +96,7 @@ class MessagesDecoder(VendorDecoder[_Event]):
         super().__init__(descriptor, bounds)
         self._tally = Tally()
         self._blocks = 0
+        self._text_size = 0  # since the last trace or call, in UTF-16 code units
         self._open: dict[int | None, _Block] = {}
         self._stopped: dict[int | None, _Block] = {}
         # The last call as it opened, whose input stands unless fragments follow.
@@ -108,7 +111,9 @@ class MessagesDecoder(VendorDecoder[_Event]):
     def read(self, frame: _Event, reply: Reply) -> None:
         if isinstance(frame, _BlockDelta):
             if frame.delta.type == "text_delta":
-                reply.text(frame.delta.text)
+                if text := frame.delta.text:
+                    reply.text(text)
+                    self._text_size += len(text) if text.isascii() else _size(text)
             else:
                 self._read_delta(frame.index, frame.delta, reply)
             return
@@ -131,9 +136,11 @@ class MessagesDecoder(VendorDecoder[_Event]):
                 is_in_a_call = any(b.call is not None and b.is_empty for b in self._open.values())
                 if is_in_a_call and not self.is_answer_whole():
                     raise self.cut_off()
+                self._place_text(reply)
                 reply.end()
 
     def _read_totals(self, reason: str | None, usage: Report | None, reply: Reply) -> None:
+        self._place_text(reply)
         reply.stop(finish_of(reason))
         if usage:
             self._tally.read(usage, reply)
@@ -143,18 +150,21 @@ class MessagesDecoder(VendorDecoder[_Event]):
         match content.type:
             case "text":
                 reply.text(content.text)
+                self._text_size += _size(content.text or "")
                 if content.citations:
                     reply._held.extras.keep_each("citations", content.citations)
             case "thinking":
-                _think(block, content, reply)
+                self._think(block, content, reply)
             case "redacted_thinking":
                 if not isinstance(content.data, str):
                     raise protocol_error("redacted reasoning without its data")
+                self._place("reasoning", block.number, reply)
                 reply.trace(block.number, encrypted=content.data)
             case "tool_use":
                 if not content.name or not isinstance(content.input or None, dict | str | None):
                     raise protocol_error("a malformed tool call")
                 block.call = reply._held.calls.open(index)
+                self._place("tool_call", block.call, reply)
                 reply.tool_call(id=content.id, index=block.call, name=content.name)
                 self._opening = (block, content) if content.input else None
             case _:
@@ -181,7 +191,7 @@ class MessagesDecoder(VendorDecoder[_Event]):
     def _read_delta(self, index: int | None, delta: _Content, reply: Reply) -> None:
         block = self._open.get(index)
         if delta.type in ("thinking_delta", "signature_delta"):
-            _think(block or self._open_block(index), delta, reply)
+            self._think(block or self._open_block(index), delta, reply)
         elif delta.type == "citations_delta":
             reply._held.extras.keep_each("citations", delta.citation)
         elif delta.type == "input_json_delta" and delta.partial_json:
@@ -203,7 +213,23 @@ class MessagesDecoder(VendorDecoder[_Event]):
             block.is_empty = False
             reply.tool_call(id=call.id, index=block.call, name=call.name, arguments=call.input)
 
+    def _think(self, block: _Block, content: _Content, reply: Reply) -> None:
+        if not block.is_trace:
+            block.is_trace = True
+            self._place("reasoning", block.number, reply)
+        reply.reasoning(content.thinking)
+        reply.trace(block.number, content.thinking, signature=content.signature)
 
-def _think(block: _Block, content: _Content, reply: Reply) -> None:
-    reply.reasoning(content.thinking)
-    reply.trace(block.number, content.thinking, signature=content.signature)
+    def _place(self, kind: str, number: int, reply: Reply) -> None:
+        """The API refuses a turn whose thinking blocks have moved."""
+        self._place_text(reply)
+        reply._held.place(kind, number)
+
+    def _place_text(self, reply: Reply) -> None:
+        if self._text_size:
+            reply._held.place("text", self._text_size)
+            self._text_size = 0
+
+
+def _size(text: str) -> int:
+    return len(units_of(text)) // 2

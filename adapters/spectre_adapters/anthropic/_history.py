@@ -25,11 +25,21 @@ class History(Turns):
             blocks = sorted(turn.blocks, key=lambda block: block["type"] != "tool_result")
             if prefix is not None:
                 blocks = [block for block in blocks if self._is_still_valid(block, prefix)]
+            blocks = self._without_last_thoughts(blocks)
             if blocks:
                 messages.append({"role": turn.role.value, "content": blocks})
                 if prefix is not None:
                     prefix.add(messages[-1])
         return messages
+
+    def _without_last_thoughts(self, blocks: list[Json]) -> list[Json]:
+        """An answer that was cut short may end in thinking."""
+        end = len(blocks)
+        while end and id(blocks[end - 1]) in self._traces:
+            end -= 1
+        for block in blocks[end or len(blocks) :]:
+            self.drop(self._traces[id(block)][0], "the API refuses a turn that ends in thinking")
+        return blocks[:end] or blocks
 
     def _is_still_valid(self, block: Json, prefix: Prefix) -> bool:
         place, trace_id = self._traces.get(id(block), ("", None))

@@ -55,9 +55,14 @@ class Traces:
         self._room.charge(reply=len(data))
         trace.text += data
 
+    def __contains__(self, key: Hashable) -> bool:
+        """Whether `finished` has a trace for this key."""
+        trace = self._traces.get(key)
+        return trace is not None and bool(trace.text or trace.labels)
+
     def finished(self) -> tuple[Reasoning, ...]:
         return tuple(
             Reasoning(text=text_of(trace.text), **trace.labels)
-            for trace in self._traces.values()
-            if trace.text or trace.labels
+            for key, trace in self._traces.items()
+            if key in self
         )

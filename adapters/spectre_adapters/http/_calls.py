@@ -27,6 +27,7 @@ class _Call:
     id: str | None = None
     name: str = ""
     arguments: Arguments = attrs.Factory(Arguments)
+    finished: int = 0
 
 
 class Calls:
@@ -197,7 +198,12 @@ class Calls:
                 id = f"call_{_digest((seed, number))}"
             signature = valid_text(version.signature or "") or None
             calls[id] = ToolCall(id, valid_text(call.name), version.value, signature=signature)
+            call.finished += 1
         return tuple(calls.values())
+
+    def count_at(self, index: int) -> int:
+        """How many of the `finished` calls came from this one: none if it was only sent again."""
+        return self._by_index[index].finished
 
     def _distinct(self, dispatch: Dispatch, cut_short: bool) -> Iterator[tuple[_Call, Version]]:
         latest: dict[str | None, tuple[_Call, Version]] = {}

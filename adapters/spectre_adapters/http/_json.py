@@ -51,6 +51,11 @@ def parse_frame(data: bytes) -> Any:
         return msgspec.UNSET
 
 
+def units_of(text: str) -> bytes:
+    """UTF-16, in which a pair that was split between deltas equals the character it makes."""
+    return text.encode("utf-16-le", "surrogatepass")
+
+
 def valid_text(text: str) -> str:
     """Join the halves of surrogate pairs, and replace any half left over."""
     if text.isascii():

@@ -38,7 +38,7 @@ _ID_CHARACTERS = string.ascii_letters + string.digits
 
 
 def sent(place: str) -> Decision:
-    """The runtime reports a `name`, `detail` or `strict` as dropped unless it is told this."""
+    """The runtime reports a `name`, `detail`, `phase` or `strict` as dropped unless told this."""
     return Decision(place, Disposition.NATIVE)
 
 

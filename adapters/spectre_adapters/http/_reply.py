@@ -22,6 +22,9 @@ from spectre_adapters.http._errors import one_line
 from spectre_adapters.http._extras import Extras
 from spectre_adapters.http._json import valid_text
 
+_USUAL_ORDER = ("reasoning", "text", "tool_call")
+_PLACE_BYTES = 64
+
 
 class Held:
     """What a reply holds until it ends. A reply of text alone has none of it until then."""
@@ -32,6 +35,31 @@ class Held:
         self.traces = Traces(self.room)
         self.extras = Extras(limit)
         self.text: str | None = None
+        self._places: list[tuple[str, int]] = []
+
+    def place(self, kind: str, number: int) -> None:
+        """Note what comes next in the reply, where a wire wants its order kept.
+
+        `number` is the key of a trace, the index of a call, or a text's size in UTF-16 code units.
+        """
+        self.room.charge(labels=_PLACE_BYTES)
+        self._places.append((kind, number))
+
+    def layout(self) -> tuple[tuple[str, int], ...]:
+        """For `ProviderCompleted`, once the calls are finished."""
+        layout: list[tuple[str, int]] = []
+        for kind, count in self._places:
+            if kind == "reasoning":
+                count = int(count in self.traces)
+            elif kind == "tool_call":
+                count = self.calls.count_at(count)
+            # Texts with a phase are messages, and stay apart.
+            if kind in _USUAL_ORDER and layout and layout[-1][0] == kind:
+                count += layout.pop()[1]
+            if count:
+                layout.append((kind, count))
+        usual = iter(_USUAL_ORDER)
+        return () if all(kind in usual for kind, _ in layout) else tuple(layout)
 
     def restate_text(self, text: str) -> None:
         """The provider's final statement of the whole answer, which wins over the deltas."""
@@ -214,6 +242,7 @@ class Reply:
             held.traces.finished(),
             details=held.extras.details(),
             final_text=held.text,
+            layout=held.layout(),
         )
 
 

@@ -51,7 +51,7 @@ class Turns(ABC):
         return [
             block
             for where, part in placed(parts, place)
-            if part != Text("") and (block := self.block(part, where))
+            if (not isinstance(part, Text) or part.text) and (block := self.block(part, where))
         ]
 
     def drop(self, place: str, reason: str) -> None:

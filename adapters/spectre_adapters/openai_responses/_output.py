@@ -4,15 +4,17 @@ Where a final value disagrees with the deltas, it wins: a call's arguments are r
 whole text is stated again when the reply completes.
 """
 
+import itertools
 from typing import Any, get_args
 
 from spectre_adapters.http import Reply
+from spectre_adapters.http._json import units_of
 from spectre_adapters.http._reply import protocol_error
 from spectre_adapters.http._vendor import shaped
 from spectre_adapters.openai_responses._frames import Output
 from spectre_adapters.openai_responses._place import Item, Kind, Place, check_count, spell
 from spectre_adapters.openai_responses._snapshot import joined, matched, text_of
-from spectre_adapters.openai_responses._traces import COMMENTARY, VERBATIM
+from spectre_adapters.openai_responses._traces import BREAK, COMMENTARY, VERBATIM
 
 _KINDS = get_args(Kind)
 
@@ -30,15 +32,18 @@ class Outputs:
         # A message's last stated text, and its `size` then. A later delta outdates the text.
         self._finals: dict[int, tuple[str, int]] = {}
         self._order: list[Item] | None = None  # of the messages, if the final list has them all
+        self._listed: list[Item] = []  # the items of the final list
         self._speaking: Item | None = None  # the message whose text was passed on last
         for item in place.items:
-            if item.kind == "reasoning":
+            if item.kind == "reasoning" or (item.commentary and structured):
                 # Keeps its turn. Traces are large, so the final snapshot brings them back.
                 reply.trace(item.number)
             elif item.kind == "function_call":
                 arguments = "".join(item.arguments)
                 index = self._call(item)
                 reply.tool_call(id=item.call_id, index=index, name=item.name, arguments=arguments)
+            elif item.size and self._is_shown(item):
+                self._speaking = item
 
     def extend(self, item: Item, text: str) -> None:
         if item.settled:
@@ -51,8 +56,11 @@ class Outputs:
         elif item.kind == "reasoning" or (item.commentary and self._structured):
             self._reply.reasoning(text)
         else:
+            if text and not item.size and _needs_break(self._speaking, item):
+                item.after_break = True
+                self._reply.text(BREAK)
             self._reply.text(text)
-            self._speaking = item
+            self._speaking = item if text else self._speaking
         item.take(text)
 
     def end_part(self, item: Item, text: str, *, is_first: bool) -> None:
@@ -116,6 +124,7 @@ class Outputs:
                 item = next(found[kind]) or place.add(kind, None, output.id)
                 self._finish(item, output)
                 order.append(item)
+        self._listed = order
         numbers = {item.number for item in order}
         if all(item.number in numbers for item in messages if item.size or item.differs):
             self._order = order
@@ -125,12 +134,39 @@ class Outputs:
             # A call with no name is refused when the calls are put together, and not lost.
             self._call(item)
         messages = self._place.of("message")
-        if messages and not self._structured and all(item.commentary for item in messages):
-            self._reply.trace(COMMENTARY, signature=COMMENTARY)
         shown = [item for item in self._order or messages if self._is_shown(item)]
         numbers = [item.number for item in shown]
         if any(item.differs for item in shown) or numbers != sorted(numbers):
-            self._reply._held.restate_text("".join(map(self._final_text, shown)))
+            sizes = self._restate(shown)
+        else:
+            said = [item for item in shown if item.size]
+            sizes = {item.number: item.size // 2 for item in said}
+            for before, item in itertools.pairwise(said):
+                sizes[before.number] += len(BREAK) * item.after_break
+        self._lay_out(shown, sizes)
+
+    def _restate(self, shown: list[Item]) -> dict[int, int]:
+        """Returns each message's size in UTF-16 code units, by its number."""
+        texts = {item.number: self._final_text(item) for item in shown}
+        for before, item in itertools.pairwise(item for item in shown if texts[item.number]):
+            texts[before.number] += BREAK * _needs_break(before, item)
+        self._reply._held.restate_text("".join(texts.values()))
+        return {number: len(units_of(text)) // 2 for number, text in texts.items()}
+
+    def _lay_out(self, shown: list[Item], sizes: dict[int, int]) -> None:
+        """The API wants each reasoning item back just before the item that followed it."""
+        place, held = self._place, self._reply._held
+        order = self._listed or place.items
+        if len(order) != len(place.items):
+            traces = [item for item in place.items if item.number in self._traced]
+            order = [*traces, *shown, *place.of("function_call")]
+        for item in order:
+            if item.kind == "function_call":
+                held.place("tool_call", self._call(item))
+            elif item.number in self._traced:
+                held.place("reasoning", item.number)
+            else:
+                held.place(item.phase or "text", sizes.get(item.number, 0))
 
     def _is_shown(self, item: Item) -> bool:
         return item.kind == "message" and not (item.commentary and self._structured)
@@ -174,6 +210,7 @@ class Outputs:
 
     def _describe(self, item: Item, output: Output) -> None:
         item.commentary = item.commentary or output.phase == "commentary"
+        item.final_answer = item.final_answer or output.phase == "final_answer"
         if item.kind == "function_call" and output.name:
             item.name = output.name
             item.call_id = item.call_id or output.call_id or output.id
@@ -192,22 +229,28 @@ class Outputs:
         text = text_of(item.kind, output)
         if item.kind != "reasoning":
             self._settle(item, text)
+            if item.commentary and self._structured:
+                self._trace(item, text, signature=COMMENTARY)
             return
         self._complete(item, text)
-        if item.number not in self._traced and (text or output.encrypted_content):
+        signature = VERBATIM if joined(output.content) else None
+        self._trace(
+            item, text, id=output.id, signature=signature, encrypted=output.encrypted_content
+        )
+
+    def _trace(self, item: Item, text: str, **labels: str | None) -> None:
+        if item.number not in self._traced and (text or labels.get("encrypted")):
             self._traced.add(item.number)
-            self._reply.trace(
-                item.number,
-                text,
-                id=output.id,
-                signature=VERBATIM if joined(output.content) else None,
-                encrypted=output.encrypted_content,
-            )
+            self._reply.trace(item.number, text, **labels)
 
     def _keep_other(self, data: dict[str, Any]) -> None:
         extras, id = self._reply._held.extras, data.get("id")
         is_image = data.get("type") == "image_generation_call" and bool(data.get("result"))
         extras.keep("media" if is_image else "blocks", data, id or None)
+
+
+def _needs_break(before: Item | None, item: Item) -> bool:
+    return before is not None and (before.commentary or item.commentary)
 
 
 def _kind(data: Any) -> Kind | None:

@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from spectre import Dispatch, SpectreError
+from spectre_adapters.http._json import units_of
 
 Kind: TypeAlias = Literal["message", "reasoning", "function_call"]
 
@@ -38,15 +39,21 @@ class Item(msgspec.Struct, array_like=True):
     arguments: list[str] = []
     settled: bool = False
     differs: bool = False
+    final_answer: bool = False
+    after_break: bool = False
+
+    @property
+    def phase(self) -> str | None:
+        return "commentary" if self.commentary else "final_answer" if self.final_answer else None
 
     def take(self, text: str) -> None:
-        data = _units(text)
+        data = units_of(text)
         self.size += len(data)
         self.checksum = zlib.crc32(data, self.checksum)
 
     def rest(self, whole: str) -> str | None:
         """What `whole` adds to the text taken, or `None` if the two disagree."""
-        data = _units(whole)
+        data = units_of(whole)
         if len(data) < self.size or zlib.crc32(data[: self.size]) != self.checksum:
             return None
         return data[self.size :].decode("utf-16-le", "surrogatepass")
@@ -118,13 +125,13 @@ def check_count(items: int) -> None:
 
 def measure(text: str) -> tuple[int, int]:
     """The `size` and `checksum` of an item that has taken just this text."""
-    data = _units(text)
+    data = units_of(text)
     return len(data), zlib.crc32(data)
 
 
 def spell(items: list[Item], whole: str) -> bool:
     """Whether the items' texts, one after another, are `whole`."""
-    data, start = _units(whole), 0
+    data, start = units_of(whole), 0
     for item in items:
         if zlib.crc32(data[start : start + item.size]) != item.checksum:
             return False
@@ -134,8 +141,3 @@ def spell(items: list[Item], whole: str) -> bool:
 
 def _label(id: str | None) -> str | None:
     return id[:_MAX_LABEL] if id else None
-
-
-def _units(text: str) -> bytes:
-    """UTF-16, in which a pair that was split between deltas equals the character it makes."""
-    return text.encode("utf-16-le", "surrogatepass")

@@ -32,7 +32,7 @@ from spectre_adapters.http._lowering import (
     tool_parameters,
 )
 from spectre_adapters.openai_responses._settings import Settings
-from spectre_adapters.openai_responses._traces import COMMENTARY, VERBATIM
+from spectre_adapters.openai_responses._traces import BREAK, COMMENTARY, VERBATIM
 
 FIELDS = ALL_FIELDS - {"stop", "seed", "top_k"} | {"cache_prefix", "max_tool_calls", *OPTIONS}
 # The last three add input that the provider holds, and that no budget has seen.
@@ -146,12 +146,14 @@ class _History:
 
     def _add_assistant(self, parts: tuple[Part, ...], place: str) -> None:
         items: list[Json] = []
-        phase: Json = {}
+        phase: str | None = None  # of a text that has none of its own
         said = [n for n, part in enumerate(parts) if _is_said(part)]
         for position, (where, part) in enumerate(placed(parts, place)):
             match part:
+                case Reasoning() if part.signature == COMMENTARY and part.text:
+                    items.append(_message(Role.ASSISTANT, part.text) | {"phase": "commentary"})
                 case Reasoning() if part.signature == COMMENTARY:
-                    phase = {"phase": "commentary"}
+                    phase = "commentary"
                 case Reasoning() if not (part.encrypted or part.signature == VERBATIM):
                     self._drop(where, "it is only a summary (see the wire's encrypted_reasoning)")
                 case Reasoning() if not said or position > said[-1]:
@@ -162,10 +164,14 @@ class _History:
                     items.append(_call(part))
                     if part.signature:
                         self._drop(f"{where}.signature", "Responses takes no signatures back")
-                case Text() if items and items[-1]["type"] == "message":
+                case Text(phase=str()) if part.text:
+                    text = part.text.removesuffix(BREAK)
+                    items.append(_message(Role.ASSISTANT, text) | {"phase": part.phase})
+                    self.decisions.append(sent(f"{where}.phase"))
+                case Text() if items and "role" in items[-1] and items[-1].get("phase") == phase:
                     items[-1]["content"] += part.text
                 case Text() if part.text:
-                    items.append(_message(Role.ASSISTANT, part.text) | phase)
+                    items.append(given(_message(Role.ASSISTANT, part.text) | {"phase": phase}))
         self.items += items or [_message(Role.ASSISTANT, "")]
 
     def _content(self, parts: tuple[Part, ...], place: str) -> str | list[Json]:

@@ -233,7 +233,35 @@ def test_commentary_stays_out_of_structured_output():
     ]
     outcome = read(*frames, output_schema={"type": "object"})
     assert (outcome.text, outcome.reasoning) == ("{}", "Let me see.")
-    assert read(*frames).text == "Let me see.{}"
+    assert read(*frames).text == "Let me see.\n\n{}"
+
+
+ASIDE = message("Hm 😀.", id="aside", phase="commentary")
+ANSWER = message("Yes.", phase="final_answer")
+TWO_PHASES = [
+    CREATED,
+    added(0, ASIDE | {"content": []}),
+    text("Hm 😀."),
+    done(0, ASIDE),
+    added(1, ANSWER | {"content": []}),
+    text("Yes", 1),
+    text(".", 1),
+]
+
+
+@pytest.mark.parametrize("at", range(1, len(TWO_PHASES) + 1))
+def test_a_resumed_stream_sets_commentary_apart_once(at):
+    frames = numbered([*TWO_PHASES, ending(ASIDE, ANSWER)])
+    events, cursor = read_up_to(sse(*frames[:at]))
+    outcome = Outcome(events + decode(BACKGROUND, sse(*frames[at:]), cursor=cursor).events)
+    assert outcome.text == "Hm 😀.\n\nYes."
+    assert outcome.completed.layout == (("commentary", 8), ("final_answer", 4))
+
+
+def test_a_corrected_final_text_sets_commentary_apart():
+    outcome = read(*TWO_PHASES, ending(ASIDE, message("No.", phase="final_answer")))
+    assert outcome.text == "Hm 😀.\n\nNo."
+    assert outcome.completed.layout == (("commentary", 8), ("final_answer", 3))
 
 
 @given(damaged(RICH))

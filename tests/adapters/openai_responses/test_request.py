@@ -91,7 +91,9 @@ def test_decoded_turn_is_replayed_as_it_came():
     call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": '{"n":"é"}'}
     last = ending(*thoughts, message("Checking.", phase="commentary"), call)
     outcome = decode(adapter(), sse(last))
-    turn = [*outcome.completed.traces, outcome.text, *outcome.completed.tool_calls]
+    # This trace is how the first release stored the phase.
+    mark = Reasoning(signature="responses:commentary")
+    turn = [*outcome.completed.traces, mark, outcome.text, *outcome.completed.tool_calls]
     descriptor = lower(Message("assistant", turn), Message("tool", ToolResult("c", "1")))
     assert fates(descriptor) == []
     assert descriptor.body["input"] == [
