@@ -11,11 +11,11 @@ from spectre.adapter import Bounds, Capability, Descriptor, ProviderEvent, Provi
 from spectre_adapters._openai.cost import Costed
 from spectre_adapters._traits import Vendor, traits_of
 from spectre_adapters.http import HttpAdapter
-from spectre_adapters.http._companion import Companion
 from spectre_adapters.http._counts import Count
 from spectre_adapters.http._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
 from spectre_adapters.http._lowering import Json, given
 from spectre_adapters.http._reply import protocol_error
+from spectre_adapters.http._single_reply import SingleReplyAdapter
 
 
 class _Item(msgspec.Struct):
@@ -33,7 +33,7 @@ class _Reply(msgspec.Struct):
     usage: _Usage | None = None
 
 
-class Embedder(Companion):
+class Embedder(SingleReplyAdapter):
     fields = EMBEDDING_FIELDS
     # OpenAI takes 2,048, but the reply must fit max_parser_residual_bytes at 4,096 dimensions.
     max_batch = 64

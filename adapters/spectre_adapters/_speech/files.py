@@ -27,9 +27,9 @@ from spectre_adapters._speech.transcript import (
     shaped,
 )
 from spectre_adapters.http._adapter import Upload
-from spectre_adapters.http._companion import Companion
 from spectre_adapters.http._json import valid_text
 from spectre_adapters.http._lowering import base64_of
+from spectre_adapters.http._single_reply import SingleReplyAdapter
 
 # It becomes a header of the form, where httpx escapes the file's name but not its type.
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[ -~]+", re.ASCII)
@@ -52,7 +52,7 @@ class _Transcription(msgspec.Struct):
     usage: Any = None
 
 
-class FileAdapter(Companion):
+class FileAdapter(SingleReplyAdapter):
     fields = frozenset({"messages", "system", "language"})
 
     def compile(self, request: Request) -> Descriptor:

@@ -6,10 +6,10 @@ import msgspec
 
 from spectre.adapter import Bounds, Descriptor, ProviderEvent, Request
 from spectre_adapters.gemini._request import method_path, resource
-from spectre_adapters.http._companion import Companion
 from spectre_adapters.http._counts import Count
 from spectre_adapters.http._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
 from spectre_adapters.http._lowering import given
+from spectre_adapters.http._single_reply import SingleReplyAdapter
 
 
 class _Embedding(msgspec.Struct):
@@ -25,7 +25,7 @@ class _Reply(msgspec.Struct, rename="camel"):
     usage_metadata: _Usage | None = None
 
 
-class Embedder(Companion):
+class Embedder(SingleReplyAdapter):
     fields = EMBEDDING_FIELDS
     max_batch = 100
 

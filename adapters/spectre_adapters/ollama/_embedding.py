@@ -6,10 +6,10 @@ import msgspec
 
 from spectre.adapter import Bounds, Descriptor, ProviderEvent, Request
 from spectre_adapters.http import HttpAdapter
-from spectre_adapters.http._companion import Companion
 from spectre_adapters.http._counts import Count
 from spectre_adapters.http._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
 from spectre_adapters.http._lowering import given
+from spectre_adapters.http._single_reply import SingleReplyAdapter
 from spectre_adapters.ollama._models import refusals
 from spectre_adapters.ollama._settings import Settings
 
@@ -19,7 +19,7 @@ class _Reply(msgspec.Struct):
     prompt_eval_count: Count | None = None
 
 
-class Embedder(Companion):
+class Embedder(SingleReplyAdapter):
     fields = EMBEDDING_FIELDS
     # Ollama has no limit, but the reply must fit max_parser_residual_bytes at 4,096 dimensions.
     max_batch = 128

@@ -27,7 +27,7 @@ from spectre_adapters.http._reply import protocol_error
 _INHERITED = frozenset({Capability.SELF_HOSTED, Capability.COST_USAGE})
 
 
-class Companion(Adapter):
+class SingleReplyAdapter(Adapter):
     """Shares the connections and the key of its dialect's adapter. Add `compile` and `read`."""
 
     def __init__(self, parent: HttpAdapter) -> None:
