@@ -12,11 +12,14 @@ from typing import Any, Literal
 
 import attrs
 
-from spectre import Model
+from spectre import Decision, Disposition, Model
 
 Vendor = Literal[
     "generic", "openai", "deepseek", "groq", "kimi", "llamacpp", "mistral", "openrouter", "vllm"
 ]
+NO_PREFILL = Decision(
+    "prefill", Disposition.REJECTED, "this model cannot go on from the start of an answer"
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -46,6 +49,10 @@ class Traits:
     """An assistant turn may have neither text nor calls."""
     mistral_forms: bool = False
     """Documents, audio, the order of turns and `dimensions` are as in Mistral's own API."""
+    prefill: Literal["last_turn", "prefix", "partial", "continue_final_message", None] = "last_turn"
+    """The flag that has the model go on from the last turn, if it needs one. `None`: it cannot."""
+    prefill_is_beta: bool = False
+    """A prefill is taken only under `/beta`, and only in a conversation without tools."""
     unsupported: tuple[str, ...] = ()
     """Options, and the `name` of a message, that the server refuses or ignores."""
 
@@ -56,20 +63,23 @@ def _row(vendor: Vendor | None, names: str, **facts: Any) -> tuple[Any, ...]:
 
 
 _OPENAI_ONLY = ("service_tier", "verbosity", "safety_identifier")
+_CLAUDE_UP_TO_4_5 = r"claude-(3|4-|(opus|sonnet|haiku)-4([-.][015](?!\d)|[-@]20|$))"
 
 _TABLE = (
     # Servers, whatever the model.
-    _row("openai", "", call_id=".{1,40}", video=False),
+    _row("openai", "", call_id=".{1,40}", video=False, prefill=None),
     _row("deepseek", "", thinking_off="disabled", missing_reasoning="", video=False),
-    _row("deepseek", "", unsupported=_OPENAI_ONLY),
+    _row("deepseek", "", unsupported=_OPENAI_ONLY, prefill="prefix", prefill_is_beta=True),
     _row("groq", "", video=False, unsupported=("verbosity", "safety_identifier")),
-    _row("kimi", "", thinking_off="disabled", empty_turns=False),
+    _row("kimi", "", thinking_off="disabled", empty_turns=False, prefill="partial"),
     _row("kimi", "", unsupported=("service_tier", "verbosity")),
     _row("llamacpp", "", named_tool_choice=False, unsupported=_OPENAI_ONLY),
+    _row("llamacpp", "", prefill="continue_final_message"),
+    _row("mistral", "", prefill="prefix"),
     _row("mistral", "", mistral_forms=True, call_id="[A-Za-z0-9]{9}", empty_turns=False),
     _row("mistral", "", video=False, unsupported=("verbosity", "safety_identifier", "name")),
     _row("openrouter", "", unsupported=("safety_identifier",)),
-    _row("vllm", "", unsupported=_OPENAI_ONLY),
+    _row("vllm", "", unsupported=_OPENAI_ONLY, prefill="continue_final_message"),
     # Families, at one vendor's server.
     _row("openai", r"^gpt-5\.[45](?!\d)", tools_need_responses="with_effort"),
     _row("openai", r"^gpt-(5\.6|6)(?!\d)", tools_need_responses="unless_off"),
@@ -79,7 +89,8 @@ _TABLE = (
     _row("kimi", r"^kimi-(k2\.[78]|k3|k2-thinking)", always_reasons=True),
     _row("openrouter", "claude", cache_control=True),
     # Families, in their maker's own dialect. A date after "claude-opus-4" is not a minor version.
-    _row(None, r"claude-(3|4-|(opus|sonnet|haiku)-4([-.][015](?!\d)|[-@]20|$))", only_budgets=True),
+    _row(None, "claude-", prefill=None),
+    _row(None, _CLAUDE_UP_TO_4_5, only_budgets=True, prefill="last_turn"),
     _row(None, r"claude-(3|4-|(opus|sonnet)-4([-.]0(?!\d)|[-@]20|$))", json_schema=False),
     _row(None, r"claude-(fable-5|mythos-(5|preview))", always_reasons=True),
     _row(None, r"claude-(opus-5[-.][56]|sonnet-5[-.]6)(?!\d)", always_reasons=True),
@@ -88,6 +99,7 @@ _TABLE = (
     _row(None, r"claude-(opus|sonnet)-5[-.][56](?!\d)", binds_traces=True),
     _row(None, r"gemini-2\.5", only_budgets=True),
     _row(None, r"gemini-((2\.5|3(\.\d)?)-pro|pro-latest)", always_reasons=True),
+    _row(None, r"gemini-(3\.5-flash-lite|3\.[6-9]|[4-9])", prefill=None),
 )
 
 

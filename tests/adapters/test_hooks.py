@@ -51,7 +51,7 @@ def ask(text="Hello", model="m", **fields):
     ("api", "lacking"),
     [
         ("openai-chat", {"context_tokens", "max_tool_calls"}),
-        ("openai-responses", {"context_tokens", "stop", "seed", "top_k"}),
+        ("openai-responses", {"context_tokens", "prefill", "stop", "seed", "top_k"}),
         ("anthropic", {"context_tokens", "seed", "max_tool_calls", "verbosity"}),
         ("gemini", {"context_tokens", "cache_prefix", *OPENAI_ONLY}),
         ("ollama", {"cache_prefix", "service_tier", *OPENAI_ONLY}),

@@ -16,7 +16,12 @@ _COUNTED = ("model", "system", "messages", "tools", "tool_choice", "thinking", "
 class AnthropicAdapter(HttpAdapter):
     """Streams from `{base_url}/v1/messages`."""
 
-    fields = ALL_FIELDS - {"seed"} | {"cache_prefix", "service_tier", "safety_identifier"}
+    fields = ALL_FIELDS - {"seed"} | {
+        "cache_prefix",
+        "prefill",
+        "service_tier",
+        "safety_identifier",
+    }
     reserved = RESERVED
 
     def __init__(self, endpoint: Endpoint) -> None:

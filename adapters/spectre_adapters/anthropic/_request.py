@@ -2,7 +2,7 @@
 
 from spectre import Decision, Disposition, Model, Tool
 from spectre.adapter import Descriptor, Request
-from spectre_adapters._traits import Traits, traits_of
+from spectre_adapters._traits import NO_PREFILL, Traits, traits_of
 from spectre_adapters.anthropic._history import History
 from spectre_adapters.anthropic._schema import ENFORCED
 from spectre_adapters.anthropic._settings import Settings
@@ -49,6 +49,11 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
             system.append(schema_rule(schema))
     cap = request.max_output_tokens or _default_cap(settings, model)
     thinking, effort = _thinking(request.reasoning_effort, cap, traits, decisions)
+    if request.prefill and traits.prefill is None:
+        decisions.append(NO_PREFILL)
+    elif request.prefill and thinking and thinking["type"] != "disabled":
+        reason = "the API takes no prefill while thinking is on"
+        decisions.append(Decision("prefill", Disposition.REJECTED, reason))
     budget = (thinking or {}).get("budget_tokens", 0)
     subset = ENFORCED if _enforces_schemas(settings, traits) else None
     tools = [_tool(tool, n, subset, decisions) for n, tool in enumerate(request.tools)]

@@ -32,7 +32,7 @@ class _Settings(msgspec.Struct, frozen=True, kw_only=True):
 class GeminiAdapter(HttpAdapter):
     """Streams from `{base_url}/v1beta/models/{model}:streamGenerateContent`."""
 
-    fields = ALL_FIELDS | {"service_tier"}
+    fields = ALL_FIELDS | {"prefill", "service_tier"}
     reserved = RESERVED
 
     def __init__(self, endpoint: Endpoint) -> None:

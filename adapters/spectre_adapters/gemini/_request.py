@@ -6,7 +6,7 @@ from urllib.parse import quote, unquote
 
 from spectre import Decision, Model, Tool
 from spectre.adapter import Descriptor, Request
-from spectre_adapters._traits import Traits, traits_of
+from spectre_adapters._traits import NO_PREFILL, Traits, traits_of
 from spectre_adapters.gemini._history import History
 from spectre_adapters.http._lowering import (
     ALWAYS_REASONS,
@@ -41,8 +41,10 @@ _TOOL_MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
 
 def compile_request(request: Request, model: Model | None) -> Descriptor:
-    history = History(request)
+    history, traits = History(request), traits_of(request.model, model)
     decisions = [*history.decisions, *always_parallel(request)]
+    if request.prefill and traits.prefill is None:
+        decisions.append(NO_PREFILL)
     strict = [sent(f"tools[{n}].strict") for n, tool in enumerate(request.tools) if tool.strict]
     system = [{"text": text} for text in history.system]
     functions = [_function(tool) for tool in request.tools]
@@ -55,7 +57,7 @@ def compile_request(request: Request, model: Model | None) -> Descriptor:
         "stopSequences": list(request.stop) or None,
         "responseMimeType": None if request.output_schema is None else "application/json",
         "responseJsonSchema": request.output_schema,
-        "thinkingConfig": _thinking(request, traits_of(request.model, model), decisions),
+        "thinkingConfig": _thinking(request, traits, decisions),
     }
     body = {
         "systemInstruction": {"parts": system} if system else None,

@@ -58,21 +58,24 @@ class Chat:
         if not self.end_tokens:
             raise unsupported("no end token", "set eos_token in its tokenizer_config.json")
 
-    def encode(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """The prompt, which leaves room in the context for at least one token."""
+    def encode(self, messages: Sequence[Mapping[str, str]], prefix: str = "") -> list[int]:
+        """The prompt, which leaves room in the context for at least one token.
+
+        `prefix` is the start of the answer. It follows the template's text, as a model's own
+        words do, since a template would end the turn after it.
+        """
         # Tokenizing cannot be interrupted, so what could never fit is refused unread.
-        if sum(len(turn["content"]) for turn in messages) > self.context * self._longest_token:
+        size = len(prefix) + sum(len(turn["content"]) for turn in messages)
+        if size > self.context * self._longest_token:
             raise self._too_long("the prompt")
-        marked = [
-            {**turn, "content": _SURROGATE.sub("\ufffd", turn["content"]).translate(self._marks)}
-            for turn in messages
-        ]
+        marked = [{**turn, "content": self._plain(turn["content"])} for turn in messages]
         try:
             text = self._template.render(
                 self._named_tokens, messages=marked, add_generation_prompt=True
             )
         except (jinja2.TemplateError, ArithmeticError, TypeError, ValueError) as error:
             raise _refused(str(error)) from None
+        text += self._plain(prefix)
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         if not ids:
             raise _refused("it gave an empty prompt")
@@ -85,6 +88,9 @@ class Chat:
 
     def spell(self, ids: list[int]) -> list[str]:
         return [self._tokenizer.id_to_token(token) for token in ids]
+
+    def _plain(self, text: str) -> str:
+        return _SURROGATE.sub("\ufffd", text).translate(self._marks)
 
     def _too_long(self, prompt: str) -> SpectreError:
         return SpectreError(

@@ -29,7 +29,7 @@ class Engine:
         self, prompt: list[int], body: Mapping[str, Any], emit: Callable[[str], bool]
     ) -> Ended:
         """Call `emit` after every token, with any new text, until it returns `False`."""
-        detokenizer = Detokenizer(self.chat.decode)
+        detokenizer = Detokenizer(self.chat.decode, prompt if "prefix" in body else ())
         stops = StopStrings(body["stop"])
         count = 0
         over = False

@@ -6,12 +6,15 @@ _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
 class Detokenizer:
-    """Gives each character once it is whole, though a token may end in the middle of one."""
+    """Gives each character once it is whole, though a token may end in the middle of one.
 
-    def __init__(self, decode: Callable[[list[int]], str]) -> None:
+    `after` is the tokens that the text goes on from. It must begin with a whole character.
+    """
+
+    def __init__(self, decode: Callable[[list[int]], str], after: Sequence[int] = ()) -> None:
         self._decode = decode
         # Tokens already given stay for one more step: a decoder strips its first one's space.
-        self._given: list[int] = []
+        self._given = list(after)
         self._waiting: list[int] = []
 
     def add(self, token: int) -> str:

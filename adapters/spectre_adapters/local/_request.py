@@ -7,6 +7,7 @@ from spectre.adapter import Descriptor, Request
 
 FIELDS = frozenset(
     {"messages", "system", "max_output_tokens", "temperature", "top_p", "top_k", "stop"}
+    | {"prefill"}
 )
 
 _MAX_OUTPUT_TOKENS = 1024
@@ -41,6 +42,8 @@ def compile_request(request: Request) -> Descriptor:
         "top_k": 1 if greedy else request.top_k or _TOP_K,
         "stop": list(request.stop),
     }
+    if request.prefill:
+        body["prefix"] = turns.pop()["content"]
     return Descriptor(body=body, decisions=tuple(decisions))
 
 

@@ -116,7 +116,7 @@ class Worker:
         body = generation.descriptor.body
         try:
             engine = self._engine(location)
-            prompt = engine.chat.encode(body["messages"])
+            prompt = engine.chat.encode(body["messages"], body.get("prefix", ""))
         except SpectreError as error:
             generation.refusal = error
             return

@@ -29,7 +29,7 @@ _TEMPLATE_TOKENS = 512
 class OllamaAdapter(HttpAdapter):
     """Streams from `{base_url}/api/chat`."""
 
-    fields = ALL_FIELDS | {"context_tokens"}
+    fields = ALL_FIELDS | {"context_tokens", "prefill"}
     reserved = RESERVED
 
     def __init__(self, endpoint: Endpoint) -> None:

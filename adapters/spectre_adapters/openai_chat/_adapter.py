@@ -7,7 +7,7 @@ from spectre_adapters._openai.options import OPTIONS
 from spectre_adapters._traits import traits_of
 from spectre_adapters.http import wire_settings
 from spectre_adapters.http._lowering import ALL_FIELDS, given
-from spectre_adapters.openai_chat import _responses
+from spectre_adapters.openai_chat import _prefill, _responses
 from spectre_adapters.openai_chat._decoding import ChatDecoder
 from spectre_adapters.openai_chat._request import compile_request
 from spectre_adapters.openai_chat._settings import Settings
@@ -19,7 +19,7 @@ from spectre_adapters.openai_responses._request import OWN_RESERVED
 class OpenAIChatAdapter(OpenAIAdapter):
     """Streams from `{base_url}/chat/completions`, or from `/responses` where OpenAI insists."""
 
-    fields = ALL_FIELDS | {"cache_prefix", *OPTIONS}
+    fields = ALL_FIELDS | {"cache_prefix", "prefill", *OPTIONS}
     # `models` is OpenRouter's list of substitutes, and `n_predict` outranks the cap in llama.cpp.
     reserved = RESERVED | {"functions", "function_call", "models", "n_predict"}
 
@@ -39,7 +39,10 @@ class OpenAIChatAdapter(OpenAIAdapter):
         traits = traits_of(request.model, model, self._settings.vendor)
         if _responses.is_needed(request, traits):
             return _responses.compile_request(request, self._settings, model)
-        return compile_request(request, self._settings, model, traits)
+        descriptor = compile_request(request, self._settings, model, traits)
+        if request.prefill:
+            return _prefill.continuing(descriptor, traits, self.endpoint.base_url or "")
+        return descriptor
 
     def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
         if descriptor.path == "/responses":

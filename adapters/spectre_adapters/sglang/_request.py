@@ -12,6 +12,9 @@ _MEDIA = ("audio/", "video/")
 
 def extend(chat: Descriptor, request: Request, settings: Settings) -> Descriptor:
     body = chat.body | {"return_cached_tokens_details": True}
+    if request.prefill:
+        # Without this, the server would give the last turn to the user.
+        body["continue_final_message"] = True
     if settings.cache_namespace is not None:
         body["cache_salt"] = settings.cache_namespace
     reason = "SGLang takes no documents: pass text, an Image, audio or video"

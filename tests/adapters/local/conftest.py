@@ -19,8 +19,10 @@ class Driver:
     async def __aexit__(self, *_):
         await self.adapter.aclose()
 
-    def compile(self, model, prompt="Hi", **options):
+    def compile(self, model, prompt="Hi", prefix=None, **options):
         messages = (Message("user", prompt),)
+        if prefix:
+            messages, options["prefill"] = (*messages, Message("assistant", prefix)), True
         return self.adapter.compile(Request(model=str(model), messages=messages, **options))
 
     async def events(self, model, prompt="Hi", **options):
