@@ -14,15 +14,14 @@ QUESTION = "What is the capital of France? Answer in one sentence."
 # The model counts on for hundreds of tokens, and chants until it is stopped.
 COUNT = "Count: " + ", ".join(map(str, range(1, 31))) + ","
 CHANT = "Repeat this for ever: " + "red, green, blue, " * 12
+CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
 
 
-def served(*apis):
-    """Runs a test on each server, in those of `apis` that the server speaks."""
-    pairs = [("ollama", api) for api in apis] + [("llamacpp", a) for a in apis if a != "ollama"]
-    return pytest.mark.parametrize(("server", "api"), pairs, indirect=["server"])
-
-
-every_dialect = served(*PATHS)
+every_dialect = pytest.mark.parametrize(
+    ("server", "api"),
+    [("ollama", api) for api in PATHS] + [("llamacpp", api) for api in PATHS if api != "ollama"],
+    indirect=["server"],
+)
 
 
 @contextlib.asynccontextmanager
@@ -87,12 +86,19 @@ async def test_steer_supersedes_the_epoch_and_the_next_one_commits(server, api):
     assert (result.text, result.run_id, len(result.attempts)) == (text, first.run_id, 2)
 
 
-@served("ollama", "openai-chat", "openai-responses")
+@pytest.mark.parametrize(
+    ("server", "api"),
+    [
+        ("ollama", "ollama"),
+        ("ollama", "openai-chat"),
+        ("ollama", "openai-responses"),
+        ("llamacpp", "openai-chat"),
+    ],
+    indirect=["server"],
+)
 async def test_answer_follows_a_schema(server, api):
-    city = {"city": {"enum": ["Paris", "Rome"]}}
-    schema = {"type": "object", "properties": city, "required": ["city"]}
     async with open_user(server.provider(api)) as user:
-        result = await user.generate(QUESTION, output_schema=schema, max_output_tokens=60, **MODEL)
+        result = await user.generate(QUESTION, output_schema=CITY, max_output_tokens=60, **MODEL)
     assert json.loads(result.text)["city"] in ("Paris", "Rome")
 
 

@@ -7,7 +7,7 @@ import pytest
 import spectre
 from spectre.adapter import Bounds, Endpoint, Request
 from spectre_adapters.anthropic import AnthropicAdapter
-from tests.live.test_dialects import CHANT, COUNT, MODEL, QUESTION, open_user
+from tests.live.test_dialects import CHANT, CITY, COUNT, MODEL, QUESTION, open_user
 from tests.live.test_embedding import TEXTS, likeness
 
 every_dialect = pytest.mark.parametrize("api", ["openai-chat", "openai-responses", "anthropic"])
@@ -53,14 +53,25 @@ async def test_oversized_prompt_is_refused_as_too_long(cramped, api):
     assert caught.value.reason == "context_length_exceeded"
 
 
-@every_dialect
-async def test_answer_that_fills_the_context_finishes_as_length(cramped, api):
+# The server's Responses endpoint calls such an answer completed, and gives no sign of the cut.
+@pytest.mark.parametrize(
+    ("api", "finish"),
+    [("openai-chat", "length"), ("anthropic", "length"), ("openai-responses", "stop")],
+)
+async def test_answer_that_fills_the_context_finishes_as_the_server_says(cramped, api, finish):
     async with open_user(cramped.provider(api)) as user:
         result = await user.generate(
             CHANT + "red, green, blue, " * 22, max_output_tokens=1000, **MODEL
         )
     assert result.usage.input_tokens + result.usage.output_tokens == 256
-    assert result.finish == "length"
+    assert result.finish == finish
+
+
+async def test_responses_endpoint_ignores_a_schema_and_the_reply_is_refused(llamacpp):
+    async with open_user(llamacpp.provider("openai-responses")) as user:
+        with pytest.raises(spectre.SpectreError, match="not JSON") as caught:
+            await user.generate(QUESTION, output_schema=CITY, max_output_tokens=60, **MODEL)
+    assert "Paris" in caught.value.partial_text
 
 
 async def test_counted_prompt_is_the_billed_one(llamacpp):
