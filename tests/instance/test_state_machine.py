@@ -51,6 +51,7 @@ LIMITS = spectre.Limits(
     lease=3, commit_timeout=5, open_timeout=8, stall_timeout=8, attach_timeout=4, max_streams=4
 )
 ALLOWANCE = spectre.Allowance(total_tokens=400)
+PRICES = spectre.Prices(input=1, output=2)
 WORKER = st.integers(0, 1)
 PICK = st.integers(0, 99)
 
@@ -75,7 +76,7 @@ def in_trio(step):
 
 
 class Machine(RuleBasedStateMachine):
-    capabilities = PULL
+    capabilities, allowance, tools = PULL, ALLOWANCE, ()
 
     def __init__(self):
         super().__init__()
@@ -86,15 +87,15 @@ class Machine(RuleBasedStateMachine):
         self.main = self.thread.submit(trio.run, self.serve, ready, clock=self.clock)
         assert ready.wait(30)
 
+    def provider(self):
+        return Provider(capabilities=self.capabilities, models=[spectre.Model("m", prices=PRICES)])
+
     async def serve(self, ready):
-        prices = spectre.Prices(input=1, output=2)
-        self.fake = Provider(
-            capabilities=self.capabilities, models=[spectre.Model("m", prices=prices)]
-        )
-        async with open_cluster(self.fake, limits=LIMITS) as self.cluster:
+        self.fake = self.provider()
+        async with open_cluster(self.fake, limits=LIMITS, tools=self.tools) as self.cluster:
             self.workers = [await self.cluster.worker(), await self.cluster.worker()]
             self.onlooker = await self.cluster.worker(providers=[])
-            await self.onlooker.user.set_allowance(ALLOWANCE)
+            await self.onlooker.user.set_allowance(self.allowance)
             self.token, self.done = trio.lowlevel.current_trio_token(), trio.Event()
             async with trio.open_nursery() as self.nursery:
                 ready.set()
@@ -102,8 +103,11 @@ class Machine(RuleBasedStateMachine):
                 self.clock.autojump_threshold = 0
                 for worker in self.workers:
                     worker.link.down, worker.link.lose_replies = False, 0
-                await trio.sleep(60)
+                await self.wind_down()
                 await self.check_the_end()
+
+    async def wind_down(self):
+        await trio.sleep(60)
 
     def teardown(self):
         with contextlib.suppress(trio.RunFinishedError):
@@ -212,14 +216,12 @@ class Machine(RuleBasedStateMachine):
     async def check_the_store(self):
         runs = await self.onlooker.user.runs(limit=1000)
         for run in runs:
-            if run.id in self.outcomes or run.state not in ("pending", "running"):
+            if run.id in self.outcomes or run.state not in ("pending", "running", "waiting"):
                 assert self.outcomes.setdefault(run.id, run.state) == run.state
-            assert run.result is None or run.result.text == WHOLE
             assert run.error is None or run.error.code != "internal_error"
-            requests = [
-                c for c in self.fake.calls if c.request.messages[0].text.split()[0] == run.id
-            ]
-            assert len(requests) <= sum(attempt.dispatch != "not_sent" for attempt in run.attempts)
+            calls = [c for c in self.fake.calls if c.request.messages[0].text.split()[0] == run.id]
+            assert len(calls) <= sum(attempt.dispatch != "not_sent" for attempt in run.attempts)
+            self.check_run(run, calls)
 
         query = self.cluster.query
         sums = """SELECT COALESCE(SUM(cost), 0), COALESCE(SUM(input_tokens + output_tokens), 0)
@@ -232,10 +234,12 @@ class Machine(RuleBasedStateMachine):
                 assert query(f"{sums} {test} 'settled'") == [
                     (to_nano(amount.cost), amount.total_tokens)
                 ]
-            assert (
-                spending.spent.total_tokens + spending.held.total_tokens <= ALLOWANCE.total_tokens
-            )
+            used = spending.spent.total_tokens + spending.held.total_tokens
+            assert used <= self.allowance.total_tokens
         return runs, spending
+
+    def check_run(self, run, calls):
+        assert run.result is None or run.result.text == WHOLE
 
     async def check_the_end(self):
         runs, spending = await self.check_the_store()

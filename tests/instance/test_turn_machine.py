@@ -1,0 +1,364 @@
+"""The state machine again, with turns: tools, approvals, and answers that are cut off.
+
+A prompt is a Run's id, the name of its turn, and the trouble that the first try of each step
+meets. Each provider call has a number, which is in its usage and in its tool calls' arguments, so
+that every ledger row and every effect can be traced to the call that caused it.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+
+import pytest
+import trio
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import initialize, precondition, rule, run_state_machine_as_test
+
+import spectre
+from spectre.adapter import ProviderReasoning
+from tests.instance.test_state_machine import PICK, PRICES, WORKER, Machine, in_trio
+from tests.support.fake import (
+    DONE,
+    HANG,
+    RESUMABLE,
+    STARTED,
+    Fake,
+    asks,
+    collect,
+    refusal,
+    reset,
+    usage,
+)
+
+# The tools that each step calls. One more step gives the answer.
+TURNS = {
+    "paying": [["pay"], ["pay"]],
+    "looking": [["look", "look"]],
+    "crowded": [["look", "pay", "pay"], ["missing", "look"]],
+    "asking": [["refund", "refund"], ["refund"]],
+    "mixed": [["look", "refund", "pay"]],
+}
+TROUBLES = ("none", "none", "cut", "dropped", "stalled", "busy")
+CALLS = {
+    "worker": WORKER,
+    "turn": st.sampled_from(list(TURNS)),
+    "trouble": st.sampled_from(TROUBLES),
+    "how": st.sampled_from(["start", "start", "stream", "generate"]),
+    "model": st.sampled_from(["lab/m", "lab/prefill"]),
+    "again": st.sampled_from([True, True, False]),
+}
+
+
+def text_in(step):
+    return f"step {step} is sáid"
+
+
+def step_of(request):
+    return 1 + sum(message.role == "tool" for message in request.messages)
+
+
+class Provider(Fake):
+    def __init__(self, stored_steps, **options):
+        super().__init__(**options)
+        self.stored_steps, self.needless = stored_steps, []
+        self._tried = set()
+
+    def script_for(self, request):
+        run_id, turn, trouble = request.messages[0].text.split()
+        step, number = step_of(request), len(self.calls)
+        if step <= self.stored_steps(run_id):
+            self.needless.append((run_id, step))
+        text = text_in(step).removeprefix(request.messages[-1].text if request.prefill else "")
+        thought = [ProviderReasoning("hm")] if request.model == "m" else []
+        begin = [STARTED, *thought, text[:8], 0.4]
+        names = [*TURNS[turn], []][step - 1]
+        calls = [(name, {"tag": f"{number}.{n}"}) for n, name in enumerate(names)]
+        end = [text[8:], usage(number + 1, 6), asks(*calls) if calls else DONE]
+        if (run_id, step) in self._tried:
+            trouble = "none"
+        self._tried.add((run_id, step))
+        return {
+            "none": [*begin, *end],
+            "cut": begin,
+            "dropped": [*begin, reset(), *end],
+            "stalled": [*begin, HANG],
+            "busy": refusal(retry_after=0.5),
+        }[trouble]
+
+
+def answered_calls(messages):
+    """Each tool call with its result. Fails unless a provider would take these messages."""
+    pairs = []
+    for before, message in itertools.pairwise([None, *messages, None]):
+        calls = [p for p in before.content if isinstance(p, spectre.ToolCall)] if before else []
+        results = message.content if message and message.role == "tool" else []
+        assert [call.id for call in calls] == [result.call_id for result in results]
+        assert message is None or results or message.text.strip()
+        pairs += zip(calls, results, strict=True)
+    assert len({call.id for call, _ in pairs}) == len(pairs)
+    return pairs
+
+
+def screen(events):
+    """What a reader shows after these events: each step's text, and the rest in order."""
+    texts, rest = collections.defaultdict(str), []
+    for event in events:
+        if event.kind in ("delta", "reasoning"):
+            texts[event.step, event.kind] += event.text
+            assert (text_in(event.step) if event.kind == "delta" else "hm").startswith(
+                texts[event.step, event.kind]
+            )
+        elif event.kind == "superseded":
+            texts.pop((event.step, "delta"), None)
+            texts.pop((event.step, "reasoning"), None)
+        elif event.kind != "usage":
+            about = getattr(event, "call", None) or getattr(event, "result", None)
+            rest.append((event.step, event.kind, about))
+    return texts, rest
+
+
+class TurnMachine(Machine):
+    allowance = spectre.Allowance(total_tokens=3000)
+
+    def __init__(self):
+        self.effects = collections.defaultdict(list)  # each tag's idempotency keys
+        self.approved, self.denied = set(), set()
+        self.followings = []
+        self.tools = [
+            self.tool("look", 1.6, idempotent=True),
+            self.tool("pay", 0.9),
+            self.tool("refund", 0.5, approval=True),
+        ]
+        super().__init__()
+
+    def tool(self, name, seconds, **terms):
+        async def act(tag: str, context: spectre.ToolContext) -> str:
+            self.effects[tag].append(context.idempotency_key)
+            await trio.sleep(seconds)
+            return f"did {tag}"
+
+        return spectre.tool(act, name=name, **terms)
+
+    def provider(self):
+        def stored_steps(run_id):
+            sql = "SELECT 1 FROM entries JOIN runs USING (uid) WHERE run_id = ? AND kind = 'step'"
+            return len(self.cluster.query(sql, run_id))
+
+        models = [
+            spectre.Model("m", prices=PRICES),
+            spectre.Model("prefill", prices=PRICES, prefill=True),
+        ]
+        return Provider(stored_steps, capabilities=self.capabilities, models=models)
+
+    async def begin(self, worker, turn, trouble, how, model, again):
+        run_id, self.made = f"r{self.made}", self.made + 1
+        asking = any("refund" in names for names in TURNS[turn])
+
+        async def make():
+            handle = await getattr(self.workers[worker], "start" if asking else how)(
+                f"{run_id} {turn} {trouble}",
+                run_id=run_id,
+                model=model,
+                tools=self.tools if asking else self.tools[:2],
+                max_output_tokens=30,
+                retry=spectre.Retry(interrupted=again, jitter="none"),
+                limits=spectre.Limits(max_parallel_tools=2),
+            )
+            if isinstance(handle, spectre.Stream):
+                self.streams.append(handle)
+                await self.record(handle)
+            elif isinstance(handle, spectre.Run):
+                await self.follow(handle)
+
+        self.meanwhile(make)
+
+    async def follow(self, run):
+        self.followings.append((run.id, seen := []))
+        async for event in run.follow(reasoning=True):
+            seen.append(event)
+
+    async def decide(self, run, pick, approve):
+        if not (calls := (await run.status()).calls_to_approve):
+            return
+        call = calls[pick % len(calls)]
+        if approve:
+            self.approved.add(call.arguments["tag"])
+            await run.approve(call.id)
+        else:
+            await run.deny(call.id)
+            self.denied |= {call.arguments["tag"]} - self.approved
+
+    @initialize(**CALLS)
+    @in_trio
+    async def first_call(self, **choices):
+        await self.begin(**choices)
+
+    @rule(**CALLS)
+    @in_trio
+    async def call(self, **choices):
+        await self.begin(**choices)
+
+    @precondition(lambda self: self.streams)
+    @rule(pick=PICK, action=st.sampled_from(["resume", "steer", "cancel", "close"]))
+    @in_trio
+    async def use_stream(self, pick, action):
+        stream = self.streams[-1 - pick % len(self.streams)]
+
+        async def read(successor):
+            self.streams.append(new := await successor())
+            await self.record(new)
+
+        resume = functools.partial(self.workers[pick % 2].user.resume, stream)
+        actions = {
+            "resume": lambda: read(resume),
+            "steer": lambda: read(lambda: stream.steer("Again")),
+            "cancel": stream.cancel,
+            "close": stream.aclose,
+        }
+        self.meanwhile(actions[action])
+
+    @rule(
+        worker=WORKER,
+        pick=PICK,
+        action=st.sampled_from(["steer", "approve", "deny", "follow", "cancel", "resolve"]),
+        after=st.sampled_from([0, 0.4, 0.6, 1.3, 2.2]),
+    )
+    @in_trio
+    async def use_run(self, worker, pick, action, after):
+        await self.pass_time(trio.sleep, after)
+        run = self.run(worker, -1 - pick)
+        actions = {
+            "steer": lambda: run.steer("Again"),
+            "approve": lambda: self.decide(run, pick, approve=True),
+            "deny": lambda: self.decide(run, pick, approve=False),
+            "follow": lambda: self.follow(run),
+            "cancel": run.cancel,
+            "resolve": run.resolve,
+        }
+        self.meanwhile(actions[action])
+
+    @rule(worker=WORKER, writes=st.integers(0, 6), outage=st.sampled_from([0, 0.5, 4.5, 7]))
+    @in_trio
+    async def lose_a_later_reply(self, worker, writes, outage):
+        """This reaches the moments between two commits, at which no time passes."""
+        link, stop = self.workers[worker].link, self.workers[worker].stop
+        transaction, count = link.transaction, itertools.count()
+
+        async def come_back():
+            await trio.sleep(outage)
+            link.down = stop.is_set()
+
+        @contextlib.contextmanager
+        def failing(*, writing):
+            with transaction(writing=writing) as tx:
+                yield tx
+            if writing and next(count) == writes and not self.done.is_set():
+                if outage:
+                    link.down = True
+                    self.nursery.start_soon(come_back)
+                raise ConnectionError(None, "the reply was lost")
+
+        link.transaction = failing
+
+    async def wind_down(self):
+        """Approve whatever still waits."""
+        for _ in range(60):
+            await trio.sleep(5)
+            runs = await self.onlooker.user.runs(limit=1000)
+            if not (live := [run for run in runs if not (run.result or run.error)]):
+                break
+            for run in live:
+                for _ in run.calls_to_approve:
+                    await self.decide(self.onlooker.user.run(run.id), 0, approve=True)
+        await trio.sleep(10)
+
+    def check_run(self, run, calls):
+        assert self.fake.needless == []
+        self.check_ledger(run, calls)
+        for call in calls:
+            self.check_history(call.request.messages)
+        if outcome := run.result or run.error:
+            pairs = self.check_history(outcome.messages)
+            in_history = {call.arguments["tag"] for call, _ in pairs}
+            numbers = {str(call.number) for call in calls}
+            assert {tag for tag in self.effects if tag.split(".")[0] in numbers} <= in_history
+            cut_off = [call for call, result in pairs if "cut off" in result.content[0].text]
+            assert list(run.calls_in_doubt) == cut_off
+        if run.result:
+            turn = TURNS[calls[0].request.messages[0].text.split()[1]]
+            assert run.result.text == text_in(len(turn) + 1)
+            assert [call.name for call, _ in pairs] == list(itertools.chain(*turn))
+        if run.error and run.error.code == "tool_in_doubt":
+            assert {call.name for call in run.calls_in_doubt} - {"look"}
+
+    def check_ledger(self, run, calls):
+        """An attempt whose dispatch is unknown may or may not have reached the provider."""
+        for step in range(1, run.step + 1):
+            seen = [call.number + 1 for call in calls if step_of(call.request) == step]
+            attempts = [attempt for attempt in run.attempts if attempt.step == step]
+            sure = sum(attempt.dispatch in ("answered", "refused") for attempt in attempts)
+            assert sure <= len(seen) <= sum(one.dispatch != "not_sent" for one in attempts)
+            billed = [
+                one.usage.input_tokens
+                for one in attempts
+                if one.usage.quality == "provider" and one.dispatch == "answered"
+            ]
+            assert billed == [number for number in seen if number in billed]
+            if run.result or step < run.step:
+                assert billed[-1:] == seen[-1:]
+
+    def check_history(self, messages):
+        """It can be sent, and what it tells the model of each call is true."""
+        for call, result in (pairs := answered_calls(messages)):
+            tag, told = call.arguments["tag"], result.content[0].text
+            keys = self.effects.get(tag, [])
+            assert len(set(keys) if call.name == "look" else keys) <= 1
+            if "cut off" not in told:
+                assert (told == f"did {tag}") == bool(keys) != result.is_error
+            if call.name == "refund" and keys:
+                assert tag in self.approved - self.denied
+        return pairs
+
+    def check_reading(self, events):
+        assert [event.sequence for event in events] == list(range(1, len(events) + 1))
+        texts, _ = screen(events)
+        for event in events:
+            if event.kind == "result":
+                assert texts[event.step, "delta"] == event.result.text
+            elif hasattr(event, "error"):
+                answered_calls(event.error.messages)
+
+    async def check_the_end(self):
+        await super().check_the_end()
+        for run_id, seen in self.followings:
+            self.check_reading(seen)
+        for status in await self.onlooker.user.runs(limit=1000):
+            run = self.onlooker.user.run(status.id)
+            whole = await collect(run.follow(reasoning=True))
+            texts, rest = screen(whole)
+            for step in range(1, status.step + bool(status.result)):
+                assert texts[step, "delta"] == text_in(step)
+            for seen in [whole, *(seen for id, seen in self.followings if id == run.id)]:
+                for count, event in enumerate(seen, 1):
+                    later = await collect(run.follow(event.cursor, reasoning=True))
+                    joined_texts, joined_rest = screen([*seen[:count], *later])
+                    assert joined_rest == rest
+                    # A follower beside an owner that died may have seen more than was saved.
+                    for key in {*texts, *joined_texts}:
+                        assert joined_texts[key].startswith(texts[key])
+                        ahead = key[0] == status.step and not status.result
+                        assert ahead or joined_texts[key] == texts[key]
+
+
+class ResumableTurnMachine(TurnMachine):
+    capabilities = RESUMABLE
+
+
+@pytest.mark.parametrize("machine", [TurnMachine, ResumableTurnMachine])
+def test_no_interleaving_breaks_a_promise_of_a_turn(machine, every_store, store_kind):
+    examples = settings().max_examples // (4 if store_kind == "sqlite" else 12)
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=examples, stateful_step_count=20)
+    )
