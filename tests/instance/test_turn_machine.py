@@ -332,7 +332,7 @@ class TurnMachine(Machine):
 
     async def check_the_end(self):
         await super().check_the_end()
-        for run_id, seen in self.followings:
+        for _, seen in self.followings:
             self.check_reading(seen)
         for status in await self.onlooker.user.runs(limit=1000):
             run = self.onlooker.user.run(status.id)
