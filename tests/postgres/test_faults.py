@@ -18,7 +18,11 @@ def test_workers_keep_every_promise_while_things_break(installed):
     assert trial.history.breaches() == []
     assert [name for name in tally if "internal_error" in name] == []
     assert {story.phase for story in stories} >= {"completed", "cancelled", None}
-    assert "failed" not in {story.phase for story in stories}
+    # Only the key with an allowance can run out of money between two steps or two tries.
+    failed = [name for name, story in trial.history.stories.items() if story.phase == "failed"]
+    assert [name for name in failed if not name.endswith("0")] == []
+    assert any(story.phase == "completed" and "refund" in story.effects for story in stories)
+    assert {cause for story in stories for _, cause in story.revivals} > {"provider_cut"}
     assert any(story.adopted for story in stories)
     assert tally["commits cut off"] > 0
 
@@ -34,11 +38,39 @@ def honest():
             Reading({3: "xyz"}, "completed"),
         ],
         phase="completed",
-        sent=2,
+        sent=[1, 1],
         texts={1: "a", 2: "x", 3: "xyz"},
-        writes=[Write(*write.split(":")) for write in writes.split()],
+        writes=[Write(*write.split(":"), step=1) for write in writes.split()],
     )
-    return History({"run": story}, {"key": Account(allowance=10, peak=10, balance=7, ledger=7)})
+    account = Account(allowance=10, peak=10, balance=7, ledger=7)
+    return History({"run": story, "turn": honest_turn()}, {"key": account})
+
+
+def honest_turn():
+    """A turn that was approved from another process, and whose last step was begun again."""
+    writes = """a:claim:1 a:dispatched:1 a:tools:1 a:pending:2 a:dispatched:2 a:tools:2 a:waiting:2
+        c:tools:2 b:claim:2 b:pending:3 b:dispatched:3 b:pending:3 b:dispatched:3 b:completed:3"""
+    entries = """step called called started started returned returned
+        step called asked approved started returned"""
+    events = ["tool_called"] * 2 + ["tool_returned"] * 2
+    events += ["tool_called", "approval_needed", "tool_returned"]
+    steps, texts = {1: "ab", 2: "cd"}, {1: "e", 2: "gh"}
+    return Story(
+        acknowledged=True,
+        generations=[Generation(0, *one) for one in (("ab", 1), ("cd", 2), ("ef", 3), ("gh", 3))],
+        readings=[Reading(dict(texts), "completed", dict(steps), events)],
+        phase="completed",
+        sent=[1, 2, 3, 3],
+        revivals=[(3, "provider_cut")],
+        entries=entries.split(),
+        effects=["look", "pay", "refund"],
+        steps=steps,
+        texts=texts,
+        writes=[
+            Write(who, what, int(step))
+            for who, what, step in (w.split(":") for w in writes.split())
+        ],
+    )
 
 
 def test_an_honest_history_passes():
@@ -60,8 +92,8 @@ FORGERIES = {
         "never told": lambda run, _: change(run.readings[0], outcome=None),
     },
     "one_dispatch": {
-        "sent again": lambda run, _: change(run.generations[1], turn=0),
-        "sent without a record": lambda run, _: change(run, sent=1),
+        "sent again": lambda run, _: change(run.generations[1], steers=0),
+        "sent without a record": lambda run, _: change(run, sent=[1]),
     },
     "no_fenced_write": {
         "a late checkpoint": lambda run, _: run.writes.insert(-1, Write("a", "chunks")),
@@ -82,6 +114,27 @@ FORGERIES = {
         "settled twice": lambda _, account: change(account, balance=8),
     },
 }
+TURN_FORGERIES = {
+    "one_dispatch": {
+        "sent again with no cause": lambda run: run.revivals.clear(),
+        "billed to another step": lambda run: change(run, sent=[1, 2, 2, 3]),
+    },
+    "no_step_paid_again": {"a step repeated": lambda run: change(run.writes[-2], step=2)},
+    "no_fenced_write": {
+        "a result from the old owner": lambda run: run.writes.insert(9, Write("a", "entries")),
+    },
+    "one_effect": {
+        "paid twice": lambda run: (run.effects.append("pay"), run.entries.append("started")),
+        "never paid": lambda run: run.effects.remove("pay"),
+        "run with no intent": lambda run: run.effects.append("look"),
+        "run with no approval": lambda run: run.entries.remove("approved"),
+    },
+    "true_steps": {
+        "a gap": lambda run: run.readings[0].steps.update({2: "c"}),
+        "a result twice": lambda run: run.readings[0].tool_events.append("tool_returned"),
+        "not the provider's words": lambda run: change(run.generations[1], text="cd!"),
+    },
+}
 
 
 @pytest.mark.parametrize(
@@ -92,3 +145,13 @@ def test_a_doctored_history_is_caught(promise, forgery):
     history = honest()
     FORGERIES[promise][forgery](history.stories["run"], history.accounts["key"])
     assert [broken for broken, _ in history.breaches()] == [promise]
+
+
+@pytest.mark.parametrize(
+    ("promise", "forgery"),
+    [(promise, name) for promise in TURN_FORGERIES for name in TURN_FORGERIES[promise]],
+)
+def test_a_doctored_turn_is_caught(promise, forgery):
+    history = honest()
+    TURN_FORGERIES[promise][forgery](history.stories["turn"])
+    assert history.breaches() == [(promise, "turn")]

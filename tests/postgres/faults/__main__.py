@@ -20,6 +20,10 @@ def main(runs):
     for story in history.stories.values():
         tally[f"Runs {story.phase or 'refused'}"] += 1
         tally["Runs adopted"] += story.adopted
+        tally["Runs with a step that asked for tools"] += bool(story.steps)
+        tally["tool calls that took effect"] += len(story.effects)
+        tally["idempotent calls run again"] += story.effects.count("look") > 1
+        tally.update(f"answers begun again after {cause}" for _, cause in story.revivals)
         tally["requests to the provider"] += len(story.generations)
         tally["writes checked"] += len(story.writes)
         for reading in story.readings:

@@ -3,20 +3,23 @@
 Triggers in the database note every write and who made it, so a worker's word counts for nothing.
 """
 
+import json
 from collections import Counter, defaultdict
 
 import attrs
 
+from tests.crash import turn
 from tests.support.postgres import query
 
-_LIVE = ("pending", "dispatched", "answered")
+_LIVE = ("pending", "dispatched", "tools", "waiting", "answered")
 TRIGGERS = """
-CREATE TABLE public.writes (number bigserial, uid text, writer text, what text);
+CREATE TABLE public.writes (number bigserial, uid text, writer text, what text, step bigint);
 CREATE TABLE public.sums (scope text, cost bigint);
 CREATE FUNCTION public.note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-    INSERT INTO public.writes (uid, writer, what) VALUES (
+    INSERT INTO public.writes (uid, writer, what, step) VALUES (
         NEW.uid, current_setting('application_name'),
-        COALESCE(TG_ARGV[0], to_jsonb(NEW) ->> 'phase', TG_TABLE_NAME));
+        COALESCE(TG_ARGV[0], to_jsonb(NEW) ->> 'phase', TG_TABLE_NAME),
+        (to_jsonb(NEW) ->> 'step')::bigint);
     RETURN NULL; END $$;
 CREATE FUNCTION public.note_sum() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     INSERT INTO public.sums VALUES (NEW.scope, NEW.spent_cost + NEW.held_cost);
@@ -27,12 +30,17 @@ CREATE TRIGGER claim AFTER INSERT OR UPDATE OF fence ON runs
 CREATE TRIGGER move AFTER UPDATE OF phase ON runs FOR EACH ROW EXECUTE FUNCTION note();
 CREATE TRIGGER own AFTER UPDATE OF owner ON runs FOR EACH ROW EXECUTE FUNCTION note('owner');
 CREATE TRIGGER note AFTER INSERT ON chunks FOR EACH ROW EXECUTE FUNCTION note();
+-- Anyone may approve or deny a call. A denial is a result that says so.
+CREATE TRIGGER note AFTER INSERT ON entries FOR EACH ROW
+    WHEN (NEW.kind <> 'approved' AND position('was denied' IN NEW.body) = 0)
+    EXECUTE FUNCTION note();
 CREATE TRIGGER note AFTER INSERT OR UPDATE ON epochs FOR EACH ROW EXECUTE FUNCTION note();
 CREATE TRIGGER note AFTER INSERT OR UPDATE ON attempts FOR EACH ROW EXECUTE FUNCTION note();
 CREATE TRIGGER note AFTER INSERT OR UPDATE ON balances
     FOR EACH ROW WHEN (NEW.period = '') EXECUTE FUNCTION note_sum();
 """
 _OUTCOMES = ("completed", "failed", "cancelled", "interrupted", "ambiguous")
+_EVENT_OF_ENTRY = {"called": "tool_called", "asked": "approval_needed", "returned": "tool_returned"}
 
 
 @attrs.define
@@ -41,33 +49,59 @@ class Write:
 
     writer: str
     what: str
+    step: int | None = None
 
 
 @attrs.define
 class Generation:
-    """A request that the provider got. `turn` counts the steers in its prompt."""
+    """A request that the provider got. `steers` counts those in its prompt."""
 
-    turn: int
+    steers: int
     text: str
+    step: int = 1
 
 
 @attrs.define
 class Reading:
-    """One follower, across all of its reconnections."""
+    """One follower, across all of its reconnections.
+
+    `steps` has the text of each step that asked for tools, and `texts` the rest of each epoch's.
+    """
 
     texts: dict[int, str] = attrs.Factory(dict)
     outcome: str | None = None
+    steps: dict[int, str] = attrs.Factory(dict)
+    tool_events: list[str] = attrs.Factory(list)
+
+    def hear(self, kind, epoch, step, text):
+        if kind in _EVENT_OF_ENTRY.values():
+            self.tool_events.append(kind)
+            if kind == "tool_called" and step not in self.steps:
+                self.steps[step] = self.texts.pop(epoch, "")
+            return
+        self.texts[epoch] = self.texts.get(epoch, "") + text
+        if kind not in ("delta", "inference_completed", "superseded"):
+            assert self.outcome is None
+            self.outcome = "completed" if kind == "result" else kind
 
 
 @attrs.define
 class Story:
-    """One Run. `phase` is `None` if the store does not have it."""
+    """One Run. `phase` is `None` if the store does not have it.
+
+    `sent` has the step of each attempt that may have been sent, and `revivals` the step and the
+    cause of each that took over from an answer that was cut off. `effects` has the tools that ran.
+    """
 
     acknowledged: bool = False
     generations: list[Generation] = attrs.Factory(list)
     readings: list[Reading] = attrs.Factory(list)
     phase: str | None = None
-    sent: int = 0
+    sent: list[int] = attrs.Factory(list)
+    revivals: list[tuple[int, str]] = attrs.Factory(list)
+    entries: list[str] = attrs.Factory(list)
+    effects: list[str] = attrs.Factory(list)
+    steps: dict[int, str] = attrs.Factory(dict)
     texts: dict[int, str] = attrs.Factory(dict)
     writes: list[Write] = attrs.Factory(list)
 
@@ -91,6 +125,10 @@ class History:
     stories: dict[str, Story] = attrs.Factory(lambda: defaultdict(Story))
     accounts: dict[str, Account] = attrs.Factory(dict)
 
+    def read_effects(self, journal):
+        for run_id, name in turn.effects(journal):
+            self.stories[run_id].effects.append(name)
+
     def read_store(self, url):
         def of_runs(columns, rest=""):
             for run_id, *row in query(
@@ -100,11 +138,24 @@ class History:
 
         for story, phase in of_runs("phase"):
             story.phase = phase
-        for story, dispatch in of_runs("dispatch", "JOIN spectre.attempts USING (uid)"):
-            story.sent += dispatch != "not_sent"
+        for story, dispatch, step, cause in of_runs(
+            "dispatch, a.step, cause", "JOIN spectre.attempts a USING (uid)"
+        ):
+            if dispatch != "not_sent":
+                story.sent.append(step)
+            if cause is not None:
+                story.revivals.append((step, cause))
+        for story, kind, step, body in of_runs(
+            "kind, e.step, body", "JOIN spectre.entries e USING (uid) ORDER BY position"
+        ):
+            story.entries.append(kind)
+            if kind == "step":
+                story.steps[step] = json.loads(body)["text"]
         for story, epoch, text in of_runs("e.epoch, text", "JOIN spectre.epochs e USING (uid)"):
             story.texts[epoch] = (text or b"").decode()
-        for story, *write in of_runs("writer, what", "JOIN writes USING (uid) ORDER BY number"):
+        for story, *write in of_runs(
+            "writer, what, w.step", "JOIN writes w USING (uid) ORDER BY number"
+        ):
             story.writes.append(Write(*write))
         for scope, *figures in query(
             url,
@@ -122,6 +173,7 @@ class History:
             (promise.__name__, name)
             for subjects, promises in (
                 (self.stories, (one_outcome, one_dispatch, no_fenced_write, true_text)),
+                (self.stories, (no_step_paid_again, one_effect, true_steps)),
                 (self.accounts, (within_allowance,)),
             )
             for name, subject in subjects.items()
@@ -140,18 +192,42 @@ def one_outcome(story):
 
 
 def one_dispatch(story):
-    """This provider refuses nothing, so only a steer is a reason to ask it again."""
-    turns = Counter(generation.turn for generation in story.generations)
-    return max(turns.values(), default=1) == 1 and turns.total() <= story.sent
+    """This provider refuses nothing, so only a steer or a revival is a reason to ask it again."""
+    asked = Counter(generation.step for generation in story.generations)
+    first = Counter(step for step, _ in {(one.step, one.steers) for one in story.generations})
+    revived = Counter(step for step, _ in story.revivals)
+    return asked <= first + revived and asked <= Counter(story.sent)
+
+
+def no_step_paid_again(story):
+    finished = 0
+    for write in story.writes:
+        if write.what == "tools":
+            finished = write.step
+        elif write.what == "dispatched" and write.step <= finished:
+            return False
+    return True
+
+
+def one_effect(story):
+    """Only `look` is idempotent, and only `refund` needs approval."""
+    effects, approvals = Counter(story.effects), story.entries.count("approved")
+    if effects.total() > story.entries.count("started"):
+        return False
+    if story.phase == "completed" and story.steps:
+        return effects["look"] >= 1 and (effects["pay"], effects["refund"]) == (1, approvals)
+    return effects["pay"] <= 1 and effects["refund"] <= approvals
 
 
 def no_fenced_write(story):
-    holder = None
+    """A Run that waits for approval has no owner, and anyone may write to it."""
+    holder, waits = None, False
     for write in story.writes:
         if write.what == "claim":
-            holder = write.writer
-        elif write.writer != holder:
+            holder, waits = write.writer, False
+        elif write.writer != holder and not waits:
             return False
+        waits |= write.what == "waiting"
     return True
 
 
@@ -172,6 +248,15 @@ def true_text(story):
             if seen != story.texts[epoch] and not ahead:
                 return False
     return all(map(was_said, story.texts.values()))
+
+
+def true_steps(story):
+    """Every follower saw each finished step whole, and each tool event once and in order."""
+    events = [_EVENT_OF_ENTRY[kind] for kind in story.entries if kind in _EVENT_OF_ENTRY]
+    said = {(generation.step, generation.text) for generation in story.generations}
+    return story.steps.items() <= said and all(
+        (reading.steps, reading.tool_events) == (story.steps, events) for reading in story.readings
+    )
 
 
 def within_allowance(account):

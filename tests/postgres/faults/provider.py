@@ -1,16 +1,35 @@
-"""A provider whose every answer is different, and goes on whether or not anyone listens."""
+"""A provider whose every answer is different, and goes on whether or not anyone listens.
+
+A Run's prompt names it. With `turn` in it the answers ask for tools, and with `cut` the first
+answer of each step loses its connection halfway.
+"""
 
 import json
 import re
 
 import trio
 
+from tests.crash import turn
 from tests.crash.scene import Chat
 from tests.postgres.faults.history import Generation
-from tests.support.responses import Background
+from tests.support import chat
+from tests.support.responses import INPUT_TOKENS, Background
 
 PIECES = 8
 _PAUSE = 0.06
+
+
+class Calling(Chat):
+    """Ends its answer by asking for the tools in `names`."""
+
+    names = ()
+
+    def frames(self, job):
+        frames = super().frames(job)
+        if job.status == "completed":
+            ending = chat.frame(finish="tool_calls", usage=(INPUT_TOKENS, len(job.said)))
+            frames[-1] = turn.calling(self.names) + ending + chat.END
+        return frames
 
 
 class Provider:
@@ -25,16 +44,23 @@ class Provider:
             return
         number, prompt = len(self._calls), json.dumps(request.json)
         pieces = [f"[{number}.{piece}]" for piece in range(PIECES)]
-        dialect = Chat if "/chat/" in request.path else Background
+        run_id, script = re.search(r"(run-\d+) ([a-z ]+)", prompt).groups()
+        step = turn.step_of(request.json) if "turn" in script else 1
+        names = turn.CALLS[step - 1] if "turn" in script else ()
+        dialect = Calling if names else Chat if "/chat/" in request.path else Background
         self._calls.append(call := dialect(pieces, ids=f"resp_{number}"))
-        story = self._history.stories[re.search(r"run-\d+", prompt)[0]]
-        story.generations.append(Generation(prompt.count("Again"), "".join(pieces)))
-        self._nursery.start_soon(self._generate, call)
+        call.names = names
+        generations = self._history.stories[run_id].generations
+        cut = "cut" in script and all(earlier.step != step for earlier in generations)
+        generations.append(Generation(prompt.count("Again"), "".join(pieces), step))
+        self._nursery.start_soon(self._generate, call, cut)
         await call.handle(request, reply)
 
-    async def _generate(self, call):
+    async def _generate(self, call, cut):
         job = await call.job()
-        for _ in range(PIECES):
+        for piece in range(PIECES):
+            if cut and piece == PIECES // 2:
+                job.drop()
             job.advance()
             await trio.sleep(_PAUSE)
         job.finish()

@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from decimal import Decimal
 from pathlib import Path
@@ -15,6 +16,7 @@ import attrs
 import trio
 
 import spectre
+from tests.crash import turn
 from tests.postgres.faults import worker as program
 from tests.postgres.faults.history import TRIGGERS, History, Reading
 from tests.postgres.faults.provider import PIECES, Provider
@@ -23,9 +25,11 @@ from tests.support.postgres import query
 from tests.support.server import serve
 
 _AT_ONCE = 24
+_BUSY = 10  # answers under way
 _CUTS = 10
 _KEYS = 10
 _PATIENCE = 100  # for one Run, or one fault
+_TOOLS = [name for names in turn.CALLS for name in names]
 
 
 @attrs.define(eq=False)
@@ -49,6 +53,12 @@ class Trial:
 
     async def run(self, runs, rounds):
         """Each round has each fault once. The load goes on while a fault lasts."""
+        with tempfile.NamedTemporaryFile() as self._journal:
+            await self._run(runs, rounds)
+            self.history.read_effects(self._journal.name)
+        self.history.read_store(self._url)
+
+    async def _run(self, runs, rounds):
         async with spectre.open_runtime(store=self._url) as runtime:
             # One key can pay for about half of its Runs.
             tokens = runs // _KEYS // 2 * PIECES + program.CAP
@@ -73,7 +83,6 @@ class Trial:
                             await process.wait()
                             await process.stdio.aclose()
             scenery.cancel_scope.cancel()
-        self.history.read_store(self._url)
 
     async def _hire(self):
         store = self._server.url(self._database, port=self._relay.port)
@@ -82,6 +91,7 @@ class Trial:
                 *(sys.executable, "-m", program.__name__),
                 f"{store}?application_name=worker-{self._random.getrandbits(48):x}",
                 f"{self._provider.url}/v1",
+                self._journal.name,
             ],
             cwd=Path(__file__).parents[3],
             stdin=subprocess.PIPE,
@@ -97,7 +107,7 @@ class Trial:
         self._healthy.append(Worker(process, int(port), owner))
 
     async def _load(self, runs, rounds):
-        faults = [self._kill, self._stop, self._cut, self._restart] * rounds
+        faults = [self._kill, self._close, self._stop, self._cut, self._restart] * rounds
         numbers, seats = iter(range(runs)), trio.Semaphore(_AT_ONCE)
         async with trio.open_nursery() as users:
 
@@ -119,18 +129,34 @@ class Trial:
         sql = "SELECT owner FROM spectre.runs WHERE owner IS NOT NULL"
         return Counter(owner for (owner,) in await trio.to_thread.run_sync(query, self._url, sql))
 
-    async def _signal_the_busiest(self, number, name):
+    async def _take_the_busiest(self, name):
+        """Wait first for answers to be under way, so that the fault has some to cut off."""
+        sql = "SELECT 1 FROM spectre.runs WHERE phase = 'dispatched'"
+        with trio.move_on_after(10):
+            while len(await trio.to_thread.run_sync(query, self._url, sql)) < _BUSY:  # noqa: ASYNC110
+                await trio.sleep(0.05)
         live = await self._live_runs()
         victim = max(self._healthy, key=lambda worker: live[worker.owner])
         self._healthy.remove(victim)
-        victim.process.send_signal(number)
         self.tally[f"workers {name}"] += 1
+        return victim, live[victim.owner]
+
+    async def _signal_the_busiest(self, number, name):
+        victim, _ = await self._take_the_busiest(name)
+        victim.process.send_signal(number)
         self.tally[f"Runs of workers {name}"] += (await self._live_runs())[victim.owner]
         return victim
 
     async def _kill(self):
         await self._signal_the_busiest(signal.SIGKILL, "killed")
         await self._hire()
+
+    async def _close(self):
+        victim, runs = await self._take_the_busiest("closed")
+        self.tally["Runs of workers closed"] += runs
+        await victim.process.stdin.aclose()
+        await self._hire()
+        assert await victim.process.wait() == 0
 
     async def _stop(self):
         victim = await self._signal_the_busiest(signal.SIGSTOP, "stopped")
@@ -157,32 +183,40 @@ class Trial:
     async def _user(self, number, seats):
         run = {"key": f"key-{number % _KEYS}", "run": f"run-{number}"}
         story, choose = self.history.stories[run["run"]], random.Random(number).choice
-        model, command = choose(["plain/m", "resumable/m"]), choose(["cancel", "steer", *[""] * 8])
+        model, script = choose([("plain/m", "turn"), ("plain/m", "call"), ("resumable/m", "call")])
+        again, cut = choose([(False, ""), (True, ""), (True, ""), (True, " cut")])
+        tools = _TOOLS if script == "turn" else []
+        terms = {"model": model, "script": script + cut, "tools": tools, "again": again}
+        command, decision = (
+            choose(["cancel", "steer", *[""] * 8]),
+            choose(["approve"] * 3 + ["deny"]),
+        )
         with trio.fail_after(_PATIENCE):
-            verdict = await self._insist(lambda: self._order("start", model=model, **run))
+            verdict = await self._insist(lambda: self._order("start", **terms, **run))
             story.acknowledged = verdict == "done"
             async with trio.open_nursery() as nursery:
                 if story.acknowledged:
                     story.readings = [Reading(), Reading()]
                     for reading in story.readings:
-                        nursery.start_soon(self._follow, run, reading)
+                        nursery.start_soon(self._follow, run, reading, decision)
                     if command:
-                        await trio.sleep(choose([0, 0.1, 0.3]))
+                        await trio.sleep(choose([0, 0.3, 0.7, 1.4] if tools else [0, 0.1, 0.3]))
                         await self._order(command, **run)
         seats.release()
 
-    async def _follow(self, run, reading):
+    async def _follow(self, run, reading, decision):
+        """Both followers decide the call that needs it, as a double click would."""
         after = None
 
-        def hear(kind, epoch, text, cursor):
+        def hear(cursor, **event):
             nonlocal after
             after = cursor
-            reading.texts[epoch] = reading.texts.get(epoch, "") + text
-            if kind not in ("delta", "inference_completed", "superseded"):
-                assert reading.outcome is None
-                reading.outcome = "completed" if kind == "result" else kind
+            reading.hear(**event)
+            if event["kind"] == "approval_needed":
+                nursery.start_soon(self._insist, lambda: self._order(decision, **run))
 
-        await self._insist(lambda: self._order("follow", hear, after=after, **run))
+        async with trio.open_nursery() as nursery:
+            await self._insist(lambda: self._order("follow", hear, after=after, **run))
 
     async def _insist(self, order):
         while (verdict := await order()) in ("no answer", "store_unavailable"):  # noqa: ASYNC110

@@ -1,4 +1,4 @@
-"""A worker process: `python -m tests.postgres.faults.worker STORE PROVIDER_URL`.
+"""A worker process: `python -m tests.postgres.faults.worker STORE PROVIDER_URL JOURNAL`.
 
 It prints its port and its lease's name. Each connection brings one order as a line of JSON, and
 gets lines of JSON back. It stays until its input closes.
@@ -12,9 +12,11 @@ import sys
 import trio
 
 import spectre
+from tests.crash.turn import toolbox
 
 LIMITS = spectre.Limits(lease=1.5, checkpoint_interval=0.1)
 CAP = 40
+_SECONDS_OF_A_TOOL = 0.3
 # A thousandth of a dollar for each token of output.
 MODELS = [spectre.Model("m", prices=spectre.Prices(input=0, output=1_000))]
 
@@ -24,7 +26,18 @@ async def obey(runtime, order, say):
     run = user.run(order["run"])
     match order["verb"]:
         case "start":
-            await user.start(run.id, model=order["model"], run_id=run.id, max_output_tokens=CAP)
+            await user.start(
+                f"{run.id} {order['script']}",
+                model=order["model"],
+                run_id=run.id,
+                max_output_tokens=CAP,
+                tools=order["tools"],
+                retry=spectre.Retry(interrupted=order["again"]),
+            )
+        case "approve":
+            await run.approve("refund")
+        case "deny":
+            await run.deny("refund")
         case "cancel":
             await run.cancel()
         case "steer":
@@ -33,10 +46,11 @@ async def obey(runtime, order, say):
             async with run.follow(order["after"]) as events:
                 async for event in events:
                     text = event.text if event.kind == "delta" else ""
-                    await say(kind=event.kind, epoch=event.epoch, text=text, cursor=event.cursor)
+                    place = {"epoch": event.epoch, "step": event.step, "cursor": event.cursor}
+                    await say(kind=event.kind, text=text, **place)
 
 
-async def main(store, url):
+async def main(store, url, journal):
     common = {"base_url": url, "models": MODELS}
     providers = [
         spectre.Provider("resumable", api="openai-responses", background=True, **common),
@@ -56,8 +70,11 @@ async def main(store, url):
             else:
                 await say(verdict="done")
 
+    tools = toolbox(journal, _SECONDS_OF_A_TOOL)
     async with (
-        spectre.open_runtime(providers=providers, store=store, limits=LIMITS) as runtime,
+        spectre.open_runtime(
+            providers=providers, store=store, limits=LIMITS, tools=tools
+        ) as runtime,
         trio.open_nursery() as nursery,
     ):
         [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
