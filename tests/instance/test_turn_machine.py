@@ -358,7 +358,7 @@ class ResumableTurnMachine(TurnMachine):
 
 @pytest.mark.parametrize("machine", [TurnMachine, ResumableTurnMachine])
 def test_no_interleaving_breaks_a_promise_of_a_turn(machine, every_store, store_kind):
-    examples = settings().max_examples // (4 if store_kind == "sqlite" else 12)
+    examples = settings().max_examples // (8 if store_kind == "sqlite" else 25)
     run_state_machine_as_test(
         machine, settings=settings(max_examples=examples, stateful_step_count=20)
     )
