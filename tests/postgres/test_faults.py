@@ -10,6 +10,7 @@ from tests.support.postgres import Server
 
 @pytest.mark.postgres
 @pytest.mark.thorough
+@pytest.mark.timeout(300)
 def test_workers_keep_every_promise_while_things_break(installed):
     with installed(Server, fsync=True) as server:
         trial = Trial(server)
