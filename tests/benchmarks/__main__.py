@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from tests.benchmarks.clients import OURS, PEERS, VARIANTS
-from tests.benchmarks.harness import BURSTS, LOADED, PACED, serving
+from tests.benchmarks.harness import BURSTS, LOADED, PACED, idle_beside, serving
 
 EVERYONE = [*OURS, *PEERS, "floor"]
 
@@ -95,6 +95,20 @@ def growth(measure):
     yield "no ratio above 1, give or take 15% of noise", max(ratios.values()) <= 1.15
 
 
+def waiting(_measure):
+    """A second empty store shows how much of a ratio is noise."""
+    none, control, many = idle_beside(0, 0, 10_000)
+    ratios = {
+        f"{name}, {title} over none": figures[figure] / none[figure]
+        for title, figures in (("10,000", many), ("none", control))
+        for name, figure in (("CPU", "cpu"), ("memory", "bytes"))
+    }
+    show("waiting: an idle Runtime beside waiting Runs, ratios", ratios, 1)
+    print(f"  with none: {none['cpu'] * 1e3:.2f} ms of CPU a second, {none['bytes'] / 1e6:.1f} MB")
+    yield "all 10,000 still wait", many["runs"] == 10_000
+    yield "no ratio above 1, give or take 15% of noise", max(ratios.values()) <= 1.15
+
+
 PARTS = {
     "bursts": cpu("bursts", BURSTS, 5, 1 / 5),
     "paced": cpu("paced", PACED, 2, 1),
@@ -102,6 +116,7 @@ PARTS = {
     "open": open_streams,
     "start": start,
     "growth": growth,
+    "waiting": waiting,
 }
 
 if __name__ == "__main__":

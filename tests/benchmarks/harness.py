@@ -31,6 +31,21 @@ def _python(module, argument, code=CHECKOUT, **variables):
     }
 
 
+def idle_beside(*counts):
+    """For each count, the figures of an idle Runtime whose store has that many waiting Runs.
+
+    They are measured at the same time, so that they meet the same noise.
+    """
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        stores = [f"{folder}/{number}.db" for number in range(len(counts))]
+        for order in zip(stores, counts, strict=True):
+            command = _python("waiting", json.dumps(order))
+            subprocess.run(**command, check=True, timeout=_LONGEST_MEASUREMENT)
+        commands = [_python("waiting", json.dumps([store, None])) for store in stores]
+        idlers = [stack.enter_context(subprocess.Popen(**command)) for command in commands]
+        return [json.load(idler.stdout) for idler in idlers]
+
+
 @contextlib.contextmanager
 def serving():
     """Gives `measure(client, function, **options)`. Its `code` is the folder that has Spectre."""

@@ -31,7 +31,7 @@ def _verify(texts, tokens):
         raise WrongText("the client did not receive the text that was sent")
 
 
-def _resident():
+def resident():
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
@@ -53,7 +53,7 @@ async def _together(read, streams, order):
 
 async def cpu(ask, streams, **fields):
     """CPU seconds per token, with the requests. `peak` is the memory that the load added."""
-    order, before, began = Order(**fields), _resident(), time.process_time()
+    order, before, began = Order(**fields), resident(), time.process_time()
     await _together(lambda one: _read(ask, one), streams, order)
     spent = time.process_time() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
@@ -88,7 +88,7 @@ async def lateness(ask, streams, **fields):
 
 async def held_open(ask, streams):
     """Resident bytes for each stream that has had its first token and is waiting for more."""
-    before, began, opening = _resident(), time.process_time(), anyio.Semaphore(100)
+    before, began, opening = resident(), time.process_time(), anyio.Semaphore(100)
     prompt, firsts = Order(2, 1, interval=3000).prompt(), []
 
     def got(text):
@@ -102,7 +102,7 @@ async def held_open(ask, streams):
         for _ in range(100):
             await opening.acquire()
         figures = {"cpu": (time.process_time() - began) / streams}
-        figures["bytes"] = (_resident() - before) / streams
+        figures["bytes"] = (resident() - before) / streams
         tasks.cancel_scope.cancel()
     if firsts != reply(2)[:1] * streams:
         raise WrongText("a stream did not receive its first token")
@@ -130,7 +130,7 @@ async def many_runs(ask, marks):
                 await _read(ask, order)
 
         await _together(work, 50, order)
-        figures.append({"cpu": (time.process_time() - began) / (mark - done), "bytes": _resident()})
+        figures.append({"cpu": (time.process_time() - began) / (mark - done), "bytes": resident()})
     return figures
 
 
