@@ -386,6 +386,15 @@ def test_line_breaks_are_kept_and_what_is_not_a_question_is_not_paid_for(page, s
     assert (site.model.prompts, "Traceback" in site.log) == ([[question]], False)
 
 
+def test_an_empty_answer_does_not_spoil_the_next_question(page, site):
+    page.submit("Hi")
+    site.model.say(1, "", usage=(1, 1))
+    page.shows("#send", "Send")
+    page.submit("Anyone there?")
+    site.model.say(2, "Yes", usage=(1, 1))
+    page.has_parts("Yes")
+
+
 def test_a_model_that_cannot_call_tools_is_offered_none(page, site):
     site.stop()
     site.start(CHAT_TOOLS="off")
