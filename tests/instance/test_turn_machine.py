@@ -125,7 +125,7 @@ class TurnMachine(Machine):
     def __init__(self):
         self.effects = collections.defaultdict(list)  # each tag's idempotency keys
         self.approved, self.denied = set(), set()
-        self.followings = []
+        self.followings, self.tool_began = [], trio.Event()
         self.tools = [
             self.tool("look", 1.6, idempotent=True),
             self.tool("pay", 0.9),
@@ -136,6 +136,7 @@ class TurnMachine(Machine):
     def tool(self, name, seconds, **terms):
         async def act(tag: str, context: spectre.ToolContext) -> str:
             self.effects[tag].append(context.idempotency_key)
+            self.tool_began.set()
             await trio.sleep(seconds)
             return f"did {tag}"
 
@@ -261,6 +262,19 @@ class TurnMachine(Machine):
                 raise ConnectionError(None, "the reply was lost")
 
         link.transaction = failing
+
+    @rule(how=st.sampled_from(["crash", "crash", "close"]))
+    @in_trio
+    async def restart_during_a_tool(self, how):
+        async def next_tool():
+            self.tool_began = trio.Event()
+            with trio.move_on_after(3):
+                await self.tool_began.wait()
+
+        await self.pass_time(next_tool)
+        busiest = max((0, 1), key=lambda worker: self.workers[worker].slots)
+        await self.pass_time(getattr(self.workers[busiest], how))
+        self.workers[busiest] = await self.cluster.worker()
 
     async def wind_down(self):
         """Approve whatever still waits."""
