@@ -1,12 +1,13 @@
 """Typed functions as tools: what the model is told of one, and how its arguments are checked."""
 
+import contextlib
 import copy
 import functools
 import inspect
 import re
 import threading
 import typing
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast, overload
 
 import attrs
@@ -21,7 +22,8 @@ from spectre._values.request import Tool
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_THREADS_PER_TOOL = 64
+_THREADS_PER_TOOL = 256
+_MOST_WRAPPERS = 32
 _name = checks.rule(
     "1 to 64 ASCII letters, digits, _ or -",
     lambda name: isinstance(name, str) and _NAME.fullmatch(name),
@@ -64,16 +66,16 @@ def tool(
     /,
     *,
     name: str | None = None,
-    idempotent: bool = False,
-    approval: bool = False,
+    idempotent: bool | None = None,
+    approval: bool | None = None,
     timeout: float | None = None,
 ) -> _F: ...
 @overload
 def tool(
     *,
     name: str | None = None,
-    idempotent: bool = False,
-    approval: bool = False,
+    idempotent: bool | None = None,
+    approval: bool | None = None,
     timeout: float | None = None,
 ) -> Callable[[_F], _F]: ...
 def tool(
@@ -81,16 +83,18 @@ def tool(
     /,
     *,
     name: str | None = None,
-    idempotent: bool = False,
-    approval: bool = False,
+    idempotent: bool | None = None,
+    approval: bool | None = None,
     timeout: float | None = None,
 ) -> _F | Callable[[_F], _F]:
     """Say how a function may be run as a tool. It can still be called as before.
 
     An `idempotent` tool may be run again when nobody knows whether it finished. One with
-    `approval` runs only after `Run.approve`. `timeout` is in seconds.
+    `approval` runs only after `Run.approve`. `timeout` is in seconds. What is not said is as it
+    was for the function, so renaming a tool never drops its need for approval.
     """
-    terms = _Terms(name=name, idempotent=idempotent, approval=approval, timeout=timeout)
+    given = {"name": name, "idempotent": idempotent, "approval": approval, "timeout": timeout}
+    said: dict[str, Any] = {term: value for term, value in given.items() if value is not None}
 
     def decorate(function: _F) -> _F:
         if not callable(function):
@@ -105,7 +109,7 @@ def tool(
         # A wrapper, so that one function can be two tools with different terms.
         wrapper = functools.wraps(function)(awaited if _is_async(function) else plain)
         wrapper.__name__ = _own_name(function)
-        vars(wrapper)["_spectre_terms"] = terms
+        vars(wrapper)["_spectre_terms"] = attrs.evolve(_terms(function), **said)
         return cast(_F, wrapper)
 
     return decorate if function is None else decorate(function)
@@ -126,7 +130,13 @@ def _own_name(function: object) -> str:
 
 
 def _terms(function: object) -> _Terms:
-    return getattr(_inner(function), "_spectre_terms", None) or _Terms()
+    """Those of the nearest function that has any, under partials, wrappers and `__call__`."""
+    for _ in range(_MOST_WRAPPERS):
+        for place in (function, type(function).__call__):
+            if isinstance(terms := getattr(place, "_spectre_terms", None), _Terms):
+                return terms
+        function = getattr(function, "__wrapped__", None) or _inner(function)
+    return _Terms()
 
 
 def name_of(function: object) -> str:
@@ -222,7 +232,23 @@ class FunctionTool:
             for name, parameter in self._signature.parameters.items()
             if parameter.kind is parameter.POSITIONAL_ONLY
         ]
-        return self.function(*positional, **values)
+        with _no_exit():
+            value = self.function(*positional, **values)
+        return _awaited(value) if self.is_async else value
+
+
+@contextlib.contextmanager
+def _no_exit() -> Iterator[None]:
+    """Argument parsers exit on bad input, which a model must not be able to turn on the program."""
+    try:
+        yield
+    except SystemExit as order:
+        raise RuntimeError("a tool called sys.exit") from order
+
+
+async def _awaited(value: Awaitable[Any]) -> Any:
+    with _no_exit():
+        return await value
 
 
 async def _on_trio(function: Callable[[], Any]) -> Any:

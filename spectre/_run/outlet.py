@@ -89,7 +89,8 @@ class Outlet:
         self._place.step = step
 
     def put(self, entry: TextEntry | AsideEntry | UsageEntry | ToolEntry) -> None:
-        if self.reading:
+        # Tools go on through a steer, before the new Stream can have been read.
+        if self.reading or (not self.claimed and isinstance(entry, ToolEntry)):
             self._place.sequence += 1
             self._events.append((entry.event(self._place), entry.size))
             self._bytes_put += entry.size
@@ -131,6 +132,8 @@ class Outlet:
         if self.claimed:
             return False
         self.claimed, self.reading = True, reading
+        if not reading:
+            self._events.clear()
         self._credit.unpark_all()
         return True
 

@@ -20,8 +20,10 @@ import attrs
 import trio
 
 from spectre import _threads
+from spectre._budget import estimate
 from spectre._budget.meter import Meter
 from spectre._budget.progress import Progress
+from spectre._budget.reservation import Quote
 from spectre._request.functions import ToolContext
 from spectre._request.spec import Spec
 from spectre._request.targets import Targets
@@ -80,6 +82,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 _REMOTE_CANCEL_TIMEOUT = 5.0
+_WHOLE = (Finish.TOOL_CALLS, Finish.STOP)
 
 # Jitter must not be lost to a program that seeds `random` alike in every worker.
 _jitter = random.SystemRandom()
@@ -152,6 +155,7 @@ class RunTask:
         self._spec, self._targets = assignment.spec, assignment.targets
         self._write = Writer(store, self.claim, self.mailbox, self._spec.limits.commit_timeout)
         self._detached = assignment.outlet is None
+        self._stopped_its_owner = False
         self._last_steer: str | None = None
         self._answer: Result | None = None
         self._saved = saved = assignment.saved
@@ -258,6 +262,7 @@ class RunTask:
                     raise
                 if (order := order_to_exit(trouble)) is not None:
                     self.mailbox.close()
+                    self._stopped_its_owner = True
                     news = News(Happened.CLOSING)
                 else:
                     expected = isinstance(trouble, SpectreError)
@@ -385,9 +390,7 @@ class RunTask:
         if trio.current_time() >= self._deadline:
             raise deadline_exceeded()
         targets, cap = self._targets, self._opened.reservation.cap
-        if self._spec.tools and self._step_span is None:
-            self._step_span = contextlib.ExitStack()
-            self._step_span.enter_context(self._spans.step(self.snapshot))
+        self._begin_step_span()
         sanitizer = self._sanitizer(self.log)
         self._session.prepare(sanitizer, await targets.capped(cap), targets.prefix)
         if self._receipts_required:
@@ -453,6 +456,8 @@ class RunTask:
         if not self._spec.tools:
             return answer
         calls = tools.with_unique_ids(answer.tool_calls, self._spec.request.messages)
+        if answer.finish not in _WHOLE:  # The answer was cut short, so none of ours will be run.
+            calls = tuple(filter(self._is_callers, calls))
         return attrs.evolve(answer, tool_calls=calls)
 
     async def _review(self) -> News:
@@ -470,7 +475,7 @@ class RunTask:
 
     def _asks_for_tools(self) -> bool:
         last = self._session.reply.last
-        if not isinstance(last, ProviderCompleted) or last.finish != Finish.TOOL_CALLS:
+        if not isinstance(last, ProviderCompleted) or last.finish not in _WHOLE:
             return False
         return not all(map(self._is_callers, last.tool_calls))
 
@@ -478,6 +483,11 @@ class RunTask:
         """A call may run again only if its tool was idempotent then, and still is."""
         turn, known = self._turn, self._registry.tools
         return [c for c in turn.cut_off if not (turn.may_repeat(c) and known[c.name].idempotent)]
+
+    def _begin_step_span(self) -> None:
+        if self._spec.tools and self._step_span is None:
+            self._step_span = contextlib.ExitStack()
+            self._step_span.enter_context(self._spans.step(self.snapshot))
 
     def _end_step_span(self) -> None:
         if (span := self._step_span) is not None:
@@ -489,7 +499,7 @@ class RunTask:
         message = (await self._registry.review(spec).sanitized(answer)).message
         theirs = tuple(filter(self._is_callers, answer.tool_calls))
         ours = [call for call in answer.tool_calls if not self._is_callers(call)]
-        last = attrs.evolve(answer, tool_calls=theirs) if theirs else None
+        last = attrs.evolve(answer, tool_calls=theirs, finish=Finish.TOOL_CALLS) if theirs else None
         ended = StepEnded(message, self.log.text.decode(), self.log.reasoning.decode(), last)
         may_ask = bool(theirs) or self.log.step < spec.max_steps
         items = await tools.vet(ours, spec, self._registry.tools, self._key, may_ask=may_ask)
@@ -538,16 +548,22 @@ class RunTask:
         room = spec.limits.max_parallel_tools - len(runner.running)
         if not (calls := [call for call in self._turn.due if not runner.has(call)][:room]):
             return
-        self.mailbox.check()
         intents = [Started(call.id, known[call.name].idempotent) for call in calls]
-        is_last = self._turn.last_answer is not None
-        needs = None if is_last else (self._targets.current.quote(spec.duration), spec.budget)
+        needs = None if self._turn.last_answer else (await self._next_quote(), spec.budget)
+        self.mailbox.check()
         stored = await self._commit(steps.start_calls, len(self._turn.entries), intents, needs)
         self.log.extend(stored)
         for call in calls:
             key = format.digest(self.claim.uid, call.id)[:32]
             context = ToolContext(key=self._key, run_id=self._run_id, idempotency_key=key)
             runner.start(call, known[call.name], context, self._spans.tool(call))
+
+    async def _next_quote(self) -> Quote:
+        """The least that the next step could reserve, whatever the calls' results."""
+        request = self._spec.after(self._turn.messages()).request
+        tokens = await _threads.by_size(request, estimate.input_tokens, request)
+        quote = self._targets.current.quote(self._spec.duration)
+        return attrs.evolve(quote, input_tokens=tokens)
 
     async def _store_results(self, runner: ToolRunner) -> None:
         while results := [Returned(result) for result in runner.take()]:
@@ -615,7 +631,9 @@ class RunTask:
         # A call that is resumed or reconciled later would come back without its beginning.
         if not (target.model.prefill and plain) or target.outlives_connection:
             return ""
-        if spec.request.output_schema is not None or (spec.markup and spec.markup.starts_hidden):
+        # The text is sanitized again with its continuation, which these might not leave as it is.
+        changes = spec.extensions or (spec.markup and spec.markup.starts_hidden)
+        if changes or spec.request.output_schema is not None:
             return ""
         generates = spec.request.operation is Operation.GENERATE
         return (whole_words(self.log.text.decode()) or self._targets.prefix) if generates else ""
@@ -655,10 +673,12 @@ class RunTask:
             attrs.evolve(settlement, error=settlement.error or "interrupted"),
         )
         outlet = old.successor() if old is not None and self._streamed else None
+        # A `generate` goes on by itself, but another owner should not unless it has a `run_id`.
+        detached = outlet is None and (self._wanted or self._detached)
         terms = (targets.quote(spec.duration), spec.budget, targets.passed)
         try:
             ending, opened = await self._commit(
-                runs.start_again, self.log.epoch, cut, *terms, detached=outlet is None
+                runs.start_again, self.log.epoch, cut, *terms, detached=detached
             )
         except SpectreError as refusal:
             targets.pass_over(refusal)
@@ -666,7 +686,7 @@ class RunTask:
         if old is not None:
             old.sequel = outlet
         self._publish(ending)
-        self.log, self._detached, self._saved = self._next_log(outlet), outlet is None, None
+        self.log, self._detached, self._saved = self._next_log(outlet), detached, None
         self._begin_attempt(opened)
         _log.info("run %s: trying again in %.2f s after %s", self.claim.uid, pause, cause)
         await self._attend(functools.partial(trio.sleep, pause))
@@ -676,6 +696,8 @@ class RunTask:
 
     async def _catch_up(self) -> News:
         assert self._saved is not None
+        if self._inherited:
+            self._begin_step_span()
         if self._saved.command is not None:
             await self._obey(self._saved.command)
         elif self._receipts_required:
@@ -872,7 +894,7 @@ class RunTask:
         point, reply = self.backlog.unsaved(), self._session.reply
         if self._phase is Phase.DISPATCHED and not reply.sent:
             point = self.backlog.checkpoint(format.encode(reply.progress))  # So it costs nothing.
-        await self._write(runs.release, point)
+        await self._write(runs.release, point, blameless=not self._stopped_its_owner)
         self.gave_back, now = True, self.snapshot()
         error = SpectreError(
             "interrupted",

@@ -3,13 +3,13 @@
 A call either gives a result, which may be an error for the model to read, or is cut off: by a
 cancel, by the Run's deadline or by its own timeout. A thread cannot be stopped and a request cannot
 be taken back, so a call that was cut off may still have its effect. It gets no result, unless the
-tool is idempotent and only its own timeout passed.
+tool is idempotent and the Run itself goes on.
 """
 
 import concurrent.futures
 import contextlib
-import functools
 import logging
+import math
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -157,11 +157,21 @@ class ToolRunner:
     async def _result(
         self, call: ToolCall, tool: FunctionTool, context: ToolContext
     ) -> ToolResult | None:
-        with trio.move_on_after(tool.timeout or float("inf")):
+        token, timeout = trio.lowlevel.current_trio_token(), trio.CancelScope()
+
+        def start_clock() -> None:
+            timeout.deadline = trio.current_time() + (tool.timeout or math.inf)
+
+        def run() -> Any:
+            # The wait for a free thread does not count against the tool's timeout.
+            token.run_sync_soon(start_clock)
+            return tool.call(call.arguments, context)
+
+        with timeout:
             try:
-                value = await tool.host(functools.partial(tool.call, call.arguments, context))
-            except concurrent.futures.CancelledError:  # Its asyncio loop is shutting down.
-                return None
+                value = await tool.host(run)
+            except concurrent.futures.CancelledError:  # Something cancelled its asyncio task.
+                return refusal(call.id, "The tool was stopped.") if tool.idempotent else None
             except Exception as error:  # noqa: BLE001 - users' code
                 told = _bounded([Text(_told(tool, error))], self._most_bytes)
                 return ToolResult(call.id, told, is_error=True)
@@ -217,9 +227,9 @@ def _bounded(parts: Iterable[Text | Image | File], room: int) -> list[Part]:
             data = part.text.encode()
         else:
             data = part.data or (part.url or "").encode()
-        if len(data) > room:
-            head = next(pieces(data, room)).decode() if isinstance(part, Text) else ""
+        if len(data) > room or not room:
+            head = next(pieces(data, room), b"").decode() if isinstance(part, Text) else ""
             return [*kept, Text(f"{head}\n[The rest of this result was too large to pass on.]")]
         kept.append(part)
-        room -= max(len(data), 1)
+        room = max(room - max(len(data), 1), 0)
     return kept

@@ -80,6 +80,9 @@ def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
         return None
     extend(tx, lease)
     claim = seize(tx, run, lease.owner)
+    if run.paused_at is not None:
+        run.deadline += tx.now - run.paused_at
+        tx.run("UPDATE runs SET deadline = ?, paused_at = NULL WHERE uid = ?", run.deadline, uid)
     ((spec, answer),) = tx.all(
         "SELECT spec, answer FROM epochs WHERE uid = ? AND epoch = ?", uid, run.epoch
     )

@@ -16,7 +16,7 @@ WAITING = "waiting"
 OPERATOR = "operator"
 SELECT = """SELECT uid, instance, run_id, digest, provider, model, profile, operation, reuse_for,
     phase, epoch, attempt, owner, fence, detached, sanitized, joined, resolved, deadline,
-    created_at, updated_at, adoptions, step, wanted, tools, due_at,
+    created_at, updated_at, adoptions, step, wanted, tools, due_at, paused_at,
     EXISTS (SELECT 1 FROM commands WHERE commands.uid = runs.uid AND pending = 1), receipts
     FROM runs"""
 
@@ -49,6 +49,7 @@ class RunRow:
     wanted: bool
     tools: str | None
     due_at: float | None
+    paused_at: float | None
     commanded: bool
     receipts: ReceiptPolicy | None
 

@@ -355,14 +355,14 @@ def recover(tx: Tx, claim: Claim, epoch: int, shown: Shown, replayed: Checkpoint
     return _superseded(tx, run)
 
 
-def release(tx: Tx, claim: Claim, point: Checkpoint | None) -> None:
+def release(tx: Tx, claim: Claim, point: Checkpoint | None, *, blameless: bool) -> None:
     """Hand a Run over, without waiting for the lease to lapse."""
     run = rows.claimed(tx, claim)
     if point is not None:
         _save(tx, [(run, point)])
-    # An owner that leaves in good order was not stopped by this Run, so its turn does not count.
+    # If the Run is not why its owner leaves, that owner's turn does not count against it.
     tx.run(
         "UPDATE runs SET owner = ?, adoptions = ? WHERE uid = ?",
-        *(rows.RELEASED, max(run.adoptions - 1, 0), run.uid),
+        *(rows.RELEASED, max(run.adoptions - blameless, 0), run.uid),
     )
     tx.notify(run.uid)

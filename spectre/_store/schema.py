@@ -144,6 +144,8 @@ _VERSION_2 = (
     "ALTER TABLE runs ADD COLUMN tools TEXT",
     # When a Run that waits for approval times out. Its `owner` is 'waiting' meanwhile.
     "ALTER TABLE runs ADD COLUMN due_at DOUBLE PRECISION",
+    # Since when its deadline has stood still, which is until an owner adopts it again.
+    "ALTER TABLE runs ADD COLUMN paused_at DOUBLE PRECISION",
     "CREATE INDEX runs_by_due_time ON runs (due_at) WHERE due_at IS NOT NULL",
     # What readers were shown of the last step's reasoning, unless the Result has just that.
     "ALTER TABLE epochs ADD COLUMN reasoning BLOB",

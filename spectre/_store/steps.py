@@ -79,7 +79,8 @@ def wait(tx: Tx, claim: Claim, known: int, seconds: float) -> tuple[Logged, ...]
         return entries.read(tx, run.uid, known)
     run.owner = rows.WAITING
     rows.move(tx, run, Phase.WAITING)
-    tx.run("UPDATE runs SET due_at = ? WHERE uid = ?", tx.now + seconds, run.uid)
+    due_at = tx.now + seconds
+    tx.run("UPDATE runs SET due_at = ?, paused_at = ? WHERE uid = ?", due_at, tx.now, run.uid)
     return None
 
 

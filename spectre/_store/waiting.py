@@ -46,14 +46,12 @@ def decide(
         tx, run, [Approved(call_id) if denied_for is None else denial(call_id, denied_for)]
     )
     if run.phase is Phase.WAITING and undecided == [call_id]:
-        _wake(tx, run, run.updated_at)
+        _wake(tx, run)
     return run.uid, leases.as_orphan(tx, run)
 
 
-def _wake(tx: Tx, run: RunRow, since: float) -> None:
-    """The time that it waited does not count against its deadline."""
-    deadline = run.deadline + tx.now - since
-    tx.run("UPDATE runs SET deadline = ?, due_at = NULL WHERE uid = ?", deadline, run.uid)
+def _wake(tx: Tx, run: RunRow) -> None:
+    tx.run("UPDATE runs SET due_at = NULL WHERE uid = ?", run.uid)
     run.owner = rows.RELEASED
     rows.move(tx, run, Phase.TOOLS)
     tx.notify(run.uid + FOR_ANYONE)
@@ -75,7 +73,7 @@ def steer(tx: Tx, uid: str, epoch: int | None, command: Steer) -> bool:
     if run is None or run.phase is not Phase.WAITING or commands.verdict(tx, uid, command.id):
         return False
     steps.apply_steer(tx, run, attrs.evolve(command, detached=True))
-    _wake(tx, run, run.updated_at)
+    _wake(tx, run)
     return True
 
 

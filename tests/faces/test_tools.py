@@ -75,3 +75,19 @@ def test_an_async_tool_runs_on_the_loop_that_opened_the_runtime():
 def test_blocking_code_refuses_an_async_tool():
     with pytest.raises(spectre.SpectreError, match='"where" is async'):
         spectre.sync.open_runtime(tools=[where]).__enter__()
+
+
+def test_an_idempotent_tool_whose_task_is_cancelled_runs_once():
+    runs = []
+
+    @spectre.tool(idempotent=True)
+    async def stopped() -> None:
+        runs.append(1)
+        raise asyncio.CancelledError
+
+    async def main():
+        provider = script("stopped")
+        async with spectre.aio.open_runtime(providers=[provider], tools=[stopped]) as runtime:
+            return await runtime.instance().generate("hi", model=M, tools=[stopped])
+
+    assert (asyncio.run(main()).messages[1].content[0].is_error, runs) == (True, [1])

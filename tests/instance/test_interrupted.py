@@ -285,3 +285,30 @@ async def test_a_continuation_that_changes_owner_before_it_is_sent_is_still_one(
         await owner.close()
         assert (await (await cluster.worker()).user.run("r").result()).text == "The sky is blue."
     assert (fake.calls[1].request.prefill, fake.calls[1].request.max_output_tokens) == (True, 97)
+
+
+async def test_a_generate_with_no_run_id_is_not_revived_from_its_wait():
+    async with open_cluster(fake := Fake(CUT, WHOLE), retry=AGAIN) as cluster:
+        owner = await cluster.worker()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(owner.failure)
+            await trio.sleep(0.1)
+            await owner.close()
+        adopter = await cluster.worker()
+        await trio.sleep(5)
+        assert ([run.state for run in await adopter.user.runs()], len(fake.calls)) == (
+            ["interrupted"],
+            1,
+        )
+
+
+async def test_text_that_an_extension_has_changed_is_not_continued():
+    class Keep:
+        sanitize = staticmethod(lambda text: text)
+        init_stream = staticmethod(lambda: None)
+        sanitize_chunk = staticmethod(lambda state, text: text)
+        finish_stream = staticmethod(lambda state: "")
+
+    async with open_lab(CUT, WHOLE, retry=AGAIN, models=PREFILL, extensions={"e": Keep()}) as lab:
+        assert (await lab.generate(extensions="e")).text == "The sky is blue."
+    assert not lab.fake.calls[1].request.prefill

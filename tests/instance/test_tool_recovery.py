@@ -96,14 +96,16 @@ async def test_only_a_runtime_with_its_tools_adopts_a_run_and_an_operator_sees_t
 async def test_an_approval_outlives_every_process_and_can_come_from_any():
     tools, runs = toolbox(approval=True)
     async with open_cluster(Fake(*STEPS)) as cluster:
-        await (owner := await cluster.worker(tools=tools)).start(tools=tools, run_id="r")
+        owner = await cluster.worker(tools=tools)
+        await owner.start(tools=tools, run_id="r", budget=spectre.Budget(duration=20))
         await trio.sleep(1)
         await owner.crash()
         operator = (await cluster.worker(providers=[])).user.run("r")
         await trio.sleep(30)
         assert ((await operator.status()).state, runs) == ("waiting", ["quick"])
-        await cluster.worker(tools=tools)
         await operator.approve("c2")
+        await trio.sleep(100)  # Its deadline stands still until a worker is there.
+        await cluster.worker(tools=tools)
         events = await collect(operator.follow())
     assert (kinds(events).count("tool_returned"), events[-1].result.text) == (2, "Paid.")
 

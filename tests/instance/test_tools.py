@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import spectre
-from spectre.adapter import ProviderReasoning
+from spectre.adapter import ProviderCompleted, ProviderReasoning
 from tests.support.fake import (
     DONE,
     HANG,
@@ -354,3 +354,38 @@ async def test_waiting_for_a_result_that_waits_for_approval_needs_no_polling(ref
     async with open_lab(REFUND, tools=[refund]) as lab:
         error = await raised((await lab.start(tools=[refund])).result())
     assert (error.code, round(trio.current_time())) == ("approval_timeout", 7 * 86_400)
+
+
+async def test_a_tool_that_exits_fails_its_call_and_not_the_program():
+    def plain() -> None:
+        raise SystemExit(2)
+
+    async def awaited() -> None:
+        raise SystemExit(2)
+
+    async with open_lab([asks("plain", "awaited")], ANSWER, tools=[plain, awaited]) as lab:
+        assert (await lab.generate(tools=[plain, awaited])).text == "Shipped."
+    assert [is_error for _, _, is_error in last_results(lab)] == [True, True]
+
+
+@pytest.mark.parametrize(("finish", "turns"), [("stop", 3), ("length", 1)])
+async def test_a_registered_call_is_never_left_to_the_caller(finish, turns):
+    ending = ProviderCompleted(spectre.Finish(finish), LOOKUP[-1].tool_calls)
+    async with open_lab(["Looking.", ending], ANSWER, tools=[lookup]) as lab:
+        result = await lab.generate(tools=[lookup])
+    assert (result.tool_calls, len(result.messages), len(result.message.content)) == ((), turns, 1)
+
+
+async def test_the_room_for_another_step_counts_what_this_step_has_said():
+    async with open_lab(["word " * 800, usage(10, 2), LOOKUP[-1]], tools=[lookup]) as lab:
+        error = await lab.failure(tools=[lookup], budget=spectre.Budget(input_tokens=600))
+        assert (error.code, trio.current_time()) == ("budget_exhausted", 0)
+
+
+async def test_a_steered_stream_that_is_read_late_misses_no_result():
+    async with open_lab(LOOKUP, ANSWER, tools=[lookup]) as lab:
+        await anext(reader := aiter(old := await lab.stream(tools=[lookup])))
+        await trio.sleep(1)
+        new = await old.steer("In French")
+        await trio.sleep(10)
+        assert kinds([*await collect(reader), *await collect(new)]).count("tool_returned") == 1

@@ -100,3 +100,17 @@ async def test_what_cannot_be_described_is_refused_when_it_is_registered(functio
         async with spectre.open_runtime(tools=[function]):
             pass
     assert (caught.value.code, named in caught.value.message) == ("invalid_request", True)
+
+
+def test_no_way_of_wrapping_a_tool_drops_its_need_for_approval():
+    @spectre.tool(approval=True)
+    def refund(order: int) -> None: ...
+
+    class Refunder:
+        @spectre.tool(approval=True)
+        def __call__(self, order: int) -> None: ...
+
+    wrapped = [spectre.tool(refund, name="pay_back"), functools.partial(refund), Refunder()]
+    wrapped += [functools.cache(refund), spectre.tool(Refunder(), timeout=5)]
+    assert [FunctionTool(function).approval for function in wrapped] == [True] * 5
+    assert not FunctionTool(spectre.tool(refund, approval=False)).approval
