@@ -51,7 +51,7 @@ def ask(text="Hello", model="m", **fields):
     ("api", "lacking"),
     [
         ("openai-chat", {"context_tokens", "max_tool_calls"}),
-        ("openai-responses", {"context_tokens", "prefill", "stop", "seed", "top_k"}),
+        ("openai-responses", {"context_tokens", "stop", "seed", "top_k"}),
         ("anthropic", {"context_tokens", "seed", "max_tool_calls", "verbosity"}),
         ("gemini", {"context_tokens", "cache_prefix", *OPENAI_ONLY}),
         ("ollama", {"cache_prefix", "service_tier", *OPENAI_ONLY}),
@@ -230,3 +230,10 @@ async def test_cancel_knows_whether_the_request_had_left(scheme, background, rem
                 async with run.follow() as events:
                     [*_, last] = [event async for event in events]
     assert (last.kind, last.remote_status) == ("cancelled", remote_status)
+
+
+def test_responses_rejects_a_prefill_itself():
+    adapter = OpenAIResponsesAdapter(Endpoint(name="p", base_url="https://x.invalid"))
+    turns = (spectre.Message("user", "Hello"), spectre.Message("assistant", "Well"))
+    [decision] = adapter.compile(Request(model="m", messages=turns, prefill=True)).decisions
+    assert (decision.field, decision.disposition) == ("prefill", "rejected")

@@ -4,7 +4,7 @@ import attrs
 
 from spectre import Decision, Disposition, Model
 from spectre.adapter import Descriptor, Request
-from spectre_adapters._traits import NO_PREFILL, Traits
+from spectre_adapters._traits import Traits
 from spectre_adapters.openai_chat._settings import Settings
 from spectre_adapters.openai_responses import _request, _settings
 
@@ -32,6 +32,4 @@ def compile_request(request: Request, chat: Settings, model: Model | None) -> De
         for field in ("stop", "seed", "top_k")
         if getattr(request, field) not in (None, ())
     ]
-    if request.prefill:
-        refusals.append(NO_PREFILL)
     return attrs.evolve(descriptor, decisions=(*descriptor.decisions, *refusals))

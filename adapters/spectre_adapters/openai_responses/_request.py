@@ -19,7 +19,7 @@ from spectre.adapter import Descriptor, Request
 from spectre_adapters._openai.caching import Caching, caching
 from spectre_adapters._openai.options import OPTIONS, options
 from spectre_adapters._openai.schema import STRICT
-from spectre_adapters._traits import traits_of
+from spectre_adapters._traits import NO_PREFILL, traits_of
 from spectre_adapters.http._lowering import (
     ALL_FIELDS,
     Json,
@@ -34,7 +34,8 @@ from spectre_adapters.http._lowering import (
 from spectre_adapters.openai_responses._settings import Settings
 from spectre_adapters.openai_responses._traces import BREAK, COMMENTARY, VERBATIM
 
-FIELDS = ALL_FIELDS - {"stop", "seed", "top_k"} | {"cache_prefix", "max_tool_calls", *OPTIONS}
+FIELDS = ALL_FIELDS - {"stop", "seed", "top_k"}
+FIELDS |= {"cache_prefix", "max_tool_calls", "prefill", *OPTIONS}
 # The last three add input that the provider holds, and that no budget has seen.
 OWN_RESERVED = frozenset(
     {"instructions", "background", "conversation", "previous_response_id", "prompt"}
@@ -61,6 +62,8 @@ def compile_request(
         # Asking a model that does not reason is an error.
         encrypted = bool(reasoning) or any("encrypted_content" in item for item in history.items)
     decisions = [*history.decisions, *cache.decisions]
+    if request.prefill:
+        decisions.append(NO_PREFILL)
     shared = options(request, traits, decisions)
     text = {
         "format": _text_format(request.output_schema, settings, decisions),
