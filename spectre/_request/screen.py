@@ -75,8 +75,12 @@ def unsent(request: Request, adapters: Iterable[Decision]) -> Iterator[Decision]
         if place not in decided:
             yield Decision(place, Disposition.DROPPED, "this provider does not take it")
     for place in (
-        *(f"messages[{n}].{key}" for n, turn in enumerate(request.messages) for key in turn.unread),
-        *(f"tools[{n}].{key}" for n, tool in enumerate(request.tools) for key in tool.unread),
+        *(
+            f"messages[{n}].{key}"
+            for n, turn in enumerate(request.messages)
+            for key in turn._unread
+        ),
+        *(f"tools[{n}].{key}" for n, tool in enumerate(request.tools) for key in tool._unread),
     ):
         cure = ": see cache_prefix" if place.endswith("cache_control") else ""
         yield Decision(place, Disposition.DROPPED, f"Spectre does not send this key{cure}")

@@ -96,8 +96,8 @@ _row(File, "kind name data media_type url")
 _row(ToolCall, "arguments id kind name signature source")
 _row(ToolResult, "call_id content is_error kind", content=Part)
 _row(Reasoning, "encrypted id kind signature source text")
-_row(Message, "content role name? unread~", content=Part)
-_row(Tool, "description name parameters strict? unread~")
+_row(Message, "content role name? unread:_unread~", content=Part)
+_row(Tool, "description name parameters strict? unread:_unread~")
 _row(
     Request,
     """model operation messages system max_output_tokens temperature top_p top_k seed stop tools

@@ -1,6 +1,6 @@
 """Messages and tools from what callers have at hand: our values, vendors' dicts, or SDK objects.
 
-A key that a value has no place for is named in its `unread`, and so in the compile report.
+A key that a value has no place for is named in its `_unread`, and so in the compile report.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -93,10 +93,10 @@ def _read(turns: list[Any], ids: CallIds) -> list[Message]:
     results = [part for part in content.parts if isinstance(part, ToolResult)]
     unread = tuple(content.unread)
     if role != Role.USER or not results:
-        return [Message(role, content.parts, name=name, unread=unread)]
+        return [Message(role, content.parts, name=name, _unread=unread)]
     # Anthropic and Gemini put the results of tools in a user's turn.
     rest = [part for part in content.parts if not isinstance(part, ToolResult)]
-    answers = Message(Role.TOOL, results, name=None if rest else name, unread=unread)
+    answers = Message(Role.TOOL, results, name=None if rest else name, _unread=unread)
     return [answers, Message(role, rest, name=name)] if rest else [answers]
 
 
@@ -132,7 +132,7 @@ def _read_result(fields: dict[str, Any], content: Content) -> None:
     # A tool's name is implied by the call that it answers.
     name = fields.pop("name", None) or fields.pop("tool_name", None)
     whole = Content(content.ids)
-    whole.read(given)
+    whole.read_result(given)
     if any(isinstance(part, ToolResult) for part in whole.parts):
         content.parts += whole.parts
         content.unread += whole.unread
@@ -163,7 +163,11 @@ def _tool(tool: Tool | Mapping[str, Any]) -> Tool:
         case Tool():
             return tool
         case {"function": {"name": _} as function}:
-            return _function({**tool, "function": None, **function})
+            # Stored digests were made without the keys beside "function", so those are not read.
+            return _function(dict(function), keys_in_use({**tool, "function": None}))
+        case {"type": "custom", "name": _} if not tool.get("format"):
+            # Anthropic's word for a function. With a format, it is OpenAI's tool for free text.
+            return _function(dict(tool))
         case {"type": str(kind)} if kind != "function" and tool.keys().isdisjoint(_SCHEMA_KEYS):
             raise SpectreError(
                 "invalid_request",
@@ -175,7 +179,7 @@ def _tool(tool: Tool | Mapping[str, Any]) -> Tool:
     raise checks.invalid("each tool", "a Tool, or a dict with its name and parameters", tool)
 
 
-def _function(fields: dict[str, Any]) -> Tool:
+def _function(fields: dict[str, Any], outer_keys: Sequence[str] = ()) -> Tool:
     given = {key: value for key in _TOOL_KEYS if (value := fields.pop(key, None))}
     for key in _SCHEMA_KEYS:
         if "parameters" not in given and (schema := fields.pop(key, None)):
@@ -185,4 +189,4 @@ def _function(fields: dict[str, Any]) -> Tool:
         if "parameters" not in given and isinstance(value, Mapping) and "properties" in value:
             problem = f'"{str(key)[:64]}" is not a key of a tool: put its schema in "parameters"'
             raise SpectreError("invalid_request", problem)
-    return Tool(given.pop("name", ""), **given, unread=tuple(keys_in_use(fields)))
+    return Tool(given.pop("name", ""), **given, _unread=(*outer_keys, *keys_in_use(fields)))

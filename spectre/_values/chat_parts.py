@@ -34,6 +34,12 @@ _VIDEO_TYPES = {"webm": "video/webm", "mov": "video/quicktime", "mpeg": "video/m
 # How each kind of image begins in base64.
 _IMAGE_TYPES = {"/9j/": "image/jpeg", "R0lG": "image/gif", "UklG": "image/webp"}
 _HOSTED_TOOL_TYPES = ("_tool_use", "_tool_result", "_call")
+# The types of the parts that a tool's result can consist of.
+_RESULT_TYPES = (
+    *("text", "input_text", "output_text", "tool_result", "function_call_output"),
+    *("image", "image_url", "input_image", "file", "input_file", "document", "document_url"),
+    *("audio", "audio_url", "input_audio", "video_url"),
+)
 _GEMINI_KEYS = {
     "functionCall": "function_call",
     "functionResponse": "function_response",
@@ -99,6 +105,11 @@ class Content:
             for part in () if content is None else content:
                 self._read_one(plain(part))
 
+    def read_result(self, content: Any) -> None:
+        """A tool's JSON may have a `type` of its own."""
+        is_data = isinstance(content, Mapping) and content.get("type") not in _RESULT_TYPES
+        self.read(Data(dict(content)) if is_data else content)
+
     def add(self, part: Part, *rest: Mapping[Any, Any]) -> None:
         for fields in rest:
             self.unread += keys_in_use(fields, f"content[{len(self.parts)}].")
@@ -124,7 +135,7 @@ class Content:
 
     def add_result(self, id: str, content: Any, is_error: object, *rest: Mapping[Any, Any]) -> None:
         inner = Content(self.ids)
-        inner.read(content)
+        inner.read_result(content)
         self.unread += [f"content[{len(self.parts)}].{path}" for path in inner.unread]
         self.add(ToolResult(id, inner.parts, is_error=bool(is_error)), *rest)
 
@@ -213,10 +224,12 @@ def _media(part: Mapping[str, Any]) -> tuple[Part, Mapping[str, Any]]:
     kind, fields = part["type"], dict(part)
     # Chat Completions nests what Responses writes flat, and Anthropic calls it the source.
     nested = "source" if kind in ("image", "document") else kind
-    if isinstance(fields.get(nested), Mapping):
-        inner = fields.pop(nested)
-        fields |= inner
+    inner = fields.pop(nested) if isinstance(fields.get(nested), Mapping) else {}
+    fields |= inner
     match kind:
+        case "file" if "file_data" in inner and "filename" not in inner:
+            # Stored digests were made without a name beside "file", so it is not read.
+            return File(**_at_url(fields.pop("file_data"))), fields
         case "image_url" | "input_image":
             source = _at_url(_take(fields, "url", "image_url"))
             return Image(**source, detail=_take(fields, "detail")), fields

@@ -179,14 +179,16 @@ def _role(role: Role | str) -> Role:
 class Message:
     """One turn: `Message("user", "Hello")`, or `Message("user", ["What is this?", image])`.
 
-    `name` tells speakers with one role apart. `unread` lists the keys of the dict that this was
-    read from which it has no place for.
+    `name` tells speakers with one role apart.
     """
 
     role: Role = attrs.field(converter=_role)
     content: tuple[Part, ...] = attrs.field(converter=_parts)
     name: str | None = attrs.field(default=None, kw_only=True, validator=checks.word, repr=False)
-    unread: tuple[str, ...] = attrs.field(default=(), kw_only=True, eq=False, repr=False)
+    _unread: tuple[str, ...] = attrs.field(
+        default=(), kw_only=True, eq=False, repr=False, alias="_unread"
+    )
+    """The keys of the dict that this was read from which it has no place for."""
 
     def __attrs_post_init__(self) -> None:
         allowed = _ALLOWED[self.role]

@@ -26,8 +26,7 @@ class Operation(StrEnum):
 class Tool:
     """A function that the model may call. `parameters` is a JSON Schema of an object.
 
-    With `strict`, the provider holds the model's arguments to that schema. `unread` lists the keys
-    of the dict that this was read from which it has no place for.
+    With `strict`, the provider holds the model's arguments to that schema.
     """
 
     name: str = attrs.field(validator=checks.word)
@@ -36,7 +35,10 @@ class Tool:
         factory=lambda: {"type": "object", "properties": {}}, validator=checks.a(dict), repr=False
     )
     strict: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)
-    unread: tuple[str, ...] = attrs.field(default=(), kw_only=True, eq=False, repr=False)
+    _unread: tuple[str, ...] = attrs.field(
+        default=(), kw_only=True, eq=False, repr=False, alias="_unread"
+    )
+    """The keys of the dict that this was read from which it has no place for."""
 
 
 def _stops(stop: str | Iterable[str] | None) -> tuple[str, ...]:

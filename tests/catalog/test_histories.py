@@ -181,7 +181,7 @@ async def test_each_vendors_history_is_read_and_goes_to_every_dialect(form):
 )
 def test_attachments_are_read_with_nothing_left_over(part, expected):
     [turn] = chat.messages([{"role": "user", "content": [part]}])
-    assert (turn.content, turn.unread) == ((expected,), ())
+    assert (turn.content, turn._unread) == ((expected,), ())
 
 
 @pytest.mark.parametrize(
@@ -400,7 +400,7 @@ async def test_video_is_rejected_where_it_is_not_taken(model):
 )
 def test_each_vendors_tool_definition_is_read(definition):
     [tool] = chat.tools([definition])
-    assert (tool, tool.unread) == (Tool("t", "D", SCHEMA), ())
+    assert (tool, tool._unread) == (Tool("t", "D", SCHEMA), ())
 
 
 @pytest.mark.parametrize(
@@ -408,6 +408,7 @@ def test_each_vendors_tool_definition_is_read(definition):
     [
         ({"type": "web_search_20250305", "name": "web_search"}, "web_search_20250305"),
         ({"type": "web_search"}, "only functions"),
+        ({"type": "custom", "name": "t", "format": {"type": "text"}}, "only functions"),
         ({"name": "t", "paramters": SCHEMA}, 'did you mean "parameters"'),
         ({"name": "t", "schema": SCHEMA}, '"schema"'),
         ({"name": "t", "strict": "yes"}, "True or False"),
@@ -423,3 +424,39 @@ def test_a_tool_that_would_lose_its_meaning_is_refused(definition, words):
 async def test_a_tool_with_no_arguments_has_a_whole_schema(api, schema):
     [tool] = (await explain("lab/m", "hi", lab(api), tools=[Tool("t", "", schema)])).body["tools"]
     assert tool.get("function", tool)["parameters"] == {"type": "object", "properties": {}}
+
+
+@pytest.mark.parametrize(
+    "outer", [{"strict": True}, {"description": "D"}, {"parameters": SCHEMA}, {"strikt": True}]
+)
+async def test_a_key_beside_a_function_is_reported_and_changes_no_digest(outer):
+    definition = {"type": "function", "function": {"name": "t"}, **outer}
+    assert chat.tools([definition]) == (Tool("t"),)
+    found = await explain("lab/m", "hi", lab(), tools=[definition])
+    assert lines(found) == [f"tools[0].{key}" for key in outer]
+
+
+def test_a_name_beside_a_file_is_reported_and_changes_no_digest():
+    part = {"type": "file", "file": {"file_data": f"data:a/b;base64,{B64}"}, "filename": "n"}
+    [turn] = chat.messages([{"role": "user", "content": [part]}])
+    assert turn.content == (File(data=BYTES, media_type="a/b"),)
+    assert turn._unread == ("content[0].filename",)
+
+
+def test_anthropics_client_tool_needs_no_schema():
+    assert chat.tools([{"type": "custom", "name": "ping"}]) == (Tool("ping"),)
+
+
+@pytest.mark.parametrize("kind", ["video_call", "forecast", "reasoning", ["a"], None, "text"])
+def test_a_lone_dict_from_a_tool_is_data_unless_it_is_a_part(kind):
+    value = {"type": kind, "text": "six"}
+    for turn in (
+        {"role": "tool", "tool_call_id": "a", "content": value},
+        {"type": "function_call_output", "call_id": "a", "output": value},
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "a", "content": value}],
+        },
+    ):
+        [read] = chat.messages([turn])
+        assert read.content == (ToolResult("a", "six" if kind == "text" else Data(value)),)
