@@ -19,6 +19,15 @@ def _is_on(value: Any) -> bool:
     return value == {} or (bool(value) and value != "off")
 
 
+def _has_paid_plugin(plugins: Any) -> bool:
+    if not isinstance(plugins, list | tuple):
+        return _is_on(plugins)
+    return not all(
+        isinstance(one, Mapping) and (one.get("id") in _FREE_PLUGINS or one.get("enabled") is False)
+        for one in plugins
+    )
+
+
 def _is_several(value: Any) -> bool:
     return value not in (None, 1)
 
@@ -27,6 +36,8 @@ def _is_not(*usual: str) -> Callable[[Any], bool]:
     return lambda value: value is not None and str(value).lower() not in usual
 
 
+# OpenRouter's plugins that only repair the reply or shorten the prompt.
+_FREE_PLUGINS = ("response-healing", "context-compression")
 _USUAL_TIERS = ("auto", "default", "standard", "standard_only", "on_demand", "flex", "unspecified")
 
 # Each rule judges every value at or below its path.
@@ -39,8 +50,11 @@ _MORE_TOKENS: _Rules = {
     # Other names for the cap, and a predicted output, whose rejected tokens are billed.
     **dict.fromkeys(("max_new_tokens", "n_predict", "prediction"), _is_on),
     # Tools that the provider runs.
-    **dict.fromkeys(("mcp_servers", "container", "plugins", "compound_custom"), _is_on),
-    **dict.fromkeys(("web_search_options", "search_parameters", "enable_search"), _is_on),
+    **dict.fromkeys(("mcp_servers", "container", "compound_custom"), _is_on),
+    **dict.fromkeys(("web_search_options", "enable_search"), _is_on),
+    "plugins": _has_paid_plugin,
+    # Any setting turns the search on, unless `surcharges` finds its mode off.
+    "search_parameters": lambda value: value is not None,
     # Input that the estimate has not seen, and summaries of the input.
     **dict.fromkeys(("thread", "documents", "compaction"), _is_on),
     "context_management": lambda value: "compact" in str(value),
@@ -75,6 +89,8 @@ class Surcharges:
 def surcharges(leaves: Mapping[Path, Any], allowed: frozenset[str]) -> Surcharges:
     """`allowed` are the top-level fields that the deployment answers for itself."""
     leaves = {folded(path): value for path, value in leaves.items() if path[0] not in allowed}
+    if leaves.get(("search_parameters", "mode")) == "off":
+        leaves = {path: value for path, value in leaves.items() if path[0] != "search_parameters"}
     budgets = [
         int(value)
         for path, value in leaves.items()

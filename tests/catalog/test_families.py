@@ -85,16 +85,19 @@ async def test_a_call_that_moved_is_decoded_as_responses():
     assert json.loads(requests[0].content)["store"] is False
 
 
-async def test_a_preset_keeps_its_header_in_the_other_openai_dialect():
+@pytest.mark.parametrize(
+    ("key", "header"),
+    [("the-key", {"api-key": "the-key"}), ("eyJ.a.b", {"authorization": "Bearer eyJ.a.b"})],
+)
+async def test_azures_responses_gets_a_key_or_an_entra_token_in_its_own_header(key, header):
     requests = []
-    azure = Provider("azure", api="openai-responses", base_url=AZURE, api_key="the-key")
+    azure = Provider("azure", api="openai-responses", base_url=AZURE, api_key=key)
     async with (
         served(requests, sse({"type": "response.completed", "response": {"id": "r"}})) as client,
         spectre.open_runtime(providers=[azure], http_client=client) as runtime,
     ):
         await runtime.instance().generate("hi", model="azure/m")
-    assert requests[0].headers["api-key"] == "the-key"
-    assert "authorization" not in requests[0].headers
+    assert {name: value for name, value in requests[0].headers.items() if key in value} == header
 
 
 @pytest.mark.parametrize("name", ["deepseek", "groq", "kimi", "mistral", "openrouter", "vllm"])

@@ -106,7 +106,9 @@ async def attempt(api="openai-chat", wire=None, model=PRICED, **options):
         ("openai-chat", {"Best_Of": 8}),
         ("openai-chat", {"web_search_options": {}}),
         ("openai-chat", {"search_parameters.mode": "on"}),
+        ("openai-chat", {"search_parameters": {"return_citations": False}}),
         ("openai-chat", {"plugins": [{"id": "web"}]}),
+        ("openai-chat", {"plugins": [{"id": "response-healing"}, {"id": "web"}]}),
     ],
 )
 async def test_a_field_that_buys_more_is_refused_only_under_a_limit(api, patch):
@@ -128,6 +130,9 @@ async def test_a_field_that_buys_more_is_refused_only_under_a_limit(api, patch):
         ({"service_tier": "flex"}, True),
         ({"json_set": {"cache_control": {"type": "ephemeral"}}}, True),
         ({"json_set": {"best_of": 1, "enable_search": False, "plugins": []}}, True),
+        ({"json_set": {"plugins": [{"id": "response-healing"}]}}, True),
+        ({"json_set": {"plugins": [{"id": "web", "enabled": False}]}}, True),
+        ({"json_set": {"search_parameters": {"mode": "off", "return_citations": True}}}, True),
         ({"json_set_for": {"other": {"best_of": 8}}}, True),
         ({"service_tier": "priority", "wire": {"allow_unpriced": ["service_tier"]}}, True),
         ({"service_tier": "priority", "budget": Budget(total_tokens=9999)}, True),
