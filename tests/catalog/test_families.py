@@ -206,7 +206,9 @@ async def test_a_model_that_refuses_schemas_is_told_in_words_unless_declared():
 
 
 async def test_llamacpp_is_forced_to_call_a_tool_by_being_given_only_that_one():
-    body = (await explain("llamacpp/m", tools=TOOLS, tool_choice="wind")).body
+    found = await explain("llamacpp/m", tools=TOOLS, tool_choice="wind")
+    body = found.body
+    assert lines(found) == ["tools[0]"]
     assert [tool["function"]["name"] for tool in body["tools"]] == ["wind"]
     assert body["tool_choice"] == "required"
 
@@ -226,8 +228,10 @@ async def test_claude_at_openrouter_gets_the_mark_that_makes_it_cache():
 async def test_mistral_hears_from_the_assistant_between_a_tool_and_a_user():
     picture = Image(url="https://x.invalid/a.png")
     shown = [*LOOP[:2], Message("tool", ToolResult("a", picture))]
-    for history in [*LOOP, ASK], shown:
-        roles = [turn["role"] for turn in (await explain("mistral/m", history)).body["messages"]]
+    for history, place in ([*LOOP, ASK], "messages[3]"), (shown, "messages[2].content[0]"):
+        found = await explain("mistral/m", history)
+        assert lines(found) == [f"{place}.position"]
+        roles = [turn["role"] for turn in found.body["messages"]]
         assert roles == ["user", "assistant", "tool", "assistant", "user"]
 
 

@@ -460,3 +460,33 @@ def test_a_lone_dict_from_a_tool_is_data_unless_it_is_a_part(kind):
     ):
         [read] = chat.messages([turn])
         assert read.content == (ToolResult("a", "six" if kind == "text" else Data(value)),)
+
+
+@pytest.mark.parametrize(("length", "sent"), [(64, 64), (65, 9)])
+async def test_responses_gets_no_call_id_that_is_too_long(length, sent):
+    id = "x" * length
+    history = [ASK, Message("assistant", ToolCall(id, "t")), Message("tool", ToolResult(id, "six"))]
+    _, call, result = (await explain("lab/m", history, lab("openai-responses"))).body["input"]
+    assert (len(call["call_id"]), result["call_id"]) == (sent, call["call_id"])
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_geminis_schema_is_sent_as_json_schema(api):
+    from google.genai import types
+
+    ports = {"type": "ARRAY", "items": {"any_of": [{"type": "STRING", "enum": ["HULL"]}]}}
+    schema = types.Schema(type="OBJECT", properties={"type": ports})
+    tool = types.FunctionDeclaration(name="t", parameters=schema)
+    ports = {"type": "array", "items": {"anyOf": [{"type": "string", "enum": ["HULL"]}]}}
+    expected = json.dumps({"type": "object", "properties": {"type": ports}}, sort_keys=True)
+    body = (await explain("lab/m", "hi", lab(api), tools=[tool])).body
+    assert expected in json.dumps(body, sort_keys=True)
+
+
+@pytest.mark.parametrize(
+    "source", [{"url": "https://x.invalid/a"}, {"data": BYTES, "media_type": "audio/wav"}]
+)
+async def test_a_files_name_that_responses_does_not_get_is_reported(source):
+    prompt = [Message("user", File(**source, name="q3"))]
+    found = await explain("lab/m", prompt, lab("openai-responses"))
+    assert lines(found) == ["messages[0].content[0].name"]

@@ -18,6 +18,7 @@ from spectre_adapters.http._lowering import (
     marked,
     schema_rule,
     token_budget,
+    tool_schema,
 )
 from spectre_adapters.http._schema import Subset
 
@@ -107,7 +108,7 @@ def _tool(tool: Tool, position: int, subset: Subset | None, decisions: list[Deci
         {
             "name": tool.name,
             "description": tool.description or None,
-            "input_schema": strict or {"type": "object"} | tool.parameters,
+            "input_schema": strict or tool_schema(tool),
             "strict": True if strict else None,
         }
     )

@@ -16,6 +16,7 @@ from spectre_adapters.http._lowering import (
     level_budget,
     sent,
     token_budget,
+    tool_schema,
 )
 
 _OWNED = (
@@ -93,7 +94,7 @@ def _function(tool: Tool) -> Json:
             "name": tool.name,
             "description": tool.description or None,
             # `parameters` would take only a subset of OpenAPI.
-            "parametersJsonSchema": {"type": "object"} | tool.parameters,
+            "parametersJsonSchema": tool_schema(tool),
         }
     )
 

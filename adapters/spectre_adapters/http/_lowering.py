@@ -89,9 +89,38 @@ def file_name(file: File) -> str:
     return file.name or ("file.pdf" if file.media_type == "application/pdf" else "file")
 
 
+def tool_schema(tool: Tool) -> Json:
+    """A tool's parameters as the JSON Schema of an object."""
+    try:
+        return {"type": "object", **_standard(tool.parameters)}
+    except RecursionError:
+        raise SpectreError(
+            "invalid_request", "a tool's schema is nested too deeply, or holds itself: flatten it"
+        ) from None
+
+
+def _standard(schema: Any) -> Any:
+    """Gemini's own schemas write a type in upper case, and its SDK writes `any_of`."""
+    if isinstance(schema, list | tuple):
+        return [_standard(one) for one in schema]
+    if not isinstance(schema, dict):
+        return schema
+    standard = {}
+    for keyword, value in schema.items():
+        if keyword == "type" and isinstance(value, str):
+            standard[keyword] = value.lower()
+        elif keyword in ("properties", "$defs") and isinstance(value, dict):
+            standard[keyword] = {name: _standard(one) for name, one in value.items()}
+        elif keyword in ("items", "additionalProperties", "anyOf", "any_of"):
+            standard["anyOf" if keyword == "any_of" else keyword] = _standard(value)
+        else:
+            standard[keyword] = value
+    return standard
+
+
 def tool_parameters(tool: Tool) -> Json:
     """Several servers refuse a schema that leaves out either of these."""
-    schema = {"type": "object"} | tool.parameters
+    schema = tool_schema(tool)
     return schema if schema.get("properties") is not None else schema | {"properties": {}}
 
 

@@ -45,6 +45,7 @@ class History:
         self._settings = settings
         self._traits = traits
         self._attachments: list[Json] = []
+        self._attachments_place = ""
         self._in_tool_loop = bool(request.tools) or any(
             message.role is Role.TOOL for message in request.messages
         )
@@ -74,19 +75,20 @@ class History:
         elif message.name and "name" not in self._traits.unsupported:
             turn["name"] = message.name
             self.decisions.append(sent(f"{place}.name"))
-        self._append(turn)
+        self._append(turn, place)
 
-    def _append(self, turn: Json) -> None:
+    def _append(self, turn: Json, place: str) -> None:
         after_tool = self.messages and self.messages[-1]["role"] == "tool"
         if self._traits.mistral_forms and after_tool and turn["role"] != "assistant":
-            # Only the assistant may speak after a tool.
+            reason = 'only the assistant may speak after a tool, so its "OK" was put before this'
+            self._drop(f"{place}.position", reason)
             self.messages.append({"role": "assistant", "content": "OK"})
         self.messages.append(turn)
 
     def _show_attachments(self) -> None:
         """Tool messages hold only text and must be adjacent, so their media follow as a user's."""
         if self._attachments:
-            self._append({"role": "user", "content": self._attachments})
+            self._append({"role": "user", "content": self._attachments}, self._attachments_place)
             self._attachments = []
 
     def _add_result(self, result: ToolResult, place: str) -> None:
@@ -98,6 +100,7 @@ class History:
             if not isinstance(part, Text) and (block := self._block(part, where))
         ]
         if media:
+            self._attachments_place = place
             self._attachments += [{"type": "text", "text": f"Returned by tool call {id}:"}, *media]
             text = text or "The result is attached below."
         # The wire has no flag for a failure, so the model is told in words.

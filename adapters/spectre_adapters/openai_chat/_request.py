@@ -64,6 +64,12 @@ def _tools(request: Request, traits: Traits, decisions: list[Decision]) -> Json:
     if choice is None or choice in ("auto", "none", "required"):
         return {"tools": list(tools.values()) or None, "tool_choice": choice}
     if not traits.named_tool_choice:
+        reason = "this server cannot be told which tool to call, so it gets only the chosen one"
+        decisions += [
+            Decision(f"tools[{n}]", Disposition.DROPPED, reason)
+            for n, tool in enumerate(request.tools)
+            if tool.name != choice
+        ]
         return {"tools": [tools[choice]], "tool_choice": "required"}
     named = {"type": "function", "function": {"name": choice}}
     return {"tools": list(tools.values()), "tool_choice": named}

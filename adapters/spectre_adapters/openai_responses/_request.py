@@ -23,6 +23,7 @@ from spectre_adapters._traits import NO_PREFILL, traits_of
 from spectre_adapters.http._lowering import (
     ALL_FIELDS,
     Json,
+    call_id,
     data_url,
     file_name,
     given,
@@ -40,6 +41,7 @@ FIELDS |= {"cache_prefix", "max_tool_calls", "prefill", *OPTIONS}
 OWN_RESERVED = frozenset(
     {"instructions", "background", "conversation", "previous_response_id", "prompt"}
 )
+_CALL_ID = ".{1,64}"
 
 
 def compile_request(
@@ -143,9 +145,8 @@ class _History:
             output = f"Error: {output}"
         elif result.is_error:
             output = [{"type": "input_text", "text": "Error:"}, *output]
-        self.items.append(
-            {"type": "function_call_output", "call_id": result.call_id, "output": output}
-        )
+        id = call_id(result.call_id, _CALL_ID)
+        self.items.append({"type": "function_call_output", "call_id": id, "output": output})
 
     def _add_assistant(self, parts: tuple[Part, ...], place: str) -> None:
         items: list[Json] = []
@@ -199,8 +200,12 @@ class _History:
             case File(media_type=str(kind), data=None) if kind.startswith("audio/"):
                 reason = "Responses cannot fetch audio from a URL: pass its bytes as data="
             case File(media_type=str(kind)) if kind.startswith("audio/"):
+                if part.name:
+                    self._drop(f"{place}.name", "Responses takes no name with audio")
                 return {"type": "input_audio", "audio_url": data_url(part)}
             case File(data=None):
+                if part.name:
+                    self._drop(f"{place}.name", "Responses takes no name with a file's URL")
                 return {"type": "input_file", "file_url": part.url}
             case File():
                 name = file_name(part)
@@ -232,5 +237,5 @@ def _reasoning(trace: Reasoning) -> Json:
 
 
 def _call(call: ToolCall) -> Json:
-    arguments = json_text(call.arguments)
-    return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments}
+    id, arguments = call_id(call.id, _CALL_ID), json_text(call.arguments)
+    return {"type": "function_call", "call_id": id, "name": call.name, "arguments": arguments}
