@@ -23,7 +23,7 @@ class OpenAIAdapter(HttpAdapter):
         super().__init__(endpoint)
         self._auth_header = settings.auth_header
         embedder = PackedEmbedder if settings.base64_vectors else Embedder
-        self._companions: dict[Operation, Adapter | None] = {
+        self._by_operation: dict[Operation, Adapter | None] = {
             Operation.EMBED: embedder(self, settings.vendor, routing)
         }
 
@@ -33,15 +33,15 @@ class OpenAIAdapter(HttpAdapter):
     def for_operation(self, operation: Operation) -> Adapter | None:
         if operation is Operation.GENERATE:
             return self
-        if operation not in self._companions:
+        if operation not in self._by_operation:
             from spectre_adapters._speech import speech_adapter
 
-            self._companions[operation] = speech_adapter(self, operation)
-        return self._companions[operation]
+            self._by_operation[operation] = speech_adapter(self, operation)
+        return self._by_operation[operation]
 
     async def aclose(self) -> None:
         try:
-            for companion in filter(None, self._companions.values()):
-                await companion.aclose()
+            for adapter in filter(None, self._by_operation.values()):
+                await adapter.aclose()
         finally:
             await super().aclose()
