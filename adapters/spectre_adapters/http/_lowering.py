@@ -105,7 +105,7 @@ def _standard(schema: Any) -> Any:
         return [_standard(one) for one in schema]
     if not isinstance(schema, dict):
         return schema
-    standard = {}
+    standard: Json = {}
     for keyword, value in schema.items():
         if keyword == "type" and isinstance(value, str):
             standard[keyword] = value.lower()
