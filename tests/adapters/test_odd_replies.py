@@ -68,7 +68,7 @@ def last_usage(outcome):
     return [event.usage for event in outcome.events if isinstance(event, ProviderUsage)][-1]
 
 
-@pytest.mark.parametrize("token", ["7", "0", "-3", "1.50", "1e5", "true", "false"])
+@pytest.mark.parametrize("token", ["7", "0", "-0", "-3", "1.50", "1e5", "true", "false"])
 def test_token_that_lost_its_quotes_is_read_as_it_was_written(answer, token):
     outcome = answer(token)
     assert (outcome.text, outcome.code) == (f"a{token}", None)
@@ -217,3 +217,13 @@ def test_responses_request_id_may_follow_another_event():
 def test_fault_in_a_frame_that_cannot_be_mended_names_its_place():
     error = decode(CHAT, b"data: " + json.dumps(chunk(content={"a": 1})).encode() + b"\n\n").error
     assert "$.choices[0].delta.content" in error.message
+
+
+@pytest.mark.parametrize("kind", ["text", "thinking"])
+@pytest.mark.parametrize(
+    ("last", "code"),
+    [([], "provider_truncated"), ([anthropic.close(0)], None), ([anthropic.ending()], None)],
+)
+def test_message_that_stops_with_no_reason_inside_a_block_is_cut(kind, last, code):
+    frames = anthropic.block(0, kind), anthropic.delta(0, kind, **{kind: "The dose is 1"})
+    assert anthropic.read(anthropic.start(), *frames, *last, anthropic.STOP).code == code

@@ -152,6 +152,19 @@ OPEN = part("", "f", "a")
         pytest.param([part(ONE, "f")] * 2, [F1, F1], id="equal, no ids"),
         pytest.param([part(ONE, "f", "a"), part(TWO, "f", "a")], [F1, F2], id="one id for all"),
         pytest.param([part(ONE, "f", "a"), part('{"n":12}', "f", "a")], FAILS, id="grown or new"),
+        pytest.param([part("{}", "f"), part(ONE, "f")], FAILS, id="placeholder or call, no ids"),
+        pytest.param([part(ONE, "f"), part("{}", "f")], FAILS, id="call or placeholder, no ids"),
+        pytest.param([part("{}", "f")] * 2, [("f", {})] * 2, id="equal and empty, no ids"),
+        pytest.param([part(ONE, "f", "a"), part(TWO, "f")], FAILS, id="differs without its id"),
+        pytest.param([OPEN, part(ONE), part(TWO, "f")], FAILS, id="corrected without its id"),
+        pytest.param([part("", "f"), part(ONE), part(TWO, "f")], FAILS, id="corrected, no ids"),
+        pytest.param([OPEN, part(ONE), part(TWO, "f", "a", 1)], FAILS, id="corrected elsewhere"),
+        pytest.param([OPEN, part(ONE, "f", "a", 1)], FAILS, id="placeholder elsewhere"),
+        pytest.param(
+            [part(ONE, "f", id, n) for n, id in enumerate("abab")], FAILS, id="all sent again"
+        ),
+        pytest.param([OPEN, *map(part, ['{"n":', [], "}"])], [("f", {"n": []})], id="[] inside"),
+        pytest.param([part([], "f", "a")], [("f", {})], id="[] for no arguments"),
         pytest.param([part("", "f" * 513, "a")], FAILS, id="endless name"),
     ],
 )
@@ -270,3 +283,79 @@ def test_whole_call_is_sent_again_only_if_its_id_is(ids, count):
     assert calls_of(gemini.read(*frames)) == [F1] * count
     lines = [ollama.line(tool_calls=[ollama.call("f", {"n": 1}, id=id)]) for id in ids]
     assert calls_of(decode(ollama.ADAPTER, ollama.ndjson(*lines, ollama.done()))) == [F1] * count
+
+
+@pytest.mark.parametrize(
+    ("sent", "expected"),
+    [([{}, {"n": 1}], [F1]), ([{"n": 1}, {}], [F1]), ([{"n": 1}, {"n": 12}], FAILS)],
+)
+def test_placeholder_under_a_calls_id_is_no_second_call(sent, expected):
+    parts = [{"functionCall": {"id": "a", "name": "f", "args": each}} for each in sent]
+    frames = [*map(gemini.chunk, parts), gemini.chunk(finish="STOP")]
+    assert calls_of(gemini.read(*frames)) == expected
+    lines = [ollama.line(tool_calls=[ollama.call("f", each, id="a")]) for each in sent]
+    assert calls_of(decode(ollama.ADAPTER, ollama.ndjson(*lines, ollama.done()))) == expected
+    blocks = [anthropic.block(0, "tool_use", id="a", name="f", input=each) for each in sent]
+    assert calls_of(anthropic.read(anthropic.start(), *blocks, anthropic.ending())) == expected
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"), [(["{}"], [F1]), (["{", " }"], [F1]), ([TWO], [F2]), (["{"], FAILS)]
+)
+def test_anthropic_opening_input_stands_unless_the_deltas_say_more(texts, expected):
+    frames = [anthropic.block(0, "tool_use", id="a", name="f", input={"n": 1})]
+    frames += [anthropic.delta(0, "input_json", partial_json=text) for text in texts]
+    assert calls_of(anthropic.read(anthropic.start(), *frames, anthropic.ending())) == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "listed", "expected"),
+    [
+        (WHOLE[:1], [A1], [F1]),
+        (WHOLE, [A1], [F1]),
+        (WHOLE, [A1, A1], [F1, F1]),
+        (WHOLE, [A2], FAILS),
+    ],
+)
+def test_responses_list_tells_whether_an_item_at_a_new_index_is_new(first, listed, expected):
+    again = [responses.added(1, A1 | {"arguments": ""}), responses.done(1, A1)]
+    assert calls_of(responses.read(*first, *again, ending(*listed))) == expected
+
+
+@pytest.mark.parametrize(
+    ("streamed", "listed", "expected"),
+    [
+        pytest.param([("a", ONE)], [("a", TWO)], [F2], id="corrected"),
+        pytest.param([("a", ONE)], [("b", TWO)], [F2], id="corrected and renamed"),
+        pytest.param([(None, ONE)], [(None, TWO)], [F2], id="corrected, no ids"),
+        pytest.param([("a", ONE)], [("a", ONE), ("b", TWO)], [F1, F2], id="one more"),
+        pytest.param([("a", ONE)], [("b", ONE), ("a", ONE)], [F1, F1], id="an equal one more"),
+        pytest.param([("a", ONE)], [("a", "{}")], [F1], id="placeholder"),
+        pytest.param([("a", ONE)] * 2, [("a", ONE)], [F1], id="streamed twice"),
+        pytest.param([("a", ONE), ("b", TWO)], [("b", TWO)], [F1, F2], id="only the last"),
+        pytest.param([("a", ONE), ("b", ONE)], [("c", TWO)], FAILS, id="which one"),
+    ],
+)
+def test_chat_final_list_of_calls_wins(streamed, listed, expected):
+    last = chunk("tool_calls")
+    calls = [{"id": id, "function": {"name": "f", "arguments": text}} for id, text in listed]
+    last["choices"][0]["message"] = {"tool_calls": calls}
+    frames = [part(text, "f", id, index) for index, (id, text) in enumerate(streamed)]
+    assert chat(*frames, last) == expected
+
+
+def test_chat_call_in_the_older_form_is_read():
+    functions = [{"name": "f", "arguments": ""}, {"arguments": '{"n":'}, {"arguments": "1}"}]
+    frames = [chunk(function_call=function) for function in functions]
+    assert chat(*frames, finish="function_call") == [F1]
+
+
+@pytest.mark.parametrize("closing_usage", [False, True])
+@pytest.mark.parametrize(("text", "expected"), [("", "provider_truncated"), ("{}", [("f", {})])])
+def test_chat_heading_with_no_reason_after_it_is_cut(closing_usage, text, expected):
+    frames = [part(text, "f", "a")]
+    if closing_usage:
+        frames.append({"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 4}})
+    else:
+        del frames[0]["choices"][0]["finish_reason"]
+    assert calls_of(decode(CHAT, sse(*frames, DONE))) == expected

@@ -112,6 +112,12 @@ async def test_error_reply_is_a_refusal_in_the_providers_words(recorded, size):
         (524, {}, {}, ("provider_unavailable", "unknown", 1)),
         (500, {}, {"type": "exceed_context_size_error"}, ("provider_rejected", "refused", 1)),
         (429, {}, {"message": "requests per day"}, ("provider_quota_exhausted", "refused", 1)),
+        (
+            429,
+            {"retry-after": "0"},
+            {"message": "per day"},
+            ("provider_rate_limited", "refused", 3),
+        ),
         (500, {"x-should-retry": "false"}, {}, ("provider_error", "refused", 1)),
     ],
 )

@@ -14,6 +14,7 @@ from spectre_adapters.http._reply import protocol_error
 from spectre_adapters.http._vendor import VendorDecoder, shaped
 
 _MAX_OPEN_BLOCKS = 1024
+_HEAD = 3  # Enough characters to tell arguments from `{}`.
 
 
 class _Content(Struct, gc=False):
@@ -83,9 +84,13 @@ class _Block:
 
     number: int
     call: int | None = None  # its index among the calls
-    is_empty: bool = True  # whether a call has had no arguments yet
+    head: str = ""  # the first few characters of a call's arguments, without blanks
     is_other: bool = False  # neither text, reasoning nor a call
     is_trace: bool = False
+
+    @property
+    def has_arguments(self) -> bool:
+        return self.head not in ("", "{}")
 
 
 class MessagesDecoder(VendorDecoder[_Event]):
@@ -99,7 +104,7 @@ class MessagesDecoder(VendorDecoder[_Event]):
         self._text_size = 0  # since the last trace or call, in UTF-16 code units
         self._open: dict[int | None, _Block] = {}
         self._stopped: dict[int | None, _Block] = {}
-        # The last call as it opened, whose input stands unless fragments follow.
+        # The last call as it opened, whose input stands unless fragments say more than `{}`.
         self._opening: tuple[_Block, _Content] | None = None
 
     def request_id(self, frame: _Event) -> str | None:
@@ -133,8 +138,9 @@ class MessagesDecoder(VendorDecoder[_Event]):
             case _MessageDelta(delta=delta):
                 self._read_totals(delta.stop_reason if delta else None, frame.usage, reply)
             case _MessageStop():
-                is_in_a_call = any(b.call is not None and b.is_empty for b in self._open.values())
-                if is_in_a_call and not self.is_answer_whole():
+                # Of all that a block can hold, only arguments show by themselves that they are cut.
+                may_be_cut = not all(block.has_arguments for block in self._open.values())
+                if may_be_cut and not self.is_answer_whole():
                     raise self.cut_off()
                 self._place_text(reply)
                 reply.end()
@@ -200,9 +206,8 @@ class MessagesDecoder(VendorDecoder[_Event]):
             if block.call is None:
                 reply._held.extras.extend("blocks", block.number, "input", delta.partial_json)
                 return
-            if self._opening and self._opening[0] is block:
-                self._opening = None
-            block.is_empty = False
+            if len(block.head) < _HEAD:
+                block.head = (block.head + "".join(delta.partial_json.split()))[:_HEAD]
             reply.tool_call(index=block.call, arguments=delta.partial_json)
         elif block and block.is_other and isinstance(delta.content, str):
             reply._held.extras.extend("blocks", block.number, "content", delta.content)
@@ -210,8 +215,9 @@ class MessagesDecoder(VendorDecoder[_Event]):
     def _settle_call(self, reply: Reply) -> None:
         if self._opening:
             (block, call), self._opening = self._opening, None
-            block.is_empty = False
-            reply.tool_call(id=call.id, index=block.call, name=call.name, arguments=call.input)
+            if not block.has_arguments:
+                block.head = str(call.input)[:_HEAD]
+                reply.tool_call(id=call.id, index=block.call, name=call.name, arguments=call.input)
 
     def _think(self, block: _Block, content: _Content, reply: Reply) -> None:
         if not block.is_trace:

@@ -4,9 +4,9 @@ Nearly always they join into one JSON object. Otherwise the text holds several v
 arguments, and each is compared with the one before it:
 
     The later version                                   Means
-    names the tool again in the same form, with no ids  another call
+    names the tool again in the same form, with no ids  another call, unless just one is `{}`
     is equal, or follows `{}`                           the same call
-    names the tool again, but not the call's id         another call
+    names the tool again, but not the call's id         another call, if in pieces and with no ids
     is `{}`                                             a placeholder
     has the id and is in one piece, after pieces        the final value, which wins
     has the id, and is not the earlier one grown        another call, from a server with one id
@@ -61,6 +61,10 @@ class Version:
         for version in self, other:
             version._canonical = version._canonical or json.dumps(version.value, sort_keys=True)
         return self._canonical == other._canonical
+
+    def may_continue(self, earlier: "Version") -> bool:
+        """Whether `earlier` could be this one cut short, with its quotes and brackets closed."""
+        return json.dumps(self.value).startswith(json.dumps(earlier.value).rstrip('"]}'))
 
 
 @attrs.define
@@ -189,23 +193,24 @@ def _is_another_call(earlier: Version, later: Version, call_has_id: bool) -> boo
     """The table at the top of this file."""
     same_form = earlier.in_one_piece == later.in_one_piece
     if later.has_name and same_form and not call_has_id:
+        # `{}` beside real arguments may be a placeholder, or a call that takes none.
+        if bool(earlier.value) != bool(later.value):
+            raise Unsettled
         return True
     if not earlier.value or earlier.equals(later):
         return False
     if later.has_name and not later.has_id:
+        # This may as well be the earlier call, corrected.
+        if call_has_id or later.in_one_piece or not later.value:
+            raise Unsettled
         return True
     if not later.value:
         return False
     if later.has_id and later.in_one_piece and not earlier.in_one_piece:
         return False
-    if later.has_id and not _has_grown(earlier.value, later.value):
+    if later.has_id and not later.may_continue(earlier):
         return True
     raise Unsettled
-
-
-def _has_grown(earlier: Any, later: Any) -> bool:
-    """Whether `earlier` could be `later` cut short, with its quotes and brackets closed."""
-    return json.dumps(later).startswith(json.dumps(earlier).rstrip('"]}'))
 
 
 def _value(data: bytes) -> dict[str, Any]:

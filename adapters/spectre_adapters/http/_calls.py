@@ -5,8 +5,9 @@ This file decides which call a fragment belongs to. `_arguments.py` decides what
 
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -28,6 +29,16 @@ class _Call:
     name: str = ""
     arguments: Arguments = attrs.Factory(Arguments)
     finished: int = 0
+    is_copy: bool = False  # The provider's final list has its id, but for another call.
+
+
+class Listed(NamedTuple):
+    """A call as the provider's final message has it."""
+
+    id: str | None
+    name: str | None
+    text: str
+    signature: str | None
 
 
 class Calls:
@@ -77,7 +88,47 @@ class Calls:
         self, index: int, *, id: str | None = None, name: str | None = None, text: str | None = None
     ) -> None:
         """The provider's final values, which replace what the fragments said."""
-        call = self._by_index[index]
+        self._restate(self._by_index[index], id, name, text)
+
+    def restate_all(self, listed: Sequence[Listed]) -> list[str]:
+        """The provider's final list, which wins. Returns the arguments that were never streamed.
+
+        An entry is the streamed call with its id, or else the next one with its name.
+        """
+        free = dict(enumerate(self._calls))
+        alike: defaultdict[tuple[str, str | None], deque[int]] = defaultdict(deque)
+        for number, call in free.items():
+            alike["name", call.name].append(number)
+            if call.id:
+                alike["id", call.id].append(number)
+
+        def take(key: tuple[str, str | None]) -> _Call | None:
+            while alike[key]:
+                if found := free.pop(alike[key].popleft(), None):
+                    return found
+            return None
+
+        by_id = [take(("id", entry.id)) for entry in listed]
+        paired = [c or take(("name", entry.name)) for c, entry in zip(by_id, listed, strict=True)]
+        if free and not all(by_id):
+            raise invalid_call("a tool, and then listed other calls", Dispatch.UNKNOWN)
+        ids = {entry.id for entry in listed}
+        for call in free.values():
+            call.is_copy = call.id in ids
+        for streamed, entry in zip(paired, listed, strict=True):
+            call = streamed or self._begin(None, None)
+            text = None if streamed and is_placeholder(entry.text) else entry.text
+            self._restate(call, entry.id, entry.name, text)
+            if entry.signature and entry.signature != call.arguments.signature:
+                self._room.charge(labels=len(entry.signature))
+                call.arguments.add(b"", has_name=False, has_id=False, signature=entry.signature)
+        return [entry.text for c, entry in zip(paired, listed, strict=True) if not c and entry.text]
+
+    def mark_as_copy(self, index: int) -> None:
+        """The provider's final list shows that this is an earlier call, sent again."""
+        self._by_index[index].is_copy = True
+
+    def _restate(self, call: _Call, id: str | None, name: str | None, text: str | None) -> None:
         if id and id != call.id:
             self._identify(call, id)
         if name:
@@ -96,11 +147,14 @@ class Calls:
             call.arguments.closed = True
         self._closed = len(self._calls)
 
-    def __len__(self) -> int:
-        return len(self._calls)
+    def has_begun(self, id: str | None, index: int | None, name: str | None) -> bool:
+        """Whether the call that such a fragment would continue has had any arguments."""
+        call = self._route(id, index, name, "[]")
+        return bool(call and call.arguments.data)
 
-    def __contains__(self, id: str | None) -> bool:
-        return id in self._by_id
+    def awaits_arguments(self) -> bool:
+        """Whether the last call has had only its heading."""
+        return bool(self._calls) and not self._calls[-1].arguments.data.strip()
 
     def _begin(self, index: int | None, position: int | None) -> _Call:
         self._room.charge(labels=ENTRY_BYTES)
@@ -190,7 +244,7 @@ class Calls:
         """With `cut_short`, a last call without arguments may simply have not reached them."""
         calls: dict[str, ToolCall] = {}
         seed = ""
-        for number, (call, version) in enumerate(list(self._distinct(dispatch, cut_short))):
+        for number, (call, version) in enumerate(self._distinct(dispatch, cut_short)):
             id = valid_text(call.id or "")
             if not id or id in calls:
                 # The request differs from turn to turn, so a conversation never repeats an id.
@@ -205,27 +259,57 @@ class Calls:
         """How many of the `finished` calls came from this one: none if it was only sent again."""
         return self._by_index[index].finished
 
-    def _distinct(self, dispatch: Dispatch, cut_short: bool) -> Iterator[tuple[_Call, Version]]:
-        latest: dict[str | None, tuple[_Call, Version]] = {}
+    def _distinct(self, dispatch: Dispatch, cut_short: bool) -> list[tuple[_Call, Version]]:
+        found: list[tuple[_Call, Version]] = []
+        latest: dict[tuple[str | None, str], int] = {}
+        ids_differ = len({call.id for call in self._calls if call.id}) > 1
         for call in self._calls:
             for version in _settled(call, dispatch, cut_short and call is self._calls[-1]):
-                before = latest.get(call.id) if call.id else None
-                if before and _is_sent_again(call, version, *before):
-                    before[1].signature = before[1].signature or version.signature
-                else:
-                    latest[call.id] = call, version
-                    yield call, version
+                number = latest.get((call.id, call.name)) if call.id else None
+                if number is not None:
+                    first, original = found[number]
+                    try:
+                        is_again = _is_sent_again(call, version, first, original, ids_differ)
+                    except Unsettled:
+                        fault = f'"{one_line(call.name)}" under one id, either once or twice'
+                        raise invalid_call(fault, dispatch) from None
+                    if is_again:
+                        kept = original if original.value else version
+                        kept.signature = original.signature or version.signature
+                        found[number] = first, kept
+                        continue
+                latest[call.id, call.name] = len(found)
+                found.append((call, version))
+        return found
 
 
-def _is_sent_again(call: _Call, version: Version, first: _Call, original: Version) -> bool:
-    """Equal calls with one id are two only if they came in the same form, at two positions."""
-    if call is first or call.name != first.name or not version.equals(original):
+def is_placeholder(text: str) -> bool:
+    """Whether a final value says nothing, and so replaces nothing."""
+    return text.strip() in ("", "{}")
+
+
+def _is_sent_again(
+    call: _Call, version: Version, first: _Call, original: Version, ids_differ: bool
+) -> bool:
+    """Whether two calls with one id and one name are one. Some servers have one id for all."""
+    if call is first:
         return False
-    return (
-        call.position == first.position
-        or None in (call.position, first.position)
-        or version.in_one_piece != original.in_one_piece
-    )
+    is_equal, one_is_empty = version.equals(original), bool(version.value) != bool(original.value)
+    same_form = version.in_one_piece == original.in_one_piece
+    is_apart = call.position != first.position and None not in (call.position, first.position)
+    if call.is_copy or not is_apart:
+        if is_equal or one_is_empty:
+            return True
+        if call.is_copy or version.may_continue(original):
+            raise Unsettled
+    elif is_equal and not same_form:
+        return True
+    # A server that gives other calls their own ids has no reason to share this one.
+    elif one_is_empty or (is_equal and ids_differ):
+        raise Unsettled
+    if version.in_one_piece and not same_form:
+        raise Unsettled
+    return False
 
 
 def _settled(call: _Call, dispatch: Dispatch, cut_short: bool) -> list[Version]:

@@ -76,11 +76,15 @@ _CONTEXT = _any_of(
 )
 _PER_DAY = _any_of(r"per[ _-]day", r"daily (quota|limit)")
 _PER_MINUTE = _any_of(r"per[ _-](min|sec)")
+_WAIT = re.compile(r"try again in (?:(\d{1,6})m)?(\d{1,6}(?:\.\d{1,12})?)(ms|s)\b")
+_SHORT_WAIT = 60  # seconds
 _OVERLOADED = _any_of(r"overloaded", r"capacity[ _]exceeded", r"over capacity")
 
 
-def reason_of(status: int | None, labels: Collection[str], words: str) -> Reason | None:
-    """`labels` are the body's codes and types, in lower case."""
+def reason_of(
+    status: int | None, labels: Collection[str], words: str, wait: float | None
+) -> Reason | None:
+    """`labels` are the body's codes and types, in lower case. `wait` is the headers' advice."""
     words = words.lower()
     if reason := next(filter(None, map(_LABELS.get, labels)), None):
         return reason
@@ -91,7 +95,7 @@ def reason_of(status: int | None, labels: Collection[str], words: str) -> Reason
     everything = " ".join((*labels, words))
     # A limit on tokens per minute also asks for a shorter prompt, and yet it passes.
     if not _PER_MINUTE.search(words):
-        if status == 429 and _PER_DAY.search(words):
+        if status == 429 and _PER_DAY.search(words) and not _passes_soon(words, wait):
             return Reason.DAILY_QUOTA
         if status != 429 and _CONTEXT.search(words):
             return Reason.CONTEXT
@@ -102,3 +106,11 @@ def reason_of(status: int | None, labels: Collection[str], words: str) -> Reason
     if status in (498, 529) or (not is_refusal and _OVERLOADED.search(everything)):
         return Reason.OVERLOADED
     return Reason.GATEWAY if status in GATEWAY_STATUSES else None
+
+
+def _passes_soon(words: str, wait: float | None) -> bool:
+    """The daily limits of OpenAI and Groq are renewed bit by bit, so they may pass in seconds."""
+    if wait is None and (stated := _WAIT.search(words)):
+        minutes, number, unit = stated.groups()
+        wait = 60 * int(minutes or 0) + float(number) / (1000 if unit == "ms" else 1)
+    return wait is not None and wait <= _SHORT_WAIT

@@ -83,7 +83,8 @@ _NUMBER = re.compile(r"[0-9]{1,12}(\.[0-9]{1,12})?")
 def status_error(status: int, headers: Mapping[str, str], body: bytes) -> SpectreError:
     """The error that a reply with this status stands for."""
     headers = {name.lower(): value for name, value in headers.items()}
-    error = _read(body, status)
+    delay = _retry_after(headers)
+    error = _read(body, status, delay)
     lasting = error.reason in _LASTING
     may_have_run = status in _MAY_HAVE_RUN and not lasting
     error.dispatch = Dispatch.UNKNOWN if may_have_run else Dispatch.REFUSED
@@ -91,7 +92,7 @@ def status_error(status: int, headers: Mapping[str, str], body: bytes) -> Spectr
         error.retryable = advice == "true" and not lasting
     request_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), "")
     error.request_id = one_line(request_id) or error.request_id
-    if (delay := _retry_after(headers)) is not None:
+    if delay is not None:
         error.retry_after = delay
     return error
 
@@ -132,7 +133,7 @@ def one_line(text: str) -> str:
     return _BLANKS.sub(" ", valid_text(text[:MAX_WORDS])).strip()
 
 
-def _read(body: bytes, status: int | None) -> SpectreError:
+def _read(body: bytes, status: int | None, wait: float | None = None) -> SpectreError:
     layers = _layers(parse(body))
     marks = [
         layer.get(key) for layer in layers for key in ("status_code", "code", "status", "type")
@@ -142,7 +143,7 @@ def _read(body: bytes, status: int | None) -> SpectreError:
     said = words(body)
     status = status or _stated_status(marks)
     meaning = status or _implied_status(labels, said)
-    reason = reason_of(meaning, labels, said)
+    reason = reason_of(meaning, labels, said, wait)
     if meaning is None and reason is Reason.OVERLOADED:
         meaning = 529
     code, problem, cure = _LASTING.get(reason) or _classify(meaning)

@@ -25,6 +25,11 @@ class _Written(float):
         return self._text
 
 
+def _integer(text: str) -> float:
+    """`-0` is the one integer that Python would write differently."""
+    return _Written(text) if text == "-0" else int(text)
+
+
 def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
@@ -46,7 +51,7 @@ def parse_frame(data: bytes) -> Any:
     """As `parse` with `constants`, for a document whose numbers may turn out to be text."""
     try:
         text = data.decode("utf-8-sig", "replace")
-        return json.loads(text, parse_float=_Written, parse_constant=_Written)
+        return json.loads(text, parse_float=_Written, parse_int=_integer, parse_constant=_Written)
     except (ValueError, RecursionError):
         return msgspec.UNSET
 

@@ -16,7 +16,7 @@ from spectre.adapter import (
     ProviderUsage,
 )
 from spectre_adapters.http._assembly import Room, Traces
-from spectre_adapters.http._calls import Calls
+from spectre_adapters.http._calls import Calls, Listed
 from spectre_adapters.http._counts import usage_of
 from spectre_adapters.http._errors import one_line
 from spectre_adapters.http._extras import Extras
@@ -130,7 +130,7 @@ class Reply:
     ) -> None:
         """A call or a fragment of one. `arguments` is a piece of JSON text, or the whole object."""
         if isinstance(arguments, dict):
-            arguments = json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
+            arguments = arguments_text(arguments)
         self._held.calls.add(id, index, name, arguments or "", signature)
         if arguments:
             self._output(ProviderArguments, arguments)
@@ -208,6 +208,11 @@ class Reply:
         )
         self._held.calls.close(index)
 
+    def _final_calls(self, listed: list[Listed]) -> None:
+        """The provider's final statement of the calls, which wins over the fragments."""
+        for arguments in self._held.calls.restate_all(listed):
+            self._output(ProviderArguments, arguments)
+
     def _doubt_usage(self) -> None:
         """The totals so far are not the bill, though no output has followed them."""
         if self._counted:
@@ -244,6 +249,12 @@ class Reply:
             final_text=held.text,
             layout=held.layout(),
         )
+
+
+def arguments_text(arguments: str | dict[str, Any] | None) -> str:
+    if isinstance(arguments, dict):
+        return json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
+    return arguments or ""
 
 
 def protocol_error(what: str) -> SpectreError:

@@ -9,9 +9,10 @@ from spectre import Finish
 from spectre.adapter import Bounds, Descriptor
 from spectre_adapters._openai.cost import Costed
 from spectre_adapters.http import Frame, Reply
+from spectre_adapters.http._calls import Listed
 from spectre_adapters.http._counts import Count, Counts, count, output_within
 from spectre_adapters.http._finishes import finish_of
-from spectre_adapters.http._reply import protocol_error
+from spectre_adapters.http._reply import arguments_text, protocol_error
 from spectre_adapters.http._vendor import VendorDecoder, shaped
 from spectre_adapters.openai_chat._details import Detail, Details
 from spectre_adapters.openai_chat._settings import Settings
@@ -41,7 +42,15 @@ class _Usage(Costed, gc=False):
 
 class _Function(Struct, gc=False):
     name: str | None = None
-    arguments: str | dict[str, Any] | None = None
+    arguments: str | dict[str, Any] | list[Any] | None = None
+
+    def text(self, *, has_begun: bool) -> str:
+        """`[]` is how some languages write `{}`, or else a token that was parsed as JSON."""
+        if not isinstance(self.arguments, list):
+            return arguments_text(self.arguments)
+        if self.arguments:
+            raise protocol_error("a list in place of a tool call's arguments")
+        return "[]" if has_begun else "{}"
 
 
 class _Google(Struct, gc=False):
@@ -58,6 +67,11 @@ class _Call(Struct, gc=False):
     type: str | None = None
     function: _Function | None = None
     extra_content: _Extra | None = None
+
+    @property
+    def signature(self) -> str | None:
+        google = self.extra_content.google if self.extra_content else None
+        return google.thought_signature if google else None
 
 
 class _Text(Struct, gc=False):
@@ -77,6 +91,7 @@ class _Delta(Struct, gc=False):
     reasoning: Any = None
     reasoning_details: list[Detail] | None = None
     tool_calls: list[_Call] | None = None
+    function_call: _Function | str | None = None  # the older form of one call
     annotations: Any = None
     images: Any = None
     audio: Any = None
@@ -125,9 +140,13 @@ class ChatDecoder(VendorDecoder[_Chunk]):
         self._closed_at: int | None = None
 
     def is_answer_whole(self) -> bool:
+        if super().is_answer_whole():
+            return True
+        if self._reply._held.calls.awaits_arguments():
+            return False
         # Some servers never give a reason. Their chunks lack the key, or end with the usage.
         lacks_key = self._choices > 0 and not self._states_reasons
-        return super().is_answer_whole() or lacks_key or self._closed_at == self._choices
+        return lacks_key or self._closed_at == self._choices
 
     def request_id(self, frame: _Chunk) -> str | None:
         return frame.id
@@ -151,8 +170,8 @@ class ChatDecoder(VendorDecoder[_Chunk]):
                 if delta.refusal:
                     self._refused = True
                     reply.text(delta.refusal)
-                if delta.tool_calls:
-                    _read_calls(delta.tool_calls, reply)
+                if delta.tool_calls or delta.function_call:
+                    _read_calls(delta.tool_calls or _older_call(delta), reply)
                 if delta.annotations or delta.images or delta.audio or delta.executed_tools:
                     _read_extras(delta, reply)
             if (reason := choice.finish_reason) is not UNSET:
@@ -245,10 +264,16 @@ def _read_final(message: _Delta, delta: _Delta, reply: Reply) -> None:
     """Some servers put the whole message beside the last delta. Others only copy that delta."""
     if isinstance(message.content, str) and message.content not in ("", delta.content):
         reply._held.restate_text(message.content)
-    if message.tool_calls and message.tool_calls != delta.tool_calls:
-        calls = reply._held.calls
-        # Without an id that was streamed, a call could not be told from a second one.
-        _read_calls([call for call in message.tool_calls if not calls or call.id in calls], reply)
+    calls = message.tool_calls or _older_call(message)
+    if calls and calls != (delta.tool_calls or _older_call(delta)):
+        listed = []
+        for call in calls:
+            if (function := call.function) is None:
+                _read_calls([call], reply)
+            elif call.id or function.name:
+                text = function.text(has_begun=False)
+                listed.append(Listed(call.id, function.name, text, call.signature))
+        reply._final_calls(listed)
     _read_extras(message, reply)
 
 
@@ -278,6 +303,11 @@ def _read_parts(parts: list[dict[str, Any]], reply: Reply) -> None:
             reply._held.extras.append("media" if part.type in _MEDIA_PARTS else "blocks", data)
 
 
+def _older_call(delta: _Delta) -> list[_Call]:
+    function = delta.function_call
+    return [_Call(function=function)] if isinstance(function, _Function) else []
+
+
 def _read_calls(calls: list[_Call], reply: Reply) -> None:
     for call in calls:
         # A hosted tool is the provider's to run.
@@ -285,13 +315,16 @@ def _read_calls(calls: list[_Call], reply: Reply) -> None:
             reply._held.extras.keep("blocks", {"type": call.type, "id": call.id})
             continue
         function = call.function or _Function()
-        google = call.extra_content.google if call.extra_content else None
+        arguments = function.arguments
+        if isinstance(arguments, list):
+            has_begun = reply._held.calls.has_begun(call.id, call.index, function.name)
+            arguments = function.text(has_begun=has_begun)
         reply.tool_call(
             id=call.id,
             index=call.index,
             name=function.name,
-            arguments=function.arguments,
-            signature=google.thought_signature if google else None,
+            arguments=arguments,
+            signature=call.signature,
         )
 
 

@@ -8,6 +8,7 @@ import itertools
 from typing import Any, get_args
 
 from spectre_adapters.http import Reply
+from spectre_adapters.http._calls import is_placeholder
 from spectre_adapters.http._json import units_of
 from spectre_adapters.http._reply import protocol_error
 from spectre_adapters.http._vendor import shaped
@@ -126,6 +127,10 @@ class Outputs:
                 order.append(item)
         self._listed = order
         numbers = {item.number for item in order}
+        listed_ids = {item.call_id for item in order if item.call_id}
+        for item in place.of("function_call"):
+            if item.number not in numbers and item.call_id in listed_ids:
+                self._reply._held.calls.mark_as_copy(self._call(item))
         if all(item.number in numbers for item in messages if item.size or item.differs):
             self._order = order
 
@@ -203,7 +208,7 @@ class Outputs:
 
     def _settle(self, item: Item, whole: str) -> None:
         """An empty final value is a placeholder, and replaces nothing."""
-        is_empty = whole.strip() in ("", "{}") if item.kind == "function_call" else not whole
+        is_empty = is_placeholder(whole) if item.kind == "function_call" else not whole
         if whole and not (is_empty and item.arguments):
             self._complete(item, whole)
         item.settled = item.settled or not is_empty

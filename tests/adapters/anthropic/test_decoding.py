@@ -148,7 +148,8 @@ def test_error_outranks_the_reason():
 
 def test_noise_is_skipped_and_a_split_pair_is_joined():
     noise = [{"type": "ping"}, {"type": "new", "delta": 1}, delta(0, "citations", citation={}), b""]
-    frames = [start(), text("\ud83c"), *noise, block(1, "new", data=[1]), text("\udf0a"), STOP]
+    noise += [block(1, "new", data=[1]), close(1)]
+    frames = [start(), text("\ud83c"), *noise, text("\udf0a"), STOP]
     outcome = decode(ADAPTER, b"\xef\xbb\xbf: hello\n\n" + sse(*frames))
     assert (outcome.text, outcome.code) == ("🌊", None)
 

@@ -213,3 +213,21 @@ KEYS = st.sampled_from(["message", "code", "details", "request_id", "metadata", 
 def test_any_reply_gives_one_line_of_valid_text(data, retry_after):
     message = status_error(500, {"retry-after": retry_after}, data).message
     assert len(message.encode().decode().splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("advice", "headers", "more", "expected"),
+    [
+        ("Please try again in 8.64s.", {"retry-after": "9"}, {}, RATE),
+        ("Please try again in 864ms.", {}, {}, RATE),
+        ("", {"retry-after-ms": "864"}, {}, RATE),
+        ("Please try again in 7m12.5s.", {}, {}, DAILY),
+        ("Please try again in 2h0m1s.", {}, {}, DAILY),
+        ("", {"retry-after": "7200"}, {}, DAILY),
+        ("", {"retry-after": "1"}, quotas("PerDay"), DAILY),
+    ],
+)
+def test_daily_limit_is_spent_only_if_no_short_wait_is_stated(advice, headers, more, expected):
+    report = {"message": f"Rate limit reached on requests per day (RPD). {advice}"} | more
+    error = status_error(429, headers, body({"error": report}))
+    assert (error.code, error.reason, error.retryable) == expected
