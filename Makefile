@@ -16,6 +16,7 @@ test: $(VENV)/.with-dev
 test-postgres: $(VENV)/.with-dev
 	REQUIRE_POSTGRES=1 $(BIN)/pytest -q -n auto -m postgres
 
+# Real model servers. The chat example's tests also need chromium and chromedriver, as below.
 test-live: $(filter .cache/ollama/bin/ollama .cache/llama.cpp/bin/llama-server,$(OLLAMA) $(LLAMA_SERVER)) $(VENV)/.with-dev
 	OLLAMA="$(OLLAMA)" LLAMA_SERVER="$(LLAMA_SERVER)" $(BIN)/pytest -q -o timeout_func_only=true tests/live
 

@@ -74,7 +74,6 @@ _MESSAGES = {
     "approval_timeout": "An action was not approved in time, so it was not taken: ask again.",
     "tool_in_doubt": "An action was cut off and may have taken effect: check before you ask again.",
     "too_many_steps": "The answer needed too many steps: ask for less at a time.",
-    "request_too_large": "The conversation is too large: send less, or start a new one.",
 }
 _REASONS: dict[str | None, str] = {
     "context_length_exceeded": "The conversation is too long for the model: start a new one.",
