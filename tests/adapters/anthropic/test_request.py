@@ -215,11 +215,11 @@ async def test_tool_loop_sends_the_models_blocks_back_as_they_came():
     answers = [blocks, [text('{"n":2}')], [text("Other.")]]
 
     async def handler(request, reply):
-        starts = [
-            {"type": "content_block_start", "index": index, "content_block": block}
-            for index, block in enumerate(answers.pop(0))
-        ]
-        await reply.send(sse(*starts, {"type": "message_stop"}))
+        events = []
+        for index, block in enumerate(answers.pop(0)):
+            events.append({"type": "content_block_start", "index": index, "content_block": block})
+            events.append({"type": "content_block_stop", "index": index})
+        await reply.send(sse(*events, {"type": "message_stop"}))
 
     async with serve(handler) as server:
         provider = spectre.Provider("lab", api="anthropic", base_url=server.url, api_key="sk-1")
