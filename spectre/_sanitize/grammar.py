@@ -39,6 +39,11 @@ JSON_FENCE = re.compile(rf"{_BACKTICKS} ?(?ai:json)? ?(?=[\r\n{{\[])")
 UNFINISHED_JSON_FENCE = re.compile(rf"(?:``?|{_BACKTICKS} ?(?ai:j|js|jso|json)? ?)\Z")
 
 
+def may_hold_tag(text: str) -> bool:
+    """Whether any character could begin one. This is far quicker than a search for `tag`."""
+    return "<" in text or "[" in text or "◁" in text
+
+
 @attrs.frozen
 class Tag:
     # The lower-case name of a tag, or the key of a marker's format.

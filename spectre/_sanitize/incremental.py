@@ -21,6 +21,7 @@ from spectre._sanitize.grammar import (
     Ending,
     Grammar,
     Tag,
+    may_hold_tag,
 )
 from spectre._sanitize.holdback import ControlLines, Seam
 from spectre._sanitize.quoting import Quoting
@@ -145,7 +146,7 @@ class Screen(Incremental):
 
     def _remove_markup(self, text: str, *, more_to_come: bool) -> str:
         text, self._undecided = self._undecided + text, ""
-        if not (self._block or "<" in text or "[" in text or "◁" in text):
+        if not (self._block or may_hold_tag(text)):
             return self._show(text)
         visible = []
         shown = position = self._leave_block(text, 0)

@@ -119,6 +119,8 @@ class Quoting:
             if self._closes_fence(line):
                 self._fence = ""
             return
+        if content[0].isalpha():
+            return
         if marker := LIST_MARKER.match(content):
             self._margin = indent + marker.end()
             content = content[marker.end() :]

@@ -13,6 +13,7 @@ from spectre._sanitize.grammar import (
     MAX_FENCE_LINE,
     Grammar,
     Tag,
+    may_hold_tag,
 )
 
 _LINES = re.compile(r".*\n|.+")
@@ -57,6 +58,8 @@ def _divide(grammar: Grammar, raw: str, cut_short: bool) -> tuple[list[str], lis
         blocks.append(block)
     if grammar.leading_only:
         return [_after_leading_blocks(grammar, raw, start, blocks)], blocks
+    if not may_hold_tag(raw):
+        return [raw[start:]], blocks
     return _visible_stretches(grammar, raw, start, cut_short, blocks), blocks
 
 
