@@ -106,11 +106,15 @@ class Reply:
         if len(events) > self.limits.max_events_per_item:
             raise _overflow(f"{len(events)} events from one item", "max_events_per_item")
         progress = self.progress
-        # At a model's own pace, nearly every batch is this.
-        only = events[0] if len(events) == 1 and progress.sequence is None else None
-        if type(only) is ProviderDelta and only.sequence is None and only.text:
+        # Nearly every batch is only text, without sequence numbers.
+        texts: list[str | bytes] = [
+            event.text
+            for event in events
+            if type(event) is ProviderDelta and event.sequence is None and event.text
+        ]
+        if texts and len(texts) == len(events) and progress.sequence is None:
             self._begun = True
-            self._take(ProviderDelta, [only.text])
+            self._take(ProviderDelta, texts)
             return
         kind: type | None = None
         run: list[str | bytes] = []
