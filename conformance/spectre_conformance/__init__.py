@@ -2,6 +2,15 @@
 
 from spectre_conformance._report import Outcome, Report
 from spectre_conformance._runner import run
-from spectre_conformance._subject import Script, SinkSubject, Subject
+from spectre_conformance._subject import Recording, Script, ScriptedCall, SinkSubject, Subject
 
-__all__ = ["Outcome", "Report", "Script", "SinkSubject", "Subject", "run"]
+__all__ = [
+    "Outcome",
+    "Recording",
+    "Report",
+    "Script",
+    "ScriptedCall",
+    "SinkSubject",
+    "Subject",
+    "run",
+]

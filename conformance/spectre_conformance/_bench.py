@@ -133,7 +133,7 @@ async def open_bench(subject: Subject) -> AsyncIterator[Bench]:
         endpoint = Endpoint(
             name="conformance",
             base_url=url,
-            api_key=lambda: KEY,
+            api_key=lambda: next(iter(subject.keys), None),
             headers={"x-conformance-token": HEADER} if server else {},
             wire=subject.wire,
             background=subject.background,

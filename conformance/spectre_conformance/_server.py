@@ -56,7 +56,7 @@ class Server:
                 raise Breach(f"more than {_MAX_REQUESTS} requests for one call")
             plan, self._plan = self._plan or self._follow_up(request), None
             plan.asked.set()
-            await _send(stream, plan)
+            await _send(stream, plan, self._subject.content_type)
             if not plan.hold:
                 return
             async for _ in stream:
@@ -81,16 +81,17 @@ class Server:
         return httpx.Request(method, url, headers=parts.headers, content=parts.body)
 
 
-async def _send(stream: trio.SocketStream, plan: Plan) -> None:
+async def _send(stream: trio.SocketStream, plan: Plan, content_type: str | None) -> None:
     if plan.status is None:
         return
     pieces = filter(None, plan.body)
     first = list(itertools.islice(pieces, 1))
     is_json = b"".join(first).startswith((b"{", b"["))
+    guess = "application/json" if is_json else "text/event-stream"
     await stream.send_all(
         b"HTTP/1.1 %d \r\ncontent-type: %b\r\n"
         b"transfer-encoding: chunked\r\nconnection: close\r\n\r\n"
-        % (plan.status, b"application/json" if is_json else b"text/event-stream")
+        % (plan.status, (content_type or guess).encode())
     )
     for piece in itertools.chain(first, pieces):
         await stream.send_all(b"%x\r\n%b\r\n" % (len(piece), piece))

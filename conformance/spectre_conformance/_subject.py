@@ -1,6 +1,8 @@
 """What the author of an adapter or a sink tells the suite."""
 
-from collections.abc import Callable, Iterable, Mapping
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from decimal import Decimal
 from pathlib import Path
@@ -9,9 +11,15 @@ from typing import Any, Literal
 import attrs
 import httpx
 
-from spectre import Finish, SpectreError
+from spectre import Finish, SpectreError, ToolCall, Usage
 from spectre.adapter import Adapter, Endpoint
 from spectre.receipts import Sink
+
+KEYS = ("conformance-key-0451", "conformance-key-7729")
+
+
+def _is_list_of(values: object, kind: type) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(value, kind) for value in values)
 
 
 def _seconds(subject: object, _: object, value: object) -> None:
@@ -22,21 +30,82 @@ def _seconds(subject: object, _: object, value: object) -> None:
         )
 
 
+@attrs.frozen
+class ScriptedCall:
+    """A tool call in a `Script`. `fragments` are its arguments as pieces of JSON text.
+
+    A wire that sends a call whole takes `arguments`. A call with no arguments has no fragments.
+    """
+
+    id: str
+    name: str
+    fragments: tuple[str, ...] = ()
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(json.loads("".join(self.fragments) or "{}"))
+
+
 @attrs.frozen(kw_only=True)
 class Script:
-    """A reply for the provider to give. Encode what your wire can carry, and ignore the rest."""
+    """A reply for the provider to give. Encode what your wire can carry, and ignore the rest.
+
+    The order is `reasoning`, `deltas`, `tool_calls`, and then the ending. As in `Usage`,
+    `input_tokens` includes cache reads and writes, and `output_tokens` includes reasoning.
+    """
 
     deltas: tuple[str, ...] = ("Say ", '"naïve"\n', "日本語", " 🙂", " twice.")
     finish: Finish = Finish.STOP
-    """`stop` or `length`."""
+    """`stop`, `length`, `tool_calls` if there are any, or one of the Subject's `finishes`."""
     request_id: str = "call_7"
     input_tokens: int = 11
     output_tokens: int = 23
     cost: Decimal = Decimal("0.25")
+    reasoning: tuple[str, ...] = ()
+    tool_calls: tuple[ScriptedCall, ...] = ()
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    error: str | None = None
+    """The words of an error that the provider sends inside the stream, in place of the ending."""
 
     @property
     def text(self) -> str:
         return "".join(self.deltas)
+
+
+@attrs.frozen
+class Recording:
+    """A stream that a provider really sent, and the outcome that it must have.
+
+    `body` is the bytes of the response's body, or a list of transport items. Give either `finish`
+    or `error`, which is the code that the call fails with. Whatever is `None` is not compared,
+    and neither is a figure of `usage` that is.
+    """
+
+    name: str
+    body: bytes | Sequence[Any] = attrs.field(repr=False)
+    finish: Finish | str | None = attrs.field(default=None, kw_only=True)
+    error: str | None = attrs.field(default=None, kw_only=True)
+    text: str | None = attrs.field(default=None, kw_only=True, repr=False)
+    reasoning: str | None = attrs.field(default=None, kw_only=True, repr=False)
+    tool_calls: Sequence[ToolCall] | None = attrs.field(default=None, kw_only=True, repr=False)
+    usage: Usage | None = attrs.field(default=None, kw_only=True, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.body, bytes | list | tuple):
+            fault = "needs a body of bytes, or a list of items: read the file in binary mode"
+        elif (self.finish is None) == (self.error is None):
+            fault = "needs its outcome: pass either finish= or error="
+        elif self.finish not in (None, *Finish):
+            fault = f"has the finish {self.finish!r}: use one of {', '.join(Finish)}"
+        elif not _is_list_of(self.tool_calls or (), ToolCall):
+            fault = "needs a list of spectre.ToolCall as its tool_calls"
+        elif not isinstance(self.usage, Usage | None):
+            fault = "needs a spectre.Usage as its usage"
+        else:
+            return
+        raise SpectreError("invalid_request", f"the Recording {self.name!r} {fault}")
 
 
 @attrs.frozen
@@ -52,7 +121,13 @@ class Subject:
     With `own`, it is a stand-in of yours that `model`, `base_url` and `wire` lead to, which gives
     one reply of several deltas to every call. With `none`, nothing is opened.
 
-    `timeout` is the seconds that each check may take.
+    `intercept` sees each request to the suite's server first. It returns a response for one that
+    is not the call, such as a token exchange, or that the provider would refuse; otherwise `None`.
+    `content_type` is that of a streamed reply. `keys` are two made-up keys of the form that the
+    adapter needs, or none if the provider takes no key. `finishes` are the reasons for ending
+    that the provider has besides `stop`, `length` and `tool_calls`.
+
+    `timeout` is the seconds that each check may take, or each replay within one.
     """
 
     adapter: Callable[[Endpoint], Adapter]
@@ -67,6 +142,13 @@ class Subject:
     wire: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False)
     background: bool = attrs.field(default=False, kw_only=True)
     timeout: float = attrs.field(default=10.0, validator=_seconds, kw_only=True)
+    intercept: Callable[[httpx.Request], httpx.Response | None] | None = attrs.field(
+        default=None, kw_only=True
+    )
+    content_type: str | None = attrs.field(default=None, kw_only=True)
+    keys: Sequence[str] = attrs.field(default=KEYS, kw_only=True, repr=False)
+    finishes: Sequence[Finish | str] = attrs.field(default=(), kw_only=True)
+    recordings: Sequence[Recording] = attrs.field(default=(), kw_only=True, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if not (callable(self.adapter) and callable(self.encode)):
@@ -75,6 +157,16 @@ class Subject:
             fault = f"has the provider {self.provider!r}: use http, own or none"
         elif self.provider == "http" and self.base_url is not None:
             fault = 'has a base_url, but the suite serves it: add provider="own"'
+        elif not (self.intercept is None or callable(self.intercept)):
+            fault = "needs a function of a request as its intercept"
+        elif not re.fullmatch("[ -~]+", self.content_type or "none"):
+            fault = f"has the content_type {self.content_type!r}, which no header can carry"
+        elif not _is_list_of(self.keys, str) or len(set(self.keys)) not in (0, 2):
+            fault = "needs two different keys, so that one can replace the other, or else none"
+        elif not (_is_list_of(self.finishes, str) and set(self.finishes) <= set(Finish)):
+            fault = f"has the finishes {self.finishes!r}: list some of {', '.join(Finish)}"
+        elif not _is_list_of(self.recordings, Recording):
+            fault = "needs a list of Recording as its recordings"
         else:
             return
         raise SpectreError("invalid_request", f"the Subject {fault}")
