@@ -1,13 +1,15 @@
 """What a check works on: a fresh adapter, its wire and its provider."""
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Iterable
+from collections.abc import Set as AbstractSet
 from typing import Any
 
 import attrs
 import trio
 
-from spectre import Message
+from spectre import Message, SpectreError
 from spectre.adapter import (
     Adapter,
     Bounds,
@@ -18,44 +20,115 @@ from spectre.adapter import (
     Request,
     Transport,
 )
-from spectre_conformance._check import Breach, Skip, show
+from spectre_conformance._check import Breach, Skip, SubjectFault, calling, not_checked, show
 from spectre_conformance._reading import Reading
 from spectre_conformance._server import Plan, Server
 from spectre_conformance._subject import Script, Subject
+from spectre_conformance._timer import Timer
 
 SCRIPT = Script()
 BOUNDS = Bounds()
-KEY = "conformance-key-0451"
-HEADER = "conformance-header-0451"
+HEADER_NAME, HEADER = "x-conformance-token", "conformance-header-5318"
 
+_OUTPUT_CAP = 256
 _CLOSE_SECONDS = 2.0
 
 
 class Bench:
-    def __init__(self, subject: Subject, adapter: Adapter, server: Server | None) -> None:
+    """`key` is what the endpoint gives when it is next asked, or the error that it raises."""
+
+    def __init__(self, subject: Subject, timer: Timer, server: Server | None) -> None:
         self.subject = subject
-        self.adapter = adapter
-        self.capabilities = adapter.capabilities(subject.model)
-        self.request = Request(model=subject.model, messages=(Message("user", "Say something."),))
-        self.descriptor: Descriptor = adapter.compile(self.request)
-        self.server = server
+        self.timer = timer
+        self.server = server if subject.provider == "http" else None
+        self.key: str | SpectreError | None = next(iter(subject.keys), None)
+        self.endpoint = Endpoint(
+            name="conformance",
+            base_url=server.url if server else subject.base_url,
+            api_key=self._read_key,
+            headers={HEADER_NAME: HEADER} if server else {},
+            wire=subject.wire,
+            background=subject.background,
+        )
+        self.adapter: Adapter
+        self._wires: dict[Script, list[Any]] = {}
+
+    def _read_key(self) -> str | None:
+        if isinstance(self.key, SpectreError):
+            raise self.key
+        return self.key
+
+    @contextlib.asynccontextmanager
+    async def new_adapter(self, **settings: Any) -> AsyncIterator[None]:
+        """Inside, `adapter` is a new one, whose endpoint has these settings. It is then closed."""
+        async with closing(self.subject.adapter(attrs.evolve(self.endpoint, **settings))) as made:
+            self.adapter = made
+            yield
+
+    @functools.cached_property
+    def capabilities(self) -> AbstractSet[Capability]:
+        return self.adapter.capabilities(self.subject.model)
+
+    @functools.cached_property
+    def request(self) -> Request:
+        """It has an output cap where the adapter takes one, since some providers require it."""
+        return Request(
+            model=self.subject.model,
+            messages=(Message("user", "Say something."),),
+            max_output_tokens=_OUTPUT_CAP if "max_output_tokens" in self.adapter.fields else None,
+        )
+
+    @functools.cached_property
+    def descriptor(self) -> Descriptor:
+        return self.adapter.compile(self.request)
+
+    @property
+    def patience(self) -> float:
+        """For what should come at once. It leaves time to say what did not."""
+        return self.subject.timeout / 4
 
     def need(self, capability: Capability) -> None:
         if capability not in self.capabilities:
             raise Skip(f"the adapter does not declare {capability}")
 
     def wire(self, script: Script = SCRIPT) -> list[Any]:
-        encoded = self.subject.encode(script)
-        items = [] if isinstance(encoded, str | bytes) else list(encoded)
+        if script not in self._wires:
+            self._wires[script] = self.encode(script)
+        return self._wires[script]
+
+    def encode(self, script: Script) -> list[Any]:
+        with calling("encode"):
+            encoded = self.subject.encode(script)
+            items = [] if isinstance(encoded, str | bytes) else list(encoded)
         served = self.subject.provider == "http"
         if not items or (served and not all(isinstance(item, bytes) for item in items)):
             wanted = "bytes for each wire event" if served else "an item for each wire event"
-            raise Breach(f"the Subject's encode must give {wanted}, not {show(items or encoded)}")
+            raise SubjectFault(
+                f"the Subject's encode must give {wanted}, not {show(items or encoded)}"
+            )
         return items
 
-    def carries(self, **change: Any) -> bool:
+    def carries(self, script: Script = SCRIPT, **change: Any) -> bool:
         """Whether the wire differs when the script does."""
-        return self.wire(attrs.evolve(SCRIPT, **change)) != self.wire()
+        return self.wire(attrs.evolve(script, **change)) != self.wire(script)
+
+    def need_carried(self, **change: Any) -> None:
+        if not self.carries(**change):
+            raise not_checked(f"have encode send script.{next(iter(change))}, if the provider can")
+
+    def until_change(self, script: Script, **change: Any) -> list[Any]:
+        """The script's wire, up to and with the first item that the change would alter."""
+        wire, other = self.wire(script), self.wire(attrs.evolve(script, **change))
+        for at, (item, other_item) in enumerate(zip(wire, other, strict=False)):
+            if item != other_item:
+                return wire[: at + 1]
+        raise SubjectFault(f"the Subject's encode leaves out some of script.{next(iter(change))}")
+
+    def head(self, deltas: int = 3) -> list[Any]:
+        """The wire as far as some deltas."""
+        changed = [*SCRIPT.deltas]
+        changed[deltas - 1] = "?"
+        return self.until_change(SCRIPT, deltas=tuple(changed))
 
     @property
     def is_byte_stream(self) -> bool:
@@ -76,6 +149,7 @@ class Bench:
         """Read a body of these items, with no transport."""
         reading = Reading()
         reading.feed(self.decoder(bounds), [*items, None])
+        self.timer.renew()
         return reading
 
     def need_server(self) -> Server:
@@ -87,17 +161,21 @@ class Bench:
         if self.subject.provider == "none":
             raise Skip("the Subject has no provider to open")
         if follow_up and self.server and self.subject.follow_up is None:
-            raise Skip("the Subject has no follow_up to answer the request")
+            raise not_checked("give the Subject a follow_up to answer the request")
 
     @contextlib.asynccontextmanager
     async def open(
-        self, bounds: Bounds = BOUNDS, plan: Plan | None = None
+        self,
+        bounds: Bounds = BOUNDS,
+        plan: Plan | None = None,
+        descriptor: Descriptor | None = None,
     ) -> AsyncIterator[Transport]:
         """Make a call. The suite's server answers by `plan`, or else with the whole script."""
         self.need_provider()
         if self.server:
             self.server.expect(plan or Plan(self.wire()))
-        async with closing(await self.adapter.open(self.descriptor, bounds)) as transport:
+        opened = await self.adapter.open(descriptor or self.descriptor, bounds)
+        async with closing(opened) as transport:
             yield transport
 
     async def call(self, bounds: Bounds = BOUNDS) -> tuple[Reading, list[Any]]:
@@ -107,6 +185,18 @@ class Bench:
             items = await reading.read(self.decoder(bounds), transport)
         reading.expect(SCRIPT.text if self.server else None)
         return reading, items
+
+    async def attempt(self, plan: Plan, descriptor: Descriptor | None = None) -> Reading:
+        """A call to the suite's server, which may fail."""
+        self.need_server()
+        reading = Reading()
+        try:
+            async with self.open(plan=plan, descriptor=descriptor) as transport:
+                await reading.read(self.decoder(), transport)
+        except SpectreError as error:
+            reading.ending = reading.ending or error
+        self.timer.renew()
+        return reading
 
 
 @contextlib.asynccontextmanager
@@ -121,23 +211,15 @@ async def closing(resource: Any) -> AsyncIterator[Any]:
 
 
 @contextlib.asynccontextmanager
-async def open_bench(subject: Subject) -> AsyncIterator[Bench]:
+async def open_bench(subject: Subject, timer: Timer) -> AsyncIterator[Bench]:
     async with trio.open_nursery() as nursery:
-        server, url = None, subject.base_url
+        server = None
         # An HTTP adapter cannot be made without an address, even if nothing is to be opened.
-        if subject.provider != "own" and url is None:
+        if subject.provider != "own" and subject.base_url is None:
             (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
             server = Server(subject, listener)
-            await nursery.start(trio.serve_listeners, server.serve, [listener])
-            url = server.url
-        endpoint = Endpoint(
-            name="conformance",
-            base_url=url,
-            api_key=lambda: next(iter(subject.keys), None),
-            headers={"x-conformance-token": HEADER} if server else {},
-            wire=subject.wire,
-            background=subject.background,
-        )
-        async with closing(subject.adapter(endpoint)) as adapter:
-            yield Bench(subject, adapter, server if subject.provider == "http" else None)
+            nursery.start_soon(server.run, nursery)
+        bench = Bench(subject, timer, server)
+        async with bench.new_adapter():
+            yield bench
         nursery.cancel_scope.cancel()

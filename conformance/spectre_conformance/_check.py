@@ -1,7 +1,8 @@
-"""A check, and the two ways in which it stops short of passing."""
+"""A check, and the ways in which it stops short of passing."""
 
+import contextlib
 import reprlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Generic, TypeVar
 
 import attrs
@@ -18,18 +19,55 @@ class Breach(Exception):
 
 
 class Skip(Exception):
-    """The rule does not apply. The message is the reason."""
+    """The rule does not apply, or cannot be checked. The message is the reason."""
+
+
+class SubjectFault(Exception):
+    """A function of the Subject's is at fault, and not the adapter. The message says how."""
+
+
+def not_checked(how_to_enable: str) -> Skip:
+    return Skip(f"not checked: {how_to_enable}")
+
+
+@contextlib.contextmanager
+def noting(circumstance: str) -> Iterator[None]:
+    """Add to whatever goes wrong inside."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(circumstance)
+        raise
+
+
+@contextlib.contextmanager
+def calling(function: str) -> Iterator[None]:
+    """Blame the Subject's function of this name for whatever is raised inside."""
+    try:
+        yield
+    except Exception as error:
+        raise SubjectFault(f"the Subject's {function} raised") from error
 
 
 @attrs.frozen
 class Check(Generic[_T]):
-    """`probe` is given whatever its family of checks works on."""
+    """`probe` is given whatever its family of checks works on.
+
+    `needs` names the checks that this one presumes. If one of them fails, so might this, for the
+    same fault and with the wrong advice.
+    """
 
     name: str
     rule: str
     fix: str
     probe: Callable[[_T], Awaitable[None]]
+    needs: tuple[str, ...]
 
 
-def check(rule: str, fix: str) -> Callable[[Callable[[_T], Awaitable[None]]], Check[_T]]:
-    return lambda probe: Check(probe.__name__.replace("_", "-"), rule, fix, probe)
+def check(
+    rule: str, fix: str, *, needs: str = ""
+) -> Callable[[Callable[[_T], Awaitable[None]]], Check[_T]]:
+    """The function's name is the check's. `needs` is names with spaces between them."""
+    return lambda probe: Check(
+        probe.__name__.replace("_", "-"), rule, fix, probe, tuple(needs.split())
+    )

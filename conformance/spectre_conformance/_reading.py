@@ -1,20 +1,21 @@
 """Drives a decoder as the runtime does, and keeps what it said."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
 import attrs
 import trio
 
-from spectre import Finish, SpectreError, Usage
+from spectre import Dispatch, Finish, SpectreError, ToolCall, Usage
 from spectre.adapter import (
     Decoder,
+    ProviderArguments,
     ProviderCompleted,
     ProviderDelta,
     ProviderEvent,
     ProviderFailed,
+    ProviderReasoning,
     ProviderStarted,
     ProviderUsage,
     Transport,
@@ -23,16 +24,8 @@ from spectre_conformance._check import Breach, show
 
 _MAX_EVENTS = 100_000
 _LINGER = 2.0
-
-
-@contextlib.contextmanager
-def noting(circumstance: str) -> Iterator[None]:
-    """Add to whatever goes wrong inside."""
-    try:
-        yield
-    except Exception as error:
-        error.add_note(circumstance)
-        raise
+_OUTCOME = ("text", "answer", "reasoning", "tool_calls", "finish", "usage", "request_id")
+_Output = ProviderDelta | ProviderReasoning | ProviderArguments
 
 
 @attrs.define
@@ -90,10 +83,28 @@ class Reading:
             items.append(item)
         return items
 
+    async def read_text(self, decoder: Decoder, transport: Transport, size: int = 1) -> None:
+        """Read until this many bytes of text have come."""
+        while sum(len(utf8(e.text)) for e in self.events if isinstance(e, ProviderDelta)) < size:
+            if self.ending is not None or await self.step(decoder, transport) is None:
+                raise Breach(f"too little text before the ending {show(self.ending)}")
+
     @property
     def text(self) -> str:
-        pieces = [event.text for event in self.events if isinstance(event, ProviderDelta)]
-        data = b"".join(map(utf8, pieces))
+        return self.output(ProviderDelta)
+
+    @property
+    def answer(self) -> str:
+        """The text that the runtime would commit."""
+        stated = self.ending.final_text if isinstance(self.ending, ProviderCompleted) else None
+        return self.text if stated is None else stated
+
+    @property
+    def reasoning(self) -> str:
+        return self.output(ProviderReasoning)
+
+    def output(self, kind: type[_Output]) -> str:
+        data = b"".join([utf8(event.text) for event in self.events if isinstance(event, kind)])
         try:
             # The second pass joins the surrogate pairs that fell across deltas.
             text = data.decode(errors="surrogatepass")
@@ -114,6 +125,24 @@ class Reading:
         return self.ending.finish if isinstance(self.ending, ProviderCompleted) else None
 
     @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return self.ending.tool_calls if isinstance(self.ending, ProviderCompleted) else ()
+
+    @property
+    def error(self) -> SpectreError | None:
+        return self.ending if isinstance(self.ending, SpectreError) else None
+
+    @property
+    def dispatch(self) -> Dispatch:
+        """How far the runtime takes a call to have got that ended like this."""
+        if self.finish or any(isinstance(event, _Output) and event.text for event in self.events):
+            return Dispatch.ANSWERED
+        if self.error and self.error.dispatch:
+            return self.error.dispatch
+        reported = any(isinstance(event, ProviderFailed) for event in self.events)
+        return Dispatch.REFUSED if reported else Dispatch.UNKNOWN
+
+    @property
     def overflowed(self) -> bool:
         return getattr(self.ending, "code", None) == "provider_stream_overflow"
 
@@ -125,19 +154,29 @@ class Reading:
 
     @property
     def story(self) -> str:
-        return f"the text {show(self.text)} and the ending {show(self.ending)}"
+        ending = f"the finish {self.finish}" if self.finish else show(self.error)
+        return f"the text {show(self.text)} and {ending if self.ending else 'no ending'}"
 
     def expect(self, text: str | None = None) -> None:
         """The reply completed, with this text or else with any."""
         if self.finish is None or not self.text or text not in (None, self.text):
             wanted = "a whole reply" if text is None else f"the whole reply {show(text)}"
             raise Breach(f"{self.story} in place of {wanted}")
+        if text not in (None, self.answer):
+            raise Breach(f"the final_text {show(self.answer)} in place of {show(text)}")
 
-    def expect_same(self, other: "Reading") -> None:
-        self.expect(other.text)
-        for part in "finish", "usage", "request_id":
+    def expect_same(self, other: "Reading", *parts: str) -> None:
+        """These properties, or else all that make up an outcome, are as in the other reading."""
+        if (self.finish is None) != (other.finish is None):
+            raise Breach(f"{self.story} in place of {other.story}")
+        for part in parts or _OUTCOME:
             if (found := getattr(self, part)) != (wanted := getattr(other, part)):
                 raise Breach(f"the {part} {show(found)} in place of {show(wanted)}")
+
+    def expect_billable(self) -> None:
+        """The provider may have done the work, so the failure is neither free nor safe to retry."""
+        if self.dispatch in (Dispatch.NOT_SENT, Dispatch.REFUSED):
+            raise Breach(f"{show(self.ending)}, which counts as {self.dispatch} and not as unknown")
 
     def expect_one_start(self) -> None:
         starts = [at for at, event in enumerate(self.events) if isinstance(event, ProviderStarted)]
@@ -169,3 +208,8 @@ def utf8(text: str | bytes) -> bytes:
 
 def figures(usage: Usage) -> dict[str, int | Decimal]:
     return attrs.asdict(usage, filter=lambda _, value: isinstance(value, int | Decimal))
+
+
+def describe_calls(calls: Iterable[ToolCall]) -> str:
+    """A call's own `repr` hides its arguments."""
+    return show([f"{call.id}: {call.name}({call.arguments})" for call in calls])

@@ -9,15 +9,17 @@ import click
 
 from spectre._cli import terminal
 from spectre._cli.exits import Exit
+from spectre._values.errors import SpectreError
 
 
 @click.command()
 @click.argument("name", metavar="MODULE:SUBJECT")
-def conformance(name: str) -> Exit:
+@click.argument("checks", metavar="[CHECK]...", nargs=-1)
+def conformance(name: str, checks: tuple[str, ...]) -> Exit:
     """Check an adapter or a receipt sink.
 
     MODULE:SUBJECT names a Subject or a SinkSubject of spectre_conformance. The current folder is
-    searched first.
+    searched first. With no CHECK, every check is run.
     """
     # The suite is built on the runtime, which therefore knows it by name alone.
     suite = importlib.import_module("spectre_conformance")
@@ -26,7 +28,10 @@ def conformance(name: str) -> Exit:
         raise click.UsageError(
             f"{name} is a {type(subject).__name__}: name a Subject or a SinkSubject"
         )
-    report = suite.run(subject)
+    try:
+        report = suite.run(subject, *checks)
+    except SpectreError as error:
+        raise click.UsageError(error.message) from error
     try:
         terminal.write(sys.stdout, terminal.printable(f"{report}\n"))
     except BrokenPipeError:

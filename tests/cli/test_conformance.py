@@ -44,8 +44,20 @@ def test_a_failure_exits_with_1_and_says_what_to_do(cli):
     ended = cli("conformance", "my_subjects:broken")
     assert ended.code == 1
     lines = ended.out.splitlines()
-    assert lines[0] == "FAILED   capabilities"
-    assert [line.split()[0] for line in lines[1:4]] == ["Rule:", "Found:", "Fix:"]
+    assert lines[1] == "FAILED   capabilities"
+    assert [line.split()[0] for line in lines[2:5]] == ["Rule:", "Found:", "Fix:"]
+
+
+def test_checks_can_be_selected(cli):
+    ended = cli("conformance", "my_subjects:broken", "text", "chunking")
+    assert ended.code == 0
+    assert ended.out == "passed   text\npassed   chunking\n2 passed, 0 failed, 0 skipped\n"
+
+
+def test_an_unknown_check_is_bad_usage_and_the_real_ones_are_listed(cli):
+    ended = cli("conformance", "my_subjects:sound", "chunks")
+    assert (ended.code, ended.out) == (2, "")
+    assert "there is no check 'chunks': use one of setup, " in " ".join(ended.err)
 
 
 def test_a_sink_is_checked_too(cli):

@@ -7,7 +7,7 @@ import uuid
 
 import trio
 
-from spectre import Dispatch, RemoteStatus, SpectreError
+from spectre import Decision, Dispatch, Disposition, Finish, RemoteStatus, SpectreError
 from spectre.adapter import (
     Adapter,
     Bounds,
@@ -51,6 +51,18 @@ async def read_ahead(source, size):
     return Relay(source, held)
 
 
+class Greedy(Relay):
+    """Takes all that the server has to give, whenever it is asked for anything."""
+
+    async def receive(self):
+        if not self._held:
+            with trio.move_on_after(1) as scope:
+                while item := await self._source.receive():
+                    self._held.append(item)
+                    scope.relative_deadline = 0.3
+        return await super().receive()
+
+
 class Tidy(Toy):
     """Closes at last what a broken method left open."""
 
@@ -59,6 +71,11 @@ class Tidy(Toy):
     async def aclose(self):
         await self.left_open.aclose()
         await super().aclose()
+
+
+@breaks("setup", "KeyError('region')", Toy)
+def __init__(self, endpoint):
+    self.region = endpoint.wire["region"]
 
 
 @breaks("capabilities", "'push_transport'", Toy)
@@ -87,6 +104,23 @@ def compile(self, request):
 @breaks("secrets", "API key in the descriptor's path", Toy)
 def compile(self, request):
     return Descriptor(path=f"/say?key={self.endpoint.api_key()}", body={})
+
+
+@breaks("descriptor", "for one plain message", Toy)
+def compile(self, request):
+    return Descriptor(body={}, decisions=[Decision("model", Disposition.REJECTED, "unknown")])
+
+
+@breaks("messages", "the turns in another order", Toy)
+def compile(self, request):
+    return Descriptor(body={"turns": [turn.to_dict() for turn in reversed(request.messages)]})
+
+
+@breaks("parts", "a Decision says that messages[0].name was sent", Toy)
+def compile(self, request):
+    turns = [turn.to_dict() | {"name": None} for turn in request.messages]
+    said = [Decision("messages[0].name", Disposition.NATIVE)]
+    return Descriptor(body={"model": request.model, "turns": turns}, decisions=said)
 
 
 @breaks("event-types", "the finish of")
@@ -139,6 +173,11 @@ def text(self, text):
 @breaks("text", "not whole UTF-8")
 def text(self, text):
     self.emit(ProviderDelta, text.encode()[:-1])
+
+
+@breaks("text", "the final_text 'Say'")
+def end(self, finish):
+    self.events.append(ProviderCompleted(Finish(finish), final_text="Say", sequence=self.number))
 
 
 @breaks("finish-reason", "for the reason length")
@@ -223,12 +262,12 @@ def measure_rest(self, size):
     pass
 
 
-@breaks("round-trip", "with a limit of 16", Toy)
+@breaks("item-size", "with a limit of 16", Toy)
 async def open(self, descriptor, bounds):
     return await Toy.open(self, descriptor, Bounds())
 
 
-@breaks("streaming", "no text, though", Toy, timeout=2)
+@breaks("streaming", "text held back, though", Toy, timeout=2)
 async def open(self, descriptor, bounds):
     return await read_ahead(await Toy.open(self, descriptor, bounds), float("inf"))
 
@@ -240,7 +279,7 @@ async def open(self, descriptor, bounds):
     return await self.resume(descriptor, bounds, "[0, 0]")
 
 
-@breaks("one-request", "the dispatch refused", Toy)
+@breaks("statuses", "the dispatch refused in place of unknown", Toy)
 async def open(self, descriptor, bounds):
     try:
         return await Toy.open(self, descriptor, bounds)
@@ -251,7 +290,7 @@ async def open(self, descriptor, bounds):
 
 @breaks("flow-control", "bytes taken from the server", Toy, timeout=60)
 async def open(self, descriptor, bounds):
-    return await read_ahead(await Toy.open(self, descriptor, bounds), 32_000_000)
+    return Greedy(await Toy.open(self, descriptor, bounds))
 
 
 @breaks("push-bound", "bytes kept unread", Pusher, timeout=2)
@@ -259,7 +298,7 @@ async def open(self, descriptor, bounds):
     return await Pusher.open(self, descriptor, Bounds())
 
 
-@breaks("hang-up", "still open after receive() was cancelled", Tidy, timeout=2)
+@breaks("hang-up", "still open after aclose() was called", Tidy, timeout=2)
 async def open(self, descriptor, bounds):
     transport = await Toy.open(self, descriptor, bounds)
     self.left_open.push_async_callback(transport.aclose)
@@ -293,7 +332,7 @@ def cursor(self):
     return f"[{self.lines - 1}, {self.number}]" if self.lines else None
 
 
-@breaks("resume", "in place of the whole reply")
+@breaks("resume", "in place of 'Say")
 def cursor(self):
     return f"[{self.lines + bool(self.rest)}, {self.number}]" if self.lines > 1 else None
 

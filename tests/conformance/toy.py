@@ -56,7 +56,10 @@ class ToyDecoder(Decoder):
         for line in lines:
             self.measure_event(len(line))
             self.lines += 1
-            kind, *values = json.loads(line)
+            try:
+                kind, *values = json.loads(line)
+            except ValueError:
+                raise SpectreError("provider_protocol_error", "not JSON") from None
             getattr(self, kind)(*values)
         self.measure_rest(len(self.rest))
         return self.more()
@@ -106,7 +109,8 @@ class Toy(HttpAdapter):
         return set(Capability) - {Capability.PUSH_TRANSPORT, Capability.BOUNDED_PUSH_TRANSPORT}
 
     def compile(self, request):
-        return Descriptor(path="/say", body={"model": request.model})
+        turns = [turn.to_dict() for turn in request.messages]
+        return Descriptor(path="/say", body={"model": request.model, "turns": turns})
 
     def decoder(self, descriptor, bounds, cursor=None):
         return self.decoder_type(bounds, cursor)

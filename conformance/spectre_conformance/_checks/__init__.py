@@ -1,4 +1,7 @@
-"""Every check, by name, in the order in which faults are best mended."""
+"""Every check, by name, in the order in which faults are best mended.
+
+A check comes after those that it needs.
+"""
 
 from types import ModuleType
 from typing import Any
@@ -6,11 +9,18 @@ from typing import Any
 from spectre_conformance._bench import Bench
 from spectre_conformance._check import Check
 from spectre_conformance._checks import (
+    conduct,
+    credentials,
     declarations,
+    encoder,
     events,
+    failures,
     limits,
+    recordings,
     recovery,
+    request,
     sinks,
+    tools,
     transport,
     usage,
 )
@@ -22,5 +32,8 @@ def _gather(*modules: ModuleType) -> dict[str, Check[Any]]:
     return {value.name: value for value in values if isinstance(value, Check)}
 
 
-CHECKS: dict[str, Check[Bench]] = _gather(declarations, events, usage, limits, transport, recovery)
+CHECKS: dict[str, Check[Bench]] = _gather(
+    *(declarations, encoder, events, tools, usage, limits, recordings),
+    *(transport, request, credentials, failures, conduct, recovery),
+)
 SINK_CHECKS: dict[str, Check[SinkBench]] = _gather(sinks)

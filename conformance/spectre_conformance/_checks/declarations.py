@@ -1,17 +1,26 @@
 """What an adapter says before any call."""
 
-import json
-
 import attrs
 
 from spectre.adapter import Adapter, Capability, Descriptor, Request
-from spectre_conformance._bench import HEADER, KEY, Bench
+from spectre_conformance._bench import HEADER, Bench
 from spectre_conformance._check import Breach, check, show
+from spectre_conformance._sent import expect_plain, is_rejected, legible, marks
+
+
+@check(
+    "An adapter can be made from an Endpoint, and closed.",
+    "Do no I/O in __init__. Give the Subject the wire settings and the form of keys that it needs.",
+)
+async def setup(bench: Bench) -> None:
+    if not isinstance(bench.adapter, Adapter):
+        raise Breach(f"{show(bench.adapter)} in place of an Adapter")
 
 
 @check(
     "An adapter declares stream, exactly one transport mode, and only what it implements.",
     "Correct capabilities() or fields. push_transport needs bounded_push_transport.",
+    needs="setup",
 )
 async def capabilities(bench: Bench) -> None:
     declared = set(bench.capabilities)
@@ -34,15 +43,15 @@ async def capabilities(bench: Bench) -> None:
 @check(
     "The same request compiles to the same descriptor, whose body is plain JSON data.",
     "Leave clocks, random ids and objects out of compile(), and add them in open().",
+    needs="setup",
 )
 async def descriptor(bench: Bench) -> None:
     first, second = bench.descriptor, bench.adapter.compile(bench.request)
     if not isinstance(first, Descriptor):
         raise Breach(f"{show(first)} in place of a Descriptor")
-    try:
-        json.dumps(first.body, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise Breach(f"the body {show(first.body)}: {error}") from None
+    expect_plain(first)
+    if is_rejected(first):
+        raise Breach(f"{show(first.decisions)} for one plain message to the Subject's model")
     if first != second:
         raise Breach(f"{first.path} {show(first.body)}, and then {second.path} {show(second.body)}")
 
@@ -50,9 +59,13 @@ async def descriptor(bench: Bench) -> None:
 @check(
     "A descriptor holds no secret.",
     "Read endpoint.api_key() and endpoint.headers in open() or headers(), not in compile().",
+    needs="descriptor",
 )
 async def secrets(bench: Bench) -> None:
+    keys = bench.subject.keys
+    known = {HEADER: "header"} | dict.fromkeys(marks(keys[0], keys)[:2] if keys else (), "API key")
     for part in attrs.fields_dict(Descriptor):
-        for name, secret in ("API key", KEY), ("header", HEADER):
-            if secret in repr(getattr(bench.descriptor, part)):
+        text = legible([getattr(bench.descriptor, part)])
+        for secret, name in known.items():
+            if secret in text:
                 raise Breach(f"the endpoint's {name} in the descriptor's {part}")

@@ -1,20 +1,27 @@
 """Each bound, from both sides. A limit is set to the wire's size, so the wire needs no padding."""
 
+import gc
+import re
+import sys
+import types
 from typing import Any
 
 import attrs
 
 from spectre.adapter import Bounds
 from spectre_conformance._bench import SCRIPT, Bench
-from spectre_conformance._check import Breach, Skip, check, show
-from spectre_conformance._reading import Reading, noting, utf8
+from spectre_conformance._check import Breach, Skip, check, not_checked, noting, show
+from spectre_conformance._reading import Reading, utf8
 
 _LONG = attrs.evolve(SCRIPT, deltas=("short ", "long " * 120 + "日本語🙂" * 4, " short"))
+_EMPTY_EVENTS = 600
+_MAX_OBJECTS = 100_000
 
 
 @check(
     "A batch holds at most max_events_per_item events, and none is lost.",
     "Keep the events that do not fit, and hand them over from more().",
+    needs="chunking",
 )
 async def batch_size(bench: Bench) -> None:
     wire = bench.wire()
@@ -30,6 +37,7 @@ async def batch_size(bench: Bench) -> None:
 @check(
     "A delta holds at most max_delta_bytes, and longer text is split, not refused.",
     "Measure text in UTF-8 bytes, and emit several deltas for what is longer.",
+    needs="text",
 )
 async def delta_size(bench: Bench) -> None:
     longest = len(_LONG.deltas[1].encode())
@@ -45,6 +53,7 @@ async def delta_size(bench: Bench) -> None:
 @check(
     "A reply of exactly max_reply_bytes is accepted.",
     "Compare with >, and count the reply's text rather than its wire.",
+    needs="delta-size",
 )
 async def reply_at_limit(bench: Bench) -> None:
     limit = len(_LONG.text.encode())
@@ -55,6 +64,7 @@ async def reply_at_limit(bench: Bench) -> None:
 @check(
     "An item of exactly max_transport_chunk_bytes is accepted.",
     "Compare with >, and apply the limit to each item alone.",
+    needs="delta-size",
 )
 async def item_at_limit(bench: Bench) -> None:
     wire, size = _largest_item(bench)
@@ -65,6 +75,7 @@ async def item_at_limit(bench: Bench) -> None:
 @check(
     "An item one byte past max_transport_chunk_bytes is refused.",
     "Measure each item first in feed(), and fail with provider_stream_overflow.",
+    needs="item-at-limit",
 )
 async def item_past_limit(bench: Bench) -> None:
     wire, size = _largest_item(bench)
@@ -75,9 +86,11 @@ async def item_past_limit(bench: Bench) -> None:
 @check(
     "A wire event of exactly max_parser_residual_bytes is accepted.",
     "Compare with >, and measure one event, without the line ends around it.",
+    needs="chunking delta-size",
 )
 async def event_at_limit(bench: Bench) -> None:
-    wire, at, size = _largest_event(bench)
+    wire, at = _largest_event(bench)
+    size = _line_size(wire[at]) if _is_lines(wire) else len(wire[at])
     for how, items in _deliveries(wire).items():
         with noting(f"with event {at} and a limit of {size} bytes, sent {how}"):
             bench.decode(items, Bounds(max_parser_residual_bytes=size)).expect(_LONG.text)
@@ -86,15 +99,52 @@ async def event_at_limit(bench: Bench) -> None:
 @check(
     "A wire event one byte past max_parser_residual_bytes is refused, whether or not it ends.",
     "Measure whole events and the unfinished one, and fail with provider_stream_overflow.",
+    needs="event-at-limit",
 )
 async def event_past_limit(bench: Bench) -> None:
-    wire, at, size = _largest_event(bench)
-    unended = {"without its end": [*wire[:at], wire[at].rstrip(b"\r\n")]}
-    for how, items in (_deliveries(wire) | unended).items():
-        with noting(f"with event {at} of {size} bytes and a limit of {size - 1}, sent {how}"):
+    wire, at = _largest_event(bench)
+    if _is_lines(wire):
+        size = _line_size(wire[at])
+        limit, unended = size - 1, wire[at].rstrip(b"\r\n")
+    else:
+        # Whether a binary frame's header counts is the adapter's choice.
+        size = len(wire[at])
+        limit, unended = size // 2, wire[at][:-1]
+    for how, items in (_deliveries(wire) | {"without its end": [*wire[:at], unended]}).items():
+        with noting(f"with event {at} of {size} bytes and a limit of {limit}, sent {how}"):
             reading = Reading()
-            reading.feed(bench.decoder(Bounds(max_parser_residual_bytes=size - 1)), items)
+            reading.feed(bench.decoder(Bounds(max_parser_residual_bytes=limit)), items)
             _expect_overflow(reading)
+
+
+@check(
+    "A decoder does not grow with events that hold no output, which no limit counts.",
+    "Keep the unfinished event and what the ending needs, and not the frames that were read.",
+    needs="text",
+)
+async def memory(bench: Bench) -> None:
+    wire = bench.wire(attrs.evolve(SCRIPT, deltas=("a", *[""] * _EMPTY_EVENTS, "z")))
+    if len(wire) < _EMPTY_EVENTS:
+        raise not_checked("have encode give an item for an empty delta too")
+    reading, decoder, third = Reading(), bench.decoder(), _EMPTY_EVENTS // 3
+    reading.feed(decoder, wire[:third])
+    before = _footprint(decoder)
+    reading.feed(decoder, wire[third : 2 * third])
+    # A list of the deltas' texts is fair, and takes a pointer for each.
+    if (growth := _footprint(decoder) - before) > 16 * third:
+        raise Breach(f"{growth:,} more bytes held after {third} empty deltas")
+
+
+def _footprint(root: object) -> int:
+    """The bytes of the data that can be reached from an object."""
+    found, waiting = {id(root): root}, [root]
+    while waiting and len(found) < _MAX_OBJECTS:
+        for inner in gc.get_referents(waiting.pop()):
+            is_code = isinstance(inner, type | types.ModuleType | types.FunctionType)
+            if not is_code and id(inner) not in found:
+                found[id(inner)] = inner
+                waiting.append(inner)
+    return sum(map(sys.getsizeof, found.values()))
 
 
 def _size(item: Any) -> int:
@@ -111,12 +161,28 @@ def _largest_item(bench: Bench) -> tuple[list[Any], int]:
     return wire, size
 
 
-def _largest_event(bench: Bench) -> tuple[list[bytes], int, int]:
+def _largest_event(bench: Bench) -> tuple[list[bytes], int]:
     if not bench.is_byte_stream:
         raise Skip("the items are no byte stream, so no parser holds half an event")
     wire = bench.wire(_LONG)
-    sizes = [len(event.replace(b"\r\n", b"\n").strip(b"\r\n")) for event in wire]
-    return wire, sizes.index(max(sizes)), max(sizes)
+    if wire[0].startswith((b"data:", b"event:", b"id:", b":")):
+        # An item may hold two server-sent events, or one line of an event.
+        events = re.findall(rb".+?(?:\n\r?\n|\Z)", b"".join(wire), re.DOTALL)
+        wire = events if len(events) > 1 else wire
+    sizes = list(map(_line_size if _is_lines(wire) else len, wire))
+    return wire, sizes.index(max(sizes))
+
+
+def _is_lines(wire: list[bytes]) -> bool:
+    """Whether line ends part the events. In a binary frame they are bytes like any other."""
+    return all(
+        event.endswith((b"\n", b"\r")) and not re.search(rb"[\0-\x08]", event)
+        for event in wire[:-1]
+    )
+
+
+def _line_size(event: bytes) -> int:
+    return len(event.replace(b"\r\n", b"\n").strip(b"\r\n"))
 
 
 def _deliveries(wire: list[bytes]) -> dict[str, list[bytes]]:

@@ -4,13 +4,14 @@ from typing import Any
 
 from spectre.adapter import Capability
 from spectre_conformance._bench import BOUNDS, Bench, closing
-from spectre_conformance._check import Breach, check, show
-from spectre_conformance._reading import Reading, noting
+from spectre_conformance._check import Breach, check, noting, show
+from spectre_conformance._reading import Reading
 
 
 @check(
     "A resumed reply goes on exactly where it was cut: no gap, no repeat and no second start.",
     "Move the cursor only past whole events that were returned, and ask for those after it.",
+    needs="round-trip",
 )
 async def resume(bench: Bench) -> None:
     bench.need(Capability.RESUME)
@@ -49,6 +50,7 @@ def _heads(bench: Bench, items: list[Any]) -> list[list[Any]]:
 @check(
     "reconcile() gives every event of a call that has ended, as its stream did.",
     "Put the call's id in ProviderStarted, and return a start, the text, usage and the ending.",
+    needs="round-trip usage",
 )
 async def reconcile(bench: Bench) -> None:
     bench.need(Capability.RECONCILE)

@@ -5,8 +5,7 @@ import trio
 
 from spectre import SpectreError
 from spectre.receipts import Privacy, Receipt, Sink
-from spectre_conformance._check import Breach, Skip, check, show
-from spectre_conformance._reading import noting
+from spectre_conformance._check import Breach, Skip, check, noting, show
 from spectre_conformance._sink_bench import SinkBench, digest, new_payload, new_receipt
 
 _PAYLOAD_METHODS = ("put_payload", "get_payload")

@@ -1,0 +1,251 @@
+"""That what a caller asks for reaches the provider, or is reported as unsent."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from spectre import (
+    Disposition,
+    File,
+    Image,
+    Message,
+    Part,
+    Reasoning,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
+from spectre.adapter import Capability
+from spectre_conformance._bench import Bench
+from spectre_conformance._check import Breach, Skip, check, noting
+from spectre_conformance._sent import Sender, changed
+
+_ROLES = ("user", "assistant", "user", "assistant", "user")
+_TURNS = ("First turn é.", "Second turn.", "Third turn.", "Fourth turn.", "Fifth turn.")
+_PNG, _PDF = b"\x89PNG\r\n\x1a\n", b"%PDF-1.7\n"
+_SAMPLING = ("temperature", "top_p", "top_k", "seed")
+
+
+def _schema(name: str) -> dict[str, Any]:
+    return {"type": "object", "properties": {name: {"type": "string"}}, "required": [name]}
+
+
+_WEATHER = Tool("weather", "Tells the weather.", _schema("city"))
+_CLOCK = Tool("clock", "Tells the time.", _schema("zone"))
+
+# For each field, values of which no two may be sent alike.
+_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "system": ("Be brief.", "Be kind."),
+    "max_output_tokens": (201, 202),
+    "temperature": (0.3, 0.7),
+    "top_p": (0.4, 0.8),
+    "top_k": (17, 29),
+    "seed": (4217, 4218),
+    "stop": (("END", "FIN"), ("HALT", "FIN"), ("END", "HALT")),
+    "tools": (
+        (_WEATHER, _CLOCK),
+        (_WEATHER,),
+        (attrs.evolve(_WEATHER, name="forecast"),),
+        (attrs.evolve(_WEATHER, description="Tells the forecast."),),
+        (attrs.evolve(_WEATHER, parameters=_schema("town")),),
+    ),
+    "tool_choice": ("auto", "none", "required", "weather", "clock"),
+    "output_schema": (_schema("city"), _schema("town")),
+    "reasoning_effort": ("none", "high"),
+    "cache_prefix": (False, True),
+    "context_tokens": (8192, 65_536),
+    "parallel_tool_calls": (False, True),
+    "max_tool_calls": (3, 5),
+    "service_tier": ("flex", "priority"),
+    "verbosity": ("low", "high"),
+    "safety_identifier": ("user-1", "user-2"),
+}
+# What else a request needs for a field to mean anything.
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "tool_choice": {"tools": (_WEATHER, _CLOCK)},
+    "parallel_tool_calls": {"tools": (_WEATHER, _CLOCK)},
+    "max_tool_calls": {"tools": (_WEATHER, _CLOCK)},
+    "reasoning_effort": {"max_output_tokens": 32_000},
+    "cache_prefix": {"system": "Be brief."},
+}
+
+
+def _chat(*turns: Message) -> dict[str, Any]:
+    return {"messages": turns}
+
+
+def _history(at: int, content: str | list[str], role: str | None = None) -> dict[str, Any]:
+    """Five turns, of which one is changed."""
+    turns = list(map(Message, _ROLES, _TURNS))
+    turns[at] = Message(role or _ROLES[at], [content] if isinstance(content, str) else content)
+    return _chat(*turns)
+
+
+@check(
+    "Every message reaches the provider: in order, with its role and its exact text.",
+    "Put all of request.messages in the body, or add a Decision for what the wire cannot carry.",
+    needs="descriptor round-trip",
+)
+async def messages(bench: Bench) -> None:
+    sender, usual = Sender(bench), _history(0, _TURNS[0])
+    for what, at, one, other in (
+        *((f"the text of turn {at}", at, usual, _history(at, "Other.")) for at in range(5)),
+        ("the role of a turn", 1, usual, _history(1, _TURNS[1], "user")),
+        ("a letter outside ASCII", 0, usual, _history(0, _TURNS[0].replace("é", "ñ"))),
+        ("the space before a text", 0, usual, _history(0, " " + _TURNS[0])),
+        ("the space after a text", 0, usual, _history(0, _TURNS[0] + "\n")),
+        ("a turn's second text", 0, _history(0, ["A", "B"]), _history(0, ["A", "C"])),
+        ("a system turn's text", 0, _history(0, "A", "system"), _history(0, "B", "system")),
+    ):
+        await sender.expect_difference(what, f"messages[{at}]", one, other)
+    # Some wires have a field of its own for the last turn.
+    text = str(list((await sender.send(**usual)).values.values()))
+    places = [text.index(turn) for turn in _TURNS[:-1] if turn in text]
+    if places != sorted(places):
+        raise Breach("the turns in another order")
+
+
+@check(
+    "The model's name reaches the provider.",
+    'Send request.model. If the address alone selects it, add a dropped Decision for "model".',
+    needs="messages",
+)
+async def model(bench: Bench) -> None:
+    sender, name = Sender(bench), bench.subject.model
+    other = {"model": f"{name}-2"}
+    if Capability.SELF_HOSTED in bench.capabilities:
+        if (await sender.send()).values == (await sender.send(**other)).values:
+            raise Skip("the adapter is self_hosted and names no model")
+    else:
+        await sender.expect_difference("the model", "model", {}, other)
+
+
+@check(
+    "Each option that is listed in fields reaches the provider, or is reported as unsent.",
+    "Send it, even if it is 0. Otherwise take it out of fields, or add a Decision for it.",
+    needs="messages",
+)
+async def options(bench: Bench) -> None:
+    sender, claimed = Sender(bench), bench.adapter.fields
+    with noting("with no output cap"):
+        await sender.send(max_output_tokens=None)
+    if Capability.SELF_HOSTED in bench.capabilities:
+        # Such a server caches unasked, and no bill depends on it.
+        claimed = claimed - {"cache_prefix"}
+    for name in filter(claimed.__contains__, _OPTIONS):
+        setting = {key: value for key, value in _SETTINGS.get(name, {}).items() if key in claimed}
+        if name == "tool_choice" and not setting:
+            raise Breach("tool_choice in fields without tools")
+        with noting(f"with {name} set"):
+            for one, other in itertools.combinations(_OPTIONS[name], 2):
+                what = f"{name} ({_difference(one, other)})"
+                await sender.expect_difference(
+                    what, name, {**setting, name: one}, {**setting, name: other}
+                )
+            if name in _SAMPLING:
+                await _expect_in_place(sender, name)
+    if "prefill" in claimed:
+        one, other = (
+            {"prefill": True, **_chat(Message("user", "Count."), Message("assistant", start))}
+            for start in ("One", "Zero")
+        )
+        await sender.expect_difference("the start of the answer", "prefill", one, other)
+    if bench.adapter.reserved is not None:
+        added = attrs.evolve(bench.descriptor, body={**bench.descriptor.body, "added": "by-user"})
+        if "by-user" not in str(await sender.transmit(added)):
+            raise Breach("a request without what json_set added to the descriptor's body")
+
+
+def _difference(one: Any, other: Any) -> str:
+    if isinstance(one, tuple) and isinstance(one[0], Tool):
+        names = [n for n in attrs.fields_dict(Tool) if getattr(one[0], n) != getattr(other[0], n)]
+        return f"a tool's {names[0]}" if names else "the second tool"
+    return "its properties" if isinstance(one, dict) else f"{one!r} or {other!r}"
+
+
+async def _expect_in_place(sender: Sender, name: str) -> None:
+    """A number is not sent under another option's name, and 0 is not taken for no value."""
+    one, other = [await sender.send(**{name: value}) for value in _OPTIONS[name]]
+    if one.reports(name) or other.reports(name):
+        return
+    paths = changed(one.values, other.values)
+    for path, wrong in itertools.product(paths, set(_SAMPLING) - {name}):
+        if path.rpartition(".")[2].replace("_", "").lower() == wrong.replace("_", ""):
+            raise Breach(f"{name} sent as {path}")
+    if name in ("temperature", "seed"):
+        zero = await sender.send(**{name: 0})
+        if not any(zero.values.get(path) == 0 for path in paths):
+            await sender.expect_difference(f"{name} (0 or None)", name, {name: 0}, {})
+
+
+@check(
+    "Each part of a message reaches the provider, or is reported as unsent.",
+    "Send it as plain JSON data, or add a dropped or rejected Decision with its path.",
+    needs="options",
+)
+async def parts(bench: Bench) -> None:
+    sender = Sender(bench)
+    offered = {"tools": (_WEATHER, _CLOCK)} if "tools" in bench.adapter.fields else {}
+    # An adapter that fetches a URL itself must find nothing but the suite's server.
+    site = bench.server.url if bench.server else "https://media.invalid"
+    for what, at, one, other in _variants(site):
+        with noting(f"while varying {what}"):
+            await sender.expect_difference(what, f"messages[{at}]", offered | one, offered | other)
+    image = Image(data=_PNG, media_type="image/png")
+    for place, plain, refined in (
+        ("messages[0].name", _showing(), _chat(Message("user", "Look.", name="ada"))),
+        (
+            "messages[0].content[1].detail",
+            _showing(image),
+            _showing(attrs.evolve(image, detail="low")),
+        ),
+        ("tools[0].strict", offered, offered and {"tools": (_strict(_WEATHER), _CLOCK)}),
+    ):
+        sent = await sender.send(**refined)
+        if any((d.field, d.disposition) == (place, Disposition.NATIVE) for d in sent.decisions):
+            with noting(f"though a Decision says that {place} was sent"):
+                await sender.expect_difference(place, place, plain, refined)
+
+
+def _strict(tool: Tool) -> Tool:
+    return attrs.evolve(tool, strict=True)
+
+
+def _showing(*shown: Part) -> dict[str, Any]:
+    return _chat(Message("user", ["Look.", *shown]))
+
+
+def _used_tool(
+    name: str = "weather", city: str = "Oslo", gave: str | Part = "Rain.", *, failed: bool = False
+) -> dict[str, Any]:
+    return _chat(
+        Message("user", "Look."),
+        Message("assistant", ToolCall("call_a", name, {"city": city})),
+        Message("tool", ToolResult("call_a", gave, is_error=failed)),
+    )
+
+
+def _thought(word: str) -> dict[str, Any]:
+    trace = Reasoning(text=word, id=f"rs_{word}", signature=word)
+    return _chat(
+        Message("user", "Look."), Message("assistant", [trace, "Yes."]), Message("user", "Go on.")
+    )
+
+
+def _variants(site: str) -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
+    """What varies, in which turn, and the two requests."""
+    png, other_png = (Image(data=_PNG + end, media_type="image/png") for end in (b"1", b"2"))
+    pdf, other_pdf = (File(data=_PDF + end, media_type="application/pdf") for end in (b"1", b"2"))
+    yield "an image's data", 0, _showing(png), _showing(other_png)
+    yield "a file's data", 0, _showing(pdf), _showing(other_pdf)
+    for what, kind, suffix in ("an image's URL", Image, "png"), ("a file's URL", File, "pdf"):
+        one, other = (_showing(kind(url=f"{site}/{name}.{suffix}")) for name in "ab")
+        yield what, 0, one, other
+    yield "earlier reasoning", 1, _thought("hmm"), _thought("aha")
+    yield "an earlier call's name", 1, _used_tool(), _used_tool(name="clock")
+    yield "an earlier call's arguments", 1, _used_tool(), _used_tool(city="Bergen")
+    yield "a tool's result", 2, _used_tool(), _used_tool(gave="Snow.")
+    yield "a result's is_error", 2, _used_tool(), _used_tool(failed=True)
+    yield "an image in a result", 2, _used_tool(gave=png), _used_tool(gave=other_png)

@@ -1,0 +1,16 @@
+"""Scripts that several checks use."""
+
+from spectre import Finish
+from spectre_conformance._subject import Script, ScriptedCall
+
+REASONING = ("Let me ", "think: 天気\n")
+CALL = ScriptedCall("call_a", "weather", ('{"city": "Oslo"}',))
+# It is cut inside a name and an escape, and on both sides of a space that matters.
+FRAGMENTED = ScriptedCall(
+    "call_b", "weather", ('{"ci', 'ty": "Troms\\u00', "f8", " ", 'Ø", "days": ', "[1, 2]}")
+)
+PARALLEL = (CALL, FRAGMENTED, ScriptedCall("call_c", "clock", ('{"zone"', ": 1}")))
+
+
+def calling_tools(*calls: ScriptedCall) -> Script:
+    return Script(deltas=("Looking.",), tool_calls=calls, finish=Finish.TOOL_CALLS)
