@@ -1,11 +1,29 @@
 """One reply, delivered in every way and cut at every point."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
+
+import attrs
 
 from spectre_conformance._bench import BOUNDS, Bench
 from spectre_conformance._check import Breach, noting, show
 from spectre_conformance._reading import Reading
+from spectre_conformance._scripts import CALL, FRAGMENTED, REASONING, calling_tools
+from spectre_conformance._subject import Script
+
+
+def richer_replies(bench: Bench) -> Iterator[tuple[list[Any], Reading]]:
+    """A reply with reasoning and a tool call, if it can be read. Other checks say why not."""
+    reading = Reading()
+    with contextlib.suppress(Exception):
+        if bench.carries(tool_calls=(CALL,)):
+            wire = bench.wire(attrs.evolve(calling_tools(FRAGMENTED), reasoning=REASONING))
+            reading = bench.decode(wire)
+        elif bench.carries(reasoning=REASONING):
+            reading = bench.decode(wire := bench.wire(Script(reasoning=REASONING)))
+    if reading.finish is not None:
+        yield wire, reading
 
 
 def pieces(body: Any, size: int = BOUNDS.max_transport_chunk_bytes) -> list[Any]:

@@ -146,7 +146,8 @@ def _attempt(
         for token in tokens:
             token.run_sync_soon(scope.cancel)
     thread.join(min(seconds, _GRACE))
-    if (frame := sys._current_frames().get(thread.ident or 0)) is None:
+    frame = sys._current_frames().get(thread.ident or 0)
+    if frame is None or not thread.is_alive():
         return _failed(check, late)
     place = _place(traceback.extract_stack(frame))
     # Left to spin, it would take the interpreter's time from every later check.

@@ -102,7 +102,7 @@ class Sender:
         """Requests with these fields differ on the wire, unless `place` is reported as unsent."""
         first, second = await self.send(**one), await self.send(**other)
         if first.values == second.values and not (first.reports(place) or second.reports(place)):
-            raise Breach(f"the same request whatever {what} is, and no Decision about {place}")
+            raise Breach(f"no change on the wire with {what}, and no Decision about {place}")
 
 
 def is_rejected(descriptor: Descriptor) -> bool:

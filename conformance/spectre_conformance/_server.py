@@ -136,7 +136,7 @@ class Server:
             raise SubjectFault(f"the Subject's follow_up gave {show(pieces)}, not pieces of bytes")
         with calling("encode"):
             is_stream = not pieces or pieces[0] in list(self._subject.encode(Script()))
-        return Plan(pieces, headers={} if is_stream else {"content-type": _type_of(pieces[0])})
+        return Plan(pieces, headers={} if is_stream else {"content-type": type_of(pieces[0])})
 
     async def _receive(self, stream: trio.SocketStream) -> httpx.Request | None:
         parts = _Parts()
@@ -158,7 +158,7 @@ class Server:
         )
 
 
-def _type_of(start: bytes, accepted: str = "") -> str:
+def type_of(start: bytes, accepted: str = "") -> str:
     """The content type of a body that starts like this, where the Subject names none."""
     if start.startswith((b"data:", b"event:", b"id:", b":")):
         return "text/event-stream"
@@ -175,7 +175,7 @@ async def _send(
     if plan.status is not None:
         start = b"".join(piece for piece in first if isinstance(piece, bytes))
         headers = {
-            "content-type": content_type or _type_of(start, request.headers.get("accept", "")),
+            "content-type": content_type or type_of(start, request.headers.get("accept", "")),
             "transfer-encoding": "chunked",
             "connection": "keep-alive" if plan.keep_alive else "close",
             **plan.headers,

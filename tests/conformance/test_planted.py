@@ -37,7 +37,7 @@ def test_without_a_bug_an_adapter_passes_every_check_that_catches_one(module):
     report = run(zenith.subject(module.Zenith))
     assert report.ok, str(report)
     passed = {outcome.check for outcome in report.outcomes if outcome.status == "passed"}
-    assert passed >= {bug.check for bug in CAUGHT}
+    assert passed >= {bug.check for bug in CAUGHT if bug.module is module}
 
 
 @pytest.mark.parametrize("bug", CAUGHT, ids=lambda bug: bug.name)

@@ -50,6 +50,12 @@ def test_without_its_form_of_key_such_an_adapter_fails_once_and_is_told_of_keys(
     assert "give the Subject keys" in failure.detail
 
 
+def test_a_subject_that_swaps_in_a_key_of_its_own_is_told_of_keys_and_not_failed():
+    adapter = edited(on_kit, *SIGNS)
+    subject = zenith.subject(lambda e: adapter(attrs.evolve(e, api_key=lambda: PAIRS[0])))
+    assert "key: not checked: give the Subject keys" in str(run(subject, "key"))
+
+
 def test_a_key_that_shows_only_in_a_signature():
     steady = edited(on_kit, *SIGNS, "{account}/", "", "uuid.uuid4().hex", '"fixed"')
     assert statuses(zenith.subject(steady, keys=PAIRS), "key", "key-rotation") == {

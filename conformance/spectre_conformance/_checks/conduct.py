@@ -5,6 +5,7 @@ import itertools
 
 import attrs
 import trio
+import trio.testing
 
 from spectre import RemoteStatus, SpectreError
 from spectre.adapter import Bounds, Capability
@@ -14,6 +15,7 @@ from spectre_conformance._reading import Reading
 from spectre_conformance._server import FLOOD_BYTES, Plan, refusal
 
 _QUIET_SECONDS = 0.1
+_SILENCE = 25.0
 
 
 @check(
@@ -71,7 +73,8 @@ async def push_bound(bench: Bench) -> None:
 
 @check(
     "A cancelled call hangs up, whether it was opening or receiving.",
-    "Close the connection if open() is cancelled, and in aclose() under a shielded scope.",
+    "Let Cancelled pass. Close the connection if open() is cancelled, and in aclose() under a "
+    "shielded scope.",
     needs="streaming",
 )
 async def hang_up(bench: Bench) -> None:
@@ -100,6 +103,31 @@ async def hang_up(bench: Bench) -> None:
         await plan.asked.wait()
         nursery.cancel_scope.cancel()
     await _expect_hang_up(bench, plan, "open() was cancelled")
+
+
+@check(
+    "A silent provider is waited for. Only the runtime knows the call's timeouts.",
+    "Turn off the client's read timeout, as with httpx.Timeout(None, connect=10).",
+    needs="one-request hang-up",
+)
+async def patience(bench: Bench) -> None:
+    async def call(plan: Plan) -> None:
+        reading = await bench.attempt(plan)
+        raise Breach(f"{show(reading.ending)} within {_SILENCE:g} s")
+
+    bench.need_server()
+    for plan in (
+        Plan(status=None, then="hold", failure="is slow to answer"),
+        Plan(bench.head(), then="hold", failure="pauses in its answer"),
+    ):
+        with noting(f"when the server {plan.failure}"):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(call, plan)
+                await plan.asked.wait()
+                await trio.testing.wait_all_tasks_blocked(0.005)
+                bench.timer.clock.jump(_SILENCE)
+                await trio.testing.wait_all_tasks_blocked(0.005)
+                nursery.cancel_scope.cancel()
 
 
 @check(

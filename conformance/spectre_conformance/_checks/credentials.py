@@ -1,10 +1,12 @@
-"""That a call is made with the endpoint's key, headers and client."""
+"""That a call is made with the endpoint's key, address, headers and client."""
+
+import contextlib
 
 import httpx
 
 from spectre.adapter import Capability
 from spectre_conformance._bench import HEADER, HEADER_NAME, Bench
-from spectre_conformance._check import Breach, Skip, check, not_checked
+from spectre_conformance._check import Breach, Skip, check, not_checked, show
 from spectre_conformance._sent import Sender, Values, changed, legible, marks, values_of
 from spectre_conformance._subject import KEYS
 
@@ -53,11 +55,29 @@ async def _expect_other_signature(bench: Bench, first: Values, otherwise: str) -
     unsteady = await Sender(bench).unsteady()
     if changed(first, second) - unsteady:
         return
+    if bench.adapter.endpoint.api_key != bench.endpoint.api_key:
+        raise not_checked("give the Subject keys, and leave the endpoint's api_key as it is")
     if unsteady and bench.subject.keys != KEYS:
         raise not_checked("no request shows the key: verify its signature in an intercept")
     if Capability.SELF_HOSTED in bench.capabilities:
         raise Skip("the adapter is self_hosted and sends no key")
     raise Breach(otherwise)
+
+
+@check(
+    "A request goes to a path under base_url, which may have a path of its own.",
+    "Append the request's path to base_url. Joining them as a browser does drops the first.",
+    needs="round-trip",
+)
+async def base_url(bench: Bench) -> None:
+    server = bench.need_server()
+    async with bench.new_adapter(base_url=f"{server.url}/gateway"):
+        # The Subject's intercept may not know its requests by these paths.
+        with contextlib.suppress(Exception):
+            await bench.call()
+    paths = [request.url.path for request in (*server.requests, *server.intercepted)]
+    if not any(path.startswith("/gateway") for path in paths):
+        raise Breach(f"requests to {show(paths)}, with a base_url that ends in /gateway")
 
 
 @check(

@@ -1,7 +1,5 @@
 """The events that a decoder makes of a reply, however it is cut."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -10,9 +8,13 @@ from spectre import Dispatch, Finish, SpectreError, Usage
 from spectre.adapter import ProviderFailed
 from spectre_conformance._bench import SCRIPT, Bench
 from spectre_conformance._check import Breach, Skip, SubjectFault, check, not_checked, noting, show
-from spectre_conformance._reading import Reading
-from spectre_conformance._replays import expect_any_size, expect_any_split, expect_no_cut_completes
-from spectre_conformance._scripts import CALL, FRAGMENTED, REASONING, calling_tools
+from spectre_conformance._replays import (
+    expect_any_size,
+    expect_any_split,
+    expect_no_cut_completes,
+    richer_replies,
+)
+from spectre_conformance._scripts import REASONING
 
 _TYPES: dict[str, Any] = {
     "request_id": str | None,
@@ -151,7 +153,8 @@ async def stream_error(bench: Bench) -> None:
     for when, deltas in ("after some text", SCRIPT.deltas), ("before any output", ()):
         script = attrs.evolve(SCRIPT, deltas=deltas, error=_WORDS)
         with noting(f"for an error {when}"):
-            reading = bench.decode(bench.wire(script))
+            wire = bench.wire(script)
+            reading = bench.decode([b"".join(wire)] if bench.is_byte_stream else wire)
             if reading.error is None:
                 raise Breach(f"no error, but {reading.story}")
             if bench.carries(script, error="Other") and _WORDS not in reading.error.message:
@@ -173,7 +176,7 @@ async def chunking(bench: Bench) -> None:
     whole = bench.decode(bench.wire())
     whole.expect()
     expect_any_split(bench, body, whole)
-    for wire, whole in _richer(bench):
+    for wire, whole in richer_replies(bench):
         expect_any_size(bench, bench.joined(wire), whole)
 
 
@@ -186,21 +189,8 @@ async def truncation(bench: Bench) -> None:
     whole = bench.decode(bench.wire(_CAPPED))
     whole.expect(_CAPPED.text)
     expect_no_cut_completes(bench, bench.wire(_CAPPED), whole)
-    for wire, whole in _richer(bench):
+    for wire, whole in richer_replies(bench):
         expect_no_cut_completes(bench, wire, whole)
-
-
-def _richer(bench: Bench) -> Iterator[tuple[list[Any], Reading]]:
-    """A reply with reasoning and a tool call, if it can be read. Other checks say why not."""
-    reading = Reading()
-    with contextlib.suppress(Exception):
-        if bench.carries(tool_calls=(CALL,)):
-            wire = bench.wire(attrs.evolve(calling_tools(FRAGMENTED), reasoning=REASONING))
-            reading = bench.decode(wire)
-        elif bench.carries(reasoning=REASONING):
-            reading = bench.decode(wire := bench.wire(attrs.evolve(_CAPPED, reasoning=REASONING)))
-    if reading.finish is not None:
-        yield wire, reading
 
 
 @check(

@@ -5,8 +5,6 @@ import itertools
 from collections.abc import AsyncIterator, Iterator
 
 import attrs
-import trio
-import trio.testing
 
 from spectre import Dispatch, Message, SpectreError
 from spectre_conformance._bench import HEADER, Bench
@@ -23,7 +21,6 @@ _STATUSES = {
 }
 # Not every provider has these, so it is enough that they never bring a second call by default.
 _MAY_HAVE_RUN = (520, 522, 524, 527)
-_SILENCE = 25.0
 
 
 @check(
@@ -153,31 +150,6 @@ async def broken_connection(bench: Bench) -> None:
         # A client that saw its own write fail may know that the request was never whole.
         if reading.ending is not None:
             _expect(reading, True, Dispatch.UNKNOWN, Dispatch.NOT_SENT)
-
-
-@check(
-    "A silent provider is waited for. Only the runtime knows the call's timeouts.",
-    "Turn off the client's read timeout, as with httpx.Timeout(None, connect=10).",
-    needs="one-request streaming",
-)
-async def patience(bench: Bench) -> None:
-    async def call(plan: Plan) -> None:
-        reading = await bench.attempt(plan)
-        raise Breach(f"{show(reading.ending)} within {_SILENCE:g} s")
-
-    bench.need_server()
-    for plan in (
-        Plan(status=None, then="hold", failure="is slow to answer"),
-        Plan(bench.head(), then="hold", failure="pauses in its answer"),
-    ):
-        with noting(f"when the server {plan.failure}"):
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(call, plan)
-                await plan.asked.wait()
-                await trio.testing.wait_all_tasks_blocked(0.005)
-                bench.timer.clock.jump(_SILENCE)
-                await trio.testing.wait_all_tasks_blocked(0.005)
-                nursery.cancel_scope.cancel()
 
 
 @check(

@@ -12,6 +12,7 @@ from spectre.adapter import Bounds
 from spectre_conformance._bench import SCRIPT, Bench
 from spectre_conformance._check import Breach, Skip, check, not_checked, noting, show
 from spectre_conformance._reading import Reading, utf8
+from spectre_conformance._replays import richer_replies
 
 _LONG = attrs.evolve(SCRIPT, deltas=("short ", "long " * 120 + "日本語🙂" * 4, " short"))
 _EMPTY_EVENTS = 600
@@ -35,19 +36,22 @@ async def batch_size(bench: Bench) -> None:
 
 
 @check(
-    "A delta holds at most max_delta_bytes, and longer text is split, not refused.",
+    "Text, reasoning and arguments come in pieces of at most max_delta_bytes, and none is refused.",
     "Measure text in UTF-8 bytes, and emit several deltas for what is longer.",
     needs="text",
 )
 async def delta_size(bench: Bench) -> None:
     longest = len(_LONG.deltas[1].encode())
-    for limit in longest, longest - 1, 5:
+    wire = bench.wire(_LONG)
+    (whole := bench.decode(wire)).expect(_LONG.text)
+    cases = [(wire, whole, limit) for limit in (longest, longest - 1, 5)]
+    for wire, whole, limit in *cases, *((*reply, 5) for reply in richer_replies(bench)):
         with noting(f"with a limit of {limit}"):
-            reading = bench.decode(bench.wire(_LONG), Bounds(max_delta_bytes=limit))
+            reading = bench.decode(wire, Bounds(max_delta_bytes=limit))
             for event in reading.events:
                 if (size := _size(getattr(event, "text", None))) > limit:
                     raise Breach(f"{size} bytes in {show(event)}")
-            reading.expect(_LONG.text)
+            reading.expect_same(whole)
 
 
 @check(

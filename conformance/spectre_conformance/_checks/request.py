@@ -24,7 +24,7 @@ from spectre_conformance._sent import Sender, changed
 
 _ROLES = ("user", "assistant", "user", "assistant", "user")
 _TURNS = ("First turn é.", "Second turn.", "Third turn.", "Fourth turn.", "Fifth turn.")
-_PNG, _PDF = b"\x89PNG\r\n\x1a\n", b"%PDF-1.7\n"
+_PNG, _JPEG, _PDF = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff\xe0", b"%PDF-1.7\n"
 _SAMPLING = ("temperature", "top_p", "top_k", "seed")
 
 
@@ -86,7 +86,7 @@ def _history(at: int, content: str | list[str], role: str | None = None) -> dict
 @check(
     "Every message reaches the provider: in order, with its role and its exact text.",
     "Put all of request.messages in the body, or add a Decision for what the wire cannot carry.",
-    needs="descriptor round-trip",
+    needs="descriptor-reuse",
 )
 async def messages(bench: Bench) -> None:
     sender, usual = Sender(bench), _history(0, _TURNS[0])
@@ -146,6 +146,9 @@ async def options(bench: Bench) -> None:
                 )
             if name in _SAMPLING:
                 await _expect_in_place(sender, name)
+    if "system" in claimed:
+        one, other = ({"system": "Be brief.", **_history(0, text, "system")} for text in "AB")
+        await sender.expect_difference("a system turn beside system", "messages[0]", one, other)
     if "prefill" in claimed:
         one, other = (
             {"prefill": True, **_chat(Message("user", "Count."), Message("assistant", start))}
@@ -193,6 +196,9 @@ async def parts(bench: Bench) -> None:
     for what, at, one, other in _variants(site):
         with noting(f"while varying {what}"):
             await sender.expect_difference(what, f"messages[{at}]", offered | one, offered | other)
+    photo = await sender.send(**_showing(Image(data=_JPEG, media_type="image/jpeg")))
+    if any(value == "png" or "image/png" in str(value) for value in photo.values.values()):
+        raise Breach("a JPEG image that is sent as a PNG")
     image = Image(data=_PNG, media_type="image/png")
     for place, plain, refined in (
         ("messages[0].name", _showing(), _chat(Message("user", "Look.", name="ada"))),
@@ -227,6 +233,15 @@ def _used_tool(
     )
 
 
+def _used_tools(*results: tuple[str, str]) -> dict[str, Any]:
+    """Each result is the id of its call, and its text."""
+    return _chat(
+        Message("user", "Look."),
+        Message("assistant", [ToolCall("call_a", "weather"), ToolCall("call_b", "clock")]),
+        Message("tool", [ToolResult(*result) for result in results]),
+    )
+
+
 def _thought(word: str) -> dict[str, Any]:
     trace = Reasoning(text=word, id=f"rs_{word}", signature=word)
     return _chat(
@@ -247,5 +262,8 @@ def _variants(site: str) -> Iterator[tuple[str, int, dict[str, Any], dict[str, A
     yield "an earlier call's name", 1, _used_tool(), _used_tool(name="clock")
     yield "an earlier call's arguments", 1, _used_tool(), _used_tool(city="Bergen")
     yield "a tool's result", 2, _used_tool(), _used_tool(gave="Snow.")
+    both = _used_tools(("call_a", "Rain."), ("call_b", "Noon."))
+    yield "the second result", 2, both, _used_tools(("call_a", "Rain."), ("call_b", "Dusk."))
+    yield "the call of each result", 2, both, _used_tools(("call_b", "Rain."), ("call_a", "Noon."))
     yield "a result's is_error", 2, _used_tool(), _used_tool(failed=True)
     yield "an image in a result", 2, _used_tool(gave=png), _used_tool(gave=other_png)

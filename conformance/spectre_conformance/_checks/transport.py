@@ -1,12 +1,16 @@
 """That a call works at all on a real connection, and streams."""
 
+import copy
+import gzip
+
 import trio
 
 from spectre.adapter import Bounds, Capability
 from spectre_conformance._bench import SCRIPT, Bench
 from spectre_conformance._check import Breach, Skip, check, noting, show
 from spectre_conformance._reading import Reading
-from spectre_conformance._server import Plan
+from spectre_conformance._sent import changed
+from spectre_conformance._server import Plan, type_of
 from spectre_conformance._timer import timing_steps
 
 _LONGEST_STEP = 0.1
@@ -32,6 +36,35 @@ async def round_trip(bench: Bench) -> None:
     reading.expect_one_start()
     reading.expect_one_ending()
     reading.expect_numbering()
+
+
+@check(
+    "A call leaves its descriptor as it was, since a retry sends it again and users are shown it.",
+    "Copy the body in open() before changing it.",
+    needs="round-trip",
+)
+async def descriptor_reuse(bench: Bench) -> None:
+    before = copy.deepcopy(bench.descriptor.body)
+    await bench.call()
+    if altered := sorted(changed(before, bench.descriptor.body)):
+        raise Breach(f"a change to {show(altered)} in the descriptor's body")
+
+
+@check(
+    "A request that accepts gzip can read a reply in it.",
+    "Undo the content encoding, or send accept-encoding: identity.",
+    needs="round-trip",
+)
+async def compression(bench: Bench) -> None:
+    server = bench.need_server()
+    await bench.call()
+    if "gzip" not in server.requests[0].headers.get("accept-encoding", ""):
+        raise Skip("the adapter does not accept gzip")
+    body = b"".join(bench.wire())
+    accepted = server.requests[0].headers.get("accept", "")
+    kind = bench.subject.content_type or type_of(body, accepted)
+    plan = Plan([gzip.compress(body)], headers={"content-encoding": "gzip", "content-type": kind})
+    (await bench.attempt(plan)).expect(SCRIPT.text)
 
 
 @check(

@@ -120,7 +120,7 @@ raw("keeps only the last fragment", "tool-fragments",
     'call["arguments"] += piece', 'call["arguments"] = piece')
 raw("fails a call with no arguments", "empty-tool-call", ' or "{}"', "")
 raw("keeps one call", "parallel-tool-calls", 'piece["index"]', "0")
-raw("ends a tool call as a stop", "tool-call", '"tools": "tool_calls", ', "")
+raw("ends a tool call as a stop", "tool-call", '"tools": "tool_calls"', '"tools": "stop"')
 raw("holds arguments back in silence", "tool-progress",
     'self.output(ProviderArguments, piece.get("arguments", ""))', "")
 raw("makes broken arguments empty", "broken-tool-call",
@@ -225,3 +225,44 @@ raw("keeps the response on the adapter", "concurrent",
     "        return self.body")
 raw("keeps the client's cap of 100 connections", None,
     "verify=False,", "verify=False, limits=httpx.Limits(max_connections=100),")
+
+# Bugs that were looked for with the checks in view, to find their gaps.
+kit("does not say which call a result is for", "parts", '"result": part.call_id, ', "")
+kit("calls every image a PNG", "parts", "part.media_type", '"image/png"')
+kit("sends one of several results", "parts",
+    "lower_all(turn.content, f",
+    'lower_all(turn.content[: 1 if turn.role == "tool" else 9], f')
+kit("lets the system prompt replace system turns", "options",
+    "enumerate(request.messages)\n",
+    "enumerate(request.messages)\n"
+    '            if not (request.system and turn.role == "system")\n')
+kit("takes an unknown reason for a stop", None,
+    "frame.reason, frame.reason", "frame.reason, Finish.STOP")
+raw("drops the path of base_url", "base-url",
+    "self.endpoint.base_url + descriptor.path",
+    "httpx.URL(self.endpoint.base_url).join(descriptor.path)")
+raw("asks for gzip and does not undo it", "compression", "aiter_bytes()", "aiter_raw()")
+raw("takes the model out of the descriptor", "descriptor-reuse",
+    "+ descriptor.path", '+ descriptor.path + "/" + descriptor.body.pop("model", "")')
+raw("writes the key into the descriptor", "descriptor-reuse",
+    "        url = ", '        descriptor.body["key"] = self.endpoint.api_key()\n        url = ')
+raw("does not split long reasoning", "delta-size",
+    'self.output(ProviderReasoning, frame.get("thought", ""))',
+    'self.events += [ProviderReasoning(frame["thought"])] if "thought" in frame else []')
+raw("turns a cancellation into an error", "hang-up",
+    'except httpx.HTTPError as error:\n            raise SpectreError("provider_truncated"',
+    'except BaseException as error:\n            raise SpectreError("provider_truncated"')
+raw("makes up its own call ids", "tool-call", 'ToolCall(call["id"],', 'ToolCall(call["name"],')
+raw("goes on after an error", "stream-error",
+    'self.end(ProviderFailed(SpectreError("provider_error", frame["error"]["message"])))',
+    'self.events += [ProviderFailed(SpectreError("provider_error", frame["error"]["message"]))]')
+raw("skips a delta that repeats", "white-space",
+    '        self.output(ProviderDelta, frame.get("text", ""))',
+    '        if frame != vars(self).get("last"):\n'
+    '            self.output(ProviderDelta, frame.get("text", ""))\n'
+    "        self.last = frame")
+raw("looks for an end marker anywhere", "white-space",
+    "        for block in blocks:\n",
+    "        for block in blocks:\n"
+    '            if b"[DONE]" in block:\n'
+    "                break\n")

@@ -102,6 +102,8 @@ class ZenithDecoder(Decoder):
             ToolCall(call["id"], call["name"], json.loads(call["arguments"] or "{}"))
             for call in self.calls.values()
         )
+        if self.reason not in (None, *FINISHES):
+            raise SpectreError("provider_error", f"Zenith gave up: {self.reason}")
         self.end(ProviderCompleted(Finish(FINISHES.get(self.reason, "stop")), calls))
 
     def end(self, event):
