@@ -14,6 +14,7 @@ from spectre._sanitize import Extension, Markup
 from spectre._session.audio import AudioPipe
 from spectre._values.attempt import Attempt
 from spectre._values.count import CountBasis, TokenCount
+from spectre._values.credential import Credential
 from spectre._values.errors import Dispatch, SpectreError, WaitTimeout
 from spectre._values.events import (
     AlreadyConsumed,
@@ -80,6 +81,7 @@ __all__ = [
     "Committed",
     "ContentClass",
     "CountBasis",
+    "Credential",
     "Data",
     "Decision",
     "Delta",

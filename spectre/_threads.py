@@ -4,6 +4,7 @@ Trio's own worker threads look host names up, so nothing slow may use them up. E
 has its own `Threads`, and waits only for others of its kind.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -37,6 +38,12 @@ class Threads:
             lambda: [function(*args)], limiter=limiter, abandon_on_cancel=True
         )
         return value
+
+
+def is_async(function: object) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    )
 
 
 for_large = Threads(4).run

@@ -1,5 +1,6 @@
 """From `"provider/name"`, or a route's name, to something that can be called."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Iterable
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import attrs
 
 from spectre._catalog.circuits import Circuits
-from spectre._catalog.credential import Credential
+from spectre._catalog.credential import KeySource
 from spectre._catalog.presets import PRESETS
 from spectre._catalog.source import DEFAULT_PROFILE, Source
 from spectre._catalog.target import Target, kind_for, resolve
@@ -33,7 +34,7 @@ class Binding:
 
     model: str
     profile: str | None
-    _credential: Credential | None = attrs.field(default=None, repr=False)
+    _credential: KeySource | None = attrs.field(default=None, repr=False)
 
 
 class Catalog:
@@ -68,7 +69,11 @@ class Catalog:
     def bind(self, address: str, profile: str | None) -> Binding:
         if profile is not None:
             checks.name("profile", profile)
-        credential = self._locate(address)[0].credential(profile)
+        source = self._locate(address)[0]
+        credential = source.credential(profile)
+        # Only a built adapter can say that it needs no key. Its faults are for a call to report.
+        with contextlib.suppress(SpectreError):
+            assert source.adapter is not None
         return Binding(address, profile, credential.pinned())
 
     def target(self, binding: Binding, operation: Operation) -> Target:
@@ -116,8 +121,9 @@ class Catalog:
         for source in (self._source(provider), *self.sources.values()):
             if source is not None and source.identity == identity:
                 try:
-                    source.credential(profile)()
-                    return self._resolve(source, name, profile, operation)
+                    target = self._resolve(source, name, profile, operation)
+                    target.credential.check()
+                    return target
                 except SpectreError:
                     continue
         return None

@@ -1,25 +1,49 @@
-"""A provider's key: read when it is needed, checked, and kept out of messages."""
+"""A provider's key: fetched when it is needed, checked, and kept out of messages.
+
+Every key takes one path. The user gives a string, a variable, a `Credential` or a function, which
+yields the *given* credential. The adapter may then resolve that to the one which is *sent*. A
+`KeySource` does both steps for one profile, and a `CallKey` holds the outcome for one call, so that
+an adapter can ask for it without waiting.
+"""
 
 import contextlib
 import copy
+import functools
+import inspect
 import ipaddress
+import json
 import os
 import re
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from urllib.parse import urlsplit
+from typing import Any, TypeVar
+from urllib.parse import quote, urlsplit
 
+import attrs
+import trio
+
+from spectre._catalog.refresh import Cache, may_pass
+from spectre._threads import Threads, is_async
+from spectre._values.credential import Credential
 from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.provider import Key
+
+_T = TypeVar("_T")
+Resolve = Callable[[Credential | None], Awaitable[Credential | None]]
 
 REFERENCE = re.compile(r"\$\{env:(\w+)\}")
 _HEADER_SAFE = re.compile(r"[ -~]+")
 # Replacing a shorter string would mangle ordinary words, and protect nothing.
 _SHORTEST_SECRET = 6
-_KEYS_REMEMBERED = 4
+_KEYS_REMEMBERED = 16
+_RESOLUTIONS_KEPT = 256
+_THREADS_PER_FUNCTION = 4  # One at work, and those whose callers gave up.
+_SECONDS_TO_SEND = 5.0
 
 # One adapter, and so one connection pool, serves every profile and binding of a provider.
-_IN_USE: ContextVar["Credential | None"] = ContextVar("spectre_credential", default=None)
+_IN_USE: ContextVar["CallKey | None"] = ContextVar("spectre_credential", default=None)
 
 
 def is_loopback(host: str) -> bool:
@@ -29,38 +53,192 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-class Credential:
+@attrs.frozen
+class _Fetched:
+    given: Credential | None
+    sent: Credential | None
+
+    @property
+    def is_expiring(self) -> bool:
+        ends = self.sent.expires_at if self.sent else None
+        return ends is not None and ends < time.time() + _SECONDS_TO_SEND
+
+
+class KeySource:
+    """One profile's key. Owns its caches, and knows the secrets that it has lately given out.
+
+    `resolver` gives the adapter's `resolve_credential`, if it has one.
+    """
+
     def __init__(
         self,
         provider: str,
-        source: str | Callable[[], str] | None,
+        key: Key | None,
         *,
         variable: str | None,
         required: bool,
         cleartext_url: str | None,
+        resolver: Callable[[], Resolve | None] = lambda: None,
         other_secrets: Iterable[str] = (),
-        other_keys: Iterable["Credential"] = (),
+        other_keys: Iterable["KeySource"] = (),
     ) -> None:
-        self._cure = f"set {variable} or pass api_key=" if variable else "pass api_key="
-        if isinstance(source, str) and (reference := REFERENCE.fullmatch(source.strip())):
-            source, variable, required = None, reference[1], True
-            self._cure = f"set {variable}"
         self._provider = provider
-        self._source = source
-        self._variable = variable
+        self._cure = f"set {variable} or pass api_key=" if variable else "pass api_key="
+        self._function = key if callable(key) else None
+        self._read_plain: Callable[[], object] = functools.partial(self._expanded, key)
+        if key is None:
+            self._read_plain = lambda: os.environ.get(variable or "", "")
+        self._pins = False
         self._required = required
         self._exposed_to = _exposed_host(cleartext_url)
-        self._other_secrets = tuple(other_secrets)
+        self._resolver = resolver
+        self._given = Cache()
+        self._resolved: Callable[[object], Cache] = functools.lru_cache(_RESOLUTIONS_KEPT)(
+            lambda _secrets: Cache(shares=True)
+        )
+        self._threads, self._turn = Threads(_THREADS_PER_FUNCTION), trio.Lock()
+        declared = Credential(key.strip()) if isinstance(key, str) else key
+        self._other_secrets = [
+            *other_secrets,
+            *(s for s in _secrets(declared) if not REFERENCE.fullmatch(s)),
+        ]
         self._other_keys = tuple(other_keys)
-        self._recent: deque[str] = deque(maxlen=_KEYS_REMEMBERED)
+        self._recent: deque[Credential] = deque(maxlen=_KEYS_REMEMBERED)
 
-    def __call__(self) -> str | None:
-        key = self._read()
-        if not key:
-            if self._required:
-                raise self._refuse("missing_api_key", f"has no key: {self._cure}")
+    @property
+    def waits(self) -> bool:
+        """Whether getting the key runs other people's code."""
+        return self._function is not None or self._resolver() is not None
+
+    def check(self) -> None:
+        """Raise whatever is known to be wrong without running such code."""
+        if self._function is None:
+            self.read()
+
+    def read(self) -> Credential | None:
+        """The given credential, for a caller that cannot wait. A function is called right here."""
+        if self._function is None:
+            given = self._checked(self._read_plain())
+        elif (given := self._given.valid) is None:
+            with self._blaming("its function"):
+                value = self._function()
+            if inspect.iscoroutine(value):
+                value.close()
+                raise self._refuse(
+                    "missing_api_key",
+                    "has an async key function, which only a call can await: have the adapter "
+                    "ask for the key when it opens",
+                )
+            self._given.keep(given := self._checked(value))
+        return given if given or self._resolver() else self._none()
+
+    def pinned(self) -> "KeySource":
+        """A copy that keeps the key as it is now, unless that expires.
+
+        An async function cannot be called here, so its key is kept from the first call on.
+        """
+        pinned = copy.copy(self)
+        pinned._pins = True
+        if not is_async(self._function):
+            pinned._pin(self.read())
+        return pinned
+
+    def _pin(self, given: Credential | None) -> None:
+        if self._pins and (given is None or given.expires_at is None):
+            self._function, self._read_plain = None, lambda: given or ""
+
+    def is_copy_of(self, other: "KeySource") -> bool:
+        return self._recent is other._recent
+
+    def for_this_task(self) -> Credential | None:
+        """What an adapter gets: the key of the call that it is serving, or else this one."""
+        call = _IN_USE.get()
+        return call._fetched.sent if call and call._is_open and call._fetched else self.read()
+
+    async def _fetch(self, seconds: float, refused: _Fetched | None) -> _Fetched:
+        if not self.waits:
+            return _Fetched(given := self.read(), given)
+        deadline = trio.current_time() + seconds
+        too_slow = self._refuse(
+            "missing_api_key",
+            f"got no key within {seconds:g} s: try again, or raise open_timeout",
+            retryable=True,
+        )
+        if refused is not None:
+            self._given.drop(refused.given)
+            self._resolved(_identity(refused.given)).drop(refused.sent)
+        if (function := self._function) is None:
+            given = self.read()
+        else:
+            given = await self._given.get(lambda: self._call(function), deadline, too_slow)
+            self._pin(given)
+        sent = given
+        if (resolve := self._resolver()) is not None:
+            cache = self._resolved(_identity(given))
+            sent = await cache.get(lambda: self._resolve(resolve, given), deadline, too_slow)
+        return _Fetched(given, sent or self._none())
+
+    async def _call(self, function: Callable[[], Any]) -> Credential | None:
+        with self._blaming("its function"):
+            if is_async(function):
+                value = function()
+            else:
+                # One at a time, so that the function need not be safe for threads.
+                async with self._turn:
+                    value = await self._threads.run(function)
+            if inspect.isawaitable(value):
+                value = await value
+        return self._checked(value)
+
+    async def _resolve(self, resolve: Resolve, given: Credential | None) -> Credential | None:
+        """A request that the adapter makes meanwhile carries the given credential."""
+        exchange = CallKey(self, _Fetched(given, given))
+        with self._blaming("its adapter", trusted=True), exchange.in_use():
+            sent = await resolve(given)
+        return self._checked("" if sent is None else sent)
+
+    @contextlib.contextmanager
+    def _blaming(self, culprit: str, *, trusted: bool = False) -> Iterator[None]:
+        """The words of an exception may hold a key, so only an adapter's own error is shown."""
+        try:
+            yield
+        except Exception as error:
+            if trusted and isinstance(error, SpectreError):
+                error.dispatch = Dispatch.NOT_SENT
+                raise
+            passing = may_pass(error)
+            problem = f"has no key, since {culprit} raised {type(error).__name__}: "
+            refusal = self._refuse(
+                "missing_api_key",
+                problem + ("try again" if passing else "fix that"),
+                retryable=passing,
+            )
+            refusal.retry_after = error.retry_after if isinstance(error, SpectreError) else None
+            raise refusal from None
+
+    def _expanded(self, key: object) -> object:
+        if isinstance(key, Credential):
+            parts: dict[str, Any] = {name: self._expanded(s) for name, s in key.parts.items()}
+            main: Any = self._expanded(key.key)
+            return attrs.evolve(key, key=main, parts=parts)
+        if not (isinstance(key, str) and (reference := REFERENCE.fullmatch(key.strip()))):
+            return key
+        if not (value := os.environ.get(reference[1], "").strip()):
+            raise self._refuse("missing_api_key", f"has no key: set {reference[1]}")
+        return value
+
+    def _checked(self, value: object) -> Credential | None:
+        if isinstance(value, str):
+            value = Credential(value)
+        if not isinstance(value, Credential):
+            raise self._refuse(
+                "invalid_api_key", "needs an api_key that is, or returns, a string or a Credential"
+            )
+        if (key := (value.key or "").strip() or None) != value.key:
+            value = attrs.evolve(value, key=key)
+        if not (key or value.parts):
             return None
-        if not _HEADER_SAFE.fullmatch(key):
+        if key and not _HEADER_SAFE.fullmatch(key):
             raise self._refuse(
                 "invalid_api_key", "has a key with a control or non-ASCII character: copy it again"
             )
@@ -70,55 +248,110 @@ class Credential:
                 f"would send its key unencrypted to {self._exposed_to}: use https, or pass "
                 "allow_http=True",
             )
-        if key not in self._recent:
-            self._recent.append(key)
-        return key
+        if value not in self._recent:
+            self._recent.append(value)
+        return value
 
-    def pinned(self) -> "Credential":
-        """A copy that keeps the key as it is now."""
-        pinned = copy.copy(self)
-        pinned._source = self() or ""
-        return pinned
+    def _none(self) -> Credential | None:
+        """The outcome where there is no key."""
+        if self._required:
+            raise self._refuse("missing_api_key", f"has no key: {self._cure}")
+        return None
 
-    def is_copy_of(self, other: "Credential") -> bool:
-        return self._recent is other._recent
+    def _refuse(self, code: str, problem: str, *, retryable: bool = False) -> SpectreError:
+        message = f'provider "{self._provider}" {problem}'
+        return SpectreError(code, message, dispatch=Dispatch.NOT_SENT, retryable=retryable)
+
+    def scrub(self, text: str, held: Iterable[Credential | None] = ()) -> str:
+        known = [*held, *self._recent, *(c for other in self._other_keys for c in other._recent)]
+        secrets = {*self._other_secrets, *(s for one in known for s in _secrets(one))}
+        forms = {form for s in secrets if len(s) >= _SHORTEST_SECRET for form in _forms(s)}
+        # The longest first, since one secret may hold another.
+        for form in sorted(forms, key=len, reverse=True):
+            text = text.replace(form, "[redacted]")
+        return text
+
+
+@attrs.define(eq=False)
+class CallKey:
+    """One call's key. Owns what was last fetched for it, which is what its adapter is given."""
+
+    _source: KeySource
+    _fetched: _Fetched | None = None
+    _is_open: bool = attrs.field(default=False, init=False)
+    _is_ahead: bool = attrs.field(default=False, init=False)
+    _failure: SpectreError | None = attrs.field(default=None, init=False)
+    _earlier: deque[_Fetched] = attrs.field(factory=lambda: deque(maxlen=4), init=False)
+
+    async def fetch_ahead(self, seconds: float) -> None:
+        """Fetch now what the next `fetch` is to give, be that a key or an error."""
+        try:
+            await self.fetch(seconds)
+        except SpectreError as error:
+            self._failure = error
+        self._is_ahead = True
+
+    @property
+    def refusal(self) -> SpectreError | None:
+        """Why the key that was fetched ahead is not to be had, if trying again would not help."""
+        return None if self._failure is None or self._failure.retryable else self._failure
+
+    async def fetch(self, seconds: float) -> None:
+        """Get the key for the next request. A failure is `not_sent`."""
+        was_ahead, failure = self._is_ahead, self._failure
+        self._is_ahead, self._failure = False, None
+        if failure is not None:
+            raise failure
+        if not (was_ahead and self._fetched and not self._fetched.is_expiring):
+            self._hold(await self._source._fetch(seconds, None))
+
+    def is_refused_by(self, error: SpectreError) -> bool:
+        denied = error.status == 401 or error.reason == "invalid_api_key"
+        return denied and error.dispatch is Dispatch.REFUSED and self._source.waits
+
+    async def replace(self, seconds: float) -> bool:
+        """Refresh a key that was refused. Returns whether that gave another one."""
+        refused = self._fetched
+        self._hold(fresh := await self._source._fetch(seconds, refused))
+        return refused is not None and _identity(fresh.sent) != _identity(refused.sent)
+
+    def _hold(self, fetched: _Fetched) -> None:
+        if self._fetched is not None and self._fetched != fetched:
+            self._earlier.append(self._fetched)
+        self._fetched = fetched
+
+    async def request(self, send: Callable[[], Awaitable[_T]], seconds: float) -> _T:
+        """Have an adapter make a request, and once more if a refused key could be replaced."""
+        await self.fetch(seconds)
+        with self.in_use():
+            try:
+                return await send()
+            except SpectreError as error:
+                if not (self.is_refused_by(error) and await self.replace(seconds)):
+                    raise
+            return await send()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Make this the key that adapters get in the current task."""
-        token = _IN_USE.set(self)
+        """Make this the key that adapters get in the current task, and take it out of errors."""
+        token, was_open, self._is_open = _IN_USE.set(self), self._is_open, True
         try:
             yield
+        except SpectreError as error:
+            self.scrub(error)
+            raise
         finally:
+            # A task that the adapter started has inherited the variable, and may outlive the call.
+            self._is_open = was_open
             _IN_USE.reset(token)
 
-    def unless_another_is_in_use(self) -> str | None:
-        return (_IN_USE.get() or self)()
-
-    def _read(self) -> str:
-        if self._source is None:
-            return os.environ.get(self._variable or "", "").strip()
-        try:
-            key = self._source() if callable(self._source) else self._source
-        except Exception as error:  # noqa: BLE001 - the user's code, whose words may hold a key
-            problem = f"has no key, since its function raised {type(error).__name__}: fix that"
-            raise self._refuse("missing_api_key", problem) from None
-        if not isinstance(key, str):
-            raise self._refuse("invalid_api_key", "needs an api_key that is, or returns, a string")
-        return key.strip()
-
-    def _refuse(self, code: str, problem: str) -> SpectreError:
-        message = f'provider "{self._provider}" {problem}'
-        return SpectreError(code, message, dispatch=Dispatch.NOT_SENT)
-
-    def scrub(self, text: str) -> str:
-        fixed = self._source.strip() if isinstance(self._source, str) else ""
-        for secret in (fixed, *self._recent, *self._other_secrets):
-            if len(secret) >= _SHORTEST_SECRET:
-                text = text.replace(secret, "[redacted]")
-        for other in self._other_keys:
-            text = other.scrub(text)
-        return text
+    def scrub(self, error: SpectreError) -> None:
+        """Its source forgets a key once enough other calls have fetched theirs."""
+        held = [c for f in (*self._earlier, self._fetched) if f for c in (f.given, f.sent)]
+        error.message = self._source.scrub(error.message, held)
+        error.args = (error.message,)
+        if isinstance(error.request_id, str):
+            error.request_id = self._source.scrub(error.request_id, held)
 
 
 class Headers(Mapping[str, str]):
@@ -127,7 +360,7 @@ class Headers(Mapping[str, str]):
     def __init__(self, provider: str, given: Mapping[str, str], cleartext_url: str | None) -> None:
         self._given = {name: value.strip() for name, value in given.items()}
         self.credentials = {
-            found[0]: Credential(
+            found[0]: KeySource(
                 provider, found[0], variable=None, required=True, cleartext_url=cleartext_url
             )
             for value in given.values()
@@ -135,7 +368,9 @@ class Headers(Mapping[str, str]):
         }
 
     def __getitem__(self, name: str) -> str:
-        return REFERENCE.sub(lambda found: self.credentials[found[0]]() or "", self._given[name])
+        return REFERENCE.sub(
+            lambda found: key_of(self.credentials[found[0]].read()) or "", self._given[name]
+        )
 
     def __contains__(self, name: object) -> bool:
         return name in self._given
@@ -145,6 +380,27 @@ class Headers(Mapping[str, str]):
 
     def __len__(self) -> int:
         return len(self._given)
+
+
+def key_of(credential: Credential | None) -> str | None:
+    return None if credential is None else credential.key
+
+
+def _secrets(credential: object) -> list[str]:
+    if not isinstance(credential, Credential):
+        return []
+    return [secret for secret in (credential.key, *credential.parts.values()) if secret]
+
+
+def _identity(credential: Credential | None) -> object:
+    return credential and (credential.key, frozenset(credential.parts.items()))
+
+
+def _forms(secret: str) -> tuple[str, ...]:
+    """A secret as it may come back: in a URL, in JSON, or in a message made into one line."""
+    escaped = json.dumps(secret)[1:-1]
+    in_url = quote(secret, safe="", errors="replace")
+    return secret, in_url, escaped, escaped.replace("/", "\\/"), " ".join(secret.split()) or secret
 
 
 def _exposed_host(url: str | None) -> str | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
 from spectre._catalog import patch
-from spectre._catalog.credential import Credential, Headers
+from spectre._catalog.credential import Headers, KeySource, Resolve, key_of
 from spectre._catalog.presets import PRESETS, Preset
 from spectre._values import checks
 from spectre._values.errors import SpectreError
@@ -64,12 +64,13 @@ class Source:
         headers = Headers(provider.name, provider.headers, cleartext_url)
         keys = {DEFAULT_PROFILE: provider.api_key, **provider.profiles}
         self._credentials = {
-            profile: Credential(
+            profile: KeySource(
                 provider.name,
                 key,
                 variable=preset.key_variable if profile == DEFAULT_PROFILE else None,
                 required=at_home and preset.key_variable is not None,
                 cleartext_url=cleartext_url,
+                resolver=lambda: self._resolve_credential,
                 other_secrets=secrets,
                 other_keys=headers.credentials.values(),
             )
@@ -85,10 +86,12 @@ class Source:
         self.self_hosted = provider.self_hosted
         if self.self_hosted is None and preset.self_hosted:
             self.self_hosted = True
+        in_use = self._credentials[DEFAULT_PROFILE].for_this_task
         self._endpoint = Endpoint(
             name=provider.name,
             base_url=base_url,
-            api_key=self._credentials[DEFAULT_PROFILE].unless_another_is_in_use,
+            api_key=lambda: key_of(in_use()),
+            credential=in_use,
             headers=headers,
             wire=wire,
             models=self.models,
@@ -96,6 +99,7 @@ class Source:
             http_client=http_client,
         )
         self._adapter: Adapter | None = None
+        self._resolve_credential: Resolve | None = None
         self.base_url = base_url
         self.identity = f"{_api_name(self._api)} {(base_url or '').partition('?')[0]}".strip()
         if self.extra_body:
@@ -132,6 +136,9 @@ class Source:
                 self._adapter = build(self._endpoint)
             except SpectreError as error:
                 raise self._with_our_settings(error) from None
+            resolve = self._adapter.resolve_credential
+            if getattr(resolve, "__func__", None) is not Adapter.resolve_credential:
+                self._resolve_credential = resolve
         return self._adapter
 
     def _with_our_settings(self, error: SpectreError) -> SpectreError:
@@ -150,7 +157,7 @@ class Source:
         if fault is not None:
             raise self._invalid(f'has an invalid wire setting "extra_body": it {fault}')
 
-    def credential(self, profile: str | None) -> Credential:
+    def credential(self, profile: str | None) -> KeySource:
         if (credential := self._credentials.get(profile or DEFAULT_PROFILE)) is None:
             raise SpectreError(
                 "unknown_profile",

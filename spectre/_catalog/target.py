@@ -4,7 +4,7 @@ from collections.abc import Set as AbstractSet
 
 import attrs
 
-from spectre._catalog.credential import Credential
+from spectre._catalog.credential import KeySource
 from spectre._catalog.source import Source
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.model import Model, ModelKind
@@ -20,7 +20,7 @@ class Target:
     model: Model
     declared: bool
     profile: str | None
-    credential: Credential
+    credential: KeySource
     adapter: Adapter
     capabilities: AbstractSet[Capability]
 

@@ -12,6 +12,7 @@ import attrs
 from spectre._catalog.credential import REFERENCE
 from spectre._config.keys import Key
 from spectre._values import checks
+from spectre._values.credential import Credential
 from spectre._values.errors import SpectreError
 from spectre._values.model import Model
 from spectre._values.provider import Provider
@@ -167,14 +168,23 @@ def _sendable(written: object, key: Key) -> str:
     return text
 
 
-def _api_key(written: object, key: Key) -> str:
+def _api_key(written: object, key: Key) -> str | Credential:
+    if not isinstance(written, dict):
+        return _secret(written, key)
+    if not written:
+        raise key.mistake("is an empty table: name the parts of the credential in it")
+    parts = {name: _secret(part, key / name) for name, part in written.items()}
+    return Credential(parts.pop("key", None), parts=parts)
+
+
+def _secret(written: object, key: Key) -> str:
     text = _sendable(written, key)
     if ("${" in text or re.fullmatch(r"\$[A-Z_0-9]+", text)) and not REFERENCE.fullmatch(text):
         raise key.mistake('must be the key itself, or "${env:NAME}" and nothing else')
     return text
 
 
-def _profiles(written: object, key: Key) -> dict[str, str]:
+def _profiles(written: object, key: Key) -> dict[str, str | Credential]:
     keys = {}
     for name, profile in _table(written, key).items():
         if not isinstance(profile, dict) or not profile:

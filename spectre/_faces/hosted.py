@@ -1,15 +1,18 @@
-"""Guards, sinks and async tools are the host's code, so they run where its other code does."""
+"""Guards, sinks, async tools and async key functions run where the host's other code does."""
 
+import copy
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, cast
 
 import attrs
 
 from spectre._request.functions import Host, register
+from spectre._threads import is_async
 from spectre._values.errors import SpectreError
+from spectre._values.provider import Provider
 from spectre._values.receipts import Receipts, Sink
 from spectre.receipts import SQLiteSink
 
@@ -46,7 +49,39 @@ def hosted(
                 )
             if tool.is_async and loop is not None:
                 tool.host = loop
+    if isinstance(providers := options.get("providers"), Iterable):
+        options["providers"] = [
+            _with_hosted_keys(one, loop) if isinstance(one, Provider) else one for one in providers
+        ]
     return options
+
+
+def _with_hosted_keys(provider: Provider, loop: Host | None) -> Provider:
+    def hosted_key(key: Any) -> Any:
+        if loop is None and is_async(key):
+            raise SpectreError(
+                "invalid_provider",
+                f'provider "{provider.name}" has an async key function, and spectre.sync has no '
+                "event loop for it: make it a plain function, or use spectre.aio",
+            )
+        if loop is None or not callable(key):
+            return key
+
+        async def on_loop() -> Any:
+            return await loop(key)
+
+        def in_thread() -> Any:
+            value = key()
+            return loop(lambda: value) if inspect.isawaitable(value) else value
+
+        return on_loop if is_async(key) else in_thread
+
+    # Not `evolve`, since a subclass may have another constructor.
+    hosted = copy.copy(provider)
+    profiles = {name: hosted_key(key) for name, key in provider.profiles.items()}
+    object.__setattr__(hosted, "api_key", hosted_key(provider.api_key))
+    object.__setattr__(hosted, "profiles", profiles)
+    return hosted
 
 
 async def settled(value: Any) -> Any:

@@ -136,7 +136,7 @@ class Portal:
             error = SpectreError(
                 "invalid_request",
                 "code that the Runtime calls on its own thread, such as an extension or an "
-                "api_key function, cannot call the Runtime: move that call elsewhere",
+                "adapter, cannot call the Runtime: move that call elsewhere",
             )
             call.settle(outcome.Error(error))
         else:

@@ -14,7 +14,7 @@ import attrs
 import msgspec
 
 from spectre._request import shapes
-from spectre._threads import Threads
+from spectre._threads import Threads, is_async
 from spectre._values import checks
 from spectre._values.errors import SpectreError
 from spectre._values.request import Tool
@@ -107,18 +107,12 @@ def tool(
             return await function(*args, **kwargs)
 
         # A wrapper, so that one function can be two tools with different terms.
-        wrapper = functools.wraps(function)(awaited if _is_async(function) else plain)
+        wrapper = functools.wraps(function)(awaited if is_async(function) else plain)
         wrapper.__name__ = _own_name(function)
         vars(wrapper)["_spectre_terms"] = attrs.evolve(_terms(function), **said)
         return cast(_F, wrapper)
 
     return decorate if function is None else decorate(function)
-
-
-def _is_async(function: object) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-        type(function).__call__
-    )
 
 
 def _inner(function: Any) -> Any:
@@ -163,7 +157,7 @@ class FunctionTool:
         self.idempotent = terms.idempotent
         self.approval = terms.approval
         self.timeout = terms.timeout
-        self.is_async = _is_async(function)
+        self.is_async = is_async(function)
         self.host: Host = _on_trio if self.is_async else Threads(_THREADS_PER_TOOL).run
         if not _NAME.fullmatch(self.name):
             raise self._invalid("has a name that models refuse: use spectre.tool(name=...)")

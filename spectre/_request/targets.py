@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -10,6 +10,7 @@ from spectre import _threads
 from spectre._budget import estimate
 from spectre._budget.reservation import Quote
 from spectre._catalog.catalog import Binding, Catalog
+from spectre._catalog.credential import CallKey
 from spectre._catalog.target import Target
 from spectre._request.compile import Compiled, compile_request
 from spectre._request.spec import Spec
@@ -44,6 +45,7 @@ class Targets:
     _passed: tuple[tuple[Binding, SpectreError], ...] = ()
     _reserved_at: int = -1
     _continuation: tuple[int, Compiled, str] | None = None
+    _keys: Mapping[int, CallKey] = attrs.Factory(dict)
 
     @classmethod
     async def adopted(cls, catalog: Catalog, spec: Spec, target: Target) -> "Targets":
@@ -95,6 +97,34 @@ class Targets:
                 with contextlib.suppress(SpectreError):
                     target = self.catalog.target(self.choices[position], self.request.operation)
                     await _threads.for_large(self._compile, position, target)
+
+    async def with_key(self, seconds: float) -> "Targets":
+        """A copy for one Run, whose first key has been fetched if that takes waiting.
+
+        So a key function that fails refuses the call before there is a Run, or has its target
+        passed over. The keys of later attempts are fetched by their sessions.
+        """
+        keys: dict[int, CallKey] = {}
+        scout = attrs.evolve(self)
+        for scout.position, choice in enumerate(self.choices):
+            with contextlib.suppress(SpectreError):
+                source = self.catalog.target(choice, self.request.operation).credential
+                source.check()
+                if scout.circuit_open:
+                    continue
+                if not source.waits:
+                    break
+                key = keys[scout.position] = CallKey(source)
+                await key.fetch_ahead(seconds)
+                if key.refusal is None:
+                    break
+        return attrs.evolve(self, keys=keys)
+
+    def take_key(self) -> CallKey | None:
+        """The key that was fetched ahead for the current target, for its first attempt only."""
+        key = self._keys.get(self._reserved_at)
+        self._keys = {at: other for at, other in self._keys.items() if other is not key}
+        return key
 
     @property
     def candidate(self) -> Compiled:
@@ -156,7 +186,9 @@ class Targets:
             try:
                 compiled = self.candidate
                 if not only_compile:
-                    compiled.target.credential()
+                    compiled.target.credential.check()
+                    if (key := self._keys.get(self.position)) and key.refusal:
+                        raise key.refusal
                     self.admit()
                 return compiled
             except SpectreError as refusal:

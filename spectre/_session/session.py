@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import attrs
 import trio
 
-from spectre._catalog.credential import Credential
+from spectre._catalog.credential import CallKey, KeySource
 from spectre._request.compile import Compiled
 from spectre._sanitize import Incremental
 from spectre._session import audio
@@ -59,7 +59,7 @@ def bounds_of(limits: Limits) -> Bounds:
     return Bounds(**{field.name: getattr(limits, field.name) for field in attrs.fields(Bounds)})
 
 
-def scrubbed(error: SpectreError, credential: Credential) -> SpectreError:
+def scrubbed(error: SpectreError, credential: KeySource) -> SpectreError:
     """An adapter's error, fit to be stored and shown."""
     return SpectreError(
         error.code,
@@ -93,12 +93,22 @@ class Session:
     _connected: bool = attrs.field(default=False, init=False)
     _decoder: Decoder | None = attrs.field(default=None, init=False)
     _stopped: tuple[RemoteStatus, Settlement] | None = attrs.field(default=None, init=False)
+    _key: CallKey = attrs.field(init=False)
+
+    @_key.default
+    def _unfetched_key(self) -> CallKey:
+        return CallKey(self._compiled.target.credential)
 
     def prepare(
-        self, sanitizer: Incremental, capped: Compiled | None = None, prefix: str = ""
+        self,
+        sanitizer: Incremental,
+        capped: Compiled | None = None,
+        prefix: str = "",
+        key: CallKey | None = None,
     ) -> None:
         """Supply what takes other people's code to make, and so may fail the attempt."""
         self.reply.sanitizer, self._compiled = sanitizer, capped or self._compiled
+        self._key = key or self._key
         self.reply.follow(prefix)
 
     @property
@@ -131,13 +141,15 @@ class Session:
     async def run(self, identified: Callable[[], Awaitable[None]]) -> None:
         """Return once the provider has completed the answer, or raise.
 
-        A reply that already has a cursor is resumed. Any other is sent, once. `identified` is
-        awaited when a call that would outlive a crash first has an id.
+        A reply that already has a cursor is resumed. Any other is sent once, or twice if the
+        provider refused a key that could be replaced. `identified` is awaited when a call that
+        would outlive a crash first has an id.
         """
         reply, timer = self.reply, Timer(self.reply.limits, self._deadline)
-        if reply.progress.cursor is None:
-            self._began_at = trio.current_time()
-        with timer.running(), self._compiled.target.credential.in_use():
+        with timer.running(), self._key.in_use():
+            if reply.progress.cursor is None:
+                await self._key.fetch(reply.limits.open_timeout)
+                self._began_at = trio.current_time()
             timer.expect("stall_timeout" if reply.has_output else "open_timeout")
             delays = iter(_RECONNECT_DELAYS)
             while reply.last is None:
@@ -151,20 +163,35 @@ class Session:
                     if delay is None or reply.progress.cursor is None:
                         raise dropped.error from None
                     await trio.sleep(delay)
-        if isinstance(reply.last, ProviderFailed):
-            raise reply.last.error
+            if isinstance(reply.last, ProviderFailed):
+                raise reply.last.error
+
+    async def _open(self, bounds: Bounds) -> Transport:
+        adapter, descriptor = self._compiled.target.adapter, self._compiled.descriptor
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self.reply.sent = True
+        try:
+            return await adapter.open(descriptor, bounds)
+        except SpectreError as error:
+            if not self._key.is_refused_by(error):
+                raise
+            self.reply.sent = False  # Whatever ends the call during the refresh, it cost nothing.
+            is_replaced = await self._key.replace(self.reply.limits.open_timeout)
+            self.reply.sent = True
+            if not is_replaced:
+                raise
+        return await adapter.open(descriptor, bounds)
 
     async def _connect(self, timer: Timer, identified: Callable[[], Awaitable[None]]) -> None:
         adapter, descriptor = self._compiled.target.adapter, self._compiled.descriptor
         bounds, cursor = bounds_of(self.reply.limits), self.reply.progress.cursor
         decoder = adapter.decoder(descriptor, bounds, cursor)
         if cursor is None:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            self.reply.sent = True
-            transport = await adapter.open(descriptor, bounds)
+            transport = await self._open(bounds)
         else:
             try:
-                transport = await adapter.resume(descriptor, bounds, cursor)
+                resume = functools.partial(adapter.resume, descriptor, bounds, cursor)
+                transport = await self._key.request(resume, self.reply.limits.open_timeout)
             except SpectreError as error:
                 # This was refused, but the call that it meant to continue was not.
                 error.dispatch, self.unreachable = None, True
@@ -297,6 +324,7 @@ class Session:
         if not events or not isinstance(last := events[-1], ProviderCompleted | ProviderFailed):
             return ()
         if isinstance(last, ProviderFailed):
+            self._key.scrub(last.error)
             for usage in _usages(events):
                 self.reply.progress.meter.report(usage)
             self.reply.last = last
@@ -305,9 +333,10 @@ class Session:
     async def _ask(self, seconds: float) -> Sequence[ProviderEvent] | None:
         target, request_id = self._compiled.target, self.reply.progress.request_id
         assert request_id is not None
-        with trio.move_on_after(seconds), target.credential.in_use():
-            bounds = bounds_of(self.reply.limits)
-            return await target.adapter.reconcile(self._compiled.descriptor, bounds, request_id)
+        descriptor, bounds = self._compiled.descriptor, bounds_of(self.reply.limits)
+        with trio.move_on_after(seconds):
+            ask = functools.partial(target.adapter.reconcile, descriptor, bounds, request_id)
+            return await self._key.request(ask, seconds)
         return None
 
     def status_if_dropped(self) -> RemoteStatus:
@@ -348,10 +377,16 @@ class Session:
     async def cancel(self, seconds: float) -> RemoteStatus:
         """Never raises."""
         target, request_id = self._compiled.target, self.reply.progress.request_id
-        with trio.move_on_after(seconds), target.credential.in_use():
+        with trio.move_on_after(seconds), self._key.in_use():
             try:
-                status = await target.adapter.cancel(self._compiled.descriptor, request_id)
-                return RemoteStatus(status)
+                tell = functools.partial(
+                    target.adapter.cancel, self._compiled.descriptor, request_id
+                )
+                # Where hanging up is all that it takes, no new key is needed.
+                is_request = target.outlives_connection
+                return RemoteStatus(
+                    await (self._key.request(tell, seconds) if is_request else tell())
+                )
             except Exception as error:  # noqa: BLE001 - an adapter's code
                 _log.warning("a remote cancel failed: %s", label(error))
         return RemoteStatus.AMBIGUOUS

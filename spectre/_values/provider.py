@@ -1,14 +1,15 @@
 """A provider, as users declare it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import attrs
 
 from spectre._values import checks
+from spectre._values.credential import Credential
 from spectre._values.model import Model
 
-Key: TypeAlias = str | Callable[[], str]
+Key: TypeAlias = str | Credential | Callable[[], str | Credential | Awaitable[str | Credential]]
 
 
 def _models(models: Iterable[Model | str]) -> tuple[Model, ...]:
@@ -34,12 +35,15 @@ class Provider:
     """One endpoint, addressed in calls as `"name/model"`.
 
     A provider named after a preset takes from it whatever is left out here. `api` is a
-    registered adapter's name, or an `Adapter` class. `api_key` is the key, `"${env:NAME}"`, or
-    a function that returns it; the last two are read for each call. `profiles` names further
-    keys, which a call picks with `profile=`; `api_key` is the one named "default". With no
-    `models`, any model name passes. `headers` may hold `${env:NAME}` too. `wire` holds the settings
-    of the adapter. `allow_http` lets a key travel unencrypted to a host other than loopback.
-    `self_hosted` says that nobody bills for tokens, so that a cost limit needs no prices.
+    registered adapter's name, or an `Adapter` class. `api_key` is the key, `"${env:NAME}"`, a
+    `Credential`, or a plain or async function that returns a key or a `Credential`. Variables and
+    functions are read for each call, unless the `Credential` has an expiry. `profiles` names
+    further keys, which a call picks with `profile=`; `api_key` is the one named "default".
+
+    With no `models`, any model name passes. `headers` may hold `${env:NAME}` too. `wire` holds the
+    settings of the adapter. `allow_http` lets a key travel unencrypted to a host other than
+    loopback. `self_hosted` says that nobody bills for tokens, so that a cost limit needs no
+    prices.
     """
 
     name: str = attrs.field(validator=_name)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import attrs
 
 from spectre._values.count import TokenCount
+from spectre._values.credential import Credential
 from spectre._values.events import RemoteStatus
 from spectre._values.limits import Limits
 from spectre._values.model import Model
@@ -42,19 +43,27 @@ class Capability(StrEnum):
 class Endpoint:
     """A provider's settings as its adapter gets them, with any preset applied.
 
-    Call `api_key()` for each request, in the task that was asked for it: keys rotate, and calls
-    differ in their profile. `base_url` has no trailing slash. `models` holds those that were
-    declared. `http_client` is the user's own, to be used and left open.
+    Call `credential()` for each request, in the task that was asked for it: keys rotate, and calls
+    differ in their profile. It does not wait, because the runtime has fetched the call's key
+    beforehand. `api_key()` gives only its `key`.
+
+    `base_url` has no trailing slash. `models` holds those that were declared. `http_client` is the
+    user's own, to be used and left open.
     """
 
     name: str
     base_url: str | None = None
     api_key: Callable[[], str | None] = attrs.field(default=lambda: None, repr=False)
+    credential: Callable[[], Credential | None] = attrs.field(repr=False, eq=False)
     headers: Mapping[str, str] = attrs.field(factory=dict, repr=False)
     wire: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
     models: Mapping[str, Model] = attrs.field(factory=dict, repr=False)
     background: bool = False
     http_client: "httpx.AsyncClient | None" = None
+
+    @credential.default
+    def _from_api_key(self) -> Callable[[], Credential | None]:
+        return lambda: Credential(key) if (key := self.api_key()) else None
 
 
 @attrs.frozen(kw_only=True)
@@ -176,6 +185,15 @@ class Adapter(ABC):
     @abstractmethod
     def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
         """A decoder for a new call, or with `cursor` for a resumed one, which is not `started`."""
+
+    async def resolve_credential(self, given: Credential | None) -> Credential | None:
+        """The credential to send, from the user's: exchange it, or find one where there is none.
+
+        The runtime calls this on the provider's main adapter before a request, and keeps a result
+        that has an expiry, for each `given`. Meanwhile `endpoint.credential()` is `given`.
+        Whatever this raises is `not_sent`.
+        """
+        return given
 
     @abstractmethod
     async def open(self, descriptor: Descriptor, bounds: Bounds) -> Transport:

@@ -106,14 +106,14 @@ def test_many_threads_share_one_runtime():
 
 
 def test_calling_the_runtime_from_its_own_thread_is_an_error_and_not_a_deadlock():
-    def key():
+    def opening(endpoint):
         with pytest.raises(spectre.SpectreError) as caught:
             runtime.spending()
         codes.append(caught.value.code)
-        return "k"
+        return Fake([DONE]).provider.api(endpoint)
 
     codes = []
-    with spectre.sync.open_runtime(providers=[Fake([DONE], api_key=key).provider]) as runtime:
+    with spectre.sync.open_runtime(providers=[spectre.Provider("lab", api=opening)]) as runtime:
         runtime.instance().generate("hi", model="lab/m")
     assert set(codes) == {"invalid_request"}
 
