@@ -6,6 +6,7 @@ from enum import StrEnum
 import attrs
 import trio
 
+from spectre._catalog.credential import CallKey
 from spectre._jobs import preflight
 from spectre._jobs.runner import IdentifiedJob, Jobs
 from spectre._node.observers import Observer
@@ -92,7 +93,10 @@ class Batch:
         request = await preflight.request_for(self._jobs.requests, job, job.plan())
         target = request.first().target
         if (job.model, job.profile) not in self._models:
-            target.credential()
+            key = CallKey(target.credential)
+            await key.fetch_ahead(request.spec.limits.open_timeout)
+            if key.refusal is not None:
+                raise key.refusal
             await preflight.fingerprint(job, request)
             self._models.add((job.model, job.profile))
         self._twins.setdefault(await preflight.question(job, request), _Twins()).lines.append(line)

@@ -9,6 +9,7 @@ import trio
 
 from spectre._budget import estimate
 from spectre._budget.reservation import DEFAULT_OUTPUT_CAP
+from spectre._catalog.credential import CallKey
 from spectre._catalog.target import Target
 from spectre._node.requests import CheckedRequest, Requests
 from spectre._session.session import bounds_of, scrubbed
@@ -103,9 +104,10 @@ async def _ask(
     request: CheckedRequest, target: Target, ask: Callable[[Bounds], Awaitable[_T]]
 ) -> _T:
     limits = request.spec.limits
-    with trio.move_on_after(limits.open_timeout), target.credential.in_use():
+    with trio.move_on_after(limits.open_timeout):
         try:
-            return await ask(bounds_of(limits))
+            key = CallKey(target.credential)
+            return await key.request(lambda: ask(bounds_of(limits)), limits.open_timeout)
         except SpectreError as error:
             # Whatever became of this request, it was not the one that is billed.
             told = scrubbed(error, target.credential)

@@ -8,6 +8,7 @@ import attrs
 import trio
 
 from spectre._catalog.catalog import Catalog
+from spectre._catalog.credential import CallKey
 from spectre._catalog.target import Target
 from spectre._instance.instances import Instances
 from spectre._node.capacity import Capacity
@@ -22,11 +23,13 @@ from spectre._store.records import Orphan, Saved
 from spectre._store.store import Store
 from spectre._store.watches import Watches
 from spectre._threads import by_size
+from spectre._values.errors import SpectreError
 from spectre._values.request import Operation
 from spectre._values.states import Phase
 from spectre._values.turn import Turn
 
 _MOST_PER_SWEEP = 1024
+_KEY_SECONDS = 15.0
 _SWEEP = 1.0
 _SECONDS_PER_REVIVAL = 0.01  # Runs that call again after adoption do so at about 100 a second.
 
@@ -92,6 +95,10 @@ class Adoption:
         return self._capacity.refusal(orphan.key) is None
 
     async def _adopt(self, orphan: Orphan, target: Target) -> None:
+        try:
+            await CallKey(target.credential).fetch(_KEY_SECONDS)
+        except SpectreError:
+            return  # Another Runtime may have the key, or this one at the next sweep.
         if not self._wants(orphan):
             return
         with self._capacity.slot(orphan.key, orphan.uid):

@@ -392,7 +392,8 @@ class RunTask:
         targets, cap = self._targets, self._opened.reservation.cap
         self._begin_step_span()
         sanitizer = self._sanitizer(self.log)
-        self._session.prepare(sanitizer, await targets.capped(cap), targets.prefix)
+        compiled = await targets.capped(cap)
+        self._session.prepare(sanitizer, compiled, targets.prefix, targets.take_key())
         if self._receipts_required:
             await self._commit(runs.record_start)
             await self._attend(self._await_receipts)
