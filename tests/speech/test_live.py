@@ -15,7 +15,8 @@ import trustme
 from websockets.frames import Opcode
 
 import spectre
-from spectre_adapters._speech import live, websocket
+from spectre_adapters._speech import live
+from spectre_adapters.http import _websocket as websocket
 from tests.speech.realtime import SECOND, finish_turn, one_turn, serve
 
 BY_MINUTE = spectre.Prices(audio_minute="0.60")  # a cent a second
@@ -410,8 +411,7 @@ async def test_a_proxy_is_tunnelled_through(trust, monkeypatch):
 
 
 async def test_a_missing_extra_says_what_to_install(monkeypatch):
-    monkeypatch.delitem(sys.modules, websocket.__name__)
-    monkeypatch.setitem(sys.modules, "wsproto.connection", None)
+    monkeypatch.setitem(sys.modules, "wsproto", None)
     async with scene(one_turn) as (runtime, server):
         error = await error_of(runtime)
     assert (error.code, server.peers) == ("missing_extra", [])

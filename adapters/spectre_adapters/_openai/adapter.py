@@ -1,8 +1,8 @@
 from spectre.adapter import Adapter, Endpoint, Operation
+from spectre_adapters._lowering import Json, key_header
 from spectre_adapters._openai.embedding import Embedder, PackedEmbedder
 from spectre_adapters._openai.settings import OpenAISettings
 from spectre_adapters.http import HttpAdapter
-from spectre_adapters.http._lowering import Json, key_header
 
 # What options lower, and what would change the reply's shape, its cap or who keeps it.
 RESERVED = frozenset(

@@ -6,9 +6,9 @@ import attrs
 
 from spectre import Decision, Disposition, Model
 from spectre.adapter import Request
+from spectre_adapters._lowering import NO_PREFIX, Json, cached_prefix
 from spectre_adapters._openai.settings import OpenAISettings
 from spectre_adapters._traits import Traits
-from spectre_adapters.http._lowering import NO_PREFIX, Json, cached_prefix
 
 
 @attrs.frozen

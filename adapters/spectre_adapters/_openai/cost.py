@@ -3,7 +3,7 @@
 from decimal import Decimal
 from typing import Any
 
-from spectre_adapters.http._counts import Counts
+from spectre_adapters.http import Counts
 
 
 class _CostDetails(Counts, gc=False):

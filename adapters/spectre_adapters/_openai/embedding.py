@@ -8,14 +8,12 @@ import msgspec
 
 from spectre import SpectreError
 from spectre.adapter import Bounds, Capability, Descriptor, ProviderEvent, ProviderFailed, Request
+from spectre_adapters._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
+from spectre_adapters._lowering import Json, given
 from spectre_adapters._openai.cost import Costed
 from spectre_adapters._traits import Vendor, traits_of
-from spectre_adapters.http import HttpAdapter
-from spectre_adapters.http._counts import Count
-from spectre_adapters.http._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
-from spectre_adapters.http._lowering import Json, given
-from spectre_adapters.http._reply import protocol_error
-from spectre_adapters.http._single_reply import SingleReplyAdapter
+from spectre_adapters._usage import Count
+from spectre_adapters.http import HttpAdapter, SingleReplyAdapter, protocol_error
 
 
 class _Item(msgspec.Struct):

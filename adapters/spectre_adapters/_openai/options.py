@@ -2,8 +2,8 @@
 
 from spectre import Decision, Disposition
 from spectre.adapter import Request
+from spectre_adapters._lowering import Json
 from spectre_adapters._traits import Traits
-from spectre_adapters.http._lowering import Json
 
 OPTIONS = ("parallel_tool_calls", "service_tier", "verbosity", "safety_identifier")
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from spectre_adapters.http._lowering import Json
-from spectre_adapters.http._schema import InexpressibleError, Subset
+from spectre_adapters._lowering import Json
+from spectre_adapters.http import SchemaSubset
 
 _REFUSED = frozenset(
     {"not", "if", "then", "else", "dependentRequired", "dependentSchemas", "discriminator"}
@@ -19,7 +19,7 @@ def _is_enforced(keyword: str, value: Any) -> bool:
     return value in _FORMATS if keyword == "format" else keyword not in _REFUSED
 
 
-def _finish(schema: Json) -> Json:
+def _finish(schema: Json) -> Json | None:
     """Every property is required, so a reply still fits the schema that the caller wrote."""
     if "properties" in schema:
         schema["required"] = list(schema["properties"])
@@ -30,8 +30,8 @@ def _finish(schema: Json) -> Json:
     if "$ref" in schema and (parts or len(schema) > 1):
         parts.append({"$ref": schema.pop("$ref")})
     if len(parts) + ("anyOf" in schema) > 1:
-        raise InexpressibleError
+        return None
     return schema | {"anyOf": parts} if parts else schema
 
 
-STRICT = Subset(_is_enforced, _finish, recursive=True, only_objects=True)
+STRICT = SchemaSubset(_is_enforced, _finish, recursive=True, only_objects=True)

@@ -17,6 +17,8 @@ from spectre.adapter import (
     Request,
     Transport,
 )
+from spectre_adapters._json import valid_text
+from spectre_adapters._lowering import base64_of
 from spectre_adapters._speech.transcript import (
     Bill,
     Language,
@@ -26,10 +28,7 @@ from spectre_adapters._speech.transcript import (
     seconds_of,
     shaped,
 )
-from spectre_adapters.http._adapter import Upload
-from spectre_adapters.http._json import valid_text
-from spectre_adapters.http._lowering import base64_of
-from spectre_adapters.http._single_reply import SingleReplyAdapter
+from spectre_adapters.http import SingleReplyAdapter, Upload
 
 # It becomes a header of the form, where httpx escapes the file's name but not its type.
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[ -~]+", re.ASCII)

@@ -8,9 +8,10 @@ shows that the server has announced every turn that it will transcribe.
 
 import base64
 import contextlib
+import importlib
 import json
 from collections.abc import Set as AbstractSet
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import trio
 
@@ -24,14 +25,10 @@ from spectre.adapter import (
     Descriptor,
     Request,
 )
+from spectre_adapters._json import parse
 from spectre_adapters._speech.transcript import bare_name, options
 from spectre_adapters._speech.turns import CLEARED, TurnDecoder, failure
-from spectre_adapters.http import HttpAdapter
-from spectre_adapters.http._json import parse
-from spectre_adapters.http._reply import protocol_error
-
-if TYPE_CHECKING:
-    from spectre_adapters._speech.websocket import WebSocket
+from spectre_adapters.http import HttpAdapter, protocol_error
 
 _SAMPLE_RATE = 24_000
 _ACCEPT_SECONDS = 20.0
@@ -45,7 +42,8 @@ class LiveAdapter(Adapter):
         super().__init__(parent.endpoint)
         self._parent = parent
         try:
-            from spectre_adapters._speech.websocket import connect
+            for needed in "httpcore", "wsproto":
+                importlib.import_module(needed)
         except ImportError as error:
             raise SpectreError(
                 "missing_extra",
@@ -53,7 +51,6 @@ class LiveAdapter(Adapter):
                 'pip install ".[realtime]" in a clone of Spectre',
                 dispatch=Dispatch.NOT_SENT,
             ) from None
-        self._connect = connect
 
     def capabilities(self, model: str) -> AbstractSet[Capability]:
         inherited = {Capability.SELF_HOSTED} & self._parent.capabilities(model)
@@ -81,9 +78,8 @@ class LiveAdapter(Adapter):
         return TurnDecoder(bounds)
 
     async def open(self, descriptor: Descriptor, bounds: Bounds) -> AudioTransport:
-        headers = self._parent.headers(self.endpoint.api_key())
         with trio.move_on_after(_ACCEPT_SECONDS):
-            session = _Session(await self._connect(self.endpoint, descriptor.path, headers, bounds))
+            session = _Session(await self._parent.websocket(descriptor.path, bounds))
             try:
                 await session.configure(descriptor.body)
             except BaseException:
@@ -99,10 +95,16 @@ class LiveAdapter(Adapter):
         )
 
 
+class _Socket(Protocol):
+    async def send(self, text: str) -> None: ...
+    async def receive(self) -> bytearray: ...
+    async def aclose(self) -> None: ...
+
+
 class _Session(AudioTransport):
     """Its items are the server's events, parsed."""
 
-    def __init__(self, socket: "WebSocket") -> None:
+    def __init__(self, socket: _Socket) -> None:
         self._socket = socket
         self._acceptance: dict[str, Any] | None = None
         self._audio_ended = False

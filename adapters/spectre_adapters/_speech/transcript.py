@@ -6,10 +6,10 @@ import msgspec
 
 from spectre import Usage
 from spectre.adapter import Bounds, ProviderDelta, ProviderEvent, Request
-from spectre_adapters.http._counts import IMPOSSIBLE, count
-from spectre_adapters.http._errors import one_line
-from spectre_adapters.http._lowering import given
-from spectre_adapters.http._reply import pieces, protocol_error
+from spectre_adapters._json import one_line, pieces
+from spectre_adapters._lowering import given
+from spectre_adapters._usage import IMPOSSIBLE
+from spectre_adapters.http import protocol_error, token_count
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 _T = TypeVar("_T")
@@ -60,7 +60,7 @@ class Bill(msgspec.Struct):
         """A report with an impossible figure counts as none, so that an estimate stands in."""
         if not isinstance(report, dict):
             return cls()
-        tokens = count(report.get("input_tokens")), count(report.get("output_tokens"))
+        tokens = token_count(report.get("input_tokens")), token_count(report.get("output_tokens"))
         seconds = seconds_of(report.get("seconds"))
         if IMPOSSIBLE in tokens or (seconds is None and report.get("seconds") is not None):
             return cls()

@@ -19,10 +19,9 @@ from spectre.adapter import (
     ProviderStarted,
     ProviderUsage,
 )
+from spectre_adapters._json import one_line, valid_text
 from spectre_adapters._speech.transcript import Bill, Language, deltas, shaped
-from spectre_adapters.http._errors import frame_error, one_line
-from spectre_adapters.http._json import valid_text
-from spectre_adapters.http._reply import protocol_error
+from spectre_adapters.http import protocol_error, provider_error
 
 CLEARED = "input_audio_buffer.cleared"
 _STARTED = "input_audio_buffer.speech_started"
@@ -62,7 +61,7 @@ def failure(event: dict[str, Any]) -> SpectreError | None:
     # The last commit finds nothing if the server's own turn detection came first.
     if isinstance(error, dict) and error.get("code") == "input_audio_buffer_commit_empty":
         return None
-    return frame_error(json.dumps(event).encode())
+    return provider_error(json.dumps(event).encode())
 
 
 class TurnDecoder(Decoder):

@@ -1,13 +1,13 @@
 from spectre import TokenCount
 from spectre.adapter import Bounds, Decoder, Descriptor, Endpoint, Request
+from spectre_adapters._lowering import ALL_FIELDS, key_header, only
+from spectre_adapters._preflight import count
 from spectre_adapters._traits import traits_of
 from spectre_adapters.anthropic._decoding import MessagesDecoder
 from spectre_adapters.anthropic._request import RESERVED, compile_request
 from spectre_adapters.anthropic._settings import Settings
 from spectre_adapters.anthropic._traces import StampingDecoder
 from spectre_adapters.http import HttpAdapter, wire_settings
-from spectre_adapters.http._lowering import ALL_FIELDS, key_header, only
-from spectre_adapters.http._preflight import count
 
 _API_VERSION = "2023-06-01"
 _COUNTED = ("model", "system", "messages", "tools", "tool_choice", "thinking", "output_config")

@@ -6,12 +6,9 @@ import attrs
 from msgspec import Struct
 
 from spectre.adapter import Bounds, Descriptor
+from spectre_adapters._json import units_of
 from spectre_adapters.anthropic._usage import Report, Tally
-from spectre_adapters.http import Frame, Reply
-from spectre_adapters.http._finishes import finish_of
-from spectre_adapters.http._json import units_of
-from spectre_adapters.http._reply import protocol_error
-from spectre_adapters.http._vendor import VendorDecoder, shaped
+from spectre_adapters.http import Frame, Reply, TolerantDecoder, finish_of, protocol_error, read_as
 
 _MAX_OPEN_BLOCKS = 1024
 _HEAD = 3  # Enough characters to tell arguments from `{}`.
@@ -93,7 +90,7 @@ class _Block:
         return self.head not in ("", "{}")
 
 
-class MessagesDecoder(VendorDecoder[_Event]):
+class MessagesDecoder(TolerantDecoder[_Event]):
     frame_type = _Event
     end_marker = b"[DONE]"  # Gateways add it.
 
@@ -152,13 +149,13 @@ class MessagesDecoder(VendorDecoder[_Event]):
             self._tally.read(usage, reply)
 
     def _start_block(self, index: int | None, data: dict[str, Any], reply: Reply) -> None:
-        content, block = shaped(data, _Content), self._open_block(index)
+        content, block = read_as(data, _Content), self._open_block(index)
         match content.type:
             case "text":
                 reply.text(content.text)
                 self._text_size += _size(content.text or "")
                 if content.citations:
-                    reply._held.extras.keep_each("citations", content.citations)
+                    reply.detail("citations", content.citations)
             case "thinking":
                 self._think(block, content, reply)
             case "redacted_thinking":
@@ -169,14 +166,14 @@ class MessagesDecoder(VendorDecoder[_Event]):
             case "tool_use":
                 if not content.name or not isinstance(content.input or None, dict | str | None):
                     raise protocol_error("a malformed tool call")
-                block.call = reply._held.calls.open(index)
+                block.call = reply.begin_call(index)
                 self._place("tool_call", block.call, reply)
                 reply.tool_call(id=content.id, index=block.call, name=content.name)
                 self._opening = (block, content) if content.input else None
             case _:
                 # The provider runs a hosted tool itself, so its block is no call.
                 block.is_other = True
-                reply._held.extras.keep("blocks", data, block.number)
+                reply.detail("blocks", data, block.number)
 
     def _open_block(self, index: int | None) -> _Block:
         self._blocks += 1
@@ -192,25 +189,25 @@ class MessagesDecoder(VendorDecoder[_Event]):
             if len(self._stopped) > _MAX_OPEN_BLOCKS:
                 del self._stopped[next(iter(self._stopped))]
             if block.call is not None:
-                reply._held.calls.close(block.call)
+                reply.end_call(block.call)
 
     def _read_delta(self, index: int | None, delta: _Content, reply: Reply) -> None:
         block = self._open.get(index)
         if delta.type in ("thinking_delta", "signature_delta"):
             self._think(block or self._open_block(index), delta, reply)
         elif delta.type == "citations_delta":
-            reply._held.extras.keep_each("citations", delta.citation)
+            reply.detail("citations", delta.citation)
         elif delta.type == "input_json_delta" and delta.partial_json:
             if (block := block or self._stopped.get(index)) is None:
                 raise protocol_error("tool arguments outside any block")
             if block.call is None:
-                reply._held.extras.extend("blocks", block.number, "input", delta.partial_json)
+                reply.extend_detail("blocks", block.number, "input", delta.partial_json)
                 return
             if len(block.head) < _HEAD:
                 block.head = (block.head + "".join(delta.partial_json.split()))[:_HEAD]
             reply.tool_call(index=block.call, arguments=delta.partial_json)
         elif block and block.is_other and isinstance(delta.content, str):
-            reply._held.extras.extend("blocks", block.number, "content", delta.content)
+            reply.extend_detail("blocks", block.number, "content", delta.content)
 
     def _settle_call(self, reply: Reply) -> None:
         if self._opening:
@@ -229,11 +226,11 @@ class MessagesDecoder(VendorDecoder[_Event]):
     def _place(self, kind: str, number: int, reply: Reply) -> None:
         """The API refuses a turn whose thinking blocks have moved."""
         self._place_text(reply)
-        reply._held.place(kind, number)
+        reply.place(kind, number)
 
     def _place_text(self, reply: Reply) -> None:
         if self._text_size:
-            reply._held.place("text", self._text_size)
+            reply.place("text", self._text_size)
             self._text_size = 0
 
 

@@ -2,9 +2,9 @@
 
 from spectre import File, Image, Part, Reasoning, Text, ToolCall, ToolResult
 from spectre.adapter import Request
+from spectre_adapters._lowering import Json, base64_of, given
 from spectre_adapters.anthropic._traces import Prefix
-from spectre_adapters.http._lowering import Json, base64_of, call_id, given
-from spectre_adapters.http._turns import Turns
+from spectre_adapters.http import Turns, call_id
 
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _PDF = "application/pdf"

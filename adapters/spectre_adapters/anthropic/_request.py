@@ -2,12 +2,7 @@
 
 from spectre import Decision, Disposition, Model, Tool
 from spectre.adapter import Descriptor, Request
-from spectre_adapters._traits import NO_PREFILL, Traits, traits_of
-from spectre_adapters.anthropic._history import History
-from spectre_adapters.anthropic._schema import ENFORCED
-from spectre_adapters.anthropic._settings import Settings
-from spectre_adapters.anthropic._traces import Prefix
-from spectre_adapters.http._lowering import (
+from spectre_adapters._lowering import (
     ALWAYS_REASONS,
     NO_PREFIX,
     NOT_ENFORCED,
@@ -18,9 +13,13 @@ from spectre_adapters.http._lowering import (
     marked,
     schema_rule,
     token_budget,
-    tool_schema,
 )
-from spectre_adapters.http._schema import Subset
+from spectre_adapters._traits import NO_PREFILL, Traits, traits_of
+from spectre_adapters.anthropic._history import History
+from spectre_adapters.anthropic._schema import ENFORCED
+from spectre_adapters.anthropic._settings import Settings
+from spectre_adapters.anthropic._traces import Prefix
+from spectre_adapters.http import SchemaSubset, tool_schema
 
 RESERVED = frozenset(
     {"model", "messages", "system", "stream", "max_tokens", "tools", "tool_choice", "metadata"}
@@ -102,7 +101,9 @@ def _enforces_schemas(settings: Settings, traits: Traits) -> bool:
     return traits.json_schema if declared is None else declared == "json_schema"
 
 
-def _tool(tool: Tool, position: int, subset: Subset | None, decisions: list[Decision]) -> Json:
+def _tool(
+    tool: Tool, position: int, subset: SchemaSubset | None, decisions: list[Decision]
+) -> Json:
     strict = subset.tool(tool, position, decisions) if subset else None
     return given(
         {

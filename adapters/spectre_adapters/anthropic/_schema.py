@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from spectre_adapters.http._lowering import Json
-from spectre_adapters.http._schema import Subset
+from spectre_adapters._lowering import Json
+from spectre_adapters.http import SchemaSubset
 
 _PLAIN = frozenset({"type", "title", "description", "required", "$ref"})
 # A tuple, since the value looked up may be unhashable.
@@ -35,4 +35,4 @@ def _finish(schema: Json) -> Json:
     return schema
 
 
-ENFORCED = Subset(_is_enforced, _finish, recursive=False, only_objects=False)
+ENFORCED = SchemaSubset(_is_enforced, _finish, recursive=False, only_objects=False)

@@ -13,7 +13,7 @@ import attrs
 import msgspec
 
 from spectre.adapter import Decoder, ProviderCompleted, ProviderEvent
-from spectre_adapters.http._lowering import Json, json_text
+from spectre_adapters._lowering import Json, json_text
 
 _MARK = "after:"
 

@@ -1,7 +1,7 @@
 """Usage reports, whose input comes in three shares that a later report may leave out."""
 
-from spectre_adapters.http import Reply
-from spectre_adapters.http._counts import IMPOSSIBLE, Count, Counts, count, summed
+from spectre_adapters._usage import IMPOSSIBLE, Count
+from spectre_adapters.http import Counts, Reply, token_count, token_sum
 
 _INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
@@ -23,8 +23,8 @@ class Report(_Counts, gc=False):
 
     def figure(self, name: str) -> int | None:
         """Compaction and advisors are billed, but counted only among the iterations."""
-        stated = count(getattr(self, name))
-        total = summed(*(getattr(iteration, name) for iteration in self.iterations or ()))
+        stated = token_count(getattr(self, name))
+        total = token_sum(*(getattr(iteration, name) for iteration in self.iterations or ()))
         return total if total > max(stated or 0, 0) or total == IMPOSSIBLE else stated
 
 
@@ -38,7 +38,7 @@ class Tally:
         if any(inputs.values()):
             self._inputs |= inputs
         reply.usage(
-            input_tokens=summed(*self._inputs.values()),
+            input_tokens=token_sum(*self._inputs.values()),
             output_tokens=report.figure("output_tokens"),
             cache_read_tokens=self._inputs.get("cache_read_input_tokens"),
             cache_write_tokens=self._inputs.get("cache_creation_input_tokens"),

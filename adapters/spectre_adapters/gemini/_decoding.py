@@ -1,17 +1,21 @@
 """The chunks of a streamed `GenerateContentResponse`."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from spectre import Finish
 from spectre.adapter import Bounds, Descriptor
-from spectre_adapters.http import Frame, Reply
-from spectre_adapters.http._counts import Count, Counts, summed
-from spectre_adapters.http._extras import Section
-from spectre_adapters.http._finishes import finish_of
-from spectre_adapters.http._reply import protocol_error
-from spectre_adapters.http._vendor import VendorDecoder
+from spectre_adapters._usage import Count
+from spectre_adapters.http import (
+    Counts,
+    Frame,
+    Reply,
+    TolerantDecoder,
+    finish_of,
+    protocol_error,
+    token_sum,
+)
 
 
 class _Call(Struct, gc=False, rename="camel"):
@@ -67,7 +71,7 @@ class _Chunk(Frame, rename="camel"):
     usage_metadata: _Usage | None = None
 
 
-class ContentDecoder(VendorDecoder[_Chunk]):
+class ContentDecoder(TolerantDecoder[_Chunk]):
     frame_type = _Chunk
     end_marker = b"[DONE]"  # Gateways add it.
 
@@ -88,10 +92,12 @@ class ContentDecoder(VendorDecoder[_Chunk]):
         if feedback and finish_of(feedback.block_reason):
             reply.stop(Finish.CONTENT_FILTER)
         if usage := frame.usage_metadata:
-            output = summed(usage.candidates_token_count, usage.thoughts_token_count)
+            output = token_sum(usage.candidates_token_count, usage.thoughts_token_count)
             prompt = usage.prompt_token_count
             reply.usage(
-                input_tokens=summed(prompt, usage.tool_use_prompt_token_count) if prompt else None,
+                input_tokens=token_sum(prompt, usage.tool_use_prompt_token_count)
+                if prompt
+                else None,
                 # The wire leaves out zeros, and also counts that are not known yet.
                 output_tokens=output or (None if self._has_output else 0),
                 cache_read_tokens=usage.cached_content_token_count,
@@ -135,10 +141,14 @@ class ContentDecoder(VendorDecoder[_Chunk]):
     def _read_call(self, call: _Call, signature: str | None, reply: Reply) -> None:
         if not call.name or call.partial_args or call.will_continue:
             raise protocol_error("a function call that is not whole")
-        reply._whole_call(call.id, call.name, call.args, signature=signature)
+        index = reply.begin_call()
+        reply.tool_call(
+            id=call.id, index=index, name=call.name, arguments=call.args or {}, signature=signature
+        )
+        reply.end_call(index)
 
     def _keep_extras(self, part: _Part, reply: Reply) -> None:
-        found: list[tuple[Section, str, Any]] = [
+        found: list[tuple[Literal["media", "blocks"], str, Any]] = [
             ("media", "inlineData", part.inline_data),
             ("media", "fileData", part.file_data),
             ("blocks", "executableCode", part.executable_code),
@@ -151,7 +161,7 @@ class ContentDecoder(VendorDecoder[_Chunk]):
                 self._has_output = True
                 # A model's drafts of an image are marked as thoughts.
                 thought = {"thought": True} if part.thought else {}
-                reply._held.extras.append(section, {name: value, **thought})
+                reply.detail(section, {name: value, **thought}, repeats=True)
 
 
 def _keep_sources(candidate: _Candidate, reply: Reply) -> None:
@@ -162,4 +172,4 @@ def _keep_sources(candidate: _Candidate, reply: Reply) -> None:
     }
     for name, value in sources.items():
         if value:
-            reply._held.extras.keep("citations", {name: value})
+            reply.detail("citations", {name: value})

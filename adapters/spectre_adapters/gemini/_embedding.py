@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 
 from spectre.adapter import Bounds, Descriptor, ProviderEvent, Request
+from spectre_adapters._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
+from spectre_adapters._lowering import given
+from spectre_adapters._usage import Count
 from spectre_adapters.gemini._request import method_path, resource
-from spectre_adapters.http._counts import Count
-from spectre_adapters.http._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
-from spectre_adapters.http._lowering import given
-from spectre_adapters.http._single_reply import SingleReplyAdapter
+from spectre_adapters.http import SingleReplyAdapter
 
 
 class _Embedding(msgspec.Struct):

@@ -2,8 +2,8 @@
 
 from spectre import File, Image, Part, Reasoning, Role, Text, ToolCall, ToolResult
 from spectre.adapter import Request
-from spectre_adapters.http._lowering import UNSIGNED_CALL, Json, base64_of, given, placed
-from spectre_adapters.http._turns import Turn, Turns
+from spectre_adapters._lowering import UNSIGNED_CALL, Json, base64_of, given, placed
+from spectre_adapters.http import Turn, Turns
 
 _SIGNATURE = "thoughtSignature"
 

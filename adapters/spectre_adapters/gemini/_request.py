@@ -6,9 +6,7 @@ from urllib.parse import quote, unquote
 
 from spectre import Decision, Model, Tool
 from spectre.adapter import Descriptor, Request
-from spectre_adapters._traits import NO_PREFILL, Traits, traits_of
-from spectre_adapters.gemini._history import History
-from spectre_adapters.http._lowering import (
+from spectre_adapters._lowering import (
     ALWAYS_REASONS,
     Json,
     always_parallel,
@@ -16,8 +14,10 @@ from spectre_adapters.http._lowering import (
     level_budget,
     sent,
     token_budget,
-    tool_schema,
 )
+from spectre_adapters._traits import NO_PREFILL, Traits, traits_of
+from spectre_adapters.gemini._history import History
+from spectre_adapters.http import tool_schema
 
 _OWNED = (
     {"model", "contents", "systemInstruction", "tools", "toolConfig", "cachedContent"}

@@ -1,11 +1,13 @@
 """The I/O half of every adapter that speaks JSON over HTTP."""
 
 import contextlib
+from collections.abc import Mapping
 from collections.abc import Set as AbstractSet
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
+import httpx
 import msgspec
 import trio
 
@@ -16,6 +18,9 @@ from spectre_adapters.http._body import Body
 from spectre_adapters.http._client import Client
 from spectre_adapters.http._errors import status_error
 from spectre_adapters.http._failures import redirected
+
+if TYPE_CHECKING:
+    from spectre_adapters.http._websocket import WebSocket
 
 _CAPABILITIES = frozenset({Capability.STREAM, Capability.PULL_TRANSPORT})
 _MAX_ERROR_BYTES = 65_536
@@ -33,7 +38,7 @@ def hung_up(descriptor: Descriptor) -> RemoteStatus:
 
 @attrs.frozen
 class Upload:
-    """A request body that is not JSON."""
+    """A request body that is not JSON, to give to `stream` or `fetch`."""
 
     content_type: str
     content: bytes = attrs.field(repr=False)
@@ -45,6 +50,9 @@ class HttpAdapter(Adapter):
     Raises `invalid_provider` if the endpoint has no usable `base_url`, or asks for
     `background` of a dialect that can neither resume nor reconcile.
     """
+
+    headers_to_decoder: ClassVar[bool] = False
+    """Set this to have the `response_headers` of a `FrameDecoder` filled in."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
@@ -64,6 +72,24 @@ class HttpAdapter(Adapter):
     def headers(self, key: str | None) -> dict[str, str]:
         """The dialect's headers for one request. The endpoint's own take precedence."""
         return {"authorization": f"Bearer {key}"} if key else {}
+
+    async def sign_http(self, request: httpx.Request) -> None:
+        """Add to the headers or the query of a request whose method, URL and bytes are final.
+
+        The secrets are in `self.endpoint.credential()`. Whatever this raises is `not_sent`.
+        """
+
+    def read_headers(self, status: int, headers: Mapping[str, str]) -> None:
+        """See the head of every response, before its body. It may raise `SpectreError`."""
+
+    def map_error(
+        self, error: SpectreError, headers: Mapping[str, str], body: bytes
+    ) -> SpectreError:
+        """Correct the reading of a status other than 2xx: change `error`, or return another.
+
+        The reason `invalid_api_key` has the credential refreshed, as status 401 does.
+        """
+        return error
 
     async def open(self, descriptor: Descriptor, bounds: Bounds) -> Transport:
         CANCELLED_UNSENT.set(False)
@@ -118,30 +144,84 @@ class HttpAdapter(Adapter):
                 dispatch=Dispatch.UNKNOWN,
             ) from None
 
+    async def preflight(self, path: str, body: Any, bounds: Bounds) -> Any:
+        """As `fetch`, for a question that generates nothing, so that its failure costs nothing.
+
+        It is a GET if `body` is `None`, and otherwise a POST.
+        """
+        try:
+            return await self.fetch("GET" if body is None else "POST", path, body, bounds)
+        except SpectreError as error:
+            # Whatever became of the question, the call itself has not left.
+            if error.dispatch is not Dispatch.REFUSED:
+                error.dispatch = Dispatch.NOT_SENT
+            raise
+
+    async def websocket(self, path: str, bounds: Bounds) -> "WebSocket":
+        """Open a WebSocket, which has `send(text)`, `receive()` and `aclose()`.
+
+        It needs the extra `realtime`. The caller closes it.
+        """
+        from spectre_adapters.http._websocket import connect
+
+        headers = self.__headers()
+        return await connect(
+            self.endpoint,
+            lambda client, upgrade: self.__send(client, "GET", path, headers | upgrade, None),
+            bounds,
+        )
+
     async def aclose(self) -> None:
         await self.__client.aclose()
 
     async def __request(self, method: str, path: str, body: Any, bounds: Bounds) -> Body:
-        url, content = self.__client.url(path), _encode(body)
-        headers = {"user-agent": "spectre-runtime", "accept-encoding": "identity"}
+        content, headers = _encode(body), {}
         if content is not None:
             is_upload = isinstance(body, Upload)
             headers["content-type"] = body.content_type if is_upload else "application/json"
+        headers |= self.__headers()
+        response = await self.__send(self.__client, method, path, headers, content)
+        limit = bounds.max_transport_chunk_bytes
+        return Body(response, limit, self.endpoint.name, with_headers=self.headers_to_decoder)
+
+    def __headers(self) -> dict[str, str]:
+        headers = {"user-agent": "spectre-runtime", "accept-encoding": "identity"}
         for layer in self.headers(self.endpoint.api_key()), self.endpoint.headers:
             headers.update((name.lower(), value) for name, value in layer.items())
+        return headers
 
-        response = await self.__client.send(method, url, headers, content)
-        reply = Body(response, bounds.max_transport_chunk_bytes, self.endpoint.name)
-        if response.is_success:
-            return reply
-        words = bytearray()
-        async with contextlib.aclosing(reply):
+    async def __send(
+        self,
+        client: Client,
+        method: str,
+        path: str,
+        headers: Mapping[str, str],
+        content: bytes | None,
+    ) -> httpx.Response:
+        """Return a response that is not a refusal, which the caller closes."""
+        url = client.url(path)
+        response = await client.send(method, url, headers, content, self.sign_http)
+        status, words = response.status_code, bytearray()
+        try:
+            self.read_headers(status, response.headers)
+            if response.is_success or (status == 101 and "upgrade" in headers):
+                return response
+        except BaseException:
+            await Body(response, _MAX_ERROR_BYTES, self.endpoint.name).aclose()
+            raise
+        async with contextlib.aclosing(
+            Body(response, _MAX_ERROR_BYTES, self.endpoint.name)
+        ) as reply:
             if response.is_redirect:
-                raise redirected(response, url)
+                raise self.map_error(redirected(response, url), response.headers, b"")
             # The status stands, however little of the explanation arrives.
             with trio.move_on_after(_ERROR_SECONDS), contextlib.suppress(SpectreError):
                 await reply.read_into(words, _MAX_ERROR_BYTES)
-        raise status_error(response.status_code, response.headers, bytes(words[:_MAX_ERROR_BYTES]))
+        said = bytes(words[:_MAX_ERROR_BYTES])
+        error = status_error(status, response.headers, said)
+        dispatch, mapped = error.dispatch, self.map_error(error, response.headers, said)
+        mapped.dispatch, mapped.status = mapped.dispatch or dispatch, mapped.status or status
+        raise mapped
 
 
 def _encode(body: Any) -> bytes | None:

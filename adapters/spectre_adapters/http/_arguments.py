@@ -24,7 +24,7 @@ from typing import Any
 
 import attrs
 
-from spectre_adapters.http._json import parse, storable, text_of
+from spectre_adapters._json import parse, storable, text_of
 
 _MAX_VERSIONS = 1024
 _SCAN = json.JSONDecoder().raw_decode

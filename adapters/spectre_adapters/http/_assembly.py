@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import attrs
 
 from spectre import Dispatch, Reasoning, SpectreError
-from spectre_adapters.http._json import bytes_of, text_of, valid_text
+from spectre_adapters._json import bytes_of, text_of, valid_text
 
 ENTRY_BYTES = 256
 # Ids, names and signatures are no part of the reply, so they have room of their own beyond it.

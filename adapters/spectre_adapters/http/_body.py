@@ -1,7 +1,7 @@
 """The body of an httpx response as a pull transport."""
 
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from typing import cast
 
 import httpx
@@ -17,10 +17,18 @@ _CLOSE_SECONDS = 1.0
 _MAX_BUFFERED_CHUNKS = 16_384
 
 
+class FirstChunk(bytes):
+    """The first bytes of a body. They take its headers to the decoder, which does no I/O."""
+
+    headers: Mapping[str, str]
+
+
 class Body(Transport):
     """Yields non-empty `bytes` of at most `limit`, with any content encoding undone."""
 
-    def __init__(self, response: httpx.Response, limit: int, provider: str) -> None:
+    def __init__(
+        self, response: httpx.Response, limit: int, provider: str, *, with_headers: bool = False
+    ) -> None:
         try:
             # A mock transport or an event hook may have read it, which also inflates it.
             stream: httpx.AsyncByteStream = httpx.ByteStream(response.content)
@@ -36,6 +44,12 @@ class Body(Transport):
         self._plain = encoding in ("", "identity")
         self._pieces = Slicer(limit) if self._plain else Inflater(limit, encoding)
         self._holding = False
+        self._owes_headers = with_headers
+
+    def _first(self, chunk: bytes) -> bytes:
+        first, self._owes_headers = FirstChunk(chunk), False
+        first.headers = self._response.headers
+        return first
 
     async def receive(self) -> bytes | None:
         while True:
@@ -44,7 +58,7 @@ class Body(Transport):
                 await trio.lowlevel.checkpoint()
             if self._holding:
                 if piece := self._pieces.take():
-                    return piece
+                    return self._first(piece) if self._owes_headers else piece
                 self._holding = False
             try:
                 chunk = await anext(self._chunks)
@@ -55,7 +69,7 @@ class Body(Transport):
             except (httpx.RequestError, OSError) as error:
                 raise truncated(self._provider, error) from error
             if self._plain and 0 < len(chunk) <= self._limit:
-                return chunk
+                return self._first(chunk) if self._owes_headers else chunk
             self._pieces.feed(chunk)
             self._holding = True
             del chunk

@@ -7,15 +7,15 @@ import functools
 import hashlib
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 
-from spectre import Dispatch, SpectreError, ToolCall
+from spectre import Dispatch, ToolCall
+from spectre_adapters._json import bytes_of, one_line, valid_text
+from spectre_adapters._tool_calls import Listed, invalid_call, is_placeholder
 from spectre_adapters.http._arguments import Arguments, Unsettled, Version
 from spectre_adapters.http._assembly import ENTRY_BYTES, Room
-from spectre_adapters.http._errors import one_line
-from spectre_adapters.http._json import bytes_of, valid_text
 
 _NOTE_BYTES = 32
 _MAX_NAME = 512
@@ -30,15 +30,6 @@ class _Call:
     arguments: Arguments = attrs.Factory(Arguments)
     finished: int = 0
     is_copy: bool = False  # The provider's final list has its id, but for another call.
-
-
-class Listed(NamedTuple):
-    """A call as the provider's final message has it."""
-
-    id: str | None
-    name: str | None
-    text: str
-    signature: str | None
 
 
 class Calls:
@@ -283,11 +274,6 @@ class Calls:
         return found
 
 
-def is_placeholder(text: str) -> bool:
-    """Whether a final value says nothing, and so replaces nothing."""
-    return text.strip() in ("", "{}")
-
-
 def _is_sent_again(
     call: _Call, version: Version, first: _Call, original: Version, ids_differ: bool
 ) -> bool:
@@ -320,14 +306,6 @@ def _settled(call: _Call, dispatch: Dispatch, cut_short: bool) -> list[Version]:
     except Unsettled:
         fault = f'"{one_line(call.name)}" with arguments that are not one usable JSON object'
         raise invalid_call(fault, dispatch) from None
-
-
-def invalid_call(fault: str, dispatch: Dispatch) -> SpectreError:
-    return SpectreError(
-        "invalid_tool_call",
-        f"the model called {fault}: try again, with more max_output_tokens if it was cut short",
-        dispatch=dispatch,
-    )
 
 
 def _digest(value: object) -> str:

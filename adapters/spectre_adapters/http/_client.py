@@ -1,12 +1,13 @@
 """Sends a provider's requests: by the user's client, through a proxy, or directly."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 import httpx
 
 from spectre import Dispatch, SpectreError
 from spectre.adapter import Endpoint
 from spectre_adapters._transport import (
+    CANCELLED_UNSENT,
     DirectTransport,
     ProxyTransport,
     Upload,
@@ -62,11 +63,17 @@ class Client:
             ) from None
 
     async def send(
-        self, method: str, url: httpx.URL, headers: Mapping[str, str], content: bytes | None
+        self,
+        method: str,
+        url: httpx.URL,
+        headers: Mapping[str, str],
+        content: bytes | None,
+        sign: Callable[[httpx.Request], Awaitable[None]],
     ) -> httpx.Response:
         """Send once, and return at the response's head. The caller closes the response."""
         try:
             request = self._request(method, url, headers, content)
+            await self._signed(request, sign)
             if self._users is None:
                 return await self._transport.handle_async_request(request)
             if self._users.is_closed:
@@ -82,6 +89,25 @@ class Client:
             return httpx.Response(error.response.status_code, headers=error.response.headers)
         except (httpx.RequestError, OSError) as error:
             raise unanswered(self._provider, error, url, self._proxy) from error
+
+    async def _signed(
+        self, request: httpx.Request, sign: Callable[[httpx.Request], Awaitable[None]]
+    ) -> None:
+        try:
+            await sign(request)
+        except SpectreError as error:
+            error.dispatch = Dispatch.NOT_SENT
+            raise
+        except Exception as error:  # noqa: BLE001 - a signer's words may quote a key
+            raise SpectreError(
+                "invalid_api_key",
+                f'the request to provider "{self._provider}" could not be signed '
+                f"({type(error).__name__}): check the parts of its credential",
+                dispatch=Dispatch.NOT_SENT,
+            ) from None
+        except BaseException:
+            CANCELLED_UNSENT.set(True)
+            raise
 
     async def aclose(self) -> None:
         await self._transport.aclose()

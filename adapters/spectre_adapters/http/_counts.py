@@ -2,15 +2,12 @@
 
 import contextlib
 from decimal import Decimal
-from typing import Any, TypeAlias
+from typing import Any
 
 import attrs
 import msgspec
 
 from spectre import Quality, SpectreError, Usage
-
-Count: TypeAlias = Any
-"""A count as it came, of any type. Read it with `count`."""
 
 IMPOSSIBLE = -1
 _MOST = 10**10
@@ -20,8 +17,8 @@ class Counts(msgspec.Struct, gc=False):
     """Base of a usage report and its parts. Whatever in one cannot be read counts as absent."""
 
 
-def count(value: Count) -> int | None:
-    """The count, `None` if there is none, or `IMPOSSIBLE`."""
+def token_count(value: Any) -> int | None:
+    """A count that came as any type: `None` if there is none, and -1 if it is impossible."""
     if value is None:
         return None
     if isinstance(value, str) and value.isdecimal() and len(value) < 16:
@@ -30,23 +27,15 @@ def count(value: Count) -> int | None:
     return int(value) if is_number and 0 <= value <= _MOST and value % 1 == 0 else IMPOSSIBLE
 
 
-def summed(*values: Count) -> int:
-    """One impossible share makes the sum impossible, where it would otherwise go unnoticed."""
-    shares = [count(value) or 0 for value in values]
+def token_sum(*values: Any) -> int:
+    """The sum of such counts, or -1 if any is impossible, which would otherwise go unnoticed."""
+    shares = [token_count(value) or 0 for value in values]
     return IMPOSSIBLE if IMPOSSIBLE in shares else sum(shares)
 
 
-def output_within(total: Count, input_tokens: Count, output_tokens: Count) -> int | None:
-    """xAI, Gemini's OpenAI endpoint and others count reasoning in the total alone."""
-    whole, prompt, output = count(total) or 0, count(input_tokens) or 0, count(output_tokens)
-    if output is None or output == IMPOSSIBLE or prompt <= 0:
-        return output
-    return max(output, whole - prompt)
-
-
-def usage_of(cost: Decimal | None = None, **figures: Count) -> Usage:
-    """The figures that are possible, marked as estimated if any is not."""
-    counts = {name: count(value) for name, value in figures.items()}
+def usage_of(cost: Decimal | None = None, **figures: Any) -> Usage:
+    """A `Usage` of the figures that are possible, marked as estimated if any is not."""
+    counts = {name: token_count(value) for name, value in figures.items()}
     possible: dict[str, Any] = {name: n for name, n in counts.items() if n != IMPOSSIBLE}
     # Every request has input, so a zero is a placeholder.
     possible["input_tokens"] = possible.get("input_tokens") or None

@@ -3,12 +3,13 @@
 import functools
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 import msgspec
 
-from spectre import Dispatch, SpectreError
+from spectre import SpectreError
 from spectre.adapter import (
     Bounds,
     Decoder,
@@ -17,20 +18,27 @@ from spectre.adapter import (
     ProviderFailed,
     ProviderStarted,
 )
-from spectre_adapters.http._errors import MAX_WORDS, frame_error, is_error, one_line, words
+from spectre_adapters._json import MAX_WORDS, one_line, parse, parse_frame
+from spectre_adapters.http._body import FirstChunk
+from spectre_adapters.http._errors import (
+    frame_error,
+    is_error,
+    not_a_stream,
+    overflow,
+    protocol_error,
+    whole_reply,
+)
 from spectre_adapters.http._framing import (
     ERROR,
     MESSAGE,
     OVERFLOW,
     STRAY,
-    NdjsonFraming,
-    SseFraming,
+    Framing,
     WireEvent,
+    framing_for,
 )
-from spectre_adapters.http._json import parse, parse_frame
-from spectre_adapters.http._reply import Reply, protocol_error
+from spectre_adapters.http._reply import Reply
 
-_FRAMINGS = {"sse": SseFraming, "ndjson": NdjsonFraming}
 _KEEP_ALIVES = frozenset({"", "ping", "keepalive", "keep-alive", "heartbeat"})
 # ValueError covers bad UTF-8, and in older versions of msgspec DecodeError is not one.
 _UNREADABLE = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
@@ -54,18 +62,21 @@ class FrameDecoder(Decoder, Generic[_F]):
 
     frame_type: ClassVar[Any]
     """A `Frame`, or a union of tagged ones. A frame with some other tag is skipped."""
-    framing: ClassVar[Literal["sse", "ndjson"]] = "sse"
+    framing: ClassVar[Literal["sse", "ndjson"] | type[Framing]] = "sse"
+    """How the body is cut into frames."""
     end_marker: ClassVar[bytes | None] = None
     """A payload that is not JSON and ends the stream, such as `[DONE]`."""
+    response_headers: Mapping[str, str] = MappingProxyType({})
+    """The response's headers by lower-case name, if the adapter sets `headers_to_decoder`."""
 
     def __init__(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> None:
         self.event_name = MESSAGE
-        """The SSE name of the frame being read."""
+        """The name that the framing gave the frame being read."""
         self.place = cursor
         """For a dialect that can resume to set: the cursor just after the frame being read."""
         self._descriptor = descriptor
         self._bounds = bounds
-        self._framing = _FRAMINGS[self.framing](bounds.max_parser_residual_bytes)
+        self._framing = framing_for(self.framing, bounds.max_parser_residual_bytes)
         self._decode = _frame_reader(self.frame_type)
         self._reply = Reply(bounds)
         self._reply._request = descriptor.body
@@ -88,13 +99,25 @@ class FrameDecoder(Decoder, Generic[_F]):
 
     def error(self, report: Any) -> SpectreError:
         """The error to raise for JSON that reports one outside a frame's own `error` field."""
-        return frame_error(json.dumps(report).encode())
+        return self._reported(json.dumps(report).encode())
+
+    def map_error(self, error: SpectreError, payload: bytes) -> SpectreError:
+        """Correct the reading of an error that the provider sent inside the stream."""
+        return error
+
+    def _reported(self, payload: bytes) -> SpectreError:
+        return self.map_error(frame_error(payload), payload)
+
+    def _not_a_stream(self, body: bytes) -> SpectreError:
+        return self._reported(body) if is_error(parse(body)) else not_a_stream(body)
 
     def feed(self, item: bytes) -> Sequence[ProviderEvent]:
         if not self._closed:
             try:
-                if len(item) > self._bounds.max_transport_chunk_bytes:
-                    raise self._overflow("a transport item", "max_transport_chunk_bytes")
+                if len(item) > (most := self._bounds.max_transport_chunk_bytes):
+                    raise overflow("a transport item", "max_transport_chunk_bytes", most)
+                if not self._started and isinstance(item, FirstChunk):
+                    self.response_headers = item.headers
                 self._take(self._framing.feed(item))
             except SpectreError as error:
                 self._close(ProviderFailed(error))
@@ -103,7 +126,7 @@ class FrameDecoder(Decoder, Generic[_F]):
     def finish(self) -> Sequence[ProviderEvent]:
         if not self._closed:
             try:
-                self._take_last(self._framing.finish())
+                self._take_last(list(self._framing.finish()))
             except SpectreError as error:
                 self._close(ProviderFailed(error))
             self._closed = True
@@ -128,7 +151,7 @@ class FrameDecoder(Decoder, Generic[_F]):
     def cursor(self) -> str | None:
         return None if self._reply._events else self.place
 
-    def _take(self, events: list[WireEvent]) -> None:
+    def _take(self, events: Iterable[WireEvent]) -> None:
         decode, read, reply = self._decode, self.read, self._reply
         for name, data in events:
             if name is not MESSAGE and not self._is_frame(name, data):
@@ -146,7 +169,7 @@ class FrameDecoder(Decoder, Generic[_F]):
                 except RecursionError:
                     raise protocol_error("a frame that is nested too deeply") from None
                 if frame.error:
-                    raise frame_error(data)
+                    raise self._reported(data)
             if reply._ended:
                 self._complete()
                 break
@@ -164,7 +187,7 @@ class FrameDecoder(Decoder, Generic[_F]):
         if is_first:
             self._stray = None
             if self.is_whole_reply(frame) and not frame.error:
-                raise _whole_reply()
+                raise whole_reply()
 
     def _has_begun(self) -> bool:
         return bool(self._reply._events) or self.place is not None
@@ -176,28 +199,28 @@ class FrameDecoder(Decoder, Generic[_F]):
             return
         if self._stray is not None:
             if not self._has_frame:
-                raise _not_a_stream(bytes(self._stray))
+                raise self._not_a_stream(bytes(self._stray))
             # Google breaks off a stream with an error that is spread over many bare lines.
             if is_error(parse(self._stray)):
-                raise frame_error(bytes(self._stray))
+                raise self._reported(bytes(self._stray))
         # After a reason that was not final, half a frame may be half of more output.
         if self._reply._finish is not None and (self._reply._finishing or uncut == events):
             self._complete()
 
     def _is_frame(self, name: str, data: bytes) -> bool:
         if name == ERROR:
-            raise frame_error(data)
+            raise self._reported(data)
         if name is OVERFLOW:
-            raise self._overflow("one event", "max_parser_residual_bytes")
+            raise self._framing.overflow()
         if name is not STRAY:
             return name not in _KEEP_ALIVES
         if is_error(parse(data)):
-            raise frame_error(data)
+            raise self._reported(data)
         self._stray = self._stray or bytearray()
         self._stray += data[:MAX_WORDS] + b"\n"
         if len(self._stray) > MAX_WORDS:
             if not self._has_frame:
-                raise _not_a_stream(bytes(self._stray))
+                raise self._not_a_stream(bytes(self._stray))
             self._stray = None
         return False
 
@@ -216,7 +239,7 @@ class FrameDecoder(Decoder, Generic[_F]):
             return self._convert(document)
         except _UNREADABLE as fault:
             if is_error(document):
-                raise frame_error(data) from None
+                raise self._reported(data) from None
             if _has_unknown_tag(document, self.frame_type):
                 return None
             raise protocol_error(f"a malformed frame ({one_line(str(fault))})") from None
@@ -248,14 +271,6 @@ class FrameDecoder(Decoder, Generic[_F]):
         self._reply._events.append(terminal)
         self._closed = True
 
-    def _overflow(self, what: str, limit: str) -> SpectreError:
-        return SpectreError(
-            "provider_stream_overflow",
-            f"the provider sent {what} of more than {getattr(self._bounds, limit):,} bytes: "
-            f"raise {limit} if that is expected",
-            dispatch=Dispatch.UNKNOWN,
-        )
-
 
 @functools.lru_cache(maxsize=64)
 def _frame_reader(frame_type: Any) -> Callable[[bytes], Any]:
@@ -266,25 +281,3 @@ def _has_unknown_tag(document: Any, frame_type: Any) -> bool:
     configs = [kind.__struct_config__ for kind in get_args(frame_type) or [frame_type]]
     tag = document.get(configs[0].tag_field) if isinstance(document, dict) else None
     return isinstance(tag, str) and all(config.tag != tag for config in configs)
-
-
-def _whole_reply() -> SpectreError:
-    return SpectreError(
-        "streaming_unsupported",
-        "the provider sent a whole JSON reply instead of a stream: "
-        "enable streaming on the server and on any proxy before it",
-        dispatch=Dispatch.UNKNOWN,
-    )
-
-
-def _not_a_stream(body: bytes) -> SpectreError:
-    document = parse(body)
-    # A completion is not quoted, since errors get logged. A bare message is an error's.
-    if is_error(document) or (
-        isinstance(document, dict)
-        and any(isinstance(document.get(key), str) for key in ("message", "detail", "msg"))
-    ):
-        return frame_error(body)
-    if body.lstrip().startswith((b"{", b"[")):
-        return _whole_reply()
-    return protocol_error(f"a page or text instead of a stream: {words(body)}")

@@ -9,11 +9,8 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from spectre import Dispatch, SpectreError
+from spectre_adapters._json import MAX_WORDS, one_line, parse
 from spectre_adapters.http._causes import GATEWAY_STATUSES, Reason, reason_of
-from spectre_adapters.http._json import parse, valid_text
-
-# Far more than is shown: the runtime must see a key whole to scrub it, and clips afterwards.
-MAX_WORDS = 65_536
 
 # 498 is Groq's "no capacity". Cloudflare's 526 is a bad certificate, which does not pass.
 _TRANSIENT = frozenset({408, 429, 498, 500, 503, 529}) | GATEWAY_STATUSES - {526}
@@ -76,8 +73,20 @@ _STATUS_OF_LABEL = {
 }
 
 _MARKUP = re.compile(r"<(script|style)\b.*?(?:</\1|\Z)>?|<[^<>]*>", re.DOTALL | re.IGNORECASE)
-_BLANKS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
 _NUMBER = re.compile(r"[0-9]{1,12}(\.[0-9]{1,12})?")
+
+
+def provider_error(
+    body: bytes, status: int | None = None, headers: Mapping[str, str] | None = None
+) -> SpectreError:
+    """The error that a provider's JSON, HTML or text stands for, with its code and retry rule.
+
+    With `status` and `headers` it is a refused request. Without `headers` it came inside a stream,
+    and a `status` says which refusal it is like.
+    """
+    if status is None or headers is None:
+        return frame_error(body, status)
+    return status_error(status, headers, body)
 
 
 def status_error(status: int, headers: Mapping[str, str], body: bytes) -> SpectreError:
@@ -97,12 +106,12 @@ def status_error(status: int, headers: Mapping[str, str], body: bytes) -> Spectr
     return error
 
 
-def frame_error(frame: bytes) -> SpectreError:
+def frame_error(frame: bytes, status: int | None = None) -> SpectreError:
     """The error that a provider reported under status 200.
 
     Its dispatch is the runtime's to say, unless a gateway reports that it stopped waiting.
     """
-    error = _read(frame, None)
+    error = _read(frame, status)
     if error.status in _TIMED_OUT and error.reason not in _LASTING:
         error.dispatch = Dispatch.UNKNOWN
     return error
@@ -126,11 +135,6 @@ def words(body: bytes) -> str:
         # Python refuses to convert a character reference of thousands of digits.
         text = html.unescape(re.sub(r"&#[0-9]{9,}", " ", _MARKUP.sub(" ", text)))
     return one_line(text)
-
-
-def one_line(text: str) -> str:
-    """Valid text with nothing in it that a terminal or a log would act on."""
-    return _BLANKS.sub(" ", valid_text(text[:MAX_WORDS])).strip()
 
 
 def _read(body: bytes, status: int | None, wait: float | None = None) -> SpectreError:
@@ -265,3 +269,42 @@ def _timestamp(text: str) -> float | None:
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     except (ValueError, OverflowError):
         return None
+
+
+def protocol_error(what: str) -> SpectreError:
+    """The error for a reply that breaks the dialect. `what` names it, as in "a bad checksum"."""
+    return SpectreError(
+        "provider_protocol_error",
+        f"check that base_url and the adapter suit this server, which sent {one_line(what)}",
+        dispatch=Dispatch.UNKNOWN,
+    )
+
+
+def whole_reply() -> SpectreError:
+    return SpectreError(
+        "streaming_unsupported",
+        "the provider sent a whole JSON reply instead of a stream: "
+        "enable streaming on the server and on any proxy before it",
+        dispatch=Dispatch.UNKNOWN,
+    )
+
+
+def not_a_stream(body: bytes) -> SpectreError:
+    document = parse(body)
+    # A completion is not quoted, since errors get logged. A bare message is an error's.
+    if is_error(document) or (
+        isinstance(document, dict)
+        and any(isinstance(document.get(key), str) for key in ("message", "detail", "msg"))
+    ):
+        return frame_error(body)
+    if body.lstrip().startswith((b"{", b"[")):
+        return whole_reply()
+    return protocol_error(f"a page or text instead of a stream: {words(body)}")
+
+
+def overflow(what: str, limit: str, most: int) -> SpectreError:
+    return SpectreError(
+        "provider_stream_overflow",
+        f"the provider sent {what} of more than {most:,} bytes: raise {limit} if that is expected",
+        dispatch=Dispatch.UNKNOWN,
+    )

@@ -5,7 +5,7 @@ import itertools
 import json
 from typing import Any, Literal, TypeAlias
 
-from spectre_adapters.http._json import bytes_of, parse, storable, text_of
+from spectre_adapters._json import bytes_of, parse, storable, text_of
 
 Section: TypeAlias = Literal["citations", "media", "blocks"]
 
@@ -51,11 +51,6 @@ class Extras:
     def append(self, section: Section, value: Any) -> None:
         """For a wire that says each thing once, so that equal values are two."""
         self.keep(section, value, ["appended", next(self._numbers)])
-
-    def keep_each(self, section: Section, values: Any) -> None:
-        for value in values if isinstance(values, list) else [values]:
-            if value:
-                self.keep(section, value)
 
     def _fits(self, section: Section, size: int) -> bool:
         if size > self._left:

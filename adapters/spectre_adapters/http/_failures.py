@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import httpx
 
 from spectre import Dispatch, SpectreError
+from spectre_adapters._json import one_line
 from spectre_adapters._transport import UnreadableTrust
-from spectre_adapters.http._errors import one_line, status_error
+from spectre_adapters.http._errors import status_error
 
 CONNECT_SECONDS = 10.0
 

@@ -5,9 +5,13 @@ This is the only module that touches httpx-sse.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from typing import ClassVar, TypeAlias
 
 from httpx_sse._decoders import SSEDecoder
+
+from spectre import SpectreError
+from spectre_adapters.http._errors import not_a_stream, overflow
 
 WireEvent: TypeAlias = tuple[str, bytes]
 """A name and a payload."""
@@ -20,29 +24,76 @@ STRAY = "\nstray"
 OVERFLOW = "\noverflow"
 """An event past the limit. Nothing after it may be used."""
 
+_ENVELOPE_BYTES = 1024  # for what a format puts around a payload
 _BOM = b"\xef\xbb\xbf"
 _LF, _CR = b"\n\r"
 _FIELDS = (b"data", b"event", b"id", b"retry", b"error")
 
 
 class Framing(ABC):
+    """Cuts one body into events, each a name and a JSON payload. It does no I/O.
+
+    An event named "error" is read as the provider's error, and one named "ping" is skipped. A
+    method may be a generator, so that the events before a `SpectreError` that it raises count.
+    `limit` is the most bytes that one event may have.
+    """
+
+    __slots__ = ("limit",)
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+
+    @abstractmethod
+    def feed(self, chunk: bytes) -> Iterable[tuple[str, bytes]]:
+        """The events that this chunk completes."""
+
+    def finish(self) -> Iterable[tuple[str, bytes]]:
+        """The body has ended. Give what is left as an event, and it is a cut unless it is JSON."""
+        return ()
+
+    def overflow(self) -> SpectreError:
+        """The error to raise as soon as an event is known to pass `limit`."""
+        return overflow("one event", "max_parser_residual_bytes", self.limit)
+
+    def not_a_stream(self, body: bytes) -> SpectreError:
+        """The error to raise for a body in another format, such as a web page or plain JSON."""
+        return not_a_stream(body)
+
+
+class _Bounded(Framing):
+    """Holds an adapter's own framing to the limit, whether or not that looks at it."""
+
+    __slots__ = ("_inner", "_unframed")
+
+    def __init__(self, inner: Framing, limit: int) -> None:
+        super().__init__(limit)
+        self._inner = inner
+        self._unframed = 0
+
+    def feed(self, chunk: bytes) -> Iterator[WireEvent]:
+        self._unframed += len(chunk)
+        for event in self._inner.feed(chunk):
+            if len(event[1]) > self.limit:
+                raise self.overflow()
+            self._unframed = 0
+            yield event
+        if self._unframed > self.limit + _ENVELOPE_BYTES:
+            raise self.overflow()
+
+    def finish(self) -> Iterable[WireEvent]:
+        return self._inner.finish()
+
+
+class _Separated(Framing):
     """Splits at a separator, and holds what follows the last one."""
 
-    __slots__ = ("_head", "_limit", "_rest")
+    __slots__ = ("_head", "_rest")
     _separator: ClassVar[bytes]
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        super().__init__(limit)
         self._head: bytes | None = b""
         self._rest = bytearray()
-
-    @abstractmethod
-    def feed(self, chunk: bytes) -> list[WireEvent]:
-        """The events that this chunk completes."""
-
-    @abstractmethod
-    def finish(self) -> list[WireEvent]:
-        """The last event, if the body ended without closing it. It may have been cut short."""
 
     def _without_bom(self, head: bytes) -> bytes:
         if len(head) < len(_BOM) and _BOM.startswith(head):
@@ -69,11 +120,11 @@ class Framing(ABC):
         return blocks
 
     def _too_large(self, block: bytes | bytearray) -> bool:
-        excess = len(block) - self._limit
+        excess = len(block) - self.limit
         return excess > 0 and excess > (block[0] == _LF) + (block[-1] in (_LF, _CR))
 
 
-class SseFraming(Framing):
+class SseFraming(_Separated):
     __slots__ = ("_after_cr",)
     _separator = b"\n\n"
 
@@ -89,7 +140,7 @@ class SseFraming(Framing):
                 chunk = chunk.removeprefix(b"\n")
             self._after_cr = chunk.endswith(b"\r")
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        limit = self._limit
+        limit = self.limit
         # At a model's own pace, a chunk is one whole event.
         line, _, tail = chunk.partition(b"\n")
         if tail == b"\n" and not self._rest and line[:6] == b"data: " and len(line) <= limit:
@@ -135,7 +186,7 @@ def parse_block(block: bytes) -> list[WireEvent]:
     return events
 
 
-class NdjsonFraming(Framing):
+class NdjsonFraming(_Separated):
     """One JSON object a line. If the first line is not one, the whole body is stray."""
 
     __slots__ = ("_name",)
@@ -150,7 +201,7 @@ class NdjsonFraming(Framing):
             chunk = self._without_bom(self._head + chunk)
         events = []
         for line in self._split(chunk):
-            if len(line) > self._limit and self._too_large(line):
+            if len(line) > self.limit and self._too_large(line):
                 events.append((OVERFLOW, b""))
             elif line := line.strip():
                 if self._name is None:
@@ -161,3 +212,10 @@ class NdjsonFraming(Framing):
     def finish(self) -> list[WireEvent]:
         line = bytes(self._rest).strip()
         return [(self._name or (MESSAGE if line[:1] == b"{" else STRAY), line)] if line else []
+
+
+_BUILT_IN = {"sse": SseFraming, "ndjson": NdjsonFraming}
+
+
+def framing_for(kind: str | type[Framing], limit: int) -> Framing:
+    return _BUILT_IN[kind](limit) if isinstance(kind, str) else _Bounded(kind(limit), limit)

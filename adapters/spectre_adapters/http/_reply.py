@@ -1,9 +1,8 @@
 """What a dialect may say about a frame, and the events that follow from it."""
 
-import json
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 from spectre import Dispatch, Finish, Quality, SpectreError, Usage
 from spectre.adapter import (
@@ -15,12 +14,12 @@ from spectre.adapter import (
     ProviderReasoning,
     ProviderUsage,
 )
+from spectre_adapters._json import one_line, pieces, valid_text
+from spectre_adapters._tool_calls import Listed, arguments_text
 from spectre_adapters.http._assembly import Room, Traces
-from spectre_adapters.http._calls import Calls, Listed
+from spectre_adapters.http._calls import Calls
 from spectre_adapters.http._counts import usage_of
-from spectre_adapters.http._errors import one_line
-from spectre_adapters.http._extras import Extras
-from spectre_adapters.http._json import valid_text
+from spectre_adapters.http._extras import Extras, Section
 
 _USUAL_ORDER = ("reasoning", "text", "tool_call")
 _PLACE_BYTES = 64
@@ -38,10 +37,6 @@ class Held:
         self._places: list[tuple[str, int]] = []
 
     def place(self, kind: str, number: int) -> None:
-        """Note what comes next in the reply, where a wire wants its order kept.
-
-        `number` is the key of a trace, the index of a call, or a text's size in UTF-16 code units.
-        """
         self.room.charge(labels=_PLACE_BYTES)
         self._places.append((kind, number))
 
@@ -62,7 +57,6 @@ class Held:
         return () if all(kind in usual for kind, _ in layout) else tuple(layout)
 
     def restate_text(self, text: str) -> None:
-        """The provider's final statement of the whole answer, which wins over the deltas."""
         self.text = valid_text(text)
         Room(self.room.limit).charge(reply=len(self.text.encode()))
 
@@ -135,6 +129,59 @@ class Reply:
         if arguments:
             self._output(ProviderArguments, arguments)
 
+    def begin_call(self, position: int | None = None) -> int:
+        """For a wire that marks where a call begins. Returns the `index` for its fragments.
+
+        `position` is the wire's own index, which tells a repeated call from an equal one.
+        """
+        return self._held.calls.open(position)
+
+    def end_call(self, index: int | None = None) -> None:
+        """This call, or every call so far, is over. A later fragment that spoils it is ignored."""
+        self._held.calls.close(index)
+
+    def restate_call(
+        self,
+        index: int,
+        *,
+        id: str | None = None,
+        name: str | None = None,
+        arguments: str | None = None,
+    ) -> None:
+        """The provider's final values for a call, which win over its fragments."""
+        self._held.calls.restate(index, id=id, name=name, text=arguments)
+
+    def restate_text(self, text: str) -> None:
+        """The provider's final statement of the whole answer, which wins over the deltas."""
+        self._held.restate_text(text)
+
+    def place(self, kind: str, number: int) -> None:
+        """Say what comes next, for a wire that wants the parts of a reply back in their order.
+
+        Pass "reasoning" with a trace's key, "tool_call" with a call's index, or "text" (or the
+        text's phase) with its size in UTF-16 code units.
+        """
+        self._held.place(kind, number)
+
+    def detail(
+        self, section: Section, value: Any, key: Any = None, *, repeats: bool = False
+    ) -> None:
+        """Keep a JSON value, or each of a list, in `Result.details`.
+
+        It replaces the one with the same `key`. Equal values are kept once, unless `repeats`.
+        """
+        for one in filter(None, value if isinstance(value, list) else [value]):
+            if repeats:
+                self._held.extras.append(section, one)
+            else:
+                self._held.extras.keep(section, one, key)
+
+    def extend_detail(
+        self, section: Section, key: Any, field: Literal["input", "content"], piece: str
+    ) -> None:
+        """Add to a field of the object kept under `key`. The pieces of an `input` are JSON text."""
+        self._held.extras.extend(section, key, field, piece)
+
     def usage(
         self,
         *,
@@ -182,7 +229,7 @@ class Reply:
 
     @property
     def _held(self) -> Held:
-        """For the built-in dialects, which have more to say than the public methods take."""
+        """The OpenAI dialects also use this, to repair the calls of faulty servers."""
         if self._holding is None:
             self._holding = Held(self._bounds.max_reply_bytes, self._request)
         return self._holding
@@ -191,22 +238,6 @@ class Reply:
     def _dispatch(self) -> Dispatch:
         """An answer that ended badly but was counted has a known bill, even with no output."""
         return Dispatch.ANSWERED if self._counted else Dispatch.UNKNOWN
-
-    def _whole_call(
-        self,
-        id: str | None,
-        name: str | None,
-        arguments: str | dict[str, Any] | None,
-        *,
-        position: int | None = None,
-        signature: str | None = None,
-    ) -> None:
-        """A call from a wire that never sends one in fragments."""
-        index = self._held.calls.open(position)
-        self.tool_call(
-            id=id, index=index, name=name, arguments=arguments or {}, signature=signature
-        )
-        self._held.calls.close(index)
 
     def _final_calls(self, listed: list[Listed]) -> None:
         """The provider's final statement of the calls, which wins over the fragments."""
@@ -249,36 +280,3 @@ class Reply:
             final_text=held.text,
             layout=held.layout(),
         )
-
-
-def arguments_text(arguments: str | dict[str, Any] | None) -> str:
-    if isinstance(arguments, dict):
-        return json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
-    return arguments or ""
-
-
-def protocol_error(what: str) -> SpectreError:
-    return SpectreError(
-        "provider_protocol_error",
-        f"check that base_url and the adapter suit this server, which sent {what}",
-        dispatch=Dispatch.UNKNOWN,
-    )
-
-
-def pieces(text: str, limit: int) -> Iterator[str | bytes]:
-    if limit < 4:
-        # Some code points do not fit, and half a surrogate pair has no bytes to be split into.
-        for character in text:
-            if "\ud800" <= character <= "\udfff":
-                yield character
-            else:
-                yield from (bytes([byte]) for byte in character.encode())
-        return
-    data = text.encode("utf-8", "surrogatepass")
-    start = 0
-    while start < len(data):
-        end = start + limit
-        while end < len(data) and data[end] & 0xC0 == 0x80:
-            end -= 1
-        yield data[start:end].decode("utf-8", "surrogatepass")
-        start = end

@@ -11,23 +11,28 @@ from typing import Any
 import attrs
 
 from spectre import Decision, Disposition, Tool
-from spectre_adapters.http._lowering import Json, json_text, sent, tool_parameters
+from spectre_adapters._lowering import Json, json_text, sent, tool_parameters
 
 _ANNOTATIONS = frozenset({"$schema", "$id", "$comment", "default", "examples", "discriminator"})
 _SHAPES = frozenset({"type", "$ref", "enum", "const", "anyOf", "allOf"})
 _DEFINITIONS = ("$defs", "definitions")
 
 
-class InexpressibleError(Exception):
+class _InexpressibleError(Exception):
     """No schema within the subset would allow what this one asks for."""
 
 
 @attrs.frozen
-class Subset:
-    """`enforces` judges a keyword and its value. `finish` gives each subschema its last form."""
+class SchemaSubset:
+    """The part of JSON Schema that a vendor enforces. What is lost is added to `decisions`.
+
+    `enforces` judges a keyword and its value. `finish` gives each subschema its last form, or
+    `None` if it has none. `recursive` allows a schema to refer to itself, and `only_objects`
+    demands an object at the top.
+    """
 
     enforces: Callable[[str, Any], bool]
-    finish: Callable[[Json], Json]
+    finish: Callable[[Json], Json | None]
     recursive: bool
     only_objects: bool
 
@@ -56,14 +61,14 @@ class Subset:
             if (self.only_objects and lowered.get("type") != "object") or (
                 not self.recursive and _is_recursive(lowered)
             ):
-                raise InexpressibleError
-        except (InexpressibleError, RecursionError):
+                raise _InexpressibleError
+        except (_InexpressibleError, RecursionError):
             return None, "this schema"
         return lowered, ", ".join(sorted(described - _ANNOTATIONS))
 
     def _lower(self, schema: Any, described: set[str]) -> Json:
         if not isinstance(schema, dict) or "prefixItems" in schema:
-            raise InexpressibleError
+            raise _InexpressibleError
         kept: Json = {}
         rest: Json = {}
         for keyword, value in schema.items():
@@ -80,16 +85,18 @@ class Subset:
                 case _:
                     rest[keyword] = value
         if _SHAPES.isdisjoint(kept):
-            raise InexpressibleError
+            raise _InexpressibleError
         kind = schema.get("type")
         if "object" in (kind if isinstance(kind, list) else [kind]):
             if not _can_be_closed(schema):
-                raise InexpressibleError
+                raise _InexpressibleError
             kept = {"properties": {}} | kept | {"additionalProperties": False}
         if rest:
             described.update(map(str, rest))
             kept["description"] = f"{kept.get('description', '')} {json_text(rest)}".lstrip()
-        return self.finish(kept)
+        if (finished := self.finish(kept)) is None:
+            raise _InexpressibleError
+        return finished
 
 
 def _can_be_closed(schema: Json) -> bool:

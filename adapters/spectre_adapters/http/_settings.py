@@ -10,6 +10,7 @@ from spectre import SpectreError
 from spectre.adapter import Endpoint
 
 HeaderName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]+\Z")]
+"""The type of a setting that names an HTTP header."""
 
 _S = TypeVar("_S", bound=msgspec.Struct)
 

@@ -19,10 +19,9 @@ from spectre.adapter import (
     ProviderStarted,
     Transport,
 )
+from spectre_adapters._json import one_line, parse
 from spectre_adapters.http._adapter import HttpAdapter, hung_up
-from spectre_adapters.http._errors import frame_error, is_error, one_line
-from spectre_adapters.http._json import parse
-from spectre_adapters.http._reply import protocol_error
+from spectre_adapters.http._errors import frame_error, is_error, protocol_error
 
 _INHERITED = frozenset({Capability.SELF_HOSTED, Capability.COST_USAGE})
 

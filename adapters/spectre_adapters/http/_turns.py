@@ -6,18 +6,21 @@ import attrs
 
 from spectre import Decision, Disposition, Part, Role, Text
 from spectre.adapter import Request
-from spectre_adapters.http._lowering import Json, placed
+from spectre_adapters._lowering import Json, placed
 
 
 @attrs.frozen
 class Turn:
+    """Neighbouring messages of one speaker, as the wire's blocks."""
+
     role: Role
     blocks: list[Json]
 
 
 class Turns(ABC):
-    """Tool results are the user's, neighbours with one role merge, and empty turns vanish.
+    """A conversation as `system`, alternating `turns`, and `decisions`. A dialect writes `block`.
 
+    Tool results are the user's, neighbours with one role merge, and empty turns vanish.
     System messages join `system`, unless `system_turns` lets those after the start stay.
     """
 

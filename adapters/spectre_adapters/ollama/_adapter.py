@@ -15,8 +15,8 @@ from spectre.adapter import (
     Request,
     Transport,
 )
+from spectre_adapters._lowering import ALL_FIELDS
 from spectre_adapters.http import HttpAdapter, wire_settings
-from spectre_adapters.http._lowering import ALL_FIELDS
 from spectre_adapters.ollama._decoding import OllamaDecoder
 from spectre_adapters.ollama._embedding import Embedder
 from spectre_adapters.ollama._models import is_cloud, look_up

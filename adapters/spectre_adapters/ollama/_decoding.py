@@ -6,10 +6,8 @@ from typing import Any
 from msgspec import Struct
 
 from spectre.adapter import Bounds, Descriptor, ProviderEvent
-from spectre_adapters.http import Frame, Reply
-from spectre_adapters.http._counts import Count
-from spectre_adapters.http._finishes import finish_of
-from spectre_adapters.http._vendor import VendorDecoder
+from spectre_adapters._usage import Count
+from spectre_adapters.http import Frame, Reply, TolerantDecoder, finish_of
 
 
 class _Function(Struct, gc=False):
@@ -39,7 +37,7 @@ class _Line(Frame):
     eval_count: Count = None
 
 
-class OllamaDecoder(VendorDecoder[_Line]):
+class OllamaDecoder(TolerantDecoder[_Line]):
     frame_type = _Line
     framing = "ndjson"
 
@@ -63,11 +61,11 @@ class OllamaDecoder(VendorDecoder[_Line]):
             reply.text(message.content)
             for call in message.tool_calls or ():
                 function = call.function or _Function()
-                reply._whole_call(
-                    call.id, function.name, function.arguments, position=function.index
-                )
+                index, arguments = reply.begin_call(function.index), function.arguments or {}
+                reply.tool_call(id=call.id, index=index, name=function.name, arguments=arguments)
+                reply.end_call(index)
             if message.images:
-                reply._held.extras.keep_each("media", message.images)
+                reply.detail("media", message.images)
         if frame.done:
             reply.usage(
                 input_tokens=frame.prompt_eval_count,

@@ -5,11 +5,10 @@ from typing import Any
 import msgspec
 
 from spectre.adapter import Bounds, Descriptor, ProviderEvent, Request
-from spectre_adapters.http import HttpAdapter
-from spectre_adapters.http._counts import Count
-from spectre_adapters.http._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
-from spectre_adapters.http._lowering import given
-from spectre_adapters.http._single_reply import SingleReplyAdapter
+from spectre_adapters._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
+from spectre_adapters._lowering import given
+from spectre_adapters._usage import Count
+from spectre_adapters.http import HttpAdapter, SingleReplyAdapter
 from spectre_adapters.ollama._models import refusals
 from spectre_adapters.ollama._settings import Settings
 

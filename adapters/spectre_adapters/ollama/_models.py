@@ -7,7 +7,6 @@ import msgspec
 from spectre import Decision, Dispatch, Disposition, SpectreError
 from spectre.adapter import Bounds
 from spectre_adapters.http import HttpAdapter
-from spectre_adapters.http._preflight import ask
 from spectre_adapters.ollama._settings import Settings
 
 _CLOUD_TAG = re.compile(r":([^:/]*-|\s*)cloud\s*\Z", re.IGNORECASE)
@@ -44,7 +43,7 @@ async def look_up(
     """The server's entry, which only a cloud model may lack. Enforces `local_only`."""
     provider = adapter.endpoint.name
     try:
-        tags = msgspec.convert(await ask(adapter, "/api/tags", None, bounds), _Tags)
+        tags = msgspec.convert(await adapter.preflight("/api/tags", None, bounds), _Tags)
     except msgspec.ValidationError:
         raise SpectreError(
             "provider_protocol_error",

@@ -17,7 +17,7 @@ from spectre import (
     ToolResult,
 )
 from spectre.adapter import Descriptor, Request
-from spectre_adapters.http._lowering import (
+from spectre_adapters._lowering import (
     Json,
     always_parallel,
     base64_of,

@@ -2,11 +2,11 @@ from collections.abc import Mapping
 from collections.abc import Set as AbstractSet
 
 from spectre.adapter import Bounds, Capability, Decoder, Descriptor, Endpoint, Request
+from spectre_adapters._lowering import ALL_FIELDS, given
 from spectre_adapters._openai.adapter import RESERVED, OpenAIAdapter
 from spectre_adapters._openai.options import OPTIONS
 from spectre_adapters._traits import traits_of
 from spectre_adapters.http import wire_settings
-from spectre_adapters.http._lowering import ALL_FIELDS, given
 from spectre_adapters.openai_chat import _prefill, _responses
 from spectre_adapters.openai_chat._decoding import ChatDecoder
 from spectre_adapters.openai_chat._request import compile_request

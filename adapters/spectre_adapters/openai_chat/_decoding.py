@@ -8,12 +8,18 @@ from msgspec import UNSET, Struct, UnsetType
 from spectre import Finish
 from spectre.adapter import Bounds, Descriptor
 from spectre_adapters._openai.cost import Costed
-from spectre_adapters.http import Frame, Reply
-from spectre_adapters.http._calls import Listed
-from spectre_adapters.http._counts import Count, Counts, count, output_within
-from spectre_adapters.http._finishes import finish_of
-from spectre_adapters.http._reply import arguments_text, protocol_error
-from spectre_adapters.http._vendor import VendorDecoder, shaped
+from spectre_adapters._openai.usage import TokenDetails
+from spectre_adapters._tool_calls import Listed, arguments_text
+from spectre_adapters._usage import Count, output_within
+from spectre_adapters.http import (
+    Frame,
+    Reply,
+    TolerantDecoder,
+    finish_of,
+    protocol_error,
+    read_as,
+    token_count,
+)
 from spectre_adapters.openai_chat._details import Detail, Details
 from spectre_adapters.openai_chat._settings import Settings
 from spectre_adapters.openai_chat._upstream import check_served_by
@@ -22,18 +28,12 @@ _MEDIA_PARTS = ("image_url", "image", "audio", "file")
 _REASONING_KEYS = ("text", "content", "reasoningContent", "reasoningText")
 
 
-class _TokenDetails(Counts, gc=False):
-    cached_tokens: Count = None
-    cache_write_tokens: Count = None
-    reasoning_tokens: Count = None
-
-
 class _Usage(Costed, gc=False):
     prompt_tokens: Count = None
     completion_tokens: Count = None
     total_tokens: Count = None
-    prompt_tokens_details: _TokenDetails | None = None
-    completion_tokens_details: _TokenDetails | None = None
+    prompt_tokens_details: TokenDetails | None = None
+    completion_tokens_details: TokenDetails | None = None
     cached_tokens: Count = None
     num_cached_tokens: Count = None
     prompt_cache_hit_tokens: Count = None
@@ -123,7 +123,7 @@ class _Chunk(Frame):
     search_results: Any = None
 
 
-class ChatDecoder(VendorDecoder[_Chunk]):
+class ChatDecoder(TolerantDecoder[_Chunk]):
     frame_type = _Chunk
     end_marker = b"[DONE]"
 
@@ -195,9 +195,9 @@ class ChatDecoder(VendorDecoder[_Chunk]):
         if (finish := finish_of(reason)) is None:
             return
         if isinstance(choice.message, dict):
-            _read_final(shaped(choice.message, _Delta), choice.delta or _Delta(), reply)
+            _read_final(read_as(choice.message, _Delta), choice.delta or _Delta(), reply)
         if finish is Finish.TOOL_CALLS or finish is Finish.STOP:
-            reply._held.calls.close()
+            reply.end_call()
         reply.stop(Finish.CONTENT_FILTER if self._refused and finish is Finish.STOP else finish)
 
     def _read_sources(self, frame: _Chunk, reply: Reply) -> None:
@@ -205,13 +205,13 @@ class ChatDecoder(VendorDecoder[_Chunk]):
         if (sources := (frame.citations, frame.search_results)) != self._sources:
             self._sources = sources
             for listed in sources:
-                reply._held.extras.keep_each("citations", listed)
+                reply.detail("citations", listed)
 
     def _note_closing(self, usage: _Usage, *, has_choices: bool) -> None:
         """Totals that ride on every chunk, or that count no output, say nothing of an end."""
         is_running = has_choices and self._reported_at >= self._choices - 1
         self._reported_at = self._choices
-        if not is_running and (count(usage.completion_tokens) or 0) > 0:
+        if not is_running and (token_count(usage.completion_tokens) or 0) > 0:
             self._closed_at = self._choices
 
     def _read_reasoning(self, delta: _Delta, reply: Reply) -> None:
@@ -227,7 +227,7 @@ class ChatDecoder(VendorDecoder[_Chunk]):
             self._details.keep(detail, reply)
 
     def _read_usage(self, usage: _Usage, reply: Reply) -> None:
-        prompt = usage.prompt_tokens_details or _TokenDetails()
+        prompt = usage.prompt_tokens_details or TokenDetails()
         output = output_within(usage.total_tokens, usage.prompt_tokens, usage.completion_tokens)
         policy = self._settings.cache_write_usage
         written = _first(prompt.cache_write_tokens, usage.cache_creation_input_tokens)
@@ -241,7 +241,7 @@ class ChatDecoder(VendorDecoder[_Chunk]):
                 usage.num_cached_tokens,
             ),
             cache_write_tokens=_first(written, 0 if policy == "not_applicable" else None),
-            reasoning_tokens=(usage.completion_tokens_details or _TokenDetails()).reasoning_tokens,
+            reasoning_tokens=(usage.completion_tokens_details or TokenDetails()).reasoning_tokens,
             cost=usage.total_cost() if self._settings.cost_usage else None,
         )
         if policy == "required" and written is None and usage.prompt_tokens:
@@ -263,7 +263,7 @@ def _reasoning_text(value: Any, depth: int = 4) -> str:
 def _read_final(message: _Delta, delta: _Delta, reply: Reply) -> None:
     """Some servers put the whole message beside the last delta. Others only copy that delta."""
     if isinstance(message.content, str) and message.content not in ("", delta.content):
-        reply._held.restate_text(message.content)
+        reply.restate_text(message.content)
     calls = message.tool_calls or _older_call(message)
     if calls and calls != (delta.tool_calls or _older_call(delta)):
         listed = []
@@ -278,19 +278,18 @@ def _read_final(message: _Delta, delta: _Delta, reply: Reply) -> None:
 
 
 def _read_extras(delta: _Delta, reply: Reply) -> None:
-    extras = reply._held.extras
-    extras.keep_each("citations", delta.annotations)
-    extras.keep_each("media", delta.images)
+    reply.detail("citations", delta.annotations)
+    reply.detail("media", delta.images)
     if delta.audio:
-        extras.append("media", {"audio": delta.audio})
+        reply.detail("media", {"audio": delta.audio}, repeats=True)
     # Groq sends a tool that it runs twice: as it starts, and with its output.
     for tool in delta.executed_tools if isinstance(delta.executed_tools, list) else ():
-        extras.keep("blocks", tool, tool.get("index") if isinstance(tool, dict) else None)
+        reply.detail("blocks", tool, tool.get("index") if isinstance(tool, dict) else None)
 
 
 def _read_parts(parts: list[dict[str, Any]], reply: Reply) -> None:
     for data in parts:
-        part = shaped(data, _Part)
+        part = read_as(data, _Part)
         if isinstance(part.thinking, list):
             reply.reasoning("".join(piece.text or "" for piece in part.thinking))
         elif part.type == "thinking":
@@ -298,9 +297,9 @@ def _read_parts(parts: list[dict[str, Any]], reply: Reply) -> None:
         elif part.type in ("text", "output_text", None):
             reply.text(part.text)
         elif part.type == "reference":
-            reply._held.extras.keep("citations", data)
+            reply.detail("citations", data)
         else:
-            reply._held.extras.append("media" if part.type in _MEDIA_PARTS else "blocks", data)
+            reply.detail("media" if part.type in _MEDIA_PARTS else "blocks", data, repeats=True)
 
 
 def _older_call(delta: _Delta) -> list[_Call]:
@@ -312,7 +311,7 @@ def _read_calls(calls: list[_Call], reply: Reply) -> None:
     for call in calls:
         # A hosted tool is the provider's to run.
         if call.function is None and call.type not in ("function", None, ""):
-            reply._held.extras.keep("blocks", {"type": call.type, "id": call.id})
+            reply.detail("blocks", {"type": call.type, "id": call.id})
             continue
         function = call.function or _Function()
         arguments = function.arguments

@@ -16,12 +16,10 @@ from spectre import (
     ToolResult,
 )
 from spectre.adapter import Request
-from spectre_adapters._traits import Traits
-from spectre_adapters.http._lowering import (
+from spectre_adapters._lowering import (
     UNSIGNED_CALL,
     Json,
     base64_of,
-    call_id,
     data_url,
     file_name,
     given,
@@ -29,6 +27,8 @@ from spectre_adapters.http._lowering import (
     placed,
     sent,
 )
+from spectre_adapters._traits import Traits
+from spectre_adapters.http import call_id
 from spectre_adapters.openai_chat._details import replay
 from spectre_adapters.openai_chat._settings import Settings
 

@@ -2,11 +2,7 @@
 
 from spectre import Decision, Disposition, Model, Tool
 from spectre.adapter import Descriptor, Request
-from spectre_adapters._openai.caching import caching
-from spectre_adapters._openai.options import options
-from spectre_adapters._openai.schema import STRICT
-from spectre_adapters._traits import Traits
-from spectre_adapters.http._lowering import (
+from spectre_adapters._lowering import (
     ALWAYS_REASONS,
     NOT_ENFORCED,
     Json,
@@ -15,6 +11,10 @@ from spectre_adapters.http._lowering import (
     schema_rule,
     tool_parameters,
 )
+from spectre_adapters._openai.caching import caching
+from spectre_adapters._openai.options import options
+from spectre_adapters._openai.schema import STRICT
+from spectre_adapters._traits import Traits
 from spectre_adapters.openai_chat._history import History
 from spectre_adapters.openai_chat._settings import Settings
 from spectre_adapters.openai_chat._upstream import routing

@@ -3,8 +3,8 @@
 import re
 
 from spectre import Dispatch, SpectreError
-from spectre_adapters.http._errors import one_line
-from spectre_adapters.http._lowering import Json
+from spectre_adapters._json import one_line
+from spectre_adapters._lowering import Json
 from spectre_adapters.openai_chat._settings import Settings
 
 

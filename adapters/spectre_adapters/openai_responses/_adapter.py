@@ -14,10 +14,10 @@ from spectre.adapter import (
     Request,
     Transport,
 )
+from spectre_adapters._lowering import key_header, only
 from spectre_adapters._openai.adapter import RESERVED, OpenAIAdapter
+from spectre_adapters._preflight import count
 from spectre_adapters.http import wire_settings
-from spectre_adapters.http._lowering import key_header, only
-from spectre_adapters.http._preflight import count
 from spectre_adapters.openai_responses._decoding import ENDED, ResponsesDecoder, stored_events
 from spectre_adapters.openai_responses._place import Place
 from spectre_adapters.openai_responses._request import FIELDS, OWN_RESERVED, compile_request

@@ -7,16 +7,20 @@ import attrs
 
 from spectre import Finish
 from spectre.adapter import Bounds, Descriptor, ProviderEvent
-from spectre_adapters.http import Reply
-from spectre_adapters.http._counts import count, output_within
-from spectre_adapters.http._finishes import finish_of
-from spectre_adapters.http._reply import protocol_error
-from spectre_adapters.http._vendor import VendorDecoder, shaped
+from spectre_adapters._openai.usage import TokenDetails
+from spectre_adapters._usage import output_within
+from spectre_adapters.http import (
+    Reply,
+    TolerantDecoder,
+    finish_of,
+    protocol_error,
+    read_as,
+    token_count,
+)
 from spectre_adapters.openai_responses._frames import (
     Event,
     Part,
     Response,
-    TokenDetails,
     Usage,
 )
 from spectre_adapters.openai_responses._output import Outputs
@@ -45,7 +49,7 @@ _PARTS: dict[str | None, Kind] = {
 }
 
 
-class ResponsesDecoder(VendorDecoder[Event]):
+class ResponsesDecoder(TolerantDecoder[Event]):
     """Only a `resumable` stream is held to its numbers: many other servers number carelessly."""
 
     frame_type = Event
@@ -101,17 +105,17 @@ class ResponsesDecoder(VendorDecoder[Event]):
         elif kind := _WHOLES.get(name):
             self._read_whole(kind, frame, frame.text or frame.arguments, frame.refusal)
         elif name in _PART_ENDS:
-            part = shaped(frame.part or {}, Part)
+            part = read_as(frame.part or {}, Part)
             if kind := _PARTS.get(part.type):
                 self._read_whole(kind, frame, part.text, part.refusal)
         elif name == "response.output_text.annotation.added":
-            reply._held.extras.keep_each("citations", frame.annotation)
+            reply.detail("citations", frame.annotation)
         elif name == "response.output_item.added":
             self._outputs.added(frame.item, frame.output_index)
         elif name == "response.output_item.done":
             self._outputs.done(frame.item, frame.output_index)
         elif status := _ENDINGS.get(name):
-            self._read_ending(status, shaped(frame.response, Response), reply)
+            self._read_ending(status, read_as(frame.response, Response), reply)
 
     def _is_next(self, number: int | None, name: str) -> bool:
         """`False` for an event that was read before."""
@@ -189,7 +193,7 @@ def stored_events(
 
 
 def _string(value: Any) -> str:
-    return "" if value is None else shaped(value, str)
+    return "" if value is None else read_as(value, str)
 
 
 def _read_usage(usage: Usage, reply: Reply) -> int:
@@ -202,4 +206,4 @@ def _read_usage(usage: Usage, reply: Reply) -> int:
         cache_write_tokens=cache.cache_write_tokens,
         reasoning_tokens=(usage.output_tokens_details or TokenDetails()).reasoning_tokens,
     )
-    return max(count(usage.output_tokens) or 0, 0)
+    return max(token_count(usage.output_tokens) or 0, 0)

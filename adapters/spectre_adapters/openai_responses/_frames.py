@@ -4,8 +4,9 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct
 
-from spectre_adapters.http import Frame
-from spectre_adapters.http._counts import Count, Counts
+from spectre_adapters._openai.usage import TokenDetails
+from spectre_adapters._usage import Count
+from spectre_adapters.http import Counts, Frame
 
 # Any value but a number or a boolean, which is mended into the text that it was written as.
 _Text: TypeAlias = str | dict[str, Any] | list[Any] | None
@@ -52,12 +53,6 @@ class Output(Struct, gc=False):
     call_id: str | None = None
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
-
-
-class TokenDetails(Counts, gc=False):
-    cached_tokens: Count = None
-    cache_write_tokens: Count = None
-    reasoning_tokens: Count = None
 
 
 class Usage(Counts, gc=False):

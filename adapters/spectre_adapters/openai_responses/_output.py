@@ -7,11 +7,9 @@ whole text is stated again when the reply completes.
 import itertools
 from typing import Any, get_args
 
-from spectre_adapters.http import Reply
-from spectre_adapters.http._calls import is_placeholder
-from spectre_adapters.http._json import units_of
-from spectre_adapters.http._reply import protocol_error
-from spectre_adapters.http._vendor import shaped
+from spectre_adapters._json import units_of
+from spectre_adapters._tool_calls import is_placeholder
+from spectre_adapters.http import Reply, protocol_error, read_as
 from spectre_adapters.openai_responses._frames import Output
 from spectre_adapters.openai_responses._place import Item, Kind, Place, check_count, spell
 from spectre_adapters.openai_responses._snapshot import joined, matched, text_of
@@ -79,7 +77,7 @@ class Outputs:
     def added(self, data: Any, index: int | None) -> None:
         if (kind := _kind(data)) is None:
             return
-        output, place = shaped(data, Output), self._place
+        output, place = read_as(data, Output), self._place
         item = place.named(kind, index, output.call_id or output.id)
         if item is None or (item.finished and kind != "reasoning"):
             item = place.add(kind, index, output.id)
@@ -91,7 +89,7 @@ class Outputs:
         if (kind := _kind(data)) is None:
             self._keep_other(data)
             return
-        output = shaped(data, Output)
+        output = read_as(data, Output)
         item = self._place.find(kind, index, output.call_id or output.id)
         # A call may have opened with nothing but its item's id.
         if item.name and output.call_id:
@@ -106,7 +104,7 @@ class Outputs:
             if (kind := _kind(data)) is None:
                 self._keep_other(data)
             else:
-                outputs[kind].append(output := shaped(data, Output))
+                outputs[kind].append(output := read_as(data, Output))
                 turns.append((kind, output))
                 self._note(output)
         check_count(len(turns))
@@ -155,23 +153,23 @@ class Outputs:
         texts = {item.number: self._final_text(item) for item in shown}
         for before, item in itertools.pairwise(item for item in shown if texts[item.number]):
             texts[before.number] += BREAK * _needs_break(before, item)
-        self._reply._held.restate_text("".join(texts.values()))
+        self._reply.restate_text("".join(texts.values()))
         return {number: len(units_of(text)) // 2 for number, text in texts.items()}
 
     def _lay_out(self, shown: list[Item], sizes: dict[int, int]) -> None:
         """The API wants each reasoning item back just before the item that followed it."""
-        place, held = self._place, self._reply._held
+        place, reply = self._place, self._reply
         order = self._listed or place.items
         if len(order) != len(place.items):
             traces = [item for item in place.items if item.number in self._traced]
             order = [*traces, *shown, *place.of("function_call")]
         for item in order:
             if item.kind == "function_call":
-                held.place("tool_call", self._call(item))
+                reply.place("tool_call", self._call(item))
             elif item.number in self._traced:
-                held.place("reasoning", item.number)
+                reply.place("reasoning", item.number)
             else:
-                held.place(item.phase or "text", sizes.get(item.number, 0))
+                reply.place(item.phase or "text", sizes.get(item.number, 0))
 
     def _is_shown(self, item: Item) -> bool:
         return item.kind == "message" and not (item.commentary and self._structured)
@@ -184,7 +182,7 @@ class Outputs:
 
     def _call(self, item: Item) -> int:
         if item.number not in self._calls:
-            self._calls[item.number] = self._reply._held.calls.open(item.index)
+            self._calls[item.number] = self._reply.begin_call(item.index)
         return self._calls[item.number]
 
     def _complete(self, item: Item, whole: str) -> None:
@@ -199,7 +197,7 @@ class Outputs:
             self.extend(item, rest)
         if item.kind == "function_call":
             item.arguments = [whole]
-            self._reply._held.calls.restate(self._call(item), text=whole)
+            self._reply.restate_call(self._call(item), arguments=whole)
         elif item.kind == "message":
             earlier = self._finals.get(item.number, ("", 0))[0]
             self._reply._held.room.charge(reply=len(whole) - len(earlier))
@@ -219,14 +217,14 @@ class Outputs:
         if item.kind == "function_call" and output.name:
             item.name = output.name
             item.call_id = item.call_id or output.call_id or output.id
-            self._reply._held.calls.restate(self._call(item), id=item.call_id, name=item.name)
+            self._reply.restate_call(self._call(item), id=item.call_id, name=item.name)
 
     def _note(self, output: Output) -> None:
         self.cut_short = self.cut_short or output.status == "incomplete"
         for part in output.content or ():
             self._place.refused |= bool(part.refusal)
             if part.annotations:
-                self._reply._held.extras.keep_each("citations", part.annotations)
+                self._reply.detail("citations", part.annotations)
 
     def _finish(self, item: Item, output: Output) -> None:
         self._describe(item, output)
@@ -249,9 +247,9 @@ class Outputs:
             self._reply.trace(item.number, text, **labels)
 
     def _keep_other(self, data: dict[str, Any]) -> None:
-        extras, id = self._reply._held.extras, data.get("id")
+        id = data.get("id")
         is_image = data.get("type") == "image_generation_call" and bool(data.get("result"))
-        extras.keep("media" if is_image else "blocks", data, id or None)
+        self._reply.detail("media" if is_image else "blocks", data, id or None)
 
 
 def _needs_break(before: Item | None, item: Item) -> bool:
@@ -260,5 +258,5 @@ def _needs_break(before: Item | None, item: Item) -> bool:
 
 def _kind(data: Any) -> Kind | None:
     """`None` for a hosted tool, which is the provider's to run, and for whatever is new."""
-    kind: Kind = shaped(data, dict).get("type", "")
+    kind: Kind = read_as(data, dict).get("type", "")
     return kind if kind in _KINDS else None

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from spectre import Dispatch, SpectreError
-from spectre_adapters.http._json import units_of
+from spectre_adapters._json import units_of
 
 Kind: TypeAlias = Literal["message", "reasoning", "function_call"]
 

@@ -16,14 +16,9 @@ from spectre import (
     ToolResult,
 )
 from spectre.adapter import Descriptor, Request
-from spectre_adapters._openai.caching import Caching, caching
-from spectre_adapters._openai.options import OPTIONS, options
-from spectre_adapters._openai.schema import STRICT
-from spectre_adapters._traits import NO_PREFILL, traits_of
-from spectre_adapters.http._lowering import (
+from spectre_adapters._lowering import (
     ALL_FIELDS,
     Json,
-    call_id,
     data_url,
     file_name,
     given,
@@ -32,6 +27,11 @@ from spectre_adapters.http._lowering import (
     sent,
     tool_parameters,
 )
+from spectre_adapters._openai.caching import Caching, caching
+from spectre_adapters._openai.options import OPTIONS, options
+from spectre_adapters._openai.schema import STRICT
+from spectre_adapters._traits import NO_PREFILL, traits_of
+from spectre_adapters.http import call_id
 from spectre_adapters.openai_responses._settings import Settings
 from spectre_adapters.openai_responses._traces import BREAK, COMMENTARY, VERBATIM
 

@@ -8,9 +8,9 @@ import json
 from collections import defaultdict, deque
 
 from spectre import Dispatch
-from spectre_adapters.http._calls import invalid_call
-from spectre_adapters.http._json import bytes_of, parse
-from spectre_adapters.http._reply import protocol_error
+from spectre_adapters._json import bytes_of, parse
+from spectre_adapters._tool_calls import invalid_call
+from spectre_adapters.http import protocol_error
 from spectre_adapters.openai_responses._frames import Output, Part
 from spectre_adapters.openai_responses._place import Item, Kind, measure
 

@@ -15,7 +15,6 @@ import trustme
 
 from spectre import SpectreError
 from spectre.adapter import Bounds, Endpoint
-from spectre_adapters._speech import websocket
 from spectre_adapters.http._adapter import HttpAdapter
 from tests.support.server import serve
 
@@ -231,7 +230,7 @@ async def test_every_transport_keeps_a_silent_connection_alive(proxy_to, way, se
         )
         async with contextlib.aclosing(Dialect(endpoint)) as adapter:
             if way == "websocket":
-                request = websocket.connect(endpoint, "/live", {}, Bounds())
+                request = adapter.websocket("/live", Bounds())
             else:
                 request = adapter.fetch("POST", "/chat", {}, Bounds())
             with pytest.raises(SpectreError, match="418"):

@@ -5,7 +5,7 @@ wsproto does the framing.
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable
 
 import httpcore
 import httpx
@@ -16,13 +16,13 @@ from wsproto.utilities import generate_accept_token, generate_nonce
 
 from spectre import SpectreError
 from spectre.adapter import Bounds, Endpoint
+from spectre_adapters._json import one_line
 from spectre_adapters._transport import ProxyTransport
 from spectre_adapters._transport.tls import default_context
 from spectre_adapters.http._body import Body
 from spectre_adapters.http._client import Client
-from spectre_adapters.http._errors import MAX_WORDS, one_line, status_error
-from spectre_adapters.http._failures import redirected, truncated
-from spectre_adapters.http._reply import protocol_error
+from spectre_adapters.http._errors import protocol_error
+from spectre_adapters.http._failures import truncated
 
 _READ_BYTES = 65_536
 _PING_SECONDS = 20.0
@@ -44,8 +44,11 @@ class _Unproxied(ProxyTransport):
 
 
 async def connect(
-    endpoint: Endpoint, path: str, headers: Mapping[str, str], bounds: Bounds
+    endpoint: Endpoint,
+    send: Callable[[Client, dict[str, str]], Awaitable[httpx.Response]],
+    bounds: Bounds,
 ) -> "WebSocket":
+    """`send` makes the request with these further headers, and raises any refusal."""
     nonce = generate_nonce()
     upgrade = {
         "connection": "Upgrade",
@@ -53,17 +56,14 @@ async def connect(
         "sec-websocket-version": "13",
         "sec-websocket-key": nonce.decode(),
     }
-    fields = {"user-agent": "spectre-runtime", "accept-encoding": "identity"}
-    for layer in headers, endpoint.headers, upgrade:
-        fields.update((name.lower(), value) for name, value in layer.items())
-
     client = Client(endpoint, _Unproxied())
     resources = contextlib.AsyncExitStack()
     resources.push_async_callback(client.aclose)
     try:
-        response = await client.send("GET", url := client.url(path), fields, None)
+        response = await send(client, upgrade)
         if response.status_code != httpx.codes.SWITCHING_PROTOCOLS:
-            raise await _refusal(response, url, endpoint.name)
+            await Body(response, _READ_BYTES, endpoint.name).aclose()
+            raise protocol_error("an ordinary reply instead of opening a WebSocket")
         resources.push_async_callback(response.aclose)
         stream = response.extensions.get("network_stream")
         proof = generate_accept_token(nonce).decode()
@@ -73,18 +73,6 @@ async def connect(
         await _release(resources)
         raise
     return WebSocket(stream, resources, endpoint.name, bounds.max_parser_residual_bytes)
-
-
-async def _refusal(response: httpx.Response, url: httpx.URL, provider: str) -> SpectreError:
-    words = bytearray()
-    async with contextlib.aclosing(Body(response, _READ_BYTES, provider)) as body:
-        if response.is_redirect:
-            return redirected(response, url)
-        if response.is_success:
-            return protocol_error("an ordinary reply instead of opening a WebSocket")
-        with trio.move_on_after(_ERROR_SECONDS), contextlib.suppress(SpectreError):
-            await body.read_into(words, MAX_WORDS)
-    return status_error(response.status_code, response.headers, bytes(words[:MAX_WORDS]))
 
 
 async def _release(resources: contextlib.AsyncExitStack) -> None:

@@ -1,4 +1,4 @@
-"""The base of the built-in dialects' decoders, each of which reads many servers and gateways."""
+"""A decoder for a dialect that many servers and gateways speak, each with its own faults."""
 
 import contextlib
 from typing import Any, TypeVar
@@ -6,16 +6,16 @@ from typing import Any, TypeVar
 import msgspec
 
 from spectre import Dispatch, SpectreError
+from spectre_adapters._json import one_line
 from spectre_adapters.http._decoder import Frame, FrameDecoder
-from spectre_adapters.http._errors import one_line
+from spectre_adapters.http._errors import protocol_error
 from spectre_adapters.http._mending import mended
-from spectre_adapters.http._reply import protocol_error
 
 _F = TypeVar("_F", bound=Frame)
 _T = TypeVar("_T")
 
 
-class VendorDecoder(FrameDecoder[_F]):
+class TolerantDecoder(FrameDecoder[_F]):
     """Reads values of odd types, and takes no end marker for proof that the answer is whole."""
 
     def is_answer_whole(self) -> bool:
@@ -42,8 +42,8 @@ class VendorDecoder(FrameDecoder[_F]):
         return mended(document, self.frame_type)
 
 
-def shaped(value: Any, shape: type[_T]) -> _T:
-    """A part of a frame, read only once its kind is known."""
+def read_as(value: Any, shape: type[_T]) -> _T:
+    """A part of a frame as a `shape`, mended as `TolerantDecoder` does, or a protocol error."""
     with contextlib.suppress(msgspec.ValidationError, ValueError, OverflowError):
         return msgspec.convert(value, shape)
     try:

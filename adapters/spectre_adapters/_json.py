@@ -1,13 +1,19 @@
-"""JSON from a provider, which may be neither well formed nor valid text."""
+"""JSON and text from a provider, which may be neither well formed nor valid."""
 
 import json
 import math
+import re
+from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
 import msgspec
 
 # Deep enough for any schema, and shallow enough for whatever walks the value later.
 _MAX_DEPTH = 64
+# Far more than is shown: the runtime must see a key whole to scrub it, and clips afterwards.
+MAX_WORDS = 65_536
+
+_BLANKS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
 
 
 class _Written(float):
@@ -88,3 +94,27 @@ def storable(value: Any, depth: int = _MAX_DEPTH) -> Any:
     if isinstance(value, dict):
         return {valid_text(key): storable(item, depth - 1) for key, item in value.items()}
     return value
+
+
+def one_line(text: str) -> str:
+    """Valid text with nothing in it that a terminal or a log would act on."""
+    return _BLANKS.sub(" ", valid_text(text[:MAX_WORDS])).strip()
+
+
+def pieces(text: str, limit: int) -> Iterator[str | bytes]:
+    if limit < 4:
+        # Some code points do not fit, and half a surrogate pair has no bytes to be split into.
+        for character in text:
+            if "\ud800" <= character <= "\udfff":
+                yield character
+            else:
+                yield from (bytes([byte]) for byte in character.encode())
+        return
+    data = text.encode("utf-8", "surrogatepass")
+    start = 0
+    while start < len(data):
+        end = start + limit
+        while end < len(data) and data[end] & 0xC0 == 0x80:
+            end -= 1
+        yield data[start:end].decode("utf-8", "surrogatepass")
+        start = end

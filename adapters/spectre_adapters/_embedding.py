@@ -5,7 +5,8 @@ from decimal import Decimal
 
 from spectre import Finish
 from spectre.adapter import ProviderCompleted, ProviderEvent, ProviderUsage
-from spectre_adapters.http._counts import Count, usage_of
+from spectre_adapters._usage import Count
+from spectre_adapters.http import usage_of
 
 EMBEDDING_FIELDS = frozenset({"messages", "dimensions"})
 
