@@ -21,6 +21,7 @@ from spectre.adapter import (
     Transport,
 )
 from spectre_conformance._check import Breach, Skip, SubjectFault, calling, not_checked, show
+from spectre_conformance._keys import Keys
 from spectre_conformance._reading import Reading
 from spectre_conformance._server import Plan, Server
 from spectre_conformance._subject import Script, Subject
@@ -35,28 +36,24 @@ _CLOSE_SECONDS = 2.0
 
 
 class Bench:
-    """`key` is what the endpoint gives when it is next asked, or the error that it raises."""
+    """Owns the adapter under test, and all that stands in for its provider and the runtime."""
 
     def __init__(self, subject: Subject, timer: Timer, server: Server | None) -> None:
         self.subject = subject
         self.timer = timer
         self.server = server if subject.provider == "http" else None
-        self.key: str | SpectreError | None = next(iter(subject.keys), None)
+        self.keys = Keys(subject)
         self.endpoint = Endpoint(
             name="conformance",
             base_url=server.url if server else subject.base_url,
-            api_key=self._read_key,
+            api_key=self.keys.api_key,
+            credential=self.keys.credential,
             headers={HEADER_NAME: HEADER} if server else {},
             wire=subject.wire,
             background=subject.background,
         )
         self.adapter: Adapter
         self._wires: dict[Script, list[Any]] = {}
-
-    def _read_key(self) -> str | None:
-        if isinstance(self.key, SpectreError):
-            raise self.key
-        return self.key
 
     @contextlib.asynccontextmanager
     async def new_adapter(self, **settings: Any) -> AsyncIterator[None]:
@@ -174,6 +171,7 @@ class Bench:
         self.need_provider()
         if self.server:
             self.server.expect(plan or Plan(self.wire()))
+        await self.keys.resolve(self.adapter)
         opened = await self.adapter.open(descriptor or self.descriptor, bounds)
         async with closing(opened) as transport:
             yield transport

@@ -151,11 +151,3 @@ def legible(values: Iterable[Any]) -> str:
         with contextlib.suppress(ValueError):
             decoded.append(base64.urlsafe_b64decode(run + "==").decode("latin-1"))
     return "\n".join([text, *decoded])
-
-
-def marks(key: str, keys: Iterable[str]) -> list[str]:
-    """A key, and then those of its parts that no other key has, the longest first."""
-    others = [other for other in keys if other != key]
-    parts = re.findall(r"[\w+/-]{6,}", key)
-    own = [part for part in parts if not any(part in other for other in others)]
-    return [key, *sorted(own, key=len, reverse=True)]

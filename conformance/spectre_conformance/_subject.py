@@ -6,19 +6,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from decimal import Decimal
 from pathlib import Path
+from types import UnionType
 from typing import Any, Literal
 
 import attrs
 import httpx
 
-from spectre import Finish, SpectreError, ToolCall, Usage
+from spectre import Credential, Finish, SpectreError, ToolCall, Usage
 from spectre.adapter import Adapter, Endpoint
 from spectre.receipts import Sink
 
 KEYS = ("conformance-key-0451", "conformance-key-7729")
 
 
-def _is_list_of(values: object, kind: type) -> bool:
+def _is_list_of(values: object, kind: type | UnionType) -> bool:
     return isinstance(values, list | tuple) and all(isinstance(value, kind) for value in values)
 
 
@@ -123,9 +124,9 @@ class Subject:
 
     `intercept` sees each request to the suite's server first. It returns a response for one that
     is not the call, such as a token exchange, or that the provider would refuse; otherwise `None`.
-    `content_type` is that of a streamed reply. `keys` are two made-up keys of the form that the
-    adapter needs, or none if the provider takes no key. `finishes` are the reasons for ending
-    that the provider has besides `stop`, `length` and `tool_calls`.
+    `content_type` is that of a streamed reply. `keys` are two made-up keys or credentials of the
+    form that the adapter needs, or none if the provider takes no key. `finishes` are the reasons
+    for ending that the provider has besides `stop`, `length` and `tool_calls`.
 
     `timeout` is the seconds that each check may take, or each replay within one.
     """
@@ -146,7 +147,7 @@ class Subject:
         default=None, kw_only=True
     )
     content_type: str | None = attrs.field(default=None, kw_only=True)
-    keys: Sequence[str] = attrs.field(default=KEYS, kw_only=True, repr=False)
+    keys: Sequence[str | Credential] = attrs.field(default=KEYS, kw_only=True, repr=False)
     finishes: Sequence[Finish | str] = attrs.field(default=(), kw_only=True)
     recordings: Sequence[Recording] = attrs.field(default=(), kw_only=True, repr=False)
 
@@ -161,7 +162,9 @@ class Subject:
             fault = "needs a function of a request as its intercept"
         elif not re.fullmatch("[ -~]+", self.content_type or "none"):
             fault = f"has the content_type {self.content_type!r}, which no header can carry"
-        elif not _is_list_of(self.keys, str) or len(set(self.keys)) not in (0, 2):
+        elif not _is_list_of(self.keys, str | Credential) or not (
+            len(self.keys) == len(set(self.keys)) in (0, 2)
+        ):
             fault = "needs two different keys, so that one can replace the other, or else none"
         elif not (_is_list_of(self.finishes, str) and set(self.finishes) <= set(Finish)):
             fault = f"has the finishes {self.finishes!r}: list some of {', '.join(Finish)}"

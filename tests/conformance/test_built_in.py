@@ -23,11 +23,7 @@ def skipped(report):
 def test_an_http_dialect_passes_every_check_that_applies(dialect):
     report = run(dialect.subject)
     assert report.ok, str(report)
-    assert skipped(report) == OPTIONAL - set(dialect.also) | {
-        *dialect.lacks,
-        "recordings",
-        "compression",
-    }
+    assert skipped(report) == OPTIONAL - set(dialect.also) | {*dialect.lacks, "recordings"}
 
 
 def shortest(api):

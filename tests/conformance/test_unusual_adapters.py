@@ -9,6 +9,8 @@ import attrs
 import httpx
 import pytest
 
+from spectre import Credential
+from spectre.adapter import Bounds
 from spectre_conformance import run
 from spectre_conformance._checks import CHECKS
 from tests.conformance.planted import on_httpx, on_kit, zenith
@@ -150,6 +152,29 @@ def test_a_bug_with_a_token_is_still_caught(check, edit):
     subject = zenith.subject(edited(on_httpx, *EXCHANGES, *edit), intercept=grant)
     (outcome,) = run(subject, check).outcomes
     assert CHECKS[check].rule in outcome.detail
+
+
+class Resolves(on_kit.Zenith):
+    async def resolve_credential(self, given):
+        form = {"client": given.parts["client"], "secret": given.parts["secret"]}
+        return Credential((await self.fetch("POST", "/token", form, Bounds()))["token"])
+
+
+CLIENTS = [Credential(parts={"client": "the-client", "secret": f"secret-{n}"}) for n in (1, 2)]
+
+
+def test_a_credential_of_several_parts_that_the_kit_exchanges_for_a_token():
+    subject = zenith.subject(Resolves, keys=CLIENTS, intercept=grant)
+    assert_sound(subject, "key", "key-rotation", "not-sent", "error-secrets", "hang-up")
+
+
+def test_a_token_that_is_fetched_and_never_sent_is_caught():
+    class Forgets(Resolves):
+        def headers(self, key):
+            return {}
+
+    report = run(zenith.subject(Forgets, keys=CLIENTS, intercept=grant), "key")
+    assert "without the key that resolve_credential() gave" in str(report)
 
 
 def test_an_adapter_that_requires_an_output_cap():

@@ -7,7 +7,7 @@ import httpx
 from spectre.adapter import Capability
 from spectre_conformance._bench import HEADER, HEADER_NAME, Bench
 from spectre_conformance._check import Breach, Skip, check, not_checked, show
-from spectre_conformance._sent import Sender, Values, changed, legible, marks, values_of
+from spectre_conformance._sent import Sender, Values, changed, legible, values_of
 from spectre_conformance._subject import KEYS
 
 
@@ -18,6 +18,9 @@ from spectre_conformance._subject import KEYS
 )
 async def key(bench: Bench) -> None:
     shown, first = await _call_with(bench, 0)
+    token = bench.keys.api_key()
+    if token and bench.keys.sent != bench.keys.given and token not in legible(first.values()):
+        raise Breach("a request without the key that resolve_credential() gave")
     if not shown:
         async with bench.new_adapter():
             await _expect_other_signature(bench, first, "a request with no sign of the key")
@@ -39,14 +42,14 @@ async def key_rotation(bench: Bench) -> None:
 
 async def _call_with(bench: Bench, which: int) -> tuple[bool, Values]:
     """Whether any request of a call showed this key, and the call's own request."""
-    server, keys = bench.need_server(), bench.subject.keys
-    if not keys:
+    server, keys = bench.need_server(), bench.keys
+    if not bench.subject.keys:
         raise Skip("the Subject says that the provider takes no key")
-    bench.key = keys[which]
+    keys.use(which)
     values = await Sender(bench).transmit(bench.descriptor)
     every = [values, *map(values_of, server.intercepted)]
     text = legible(value for request in every for value in request.values())
-    return any(mark in text for mark in marks(keys[which], keys)), values
+    return any(mark in text for mark in keys.marks()), values
 
 
 async def _expect_other_signature(bench: Bench, first: Values, otherwise: str) -> None:

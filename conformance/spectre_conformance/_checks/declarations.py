@@ -5,7 +5,7 @@ import attrs
 from spectre.adapter import Adapter, Capability, Descriptor, Request
 from spectre_conformance._bench import HEADER, Bench
 from spectre_conformance._check import Breach, check, show
-from spectre_conformance._sent import expect_plain, is_rejected, legible, marks
+from spectre_conformance._sent import expect_plain, is_rejected, legible
 
 
 @check(
@@ -62,8 +62,7 @@ async def descriptor(bench: Bench) -> None:
     needs="descriptor",
 )
 async def secrets(bench: Bench) -> None:
-    keys = bench.subject.keys
-    known = {HEADER: "header"} | dict.fromkeys(marks(keys[0], keys)[:2] if keys else (), "API key")
+    known = {HEADER: "header"} | dict.fromkeys(bench.keys.secrets(), "API key")
     for part in attrs.fields_dict(Descriptor):
         text = legible([getattr(bench.descriptor, part)])
         for secret, name in known.items():

@@ -10,7 +10,7 @@ from spectre import Dispatch, Message, SpectreError
 from spectre_conformance._bench import HEADER, Bench
 from spectre_conformance._check import Breach, check, noting, show
 from spectre_conformance._reading import Reading
-from spectre_conformance._sent import legible, marks
+from spectre_conformance._sent import legible
 from spectre_conformance._server import FLOOD_BYTES, Plan, refusal
 
 # Each status with its dispatch, and whether the cause may pass. docs/streams.md has the rule.
@@ -118,13 +118,13 @@ async def redirect(bench: Bench) -> None:
     needs="one-request",
 )
 async def not_sent(bench: Bench) -> None:
-    server, key = bench.need_server(), bench.key
-    bench.key = SpectreError("missing_api_key", "there is no key", dispatch=Dispatch.NOT_SENT)
+    server = bench.need_server()
+    bench.keys.refusal = SpectreError("missing_api_key", "no key", dispatch=Dispatch.NOT_SENT)
     with noting("when endpoint.api_key() raises"):
         # It may complete, if the adapter has no use for a key.
         if (reading := await bench.attempt(Plan(bench.wire()))).finish is None:
             _expect(reading, False, Dispatch.NOT_SENT)
-    bench.key = key
+    bench.keys.refusal = None
     await server.stop()
     async with _failing(bench, Plan(failure="refuses the connection")) as (reading, _):
         _expect(reading, True, Dispatch.NOT_SENT)
@@ -158,14 +158,14 @@ async def broken_connection(bench: Bench) -> None:
     needs="redirect not-sent broken-connection",
 )
 async def error_secrets(bench: Bench) -> None:
-    server, keys = bench.need_server(), bench.subject.keys
-    secrets = {HEADER, *(marks(keys[0], keys)[:2] if keys else ())}
+    server, secrets = bench.need_server(), {HEADER}
     moved = refusal(307, {"location": "/elsewhere"})
     closed = Plan(failure="refuses the connection")
     for plan in *map(refusal, (400, 401, 500)), moved, *_breaks(bench), closed:
         if plan is closed:
             await server.stop()
         error = (await bench.attempt(plan)).error
+        secrets |= bench.keys.secrets()
         for request in server.requests:
             secrets.update(request.headers.get("authorization", "").split()[1:][-1:])
         said = legible(vars(error).values()) if error else ""

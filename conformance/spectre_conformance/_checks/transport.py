@@ -51,7 +51,7 @@ async def descriptor_reuse(bench: Bench) -> None:
 
 
 @check(
-    "A request that accepts gzip can read a reply in it.",
+    "An adapter accepts gzip only if it can read a reply in it.",
     "Undo the content encoding, or send accept-encoding: identity.",
     needs="round-trip",
 )
@@ -59,7 +59,7 @@ async def compression(bench: Bench) -> None:
     server = bench.need_server()
     await bench.call()
     if "gzip" not in server.requests[0].headers.get("accept-encoding", ""):
-        raise Skip("the adapter does not accept gzip")
+        return
     body = b"".join(bench.wire())
     accepted = server.requests[0].headers.get("accept", "")
     kind = bench.subject.content_type or type_of(body, accepted)
