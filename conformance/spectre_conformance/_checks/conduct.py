@@ -157,9 +157,12 @@ async def concurrent(bench: Bench) -> None:
     bench.need_server()
     other = attrs.evolve(SCRIPT, deltas=("Another ", "reply."), request_id="call_8")
     wire, at, go_on = bench.wire(), len(bench.head()), trio.Event()
-    # The first call is left with half an event, where a stream can be cut.
-    half = len(wire[at]) // 2 if bench.is_byte_stream else 0
-    plan = Plan([*wire[:at], wire[at][:half], go_on, wire[at][half:], *wire[at + 1 :]])
+    before, after = wire[:at], wire[at:]
+    if bench.is_byte_stream:
+        # The first call's decoder is left with half an event.
+        body, cut = b"".join(wire), sum(map(len, before)) + len(after[0]) // 2
+        before, after = [body[:cut]], [body[cut:]]
+    plan = Plan([*before, go_on, *after])
     first, decoder = Reading(), bench.decoder()
     with noting("when one call was made in the middle of another"):
         async with bench.open(plan=plan) as transport:
