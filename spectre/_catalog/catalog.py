@@ -10,7 +10,7 @@ import attrs
 
 from spectre._catalog.circuits import Circuits
 from spectre._catalog.credential import KeySource
-from spectre._catalog.presets import PRESETS
+from spectre._catalog.presets import preset_for, preset_names
 from spectre._catalog.source import DEFAULT_PROFILE, Source
 from spectre._catalog.target import Target, kind_for, resolve
 from spectre._values import checks
@@ -118,7 +118,9 @@ class Catalog:
     ) -> Target | None:
         """What would carry on another Runtime's call: the same api at the same endpoint."""
         provider, _, name = address.partition("/")
-        for source in (self._source(provider), *self.sources.values()):
+        with contextlib.suppress(SpectreError):  # A broken plugin is for a call to report.
+            self._source(provider)
+        for source in (self.sources.get(provider), *self.sources.values()):
             if source is not None and source.identity == identity:
                 try:
                     target = self._resolve(source, name, profile, operation)
@@ -137,14 +139,14 @@ class Catalog:
             raise SpectreError(
                 "unknown_provider",
                 f'no provider is named "{provider}": declare it with Provider(...), or '
-                + checks.suggest(provider, {*self.sources, *PRESETS}),
+                + checks.suggest(provider, {*self.sources, *preset_names()}),
             )
         source.check_model(name)
         self.in_use.add(source.identity)
         return source, name
 
     def _source(self, name: str) -> Source | None:
-        if name not in self.sources and name in PRESETS:
+        if name not in self.sources and preset_for(name):
             self.sources[name] = Source(Provider(name), self._http_client)
         return self.sources.get(name)
 

@@ -3,36 +3,34 @@
 from collections.abc import Mapping
 from typing import Any
 
-import attrs
+from spectre._catalog import plugins
+from spectre.adapter import Preset
 
 _OPENAI_APIS = ("openai-chat", "openai-responses")
-_IN_BOTH_OPENAI_APIS = ("vendor", "auth_header", "cache_key")
+_IN_BOTH_OPENAI_APIS = ("vendor", "auth_header", "cache_key", "entra")
 
 
-@attrs.frozen
-class Preset:
-    """`home_wire` applies only at the preset's own URL, since look-alike servers may lack it.
+def preset_names() -> set[str]:
+    return {*PRESETS, *plugins.registered(plugins.PRESETS)}
 
-    `batch_tokens` is the most that one request to embed may hold, by the estimate.
-    """
 
-    api: str
-    base_url: str | None = None
-    key_variable: str | None = None
-    wire: Mapping[str, Any] = attrs.field(factory=dict)
-    home_wire: Mapping[str, Any] = attrs.field(factory=dict)
-    self_hosted: bool = False
-    # OpenAI takes 300,000 real tokens.
-    batch_tokens: int = 75_000
+def preset_for(name: str) -> Preset | None:
+    if name not in plugins.registered(plugins.PRESETS):
+        return PRESETS.get(name)
+    preset = plugins.load(plugins.PRESETS, name, is_built_in=name in PRESETS)
+    if not isinstance(preset, Preset):
+        raise plugins.fault(plugins.PRESETS, name, "is not a spectre.adapter.Preset: make it one")
+    return preset
 
-    def wire_for(self, api: object, *, at_home: bool) -> dict[str, Any]:
-        """The settings that mean something to this api."""
-        wire = {**self.wire, **(self.home_wire if at_home else {})}
-        if api == self.api:
-            return wire
-        if api in _OPENAI_APIS and self.api in _OPENAI_APIS:
-            return {name: wire[name] for name in _IN_BOTH_OPENAI_APIS if name in wire}
-        return {}
+
+def wire_for(preset: Preset, api: object, *, at_home: bool) -> dict[str, Any]:
+    """The preset's settings that mean something to this api."""
+    wire = {**preset.wire, **(preset.home_wire if at_home else {})}
+    if api == preset.api:
+        return wire
+    if api in _OPENAI_APIS and preset.api in _OPENAI_APIS:
+        return {name: wire[name] for name in _IN_BOTH_OPENAI_APIS if name in wire}
+    return {}
 
 
 PRESETS: Mapping[str, Preset] = {

@@ -1,21 +1,19 @@
 """A declared provider made ready for calls: its preset applied and its adapter built."""
 
-import functools
 import re
 from collections.abc import Callable, Mapping
-from importlib import metadata
 from types import UnionType
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
-from spectre._catalog import patch
+from spectre._catalog import patch, plugins
 from spectre._catalog.credential import Headers, KeySource, Resolve, key_of
-from spectre._catalog.presets import PRESETS, Preset
+from spectre._catalog.presets import preset_for, wire_for
 from spectre._values import checks
 from spectre._values.errors import SpectreError
 from spectre._values.model import Model, ModelKind
 from spectre._values.provider import Provider
-from spectre.adapter import Adapter, Endpoint
+from spectre.adapter import Adapter, Endpoint, Preset
 
 if TYPE_CHECKING:
     import httpx
@@ -28,11 +26,6 @@ _SETTING_KINDS: Mapping[object, str] = {str: "a string", Mapping: "a table of fi
 _UNKNOWN_SETTING = re.compile(r'no wire setting "([^"]+)"(?:: did you mean "([^"]+)")?')
 
 
-@functools.cache
-def _registered() -> Mapping[str, metadata.EntryPoint]:
-    return {entry.name: entry for entry in metadata.entry_points(group="spectre.adapters")}
-
-
 class Source:
     """`identity` is what recovery compares: the api and the endpoint, without any secret."""
 
@@ -41,17 +34,19 @@ class Source:
         self.models = {model.name: model for model in provider.models}
         if len(self.models) < len(provider.models):
             raise self._invalid("declares a model twice: remove one")
-        preset = PRESETS.get(provider.name, Preset(""))
+        preset = preset_for(provider.name) or Preset("")
+        adapters = plugins.registered(plugins.ADAPTERS)
         self._api = provider.api or preset.api
         if not self._api:
-            raise self._invalid(f"needs api=: {checks.suggest('', _registered())}")
-        if isinstance(self._api, str) and self._api not in _registered():
-            cure = checks.suggest(self._api, _registered())
+            raise self._invalid(f"needs api=: {checks.suggest('', adapters)}")
+        if isinstance(self._api, str) and self._api not in adapters:
+            cure = checks.suggest(self._api, adapters)
             raise self._invalid(f'has api "{self._api}", which no installed adapter serves: {cure}')
 
-        base_url = self._checked_url(provider.base_url) if provider.base_url else preset.base_url
-        at_home = preset.base_url in (None, base_url)
-        wire = preset.wire_for(self._api, at_home=at_home)
+        home = preset.base_url and self._checked_url(preset.base_url)
+        base_url = self._checked_url(provider.base_url) if provider.base_url else home
+        at_home = home in (None, base_url)
+        wire = wire_for(preset, self._api, at_home=at_home)
         named = [*provider.headers.items(), *parse_qsl(urlsplit(base_url or "").query)]
         secrets = [
             str(value).removeprefix("Bearer ")
@@ -131,7 +126,9 @@ class Source:
     def adapter(self) -> Adapter:
         if self._adapter is None:
             api = self._api
-            build = _registered()[api].load() if isinstance(api, str) else api
+            build = plugins.load(plugins.ADAPTERS, api) if isinstance(api, str) else api
+            if isinstance(api, str) and not callable(build):
+                raise plugins.fault(plugins.ADAPTERS, api, "is not an Adapter class: make it one")
             try:
                 self._adapter = build(self._endpoint)
             except SpectreError as error:

@@ -22,6 +22,7 @@ from spectre.adapter._contract import (
     Endpoint,
     Transport,
 )
+from spectre.adapter._preset import Preset
 from spectre.adapter._push import PushTransport
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Descriptor",
     "Endpoint",
     "Operation",
+    "Preset",
     "ProviderArguments",
     "ProviderCompleted",
     "ProviderDelta",

@@ -1,8 +1,10 @@
 """Acme's dialect. The shared HTTP half does the I/O, framing, bounds and errors."""
 
 from spectre import Decision, Disposition, Finish, Text
-from spectre.adapter import Bounds, Decoder, Descriptor, Request
+from spectre.adapter import Bounds, Decoder, Descriptor, Preset, Request
 from spectre_adapters.http import Frame, FrameDecoder, HttpAdapter, Reply
+
+PRESET = Preset("acme", "https://api.acme.example", "ACME_API_KEY")
 
 _FINISHES = {"done": Finish.STOP, "limit": Finish.LENGTH}
 
