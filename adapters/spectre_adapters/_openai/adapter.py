@@ -1,3 +1,6 @@
+import trio
+
+from spectre import Credential, SpectreError
 from spectre.adapter import Adapter, Endpoint, Operation
 from spectre_adapters._lowering import Json, key_header
 from spectre_adapters._openai.embedding import Embedder, PackedEmbedder
@@ -12,6 +15,7 @@ RESERVED = frozenset(
     | {"parallel_tool_calls", "max_tool_calls", "safety_identifier", "prompt_cache_key"}
     | {"prompt_cache_options.mode", "modalities", "audio", "stream", "stream_options"}
 )
+_AZURE_SCOPE = "https://cognitiveservices.azure.com/.default"
 
 
 class OpenAIAdapter(HttpAdapter):
@@ -21,14 +25,35 @@ class OpenAIAdapter(HttpAdapter):
         self, endpoint: Endpoint, settings: OpenAISettings, routing: Json | None = None
     ) -> None:
         super().__init__(endpoint)
-        self._auth_header = settings.auth_header
+        self._auth_header = "authorization" if settings.entra else settings.auth_header
+        self._at_azure = settings.vendor == "openai" and self._auth_header.lower() == "api-key"
+        self._scope = settings.entra if isinstance(settings.entra, str) else _AZURE_SCOPE
+        if settings.entra:
+            # Only then, since an adapter that resolves its keys has every call wait for that.
+            self.resolve_credential = self._sign_in  # type: ignore[method-assign]
         embedder = PackedEmbedder if settings.base64_vectors else Embedder
         self._by_operation: dict[Operation, Adapter | None] = {
             Operation.EMBED: embedder(self, settings.vendor, routing)
         }
 
     def headers(self, key: str | None) -> dict[str, str]:
+        if self._at_azure and key and key.startswith("eyJ") and key.count(".") == 2:
+            # A JSON Web Token is from Entra, and Azure takes it only as a bearer token.
+            return key_header("authorization", key)
         return key_header(self._auth_header, key)
+
+    async def _sign_in(self, given: Credential | None) -> Credential | None:
+        def sign_in() -> Credential:
+            try:
+                from spectre_adapters._openai import entra
+            except ImportError:
+                raise SpectreError(
+                    "missing_extra",
+                    'Entra needs azure-identity: pip install ".[azure]" in a clone of Spectre',
+                ) from None
+            return entra.sign_in(self.endpoint.name, self._scope, given)
+
+        return await trio.to_thread.run_sync(sign_in, abandon_on_cancel=True)
 
     def for_operation(self, operation: Operation) -> Adapter | None:
         if operation is Operation.GENERATE:

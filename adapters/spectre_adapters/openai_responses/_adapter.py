@@ -14,7 +14,7 @@ from spectre.adapter import (
     Request,
     Transport,
 )
-from spectre_adapters._lowering import key_header, only
+from spectre_adapters._lowering import only
 from spectre_adapters._openai.adapter import RESERVED, OpenAIAdapter
 from spectre_adapters._preflight import count
 from spectre_adapters.http import wire_settings
@@ -41,13 +41,6 @@ class OpenAIResponsesAdapter(OpenAIAdapter):
                 'responses: remove the wire setting "store"',
             )
         super().__init__(endpoint, self._settings)
-
-    def headers(self, key: str | None) -> dict[str, str]:
-        at_azure = self._settings.vendor == "openai" and self._auth_header.lower() == "api-key"
-        if at_azure and key and key.startswith("eyJ") and key.count(".") == 2:
-            # A JSON Web Token is from Entra, and Azure takes it only as a bearer token.
-            return key_header("authorization", key)
-        return super().headers(key)
 
     def capabilities(self, model: str) -> AbstractSet[Capability]:
         durable = {Capability.RESUME, Capability.RECONCILE} if self.endpoint.background else set()
