@@ -2,8 +2,10 @@
 
 import ast
 import contextlib
+import hmac
 import inspect
 
+import httpx
 import pytest
 import trio
 from fastapi.testclient import TestClient
@@ -31,6 +33,28 @@ async def adapter(kind, _names):
         assert (await runtime.instance().generate("Hi", model="acme/m")).text == ANSWER
 
 
+async def signed_adapter(kind, _names):
+    def handle(request):
+        if request.url.path == "/token":
+            return httpx.Response(200, json={"token": "t", "secret": "s", "seconds": 600})
+        proof = hmac.new(b"s", b"POST https://acme.example/chat" + request.content, "sha256")
+        assert request.headers["x-signature"] == proof.hexdigest()
+        return httpx.Response(200, text='data: {"text": "ok", "done": true}\n\n')
+
+    acme = spectre.Provider("acme", api=kind, base_url="https://acme.example", api_key="k")
+    async with (
+        httpx.AsyncClient(transport=httpx.MockTransport(handle)) as client,
+        spectre.open_runtime(providers=[acme], http_client=client) as runtime,
+    ):
+        assert (await runtime.instance().generate("Hi", model="acme/m")).text == "ok"
+
+
+async def framing(kind, _names):
+    cutter = kind(100)
+    events = [event for byte in b"\0\0\0\2{}" * 2 for event in cutter.feed(bytes([byte]))]
+    assert events == [("message", b"{}")] * 2
+
+
 async def extension(kind, names):
     async with spectre.open_runtime(providers=[names["lab"]], extensions={"it": kind()}) as runtime:
         options = {"model": "lab/m", "extensions": {"it": {"marker": " so"}}}
@@ -56,6 +80,8 @@ USES = {
     "index": index,
     "print_transcript": print_transcript,
     "AcmeAdapter": adapter,
+    "SignedAdapter": signed_adapter,
+    "LengthPrefixed": framing,
     "StopAt": extension,
     "TestOllama": suite,
     "ask": endpoints,
