@@ -10,7 +10,7 @@ from spectre_adapters.anthropic._traces import StampingDecoder
 from spectre_adapters.http import HttpAdapter, wire_settings
 
 _API_VERSION = "2023-06-01"
-_COUNTED = ("model", "system", "messages", "tools", "tool_choice", "thinking", "output_config")
+COUNTED = ("model", "system", "messages", "tools", "tool_choice", "thinking", "output_config")
 
 
 class AnthropicAdapter(HttpAdapter):
@@ -41,5 +41,5 @@ class AnthropicAdapter(HttpAdapter):
         return decoder
 
     async def count_tokens(self, descriptor: Descriptor, bounds: Bounds) -> TokenCount | None:
-        body = only(descriptor.body, _COUNTED)
+        body = only(descriptor.body, COUNTED)
         return await count(self, "/v1/messages/count_tokens", body, "input_tokens", bounds)

@@ -21,9 +21,9 @@ _MARK = "after:"
 class Prefix:
     """The running digest of a conversation."""
 
-    def __init__(self, system: str, tools: list[Json]) -> None:
+    def __init__(self, head: Json) -> None:
         self._hash = hashlib.sha256()
-        self.add({"system": system, "tools": tools})
+        self.add(head)
 
     def add(self, turn: Json) -> None:
         self._hash.update(json_text(turn, sort_keys=True).encode("utf-8", "surrogatepass"))
@@ -59,7 +59,7 @@ class StampingDecoder(Decoder):
         system = self._body.get("system", "")
         if not isinstance(system, str):
             system = "\n\n".join(block["text"] for block in system)
-        prefix = Prefix(system, self._body.get("tools", []))
+        prefix = Prefix({"system": system, "tools": self._body.get("tools", [])})
         for turn in self._body["messages"]:
             prefix.add(turn)
         traces = tuple(attrs.evolve(trace, id=prefix.stamp()) for trace in last.traces)

@@ -1,0 +1,104 @@
+"""What a Claude takes, whichever API it is reached through."""
+
+from typing import ClassVar
+
+from spectre import Decision, Disposition, Model
+from spectre.adapter import Request
+from spectre_adapters._lowering import ALWAYS_REASONS, Json, given, level_budget, token_budget
+from spectre_adapters._traits import NO_PREFILL, Traits, traits_of
+from spectre_adapters.anthropic._schema import ENFORCED
+from spectre_adapters.anthropic._traces import Prefix
+from spectre_adapters.http import SchemaSubset
+
+_DEFAULT_MAX_TOKENS = 16_384
+_ROOM_TO_ANSWER = 4096
+_LEAST_BUDGET = 1024
+_TOOL_MODES = {"auto": "auto", "none": "none", "required": "any"}
+_ONE_AT_A_TIME = "disable_parallel_tool_use"
+
+
+class ClaudeRules:
+    """For an adapter that reaches Claude through a cloud's own API, as that of Bedrock does.
+
+    The model is known by its name, or by the `family` of its declaration.
+    """
+
+    schemas: ClassVar[SchemaSubset] = ENFORCED
+    """The part of JSON Schema that is enforced, by a model that `enforces_schemas`."""
+
+    def __init__(self, name: str, declared: Model | None) -> None:
+        self._traits = traits_of(name, declared)
+        self._most_output = declared.max_output_tokens if declared else None
+
+    @property
+    def enforces_schemas(self) -> bool:
+        return self._traits.json_schema
+
+    def options(
+        self, request: Request, decisions: list[Decision], default_cap: int | None = None
+    ) -> Json:
+        """The Messages API's `max_tokens`, `tool_choice`, `thinking` and `output_config.effort`.
+
+        What the model cannot take, a prefill included, is added to `decisions`.
+        """
+        caps = filter(None, (default_cap, self._most_output))
+        cap = request.max_output_tokens or min(caps, default=None)
+        thinking, effort = _thinking(request.reasoning_effort, cap, self._traits, decisions)
+        if request.prefill and self._traits.prefill is None:
+            decisions.append(NO_PREFILL)
+        elif request.prefill and thinking and thinking["type"] != "disabled":
+            reason = "the API takes no prefill while thinking is on"
+            decisions.append(Decision("prefill", Disposition.REJECTED, reason))
+        budget = (thinking or {}).get("budget_tokens", 0)
+        return given(
+            {
+                "max_tokens": cap or max(_DEFAULT_MAX_TOKENS, budget + _ROOM_TO_ANSWER),
+                "tool_choice": _tool_choice(request),
+                "thinking": thinking,
+                "output_config": effort and {"effort": effort},
+            }
+        )
+
+    def binding(self, head: Json) -> Prefix | None:
+        """A digest of the conversation, if the model takes its thinking back only into the same.
+
+        `head` is the system prompt and the tools. Call `add(turn)` for each turn. Give a new trace
+        `stamp()` as its `id`, and leave out an old one if `has_changed_since(id)` where it stands.
+        """
+        return Prefix(head) if self._traits.binds_traces else None
+
+
+def _tool_choice(request: Request) -> Json | None:
+    choice = request.tool_choice
+    if request.parallel_tool_calls is None or not request.tools or choice == "none":
+        parallel = {}
+    else:
+        choice, parallel = choice or "auto", {_ONE_AT_A_TIME: not request.parallel_tool_calls}
+    if choice is None:
+        return None
+    if choice in _TOOL_MODES:
+        return {"type": _TOOL_MODES[choice], **parallel}
+    return {"type": "tool", "name": choice, **parallel}
+
+
+def _thinking(
+    effort: str | None, cap: int | None, traits: Traits, decisions: list[Decision]
+) -> tuple[Json | None, str | None]:
+    """The values of `thinking` and `output_config.effort`."""
+    if effort is None:
+        return None, None
+    budget = token_budget(effort)
+    if effort == "none" or budget == 0:
+        if traits.always_reasons:
+            decisions.append(ALWAYS_REASONS)
+        return {"type": traits.thinking_off or "disabled"}, None
+    if budget is None and traits.only_budgets:
+        budget = level_budget(effort, cap)
+    if budget is None:
+        # Some models show none of their reasoning unless asked.
+        return {"type": "adaptive", "display": "summarized"}, effort
+    if budget < _LEAST_BUDGET or (cap is not None and budget >= cap):
+        below = f" and below the cap of {cap}" if cap else ""
+        reason = f"a budget must be at least {_LEAST_BUDGET}{below}"
+        decisions.append(Decision("reasoning_effort", Disposition.REJECTED, reason))
+    return {"type": "enabled", "budget_tokens": budget}, None
