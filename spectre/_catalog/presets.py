@@ -53,6 +53,8 @@ PRESETS: Mapping[str, Preset] = {
             "max_tokens_field": "max_completion_tokens",
         },
     ),
+    # Its adapter finds the address and the credentials, as those of Vertex AI do.
+    "bedrock": Preset("bedrock"),
     "deepseek": Preset(
         "openai-chat",
         "https://api.deepseek.com",
@@ -131,6 +133,9 @@ PRESETS: Mapping[str, Preset] = {
         },
     ),
     "sglang": Preset("sglang", "http://127.0.0.1:30000"),
+    # It takes 20,000 real tokens.
+    "vertex": Preset("vertex-gemini", batch_tokens=12_000),
+    "vertex-anthropic": Preset("vertex-anthropic"),
     "vllm": Preset(
         "openai-chat",
         "http://127.0.0.1:8000/v1",

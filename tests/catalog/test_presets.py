@@ -35,6 +35,8 @@ SELF_HOSTED = {
     "sglang": "http://127.0.0.1:30000/v1" + CHAT,
     "vllm": "http://127.0.0.1:8000/v1" + CHAT,
 }
+# These have tests of their own, which keep their SDKs from looking for real credentials.
+CLOUDS = ("bedrock", "vertex", "vertex-anthropic")
 
 
 async def call(name, *providers, **options):
@@ -63,7 +65,7 @@ def keys(request):
 
 
 def test_every_preset_is_tested_and_documented():
-    assert set(PRESETS) == {*HOSTED, *SELF_HOSTED, "local"}
+    assert set(PRESETS) == {*HOSTED, *SELF_HOSTED, *CLOUDS, "local"}
     page = (Path(__file__).parents[2] / "docs" / "providers.md").read_text()
     for name, preset in PRESETS.items():
         row = next(line for line in page.splitlines() if line.startswith(f"| `{name}` |"))

@@ -1,0 +1,146 @@
+"""A conversation as Converse's messages."""
+
+from typing import Any, TypeAlias
+
+import msgspec
+
+from spectre import File, Image, Part, Reasoning, SpectreError, Text, ToolCall, ToolResult
+from spectre.adapter import Request
+from spectre_adapters.anthropic import ClaudeRules
+from spectre_adapters.bedrock._families import Family
+from spectre_adapters.bedrock._media import DocumentNames, form_of, source_of
+from spectre_adapters.http import Turn, Turns, call_id
+
+Json: TypeAlias = dict[str, Any]
+
+_CALL_ID = "[A-Za-z0-9_-]{1,64}"
+_NEEDS_TOOLS = "Bedrock takes calls and results only along with tools, so this was sent as text"
+
+
+class History(Turns):
+    """Without `has_tools`, earlier calls and their results are told in words."""
+
+    def __init__(self, request: Request, family: Family, *, has_tools: bool) -> None:
+        self._family = family
+        self._has_tools = has_tools
+        self._names = DocumentNames()
+        super().__init__(request)
+
+    def messages(self, claude: ClaudeRules | None, head: Json) -> list[Json]:
+        """`head` is what comes before the messages, to which Claude may bind its thinking."""
+        binding = claude and claude.binding(head)
+        messages: list[Json] = []
+        for turn in self.turns:
+            blocks = []
+            for block in turn.blocks:
+                if "trace" in block and binding and binding.has_changed_since(block["trace"].id):
+                    reason = "the system prompt, the tools or an earlier turn has changed since"
+                    self.drop(block["place"], reason)
+                else:
+                    blocks.append(block)
+            while blocks and "trace" in blocks[-1]:
+                self.drop(blocks.pop()["place"], "Bedrock refuses a turn that ends in reasoning")
+            for message in self._split(Turn(turn.role, blocks)):
+                messages.append(message)
+                if binding:
+                    binding.add(message)
+        return messages
+
+    def _split(self, turn: Turn) -> list[Json]:
+        """Results come first, and in a turn of their own if the model takes nothing beside them."""
+        results = [block for block in turn.blocks if "toolResult" in block]
+        others: list[Json] = []
+        for block in turn.blocks:
+            if "trace" in block:
+                others.append(_reasoning(block["trace"]))
+            elif "toolResult" not in block:
+                others += block.get("told", [block])
+        kinds = {kind for block in others for kind in block}
+        if "document" in kinds and "text" not in kinds:
+            others.append({"text": "See the attached document."})  # Bedrock demands some text.
+        if results and others and (self._family.results_alone or kinds & {"document", "video"}):
+            # Bedrock would merge two turns of the user's.
+            turns = [("user", results), ("assistant", [{"text": "OK"}]), ("user", others)]
+        else:
+            turns = [(turn.role.value, results + others)]
+        return [{"role": role, "content": content} for role, content in turns if content]
+
+    def block(self, part: Part, place: str) -> Json | None:
+        """`_split` gives a `trace`, and a result that is `told` in several blocks, their form."""
+        match part:
+            case Text() if part.text.isspace():
+                self.drop(place, "Bedrock refuses text that is only white space")
+            case Text():
+                return {"text": part.text}
+            case Image() | File():
+                return self._media(part, place)
+            case Reasoning() if part.signature or part.encrypted:
+                return {"trace": part, "place": place}
+            case Reasoning():
+                self.drop(place, "Bedrock takes back only reasoning that was signed")
+            case ToolCall():
+                return self._call(part, place)
+            case ToolResult():
+                return self._result(part, place)
+            case _:
+                self.reject(place, f"Bedrock cannot carry a {type(part).__name__}")
+        return None
+
+    def _call(self, call: ToolCall, place: str) -> Json:
+        if call.signature:
+            self.drop(f"{place}.signature", "Bedrock takes no signature with a call")
+        if not self._has_tools:
+            self.drop(f"{place}.form", _NEEDS_TOOLS)
+            return {"text": f"Tool call {call.id}: {call.name}({json_text(call.arguments)})"}
+        id = call_id(call.id, _CALL_ID)
+        return {"toolUse": {"toolUseId": id, "name": call.name, "input": call.arguments}}
+
+    def _result(self, result: ToolResult, place: str) -> Json:
+        content = self.blocks(result.content, place)
+        if any(
+            block.keys().isdisjoint({"text", "image", "document", "video"}) for block in content
+        ):
+            self.reject(place, "a tool result can hold only text, images, documents and videos")
+        if not self._has_tools:
+            self.drop(f"{place}.form", _NEEDS_TOOLS)
+            verb = "failed" if result.is_error else "returned"
+            return {"told": [{"text": f"Tool call {result.call_id} {verb}:"}, *content]}
+        block = {"toolUseId": call_id(result.call_id, _CALL_ID), "content": content}
+        if result.is_error and self._family.result_status:
+            # Claude refuses a failure that says nothing.
+            block |= {"status": "error", "content": content or [{"text": "Error"}]}
+        elif result.is_error:
+            block["content"] = [{"text": "Error"}, *content]
+        return {"toolResult": block}
+
+    def _media(self, media: Image | File, place: str) -> Json | None:
+        if (source := source_of(media)) is None:
+            self.reject(place, "Bedrock fetches only s3:// URLs, so pass the bytes as data=")
+            return None
+        if (form := form_of(media)) is None:
+            self.reject(place, "Bedrock needs a media_type that it knows, such as image/png")
+            return None
+        kind, format = form
+        block = {"format": format, "source": source}
+        wish = media.name if isinstance(media, File) else None
+        if kind == "document":
+            block["name"] = self._names.take(wish)
+        elif wish:
+            self.drop(f"{place}.name", "Bedrock takes a name only with a document")
+        return {kind: block}
+
+
+def _reasoning(trace: Reasoning) -> Json:
+    if trace.encrypted:
+        return {"reasoningContent": {"redactedContent": trace.encrypted}}
+    signed = {"text": trace.text, "signature": trace.signature}
+    return {"reasoningContent": {"reasoningText": signed}}
+
+
+def json_text(value: Json) -> str:
+    try:
+        return msgspec.json.encode(value).decode()
+    except (TypeError, ValueError, RecursionError, msgspec.EncodeError):
+        raise SpectreError(
+            "invalid_request", "tool arguments and schemas must be plain JSON data: convert them"
+        ) from None
