@@ -99,17 +99,17 @@ class FrameDecoder(Decoder, Generic[_F]):
 
     def error(self, report: Any) -> SpectreError:
         """The error to raise for JSON that reports one outside a frame's own `error` field."""
-        return self._reported(json.dumps(report).encode())
+        return self.__reported(json.dumps(report).encode())
 
     def map_error(self, error: SpectreError, payload: bytes) -> SpectreError:
         """Correct the reading of an error that the provider sent inside the stream."""
         return error
 
-    def _reported(self, payload: bytes) -> SpectreError:
+    def __reported(self, payload: bytes) -> SpectreError:
         return self.map_error(frame_error(payload), payload)
 
-    def _not_a_stream(self, body: bytes) -> SpectreError:
-        return self._reported(body) if is_error(parse(body)) else not_a_stream(body)
+    def __not_a_stream(self, body: bytes) -> SpectreError:
+        return self.__reported(body) if is_error(parse(body)) else not_a_stream(body)
 
     def feed(self, item: bytes) -> Sequence[ProviderEvent]:
         if not self._closed:
@@ -169,7 +169,7 @@ class FrameDecoder(Decoder, Generic[_F]):
                 except RecursionError:
                     raise protocol_error("a frame that is nested too deeply") from None
                 if frame.error:
-                    raise self._reported(data)
+                    raise self.__reported(data)
             if reply._ended:
                 self._complete()
                 break
@@ -199,28 +199,28 @@ class FrameDecoder(Decoder, Generic[_F]):
             return
         if self._stray is not None:
             if not self._has_frame:
-                raise self._not_a_stream(bytes(self._stray))
+                raise self.__not_a_stream(bytes(self._stray))
             # Google breaks off a stream with an error that is spread over many bare lines.
             if is_error(parse(self._stray)):
-                raise self._reported(bytes(self._stray))
+                raise self.__reported(bytes(self._stray))
         # After a reason that was not final, half a frame may be half of more output.
         if self._reply._finish is not None and (self._reply._finishing or uncut == events):
             self._complete()
 
     def _is_frame(self, name: str, data: bytes) -> bool:
         if name == ERROR:
-            raise self._reported(data)
+            raise self.__reported(data)
         if name is OVERFLOW:
             raise self._framing.overflow()
         if name is not STRAY:
             return name not in _KEEP_ALIVES
         if is_error(parse(data)):
-            raise self._reported(data)
+            raise self.__reported(data)
         self._stray = self._stray or bytearray()
         self._stray += data[:MAX_WORDS] + b"\n"
         if len(self._stray) > MAX_WORDS:
             if not self._has_frame:
-                raise self._not_a_stream(bytes(self._stray))
+                raise self.__not_a_stream(bytes(self._stray))
             self._stray = None
         return False
 
@@ -239,7 +239,7 @@ class FrameDecoder(Decoder, Generic[_F]):
             return self._convert(document)
         except _UNREADABLE as fault:
             if is_error(document):
-                raise self._reported(data) from None
+                raise self.__reported(data) from None
             if _has_unknown_tag(document, self.frame_type):
                 return None
             raise protocol_error(f"a malformed frame ({one_line(str(fault))})") from None
