@@ -56,17 +56,23 @@ async def by_size(value: object, function: Callable[..., _T], *args: object) -> 
 
 
 def is_small(value: object) -> bool:
-    """Stops counting at the limit, so that finding out is itself cheap."""
-    left = _SMALL
+    return fits(value, _SMALL, _BYTES_PER_VALUE)
+
+
+def fits(value: object, left: int, per_value: int) -> bool:
+    """Whether its text, and `per_value` for each item, come to no more than `left`.
+
+    It stops counting at the limit, so that finding out is itself cheap.
+    """
     todo: list[Any] = [value]
     while todo and left >= 0:
         item = todo.pop()
         if isinstance(item, str | bytes):
             left -= len(item)
         elif isinstance(item, list | tuple | Mapping):
-            if (left := left - len(item) * _BYTES_PER_VALUE) >= 0:
+            if (left := left - len(item) * per_value) >= 0:
                 todo += item.items() if isinstance(item, Mapping) else item
         elif item is not None and attrs.has(type(item)):
             todo += attrs.astuple(item, recurse=False)
-            left -= _BYTES_PER_VALUE
+            left -= per_value
     return left >= 0

@@ -103,7 +103,7 @@ def store_kind(request, monkeypatch):
 
         def __init__(self, clock=None):
             self._loan = contextlib.ExitStack()
-            super().__init__(self._loan.enter_context(server.empty()), clock)
+            super().__init__(self._loan.enter_context(server.empty()), 2, clock)
 
         def open(self, hear=None):
             """Notices come from a thread, which a mock clock would race."""

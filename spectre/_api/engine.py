@@ -99,7 +99,7 @@ class Engine:
                 raise checks.invalid(name, expected, value)
         self._limits = limits = limits or Limits()
         self.catalog = catalog = Catalog(providers, routes, http_client)
-        self.store = store = store_at(store, limits.commit_timeout)
+        self.store = store = store_at(store, limits)
         required = receipts is not None and receipts.mode is ReceiptMode.REQUIRED
         if required and not store.durable:
             problem = "required receipts need a durable store: pass store="
@@ -238,15 +238,17 @@ class Engine:
         if self._delivery is not None:
             duties.start_soon(_repeat, self._delivery.deliver_when_due)
         if self.store.durable:
+            # A jump of less than this cannot lapse a lease that is renewed on time.
+            self.store.watch_clock(limits.lease * 0.6, self.keeper.renew_soon)
             duties.start_soon(_repeat, self._checkpoints.save_all, limits.checkpoint_interval)
             duties.start_soon(_repeat, self.commands.fetch_when_due)
-            duties.start_soon(_repeat, self.keeper.renew, limits.lease / 3, _RENEW_AGAIN)
+            duties.start_soon(_repeat, self.keeper.renew_when_due, 0, _RENEW_AGAIN)
         else:
             duties.start_soon(_repeat, self._retention.expire_when_due)
 
     async def _audit(self) -> None:
-        await self.keeper.audit_when_due()
-        self.adoption.sweep_soon()
+        if await self.keeper.audit_when_due():
+            self.adoption.sweep_soon()
 
     async def _report_progress(self) -> None:
         """The only reason for which the memory store ever takes a checkpoint."""

@@ -127,10 +127,10 @@ class Instance:
         return Observer(self._observers, self._key)
 
     async def runs(
-        self, *, state: RunState | str | None = None, limit: int = 50
+        self, *, state: RunState | str | None = None, limit: int = 50, before: str | None = None
     ) -> list[RunStatus]:
-        """This key's newest Runs."""
-        return await self._accounts.runs(self._key, state, limit)
+        """This key's newest Runs. `before` is the `position` of the last page's last Run."""
+        return await self._accounts.runs(self._key, state, limit, before)
 
     async def prune(self, *, older_than: float | None = None) -> int:
         """Delete this key's ended Runs, or those that ended `older_than` seconds ago or more.

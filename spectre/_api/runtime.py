@@ -19,6 +19,7 @@ from spectre._run.review import Guard
 from spectre._sanitize import Extension
 from spectre._session.audio import AudioPipe
 from spectre._store import balances
+from spectre._store.statements import WHOLE_STORE
 from spectre._values import checks
 from spectre._values.chat import Prompt
 from spectre._values.errors import SpectreError
@@ -111,10 +112,10 @@ class Runtime:
         return Observer(self._engine.observers, None)
 
     async def runs(
-        self, *, state: RunState | str | None = None, limit: int = 50
+        self, *, state: RunState | str | None = None, limit: int = 50, before: str | None = None
     ) -> list[RunStatus]:
-        """The newest Runs of every key."""
-        return await self._engine.accounts.runs(None, state, limit)
+        """The newest Runs of every key. `before` is the `position` of the last page's last Run."""
+        return await self._engine.accounts.runs(None, state, limit, before)
 
     async def prune(self, *, older_than: float) -> int:
         """Delete the Runs that ended `older_than` seconds ago or more, and return how many.
@@ -127,7 +128,7 @@ class Runtime:
 
     async def set_allowance(self, *allowances: Allowance | None) -> None:
         """Store the allowances that all keys share, one per period, in place of any before."""
-        await self._engine.accounts.set_allowances(balances.WHOLE_STORE, allowances)
+        await self._engine.accounts.set_allowances(WHOLE_STORE, allowances)
 
     async def set_default_allowance(self, *allowances: Allowance | None) -> None:
         """Store the allowances that each key has until it is given its own."""
@@ -135,7 +136,7 @@ class Runtime:
 
     async def spending(self, per: Period | str | None = None) -> Spending:
         """The whole store's. By default, for the shortest period that has an allowance."""
-        return await self._engine.accounts.spending(balances.WHOLE_STORE, per)
+        return await self._engine.accounts.spending(WHOLE_STORE, per)
 
 
 @contextlib.asynccontextmanager

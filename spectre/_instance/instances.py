@@ -1,12 +1,13 @@
 """The supervisors of all keys, and what they do about a Run that crashes.
 
-A Run's task turns most trouble into that Run's own ending. Three kinds are left for here:
+A Run's task turns most trouble into that Run's own ending. Four kinds are left for here:
 
 | What went wrong                                     | What follows                             |
 |-----------------------------------------------------|------------------------------------------|
 | A bug while the Run was being restored or ended     | It fails, with as much of its bill as is |
 |                                                     | known.                                   |
 | Three owners adopted it, and none got any further   | It fails, and is not driven again.       |
+| Its owner died while storing a large request        | It is interrupted. Nothing was sent.     |
 | The store was away, so not even that was committed  | It is given up, for anyone to adopt.     |
 """
 
@@ -109,6 +110,9 @@ class Instances:
                 if isinstance(error, StoreError):
                     self._lost_track()
                 caller.refuse(error)
+            except Fenced:
+                problem = "another Runtime took the Run over while it was being stored: ask again"
+                caller.refuse(SpectreError("ownership_lost", problem))
             except Exception as error:  # noqa: BLE001 - the caller must not wait for ever
                 self._lost_track()
                 caller.refuse(crash(error))
@@ -120,7 +124,10 @@ class Instances:
 
     async def recover(self, saved: Saved, restore: Callable[[], Awaitable[Assignment]]) -> None:
         """Drive a Run that was just adopted."""
-        if saved.adoptions > _MOST_FRUITLESS_ADOPTIONS:
+        error: SpectreError | None
+        if saved.spec is None:
+            error = None
+        elif saved.adoptions > _MOST_FRUITLESS_ADOPTIONS:
             error = SpectreError(
                 "too_many_adoptions",
                 f"{_MOST_FRUITLESS_ADOPTIONS} Runtimes in turn adopted this Run and went away "
@@ -170,8 +177,8 @@ class Instances:
         elif last is None and assignment.outlet is not None:
             assignment.outlet.end(end)
 
-    async def _fail(self, claim: Claim, error: SpectreError) -> Ending | None:
-        """End a Run without making any more of its moves."""
+    async def _fail(self, claim: Claim, error: SpectreError | None) -> Ending | None:
+        """End a Run without making any more of its moves. With no `error`, it lost its owner."""
         known: tuple[Shown, Settlement] | None = None
         if (run := self._live.get(claim.uid)) is not None:
             with contextlib.suppress(Exception):  # The bug may be in here.
@@ -180,7 +187,7 @@ class Instances:
                 goes_on = now.compiled.target.outlives_connection
                 known = None if goes_on else (run.log.shown, now.settlement)
         with contextlib.suppress(Fenced, StoreError):
-            ending = Ending(EventKind.FAILED, error)
+            ending = None if error is None else Ending(EventKind.FAILED, error)
             ended = await self._store.write(runs.finish_as_stored, claim, ending, known)
             self._report(ended)
             return ended.ending

@@ -3,7 +3,7 @@
 import attrs
 
 from spectre._node.lifecycle import Lifecycle
-from spectre._store import balances, housekeeping, views
+from spectre._store import balances, housekeeping, leases, views
 from spectre._store.store import Store
 from spectre._values import checks
 from spectre._values.errors import SpectreError
@@ -12,8 +12,8 @@ from spectre._values.states import RunState
 from spectre._values.status import RunStatus
 from spectre._values.usage import Usage
 
-# Short transactions, so that live Runs can commit in between.
-_DELETES_PER_COMMIT = 500
+# Short reads and writes, so that live Runs get their turn in between.
+_PAGE = 64
 
 
 @attrs.frozen
@@ -38,24 +38,37 @@ class Accounts:
         )
 
     async def runs(
-        self, key: str | None, state: RunState | str | None, limit: int
+        self, key: str | None, state: RunState | str | None, limit: int, before: str | None
     ) -> list[RunStatus]:
         if not checks.is_count(limit):
             raise checks.invalid("limit", "a whole number", limit)
         wanted = None if state is None else checks.member(RunState, "state", state)
-        self._lifecycle.check_open()
-        return await self._store.read(views.newest, key, wanted, limit)
+        found: list[RunStatus] = []
+        while True:
+            place, most = None if before is None else views.place_of(before), limit - len(found)
+            self._lifecycle.check_open()
+            found += (
+                page := await self._store.read(views.newest, key, wanted, place, min(most, _PAGE))
+            )
+            if len(page) < _PAGE or len(found) == limit:
+                return found
+            before = page[-1].position
 
     async def prune(self, key: str | None, older_than: float | None) -> int:
         if older_than is not None and not (checks.is_number(older_than) and older_than >= 0):
             raise checks.invalid("older_than", "a number of seconds", older_than)
-        deleted, batch = 0, _DELETES_PER_COMMIT
-        while batch == _DELETES_PER_COMMIT:
+        self._lifecycle.check_open()
+        rule: housekeeping.Rule = housekeeping.if_ended
+        deleted, place = 0, None
+        if older_than is not None:
+            rule = housekeeping.if_older_than(older_than)
+            await self._store.write(leases.forget_idle, older_than)
+        while page := await self._store.read(
+            housekeeping.ended, key, older_than or 0, place, _PAGE
+        ):
+            deleted += await housekeeping.delete(self._store, [uid for _, uid in page], rule)
+            place = page[-1]
             self._lifecycle.check_open()
-            batch = await self._store.write(
-                housekeeping.prune, key, older_than, _DELETES_PER_COMMIT
-            )
-            deleted += batch
         return deleted
 
     async def resolve(self, key: str, run_id: str, billed: bool | Usage) -> None:
@@ -66,8 +79,12 @@ class Accounts:
 
     async def delete(self, key: str, run_id: str) -> None:
         self._lifecycle.check_open()
-        await self._store.write(housekeeping.delete, key, run_id)
+        await self._delete(key, run_id)
 
     async def delete_from_memory(self, key: str, run_id: str) -> None:
         if not self._store.durable:
-            await self._store.write(housekeeping.delete, key, run_id)
+            await self._delete(key, run_id)
+
+    async def _delete(self, key: str, run_id: str) -> None:
+        uid = await self._store.read(views.locate, key, run_id)
+        await housekeeping.delete(self._store, [uid], housekeeping.or_raise)

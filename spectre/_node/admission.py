@@ -8,6 +8,7 @@ import time
 import attrs
 import trio
 
+from spectre import _threads
 from spectre._instance.instances import Instances
 from spectre._instance.supervisor import Caller
 from spectre._node.capacity import Capacity, no_room
@@ -17,8 +18,9 @@ from spectre._request.targets import Targets
 from spectre._run.outlet import Outlet
 from spectre._run.task import Assignment
 from spectre._session.audio import AudioPipe
-from spectre._store import runs
-from spectre._store.records import Claim, JobTerms, Lease, NewEpoch, NewRun, Opened, ReceiptPolicy
+from spectre._store import pieces, prompts, runs
+from spectre._store.pieces import Piece
+from spectre._store.records import Claim, JobTerms, Lease, NewRun, Opened, ReceiptPolicy
 from spectre._store.store import Store
 from spectre._values import checks
 from spectre._values.errors import SpectreError
@@ -55,6 +57,10 @@ class _Application:
     audio: AudioPipe | None
     job: JobTerms | None
     wanted: bool
+
+    @property
+    def named(self) -> bool:
+        return self.ticket.run_id != f"run_{self.ticket.uid}"
 
 
 @attrs.frozen
@@ -111,13 +117,15 @@ class Admission:
         with self._capacity.slot(ticket.key, ticket.uid):
             deadline = trio.current_time() + spec.duration
             targets = attrs.evolve(wish.request.targets)
-            if (opened := await self._reserve(wish, targets)) is None:
+            claim = Claim(ticket.uid, self._lease.owner, fence=1)
+            if (opened := await self._reserve(wish, claim, targets)) is None:
                 caller.answer(False)
                 return
             _log.debug("run %s: admitted for %s", ticket.uid, opened.reservation.quote.model)
-            claim = Claim(ticket.uid, self._lease.owner, fence=1)
             if caller.gone:
-                if await self._store.write(runs.withdraw, claim):
+                while (withdrawn := await self._store.write(runs.withdraw, claim)) is None:
+                    pass
+                if withdrawn:
                     return
                 outlet = None
             del wish.request  # It holds the prompt a second time, encoded.
@@ -139,19 +147,25 @@ class Admission:
                 )
             )
 
-    async def _reserve(self, wish: _Application, targets: Targets) -> Opened | None:
+    async def _reserve(self, wish: _Application, claim: Claim, targets: Targets) -> Opened | None:
         """Create the Run for the first target that fits. `None` if it was there already."""
+        stored = wish.request.stored
+        prompt = await _threads.by_size(stored, pieces.cut, wish.ticket.key, stored)
         while targets.advance() is not None:
-            new, may_join = self._new_run(wish, targets), wish.may_join
+            new, may_join = self._new_run(wish, claim, prompt, targets), wish.may_join
             try:
-                opened = await self._store.write(runs.admit, self._lease, new, may_join=may_join)
+                admitted = await self._store.write(runs.admit, self._lease, new, may_join=may_join)
             except SpectreError as refusal:
                 targets.pass_over(refusal)
                 if refusal.code not in _LEDGER_REFUSALS:
                     raise
                 continue
-            if opened is None:
+            if admitted is None:
                 targets.abstain()
+                return None
+            opened, count = admitted
+            while count < len(prompt):
+                count = await self._store.write(prompts.extend, claim, prompt, count)
             return opened
         await self._join_or_raise(wish, targets.refusal())
         return None
@@ -159,28 +173,29 @@ class Admission:
     async def _join_or_raise(self, wish: _Application, refusal: SpectreError) -> None:
         """Joining needs neither room nor a provider."""
         ticket = wish.ticket
-        named = ticket.run_id != f"run_{ticket.uid}" and wish.job is None
+        named = wish.named and wish.job is None
         digest = wish.request.digest if wish.may_join else None
         if not (named and await self._store.write(runs.join, ticket.key, ticket.run_id, digest)):
             raise refusal
 
-    def _new_run(self, wish: _Application, targets: Targets) -> NewRun:
+    def _new_run(
+        self, wish: _Application, claim: Claim, prompt: list[Piece], targets: Targets
+    ) -> NewRun:
         spec, ticket = wish.request.spec, wish.ticket
         return NewRun(
-            uid=ticket.uid,
+            claim=claim,
+            named=wish.named,
+            prompt=prompt,
             key=ticket.key,
             run_id=ticket.run_id,
             digest=wish.request.digest,
             sanitized=spec.markup is not None,
             receipts=self._receipts,
             duration=spec.duration,
-            first=NewEpoch(
-                spec=wish.request.stored,
-                quote=targets.quote(spec.duration),
-                budget=spec.budget,
-                detached=wish.outlet is None,
-                token_digest=None if wish.outlet is None else ticket.token_digest,
-            ),
+            quote=targets.quote(spec.duration),
+            budget=spec.budget,
+            detached=wish.outlet is None,
+            token_digest=None if wish.outlet is None else ticket.token_digest,
             passed=targets.passed,
             job=wish.job,
             wanted=wish.wanted,

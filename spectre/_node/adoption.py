@@ -65,7 +65,7 @@ class Adoption:
     async def sweep_when_due(self) -> None:
         """A Runtime with no provider in use only looks at its store, and adopts nothing."""
         self._sweep_due, found = trio.Event(), []
-        due = trio.current_time() + min(_SWEEP, self._keeper.lease.seconds / 2)
+        due = trio.current_time() + min(_SWEEP, self._keeper.lease.seconds / 4)
         if (providers := tuple(self._catalog.in_use)) and self._may_adopt:
             me, tools = self._keeper.lease.owner, self._tools
             found = await self._store.read(leases.orphans, me, providers, tools, _MOST_PER_SWEEP)
@@ -77,8 +77,8 @@ class Adoption:
 
     def consider(self, orphan: Orphan) -> None:
         """Adopt it soon, if this Runtime has room and the provider and tools that it takes."""
-        # An outage of the store lapses every lease. Owners that are alive get time to say so.
-        just_back = trio.current_time() < self._store.failed_at + self._keeper.lease.seconds
+        # An outage, or a jump of the clock, lapses every lease. Live owners get time to say so.
+        just_back = trio.current_time() < self._store.unsteady_at + self._keeper.lease.seconds
         if not self._wants(orphan) or (just_back and orphan.lapsed_at is not None):
             return
         operation = Operation(orphan.operation)
@@ -114,6 +114,7 @@ class Adoption:
 
     async def _restore(self, saved: Saved, target: Target) -> Assignment:
         deadline = trio.current_time() + saved.seconds_left
+        assert saved.spec is not None
         spec = await by_size(saved.spec, format.decode, Spec, saved.spec)
         spec = spec.after(Turn(saved.entries).messages())
         queue = 0.0

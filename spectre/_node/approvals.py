@@ -16,7 +16,7 @@ from spectre._values import checks
 from spectre._values.text import valid
 
 _LONGEST_REASON = 4000
-_TIMEOUTS_PER_WRITE = 256
+_TIMEOUTS_AT_ONCE = 64
 _POLL = 1.0  # for Runs that began to wait in another process
 
 
@@ -49,11 +49,12 @@ class Approvals:
 
     async def time_out_when_due(self) -> None:
         self._another_waits = trio.Event()
-        seconds = await self._store.read(waiting.seconds_to_next_timeout)
-        if seconds is not None and seconds <= 0:
-            for ended in await self._store.write(waiting.time_out, _TIMEOUTS_PER_WRITE):
+        found = await self._store.read(waiting.next_timeouts, _TIMEOUTS_AT_ONCE)
+        seconds = found[0][1] if found else math.inf
+        if due := [uid for uid, left in found if left <= 0]:
+            for ended in filter(None, await self._store.write_each(waiting.time_out, due)):
                 self._report(ended)
             return
         poll = _POLL if self._store.durable else math.inf
-        with trio.move_on_after(min(max(seconds or math.inf, 0.001), poll)):
+        with trio.move_on_after(min(max(seconds, 0.001), poll)):
             await self._another_waits.wait()

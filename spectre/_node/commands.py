@@ -181,7 +181,6 @@ class Commands:
             "provider is running",
         )
         withdrawal = Verdict(refusal=unanswered)
-        verdict = await self._store.write(commands.decide, uid, steer.id, withdrawal)
-        assert verdict is not None
+        verdict = await self._store.write(commands.withdraw, uid, steer.id, withdrawal)
         timed_out = verdict.refusal is not None and verdict.refusal.code == unanswered.code
         return withdrawal if timed_out else verdict

@@ -27,30 +27,46 @@ class LeaseKeeper:
     _capacity: Capacity
     _instances: Instances
     _audit_due: trio.Event = attrs.Factory(trio.Event)
+    _renewal_due: trio.Event = attrs.Factory(trio.Event)
 
-    async def renew(self) -> None:
-        if not self._capacity.in_use:
-            return
-        if await self._store.write(leases.hold, self.lease):
+    async def renew_when_due(self) -> None:
+        """A write that was given up on can land at any time, so each renewal brings an audit."""
+        self._renewal_due, due = trio.Event(), trio.current_time() + self.lease.seconds / 3
+        if self._capacity.in_use:
+            await self._store.write(leases.extend, self.lease)
+        if self._capacity.ever_used:
             self.request_audit()
+        with trio.move_on_at(due):
+            await self._renewal_due.wait()
+
+    def renew_soon(self) -> None:
+        self._renewal_due.set()
 
     def request_audit(self) -> None:
         """The store may say that we own a Run that we do not drive, or the reverse."""
         self._audit_due.set()
 
-    async def audit_when_due(self) -> None:
-        """Release the Runs that nobody here drives, and stop those that were taken from us."""
+    async def audit_when_due(self) -> bool:
+        """Stop the Runs that were taken from us, and release those that nobody here drives.
+
+        Returns whether it found any.
+        """
         await self._audit_due.wait()
         self._audit_due = trio.Event()
-        # The store works in order, so it judges these as they stand now.
-        live, tended = dict(self._instances.live), frozenset(self._capacity.in_use)
+        # A Run counts only if it is in the same place both before the read and after it.
+        live, tended = dict(self._instances.live), set(self._capacity.in_use)
         try:
-            owned = await self._store.write(leases.audit, self.lease, tended)
+            owned = await self._store.read(leases.claims, self.lease.owner)
+            lost = [run for run in live.values() if run.claim not in owned]
+            for run in lost:
+                run.mailbox.fence()
+            tended |= self._capacity.in_use
+            untended = [claim for claim in owned if claim.uid not in tended]
+            await self._store.write_each(leases.disclaim, untended)
         except StoreError:
             self.request_audit()
             raise
-        for uid in live.keys() - owned:
-            live[uid].mailbox.fence()
+        return bool(lost or untended)
 
     async def resign(self) -> None:
         if self._capacity.ever_used and self._store.durable:

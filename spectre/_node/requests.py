@@ -17,7 +17,7 @@ from spectre._run.review import Registry
 from spectre._store import format
 from spectre._values import chat
 from spectre._values.chat import Prompt
-from spectre._values.errors import SpectreError
+from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.limits import Limits, Retry
 from spectre._values.report import Decision, Explanation
 from spectre._values.request import Operation
@@ -99,7 +99,16 @@ class Requests:
         route = self._catalog.route(given["route"]) if "route" in given else None
         retry = (route and route.retry) or self.retry
         spec = specify(messages, given, self.limits, retry, self._registry.tools)
-        return spec, storable(spec, format.encode), storable(spec, format.request_digest)
+        most = spec.limits.max_request_bytes
+        # The first test spares a huge request its encoding, and cannot refuse one that would fit.
+        fits = _threads.fits(spec.request, most, per_value=0)
+        if not fits or len(stored := storable(spec, format.encode)) > most:
+            raise SpectreError(
+                "request_too_large",
+                f"the request is over {most:,} bytes: send less, or raise max_request_bytes",
+                dispatch=Dispatch.NOT_SENT,
+            )
+        return spec, stored, storable(spec, format.request_digest)
 
     def _aim(
         self, spec: Spec, stored: bytes, digest: str, given: Mapping[str, Any]

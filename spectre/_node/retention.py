@@ -37,6 +37,7 @@ class Retention:
             uids.append(uid)
             idle[key] = None
             idle.move_to_end(key)
-        await self._store.write(housekeeping.expire, uids)
+        # Their spending stays in the balances.
+        await housekeeping.delete(self._store, uids, housekeeping.if_expired, with_ledger=True)
         if oldest := [idle.popitem(last=False)[0] for _ in range(len(idle) - _IDLE_KEYS_KEPT)]:
             await self._store.write(balances.forget, oldest)

@@ -1,5 +1,6 @@
 """Saving what live Runs have received, so that followers elsewhere and a next owner can have it."""
 
+import itertools
 from collections.abc import Mapping
 
 import attrs
@@ -53,9 +54,10 @@ class Backlog:
 
 
 async def save(store: Store, backlogs: Mapping[Claim, Backlog]) -> bool:
-    """Store, in one write, whatever is unsaved. Returns whether every claim was still good."""
+    """Store, in one commit, whatever is unsaved. Returns whether all of it landed."""
     points = {claim: point for claim, one in backlogs.items() if (point := one.unsaved())}
-    lost = await store.write(runs.checkpoint, points) if points else []
-    for claim in points.keys() - lost:
+    changes = [runs.checkpoint(claim, point) for claim, point in points.items()]
+    landed = await store.commit(changes) if changes else []
+    for claim in itertools.compress(points, landed):
         backlogs[claim].saved(points[claim])
-    return not lost
+    return all(landed)

@@ -45,7 +45,7 @@ from spectre._session.seam import whole_words
 from spectre._session.session import Session, scrubbed
 from spectre._session.timer import Timer, deadline_exceeded
 from spectre._store import format, outbox, runs, steps, views
-from spectre._store.database import StoreError, Tx
+from spectre._store.database import StoreError
 from spectre._store.records import (
     Begun,
     Cancel,
@@ -54,13 +54,13 @@ from spectre._store.records import (
     Command,
     CommandPending,
     Cut,
-    NewEpoch,
     Opened,
     ReceiptPolicy,
     Saved,
     Steer,
 )
 from spectre._store.store import Store
+from spectre._store.tx import Tx
 from spectre._store.watches import Watches
 from spectre._values import ending as endings
 from spectre._values.attempt import Settlement
@@ -761,7 +761,7 @@ class RunTask:
 
     async def _commit(
         self,
-        operation: Callable[Concatenate[Tx, Claim, _P], _T],
+        operation: Callable[Concatenate[Tx, Claim, _P], Awaitable[_T]],
         *args: _P.args,
         **kwargs: _P.kwargs,
     ) -> _T:
@@ -814,14 +814,8 @@ class RunTask:
             shown,
             attrs.evolve(self._settlement(by_choice=True), error="superseded"),
         )
-        successor = NewEpoch(
-            spec=await _threads.by_size(spec.request, format.encode, spec),
-            quote=targets.quote(spec.duration),
-            budget=spec.budget,
-            detached=steer.detached,
-            token_digest=steer.token_digest,
-        )
-        begun = await self._write(runs.steer, known, steer, cut, said, successor)
+        quote = targets.quote(spec.duration)
+        begun = await self._write(runs.steer, known, steer, cut, said, quote, spec.budget)
         return _Steered(steer, begun, outlet, spec, targets) if begun else None
 
     async def _begin_epoch(self, new: _Steered) -> News:

@@ -1,6 +1,6 @@
 """An owner's writes to its Run."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
 import attrs
@@ -8,9 +8,10 @@ import trio
 
 from spectre._run.mailbox import Interruption, Mailbox
 from spectre._run.plan import Happened
-from spectre._store.database import StoreError, Tx
+from spectre._store.database import StoreError
 from spectre._store.records import Claim, Fenced
 from spectre._store.store import Store
+from spectre._store.tx import Tx
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -32,7 +33,7 @@ class Writer:
 
     async def __call__(
         self,
-        operation: Callable[Concatenate[Tx, Claim, _P], _T],
+        operation: Callable[Concatenate[Tx, Claim, _P], Awaitable[_T]],
         *args: _P.args,
         **kwargs: _P.kwargs,
     ) -> _T:

@@ -1,102 +1,90 @@
-"""Cancel and steer, committed by compare-and-set from any process. One is pending at a time."""
+"""Cancel and steer, committed from any process. A Run has one pending at a time."""
 
-from spectre._store import format, rows
-from spectre._store.database import Tx
+from spectre._store import format, rows, statements
 from spectre._store.records import Cancel, Command, Steer, Verdict
-from spectre._store.rows import RunRow
+from spectre._store.rows import StoredRun
+from spectre._store.tx import Tx
 from spectre._values.errors import SpectreError
 from spectre._values.states import COMMANDABLE
 
-_CANCEL = "cancel"
 FOR_OWNER = "!"
 """Follows the uid of a Run in a notice that it has a new command."""
 
 
-def _decode(command_id: str, stored: bytes) -> Command:
-    return format.decode(Cancel, stored) if command_id == _CANCEL else format.decode(Steer, stored)
-
-
-def pending(tx: Tx, uid: str) -> Command | None:
-    row = tx.one("SELECT id, command FROM commands WHERE uid = ? AND pending = 1", uid)
-    return None if row is None else _decode(*row)
-
-
-def pending_for(tx: Tx, owner: str) -> dict[str, Command]:
+async def pending_for(tx: Tx, owner: str) -> dict[str, Command]:
     # The subquery starts the search from the few commands, not from the owner's many Runs.
-    found = tx.all(
-        """SELECT uid, id, command FROM commands
-        WHERE pending = 1 AND (SELECT owner FROM runs WHERE runs.uid = commands.uid) = ?""",
+    found = await tx.all(
+        """SELECT uid, id, command FROM run_commands
+        WHERE pending = 1 AND (SELECT owner FROM runs WHERE runs.uid = run_commands.uid) = ?""",
         owner,
     )
-    return {uid: _decode(command_id, stored) for uid, command_id, stored in found}
+    return {uid: rows.parse_command(command_id, stored) for uid, command_id, stored in found}
 
 
-def cancel(tx: Tx, uid: str, epoch: int | None, command: Cancel) -> Cancel | None:
+def cancel(tx: Tx, run: StoredRun, epoch: int | None, command: Cancel) -> Cancel | None:
     """Return the cancel that now stands, or `None` if it came too late."""
-    run = rows.by_uid(tx, uid)
-    if run is None or run.phase not in COMMANDABLE or epoch not in (None, run.epoch):
+    if run.phase not in COMMANDABLE or epoch not in (None, run.epoch):
         return None
-    if isinstance(standing := pending(tx, uid), Cancel):
-        return standing
-    close(tx, uid)
-    _insert(tx, uid, _CANCEL, command)
+    if isinstance(run.pending, Cancel):
+        return run.pending
+    close(tx, run)
+    _insert(tx, run, command)
     return command
 
 
-def steer(tx: Tx, uid: str, epoch: int | None, command: Steer) -> None:
+def steer(tx: Tx, run: StoredRun, epoch: int | None, command: Steer) -> None:
     """Safe to repeat."""
-    if tx.one("SELECT 1 FROM commands WHERE uid = ? AND id = ?", uid, command.id):
+    if command.id in run.verdicts or run.pending == command:
         return
-    run = rows.by_uid(tx, uid)
-    standing = pending(tx, uid)
-    if run is not None and epoch not in (None, run.epoch):
+    if epoch not in (None, run.epoch):
         raise SpectreError(
             "stale_epoch", f"the Run is in epoch {run.epoch}, not {epoch}: steer the newest one"
         )
-    if run is None or run.phase not in COMMANDABLE or isinstance(standing, Cancel):
-        raise _too_late()
-    if standing is not None:
+    if run.phase not in COMMANDABLE or isinstance(run.pending, Cancel):
+        raise too_late()
+    if run.pending is not None:
         raise SpectreError(
             "stale_epoch", "another steer of this epoch came first: steer the epoch that it begins"
         )
-    _insert(tx, uid, command.id, command)
+    _insert(tx, run, command)
 
 
-def _insert(tx: Tx, uid: str, command_id: str, command: Command) -> None:
-    tx.run(
-        "INSERT INTO commands VALUES (?, ?, 1, ?, NULL)", uid, command_id, format.encode(command)
-    )
-    tx.notify(uid + FOR_OWNER)
+def _id_of(command: Command) -> str:
+    return command.id if isinstance(command, Steer) else rows.CANCEL
 
 
-def _too_late() -> SpectreError:
+def _insert(tx: Tx, run: StoredRun, command: Command) -> None:
+    run.pending, stored = command, format.encode(command)
+    tx.add_to(run, statements.INSERT_COMMAND, id=_id_of(command), pending=1, command=stored)
+    tx.notify(run.uid + FOR_OWNER)
+
+
+def too_late() -> SpectreError:
     return SpectreError("run_finished", "the answer has already ended: ask a follow-up instead")
 
 
-def decide(tx: Tx, uid: str, command_id: str, decision: Verdict) -> Verdict | None:
-    """Give a steer its verdict, unless it has one. Returns the one that stands."""
-    tx.run(
-        "UPDATE commands SET pending = 0, verdict = ? WHERE uid = ? AND id = ? AND pending = 1",
-        *(format.encode(decision), uid, command_id),
-    )
-    tx.notify(uid)
-    return verdict(tx, uid, command_id)
+def decide(tx: Tx, run: StoredRun, command_id: str, decision: Verdict) -> Verdict:
+    """Give a command its verdict, unless it has one. Returns the one that stands."""
+    if run.pending is not None and _id_of(run.pending) == command_id:
+        run.pending, run.verdicts = None, {**run.verdicts, command_id: decision}
+        tx.add_to(run, statements.DECIDE_COMMAND, id=command_id, verdict=format.encode(decision))
+        tx.notify(run.uid)
+    return run.verdicts.get(command_id) or Verdict(refusal=too_late())
 
 
-def verdict(tx: Tx, uid: str, command_id: str) -> Verdict | None:
-    row = tx.one("SELECT verdict FROM commands WHERE uid = ? AND id = ?", uid, command_id)
-    if row is None:
-        return Verdict(refusal=_too_late())
-    return format.decode(Verdict, row[0]) if row[0] else None
+async def withdraw(tx: Tx, uid: str, command_id: str, refusal: Verdict) -> Verdict:
+    run = await tx.run(rows.by_uid(uid))
+    return Verdict(refusal=too_late()) if run is None else decide(tx, run, command_id, refusal)
 
 
-def close(tx: Tx, uid: str) -> None:
+async def verdict(tx: Tx, uid: str, command_id: str) -> Verdict | None:
+    query = "SELECT verdict FROM run_commands WHERE uid = ? AND id = ?"
+    if not (found := await tx.all(query, uid, command_id)):
+        return Verdict(refusal=too_late())
+    return format.decode(Verdict, found[0][0]) if found[0][0] else None
+
+
+def close(tx: Tx, run: StoredRun) -> None:
     """Refuse whatever is pending, because the Run is ending."""
-    refusal = format.encode(Verdict(refusal=_too_late()))
-    tx.run(
-        "UPDATE commands SET pending = 0, verdict = ? WHERE uid = ? AND pending = 1", refusal, uid
-    )
-
-
-def is_cancelling(tx: Tx, run: RunRow) -> bool:
-    return run.commanded and run.phase in COMMANDABLE and isinstance(pending(tx, run.uid), Cancel)
+    if run.pending is not None:
+        decide(tx, run, _id_of(run.pending), Verdict(refusal=too_late()))

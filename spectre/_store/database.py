@@ -1,49 +1,90 @@
-"""What the store's SQL needs from a database."""
+"""What the store needs from a database."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterable, Sequence, Sized
+from typing import Any, NamedTuple, Protocol
 
+import attrs
+
+from spectre._store.statements import Statement
 from spectre._values.errors import SpectreError
 
 Row = tuple[Any, ...]
 Hear = Callable[[list[str]], None]
 
 
-class Tx(Protocol):
-    """An open transaction. Parameters are written `?`."""
+class Query(NamedTuple):
+    """A SELECT, in which each parameter is written `?`."""
 
-    now: float
-    """The store's clock, in seconds since 1970, when the transaction began."""
+    sql: str
+    parameters: tuple[object, ...] = ()
 
-    def run(self, sql: str, *parameters: object) -> None:
-        """A database may put this off until something is read, or until the commit."""
 
-    def many(self, sql: str, rows: Iterable[Sequence[object]]) -> None: ...
+def among(values: Sized) -> str:
+    return f"({', '.join('?' * len(values))})"
 
-    def one(self, sql: str, *parameters: object) -> Row | None: ...
 
-    def all(self, sql: str, *parameters: object) -> list[Row]: ...
+class Step(NamedTuple):
+    """A statement with its values. `row` orders it among the steps that lock the same table."""
 
-    def notify(self, uid: str) -> None:
-        """Hint to other processes, once this commits, that a Run is worth a look."""
+    statement: Statement
+    row: str
+    values: dict[str, object]
+
+    @property
+    def lock_order(self) -> tuple[int, str]:
+        return self.statement.rank, self.row
+
+
+@attrs.define(eq=False)
+class Change:
+    """One write, which lands whole or not at all.
+
+    `size` is about how many bytes it adds or deletes. `notices` are hints to other processes, to
+    be sent once it has landed, that some Runs are worth a look.
+    """
+
+    steps: list[Step] = attrs.Factory(list)
+    size: int = 0
+    notices: list[str] = attrs.Factory(list)
+
+    def add(self, statement: Statement, row: str, /, **values: object) -> None:
+        self.steps.append(Step(statement, row, values))
+        for name in statement.blobs:
+            if isinstance(blob := values[name], bytes):
+                self.size += len(blob)
 
 
 class Database(Protocol):
-    """One connection, used from one thread. Writing transactions are serializable."""
+    """Its methods block. Up to `connections` threads may be in `read` and `write` at once."""
 
     durable: bool
+    connections: int
     errors: tuple[type[Exception], ...]
 
     def open(self, hear: Hear) -> None:
         """`hear` is called from another thread, if this database carries notices."""
 
-    def transaction(self, *, writing: bool) -> AbstractContextManager[Tx]: ...
+    def read(self, queries: Sequence[Query]) -> tuple[float, list[list[Row]]]:
+        """The database's clock in seconds since 1970, and each query's rows, all at one moment."""
+
+    def write(self, changes: Sequence[Change]) -> Collection[int]:
+        """Commit the changes together, but for those whose guard fails. Returns their indexes."""
+
+    def hang_up(self, after: float) -> None:
+        """Break off the calls that have waited for this many seconds. It does not block."""
 
     def explain(self, error: Exception) -> SpectreError:
         """Turn one of `errors` into a sentence that names the cure."""
 
     def close(self) -> None: ...
+
+
+class Script(Protocol):
+    """A transaction that has the whole store to itself, to migrate it."""
+
+    def run(self, sql: str, *parameters: object) -> list[Row]: ...
+
+    def many(self, sql: str, rows: Iterable[Sequence[object]]) -> None: ...
 
 
 class StoreError(SpectreError):

@@ -116,7 +116,7 @@ _row(
     max_transport_chunk_bytes max_parser_residual_bytes max_delta_bytes max_events_per_item
     max_buffer_events max_buffer_bytes max_reply_bytes max_waiters max_streams_per_instance
     max_streams checkpoint_interval progress_interval lease shutdown_grace approval_timeout?
-    max_parallel_tools? max_tool_result_bytes?""",
+    max_parallel_tools? max_tool_result_bytes? max_request_bytes?""",
 )
 _row(
     Retry,
@@ -126,7 +126,7 @@ _row(
 _row(
     Spec,
     """request route profile input_tokens markup extensions guards include_reasoning budget limits
-    retry tools? max_steps? turns?""",
+    retry tools? max_steps?""",
     request=Request,
     markup=Markup,
     extensions=Named,

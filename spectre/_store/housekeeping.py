@@ -1,66 +1,101 @@
 """What an operator does to Runs that nobody is driving: resolving and deleting them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 
-from spectre._store import jobs, leases, ledger, rows, runs
-from spectre._store.database import Tx
-from spectre._store.rows import RunRow
+from spectre._store import jobs, leases, ledger, prompts, rows, runs, views
+from spectre._store.database import Query
+from spectre._store.rows import Standing, StoredRun
+from spectre._store.store import Store
+from spectre._store.tx import Tx
 from spectre._values.errors import SpectreError
-from spectre._values.states import is_live
+from spectre._values.states import Phase, is_live
 from spectre._values.usage import Usage
 
+_AT_ONCE = 64
+_SIZE = """SELECT (SELECT COALESCE(SUM(length(ending) + length(text)), 0) FROM epochs WHERE uid = ?)
+    + (SELECT COALESCE(SUM(length(body)), 0) FROM entries WHERE uid = ?)"""
 
-def resolve(tx: Tx, key: str, run_id: str, billed: bool | Usage) -> None:
-    run = rows.by_address(tx, key, run_id)
+
+async def resolve(tx: Tx, key: str, run_id: str, billed: bool | Usage) -> None:
+    run = await tx.run(rows.by_address(key, run_id))
     if run is not None:
         if is_live(run.phase):
             if leases.as_orphan(tx, run) is None:
                 raise _active(run)
-            runs.finish_as_stored(tx, leases.seize(tx, run, rows.OPERATOR))
-        tx.run("UPDATE runs SET resolved = 1 WHERE uid = ?", run.uid)
-    if not ledger.resolve(tx, key, run_id, billed) and run is None:
+            leases.seize(tx, run, rows.OPERATOR)
+            await runs.end_as_stored(tx, run)
+        run.resolved = True
+        tx.save(run)
+    if not await ledger.resolve(tx, key, run_id, run, billed) and run is None:
         raise rows.not_found(run_id)
 
 
-def _active(run: RunRow) -> SpectreError:
+def _active(run: StoredRun) -> SpectreError:
     return SpectreError(
         "run_active", f'Run "{run.run_id}" has not ended: cancel it or wait for its result first'
     )
 
 
-def delete(tx: Tx, key: str, run_id: str) -> None:
-    run = rows.find(tx, key, run_id)
+Rule = Callable[[Tx, StoredRun], bool]
+"""Says whether a Run may be deleted."""
+
+
+def if_ended(tx: Tx, run: StoredRun) -> bool:
+    return not is_live(run.phase)
+
+
+def or_raise(tx: Tx, run: StoredRun) -> bool:
     if is_live(run.phase):
         raise _active(run)
-    rows.erase(tx, run.uid)
+    return True
 
 
-def prune(tx: Tx, key: str | None, older_than: float | None, most: int) -> int:
-    """Delete up to `most` ended Runs. Age alone never deletes one that awaits `resolve`."""
-    conditions = ["owner IS NULL"]
-    parameters: list[object] = []
-    if key is not None:
-        conditions.append("instance = ?")
-        parameters.append(key)
-    if older_than is not None:
-        # The first test is implied by the second, and is the one that has an index.
-        conditions.append("created_at <= ? AND updated_at <= ?")
-        parameters += [tx.now - older_than] * 2
-        conditions.append("uid NOT IN (SELECT uid FROM attempts WHERE standing = 'held')")
-        conditions.append(f"NOT {jobs.IN_DOUBT}")
-        conditions.append("NOT (tools IS NOT NULL AND phase = 'ambiguous' AND resolved = 0)")
-        leases.forget_idle(tx, tx.now - older_than)
-    found = tx.all(
-        f"SELECT uid FROM runs WHERE {' AND '.join(conditions)} LIMIT ?", *parameters, most
-    )
-    for (uid,) in found:
-        rows.erase(tx, uid)
-    return len(found)
+def if_older_than(seconds: float) -> Rule:
+    """Age alone never deletes a Run that awaits `resolve`."""
+
+    def rule(tx: Tx, run: StoredRun) -> bool:
+        held = any(row.standing is Standing.HELD for row in run.attempts)
+        tool_in_doubt = run.tools is not None and run.phase is Phase.AMBIGUOUS and not run.resolved
+        old = not is_live(run.phase) and run.updated_at <= tx.now - seconds
+        return old and not (held or tool_in_doubt or jobs.in_doubt(run))
+
+    return rule
 
 
-def expire(tx: Tx, uids: Iterable[str]) -> None:
-    """Drop ended Runs from the memory store. Their spending stays in the balances."""
-    for uid in uids:
-        kept = f"SELECT 1 FROM runs WHERE uid = ? AND (owner IS NOT NULL OR {jobs.IN_DOUBT})"
-        if tx.one(kept, uid) is None:
-            rows.erase(tx, uid, ledger=True)
+def if_expired(tx: Tx, run: StoredRun) -> bool:
+    return not (is_live(run.phase) or jobs.in_doubt(run))
+
+
+async def ended(
+    tx: Tx, key: str | None, older_than: float, before: views.Place | None, most: int
+) -> list[views.Place]:
+    """The next page of Runs that a prune should look at, newest first."""
+    if before is None:
+        await tx.read()  # for the clock
+        before = (tx.now - older_than, "g") if older_than else None  # Each uid is hexadecimal.
+    page = views.page(key, None, before, most, "created_at, uid", "owner IS NULL")
+    return [(created_at, uid) for created_at, uid in (await tx.read(page))[0]]
+
+
+async def delete(
+    store: Store, uids: Sequence[str], rule: Rule, *, with_ledger: bool = False
+) -> int:
+    """Returns how many were deleted. `with_ledger`, their settled attempts go too."""
+
+    async def delete_some(tx: Tx, uid: str) -> tuple[str, bool | None]:
+        size = Query(_SIZE, (uid, uid))
+        await tx.prefetch(*rows.queries(rows.by_uid(uid)), prompts.own_end(uid), size)
+        if (run := await tx.run(rows.by_uid(uid))) is None or not rule(tx, run):
+            return uid, None
+        if gone := await prompts.shorten(tx, run):
+            tx.change.size += int((await tx.read(size))[0][0][0])
+            runs.erase(tx, run, with_ledger=with_ledger)
+        return uid, gone
+
+    deleted, left = 0, list(uids)
+    while left:
+        batch, left[-_AT_ONCE:] = left[-_AT_ONCE:], []
+        results = await store.write_each(delete_some, batch)
+        deleted += sum(gone is True for _, gone in results)
+        left += [uid for uid, gone in results if gone is False]
+    return deleted

@@ -2,14 +2,13 @@
 
 import attrs
 
-from spectre._store import rows, views
-from spectre._store.database import Tx
+from spectre._store import ledger, rows, views
+from spectre._store.database import Query
+from spectre._store.rows import StoredRun
+from spectre._store.tx import Tx
+from spectre._values.errors import UNBILLED
+from spectre._values.states import Phase
 from spectre._values.status import RunStatus
-
-IN_DOUBT = """(reuse_for IS NOT NULL AND resolved = 0 AND phase <> 'completed' AND EXISTS (
-    SELECT 1 FROM attempts WHERE attempts.uid = runs.uid
-    AND dispatch IN ('unknown', 'answered')))"""
-"""True of a row of `runs` that may have been billed and has no answer. It must never expire."""
 
 
 @attrs.frozen(kw_only=True)
@@ -24,32 +23,35 @@ class Standing:
     reuse_for: float
 
 
-def standing(tx: Tx, key: str, run_id: str) -> Standing | None:
-    run = rows.by_address(tx, key, run_id)
-    return None if run is None else _standing(tx, run)
+def in_doubt(run: StoredRun) -> bool:
+    """Whether it is a job that may have been billed and has no answer. It must never expire."""
+    unanswered = run.reuse_for is not None and not run.resolved and run.phase is not Phase.COMPLETED
+    return unanswered and any(row.dispatch not in UNBILLED for row in run.attempts)
 
 
-def standing_of(tx: Tx, uid: str) -> Standing:
-    if (run := rows.by_uid(tx, uid)) is None:
+async def standing(tx: Tx, key: str, run_id: str) -> Standing | None:
+    return await _standing(tx, rows.by_address(key, run_id))
+
+
+async def standing_of(tx: Tx, uid: str) -> Standing:
+    if (found := await _standing(tx, rows.by_uid(uid))) is None:
         raise rows.not_found(uid)
-    return _standing(tx, run)
+    return found
 
 
-def _standing(tx: Tx, run: rows.RunRow) -> Standing:
-    return Standing(
-        uid=run.uid,
-        status=views.status_of(tx, run),
-        live=run.owner is not None,
-        in_doubt=tx.one(f"SELECT 1 FROM runs WHERE uid = ? AND {IN_DOUBT}", run.uid) is not None,
-        age=tx.now - run.updated_at,
-        reuse_for=run.reuse_for or 0,
-    )
-
-
-def set_aside(tx: Tx, uid: str, run_id: str) -> None:
-    """Free a job's id, unless another worker was quicker. The old Run is kept under a new one."""
-    for table in ("runs", "attempts"):
-        tx.run(
-            f"UPDATE {table} SET run_id = ? WHERE uid = ? AND run_id = ?",
-            *(f"{run_id}.{uid}", uid, run_id),
+async def _standing(tx: Tx, uid: Query) -> Standing | None:
+    for run, status in await views.statuses(tx, uid):
+        return Standing(
+            uid=run.uid,
+            status=status,
+            live=run.owner is not None,
+            in_doubt=in_doubt(run),
+            age=tx.now - run.updated_at,
+            reuse_for=run.reuse_for or 0,
         )
+    return None
+
+
+def set_aside(tx: Tx, run: StoredRun) -> None:
+    """Free a job's id. The old Run is kept under a new one."""
+    ledger.rename(tx, run, f"{run.run_id}.{run.uid}")

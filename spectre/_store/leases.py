@@ -3,134 +3,126 @@
 from collections.abc import Collection
 from collections.abc import Set as AbstractSet
 
-from spectre._store import commands, entries, epochs, format, ledger, rows
-from spectre._store.database import Tx
-from spectre._store.records import Channel, Claim, Lease, Orphan, Saved
-from spectre._store.rows import RELEASED, RunRow
-from spectre._values.errors import Dispatch
+from spectre._store import epochs, format, ledger, prompts, rows, statements
+from spectre._store.database import among
+from spectre._store.records import Claim, Lease, Orphan, Saved
+from spectre._store.rows import RELEASED, StoredRun
+from spectre._store.tx import Tx
+from spectre._values.states import Phase
 from spectre._values.usage import Usage
 
 
-def extend(tx: Tx, lease: Lease) -> None:
-    """Take or extend the lease. Admissions that share a transaction rewrite its row once."""
-    tx.run(
-        """INSERT INTO owners VALUES (?, ?, 1) ON CONFLICT (id) DO UPDATE
-        SET expires_at = excluded.expires_at WHERE owners.expires_at <> excluded.expires_at""",
-        *(lease.owner, tx.now + lease.seconds),
-    )
+async def extend(tx: Tx, lease: Lease) -> None:
+    tx.change.add(statements.EXTEND_LEASE, lease.owner, owner=lease.owner, seconds=lease.seconds)
 
 
-def hold(tx: Tx, lease: Lease) -> bool:
-    """Extend the lease. `True` if a Run may have been taken since the last `audit`."""
-    extend(tx, lease)
-    return tx.one("SELECT doubted FROM owners WHERE id = ?", lease.owner) != (0,)
+async def claims(tx: Tx, owner: str) -> set[Claim]:
+    found = await tx.all("SELECT uid, fence FROM runs WHERE owner = ?", owner)
+    return {Claim(uid, owner, fence) for uid, fence in found}
 
 
-def audit(tx: Tx, lease: Lease, tended: AbstractSet[str]) -> set[str]:
-    """Release the Runs that their owner no longer tends, and return the rest."""
-    tx.run("UPDATE owners SET doubted = 0 WHERE id = ?", lease.owner)
-    owned = {uid for (uid,) in tx.all("SELECT uid FROM runs WHERE owner = ?", lease.owner)}
-    tx.many("UPDATE runs SET owner = ? WHERE uid = ?", [(RELEASED, uid) for uid in owned - tended])
-    return owned & tended
+async def disclaim(tx: Tx, claim: Claim) -> None:
+    """Give up a Run that no task of its owner drives."""
+    if (run := await tx.run(rows.by_uid(claim.uid))) is not None and run.honours(claim):
+        run.owner = RELEASED
+        tx.save(run)
 
 
-def resign(tx: Tx, owner: str) -> None:
-    tx.run("UPDATE runs SET owner = ? WHERE owner = ?", RELEASED, owner)
-    tx.run("DELETE FROM owners WHERE id = ?", owner)
+async def resign(tx: Tx, owner: str) -> None:
+    tx.change.add(statements.RELEASE_RUNS, "", owner=owner)
+    tx.change.add(statements.DELETE_LEASE, owner, owner=owner)
 
 
-def as_orphan(tx: Tx, run: RunRow) -> Orphan | None:
+def as_orphan(tx: Tx, run: StoredRun) -> Orphan | None:
     if run.owner in (None, rows.WAITING):
         return None
-    if tx.one("SELECT 1 FROM owners WHERE id = ? AND expires_at >= ?", run.owner, tx.now):
+    if run.owner != RELEASED and run.lease_ends is not None and run.lease_ends >= tx.now:
         return None
-    return _orphan(tx, run)
-
-
-def _orphan(tx: Tx, run: RunRow) -> Orphan:
-    facts = (run.uid, run.key, run.provider, run.model, run.profile, run.operation)
+    facts = (run.uid, run.instance, run.provider, run.model, run.profile, run.operation)
     tools = frozenset((run.tools or "").split())
     return Orphan(*facts, tools, None if run.owner == RELEASED else tx.now)
 
 
-def orphans(
+async def orphans(
     tx: Tx, me: str, providers: Collection[str], tools: AbstractSet[str], most: int
 ) -> list[Orphan]:
     """Those that a Runtime with these providers and tools could drive."""
-    where = f"""owner IN (SELECT ? UNION SELECT id FROM owners WHERE expires_at < ? AND id <> ?)
-        AND provider IN {rows.among(providers)}"""
+    # `tx.now` is only an estimate until something is read, so `as_orphan` has the last word.
+    where = f"""owner IN (SELECT ? UNION SELECT id FROM leases WHERE expires_at < ? AND id <> ?)
+        AND provider IN {among(providers)}"""
     parameters = (RELEASED, tx.now, me, *providers)
-    needs = tx.all(f"SELECT DISTINCT COALESCE(tools, '') FROM runs WHERE {where}", *parameters)
+    needs = await tx.all(
+        f"SELECT DISTINCT COALESCE(tools, '') FROM runs WHERE {where}", *parameters
+    )
     if not (met := [names for (names,) in needs if set(names.split()) <= tools]):
         return []
-    found = tx.all(
-        f"{rows.SELECT} WHERE {where} AND COALESCE(tools, '') IN {rows.among(met)} LIMIT ?",
+    found = await tx.all(
+        f"{rows.SELECT_RUNS} WHERE {where} AND COALESCE(tools, '') IN {among(met)} LIMIT ?",
         *(*parameters, *met, most),
     )
-    return [_orphan(tx, rows.parse(row)) for row in found]
+    return [orphan for row in found if (orphan := as_orphan(tx, rows.parse_row(row)))]
 
 
-def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
+async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
     """Take a Run from an owner that is gone. `None` if someone else was quicker."""
-    run = rows.by_uid(tx, uid := orphan.uid)
+    run = await tx.run(rows.by_uid(uid := orphan.uid))
     if run is None or as_orphan(tx, run) is None:
         return None
-    # Whatever held this write up may be holding up the owner's renewal too.
-    if orphan.lapsed_at is not None and tx.now - orphan.lapsed_at > max(lease.seconds / 5, 1):
+    handed_over = run.owner == RELEASED
+    # Whatever held this up may be holding up the owner's renewal too.
+    if not handed_over and tx.now - (orphan.lapsed_at or 0) > max(lease.seconds / 5, 1):
         return None
-    extend(tx, lease)
+    await extend(tx, lease)
     claim = seize(tx, run, lease.owner)
     if run.paused_at is not None:
-        run.deadline += tx.now - run.paused_at
-        tx.run("UPDATE runs SET deadline = ?, paused_at = NULL WHERE uid = ?", run.deadline, uid)
-    ((spec, answer),) = tx.all(
-        "SELECT spec, answer FROM epochs WHERE uid = ? AND epoch = ?", uid, run.epoch
+        run.deadline, run.paused_at = run.deadline + max(tx.now - run.paused_at, 0), None
+    found = await tx.all(
+        "SELECT epoch, steered, answer FROM epochs WHERE uid = ? ORDER BY epoch", uid
     )
-    ((dispatch, usage, progress),) = tx.all(
-        "SELECT dispatch, usage, mark FROM attempts WHERE uid = ? AND number = ?", uid, run.attempt
-    )
-    opened = ledger.opened(tx, run)
+    steered_in = max((epoch for epoch, steered, _ in found if steered), default=1)
+    sent = run.attempts[: run.attempt - (run.phase is Phase.PENDING)]
+    opened = ledger.opened(run)
     return Saved(
         claim=claim,
-        key=run.key,
+        key=run.instance,
         run_id=run.run_id,
         receipts=run.receipts,
         phase=run.phase,
         epoch=run.epoch,
         detached=bool(run.detached),
-        seconds_left=run.deadline - tx.now,
-        spec=spec,
+        spec=await prompts.read(tx, run),
         opened=opened,
-        usage=format.decode(Usage, usage),
-        progress=progress,
-        channels={channel: epochs.read(tx, uid, channel) for channel in Channel},
-        answer=answer,
-        command=commands.pending(tx, uid),
-        adoptions=run.adoptions + 1,
+        usage=format.decode(Usage, run.current.usage),
+        progress=run.current.mark,
+        channels=await epochs.channels(tx, uid),
+        answer=found[-1][2] if found else None,
+        command=run.pending,
+        adoptions=run.adoptions,
         step=run.step,
         wanted=bool(run.wanted),
-        handed_over=run.owner == RELEASED,
-        dispatch=Dispatch(dispatch),
-        entries=tuple(entries.turn_of(tx, run).entries),
-        prefix=epochs.last_text(tx, uid, opened.reservation.quote.prefix_bytes),
-        tried=ledger.tried(tx, run),
+        handed_over=handed_over,
+        dispatch=run.current.dispatch,
+        entries=run.entries,
+        prefix=await epochs.last_text(tx, uid, opened.reservation.quote.prefix_bytes),
+        tried=tuple(
+            row.model
+            for row in sent
+            if row.step == run.step and row.epoch >= steered_in and row.reservation is not None
+        ),
+        seconds_left=run.deadline - tx.now,
     )
 
 
-def seize(tx: Tx, run: RunRow, owner: str) -> Claim:
-    claim = Claim(run.uid, owner, run.fence + 1)
-    tx.run("UPDATE owners SET doubted = 1 WHERE id = ?", run.owner)
-    tx.run(
-        "UPDATE runs SET owner = ?, fence = ?, adoptions = adoptions + 1 WHERE uid = ?",
-        *(owner, claim.fence, run.uid),
-    )
+def seize(tx: Tx, run: StoredRun, owner: str) -> Claim:
+    """It lands only if the old owner has neither renewed its lease nor saved more meanwhile."""
+    tx.change.add(statements.LEASE_HAS_LAPSED, "", owner=run.owner)
+    tx.add_to(run, statements.TAKE_PROGRESS, attempt=run.attempt, saved=run.current.saved)
+    run.owner, run.fence, run.adoptions = owner, run.fence + 1, run.adoptions + 1
+    claim = Claim(run.uid, owner, run.fence)
+    tx.owned[claim] = run
     return claim
 
 
-def forget_idle(tx: Tx, before: float) -> None:
-    """Drop the leases of long-dead owners that have no Run left."""
-    tx.run(
-        """DELETE FROM owners WHERE expires_at < ?
-        AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.owner = owners.id)""",
-        before,
-    )
+async def forget_idle(tx: Tx, seconds: float) -> None:
+    """Drop the leases of owners that have been dead for so long, and have no Run left."""
+    tx.change.add(statements.DELETE_IDLE_LEASES, "", seconds=seconds)

@@ -2,163 +2,205 @@
 
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
-from enum import StrEnum
+from typing import Any
 
 import attrs
 
 from spectre._budget.pricing import cost_of, to_dollars, to_nano
 from spectre._budget.reservation import Ceiling, Measure, Quote, Reservation, reserve
-from spectre._store import balances, format
-from spectre._store.database import Tx
+from spectre._store import balances, format, rows, statements
 from spectre._store.records import Opened
-from spectre._store.rows import RunRow
+from spectre._store.rows import AttemptRow, Standing, StoredRun
+from spectre._store.tx import Tx
 from spectre._values.attempt import Attempt, Settlement
 from spectre._values.errors import UNBILLED, Dispatch
 from spectre._values.money import Budget
-from spectre._values.states import Phase
 from spectre._values.usage import NOTHING, UNAVAILABLE, Quality, Usage, total
 
-
-class Standing(StrEnum):
-    RESERVED = "reserved"
-    HELD = "held"
-    SETTLED = "settled"
+_NOTHING, _UNAVAILABLE = format.encode(NOTHING), format.encode(UNAVAILABLE)
 
 
-def reservation_for(tx: Tx, run: RunRow, quote: Quote, budget: Budget) -> Reservation:
-    """Raises `budget_exhausted` if the Run's current attempt does not fit. Sets nothing aside."""
-    allowances = balances.ceilings(tx, run.key, balances.day_of(tx.now))
-    return reserve(quote, [*_budget_ceilings(tx, run, budget), *allowances])
+async def reservation_for(
+    tx: Tx, run: StoredRun, quote: Quote, budget: Budget
+) -> tuple[Reservation, balances.Books]:
+    """Raises `budget_exhausted` if another attempt does not fit. Sets nothing aside."""
+    books = await balances.books(tx, balances.scope_of(run.instance))
+    return reserve(quote, [*_budget_ceilings(run, budget), *books.ceilings()]), books
 
 
-def open_attempt(
-    tx: Tx, run: RunRow, quote: Quote, budget: Budget, cause: str | None = None
+async def open_attempt(
+    tx: Tx,
+    run: StoredRun,
+    quote: Quote,
+    budget: Budget,
+    passed: Sequence[Attempt] = (),
+    cause: str | None = None,
 ) -> Opened:
-    """Reserve the Run's current attempt, or raise."""
-    day, reservation = balances.day_of(tx.now), reservation_for(tx, run, quote, budget)
+    """Reserve the Run's next attempt, or raise. It comes after the targets that were `passed`."""
+    pass_over(tx, run, passed)
+    reservation, books = await reservation_for(tx, run, quote, budget)
     output_tokens = reservation.cap or 0
-    tx.run(
-        """INSERT INTO attempts (uid, number, instance, run_id, epoch, model, profile, day,
-            standing, input_tokens, output_tokens, cost, dispatch, usage, reservation, step, cause)
-        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
-        *(run.uid, run.attempt, run.key, run.run_id, run.epoch, quote.model, quote.profile, day),
-        *(Standing.RESERVED.value, quote.input_tokens, output_tokens, reservation.cost),
-        *(Dispatch.NOT_SENT.value, format.encode(NOTHING), format.encode(reservation)),
-        *(run.step, cause),
+    books.hold(tx, balances.Sum(reservation.cost, quote.input_tokens + output_tokens))
+    _insert(
+        tx,
+        run,
+        model=quote.model,
+        profile=quote.profile,
+        day=books.day,
+        standing=Standing.RESERVED,
+        dispatch=Dispatch.NOT_SENT,
+        usage=_NOTHING,
+        input_tokens=quote.input_tokens,
+        output_tokens=output_tokens,
+        cost=reservation.cost,
+        reservation=format.encode(reservation),
+        cause=cause,
     )
-    held = balances.Sum(reservation.cost, quote.input_tokens + output_tokens)
-    balances.move(tx, run.key, day, held=held)
-    return Opened(attempt=run.attempt, reservation=reservation, earlier=_earlier(tx, run))
+    run.attempt = len(run.attempts)
+    run.provider, run.model, run.profile = quote.provider, quote.model, quote.profile
+    return Opened(attempt=run.attempt, reservation=reservation, earlier=_earlier(run))
 
 
-def pass_over(tx: Tx, run: RunRow, passed: Sequence[Attempt]) -> None:
-    """Record the targets that a route left out, just before the Run's current attempt."""
-    for number, one in enumerate(passed, run.attempt - len(passed)):
-        tx.run(
-            """INSERT INTO attempts (uid, number, instance, run_id, epoch, model, profile, day,
-                standing, input_tokens, output_tokens, cost, dispatch, error, usage, step)
-            VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'settled', 0, 0, 0, ?, ?, ?, ?)""",
-            *(run.uid, number, run.key, run.run_id, run.epoch, one.model, one.profile),
-            *(balances.day_of(tx.now), one.dispatch.value, one.error, format.encode(one.usage)),
-            run.step,
+def pass_over(tx: Tx, run: StoredRun, passed: Sequence[Attempt]) -> None:
+    """Record the targets that a route left out."""
+    for one in passed:
+        _insert(
+            tx,
+            run,
+            model=one.model,
+            profile=one.profile,
+            day=balances.day_of(tx.now),
+            standing=Standing.SETTLED,
+            dispatch=one.dispatch,
+            usage=format.encode(one.usage),
+            error=one.error,
         )
 
 
-def opened(tx: Tx, run: RunRow) -> Opened:
-    ((stored,),) = tx.all(
-        "SELECT reservation FROM attempts WHERE uid = ? AND number = ?", run.uid, run.attempt
-    )
-    reservation = format.decode(Reservation, stored)
-    return Opened(attempt=run.attempt, reservation=reservation, earlier=_earlier(tx, run))
+def _insert(tx: Tx, run: StoredRun, **facts: Any) -> None:
+    number = len(run.attempts) + 1
+    row = AttemptRow(run.uid, number, run.instance, run.run_id, run.epoch, run.step, **facts)
+    run.attempts += (row,)
+    tx.add_to(run, statements.INSERT_ATTEMPT, **attrs.asdict(row, recurse=False))
 
 
-def _earlier(tx: Tx, run: RunRow) -> Usage:
-    if run.attempt == 1:
-        return NOTHING
-    return total(past.usage for past in attempts(tx, run.uid) if past.number < run.attempt)
+def _update(tx: Tx, row: AttemptRow, **changes: Any) -> AttemptRow:
+    new = attrs.evolve(row, **changes)
+    values = {name: getattr(new, name) for name in statements.ATTEMPT_CHANGING.split()}
+    place = {"uid": row.uid, "number": row.number, "was": row.standing}
+    tx.change.add(statements.UPDATE_ATTEMPT, row.uid, **values, **place)
+    return new
 
 
-def _budget_ceilings(tx: Tx, run: RunRow, budget: Budget) -> Iterator[Ceiling]:
+def _replace_current(tx: Tx, run: StoredRun, row: AttemptRow) -> None:
+    run.attempts = (*run.attempts[: run.attempt - 1], row, *run.attempts[run.attempt :])
+    tx.save(run)
+
+
+def rename(tx: Tx, run: StoredRun, run_id: str) -> None:
+    run.run_id = run_id
+    run.attempts = tuple(_update(tx, row, run_id=run_id) for row in run.attempts)
+    tx.save(run)
+
+
+def opened(run: StoredRun) -> Opened:
+    assert run.current.reservation is not None
+    reservation = format.decode(Reservation, run.current.reservation)
+    return Opened(attempt=run.attempt, reservation=reservation, earlier=_earlier(run))
+
+
+def _earlier(run: StoredRun) -> Usage:
+    past = run.attempts[: run.attempt - 1]
+    return total(format.decode(Usage, row.usage) for row in past) if past else NOTHING
+
+
+def _budget_ceilings(run: StoredRun, budget: Budget) -> Iterator[Ceiling]:
     used = dict.fromkeys(Measure, 0)
-    if run.attempt > 1:
-        for input_tokens, output_tokens, cost, dispatch in tx.all(
-            "SELECT input_tokens, output_tokens, cost, dispatch FROM attempts WHERE uid = ?",
-            run.uid,
-        ):
-            used[Measure.INPUT] += input_tokens
-            used[Measure.OUTPUT] += output_tokens
-            used[Measure.TOTAL] += input_tokens + output_tokens
-            used[Measure.COST] += cost
-            used[Measure.ATTEMPTS] += dispatch not in UNBILLED
+    for row in run.attempts:
+        used[Measure.INPUT] += row.input_tokens
+        used[Measure.OUTPUT] += row.output_tokens
+        used[Measure.TOTAL] += row.input_tokens + row.output_tokens
+        used[Measure.COST] += row.cost
+        used[Measure.ATTEMPTS] += row.dispatch not in UNBILLED
     for measure in Measure:
         if (limit := getattr(budget, measure)) is not None:
             whole = to_nano(limit) if isinstance(limit, Decimal) else limit
             yield Ceiling(measure, whole - used[measure], "the Run's budget")
 
 
-def start(tx: Tx, run: RunRow) -> None:
+def start(tx: Tx, run: StoredRun) -> None:
     """The point of an attempt's `attempt_started` receipt."""
-    tx.run("UPDATE attempts SET started = 1 WHERE uid = ? AND number = ?", run.uid, run.attempt)
+    _replace_current(tx, run, _update(tx, run.current, started=1))
 
 
 def note(
     tx: Tx,
-    run: RunRow,
+    run: StoredRun,
     dispatch: Dispatch = Dispatch.UNKNOWN,
-    usage: Usage = UNAVAILABLE,
+    usage: Usage | None = None,
     progress: bytes | None = None,
 ) -> None:
     """Record how far the current attempt has got. Moves no money."""
-    tx.run(
-        "UPDATE attempts SET dispatch = ?, usage = ?, mark = ? WHERE uid = ? AND number = ?",
-        *(dispatch.value, format.encode(usage), progress, run.uid, run.attempt),
+    used = _UNAVAILABLE if usage is None else format.encode(usage)
+    _replace_current(
+        tx, run, _update(tx, run.current, dispatch=dispatch, usage=used, mark=progress)
     )
 
 
-def close_attempt(
-    tx: Tx, uid: str, number: int, settlement: Settlement, *, if_open: bool = False
-) -> None:
-    ((key, day, standing, input_tokens, output_tokens, cost),) = tx.all(
-        """SELECT instance, day, standing, input_tokens, output_tokens, cost
-        FROM attempts WHERE uid = ? AND number = ?""",
-        *(uid, number),
-    )
-    if if_open and standing != Standing.RESERVED:
-        return
-    assert standing != Standing.SETTLED, "an attempt is settled once"
-    usage = settlement.usage
+def close_attempt(tx: Tx, run: StoredRun, settlement: Settlement) -> None:
+    _replace_current(tx, run, _close(tx, run.current, settlement))
+
+
+def _close(tx: Tx, row: AttemptRow, settlement: Settlement) -> AttemptRow:
+    assert row.standing is not Standing.SETTLED, "an attempt is settled once"
+    usage, figures = settlement.usage, {}
     # Money was set aside and nobody has said how much of it went.
-    if settlement.hold or (cost and usage.cost is None):
-        standing = Standing.HELD
-    else:
-        standing = Standing.SETTLED
-        released = balances.Sum(-cost, -input_tokens - output_tokens)
-        input_tokens, output_tokens = usage.input_tokens or 0, usage.output_tokens or 0
-        cost = to_nano(usage.cost or Decimal(0))
-        spent = balances.Sum(cost, input_tokens + output_tokens)
-        balances.move(tx, key, day, held=released, spent=spent, unpriced=usage.cost is None)
-    tx.run(
-        """UPDATE attempts SET standing = ?, input_tokens = ?, output_tokens = ?, cost = ?,
-            dispatch = ?, error = ?, usage = ?, mark = NULL
-        WHERE uid = ? AND number = ?""",
-        *(standing.value, input_tokens, output_tokens, cost, settlement.dispatch.value),
-        *(settlement.error, format.encode(usage), uid, number),
+    held = settlement.hold or (row.cost and usage.cost is None)
+    if not held:
+        figures = {
+            "input_tokens": usage.input_tokens or 0,
+            "output_tokens": usage.output_tokens or 0,
+            "cost": to_nano(usage.cost or Decimal(0)),
+        }
+        balances.settle(
+            tx,
+            row.instance,
+            row.day,
+            released=balances.Sum(row.cost, row.input_tokens + row.output_tokens),
+            spent=balances.Sum(figures["cost"], figures["input_tokens"] + figures["output_tokens"]),
+            unpriced=usage.cost is None,
+        )
+    return _update(
+        tx,
+        row,
+        standing=Standing.HELD if held else Standing.SETTLED,
+        dispatch=settlement.dispatch,
+        error=settlement.error,
+        usage=format.encode(usage),
+        mark=None,
+        **figures,
     )
 
 
-def resolve(tx: Tx, key: str, run_id: str, billed: bool | Usage) -> int:
+async def resolve(
+    tx: Tx, key: str, run_id: str, run: StoredRun | None, billed: bool | Usage
+) -> int:
     """Settle a Run's held attempts, even after it was deleted. Returns how many there were.
 
     A stated usage is the bill for all of them together, so it goes on the last.
     """
-    held = tx.all(
-        """SELECT uid, number, dispatch, error, reservation FROM attempts
-        WHERE instance = ? AND run_id = ? AND standing = 'held' ORDER BY uid DESC, number DESC""",
-        *(key, run_id),
+    found = await tx.all(
+        f"{rows.SELECT_ATTEMPTS} WHERE instance = ? AND run_id = ? AND standing = 'held'",
+        key,
+        run_id,
     )
-    for uid, number, dispatch, error, stored in held:
-        usage = _bill(format.decode(Reservation, stored), billed)
-        close_attempt(tx, uid, number, Settlement(Dispatch(dispatch), usage, error))
+    of_deleted_runs = [AttemptRow(*row) for row in found if run is None or row[0] != run.uid]
+    own = [row for row in run.attempts if row.standing is Standing.HELD] if run else []
+    held = sorted([*of_deleted_runs, *own], key=lambda row: (row.uid, row.number), reverse=True)
+    for row in held:
+        assert row.reservation is not None
+        usage = _bill(format.decode(Reservation, row.reservation), billed)
+        _close(tx, row, Settlement(row.dispatch, usage, row.error))
         billed = billed is True
     return len(held)
 
@@ -181,35 +223,19 @@ def _bill(reservation: Reservation, billed: bool | Usage) -> Usage:
     return attrs.evolve(billed, cost=reserved if cost is None else cost)
 
 
-def attempts(tx: Tx, uid: str) -> tuple[Attempt, ...]:
+def attempts(run: StoredRun) -> tuple[Attempt, ...]:
     return tuple(
         Attempt(
-            number=number,
-            epoch=epoch,
-            model=model,
-            profile=profile,
-            dispatch=Dispatch(dispatch),
-            usage=format.decode(Usage, usage),
-            error=error,
-            held=standing == Standing.HELD,
-            step=step,
-            cause=cause,
+            number=row.number,
+            epoch=row.epoch,
+            model=row.model,
+            profile=row.profile,
+            dispatch=row.dispatch,
+            usage=format.decode(Usage, row.usage),
+            error=row.error,
+            held=row.standing is Standing.HELD,
+            step=row.step,
+            cause=row.cause,
         )
-        for number, epoch, model, profile, dispatch, usage, error, standing, step, cause in tx.all(
-            """SELECT number, epoch, model, profile, dispatch, usage, error, standing, step, cause
-            FROM attempts WHERE uid = ? ORDER BY number""",
-            uid,
-        )
+        for row in run.attempts
     )
-
-
-def tried(tx: Tx, run: RunRow) -> tuple[str, ...]:
-    """The model of each call that was sent for the current step, since the last steer."""
-    found = tx.all(
-        """SELECT model FROM attempts WHERE uid = ? AND step = ? AND reservation IS NOT NULL
-        AND number <= ? AND epoch >= (
-            SELECT MAX(epoch) FROM epochs WHERE uid = ? AND (steered = 1 OR epoch = 1)
-        )""",
-        *(run.uid, run.step, run.attempt - (run.phase is Phase.PENDING), run.uid),
-    )
-    return tuple(model for (model,) in found)

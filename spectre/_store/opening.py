@@ -11,11 +11,13 @@ from trio.testing import MockClock
 from spectre._store.sqlite import SQLite
 from spectre._store.store import Store
 from spectre._values.errors import SpectreError
+from spectre._values.limits import Limits
 
 
-def store_at(place: object, timeout: float) -> Store:
+def store_at(place: object, limits: Limits) -> Store:
     if isinstance(place, Store):
         return place
+    timeout = limits.commit_timeout
     if place is None or place == ":memory:":
         return Store(SQLite(None, _clock()), timeout=timeout)
     if isinstance(place, str) and place.strip().startswith(("postgresql://", "postgres://")):
@@ -26,7 +28,7 @@ def store_at(place: object, timeout: float) -> Store:
                 "missing_extra",
                 'a PostgreSQL store needs: pip install ".[postgres]" in a clone of Spectre',
             ) from None
-        return Store(PostgreSQL(place.strip()), timeout=timeout)
+        return Store(PostgreSQL(place.strip(), limits.max_store_connections), timeout=timeout)
     if not isinstance(place, str | os.PathLike) or not str(place) or "://" in str(place):
         # Not shown, since a URL may hold a password.
         raise SpectreError(

@@ -1,7 +1,7 @@
 """Receipts, committed together with the boundaries that they record.
 
 A Run's receipts are a function of its attempts, and that list only ever grows. So `record` may be
-called after any write, by any process, any number of times: it adds those not yet written.
+called in any write, by any process, any number of times: it adds those not yet written.
 """
 
 import json
@@ -13,12 +13,16 @@ from typing import Any
 import attrs
 import msgspec
 
+from spectre import _threads
 from spectre._request.spec import Spec
-from spectre._store import entries, format
-from spectre._store.database import Tx
-from spectre._store.records import OutboxEntry, ReceiptPolicy
-from spectre._store.rows import RunRow
+from spectre._store import format, prompts, statements
+from spectre._store.database import Query
+from spectre._store.records import OutboxEntry
+from spectre._store.rows import Standing, StoredRun
+from spectre._store.tx import Tx
+from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.messages import Message
 from spectre._values.receipts import Privacy, Receipt, ReceiptKind, digest
 from spectre._values.states import Phase
 
@@ -41,16 +45,23 @@ class _Boundary:
     facts: dict[str, Any]
 
 
-def _is_full(tx: Tx, key: str) -> bool:
-    return bool(
-        tx.one("SELECT 1 FROM outbox WHERE instance = ? LIMIT 1 OFFSET ?", key, _MOST_PER_KEY - 1)
-        or tx.one("SELECT 1 FROM outbox LIMIT 1 OFFSET ?", _MOST_IN_ALL - 1)
+def fullness(key: str) -> Query:
+    return Query(
+        """SELECT 1 WHERE EXISTS (SELECT 1 FROM outbox WHERE instance = ? LIMIT 1 OFFSET ?)
+        OR EXISTS (SELECT 1 FROM outbox LIMIT 1 OFFSET ?)""",
+        (key, _MOST_PER_KEY - 1, _MOST_IN_ALL - 1),
     )
 
 
-def check_room(tx: Tx, key: str, policy: ReceiptPolicy | None) -> None:
+async def _is_full(tx: Tx, run: StoredRun) -> bool:
+    """A Run that has found room goes on without asking, so its owner's writes need no read."""
+    run.outbox_has_room = run.outbox_has_room or not (await tx.read(fullness(run.instance)))[0]
+    return not run.outbox_has_room
+
+
+async def check_room(tx: Tx, run: StoredRun) -> None:
     """A full outbox refuses new work. Work under way may still record how it ends."""
-    if policy is not None and policy.required and _is_full(tx, key):
+    if run.receipts is not None and run.receipts.required and await _is_full(tx, run):
         raise SpectreError(
             "receipt_outbox_full",
             "too many required receipts are waiting for the sink: check the sink, then try again",
@@ -59,90 +70,82 @@ def check_room(tx: Tx, key: str, policy: ReceiptPolicy | None) -> None:
         )
 
 
-def record(tx: Tx, run: RunRow, owner: str) -> None:
-    if (policy := run.receipts) is None:
+async def record(tx: Tx, run: StoredRun, owner: str, ending: Ending | None = None) -> None:
+    """`ending` is that of an epoch which this write has ended."""
+    if (policy := run.receipts) is None or not (new := [*_boundaries(run)][run.receipt_count :]):
         return
-    ((written, previous),) = tx.all(
-        "SELECT receipt_count, receipt_id FROM runs WHERE uid = ?", run.uid
-    )
-    boundaries = list(_boundaries(tx, run))
-    keep = policy.required or not _is_full(tx, run.key)
-    if not keep and len(boundaries) > written:
+    keep = policy.required or not await _is_full(tx, run)
+    if not keep:
         _log.warning("run %s: the outbox is full, so receipts were dropped", run.uid)
-    for position, boundary in enumerate(boundaries[written:], written):
-        text = _text(tx, run, boundary) if policy.include_text else {}
+    for boundary in new:
+        text = await _text(tx, run, boundary, ending) if policy.include_text else {}
         payload = msgspec.json.encode({**boundary.facts, **text}, order="deterministic")
-        receipt = _seal(tx, run, boundary, payload, previous, confidential=bool(text))
-        previous = receipt.id
+        receipt = _seal(tx, run, boundary, payload, confidential=bool(text))
         if keep:
-            tx.run(
-                "INSERT INTO outbox VALUES (?, ?, ?, ?, ?, 0, ?, ?)",
-                *(run.uid, position, run.key, owner),
-                *(int(policy.required), format.encode(receipt), payload if text else None),
+            tx.add_to(
+                run,
+                statements.INSERT_RECEIPT,
+                position=run.receipt_count,
+                instance=run.instance,
+                owner=owner,
+                required=int(policy.required),
+                receipt=format.encode(receipt),
+                payload=payload if text else None,
             )
-    tx.run(
-        "UPDATE runs SET receipt_count = ?, receipt_id = ? WHERE uid = ?",
-        *(len(boundaries), previous, run.uid),
-    )
+        run.receipt_count, run.receipt_id = run.receipt_count + 1, receipt.id
+    tx.save(run)
 
 
-def _boundaries(tx: Tx, run: RunRow) -> Iterator[_Boundary]:
+def _boundaries(run: StoredRun) -> Iterator[_Boundary]:
     yield _Boundary(ReceiptKind.INPUT_ADMITTED, 1, None, {"request_digest": run.digest})
-    for number, epoch, model, step, started, standing, dispatch, error, usage in tx.all(
-        """SELECT number, epoch, model, step, started, standing, dispatch, error, usage
-        FROM attempts WHERE uid = ? ORDER BY number""",
-        run.uid,
-    ):
-        facts = {"model": model} if run.tools is None else {"model": model, "step": step}
-        yield _Boundary(ReceiptKind.MODEL_SELECTED, epoch, number, facts)
-        if started:
-            yield _Boundary(ReceiptKind.ATTEMPT_STARTED, epoch, number, facts)
-        if standing != "reserved":
-            facts = {**facts, "dispatch": dispatch, "error": error, "usage": json.loads(usage)}
-            yield _Boundary(_ENDINGS.get(error, ReceiptKind.ATTEMPT_TERMINAL), epoch, number, facts)
+    for row in run.attempts:
+        facts: dict[str, Any] = {"model": row.model}
+        if run.tools is not None:
+            facts["step"] = row.step
+        yield _Boundary(ReceiptKind.MODEL_SELECTED, row.epoch, row.number, facts)
+        if row.started:
+            yield _Boundary(ReceiptKind.ATTEMPT_STARTED, row.epoch, row.number, facts)
+        if row.standing is not Standing.RESERVED:
+            bill = {"dispatch": row.dispatch, "error": row.error, "usage": json.loads(row.usage)}
+            kind = _ENDINGS.get(row.error or "", ReceiptKind.ATTEMPT_TERMINAL)
+            yield _Boundary(kind, row.epoch, row.number, facts | bill)
 
 
-def _text(tx: Tx, run: RunRow, boundary: _Boundary) -> dict[str, Any]:
+async def _text(
+    tx: Tx, run: StoredRun, boundary: _Boundary, ending: Ending | None
+) -> dict[str, Any]:
     if boundary.kind is ReceiptKind.ATTEMPT_STARTED:
-        ((spec,),) = tx.all(
-            "SELECT spec FROM epochs WHERE uid = ? AND epoch = ?", run.uid, boundary.epoch
-        )
-        if turns := entries.turn_of(tx, run).messages():
-            spec = format.encode(format.decode(Spec, spec).after(turns))
-        return {"request": json.loads(spec)["request"]}
+        if (spec := await prompts.read(tx, run)) is None:
+            return {}
+        return {"request": await _threads.by_size(spec, _request, spec, run.turn.messages())}
     if boundary.facts.get("dispatch") != Dispatch.ANSWERED:
         return {}
     if run.phase is Phase.TOOLS:
-        answer = entries.turn_of(tx, run).messages()[-2]
+        answer = run.turn.messages()[-2]
         return {"text": answer.text, "message": answer.to_dict()}
-    # Recovery may have carried the attempt into later epochs; the last to end has its text.
-    ((ending, text),) = tx.all(
-        """SELECT ending, text FROM epochs WHERE uid = ? AND ending IS NOT NULL
-        ORDER BY epoch DESC LIMIT 1""",
-        run.uid,
-    )
-    result = json.loads(ending)["result"]
-    return {"text": result["text"] if result else text.decode()}
+    if ending is None:
+        return {"text": ""}
+    return {"text": ending.result.text if ending.result else ending.partial_text}
+
+
+def _request(spec: bytes, turns: Sequence[Message]) -> Any:
+    if turns:
+        spec = format.encode(format.decode(Spec, spec).after(turns))
+    return json.loads(spec)["request"]
 
 
 def _seal(
-    tx: Tx,
-    run: RunRow,
-    boundary: _Boundary,
-    payload: bytes,
-    cause: str | None,
-    *,
-    confidential: bool,
+    tx: Tx, run: StoredRun, boundary: _Boundary, payload: bytes, *, confidential: bool
 ) -> Receipt:
     receipt = Receipt(
         version=_VERSION,
         id="",
         kind=boundary.kind,
-        key=run.key,
+        key=run.instance,
         run_id=run.run_id,
         epoch=boundary.epoch,
         attempt=boundary.attempt,
-        causation_id=cause,
+        causation_id=run.receipt_id,
         payload=None if confidential else json.loads(payload),
         payload_digest=digest(payload),
         privacy=Privacy.CONFIDENTIAL if confidential else Privacy.INTERNAL,
@@ -151,11 +154,11 @@ def _seal(
     return attrs.evolve(receipt, id=digest(receipt.to_json()))
 
 
-def due(tx: Tx, me: str, most: int) -> list[OutboxEntry]:
+async def due(tx: Tx, me: str, most: int) -> list[OutboxEntry]:
     """Ours, and those of owners that are gone, in order. A Run's later ones wait for its first."""
-    found = tx.all(
+    found = await tx.all(
         """SELECT uid, position, required, receipt, payload FROM outbox
-        WHERE (owner = ? OR owner NOT IN (SELECT id FROM owners WHERE expires_at >= ?))
+        WHERE (owner = ? OR owner NOT IN (SELECT id FROM leases WHERE expires_at >= ?))
         AND uid NOT IN (SELECT uid FROM outbox WHERE retry_at > ?)
         ORDER BY uid, position LIMIT ?""",
         *(me, tx.now, tx.now, most),
@@ -166,19 +169,17 @@ def due(tx: Tx, me: str, most: int) -> list[OutboxEntry]:
     ]
 
 
-def settle(
+async def settle(
     tx: Tx, done: Sequence[OutboxEntry], failed: Sequence[OutboxEntry], pause: float
 ) -> None:
-    tx.many(
-        "DELETE FROM outbox WHERE uid = ? AND position = ?",
-        [(one.uid, one.position) for one in done],
-    )
-    tx.many(
-        "UPDATE outbox SET retry_at = ? WHERE uid = ? AND position = ?",
-        [(tx.now + pause, one.uid, one.position) for one in failed],
-    )
+    for statement, entries in (
+        (statements.DELETE_RECEIPT, done),
+        (statements.PUT_OFF_RECEIPT, failed),
+    ):
+        for one in entries:
+            tx.change.add(statement, one.uid, uid=one.uid, position=one.position, seconds=pause)
 
 
-def is_delivered(tx: Tx, uid: str) -> bool | None:
+async def is_delivered(tx: Tx, uid: str) -> bool | None:
     """`None` while any receipt of the Run still waits."""
-    return None if tx.one("SELECT 1 FROM outbox WHERE uid = ? LIMIT 1", uid) else True
+    return None if await tx.all("SELECT 1 FROM outbox WHERE uid = ? LIMIT 1", uid) else True

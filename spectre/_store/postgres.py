@@ -1,29 +1,31 @@
-"""PostgreSQL, as the same one-writer store that SQLite is.
+"""PostgreSQL, where each batch of reads or of writes is one message and one reply.
 
-Writers take turns at one advisory lock, which is what makes their transactions serializable.
-Behind a transaction pooler nothing is kept in a session. Importing this imports psycopg.
+So the server never waits for a Runtime while it holds a lock, and a Runtime that is stopped or busy
+holds nobody up. Only a migration has a transaction of several round trips. Nothing relies on a
+session, so a transaction pooler works. Importing this imports psycopg.
 """
 
 import contextlib
 import re
+import socket
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self
 
 import psycopg
+import psycopg_pool
 from psycopg import errors
+from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
 
-from spectre._store import schema
-from spectre._store.database import Hear, Row, StoreError
-from spectre._store.pipeline import Pipeline
+from spectre._store import procedure, schema
+from spectre._store.database import Change, Hear, Query, Row, StoreError
+from spectre._store.notices import Notices
 from spectre._values.errors import SpectreError
 
-_LOCK = (0x53504543, 1)  # "SPEC"
-_CHANNEL = "spectre"
-_UIDS_PER_NOTICE = 200  # a payload holds 8,000 bytes
-_LISTEN_PAUSE = 0.25
-_RECONNECT_PAUSE = 1.0
+_Connection = psycopg.Connection[Row]
+
 _PORTS = re.compile(r"[0-9]{0,5}(,[0-9]{0,5})*")
 # So that a host that has vanished is an error within seconds. The URL may set others.
 _DEFAULTS = {
@@ -34,151 +36,186 @@ _DEFAULTS = {
     "keepalives_count": "3",
     "tcp_user_timeout": "10000",
 }
-# Plans are kept, and one made while a table was empty must still use its index. An intent
-# to dispatch must be on disk before the request leaves, whatever the database's default is.
-_SETTINGS = """SELECT set_config('search_path', 'spectre', true),
-    set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true),
-    set_config('lock_timeout', '2s', true), set_config('statement_timeout', '30s', true),
-    set_config('idle_in_transaction_session_timeout', '10s', true),
-    CASE current_setting('synchronous_commit')
-        WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
-_NOW = "SELECT extract(epoch FROM clock_timestamp())::float8"
-# Quicker than the idle timeout above, which also does not run in the middle of a pipeline.
-_END_FROZEN_WRITER = """SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity
-    USING (pid) WHERE locktype = 'advisory' AND classid::int8 = %s AND objid::int8 = %s AND granted
-    AND datname = current_database() AND wait_event_type = 'Client'
-    AND query_start < clock_timestamp() - interval '1.5 seconds'"""
+_POOL_PAUSE = 0.1
+_BEGIN_READING = b"""SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;
+    SELECT extract(epoch FROM clock_timestamp())::float8,
+    set_config('search_path', 'spectre', true), set_config('jit', 'off', true),
+    set_config('enable_seqscan', 'off', true), set_config('statement_timeout', '30s', true)"""
+# Workers of version 1 take this lock for every write, so a migration also waits for theirs.
+_BEGIN_MIGRATING = f"""SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL search_path = spectre; SET LOCAL statement_timeout = 0;
+    SET LOCAL lock_timeout = '{schema.MIGRATION_SECONDS}s';
+    SET LOCAL idle_in_transaction_session_timeout = '60s';
+    SELECT pg_advisory_xact_lock({0x53504543}, 1)"""
+
+
+class _Script:
+    def __init__(self, connection: _Connection) -> None:
+        self._cursor = connection.cursor()
+
+    def run(self, sql: str, *parameters: object) -> list[Row]:
+        self._cursor.execute(sql.replace("?", "%s").encode(), parameters or None)
+        return self._cursor.fetchall() if self._cursor.description else []
+
+    def many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        self._cursor.executemany(sql.replace("?", "%s").encode(), rows)
 
 
 class PostgreSQL:
-    """One connection for transactions, and one that listens. `clock` replaces the database's."""
+    """Owns a pool of up to `connections`, and the `Notices`. `clock` replaces the database's."""
 
     durable = True
     errors: tuple[type[Exception], ...] = (psycopg.Error,)
 
-    def __init__(self, url: str, clock: Callable[[], float] | None = None) -> None:
+    def __init__(self, url: str, connections: int, clock: Callable[[], float] | None = None):
+        self.connections = connections
         self._options = {**_DEFAULTS, **_parse(url), "client_encoding": "utf8"}
         self._name = f'the PostgreSQL store "{self._options.get("dbname", "")}"'
         self._clock = clock
-        self._connection: psycopg.Connection[Row] | None = None
-        self._prepared: set[str] | None = None
-        self._closed = threading.Event()
+        self._notices: Notices | None = None
+        self._refusal: psycopg.Error | None = None  # of the last try to connect that failed
+        self._lent: dict[_Connection, float] = {}
+        self._lending = threading.Lock()
+        connect = self._connect
 
-    def _connect(self) -> psycopg.Connection[Row]:
+        class Pooled(_Connection):
+            @classmethod
+            def connect(cls, *_args: Any, **_options: Any) -> Self:
+                return connect()  # type: ignore[return-value]
+
+        # It connects when asked to, and does not back off: Spectre's callers pace themselves.
+        self._pool: psycopg_pool.ConnectionPool[_Connection] = psycopg_pool.ConnectionPool(
+            connection_class=Pooled,
+            name="spectre",
+            min_size=0,
+            max_size=connections,
+            num_workers=1,
+            reconnect_timeout=0,
+            open=False,
+        )
+
+    def _connect(self) -> _Connection:
         try:
             return psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
         except UnicodeError:
-            raise psycopg.OperationalError("its host is not a valid name") from None
+            refusal: psycopg.Error = psycopg.OperationalError("its host is not a valid name")
         except OSError as error:
-            raise psycopg.OperationalError(str(error.strerror)) from None
+            refusal = psycopg.OperationalError(str(error.strerror))
+        except psycopg.Error as error:
+            refusal = psycopg.OperationalError(self._words(error))
+        self._refusal = refusal
+        raise refusal
 
     def open(self, hear: Hear | None = None) -> None:
-        try:
-            with self.transaction(writing=False) as tx:
-                current = self._version(tx)
-            if current < schema.VERSION:
-                with self.transaction(writing=True) as tx:
-                    self._migrate(tx)
-        except BaseException:
-            self.close()
-            raise
-        # Through a pooler, LISTEN would stay behind on a connection that others are then lent.
-        if hear is not None and self._prepared is not None:
-            name = "spectre-listener"
-            threading.Thread(target=self._listen, args=[hear], name=name, daemon=True).start()
+        with self._connect() as connection:
+            script = _Script(connection)
+            with connection.transaction():
+                script.run("SET LOCAL search_path = spectre")
+                ready = self._version(script) == schema.VERSION and script.run(procedure.FIND)
+            if not ready:
+                with connection.transaction():
+                    self._migrate(script)
+            # Behind a pooler, the process that answers is not the one that the handshake named.
+            direct = script.run("SELECT pg_backend_pid()") == [(connection.info.backend_pid,)]
+        self._pool.open()
+        if hear is not None:
+            self._notices = Notices(self._borrowed)
+            # Through a pooler, LISTEN would stay behind on a connection that others are then lent.
+            if direct:
+                self._notices.listen(self._connect, hear)
 
-    def _version(self, tx: Pipeline) -> int:
-        found = tx.all("SELECT tablename FROM pg_catalog.pg_tables WHERE schemaname = 'spectre'")
-        return schema.version(tx, [name for (name,) in found], f'schema "spectre" of {self._name}')
+    def _version(self, script: _Script) -> int:
+        found = script.run(
+            "SELECT tablename FROM pg_catalog.pg_tables WHERE schemaname = 'spectre'"
+        )
+        tables = [name for (name,) in found]
+        return schema.version(script, tables, f'schema "spectre" of {self._name}')
 
-    def _migrate(self, tx: Pipeline) -> None:
-        if (current := self._version(tx)) == 0:
+    def _migrate(self, script: _Script) -> None:
+        script.run(_BEGIN_MIGRATING)
+        if (current := self._version(script)) == 0:
             # Even IF NOT EXISTS takes a privilege that the owner of a ready schema may lack.
-            if not tx.one("SELECT 1 FROM pg_catalog.pg_namespace WHERE nspname = 'spectre'"):
-                tx.run("CREATE SCHEMA spectre")
-            tx.run("CREATE DOMAIN spectre.blob AS bytea")
-        schema.migrate(tx, current)
+            if not script.run("SELECT 1 FROM pg_catalog.pg_namespace WHERE nspname = 'spectre'"):
+                script.run("CREATE SCHEMA spectre")
+            script.run("CREATE DOMAIN spectre.blob AS bytea")
+        schema.migrate(script, current)
+        if not script.run(procedure.FIND):
+            script.run(procedure.CREATE)
+
+    def read(self, queries: Sequence[Query]) -> tuple[float, list[list[Row]]]:
+        distinct = list(dict.fromkeys(queries))
+        with self._borrowed() as connection:
+            # Only statements with no bound values can share a message, so psycopg quotes them.
+            quote = Transformer(connection).as_literal
+            message = b";".join([_BEGIN_READING, *(_filled(query, quote) for query in distinct)])
+            cursor = connection.execute(message)
+            results = [cursor.fetchall() for _ in iter(cursor.nextset, None)]
+        found = dict(zip(distinct, results[1:], strict=True))
+        now = self._clock() if self._clock else results[0][0][0]
+        return now, [found[query] for query in queries]
+
+    def write(self, changes: Sequence[Change]) -> set[int]:
+        steps = procedure.argument(changes)
+        with self._borrowed() as connection:
+            now = self._clock() if self._clock else None
+            refused = set(connection.execute(procedure.CALL, (steps, now)).fetchall()[0][0])
+        if self._notices is not None:
+            landed = (change for index, change in enumerate(changes) if index not in refused)
+            self._notices.send(notice for change in landed for notice in change.notices)
+        return refused
 
     @contextlib.contextmanager
-    def transaction(self, *, writing: bool) -> Iterator[Pipeline]:
+    def _borrowed(self) -> Iterator[_Connection]:
+        connection = self._working_connection()
+        self._lent[connection] = time.monotonic()
         try:
-            tx = self._begin(writing=writing)
-            yield tx
-            uids = sorted(tx.notices)
-            for start in range(0, len(uids), _UIDS_PER_NOTICE):
-                payload = " ".join(uids[start : start + _UIDS_PER_NOTICE])
-                tx.run("SELECT pg_notify(?, ?)", _CHANNEL, payload)
-            tx.run("COMMIT")
-            tx.flush()
+            yield connection
         except errors.ReadOnlySqlTransaction:
-            self._disconnect()  # After a failover, the same URL may lead to the new primary.
+            self._pool.drain()  # After a failover, the same URL may lead to the new primary.
             raise
-        except BaseException:
-            self._roll_back()
-            raise
+        finally:
+            with self._lending:
+                del self._lent[connection]
+            self._pool.putconn(connection)
 
-    def _begin(self, *, writing: bool) -> Pipeline:
-        """Nothing has been written yet, so a second try is safe."""
-        was_connected = self._connection is not None
-        try:
-            return self._try_to_begin(writing=writing)
-        except errors.LockNotAvailable:
-            # A writer that was stopped, or whose host has vanished, would hold up every node.
-            self._roll_back()
-            with contextlib.suppress(errors.InsufficientPrivilege):
-                self._connected().execute(_END_FROZEN_WRITER, _LOCK)
-        except psycopg.OperationalError:
-            if not was_connected:
-                raise
-            self._disconnect()
-        return self._try_to_begin(writing=writing)
-
-    def _try_to_begin(self, *, writing: bool) -> Pipeline:
-        tx = Pipeline(self._connected(), self._prepared)
-        # A writer must see what was committed while it waited for the lock.
-        level = "READ COMMITTED" if writing else "REPEATABLE READ READ ONLY"
-        tx.run(f"BEGIN ISOLATION LEVEL {level}")
-        tx.run(_SETTINGS)
-        if writing:
-            tx.run("SELECT pg_advisory_xact_lock(?::int4, ?::int4)", *_LOCK)
-        ((now,),) = tx.all(_NOW)
-        tx.now = self._clock() if self._clock else now
-        return tx
-
-    def _connected(self) -> psycopg.Connection[Row]:
-        if self._connection is None:
-            self._connection = connection = self._connect()
-            # Behind a pooler, the process that answers is not the one that the handshake named.
-            answering = connection.execute("SELECT pg_backend_pid()").fetchone()
-            self._prepared = set() if answering == (connection.info.backend_pid,) else None
-        return self._connection
-
-    def _roll_back(self) -> None:
-        if self._connection is not None:
+    def _working_connection(self) -> _Connection:
+        old_refusal = self._refusal
+        while True:
             try:
-                self._connection.rollback()
-            except psycopg.Error:
-                self._disconnect()
+                connection = self._pool.getconn(_POOL_PAUSE)
+            except psycopg_pool.PoolTimeout:
+                if self._refusal is not old_refusal and not self._lent:
+                    raise psycopg.OperationalError(str(self._refusal)) from None
+                continue
+            try:
+                # This finds, with no round trip, one that the server has closed while it was idle.
+                # A pooler can also pass on another client's notices, which libpq would hoard.
+                for _ in range(2):
+                    connection.pgconn.consume_input()
+                while connection.pgconn.notifies():
+                    pass
+                return connection
+            except psycopg.OperationalError:
+                self._pool.putconn(connection)
 
-    def _disconnect(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
+    def hang_up(self, after: float) -> None:
+        with self._lending:
+            for connection, since in list(self._lent.items()):
+                if time.monotonic() - since >= after:
+                    with (
+                        contextlib.suppress(OSError, psycopg.Error),
+                        socket.socket(fileno=socket.dup(connection.fileno())) as duplicate,
+                    ):
+                        duplicate.shutdown(socket.SHUT_RDWR)
 
-    def _listen(self, hear: Hear) -> None:
-        while not self._closed.is_set():
-            with contextlib.suppress(psycopg.Error), self._connect() as connection:
-                connection.execute(f"LISTEN {_CHANNEL}")
-                while not self._closed.is_set():
-                    for notice in connection.notifies(timeout=_LISTEN_PAUSE):
-                        hear(notice.payload.split())
-            self._closed.wait(_RECONNECT_PAUSE)
-
-    def explain(self, error: Exception) -> StoreError:
+    def _words(self, error: Exception) -> str:
         # The server's further lines can quote a row.
         words = str(error).strip().partition("\n")[0]
-        if password := self._options.get("password"):
-            words = words.replace(password, "***")
+        password = self._options.get("password")
+        return words.replace(password, "***") if password else words
+
+    def explain(self, error: Exception) -> StoreError:
+        words = self._words(error)
         lasting = isinstance(
             error, psycopg.DataError | psycopg.IntegrityError | errors.ProgramLimitExceeded
         )
@@ -186,8 +223,6 @@ class PostgreSQL:
             cause = (
                 f"cannot keep a value ({words}): shorten the key, the run_id or the model's name"
             )
-        elif isinstance(error, errors.LockNotAvailable):
-            cause = "is locked by another writer: look for a long transaction, or lighten the load"
         elif isinstance(error, errors.InsufficientPrivilege | errors.UndefinedTable):
             # A schema that a role may not use is, to that role, not there.
             cause = f'refused this role ({words}): let it own a schema named "spectre"'
@@ -196,8 +231,15 @@ class PostgreSQL:
         return StoreError("store_unavailable", f"{self._name} {cause}", retryable=not lasting)
 
     def close(self) -> None:
-        self._closed.set()
-        self._disconnect()
+        if self._notices is not None:
+            self._notices.close()
+        self._pool.close()
+
+
+def _filled(query: Query, quote: Callable[[Any], bytes]) -> bytes:
+    first, *rest = query.sql.encode().split(b"?")
+    pairs = zip(query.parameters, rest, strict=True)
+    return first + b"".join([quote(value) + text for value, text in pairs])
 
 
 def _parse(url: str) -> dict[str, Any]:

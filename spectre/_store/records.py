@@ -1,12 +1,14 @@
 """What passes between the store and the layers above it."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import TypeAlias
 
 import attrs
 
 from spectre._budget.reservation import Quote, Reservation
+from spectre._store.pieces import Piece
 from spectre._values.attempt import Attempt, Settlement
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
@@ -52,17 +54,6 @@ class OutboxEntry:
     payload: bytes | None = attrs.field(repr=False)
 
 
-@attrs.frozen(kw_only=True)
-class NewEpoch:
-    """`spec` is opaque here. A `detached` epoch drains itself, and may begin after a crash."""
-
-    spec: bytes
-    quote: Quote
-    budget: Budget
-    detached: bool
-    token_digest: str | None
-
-
 @attrs.frozen
 class JobTerms:
     """`replaces` is the Run that has the job's id now, and that is known to be of no more use."""
@@ -73,14 +64,21 @@ class JobTerms:
 
 @attrs.frozen(kw_only=True)
 class NewRun:
-    uid: str
+    claim: Claim
+    named: bool
+    """Whether a caller chose its `run_id`, so that another Run may have it."""
+    prompt: Sequence[Piece]
     key: str
     run_id: str
     digest: str
     sanitized: bool
     receipts: ReceiptPolicy | None
     duration: float
-    first: NewEpoch
+    quote: Quote
+    budget: Budget
+    detached: bool
+    """It drains itself, and may begin after a crash."""
+    token_digest: str | None
     passed: tuple[Attempt, ...] = ()
     job: JobTerms | None = None
     wanted: bool = False
@@ -104,8 +102,12 @@ class Tail:
 
 @attrs.frozen(kw_only=True)
 class Checkpoint:
-    """New bytes in each channel, with the encoded `progress` that matches their ends."""
+    """New bytes in each channel, with the encoded `progress` that matches their ends.
 
+    Checkpoints can overtake each other on their way to the store, so each has a higher `number`.
+    """
+
+    number: int = attrs.field(factory=itertools.count(1).__next__)
     epoch: int
     attempt: int
     tails: Mapping[Channel, Tail]
@@ -164,7 +166,8 @@ class Saved:
     epoch: int
     detached: bool
     seconds_left: float
-    spec: bytes
+    spec: bytes | None
+    """`None` if its owner went away while a large request was being stored."""
     opened: Opened
     usage: Usage
     progress: bytes | None

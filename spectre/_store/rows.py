@@ -1,30 +1,76 @@
-"""A Run's own row: finding it, checking a claim on it, and moving it."""
+"""A Run as the store has it: its row, its attempts, its entries and its commands."""
 
-from collections.abc import Sequence, Sized
+import copy
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import Self
 
 import attrs
 
 from spectre._store import format
-from spectre._store.database import Row, Tx
-from spectre._store.records import Claim, Fenced, ReceiptPolicy
-from spectre._values.errors import SpectreError
-from spectre._values.states import MOVES, Phase
+from spectre._store.database import Query, Row
+from spectre._store.records import Cancel, Claim, Command, ReceiptPolicy, Steer, Verdict
+from spectre._store.statements import RUN_CHANGING, RUN_FIXED
+from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.states import Phase, RunState, state_of
+from spectre._values.turn import Logged, Turn
 
 # What stands in `owner` for a live Run that no Runtime has.
 RELEASED = ""
 WAITING = "waiting"
 OPERATOR = "operator"
-SELECT = """SELECT uid, instance, run_id, digest, provider, model, profile, operation, reuse_for,
-    phase, epoch, attempt, owner, fence, detached, sanitized, joined, resolved, deadline,
-    created_at, updated_at, adoptions, step, wanted, tools, due_at, paused_at,
-    EXISTS (SELECT 1 FROM commands WHERE commands.uid = runs.uid AND pending = 1), receipts
-    FROM runs"""
+
+CANCEL = "cancel"
+"""The id of a Run's one cancel among its commands."""
 
 
-@attrs.define
-class RunRow:
+class Standing(StrEnum):
+    RESERVED = "reserved"
+    HELD = "held"
+    SETTLED = "settled"
+
+
+@attrs.frozen
+class AttemptRow:
+    """A row of the ledger. `usage`, `reservation` and `mark`, which is its progress, are encoded.
+
+    `saved` is the number of the last checkpoint that its present owner has made.
+    """
+
     uid: str
-    key: str
+    number: int
+    instance: str
+    run_id: str
+    epoch: int
+    step: int
+    model: str
+    profile: str | None
+    day: str
+    usage: bytes
+    standing: Standing = attrs.field(converter=Standing)
+    dispatch: Dispatch = attrs.field(converter=Dispatch)
+    started: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: int = 0
+    error: str | None = None
+    cause: str | None = None
+    reservation: bytes | None = None
+    mark: bytes | None = None
+    saved: int = 0
+
+
+@attrs.define(eq=False)
+class StoredRun:
+    """An operation changes its own copy, and `Tx.save` writes the row back.
+
+    `lease_ends` is when its owner's lease ran to as it was read. `verdicts` are those of the
+    commands before the one that is `pending`. `before` is the Run as it was before this operation,
+    or `None` if the operation is creating it.
+    """
+
+    uid: str
+    instance: str
     run_id: str
     digest: str
     provider: str
@@ -32,60 +78,135 @@ class RunRow:
     profile: str | None
     operation: str
     reuse_for: float | None
-    phase: Phase
-    epoch: int
-    attempt: int
     owner: str | None
-    fence: int
     detached: bool
     sanitized: bool
-    joined: bool
-    resolved: bool
+    wanted: bool
+    tools: str | None
+    receipts: ReceiptPolicy | None
     deadline: float
     created_at: float
     updated_at: float
-    adoptions: int
-    step: int
-    wanted: bool
-    tools: str | None
-    due_at: float | None
-    paused_at: float | None
-    commanded: bool
-    receipts: ReceiptPolicy | None
+    attempt: int = 0
+    phase: Phase = Phase.PENDING
+    epoch: int = 1
+    step: int = 1
+    fence: int = 1
+    version: int = 0
+    joined: bool = False
+    resolved: bool = False
+    adoptions: int = 0
+    due_at: float | None = None
+    paused_at: float | None = None
+    prompt: str | None = None
+    receipt_count: int = 0
+    receipt_id: str | None = None
+    lease_ends: float | None = None
+    attempts: tuple[AttemptRow, ...] = ()
+    entries: tuple[Logged, ...] = ()
+    pending: Command | None = None
+    verdicts: Mapping[str, Verdict] = attrs.Factory(dict)
+    outbox_has_room: bool = False
+    before: "StoredRun | None" = None
+
+    def working_copy(self) -> Self:
+        mine = copy.copy(self)
+        mine.before = self
+        return mine
 
     def honours(self, claim: Claim) -> bool:
         return (self.owner, self.fence) == (claim.owner, claim.fence)
 
+    @property
+    def state(self) -> RunState:
+        """A cancel is the outcome from the moment when it is committed."""
+        return RunState.CANCELLED if isinstance(self.pending, Cancel) else state_of(self.phase)
 
-def parse(row: Row) -> RunRow:
-    run = RunRow(*row)
-    run.receipts = row[-1] and format.decode(ReceiptPolicy, row[-1])
+    @property
+    def turn(self) -> Turn:
+        return Turn(self.entries)
+
+    @property
+    def current(self) -> AttemptRow:
+        return self.attempts[self.attempt - 1]
+
+    def values(self) -> dict[str, object]:
+        """For `UPDATE_RUN`, or for `INSERT_RUN` if it is new."""
+        values = {name: getattr(self, name) for name in (_CHANGING if self.before else _ALL)}
+        for flag in _FLAGS.intersection(values):
+            values[flag] = int(values[flag])
+        if self.before is None:
+            return values | {"receipts": self.receipts and format.encode(self.receipts)}
+        # A checkpoint clears `adoptions` without its owner's copy knowing.
+        adoptions = None if self.adoptions == self.before.adoptions else self.adoptions
+        return values | {"uid": self.uid, "version": self.version, "adoptions": adoptions}
+
+
+_CHANGING = RUN_CHANGING.split()
+_ALL = [*RUN_FIXED.split(), *_CHANGING]
+_FLAGS = frozenset({"detached", "sanitized", "wanted", "joined", "resolved"})
+_READ = [*(name for name in _ALL if name != "state"), "version", "adoptions"]
+_ATTEMPT = [field.name for field in attrs.fields(AttemptRow)]
+
+SELECT_RUNS = f"""SELECT {", ".join(_READ)},
+    (SELECT expires_at FROM leases WHERE id = runs.owner) FROM runs"""
+SELECT_ATTEMPTS = f"SELECT {', '.join(_ATTEMPT)} FROM attempts"
+SELECT_ENTRIES = "SELECT uid, position, epoch, step, kind, body FROM entries"
+
+
+def queries(uids: Query, *, with_finished_turns: bool = True) -> list[Query]:
+    """All that `parse` needs of the Runs whose uids this selects."""
+    where, parameters = f"WHERE uid IN ({uids.sql})", uids.parameters
+    unfinished = f"WHERE uid IN (SELECT uid FROM runs {where} AND phase <> 'completed')"
+    turns = where if with_finished_turns else unfinished
+    return [
+        Query(f"{SELECT_RUNS} {where}", parameters),
+        Query(f"{SELECT_ATTEMPTS} {where} ORDER BY number", parameters),
+        Query(f"{SELECT_ENTRIES} {turns} ORDER BY position", parameters),
+        Query(f"SELECT uid, id, command, verdict FROM run_commands {where}", parameters),
+    ]
+
+
+def parse(results: Sequence[list[Row]]) -> list[StoredRun]:
+    found, attempts, entries, commands = results
+    runs = {run.uid: run for run in map(parse_row, found)}
+    for row in attempts:
+        runs[row[0]].attempts += (AttemptRow(*row),)
+    for row in entries:
+        runs[row[0]].entries += (parse_entry(row),)
+    for uid, command_id, command, verdict in commands:
+        run = runs[uid]
+        if verdict is None:
+            run.pending = parse_command(command_id, command)
+        else:
+            run.verdicts = {**run.verdicts, command_id: format.decode(Verdict, verdict)}
+    return [run.working_copy() for run in runs.values()]
+
+
+def parse_row(row: Row) -> StoredRun:
+    """The Run's own row, without its parts."""
+    run = StoredRun(**dict(zip((*_READ, "lease_ends"), row, strict=True)))
     run.phase = Phase(run.phase)
+    if isinstance(stored := row[_READ.index("receipts")], bytes):
+        run.receipts = format.decode(ReceiptPolicy, stored)
     return run
 
 
-def by_uid(tx: Tx, uid: str) -> RunRow | None:
-    row = tx.one(f"{SELECT} WHERE uid = ?", uid)
-    return None if row is None else parse(row)
+def parse_entry(row: Row) -> Logged:
+    _, position, epoch, step, kind, body = row
+    return Logged(position, epoch, step, format.decode(format.ENTRY_KINDS[kind], body))
 
 
-def by_uids(tx: Tx, uids: Sequence[str]) -> dict[str, RunRow]:
-    return {row[0]: parse(row) for row in tx.all(f"{SELECT} WHERE uid IN {among(uids)}", *uids)}
+def parse_command(command_id: str, stored: bytes) -> Command:
+    return format.decode(Cancel, stored) if command_id == CANCEL else format.decode(Steer, stored)
 
 
-def among(values: Sized) -> str:
-    return f"({', '.join('?' * len(values))})"
+def by_uid(uid: str) -> Query:
+    return Query("?", (uid,))
 
 
-def by_address(tx: Tx, key: str, run_id: str) -> RunRow | None:
-    row = tx.one(f"{SELECT} WHERE instance = ? AND run_id = ?", key, run_id)
-    return None if row is None else parse(row)
-
-
-def find(tx: Tx, key: str, run_id: str) -> RunRow:
-    if (run := by_address(tx, key, run_id)) is None:
-        raise not_found(run_id)
-    return run
+def by_address(key: str, run_id: str) -> Query:
+    return Query("SELECT uid FROM runs WHERE instance = ? AND run_id = ?", (key, run_id))
 
 
 def not_found(run_id: str) -> SpectreError:
@@ -94,31 +215,3 @@ def not_found(run_id: str) -> SpectreError:
         f'this key has no Run "{run_id}": check the key and the id. It may have been deleted '
         "or, without a store, dropped after `retention`",
     )
-
-
-def claimed(tx: Tx, claim: Claim) -> RunRow:
-    run = by_uid(tx, claim.uid)
-    if run is None or not run.honours(claim):
-        raise Fenced
-    return run
-
-
-def move(tx: Tx, run: RunRow, phase: Phase, *, further: bool = True) -> None:
-    """Write `run` back in its next phase. `further` says that this counts as progress."""
-    assert phase in MOVES[run.phase], f"a Run cannot go from {run.phase} to {phase}"
-    run.phase = phase
-    tx.notify(run.uid)
-    tx.run(
-        """UPDATE runs SET phase = ?, epoch = ?, step = ?, attempt = ?, owner = ?, provider = ?,
-            model = ?, profile = ?, detached = ?, updated_at = ?, adoptions = ?
-        WHERE uid = ?""",
-        *(phase.value, run.epoch, run.step, run.attempt, run.owner, run.provider, run.model),
-        *(run.profile, int(run.detached), tx.now, 0 if further else run.adoptions, run.uid),
-    )
-
-
-def erase(tx: Tx, uid: str, *, ledger: bool = False) -> None:
-    for table in ("chunks", "commands", "entries", "epochs", "runs"):
-        tx.run(f"DELETE FROM {table} WHERE uid = ?", uid)
-    if ledger:
-        tx.run("DELETE FROM attempts WHERE uid = ? AND standing = 'settled'", uid)

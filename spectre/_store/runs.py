@@ -4,13 +4,26 @@ Each checks the claim, and each is safe to repeat: a connection can break betwee
 reply. A write that would send something, or settle the answer, yields to a pending command.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import attrs
 
 from spectre._budget.reservation import Quote
-from spectre._store import commands, entries, epochs, format, jobs, leases, ledger, outbox, rows
-from spectre._store.database import Tx
+from spectre._store import (
+    balances,
+    commands,
+    entries,
+    epochs,
+    format,
+    jobs,
+    leases,
+    ledger,
+    outbox,
+    prompts,
+    rows,
+    statements,
+)
+from spectre._store.database import Change
 from spectre._store.records import (
     Begun,
     Cancel,
@@ -21,7 +34,6 @@ from spectre._store.records import (
     Cut,
     Fenced,
     Lease,
-    NewEpoch,
     NewRun,
     Opened,
     Sighting,
@@ -29,7 +41,8 @@ from spectre._store.records import (
     Tail,
     Verdict,
 )
-from spectre._store.rows import RunRow
+from spectre._store.rows import Standing, StoredRun
+from spectre._store.tx import Tx
 from spectre._values import ending as endings
 from spectre._values.attempt import Attempt, Settlement
 from spectre._values.ending import Ending
@@ -37,7 +50,7 @@ from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import EventKind, RemoteStatus
 from spectre._values.messages import Message
 from spectre._values.money import Budget
-from spectre._values.output import Position, Shown
+from spectre._values.output import Shown
 from spectre._values.states import Phase, is_live, outcome_of
 from spectre._values.turn import Said
 from spectre._values.usage import NOTHING, Usage
@@ -48,86 +61,122 @@ _STATUS_WITH_NO_OWNER = {
 }
 
 
-def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> Opened | None:
-    """Create a Run with its first reservation, or return `None` for one that was joined."""
-    if new.job is not None and new.job.replaces is not None:
-        jobs.set_aside(tx, new.job.replaces, new.run_id)
-    if join(tx, new.key, new.run_id, new.digest if may_join else None):
-        return None
-    outbox.check_room(tx, new.key, new.receipts)
-    leases.extend(tx, lease)
-    quote = new.first.quote
-    tx.run(
-        """INSERT INTO runs (uid, instance, run_id, digest, provider, model, profile, operation,
-            reuse_for, phase, epoch, attempt, owner, fence, detached, sanitized, deadline,
-            created_at, updated_at, receipts, wanted, tools)
-        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 1, ?, ?, 1, ?, ?, ?, ?, ?, ?, ?, ?)""",
-        *(new.uid, new.key, new.run_id, new.digest, quote.provider, quote.model, quote.profile),
-        *(quote.operation.value, new.job and new.job.reuse_for, Phase.PENDING.value),
-        *(len(new.passed) + 1, lease.owner, int(new.first.detached), int(new.sanitized)),
-        *(tx.now + new.duration, tx.now, tx.now, new.receipts and format.encode(new.receipts)),
-        *(int(new.wanted), " ".join(new.tools) or None),
+async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[Opened, int] | None:
+    """Create a Run with its first reservation, or return `None` for one that was joined.
+
+    Also returns how many pieces of its prompt are stored, since a large one takes more writes.
+    """
+    address, scope = rows.by_address(new.key, new.run_id), balances.scope_of(new.key)
+    await tx.prefetch(
+        *balances.queries(scope, balances.day_of(tx.now)),
+        prompts.stored_links(new.prompt),
+        *([address] if new.named else []),
+        *([outbox.fullness(new.key)] if new.receipts else []),
     )
-    run = rows.find(tx, new.key, new.run_id)
-    epochs.begin(tx, run, new.first.spec, new.first.token_digest)
-    ledger.pass_over(tx, run, new.passed)
-    opened = ledger.open_attempt(tx, run, quote, new.first.budget)
-    outbox.record(tx, run, lease.owner)
-    return opened
+    if new.named and (await tx.read(address))[0] and (other := await tx.run(address)):
+        if new.job is None or new.job.replaces != other.uid:
+            _join(tx, other, new.digest if may_join else None)
+            return None
+        jobs.set_aside(tx, other)
+    quote = new.quote
+    run = tx.owned[new.claim] = StoredRun(
+        uid=new.claim.uid,
+        instance=new.key,
+        run_id=new.run_id,
+        digest=new.digest,
+        provider=quote.provider,
+        model=quote.model,
+        profile=quote.profile,
+        operation=quote.operation,
+        reuse_for=new.job.reuse_for if new.job else None,
+        owner=lease.owner,
+        detached=new.detached,
+        sanitized=new.sanitized,
+        wanted=new.wanted,
+        tools=" ".join(new.tools) or None,
+        receipts=new.receipts,
+        deadline=tx.now + new.duration,
+        created_at=tx.now,
+        updated_at=tx.now,
+    )
+    await outbox.check_room(tx, run)
+    opened = await ledger.open_attempt(tx, run, quote, new.budget, new.passed)
+    await leases.extend(tx, lease)
+    epochs.begin(tx, run, new.token_digest)
+    await outbox.record(tx, run, lease.owner)
+    return opened, await prompts.begin(tx, run, new.prompt)
 
 
-def join(tx: Tx, key: str, run_id: str, digest: str | None) -> bool:
+async def join(tx: Tx, key: str, run_id: str, digest: str | None) -> bool:
     """Whether the request with this digest already has a Run. Raises if its id is taken."""
-    if (run := rows.by_address(tx, key, run_id)) is None:
-        return False
+    if (run := await tx.run(rows.by_address(key, run_id))) is not None:
+        _join(tx, run, digest)
+    return run is not None
+
+
+def _join(tx: Tx, run: StoredRun, digest: str | None) -> None:
     if run.digest != digest:
         clash = "with a different request" if digest else "and only its first caller can stream it"
         raise SpectreError(
             "run_exists",
-            f'Run "{run_id}" exists {clash}: use a new run_id, or follow the Run',
+            f'Run "{run.run_id}" exists {clash}: use a new run_id, or follow the Run',
             dispatch=Dispatch.NOT_SENT,
         )
-    tx.run("UPDATE runs SET joined = 1 WHERE uid = ? AND joined = 0", run.uid)
-    return True
+    if not run.joined:
+        run.joined = True
+        tx.save(run)
 
 
-def withdraw(tx: Tx, claim: Claim) -> bool:
-    """Undo `admit` for a caller that has gone, unless another caller now counts on the Run."""
-    run = rows.claimed(tx, claim)
+async def withdraw(tx: Tx, claim: Claim) -> bool | None:
+    """Undo `admit` for a caller that has gone, unless another caller now counts on the Run.
+
+    Returns `None` if it has to be called again, because the prompt is large.
+    """
+    run = await tx.claimed(claim)
     if run.joined:
         return False
-    ledger.close_attempt(
-        tx, run.uid, run.attempt, Settlement(Dispatch.NOT_SENT, NOTHING, "cancelled")
-    )
-    outbox.record(tx, run, claim.owner)
-    rows.erase(tx, run.uid, ledger=True)
+    if not await prompts.shorten(tx, run):
+        return None
+    ledger.close_attempt(tx, run, Settlement(Dispatch.NOT_SENT, NOTHING, "cancelled"))
+    await outbox.record(tx, run, claim.owner)
+    erase(tx, run, with_ledger=True)
     return True
 
 
-def uncommanded(tx: Tx, claim: Claim) -> RunRow:
-    run = rows.claimed(tx, claim)
-    if run.commanded and (command := commands.pending(tx, run.uid)) is not None:
-        raise CommandPending(command)
+def erase(tx: Tx, run: StoredRun, *, with_ledger: bool) -> None:
+    """Delete a Run that has nothing of its own left in its prompt."""
+    of_ledger = [statements.DELETE_SETTLED_ATTEMPTS] if with_ledger else []
+    for statement in (statements.DELETE_CHUNKS, *statements.DELETE_OTHER_PARTS, *of_ledger):
+        tx.add_to(run, statement)
+    tx.delete(run)
+
+
+def yield_to_command(run: StoredRun) -> StoredRun:
+    if run.pending is not None:
+        raise CommandPending(run.pending)
     return run
 
 
-def record_start(tx: Tx, claim: Claim) -> None:
+async def record_start(tx: Tx, claim: Claim) -> None:
     """A required receipt goes ahead of the intent, so that waiting for the sink risks nothing."""
-    run = uncommanded(tx, claim)
+    await _record_start(tx, yield_to_command(await tx.claimed(claim)), claim)
+
+
+async def _record_start(tx: Tx, run: StoredRun, claim: Claim) -> None:
     ledger.start(tx, run)
-    outbox.record(tx, run, claim.owner)
+    await outbox.record(tx, run, claim.owner)
 
 
-def dispatch(tx: Tx, claim: Claim) -> None:
+async def dispatch(tx: Tx, claim: Claim) -> None:
     """The intent to send. From here on, a crash never leads to a second request."""
-    run = uncommanded(tx, claim)
-    rows.move(tx, run, Phase.DISPATCHED)
+    run = yield_to_command(await tx.claimed(claim))
+    tx.move(run, Phase.DISPATCHED)
     ledger.note(tx, run)
     if run.receipts is not None:
-        record_start(tx, claim)
+        await _record_start(tx, run, claim)
 
 
-def retry(
+async def retry(
     tx: Tx,
     claim: Claim,
     attempt: int,
@@ -137,70 +186,77 @@ def retry(
     passed: Sequence[Attempt],
 ) -> Opened:
     """Close `attempt`, and reserve the next one in the same epoch."""
-    if (run := rows.claimed(tx, claim)).attempt > attempt:
-        return ledger.opened(tx, run)
-    run = uncommanded(tx, claim)
-    ledger.close_attempt(tx, run.uid, run.attempt, settlement)
-    opened = next_attempt(tx, run, quote, budget, passed)
-    outbox.record(tx, run, claim.owner)
+    if (run := await tx.claimed(claim)).attempt > attempt:
+        return ledger.opened(run)
+    ledger.close_attempt(tx, yield_to_command(run), settlement)
+    opened = await next_attempt(tx, run, quote, budget, passed)
+    await outbox.record(tx, run, claim.owner)
     return opened
 
 
-def next_attempt(
+async def next_attempt(
     tx: Tx,
-    run: RunRow,
+    run: StoredRun,
     quote: Quote,
     budget: Budget,
     passed: Sequence[Attempt] = (),
     cause: str | None = None,
 ) -> Opened:
-    run.attempt += len(passed) + 1
-    run.provider, run.model, run.profile = quote.provider, quote.model, quote.profile
-    rows.move(tx, run, Phase.PENDING)
-    ledger.pass_over(tx, run, passed)
-    return ledger.open_attempt(tx, run, quote, budget, cause)
+    tx.move(run, Phase.PENDING)
+    return await ledger.open_attempt(tx, run, quote, budget, passed, cause)
 
 
-def checkpoint(tx: Tx, progress: Mapping[Claim, Checkpoint]) -> list[Claim]:
-    """Save many Runs at once. Returns the claims that are no longer good."""
-    found = rows.by_uids(tx, [claim.uid for claim in progress])
-    good = {c: run for c in progress if (run := found.get(c.uid)) and run.honours(c)}
-    _save(tx, [(run, progress[claim]) for claim, run in good.items()])
-    recovered = [(run.uid,) for c, run in good.items() if run.adoptions and progress[c].tails]
-    tx.many("UPDATE runs SET adoptions = 0 WHERE uid = ?", recovered)
-    return [claim for claim in progress if claim not in good]
+def checkpoint(claim: Claim, point: Checkpoint) -> Change:
+    """It needs no read. It does not land if the Run has moved on, or has another owner."""
+    change, uid = Change(), claim.uid
+    place = {"uid": uid, "attempt": point.attempt}
+    change.add(
+        statements.STILL_STREAMING,
+        uid,
+        **place,
+        owner=claim.owner,
+        fence=claim.fence,
+        epoch=point.epoch,
+    )
+    change.add(
+        statements.SAVE_PROGRESS,
+        uid,
+        **place,
+        dispatch=point.dispatch,
+        usage=format.encode(point.usage),
+        mark=point.progress,
+        saved=point.number,
+    )
+    epochs.append(change, uid, point.tails)
+    if claim.fence > 1 and point.tails:
+        change.add(statements.CLEAR_ADOPTIONS, uid, uid=uid)
+    return change
 
 
-def _save(tx: Tx, points: Sequence[tuple[RunRow, Checkpoint]]) -> None:
-    due = [
-        (run, point)
-        for run, point in points
-        if (run.phase, run.epoch, run.attempt) == (Phase.DISPATCHED, point.epoch, point.attempt)
-    ]
-    epochs.append(tx, {run.uid: point.tails for run, point in due})
-    for run, point in due:
+def _save(tx: Tx, run: StoredRun, point: Checkpoint | None) -> None:
+    place = (run.phase, run.epoch, run.attempt)
+    if point is not None and place == (Phase.DISPATCHED, point.epoch, point.attempt):
+        epochs.append(tx.change, run.uid, point.tails)
         ledger.note(tx, run, point.dispatch, point.usage, point.progress)
 
 
-def store_answer(
+async def store_answer(
     tx: Tx, claim: Claim, answer: bytes, shown: Shown, usage: Usage, run_usage: Usage
 ) -> None:
     """Milestone 1."""
-    run = uncommanded(tx, claim)
+    run = yield_to_command(await tx.claimed(claim))
     if run.phase is Phase.ANSWERED:
         return
     if run.phase is Phase.DISPATCHED:
         tails = {Channel.TEXT: Tail(0, shown.text), Channel.THOUGHTS: Tail(0, shown.reasoning)}
-        epochs.append(tx, {run.uid: tails})
+        epochs.append(tx.change, run.uid, tails)
         ledger.note(tx, run, Dispatch.ANSWERED, usage)
-    rows.move(tx, run, Phase.ANSWERED)
-    tx.run(
-        "UPDATE epochs SET answer = ?, answered = ? WHERE uid = ? AND epoch = ?",
-        *(answer, format.encode(run_usage), run.uid, run.epoch),
-    )
+    tx.move(run, Phase.ANSWERED)
+    answered = format.encode(run_usage)
+    tx.add_to(run, statements.STORE_ANSWER, epoch=run.epoch, answer=answer, answered=answered)
 
 
-def finish(
+async def finish(
     tx: Tx,
     claim: Claim,
     ending: Ending,
@@ -209,33 +265,49 @@ def finish(
     passed: Sequence[Attempt] = (),
 ) -> Ending:
     """The outcome and its settlement, together. `passed` are targets that could not take over."""
-    run = rows.by_uid(tx, claim.uid)
+    run = await tx.last_known(claim)
     if run is not None and run.fence == claim.fence and not is_live(run.phase):
-        stored = epochs.ending_of(tx, run.uid, run.epoch)
-        assert stored is not None
-        return stored
+        return await epochs.ending_of(tx, run.uid, run.epoch)
     if run is None or not run.honours(claim):
         raise Fenced
-    if run.commanded:
-        # A cancel that was committed has already been reported as the outcome.
-        if isinstance(command := commands.pending(tx, run.uid), Cancel):
-            ending = endings.cancelled(command.reason, ending.remote_status)
-        commands.close(tx, run.uid)
+    return await _end(tx, run, ending, shown, settlement, passed)
+
+
+async def _end(
+    tx: Tx,
+    run: StoredRun,
+    ending: Ending,
+    shown: Shown,
+    settlement: Settlement,
+    passed: Sequence[Attempt] = (),
+) -> Ending:
+    # A cancel that was committed has already been reported as the outcome.
+    if isinstance(run.pending, Cancel):
+        ending = endings.cancelled(run.pending.reason, ending.remote_status)
+    commands.close(tx, run)
     if ending.error is not None:
         ending.error.dispatch = settlement.dispatch
         settlement = attrs.evolve(settlement, error=ending.error.code)
-    ledger.close_attempt(tx, run.uid, run.attempt, settlement, if_open=True)
-    ledger.pass_over(tx, attrs.evolve(run, attempt=run.attempt + len(passed) + 1), passed)
-    run.owner = None
-    rows.move(tx, run, outcome_of(ending.kind))
+    if run.current.standing is Standing.RESERVED:
+        ledger.close_attempt(tx, run, settlement)
+    ledger.pass_over(tx, run, passed)
+    owner, run.owner, run.due_at = run.owner, None, None
+    assert owner is not None
+    tx.move(run, outcome_of(ending.kind))
     ending = epochs.end(tx, run, ending, shown)
-    outbox.record(tx, run, claim.owner)
+    await outbox.record(tx, run, owner, ending)
     return ending
 
 
-def finish_as_stored(
+async def finish_as_stored(
+    tx: Tx, claim: Claim, ending: Ending | None, known: tuple[Shown, Settlement] | None
+) -> Sighting:
+    return await end_as_stored(tx, await tx.claimed(claim, checkpoints=True), ending, known)
+
+
+async def end_as_stored(
     tx: Tx,
-    claim: Claim,
+    run: StoredRun,
     ending: Ending | None = None,
     known: tuple[Shown, Settlement] | None = None,
 ) -> Sighting:
@@ -244,8 +316,7 @@ def finish_as_stored(
     A stored answer has its bill. Any other call that was sent may have gone on, so it is held,
     unless its output and its bill are `known` from a task that had received some.
     """
-    run = rows.claimed(tx, claim)
-    last, turn = ledger.attempts(tx, run.uid)[-1], entries.turn_of(tx, run)
+    last, turn = ledger.attempts(run)[-1], run.turn
     status = _STATUS_WITH_NO_OWNER.get(run.phase, RemoteStatus.CONFIRMED)
     if ending is not None:
         ending = attrs.evolve(ending, remote_status=status)
@@ -253,13 +324,13 @@ def finish_as_stored(
         ending = endings.tool_in_doubt(unsafe[0])
     else:
         ending = endings.orphaned(endings.OWNER_GONE, last.dispatch, status)
-    settlement = Settlement(last.dispatch, last.usage, hold=run.phase is Phase.DISPATCHED)
-    shown = epochs.shown(tx, run.uid, Position(0, 0, 0))
-    if known is not None and known[1].dispatch is Dispatch.ANSWERED:
-        shown, settlement = known
-    ending = finish(tx, claim, ending, shown, settlement)
+    if known is None or known[1].dispatch is not Dispatch.ANSWERED:
+        saved = await epochs.channels(tx, run.uid)
+        settlement = Settlement(last.dispatch, last.usage, hold=run.phase is Phase.DISPATCHED)
+        known = Shown(saved[Channel.TEXT], saved[Channel.THOUGHTS]), settlement
+    ending = await _end(tx, run, ending, *known)
     return Sighting(
-        key=run.key,
+        key=run.instance,
         run_id=run.run_id,
         uid=run.uid,
         epoch=run.epoch,
@@ -269,42 +340,45 @@ def finish_as_stored(
     )
 
 
-def refuse_steer(tx: Tx, claim: Claim, command: Steer, refusal: SpectreError) -> None:
-    commands.decide(tx, claim.uid, command.id, Verdict(refusal=refusal))
+async def refuse_steer(tx: Tx, claim: Claim, command: Steer, refusal: SpectreError) -> None:
+    await commands.withdraw(tx, claim.uid, command.id, Verdict(refusal=refusal))
 
 
-def steer(
+async def steer(
     tx: Tx,
     claim: Claim,
     known: int,
     command: Steer,
     cut: Cut,
     said: Sequence[Message],
-    successor: NewEpoch,
+    quote: Quote,
+    budget: Budget,
 ) -> Begun | None:
     """Settle the old attempt and reserve the new one, or raise and change nothing.
 
     Returns `None` if the command was withdrawn or overtaken.
     """
-    run = rows.claimed(tx, claim)
-    if (verdict := commands.verdict(tx, run.uid, command.id)) is not None:
-        return begun(tx, run, known) if verdict.epoch == run.epoch else None
-    ledger.close_attempt(tx, run.uid, run.attempt, cut.settlement)
-    epochs.supersede(tx, run, cut.ending, cut.shown, steer=command, spec=successor.spec)
+    if (run := await tx.claimed(claim)).pending != command:
+        return await begun_before(tx, run, known, command)
+    ledger.close_attempt(tx, run, cut.settlement)
+    ending = epochs.supersede(tx, run, cut.ending, cut.shown, command)
     entries.append(tx, run, map(Said, said))
-    run.detached = successor.detached
-    next_attempt(tx, run, successor.quote, successor.budget)
-    commands.decide(tx, run.uid, command.id, Verdict(run.epoch))
-    outbox.record(tx, run, claim.owner)
-    return begun(tx, run, known)
+    run.detached = command.detached
+    opened = await next_attempt(tx, run, quote, budget)
+    commands.decide(tx, run, command.id, Verdict(run.epoch))
+    await outbox.record(tx, run, claim.owner, ending)
+    return Begun(ending, opened, run.entries[known:])
 
 
-def begun(tx: Tx, run: RunRow, known: int) -> Begun:
-    """The epoch that has just begun, as a first write and a repeat of it both report it."""
-    return Begun(_superseded(tx, run), ledger.opened(tx, run), entries.read(tx, run.uid, known))
+async def begun_before(tx: Tx, run: StoredRun, known: int, command: Steer) -> Begun | None:
+    """The epoch that this steer began, if the write that began it is being repeated."""
+    if (verdict := run.verdicts.get(command.id)) is None or verdict.epoch != run.epoch:
+        return None
+    ending = await epochs.ending_of(tx, run.uid, run.epoch - 1)
+    return Begun(ending, ledger.opened(run), run.entries[known:])
 
 
-def start_again(
+async def start_again(
     tx: Tx,
     claim: Claim,
     epoch: int,
@@ -316,53 +390,45 @@ def start_again(
     detached: bool,
 ) -> tuple[Ending, Opened]:
     """Settle an attempt that was cut off, and reserve another in a new epoch, or raise."""
-    if (run := rows.claimed(tx, claim)).epoch == epoch:
-        run = uncommanded(tx, claim)
-        assert cut.ending.error is not None
-        ledger.close_attempt(tx, run.uid, run.attempt, cut.settlement)
-        epochs.supersede(tx, run, cut.ending, cut.shown)
-        run.detached = detached
-        next_attempt(tx, run, quote, budget, passed, cut.ending.error.reason)
-        outbox.record(tx, run, claim.owner)
-    return _superseded(tx, run), ledger.opened(tx, run)
+    if (run := await tx.claimed(claim)).epoch != epoch:
+        return await epochs.ending_of(tx, run.uid, epoch), ledger.opened(run)
+    assert cut.ending.error is not None
+    ledger.close_attempt(tx, yield_to_command(run), cut.settlement)
+    ending = epochs.supersede(tx, run, cut.ending, cut.shown)
+    run.detached = detached
+    opened = await next_attempt(tx, run, quote, budget, passed, cut.ending.error.reason)
+    await outbox.record(tx, run, claim.owner, ending)
+    return ending, opened
 
 
-def _superseded(tx: Tx, run: RunRow) -> Ending:
-    ending = epochs.ending_of(tx, run.uid, run.epoch - 1)
-    assert ending is not None
+async def note_remote_status(tx: Tx, claim: Claim, epoch: int, status: RemoteStatus) -> None:
+    """A steer is committed before the provider hears of it, so this part comes later."""
+    run = await tx.claimed(claim)
+    ending = await epochs.ending_of(tx, claim.uid, epoch)
+    assert ending.kind is EventKind.SUPERSEDED
+    stored = format.encode(attrs.evolve(ending, remote_status=status, partial_text=""))
+    tx.add_to(run, statements.AMEND_ENDING, epoch=epoch, ending=stored)
+
+
+async def recover(
+    tx: Tx, claim: Claim, epoch: int, shown: Shown, replayed: Checkpoint | None
+) -> Ending:
+    """Begin an epoch that drains itself, with the same attempt and what it has `replayed`."""
+    if (run := await tx.claimed(claim, checkpoints=True)).epoch != epoch:
+        return await epochs.ending_of(tx, run.uid, epoch)
+    ending = endings.superseded("the Run was recovered", RemoteStatus.CLOSED)
+    ending = epochs.supersede(tx, yield_to_command(run), ending, shown)
+    run.detached = True
+    tx.move(run, run.phase, further=False)
+    _save(tx, run, replayed)
     return ending
 
 
-def note_remote_status(tx: Tx, claim: Claim, epoch: int, status: RemoteStatus) -> None:
-    """A steer is committed before the provider hears of it, so this part comes later."""
-    rows.claimed(tx, claim)
-    ending = epochs.ending_of(tx, claim.uid, epoch)
-    assert ending is not None
-    assert ending.kind is EventKind.SUPERSEDED
-    stored = format.encode(attrs.evolve(ending, remote_status=status, partial_text=""))
-    tx.run("UPDATE epochs SET ending = ? WHERE uid = ? AND epoch = ?", stored, claim.uid, epoch)
-
-
-def recover(tx: Tx, claim: Claim, epoch: int, shown: Shown, replayed: Checkpoint | None) -> Ending:
-    """Begin an epoch that drains itself, with the same attempt and what it has `replayed`."""
-    if (run := rows.claimed(tx, claim)).epoch == epoch:
-        run = uncommanded(tx, claim)
-        ending = endings.superseded("the Run was recovered", RemoteStatus.CLOSED)
-        epochs.supersede(tx, run, ending, shown)
-        run.detached = True
-        rows.move(tx, run, run.phase, further=False)
-        _save(tx, [(run, replayed)] if replayed else [])
-    return _superseded(tx, run)
-
-
-def release(tx: Tx, claim: Claim, point: Checkpoint | None, *, blameless: bool) -> None:
+async def release(tx: Tx, claim: Claim, point: Checkpoint | None, *, blameless: bool) -> None:
     """Hand a Run over, without waiting for the lease to lapse."""
-    run = rows.claimed(tx, claim)
-    if point is not None:
-        _save(tx, [(run, point)])
+    run = await tx.claimed(claim, checkpoints=True)
+    _save(tx, run, point)
     # If the Run is not why its owner leaves, that owner's turn does not count against it.
-    tx.run(
-        "UPDATE runs SET owner = ?, adoptions = ? WHERE uid = ?",
-        *(rows.RELEASED, max(run.adoptions - blameless, 0), run.uid),
-    )
+    run.owner, run.adoptions = rows.RELEASED, max(run.adoptions - blameless, 0)
+    tx.save(run)
     tx.notify(run.uid)

@@ -4,7 +4,14 @@ A released version is never edited: a change is a new entry in `_MIGRATIONS`. Co
 BLOB hold UTF-8 or the JSON of a value, so that any text, NUL included, is stored as it is.
 """
 
-from spectre._store.database import StoreError, Tx
+from collections.abc import Callable, Iterator
+
+from spectre._store import pieces
+from spectre._store.database import Script, StoreError, among
+
+MIGRATION_SECONDS = 1800
+"""How long a Runtime waits for another that is migrating the store."""
+_BATCH_RUNS, _BATCH_BYTES = 500, 16_000_000
 
 _VERSION_1 = (
     "CREATE TABLE spectre_schema (version BIGINT NOT NULL)",
@@ -134,7 +141,71 @@ _VERSION_1 = (
     )""",
 )
 
-_VERSION_2 = (
+
+def _batches_of_runs(script: Script) -> Iterator[list[str]]:
+    last = ""
+    while found := script.run(
+        f"""SELECT uid, length(spec) FROM runs JOIN old_epochs USING (uid, epoch)
+        WHERE uid > ? AND old_epochs.uid > ? ORDER BY uid LIMIT {_BATCH_RUNS}""",
+        *(last, last),
+    ):
+        uids: list[str] = []
+        room = _BATCH_BYTES
+        for uid, size in found:
+            if uids and (room := room - size) < 0:
+                break
+            uids.append(uid)
+        yield uids
+        last = uids[-1]
+
+
+def _share_prompts(script: Script) -> None:
+    """Only the newest epoch's request is kept, since it has the messages of all the others."""
+    for uids in _batches_of_runs(script):
+        prompts = {
+            uid: pieces.cut(key, spec)
+            for uid, key, spec in script.run(
+                f"""SELECT uid, instance, spec FROM runs JOIN old_epochs USING (uid, epoch)
+                WHERE uid IN {among(uids)}""",
+                *uids,
+            )
+        }
+        links = {piece.link: piece for prompt in prompts.values() for piece in prompt}.values()
+        script.many(
+            "INSERT INTO pieces VALUES (?, ?) ON CONFLICT DO NOTHING",
+            {piece.digest: piece.data for piece in links}.items(),
+        )
+        script.many(
+            "INSERT INTO links VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+            [(piece.link, piece.parent, piece.digest) for piece in links],
+        )
+        script.many(
+            "UPDATE runs SET prompt = ? WHERE uid = ?",
+            [(prompt[-1].link, uid) for uid, prompt in prompts.items()],
+        )
+
+
+_VERSION_2: tuple[str | Callable[[Script], None], ...] = (
+    # A worker of version 1 checks the version only when it opens the store, and relies on a lock
+    # that nobody takes any more. Each of its writes names one of these three tables, and so fails.
+    "ALTER TABLE commands RENAME TO run_commands",
+    "ALTER TABLE allowances RENAME TO spending_limits",
+    "CREATE TABLE leases (id TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL)",
+    "INSERT INTO leases SELECT id, expires_at FROM owners",
+    "DROP TABLE owners",
+    # A row with neither a cost nor tokens stands for an allowance that was taken away.
+    "ALTER TABLE spending_limits ADD COLUMN stamp BIGINT NOT NULL DEFAULT 1",
+    "ALTER TABLE runs ADD COLUMN version BIGINT NOT NULL DEFAULT 0",
+    # The `RunState` that listings look for.
+    "ALTER TABLE runs ADD COLUMN state TEXT NOT NULL DEFAULT 'completed'",
+    """UPDATE runs SET state = CASE
+        WHEN uid IN (SELECT uid FROM run_commands WHERE pending = 1 AND id = 'cancel')
+        THEN 'cancelled' WHEN phase IN ('dispatched', 'answered') THEN 'running' ELSE phase END
+    WHERE phase <> 'completed'""",
+    # The last link of its request. `pieces.py` explains the two tables.
+    "ALTER TABLE runs ADD COLUMN prompt TEXT",
+    "CREATE TABLE pieces (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
+    "CREATE TABLE links (id TEXT PRIMARY KEY, parent TEXT, piece TEXT NOT NULL)",
     # How often the Run has been adopted since it last got any further.
     "ALTER TABLE runs ADD COLUMN adoptions BIGINT NOT NULL DEFAULT 0",
     "ALTER TABLE runs ADD COLUMN step BIGINT NOT NULL DEFAULT 1",
@@ -147,13 +218,38 @@ _VERSION_2 = (
     # Since when its deadline has stood still, which is until an owner adopts it again.
     "ALTER TABLE runs ADD COLUMN paused_at DOUBLE PRECISION",
     "CREATE INDEX runs_by_due_time ON runs (due_at) WHERE due_at IS NOT NULL",
-    # What readers were shown of the last step's reasoning, unless the Result has just that.
-    "ALTER TABLE epochs ADD COLUMN reasoning BLOB",
-    # Whether a steer began the epoch. In version 1, only such a later epoch had an attempt.
-    "ALTER TABLE epochs ADD COLUMN steered BIGINT NOT NULL DEFAULT 0",
-    """UPDATE epochs SET steered = 1 WHERE epoch > 1 AND EXISTS (
-        SELECT 1 FROM attempts WHERE attempts.uid = epochs.uid AND attempts.epoch = epochs.epoch
+    # `steered` says that a steer began the epoch. `reasoning` is what readers were shown of the
+    # last step's, unless the Result has just that. The rest is as before, less the request.
+    "ALTER TABLE epochs RENAME TO old_epochs",
+    """CREATE TABLE epochs (
+        uid TEXT NOT NULL,
+        epoch BIGINT NOT NULL,
+        steered BIGINT NOT NULL,
+        token_digest TEXT,
+        answered BLOB,
+        ending BLOB,
+        text BLOB,
+        reasoning BLOB,
+        answer BLOB,
+        PRIMARY KEY (uid, epoch)
     )""",
+    # In version 1, a later epoch had an attempt only if a steer began it.
+    """INSERT INTO epochs SELECT uid, epoch, CASE WHEN epoch > 1 AND EXISTS (
+        SELECT 1 FROM attempts WHERE attempts.uid = was.uid AND attempts.epoch = was.epoch
+    ) THEN 1 ELSE 0 END, token_digest, answered, ending, text, NULL, answer
+    FROM old_epochs AS was""",
+    "DROP INDEX runs_by_age",
+    _share_prompts,
+    "DROP TABLE old_epochs",
+    "CREATE INDEX runs_by_prompt ON runs (prompt)",
+    "CREATE INDEX links_by_parent ON links (parent) WHERE parent IS NOT NULL",
+    "CREATE INDEX links_by_piece ON links (piece)",
+    # One index for each kind of listing.
+    "CREATE INDEX runs_by_age ON runs (created_at, uid)",
+    "CREATE INDEX runs_by_key ON runs (instance, created_at, uid)",
+    "CREATE INDEX runs_by_state ON runs (state, created_at, uid)",
+    "CREATE INDEX runs_by_key_and_state ON runs (instance, state, created_at, uid)",
+    "ALTER TABLE attempts ADD COLUMN saved BIGINT NOT NULL DEFAULT 0",
     "ALTER TABLE attempts ADD COLUMN step BIGINT NOT NULL DEFAULT 1",
     "ALTER TABLE attempts ADD COLUMN cause TEXT",
     # What a Run has added to its conversation. `format.ENTRY_KINDS` has the kinds.
@@ -172,26 +268,30 @@ _MIGRATIONS = (_VERSION_1, _VERSION_2)
 VERSION = len(_MIGRATIONS)
 
 
-def version(tx: Tx, tables: list[str], name: str) -> int:
+def version(script: Script, tables: list[str], name: str) -> int:
     """The version of the store that has these tables. Raises if it is not ours to open."""
     if not tables:
         return 0
-    row = tx.one("SELECT version FROM spectre_schema") if "spectre_schema" in tables else None
-    if row is None or not isinstance(row[0], int):
+    found = script.run("SELECT version FROM spectre_schema") if "spectre_schema" in tables else []
+    current = found[0][0] if found else None
+    if not isinstance(current, int):
         raise StoreError(
             "store_invalid", f"{name} is a database, but not a Spectre store: choose another"
         )
-    if row[0] > VERSION:
+    if current > VERSION:
         raise StoreError(
             "store_too_new",
-            f"{name} has schema version {row[0]}, and this Spectre reads up to {VERSION}: "
+            f"{name} has schema version {current}, and this Spectre reads up to {VERSION}: "
             "upgrade Spectre",
         )
-    return row[0]
+    return current
 
 
-def migrate(tx: Tx, current: int) -> None:
-    for statements in _MIGRATIONS[current:]:
-        for statement in statements:
-            tx.run(statement)
-    tx.run("UPDATE spectre_schema SET version = ?", VERSION)
+def migrate(script: Script, current: int) -> None:
+    for steps in _MIGRATIONS[current:]:
+        for step in steps:
+            if isinstance(step, str):
+                script.run(step)
+            else:
+                step(script)
+    script.run("UPDATE spectre_schema SET version = ?", VERSION)

@@ -5,12 +5,14 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
 
 from spectre._store import schema
-from spectre._store.database import Hear, Row, StoreError
+from spectre._store.database import Change, Hear, Query, Row, StoreError
 
 _BUSY_SECONDS = 5.0
+_JOURNAL_BYTES = 16_000_000  # what the journal shrinks back to after a large write
 # Checking every page takes about a second per gigabyte. Past this, damage shows when it is read.
 _CHECK_UP_TO_BYTES = 32_000_000
 
@@ -21,29 +23,21 @@ def create_private(path: Path) -> None:
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
 
 
-class _Tx:
-    def __init__(self, connection: sqlite3.Connection, now: float) -> None:
+class _Script:
+    def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
-        self.now = now
 
-    def run(self, sql: str, *parameters: object) -> None:
-        self._connection.execute(sql, parameters)
+    def run(self, sql: str, *parameters: object) -> list[Row]:
+        return self._connection.execute(sql, parameters).fetchall()
 
     def many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         self._connection.executemany(sql, rows)
 
-    def one(self, sql: str, *parameters: object) -> Row | None:
-        rows = self.all(sql, *parameters)
-        return rows[0] if rows else None
-
-    def all(self, sql: str, *parameters: object) -> list[Row]:
-        return self._connection.execute(sql, parameters).fetchall()
-
-    def notify(self, uid: str) -> None:
-        """Other processes poll."""
-
 
 class SQLite:
+    """One connection. The database has one writer at a time, who never waits for Python."""
+
+    connections = 1
     errors: tuple[type[Exception], ...] = (sqlite3.Error, OSError)
     _connection: sqlite3.Connection
 
@@ -70,48 +64,73 @@ class SQLite:
 
     def _prepare(self) -> None:
         # Nothing is written until the file is known to be ours, sound and not too new.
-        with self.transaction(writing=False) as tx:
-            current = self._version(tx)
-            self._check(tx)
+        with self._transaction("BEGIN") as script:
+            current = self._version(script)
+            self._check(script)
         if self.durable:
             self._use_wal()
             self._connection.execute("PRAGMA synchronous = FULL")
             self._connection.execute("PRAGMA secure_delete = ON")
+            self._connection.execute(f"PRAGMA journal_size_limit = {_JOURNAL_BYTES}")
         if current < schema.VERSION:
-            with self.transaction(writing=True) as tx:
-                schema.migrate(tx, self._version(tx))
+            # Another Runtime may be at it already, and a large store takes it a while.
+            _when_unlocked(self._migrate, schema.MIGRATION_SECONDS if current else _BUSY_SECONDS)
 
-    def _version(self, tx: _Tx) -> int:
-        tables = [name for (name,) in tx.all("SELECT name FROM sqlite_master")]
-        return schema.version(tx, tables, self._name)
+    def _migrate(self) -> None:
+        with self._transaction("BEGIN IMMEDIATE") as script:
+            schema.migrate(script, self._version(script))
 
-    def _check(self, tx: _Tx) -> None:
+    def _version(self, script: _Script) -> int:
+        tables = [name for (name,) in script.run("SELECT name FROM sqlite_master")]
+        return schema.version(script, tables, self._name)
+
+    def _check(self, script: _Script) -> None:
         small = self._path is not None and self._path.stat().st_size <= _CHECK_UP_TO_BYTES
-        if small and tx.one("PRAGMA quick_check(1)") != ("ok",):
+        if small and script.run("PRAGMA quick_check(1)") != [("ok",)]:
             raise self._corrupt()
 
     def _use_wal(self) -> None:
         # Changing the journal mode can fail at once, without the wait that other locks get.
-        give_up = time.monotonic() + _BUSY_SECONDS
-        while True:
-            try:
-                self._connection.execute("PRAGMA journal_mode = WAL")
-                return
-            except sqlite3.OperationalError as error:
-                if _primary_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
-                    raise
-                time.sleep(0.01)
+        _when_unlocked(lambda: self._connection.execute("PRAGMA journal_mode = WAL"), _BUSY_SECONDS)
 
     @contextlib.contextmanager
-    def transaction(self, *, writing: bool) -> Iterator[_Tx]:
+    def _transaction(self, begin: str) -> Iterator[_Script]:
         connection = self._connection
-        connection.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
+        connection.execute(begin)
         try:
-            yield _Tx(connection, self._clock())
+            yield _Script(connection)
             connection.execute("COMMIT")
         finally:
             if connection.in_transaction:
                 connection.execute("ROLLBACK")
+
+    def read(self, queries: Sequence[Query]) -> tuple[float, list[list[Row]]]:
+        execute = self._connection.execute
+        with self._transaction("BEGIN"):
+            return self._clock(), [execute(*query).fetchall() for query in queries]
+
+    def write(self, changes: Sequence[Change]) -> list[int]:
+        execute, refused = self._connection.execute, []
+        with self._transaction("BEGIN IMMEDIATE"):
+            now = self._clock()
+            for index, change in enumerate(changes):
+                execute("SAVEPOINT change")
+                if not self._apply(change, now):
+                    execute("ROLLBACK TO change")
+                    refused.append(index)
+                execute("RELEASE change")
+        return refused
+
+    def _apply(self, change: Change, now: float) -> bool:
+        for statement, _, values in sorted(change.steps, key=attrgetter("lock_order")):
+            values["now"] = now
+            cursor = self._connection.execute(statement.sql, values)
+            if statement.guard and cursor.rowcount <= 0 and not cursor.fetchall():
+                return False
+        return True
+
+    def hang_up(self, after: float) -> None:
+        """Each call ends by itself, since it waits for a lock only so long."""
 
     def explain(self, error: Exception) -> StoreError:
         match _primary_code(error):
@@ -141,3 +160,15 @@ class SQLite:
 
 def _primary_code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _when_unlocked(action: Callable[[], object], seconds: float) -> None:
+    give_up = time.monotonic() + seconds
+    while True:
+        try:
+            action()
+            return
+        except sqlite3.OperationalError as error:
+            if _primary_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                raise
+            time.sleep(0.01)

@@ -6,15 +6,14 @@ time, so each is told how many entries are `known` to the owner, and returns the
 
 from collections.abc import Sequence
 
-import attrs
-
 from spectre._budget.reservation import Quote
 from spectre._store import commands, entries, epochs, format, ledger, outbox, rows, runs
-from spectre._store.database import Tx
 from spectre._store.records import Begun, Claim, Opened, Steer, Verdict
-from spectre._store.rows import RunRow
+from spectre._store.rows import StoredRun
+from spectre._store.tx import Tx
 from spectre._values import ending as endings
 from spectre._values.attempt import Settlement
+from spectre._values.ending import Ending
 from spectre._values.events import RemoteStatus
 from spectre._values.messages import Message, Role
 from spectre._values.money import Budget
@@ -23,21 +22,20 @@ from spectre._values.states import Phase
 from spectre._values.turn import Item, Logged, Returned, Said, Started, denial
 
 
-def store_step(
+async def store_step(
     tx: Tx, claim: Claim, known: int, items: Sequence[Item], settlement: Settlement
 ) -> tuple[Logged, ...]:
     """An answer that asks for tools, with its bill."""
-    if rows.claimed(tx, claim).phase is Phase.DISPATCHED:
-        run = runs.uncommanded(tx, claim)
-        ledger.close_attempt(tx, run.uid, run.attempt, settlement)
-        rows.move(tx, run, Phase.TOOLS)
+    if (run := await tx.claimed(claim)).phase is Phase.DISPATCHED:
+        ledger.close_attempt(tx, runs.yield_to_command(run), settlement)
+        tx.move(run, Phase.TOOLS)
         entries.append(tx, run, items)
-        epochs.forget_chunks(tx, run.uid)
-        outbox.record(tx, run, claim.owner)
-    return entries.read(tx, claim.uid, known)
+        epochs.forget_chunks(tx, run)
+        await outbox.record(tx, run, claim.owner)
+    return run.entries[known:]
 
 
-def start_calls(
+async def start_calls(
     tx: Tx,
     claim: Claim,
     known: int,
@@ -45,72 +43,67 @@ def start_calls(
     next_step: tuple[Quote, Budget] | None,
 ) -> tuple[Logged, ...]:
     """The intent to run calls. Raises `budget_exhausted` if no step could use their results."""
-    rows.claimed(tx, claim)
-    if not any(logged.item == calls[0] for logged in entries.read(tx, claim.uid, known)):
-        run = runs.uncommanded(tx, claim)
+    run = await tx.claimed(claim)
+    if not any(logged.item == calls[0] for logged in run.entries[known:]):
+        runs.yield_to_command(run)
         if next_step is not None:
-            ledger.reservation_for(tx, attrs.evolve(run, attempt=run.attempt + 1), *next_step)
+            await ledger.reservation_for(tx, run, *next_step)
         entries.append(tx, run, calls)
-    return entries.read(tx, claim.uid, known)
+    return run.entries[known:]
 
 
-def store_results(
+async def store_results(
     tx: Tx, claim: Claim, known: int, results: Sequence[Returned]
 ) -> tuple[Logged, ...]:
     """No command outranks this, since the calls have had their effect."""
-    run = rows.claimed(tx, claim)
-    stored = [format.encode(logged.item) for logged in entries.read(tx, claim.uid, known)]
+    run = await tx.claimed(claim)
+    stored = [format.encode(logged.item) for logged in run.entries[known:]]
     if format.encode(results[0]) not in stored:
-        rows.move(tx, run, Phase.TOOLS)
+        tx.move(run, Phase.TOOLS)
         entries.append(tx, run, results)
-    return entries.read(tx, claim.uid, known)
+    return run.entries[known:]
 
 
-def wait(tx: Tx, claim: Claim, known: int, seconds: float) -> tuple[Logged, ...] | None:
+async def wait(tx: Tx, claim: Claim, known: int, seconds: float) -> tuple[Logged, ...] | None:
     """Give the Run up until its calls are decided, unless they are by now.
 
     Returns `None` once the Run is no longer this owner's.
     """
-    run = rows.by_uid(tx, claim.uid)
+    run = await tx.last_known(claim)
     if run is None or not run.honours(claim):
         return None
-    run = runs.uncommanded(tx, claim)
-    if not entries.turn_of(tx, run).undecided:
-        return entries.read(tx, run.uid, known)
-    run.owner = rows.WAITING
-    rows.move(tx, run, Phase.WAITING)
-    due_at = tx.now + seconds
-    tx.run("UPDATE runs SET due_at = ?, paused_at = ? WHERE uid = ?", due_at, tx.now, run.uid)
+    if not runs.yield_to_command(run).turn.undecided:
+        return run.entries[known:]
+    run.owner, run.due_at, run.paused_at = rows.WAITING, tx.now + seconds, tx.now
+    tx.move(run, Phase.WAITING)
     return None
 
 
-def next_step(tx: Tx, claim: Claim, quote: Quote, budget: Budget) -> Opened:
-    if (run := rows.claimed(tx, claim)).phase is Phase.PENDING:
-        return ledger.opened(tx, run)
-    run = runs.uncommanded(tx, claim)
+async def next_step(tx: Tx, claim: Claim, quote: Quote, budget: Budget) -> Opened:
+    if (run := await tx.claimed(claim)).phase is Phase.PENDING:
+        return ledger.opened(run)
+    runs.yield_to_command(run)
     run.step += 1
-    opened = runs.next_attempt(tx, run, quote, budget)
-    outbox.record(tx, run, claim.owner)
+    opened = await runs.next_attempt(tx, run, quote, budget)
+    await outbox.record(tx, run, claim.owner)
     return opened
 
 
-def steer(tx: Tx, claim: Claim, known: int, command: Steer) -> Begun | None:
+async def steer(tx: Tx, claim: Claim, known: int, command: Steer) -> Begun | None:
     """Returns `None` if the command was withdrawn or overtaken."""
-    run = rows.claimed(tx, claim)
-    if (verdict := commands.verdict(tx, run.uid, command.id)) is None:
-        apply_steer(tx, run, command)
-    elif verdict.epoch != run.epoch:
-        return None
-    return runs.begun(tx, run, known)
+    if (run := await tx.claimed(claim)).pending != command:
+        return await runs.begun_before(tx, run, known, command)
+    return Begun(apply_steer(tx, run, command), ledger.opened(run), run.entries[known:])
 
 
-def apply_steer(tx: Tx, run: RunRow, command: Steer) -> None:
+def apply_steer(tx: Tx, run: StoredRun, command: Steer) -> Ending:
     """The next step will follow it. It takes no text back, and denies the calls that wait."""
-    undecided = entries.turn_of(tx, run).undecided
+    undecided = run.turn.undecided
     ending = endings.superseded("the Run was steered", RemoteStatus.CONFIRMED)
-    epochs.supersede(tx, run, ending, Shown(), steer=command)
+    ending = epochs.supersede(tx, run, ending, Shown(), command)
     run.detached = command.detached
-    rows.move(tx, run, run.phase)
+    tx.move(run, run.phase)
     denials = [denial(call.id, "the user gave a new instruction") for call in undecided]
     entries.append(tx, run, [*denials, Said(Message(Role.USER, command.text))])
-    commands.decide(tx, run.uid, command.id, Verdict(run.epoch))
+    commands.decide(tx, run, command.id, Verdict(run.epoch))
+    return ending

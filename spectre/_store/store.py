@@ -1,101 +1,133 @@
-"""Runs operations, which are plain functions of a `Tx`, each after the writes asked before it.
-
-A durable store has a thread of its own, where the writes that are waiting share one commit, and
-the reads follow it. The memory store runs inline, so a mock clock never races a thread.
-"""
+"""Runs operations, each of which is an async function of a `Tx`."""
 
 import contextlib
+import itertools
 import math
-import queue
-import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+import random
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Concatenate, ParamSpec, TypeVar
 
-import attrs
 import msgspec
 import trio
 
-from spectre._store.database import Database, Hear, StoreError, Tx
+from spectre._store.batches import Batches
+from spectre._store.database import Change, Database, Hear, Query, Row, StoreError
+from spectre._store.records import Claim
+from spectre._store.rows import StoredRun
+from spectre._store.statements import STRIPES
+from spectre._store.tx import Tx
 from spectre._values.errors import SpectreError
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_V = TypeVar("_V")
 
-# Keeps the write lock short enough for other processes to get a turn.
-_MOST_PER_COMMIT = 256
-
-
-@attrs.define(eq=False)
-class _Order:
-    operation: Callable[[Tx], Any]
-    writing: bool
-    done: trio.Event = attrs.Factory(trio.Event)
-    awaited: bool = True
-    value: Any = None
-    error: Exception | None = None
-
-
-class _RollBack(Exception):
-    pass
+_LONGEST_PAUSE = 0.05
+_random = random.SystemRandom()
 
 
 class Store:
-    """Every method raises `StoreError` if the database fails or is silent for `timeout`."""
+    """Every method raises `StoreError` if the database fails or is silent for `timeout`.
+
+    Operations run side by side, and nothing orders them but their guards.
+    """
 
     def __init__(self, database: Database, *, timeout: float, inline: bool = False) -> None:
         self.durable = database.durable
-        self.failed_at = -math.inf
         self._database = database
         self._timeout = timeout
-        self._inline = inline or not database.durable
-        # Each order has a task waiting on it, so the number of tasks bounds the queue.
-        self._orders: queue.SimpleQueue[_Order | None] = queue.SimpleQueue()
-        self._stopped = trio.Event()
+        self._batches = Batches(database, timeout, inline=inline or not database.durable)
+        self._stripe = _random.choice(STRIPES) if database.connections > 1 else STRIPES[0]
+        self._known: weakref.WeakKeyDictionary[Claim, StoredRun] = weakref.WeakKeyDictionary()
         self._written: trio.Event | None = None
+        self._clock: tuple[float, float] | None = None  # the store's and Trio's, at the last read
+        self._on_jump: tuple[float, Callable[[], None]] = (math.inf, lambda: None)
+        self.unsteady_at = -math.inf
+        """When, by Trio's clock, the store last failed or its clock last jumped."""
 
     async def open(self, hear: Hear) -> None:
-        """`hear` is given the Runs that any process has notices. It can miss some."""
-        token = trio.lowlevel.current_trio_token()
-
-        def relay(uids: list[str]) -> None:
-            with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(hear, uids)
-
-        def connect() -> SpectreError | None:
-            # Returned, so that the driver's error, which holds the password, is not its context.
-            try:
-                self._database.open(relay)
-            except self._database.errors as error:
-                return self._database.explain(error)
-            return None
-
-        with trio.CancelScope(shield=True):
-            failure = connect() if self._inline else await trio.to_thread.run_sync(connect)
-        if failure is not None:
-            raise failure
-        if not self._inline:
-            name = "spectre-store"
-            threading.Thread(target=self._serve, args=[token], name=name, daemon=True).start()
+        """`hear` is given the notices that any process sends. It can miss some."""
+        await self._batches.open(hear)
+        try:
+            with trio.CancelScope(shield=True):
+                await self._read(())
+        except BaseException:
+            await self.aclose()
+            raise
 
     async def aclose(self) -> None:
-        if self._inline:
-            self._database.close()
-            return
-        self._orders.put(None)
-        with trio.move_on_after(self._timeout, shield=True):
-            await self._stopped.wait()
+        await self._batches.aclose()
+
+    def watch_clock(self, gap: float, jumped: Callable[[], None]) -> None:
+        """Call `jumped` when two reads in a row are more than `gap` apart by the store's clock.
+
+        A Runtime reads more often than that, so either the clock was set, or this process slept.
+        """
+        self._on_jump = (gap, jumped)
 
     async def read(
-        self, operation: Callable[Concatenate[Tx, _P], _T], *args: _P.args, **kwargs: _P.kwargs
+        self,
+        operation: Callable[Concatenate[Tx, _P], Awaitable[_T]],
+        *args: _P.args,
+        **kwargs: _P.kwargs,
     ) -> _T:
-        return await self._submit(lambda tx: operation(tx, *args, **kwargs), writing=False)
+        with self._failures():
+            return await operation(self._tx(trusting=False), *args, **kwargs)
 
     async def write(
-        self, operation: Callable[Concatenate[Tx, _P], _T], *args: _P.args, **kwargs: _P.kwargs
+        self,
+        operation: Callable[Concatenate[Tx, _P], Awaitable[_T]],
+        *args: _P.args,
+        **kwargs: _P.kwargs,
     ) -> _T:
         """An operation that raises changes nothing. One that is cancelled may still land."""
+        give_up = trio.current_time() + self._timeout
+        with self._failures():
+            for tries in itertools.count():
+                tx = self._tx(trusting=tries == 0)
+                try:
+                    value = await operation(tx, *args, **kwargs)
+                except Exception as error:
+                    # Only a write can confirm what an owner assumed, so nothing else rests on it.
+                    if isinstance(error, StoreError) or not tx.assumed:
+                        raise
+                    continue
+                change = tx.seal()
+                if (await self.commit([change]))[0] if change.steps else not tx.assumed:
+                    self._remember(tx)
+                    return value
+                if trio.current_time() >= give_up:
+                    break
+                if tries > 1:
+                    await trio.sleep(_random.uniform(0, min(tries / 1000, _LONGEST_PAUSE)))
+            raise self._batches.silence()
+
+    async def write_each(
+        self, operation: Callable[[Tx, _V], Awaitable[_T]], items: Iterable[_V]
+    ) -> list[_T]:
+        """Write for all the items side by side, so that they share round trips and commits."""
+        values: list[_T] = []
+        errors: list[SpectreError] = []
+
+        async def write(item: _V) -> None:
+            try:
+                values.append(await self.write(operation, item))
+            except SpectreError as error:
+                errors.append(error)
+
+        async with trio.open_nursery() as nursery:
+            for item in items:
+                nursery.start_soon(write, item)
+        if errors:
+            raise errors[0]
+        return values
+
+    async def commit(self, changes: Sequence[Change]) -> list[bool]:
+        """Make changes that need no read and no second try. Says of each whether it landed."""
         try:
-            return await self._submit(lambda tx: operation(tx, *args, **kwargs), writing=True)
+            with self._failures():
+                return await self._batches.write(changes)
         finally:
             if self._written is not None:
                 self._written.set()
@@ -105,90 +137,37 @@ class Store:
         self._written = trio.Event()
         return self._written
 
-    @trio.lowlevel.enable_ki_protection
-    async def _submit(self, operation: Callable[[Tx], _T], *, writing: bool) -> _T:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        order = _Order(operation, writing)
-        if self._inline:
-            self._transact([order])
-            await trio.lowlevel.cancel_shielded_checkpoint()
-        else:
-            self._orders.put(order)
-            try:
-                with trio.move_on_after(self._timeout) as wait:
-                    await order.done.wait()
-            finally:
-                order.awaited = False
-            if wait.cancelled_caught:
-                self.failed_at = trio.current_time()
-                raise StoreError(
-                    "store_unavailable",
-                    f"the store did not answer in {self._timeout:g} s: check that it is "
-                    "reachable and not locked",
-                    retryable=True,
-                )
-        if order.error is not None:
-            if isinstance(order.error, StoreError) and order.error.retryable:
-                self.failed_at = trio.current_time()
-            raise order.error
-        value: _T = order.value
-        return value
+    def _tx(self, *, trusting: bool) -> Tx:
+        assert self._clock is not None
+        now = self._clock[0] + trio.current_time() - self._clock[1]
+        return Tx(self._read, now, self._known if trusting else {}, self._stripe)
 
-    def _serve(self, token: trio.lowlevel.TrioToken) -> None:
-        def report(events: list[trio.Event]) -> None:
-            with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(_set_all, events)
+    async def _read(self, queries: Sequence[Query]) -> tuple[float, list[list[Row]]]:
+        now, results = await self._batches.read(queries)
+        last, self._clock = self._clock, (now, trio.current_time())
+        gap, jumped = self._on_jump
+        if last is not None and abs(now - last[0]) > gap:
+            self.unsteady_at = trio.current_time()
+            jumped()
+        return now, results
 
-        closing = False
-        while not closing:
-            batch = [self._orders.get()]
-            while len(batch) < _MOST_PER_COMMIT and not self._orders.empty():
-                batch.append(self._orders.get())
-            closing = None in batch
-            for writing in (True, False):
-                if orders := [o for o in batch if o and o.writing is writing and o.awaited]:
-                    self._transact(orders)
-                    report([order.done for order in orders])
-        with contextlib.suppress(*self._database.errors):
-            self._database.close()
-        report([self._stopped])
+    def _remember(self, tx: Tx) -> None:
+        for claim, run in tx.owned.items():
+            if run.honours(claim):
+                run.before = None
+                self._known[claim] = run
+            else:
+                self._known.pop(claim, None)
 
-    def _transact(self, orders: Sequence[_Order]) -> None:
+    @contextlib.contextmanager
+    def _failures(self) -> Iterator[None]:
         try:
-            with self._database.transaction(writing=orders[0].writing) as tx:
-                for order in orders:
-                    self._apply(tx, order, shared=order.writing and len(orders) > 1)
-                if len(orders) == 1 and orders[0].error is not None:
-                    raise _RollBack
-        except _RollBack:
-            pass
-        except self._database.errors as error:
-            # What the database will never take from one order is no reason to fail the others.
-            apart = len(orders) > 1 and not self._database.explain(error).retryable
-            for order in orders:
-                order.error = None if apart else self._database.explain(error)
-                if apart:
-                    self._transact([order])
-
-    def _apply(self, tx: Tx, order: _Order, *, shared: bool) -> None:
-        if shared:
-            tx.run("SAVEPOINT one")
-        try:
-            order.value = order.operation(tx)
-        except self._database.errors:
+            yield
+        except StoreError as error:
+            if error.retryable:
+                self.unsteady_at = trio.current_time()
             raise
         except msgspec.DecodeError as error:
-            order.error = StoreError(
+            raise StoreError(
                 "store_corrupt", f"a stored record is damaged ({error}): restore it from a backup"
-            )
-        except Exception as error:  # noqa: BLE001 - raised again in the task that asked
-            order.error = error
-        if shared:
-            if order.error is not None:
-                tx.run("ROLLBACK TO SAVEPOINT one")
-            tx.run("RELEASE SAVEPOINT one")
-
-
-def _set_all(events: list[trio.Event]) -> None:
-    for event in events:
-        event.set()
+            ) from None

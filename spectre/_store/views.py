@@ -1,52 +1,75 @@
 """Looking at Runs. Nothing here writes."""
 
 import hmac
+import re
 from datetime import UTC, datetime
 
-from spectre._store import commands, entries, epochs, format, leases, ledger, rows
-from spectre._store.database import Tx
-from spectre._store.records import Orphan
-from spectre._store.rows import RunRow
+from spectre._store import epochs, format, leases, ledger, rows
+from spectre._store.database import Query
+from spectre._store.records import Channel, Orphan
+from spectre._store.rows import StoredRun
+from spectre._store.tx import Tx
+from spectre._values import checks
 from spectre._values.ending import Ending
 from spectre._values.output import Excerpt, Position, Shown, in_current_step
-from spectre._values.states import Phase, RunState, state_of
+from spectre._values.states import Phase, RunState
 from spectre._values.status import RunStatus
 from spectre._values.turn import Logged, Turn
 from spectre._values.usage import Usage, total
 
+Place = tuple[float, str]
+"""Where a Run stands in a listing: its time of creation, and its uid."""
 
-def locate(tx: Tx, key: str, run_id: str) -> str:
-    return rows.find(tx, key, run_id).uid
+
+async def locate(tx: Tx, key: str, run_id: str) -> str:
+    if not (found := (await tx.read(rows.by_address(key, run_id)))[0]):
+        raise rows.not_found(run_id)
+    uid: str = found[0][0]
+    return uid
 
 
-def excerpt(
-    tx: Tx, uid: str, epoch: int | None, position: Position | None
+async def excerpt(
+    tx: Tx, uid: str, epoch: int | None, position: Position | None, *, from_start: bool = False
 ) -> tuple[Excerpt, Orphan | None] | None:
     """An epoch (by default the newest), with its output past `position` if that is given."""
-    run = rows.by_uid(tx, uid)
-    if run is None:
+    queries = [
+        Query(f"{rows.SELECT_RUNS} WHERE uid = ?", (uid,)),
+        Query(
+            """SELECT epoch, answered, ending, text, reasoning FROM epochs WHERE uid = ?
+            AND epoch = COALESCE(?, (SELECT epoch FROM runs WHERE uid = ?))""",
+            (uid, epoch, uid),
+        ),
+    ]
+    if position is not None:
+        start = position.in_a_new_step(position.entries) if from_start else position
+        later = f"{rows.SELECT_ENTRIES} WHERE uid = ? AND position > ? ORDER BY position"
+        queries += [
+            Query(later, (uid, start.entries)),
+            epochs.chunks(uid, Channel.TEXT, start.text),
+        ]
+        if start.reasoning is not None:
+            queries.append(epochs.chunks(uid, Channel.THOUGHTS, start.reasoning))
+    found, of_epoch, *output = await tx.read(*queries)
+    if not of_epoch:
         return None
-    epoch = epoch or run.epoch
-    row = tx.one(
-        "SELECT answered, ending, text, reasoning FROM epochs WHERE uid = ? AND epoch = ?",
-        *(uid, epoch),
-    )
-    if row is None:
-        return None
-    answered, stored, text, reasoning = row
-    ending = stored and epochs.with_text(format.decode(Ending, stored), text)
+    run, (number, answered, stored, text, reasoning) = rows.parse_row(found[0]), of_epoch[0]
+    ending = stored and epochs.parse_ending(stored, text)
     logged, shown = tuple[Logged, ...](), Shown()
     if position is not None:
-        if run.tools is not None:
-            later = entries.read(tx, uid, position.entries)
-            logged = tuple(one for one in later if one.epoch <= epoch)
-        position = in_current_step(position, logged)
+        entries = map(rows.parse_entry, output[0] if run.tools is not None else ())
+        logged = tuple(one for one in entries if one.epoch <= number)
+        at = in_current_step(position, logged)
         if ending:
-            shown = epochs.shown_at_end(ending, text, reasoning, position)
+            shown = epochs.shown_at_end(ending, text, reasoning, at)
+        elif (
+            at != position and not from_start
+        ):  # A step has ended, so those offsets were the last's.
+            return await excerpt(tx, uid, epoch, position, from_start=True)
         else:
-            shown = epochs.shown(tx, uid, position)
+            thoughts = b"" if at.reasoning is None else epochs.joined(output[2], at.reasoning)
+            shown = Shown(epochs.joined(output[1], at.text), thoughts)
     seen = Excerpt(
-        epoch=epoch,
+        epoch=number,
         step=ending.step if ending else run.step,
         sanitized=bool(run.sanitized),
         entries=logged,
@@ -58,55 +81,88 @@ def excerpt(
     return seen, None if ending else leases.as_orphan(tx, run)
 
 
-def vouches(tx: Tx, key: str, uid: str, epoch: int, token_digest: str) -> bool:
+async def vouches(tx: Tx, key: str, uid: str, epoch: int, token_digest: str) -> bool:
     """Whether this key's Run gave out a Stream with this token for this epoch."""
-    row = tx.one(
+    found = await tx.all(
         """SELECT token_digest FROM epochs JOIN runs ON runs.uid = epochs.uid
         WHERE epochs.uid = ? AND epochs.epoch = ? AND instance = ?""",
         *(uid, epoch, key),
     )
-    return bool(row and row[0] and hmac.compare_digest(row[0], token_digest))
+    return any(stored and hmac.compare_digest(stored, token_digest) for (stored,) in found)
 
 
-def is_recovery(tx: Tx, uid: str, epoch: int) -> bool:
+async def is_recovery(tx: Tx, uid: str, epoch: int) -> bool:
     """Whether a recovery began this epoch, and not a steer."""
-    return tx.one("SELECT steered FROM epochs WHERE uid = ? AND epoch = ?", uid, epoch) == (0,)
+    query = "SELECT steered FROM epochs WHERE uid = ? AND epoch = ?"
+    return await tx.all(query, uid, epoch) == [(0,)]
 
 
-def status(tx: Tx, key: str, run_id: str) -> tuple[str, RunStatus]:
-    run = rows.find(tx, key, run_id)
-    return run.uid, status_of(tx, run)
+async def status(tx: Tx, key: str, run_id: str) -> tuple[str, RunStatus]:
+    for run, found in await statuses(tx, rows.by_address(key, run_id)):
+        return run.uid, found
+    raise rows.not_found(run_id)
 
 
-def newest(tx: Tx, key: str | None, state: RunState | None, most: int) -> list[RunStatus]:
-    conditions, parameters = ["1 = 1"], []
-    if key is not None:
-        conditions.append("instance = ?")
-        parameters.append(key)
-    if state is not None:
-        conditions.append(
-            """CASE WHEN uid IN (SELECT uid FROM commands WHERE pending = 1 AND id = 'cancel')
-                THEN 'cancelled' WHEN phase IN ('dispatched', 'tools', 'answered')
-                THEN 'running'
-                ELSE phase END = ?"""
-        )
-        parameters.append(state.value)
-    found = tx.all(
-        f"{rows.SELECT} WHERE {' AND '.join(conditions)} ORDER BY created_at DESC LIMIT ?",
-        *(*parameters, most),
+def page(
+    key: str | None,
+    state: RunState | None,
+    before: Place | None,
+    most: int,
+    columns: str = "uid",
+    condition: str = "1 = 1",
+) -> Query:
+    """The newest Runs before a place. Each choice of `key` and `state` has its own index."""
+    conditions, parameters = [condition], list[object]()
+    for test, values in (
+        ("instance = ?", None if key is None else (key,)),
+        ("state = ?", state and (state.value,)),
+        ("(created_at, uid) < (?, ?)", before),
+    ):
+        if values:
+            conditions.append(test)
+            parameters += values
+    return Query(
+        f"""SELECT {columns} FROM runs WHERE {" AND ".join(conditions)}
+        ORDER BY created_at DESC, uid DESC LIMIT ?""",
+        (*parameters, most),
     )
-    return [status_of(tx, rows.parse(row)) for row in found]
 
 
-def status_of(tx: Tx, run: RunRow) -> RunStatus:
-    attempts = ledger.attempts(tx, run.uid)
-    ending = epochs.ending_of(tx, run.uid, run.epoch)
+async def newest(
+    tx: Tx, key: str | None, state: RunState | None, before: Place | None, most: int
+) -> list[RunStatus]:
+    found = await statuses(tx, page(key, state, before, most))
+    found.sort(key=lambda pair: (pair[0].created_at, pair[0].uid), reverse=True)
+    return [status for _, status in found]
+
+
+def place_of(position: object) -> Place:
+    """The inverse of `RunStatus.position`."""
+    if isinstance(position, str) and (match := re.fullmatch(r"(\d{1,12}\.\d+)-(\w+)", position)):
+        return float(match[1]), match[2]
+    raise checks.invalid("before", "the `position` of a Run in a listing", position)
+
+
+async def statuses(tx: Tx, uids: Query) -> list[tuple[StoredRun, RunStatus]]:
+    *parts, found = await tx.read(
+        *rows.queries(uids, with_finished_turns=False),
+        Query(
+            f"""SELECT uid, ending, text FROM runs JOIN epochs USING (uid, epoch)
+            WHERE uid IN ({uids.sql}) AND ending IS NOT NULL""",
+            uids.parameters,
+        ),
+    )
+    endings = {uid: epochs.parse_ending(ending, text) for uid, ending, text in found}
+    return [(run, _status_of(tx, run, endings.get(run.uid))) for run in rows.parse(parts)]
+
+
+def _status_of(tx: Tx, run: StoredRun, ending: Ending | None) -> RunStatus:
+    attempts, state = ledger.attempts(run), run.state
     stopped = ending if ending and ending.error else None
-    state = RunState.CANCELLED if commands.is_cancelling(tx, run) else state_of(run.phase)
-    turn = entries.turn_of(tx, run) if run.tools and run.phase is not Phase.COMPLETED else Turn()
+    turn = run.turn if run.tools else Turn()
     driven = not ending and bool(turn.cut_off) and leases.as_orphan(tx, run) is None
     return RunStatus(
-        key=run.key,
+        key=run.instance,
         id=run.run_id,
         state=state,
         epoch=run.epoch,
@@ -121,4 +177,5 @@ def status_of(tx: Tx, run: RunRow) -> RunStatus:
         step=run.step,
         calls_to_approve=turn.undecided if state in (RunState.RUNNING, RunState.WAITING) else (),
         calls_in_doubt=() if driven else turn.cut_off,
+        position=f"{float(run.created_at)!r}-{run.uid}",
     )

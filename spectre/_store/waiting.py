@@ -7,9 +7,9 @@ change here. It costs nothing meanwhile: only an index of due times knows that i
 import attrs
 
 from spectre._store import commands, entries, leases, rows, runs, steps
-from spectre._store.database import Tx
 from spectre._store.records import Cancel, Orphan, Sighting, Steer
-from spectre._store.rows import RunRow
+from spectre._store.rows import StoredRun
+from spectre._store.tx import Tx
 from spectre._values import ending as endings
 from spectre._values.ending import Ending
 from spectre._values.errors import SpectreError
@@ -21,15 +21,15 @@ FOR_ANYONE = "?"
 """Follows the uid of a Run in a notice that it can be adopted."""
 
 
-def decide(
+async def decide(
     tx: Tx, key: str, run_id: str, call_id: str, denied_for: str | None
 ) -> tuple[str, Orphan | None]:
     """Approve or deny a call, unless that was done before.
 
     Returns the Run's uid, and its need of an owner.
     """
-    run = rows.find(tx, key, run_id)
-    turn = entries.turn_of(tx, run)
+    run = await tx.find(key, run_id)
+    turn = run.turn
     if not turn.was_asked(call_id):
         raise SpectreError(
             "unknown_call",
@@ -40,7 +40,7 @@ def decide(
     if call_id not in undecided:
         return run.uid, None
     overdue = run.due_at is not None and run.due_at <= tx.now
-    if overdue or not is_live(run.phase) or commands.is_cancelling(tx, run):
+    if overdue or not is_live(run.phase) or isinstance(run.pending, Cancel):
         raise SpectreError("run_finished", "the Run ended before this call was decided: ask again")
     entries.append(
         tx, run, [Approved(call_id) if denied_for is None else denial(call_id, denied_for)]
@@ -50,49 +50,51 @@ def decide(
     return run.uid, leases.as_orphan(tx, run)
 
 
-def _wake(tx: Tx, run: RunRow) -> None:
-    tx.run("UPDATE runs SET due_at = NULL WHERE uid = ?", run.uid)
-    run.owner = rows.RELEASED
-    rows.move(tx, run, Phase.TOOLS)
+def _wake(tx: Tx, run: StoredRun) -> None:
+    run.owner, run.due_at = rows.RELEASED, None
+    tx.move(run, Phase.TOOLS)
     tx.notify(run.uid + FOR_ANYONE)
 
 
-def cancel(tx: Tx, uid: str, epoch: int | None, command: Cancel) -> Cancel | Sighting | None:
+async def cancel(tx: Tx, uid: str, epoch: int | None, command: Cancel) -> Cancel | Sighting | None:
     """Returns the cancel that an owner is to obey, the Run if this ended it, or `None` if late."""
-    standing = commands.cancel(tx, uid, epoch, command)
-    run = rows.by_uid(tx, uid)
-    if standing is None or run is None or run.phase is not Phase.WAITING:
+    if (run := await tx.run(rows.by_uid(uid))) is None:
+        return None
+    standing = commands.cancel(tx, run, epoch, command)
+    if standing is None or run.phase is not Phase.WAITING:
         return standing
-    return _end(tx, run, endings.cancelled(standing.reason, RemoteStatus.CONFIRMED))
+    return await _end(tx, run, endings.cancelled(standing.reason, RemoteStatus.CONFIRMED))
 
 
-def steer(tx: Tx, uid: str, epoch: int | None, command: Steer) -> bool:
+async def steer(tx: Tx, uid: str, epoch: int | None, command: Steer) -> bool:
     """Returns whether that woke the Run. Safe to repeat."""
-    commands.steer(tx, uid, epoch, command)
-    run = rows.by_uid(tx, uid)
-    if run is None or run.phase is not Phase.WAITING or commands.verdict(tx, uid, command.id):
+    if (run := await tx.run(rows.by_uid(uid))) is None:
+        raise commands.too_late()
+    commands.steer(tx, run, epoch, command)
+    if run.phase is not Phase.WAITING or run.pending != command:
         return False
     steps.apply_steer(tx, run, attrs.evolve(command, detached=True))
     _wake(tx, run)
     return True
 
 
-def seconds_to_next_timeout(tx: Tx) -> float | None:
-    ((due_at,),) = tx.all("SELECT MIN(due_at) FROM runs WHERE due_at IS NOT NULL")
-    return None if due_at is None else due_at - tx.now
+async def next_timeouts(tx: Tx, most: int) -> list[tuple[str, float]]:
+    """The Runs that time out first, each with the seconds until it does."""
+    query = "SELECT uid, due_at FROM runs WHERE due_at IS NOT NULL ORDER BY due_at LIMIT ?"
+    return [(uid, due_at - tx.now) for uid, due_at in await tx.all(query, most)]
 
 
-def time_out(tx: Tx, most: int) -> list[Sighting]:
-    ended = []
-    for row in tx.all(f"{rows.SELECT} WHERE due_at <= ? LIMIT ?", tx.now, most):
-        error = SpectreError(
-            "approval_timeout",
-            "nobody approved or denied a tool call in time: ask again, or raise approval_timeout",
-        )
-        ended.append(_end(tx, rows.parse(row), Ending(EventKind.FAILED, error)))
-    return ended
+async def time_out(tx: Tx, uid: str) -> Sighting | None:
+    run = await tx.run(rows.by_uid(uid))
+    if run is None or run.due_at is None or run.due_at > tx.now:
+        return None
+    error = SpectreError(
+        "approval_timeout",
+        "nobody approved or denied a tool call in time: ask again, or raise approval_timeout",
+    )
+    return await _end(tx, run, Ending(EventKind.FAILED, error))
 
 
-def _end(tx: Tx, run: RunRow, ending: Ending) -> Sighting:
-    tx.run("UPDATE runs SET due_at = NULL WHERE uid = ?", run.uid)
-    return runs.finish_as_stored(tx, leases.seize(tx, run, rows.OPERATOR), ending)
+async def _end(tx: Tx, run: StoredRun, ending: Ending) -> Sighting:
+    leases.seize(tx, run, rows.OPERATOR)
+    return await runs.end_as_stored(tx, run, ending)

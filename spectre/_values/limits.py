@@ -29,8 +29,8 @@ class _RemembersArguments:
 class Limits(_RemembersArguments):
     """Finite, positive bounds; durations are seconds. docs/limits.md explains each.
 
-    Limits given to one call replace only the fields that they name. Capacity, the intervals and
-    the lease are the Runtime's alone.
+    Limits given to one call replace only the fields that they name. Capacity, the intervals, the
+    lease and the connections are the Runtime's alone.
     """
 
     attach_timeout: float = _seconds(30)
@@ -57,6 +57,8 @@ class Limits(_RemembersArguments):
     approval_timeout: float = _seconds(7 * 86_400)
     max_parallel_tools: int = _count(8)
     max_tool_result_bytes: int = _count(1_000_000)
+    max_request_bytes: int = _count(128_000_000)
+    max_store_connections: int = _count(4)
 
 
 def overlay(base: Limits, changes: Limits) -> Limits:

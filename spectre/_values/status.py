@@ -18,7 +18,8 @@ class RunStatus:
     """`state` is `cancelled` from the moment that a cancel is committed.
 
     `error` and `remote_status` follow, and `usage` becomes final, once the owner has hung up.
-    `calls_in_doubt` are the tool calls that were started and never gave a result.
+    `calls_in_doubt` are the tool calls that were started and never gave a result. Pass
+    `position` as `before=` to list the Runs that are older than this one.
     """
 
     key: str
@@ -36,3 +37,4 @@ class RunStatus:
     step: int = 1
     calls_to_approve: tuple[ToolCall, ...] = ()
     calls_in_doubt: tuple[ToolCall, ...] = ()
+    position: str = attrs.field(default="", eq=False, repr=False)

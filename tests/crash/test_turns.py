@@ -93,7 +93,7 @@ class Scene:
         side, commit = when.split(" ", 1)
         number = list(COMMITS).index(commit) + 1
         ending = await self.run_owner(side, number, again=again)
-        assert ending == (-signal.SIGKILL, list(COMMITS.values())[:number])
+        assert ending == (-signal.SIGKILL, list(COMMITS.values())[: number - (side == "before")])
 
     async def recover(self):
         """Let another Runtime end the Run. Gives its status, once the sums are checked."""

@@ -4,13 +4,14 @@ It dies `before` or `after` the commit that moves its Run on for the nth time, a
 the place to which each such commit takes the Run.
 """
 
-import contextlib
 import os
 import signal
 
 import trio
 
 import spectre
+from spectre._store import statements
+from spectre._store.database import Query
 from spectre._store.store import Store
 from tests.crash.owner import LIMITS, PRICES
 from tests.crash.turn import toolbox
@@ -19,6 +20,7 @@ from tests.support.cluster import database_at
 # Lease renewals and checkpoints change none of this.
 _PLACE = """SELECT step, phase, fence,
     (SELECT kind FROM entries ORDER BY position DESC LIMIT 1) FROM runs"""
+_MOVES = (statements.INSERT_RUN, statements.UPDATE_RUN)
 
 
 class Fatal:
@@ -33,17 +35,22 @@ class Fatal:
     def __getattr__(self, name):
         return getattr(self._database, name)
 
-    @contextlib.contextmanager
-    def transaction(self, *, writing):
-        with self._database.transaction(writing=writing) as tx:
-            before = tx.one(_PLACE)
-            yield tx
-            if moved := writing and (after := tx.one(_PLACE)) != before:
-                self._moves += 1
-                self._parent.put(f"{after[0]} {after[1]} {after[3] or '-'}")
-                self._reach("before")
-        if moved:
+    def write(self, changes):
+        before = self._place()
+        moves = any(step.statement in _MOVES for change in changes for step in change.steps)
+        if moves:
+            self._moves += 1
+            self._reach("before")
+        refused = self._database.write(changes)
+        if moves and (after := self._place()) == before:
+            self._moves -= 1
+        elif moves:
+            self._parent.put(f"{after[0]} {after[1]} {after[3] or '-'}")
             self._reach("after")
+        return refused
+
+    def _place(self):
+        return next(iter(self._database.read([Query(_PLACE)])[1][0]), None)
 
     def _reach(self, side):
         if (side, self._moves) == self._fatal:

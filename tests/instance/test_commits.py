@@ -1,7 +1,5 @@
 """What a Run costs its store, in commits. Each one is a wait for the disk."""
 
-import contextlib
-
 import pytest
 
 from tests.support.cluster import open_cluster
@@ -16,17 +14,9 @@ def lookup() -> str:
     return "Found."
 
 
-def count_commits(link):
-    commits, transaction = [], link.transaction
-
-    @contextlib.contextmanager
-    def counted(*, writing):
-        with transaction(writing=writing) as tx:
-            yield tx
-            if writing:
-                commits.append(tx.one("SELECT phase FROM runs")[0])
-
-    link.transaction = counted
+def count_commits(cluster, link):
+    commits = []
+    link.after_write = lambda: commits.append(cluster.query("SELECT phase FROM runs")[0][0])
     return commits
 
 
@@ -35,7 +25,7 @@ async def test_a_run_with_no_tools_makes_four_commits(how):
     async with open_cluster(Fake(ANSWER), tools=[lookup]) as cluster:
         worker = await cluster.worker()
         await settle()
-        commits = count_commits(worker.link)
+        commits = count_commits(cluster, worker.link)
         handle = await getattr(worker, how)()
         if how != "generate":
             await collect(handle.follow() if how == "start" else handle)

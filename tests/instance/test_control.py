@@ -240,7 +240,7 @@ async def test_a_steer_that_arrives_twice_is_applied_once():
         await settle()
         (task,) = worker.engine.instances.live.values()
         assert await run.steer("again") == 2
-        ((stored,),) = cluster.query("SELECT command FROM commands")
+        ((stored,),) = cluster.query("SELECT command FROM run_commands")
         task.mailbox.deliver(format.decode(Steer, stored))
         assert (await run.result()).text == "Second"
     assert len(cluster.fake.calls) == 2

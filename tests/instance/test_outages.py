@@ -17,9 +17,10 @@ async def test_a_result_keeps_its_timeout_while_the_store_is_down(timeout, waite
         await owner.start(run_id="r")
         locate = views.locate
 
-        def locate_and_go_down(*arguments):
+        async def locate_and_go_down(*arguments):
+            uid = await locate(*arguments)
             other.link.down = True
-            return locate(*arguments)
+            return uid
 
         monkeypatch.setattr(views, "locate", locate_and_go_down)
         began = trio.current_time()
@@ -34,7 +35,7 @@ async def test_a_committed_steer_rides_out_a_short_outage():
         await anext(reader := aiter(stream))
 
         async def outage():
-            while not cluster.query("SELECT 1 FROM commands"):
+            while not cluster.query("SELECT 1 FROM run_commands"):
                 await trio.lowlevel.checkpoint()
             owner.link.down = True
             await trio.sleep(2)

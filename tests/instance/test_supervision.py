@@ -73,13 +73,12 @@ async def test_a_recovery_that_raises_ends_its_run(damage, monkeypatch):
         await owner.start(run_id="r")
         await trio.sleep(1)
         await owner.crash()
-        with cluster.database.transaction(writing=True) as tx:
-            if damage == "spec":
-                tx.run("UPDATE epochs SET spec = ?", b"{}")
-            elif damage == "progress":
-                tx.run("UPDATE attempts SET mark = ?", b"{}")
-            else:
-                plant(monkeypatch, plan.Happened.ADOPTED)
+        if damage == "spec":
+            cluster.tamper("UPDATE pieces SET data = ?", b'{"request":0}\n')
+        elif damage == "progress":
+            cluster.tamper("UPDATE attempts SET mark = ?", b"{}")
+        else:
+            plant(monkeypatch, plan.Happened.ADOPTED)
         adopter = await cluster.worker()
         error = await raised(adopter.user.run("r").result(timeout=60))
         assert (adopter.slots, cluster.query("SELECT owner FROM runs")) == (0, [(None,)])

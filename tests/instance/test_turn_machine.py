@@ -6,7 +6,6 @@ that every ledger row and every effect can be traced to the call that caused it.
 """
 
 import collections
-import contextlib
 import functools
 import itertools
 
@@ -245,23 +244,21 @@ class TurnMachine(Machine):
     async def lose_a_later_reply(self, worker, writes, outage):
         """This reaches the moments between two commits, at which no time passes."""
         link, stop = self.workers[worker].link, self.workers[worker].stop
-        transaction, count = link.transaction, itertools.count()
+        earlier, count = link.after_write, itertools.count()
 
         async def come_back():
             await trio.sleep(outage)
             link.down = stop.is_set()
 
-        @contextlib.contextmanager
-        def failing(*, writing):
-            with transaction(writing=writing) as tx:
-                yield tx
-            if writing and next(count) == writes and not self.done.is_set():
+        def fail():
+            earlier()
+            if next(count) == writes and not self.done.is_set():
                 if outage:
                     link.down = True
                     self.nursery.start_soon(come_back)
                 raise ConnectionError(None, "the reply was lost")
 
-        link.transaction = failing
+        link.after_write = fail
 
     @rule(how=st.sampled_from(["crash", "crash", "close"]))
     @in_trio

@@ -7,6 +7,7 @@ from pathlib import Path
 import trio
 
 import spectre
+from spectre._store.database import Query
 from spectre._store.postgres import PostgreSQL
 from spectre._store.sqlite import SQLite
 from spectre._store.store import Store
@@ -21,13 +22,17 @@ def new_database(clock):
 
 
 def database_at(store, clock=time.time):
-    return PostgreSQL(store, clock) if "://" in store else SQLite(Path(store), clock)
+    return PostgreSQL(store, 1, clock) if "://" in store else SQLite(Path(store), clock)
 
 
 class Link:
-    """One Runtime's connection. `down` fails every transaction; `lose_replies`, only its reply."""
+    """One Runtime's connection. `down` fails every call; `lose_replies`, only a write's reply.
+
+    `after_write` is called after each commit.
+    """
 
     durable = True
+    connections = 1
 
     def __init__(self, database):
         self._database = database
@@ -35,6 +40,7 @@ class Link:
         self.explain = database.explain
         self.down = False
         self.lose_replies = 0
+        self.after_write = lambda: None
 
     def open(self, hear):
         pass
@@ -42,15 +48,21 @@ class Link:
     def close(self):
         pass
 
-    @contextlib.contextmanager
-    def transaction(self, *, writing):
+    def read(self, queries):
         if self.down:
             raise ConnectionError(None, "down")
-        with self._database.transaction(writing=writing) as tx:
-            yield tx
-        if writing and self.lose_replies:
-            self.lose_replies -= 1
-            raise ConnectionError(None, "the reply was lost")
+        return self._database.read(queries)
+
+    def write(self, changes):
+        if self.down:
+            raise ConnectionError(None, "down")
+        refused = self._database.write(changes)
+        if len(refused) < len(changes):
+            self.after_write()
+            if self.lose_replies:
+                self.lose_replies -= 1
+                raise ConnectionError(None, "the reply was lost")
+        return refused
 
 
 class Worker(Lab):
@@ -92,8 +104,16 @@ class Cluster:
         worker.closed.set()
 
     def query(self, sql, *parameters):
-        with self.database.transaction(writing=False) as tx:
-            return tx.all(sql, *parameters)
+        return self.database.read([Query(sql, parameters)])[1][0]
+
+    def tamper(self, sql, *parameters):
+        """Change the store as no Runtime would."""
+        if isinstance(self.database, SQLite):
+            self.database._connection.execute(sql, parameters)
+            return
+        with self.database._borrowed() as connection, connection.transaction():
+            connection.execute("SET LOCAL search_path = spectre")
+            connection.execute(sql.replace("?", "%s"), parameters)
 
 
 @contextlib.asynccontextmanager

@@ -9,6 +9,7 @@ import trio
 
 import spectre
 from spectre import Message
+from spectre._store import pieces
 from spectre.receipts import Receipts
 from tests.store.kept.provider import Sink
 from tests.store.released.identities import EVERY_OPTION, EVERY_PART, MARKUP, WAV
@@ -183,12 +184,27 @@ def blobs(cluster):
     for place, names in _SAMPLES.items():
         table, column = place.split(".")
         for name in names:
-            ((stored,),) = cluster.query(
-                f"""SELECT found.{column} FROM {table} AS found JOIN runs USING (uid)
-                WHERE ? IN (runs.run_id, runs.instance) AND {_FIRST_ROW[table]}""",
-                name,
-            )
-            samples[f"{place} of {name}"] = json.loads(stored)
+            samples[f"{place} of {name}"] = json.loads(_stored(cluster, table, column, name))
     steer = samples["commands.command of to steer"]
     steer["id"] = f"a random {type(steer['id']).__name__}"
     return samples
+
+
+def _stored(cluster, table, column, name):
+    """What the release kept in this column, from wherever it is kept now."""
+    of_run = "? IN (runs.run_id, runs.instance)"
+    if column == "spec":
+        ((link,),) = cluster.query(f"SELECT prompt FROM runs WHERE {of_run}", name)
+        data = []
+        while link is not None:
+            ((link, piece),) = cluster.query(
+                "SELECT parent, data FROM links JOIN pieces ON digest = piece WHERE id = ?", link
+            )
+            data.insert(0, piece)
+        return pieces.join(data)
+    ((stored,),) = cluster.query(
+        f"""SELECT found.{column} FROM {table.replace("commands", "run_commands")} AS found
+        JOIN runs USING (uid) WHERE {of_run} AND {_FIRST_ROW[table]}""",
+        name,
+    )
+    return stored

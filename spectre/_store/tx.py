@@ -1,0 +1,110 @@
+"""One try at an operation: what it has read, and the write that it has decided on."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+from spectre._store import rows, statements
+from spectre._store.database import Change, Query, Row
+from spectre._store.records import Claim, Fenced
+from spectre._store.rows import StoredRun
+from spectre._values.states import MOVES, Phase
+
+Read = Callable[[Sequence[Query]], Awaitable[tuple[float, list[list[Row]]]]]
+
+
+class Tx:
+    """Each `read` is one round trip, and sees one moment. None of them sees this Tx's own write.
+
+    `known` has the Runs as their owners here last wrote them, which spares those owners a read.
+    If that knowledge is out of date, the Run's version stops the write.
+    """
+
+    def __init__(
+        self, read: Read, now: float, known: Mapping[Claim, StoredRun], stripe: str
+    ) -> None:
+        self.now = now
+        """The store's clock, in seconds since 1970."""
+        self.stripe = stripe
+        """Where this Runtime adds to the whole store's balance."""
+        self.assumed = False
+        """Whether a Run was taken from `known`, and not read."""
+        self.change = Change()
+        self.owned: dict[Claim, StoredRun] = {}
+        self._read = read
+        self._known = known
+        self._saved: dict[str, StoredRun] = {}
+        self._prefetched: dict[Query, list[Row]] = {}
+
+    async def read(self, *queries: Query) -> list[list[Row]]:
+        if self._prefetched and all(query in self._prefetched for query in queries):
+            return [self._prefetched[query] for query in queries]
+        self.now, results = await self._read(queries)
+        return results
+
+    async def prefetch(self, *queries: Query) -> None:
+        """Spend one round trip on the reads that are to come."""
+        self._prefetched = dict(zip(queries, await self.read(*queries), strict=True))
+
+    async def all(self, sql: str, *parameters: object) -> list[Row]:
+        return (await self.read(Query(sql, parameters)))[0]
+
+    async def run(self, uid: Query) -> StoredRun | None:
+        found = rows.parse(await self.read(*rows.queries(uid)))
+        return found[0] if found else None
+
+    async def find(self, key: str, run_id: str) -> StoredRun:
+        if (run := await self.run(rows.by_address(key, run_id))) is None:
+            raise rows.not_found(run_id)
+        return run
+
+    async def last_known(self, claim: Claim, *, checkpoints: bool = False) -> StoredRun | None:
+        """An owner's knowledge leaves `checkpoints` out, so asking for them is a read."""
+        if not checkpoints and (known := self._known.get(claim)) is not None:
+            self.assumed = True
+            run: StoredRun | None = known.working_copy()
+        else:
+            run = await self.run(rows.by_uid(claim.uid))
+        if run is not None:
+            self.owned[claim] = run
+        return run
+
+    async def claimed(self, claim: Claim, *, checkpoints: bool = False) -> StoredRun:
+        run = await self.last_known(claim, checkpoints=checkpoints)
+        if run is None or not run.honours(claim):
+            raise Fenced
+        return run
+
+    def save(self, run: StoredRun) -> None:
+        """Write the Run's row as it stands when the operation returns, guarded by its version."""
+        self._saved[run.uid] = run
+
+    def add_to(self, run: StoredRun, statement: statements.Statement, /, **values: object) -> None:
+        """Write a part of a Run."""
+        self.save(run)
+        self.change.add(statement, run.uid, **{**values, "uid": run.uid})
+
+    def move(self, run: StoredRun, phase: Phase, *, further: bool = True) -> None:
+        """`further` says that this counts as progress."""
+        assert phase in MOVES[run.phase], f"a Run cannot go from {run.phase} to {phase}"
+        run.phase, run.updated_at = phase, max(self.now, run.updated_at)
+        if further:
+            run.adoptions = 0
+        self.save(run)
+        self.notify(run.uid)
+
+    def delete(self, run: StoredRun) -> None:
+        self._saved.pop(run.uid, None)
+        run.owner = None
+        self.change.add(statements.DELETE_RUN, run.uid, uid=run.uid, version=run.version)
+
+    def notify(self, notice: str) -> None:
+        self.change.notices.append(notice)
+
+    def seal(self) -> Change:
+        for run in self._saved.values():
+            if run.before is None:
+                address = f"{run.instance} {run.run_id}"
+                self.change.add(statements.INSERT_RUN, address, **run.values())
+            else:
+                self.change.add(statements.UPDATE_RUN, run.uid, **run.values())
+                run.version += 1
+        return self.change
