@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OLLAMA ?= $(or $(shell command -v ollama),.cache/ollama/bin/ollama)
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),.cache/llama.cpp/bin/llama-server)
 
-.PHONY: demo test test-postgres test-live test-web lint bench
+.PHONY: demo test test-postgres test-live test-web lint bench bench-store
 
 demo: $(VENV)/.with-local
 	@$(BIN)/spectre ask "Why is the sky blue? Answer in two sentences." </dev/null
@@ -31,9 +31,9 @@ lint: $(VENV)/.with-dev
 	$(BIN)/lint-imports
 
 # The peers pin what they need, so they get an environment of their own.
-bench:
+bench bench-store:
 	@$(MAKE) --no-print-directory VENV=.cache/bench .cache/bench/.with-bench
-	.cache/bench/bin/python -m tests.benchmarks $(PARTS)
+	.cache/bench/bin/python -m tests.benchmarks$(if $(filter bench-store,$@),.store) $(PARTS)
 
 .cache/ollama/bin/ollama:
 	@command -v micromamba >/dev/null || { echo "The live tests need Ollama: put ollama on PATH, name it with OLLAMA=, or install micromamba to have it fetched" >&2; exit 1; }

@@ -1,8 +1,8 @@
 """Cutting a stored request into pieces that other Runs of its key can share. There is no I/O here.
 
-The request becomes lines of JSON: one for each message, and a last one for all the rest. Each line
-is a piece, or several if it is long. A piece is stored once, under a digest of its key and its
-bytes, so no two keys share one.
+The request's JSON becomes lines: one for each message, and a last one with the offset at which the
+messages stood and all the rest. Each line is a piece, or several if it is long. A piece is stored
+once, under a digest of its key and its bytes, so no two keys share one.
 
 The order is a chain of links. A link names one piece and the link before it, and its id is a digest
 of both. A Run refers only to its last link. So the next turn of a conversation finds its history
@@ -16,8 +16,6 @@ import attrs
 import msgspec
 
 LONGEST = 500_000
-_MESSAGES = b'"messages":['
-_LAST_LINE = b'{"request":'
 
 
 @attrs.frozen
@@ -57,19 +55,18 @@ def _digest(data: bytes) -> str:
 def _lines(stored: bytes) -> Iterator[memoryview]:
     try:
         messages = msgspec.json.decode(stored, type=_Spec).request.messages
-        start = stored.index(_MESSAGES) + len(_MESSAGES)
+        start = stored.index(listed := b",".join(messages))
     except ValueError:  # A damaged record must not stop a migration. It fails when it is used.
-        messages, start = [], 0
+        messages, start, listed = [], 0, b""
     for message in messages:
         yield memoryview(message)
-    stop = start + sum(map(len, messages)) + max(len(messages) - 1, 0)
-    yield memoryview(stored[:start] + stored[stop:])
+    yield memoryview(b"%d %b%b" % (start, stored[:start], stored[start + len(listed) :]))
 
 
 def join(data: list[bytes]) -> bytes | None:
     """The very bytes that were cut, or `None` if the last pieces are missing."""
     *lines, after = b"".join(data).split(b"\n")
-    if after or not lines or not lines[-1].startswith(_LAST_LINE):
+    if after or not lines or lines[-1].startswith(b"{"):
         return None
-    *messages, rest = lines
-    return rest.replace(_MESSAGES, _MESSAGES + b",".join(messages), 1)
+    offset, _, rest = lines.pop().partition(b" ")
+    return b"".join((rest[: int(offset)], b",".join(lines), rest[int(offset) :]))

@@ -19,7 +19,7 @@ LOADED = {"streams": 400, "tokens": 500, "per_write": 5, "interval": 5 / 100}
 _LONGEST_MEASUREMENT = 900
 
 
-def _python(module, argument, code=CHECKOUT, **variables):
+def python(module, argument, code=CHECKOUT, **variables):
     # Load must stay on loopback, whatever proxy the machine names.
     env = {name: value for name, value in os.environ.items() if "_proxy" not in name.lower()}
     env["PYTHONPATH"] = os.pathsep.join(map(str, [code, code / "adapters", CHECKOUT]))
@@ -39,11 +39,25 @@ def idle_beside(*counts):
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stores = [f"{folder}/{number}.db" for number in range(len(counts))]
         for order in zip(stores, counts, strict=True):
-            command = _python("waiting", json.dumps(order))
+            command = python("waiting", json.dumps(order))
             subprocess.run(**command, check=True, timeout=_LONGEST_MEASUREMENT)
-        commands = [_python("waiting", json.dumps([store, None])) for store in stores]
+        commands = [python("waiting", json.dumps([store, None])) for store in stores]
         idlers = [stack.enter_context(subprocess.Popen(**command)) for command in commands]
         return [json.load(idler.stdout) for idler in idlers]
+
+
+@contextlib.contextmanager
+def server():
+    """Gives the provider's `Place`, and the file with its certificate authority."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 16_384)), hard))
+    with tempfile.TemporaryDirectory() as folder:
+        authority = f"{folder}/authority.pem"
+        with subprocess.Popen(**python("server", authority)) as process:
+            try:
+                yield Place(*map(int, process.stdout.readline().split()), folder), authority
+            finally:
+                process.kill()
 
 
 @contextlib.contextmanager
@@ -52,17 +66,9 @@ def serving():
 
     def measure(client, function, *, code=CHECKOUT, **options):
         argument = json.dumps([client, place, function, options])
-        command = _python("measure", argument, code, SSL_CERT_FILE=authority)
+        command = python("measure", argument, code, SSL_CERT_FILE=authority)
         done = subprocess.run(**command, check=True, timeout=_LONGEST_MEASUREMENT)
         return json.loads(done.stdout.splitlines()[-1])
 
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 16_384)), hard))
-    with tempfile.TemporaryDirectory() as folder:
-        authority = f"{folder}/authority.pem"
-        with subprocess.Popen(**_python("server", authority)) as server:
-            try:
-                place = Place(*map(int, server.stdout.readline().split()), folder)
-                yield measure
-            finally:
-                server.kill()
+    with server() as (place, authority):
+        yield measure

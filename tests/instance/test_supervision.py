@@ -74,7 +74,7 @@ async def test_a_recovery_that_raises_ends_its_run(damage, monkeypatch):
         await trio.sleep(1)
         await owner.crash()
         if damage == "spec":
-            cluster.tamper("UPDATE pieces SET data = ?", b'{"request":0}\n')
+            cluster.tamper("UPDATE pieces SET data = ?", b"0 {}\n")
         elif damage == "progress":
             cluster.tamper("UPDATE attempts SET mark = ?", b"{}")
         else:

@@ -51,4 +51,8 @@ def test_every_field_of_a_stored_class_has_been_thought_about():
         if attrs.has(kind)
         for name in attrs.fields_dict(kind).keys() - {field.attribute for field in row.fields}
     }
-    assert not_stored == {"Request.prefill"}  # It belongs to one attempt.
+    assert not_stored == {
+        "Request.prefill",  # It belongs to one attempt.
+        "Spec.turns",  # A Run's own turns are stored as its entries.
+        "Limits.max_store_connections",  # It is the Runtime's.
+    }

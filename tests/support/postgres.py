@@ -96,10 +96,10 @@ class _Daemon:
 
 
 class Server(_Daemon):
-    def __init__(self, *, fsync=False):
+    def __init__(self, *, fsync=False, connections=100):
         self.programs = program("postgres").parent
         super().__init__(secrets.token_hex(12))
-        self._fsync = fsync
+        self._settings = f"--fsync={fsync} --max_connections={connections}"
         self._names = (f"test_{number}" for number in itertools.count())
         self._spare = []
 
@@ -111,7 +111,7 @@ class Server(_Daemon):
             command = [self.programs / "initdb", *options.split()]
             made = subprocess.run(command, capture_output=True, text=True, **self._as)
             assert made.returncode == 0, made.stderr
-        options = f"-D data -h 127.0.0.1 -p {self.port} --fsync={self._fsync}"
+        options = f"-D data -h 127.0.0.1 -p {self.port} {self._settings}"
         self._launch(self.programs / "postgres", *options.split(), "--unix_socket_directories=")
 
     def new_database(self):

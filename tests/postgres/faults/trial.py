@@ -20,14 +20,15 @@ from tests.crash import turn
 from tests.postgres.faults import worker as program
 from tests.postgres.faults.history import TRIGGERS, History, Reading
 from tests.postgres.faults.provider import PIECES, Provider
-from tests.postgres.faults.relay import Relay
 from tests.support.postgres import query
+from tests.support.relay import Relay
 from tests.support.server import serve
 
 _AT_ONCE = 24
 _BUSY = 10  # answers under way
 _CUTS = 10
 _KEYS = 10
+_ROUND_TRIP = 0.005  # to the database
 _PATIENCE = 100  # for one Run, or one fault
 _TOOLS = [name for names in turn.CALLS for name in names]
 
@@ -47,13 +48,13 @@ class Trial:
         self._server = server
         self._database = server.new_database()
         self._url = server.url(self._database)
-        self._relay = Relay(server.port)
+        self._relay = Relay(server.port, _ROUND_TRIP)
         self._random = random.Random(1)
         self._processes, self._healthy = [], []
 
     async def run(self, runs, rounds):
         """Each round has each fault once. The load goes on while a fault lasts."""
-        with tempfile.NamedTemporaryFile() as self._journal:
+        with tempfile.NamedTemporaryFile() as self._journal, self._relay:
             await self._run(runs, rounds)
             self.history.read_effects(self._journal.name)
         self.history.read_store(self._url)
@@ -66,7 +67,6 @@ class Trial:
             await runtime.instance("key-0").set_allowance(allowance)
         query(self._url, TRIGGERS)
         async with trio.open_nursery() as scenery:
-            await scenery.start(self._relay.serve)
             async with serve(Provider(self.history, scenery).handle) as self._provider:
                 try:
                     async with trio.open_nursery() as nursery:

@@ -7,6 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import attrs
+import psycopg
 import trio
 
 import spectre
@@ -33,6 +34,37 @@ def restore(store):
         script = (RECORDED / "sqlite.sql").read_text(encoding="utf-8")
         connection.executescript(f"BEGIN; {script} COMMIT;")
         return dict(connection.execute(_UIDS))
+
+
+def multiply(store, count):
+    """Add copies of a completed Run to a restored store, each with a prompt of its own."""
+    changes = {
+        "uid": "'f' || n",
+        "instance": "'key ' || (n % 1000)",
+        "run_id": "'copy ' || n",
+        "created_at": "created_at - n",
+        "spec": "CAST(replace(CAST(spec AS TEXT), :old, :new || n || '\"') AS BLOB)",
+    }
+    if on_postgres := "://" in store:
+        text = "replace(convert_from(spec, 'UTF8'), :old, :new || n || '\"')"
+        changes["spec"] = f"convert_to({text}, 'UTF8')"
+    connection = psycopg.connect(store) if on_postgres else sqlite3.connect(store)
+    with contextlib.closing(connection):
+        if on_postgres:
+            connection.execute("SET search_path = spectre")
+        ((uid,),) = connection.execute("SELECT uid FROM runs WHERE run_id = 'completed'")
+        for table in ("runs", "epochs", "attempts"):
+            found = connection.execute(f"SELECT * FROM {table} WHERE 0 = 1")
+            columns = ", ".join(changes.get(name, name) for name, *_ in found.description)
+            columns = columns.replace(":old", """'"whole"'""").replace(
+                ":new", f"'\"{'word ' * 200}'"
+            )
+            connection.execute(
+                f"""WITH RECURSIVE numbers (n) AS (
+                    SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count}
+                ) INSERT INTO {table} SELECT {columns} FROM {table}, numbers WHERE uid = '{uid}'"""
+            )
+        connection.commit()
 
 
 @contextlib.asynccontextmanager

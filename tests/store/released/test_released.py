@@ -1,4 +1,8 @@
-"""Holds this code to what the first release computed and stored. `record.py` made `recorded`."""
+"""Holds this code to what the first release computed and stored.
+
+`recorded` came from the release's own code, through `record.py` in this folder at commit d323d0a.
+It never changes: a test that fails here has found a break.
+"""
 
 import importlib.util
 import json

@@ -1,0 +1,193 @@
+"""What a fleet can do on one PostgreSQL: `make bench-store`, or with `PARTS="rates lone"`."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import trio
+
+import spectre
+from tests.benchmarks import harness
+from tests.store.released import reopening
+from tests.support.postgres import Server, query
+from tests.support.relay import Relay
+
+WORKERS, ROUNDS, SECONDS = 3, 5, 4
+DELAY = 0.005
+
+
+class Fleet:
+    def __init__(self, stack, system, store, provider, workers=WORKERS):
+        self.store, self.workers = store, []
+        command = harness.python("store.worker", json.dumps([system, store, provider]))
+        for _ in range(workers):
+            worker = stack.enter_context(subprocess.Popen(**command, stdin=subprocess.PIPE))
+            stack.callback(worker.kill)
+            worker.stdout.readline()
+            self.workers.append(worker)
+
+    def tell(self, worker, name, **options):
+        worker.stdin.write(json.dumps([name, options]).encode() + b"\n")
+        worker.stdin.flush()
+
+    def answers(self):
+        return [json.loads(worker.stdout.readline()) for worker in self.workers]
+
+    def ask_all(self, name, **options):
+        for worker in self.workers:
+            self.tell(worker, name, **options)
+        return self.answers()
+
+
+class Bench:
+    def __init__(self, stack, server, provider):
+        self._stack, self.server, self._provider = stack, server, provider
+
+    def fleet(self, system="spectre", delay=0, *, workers=WORKERS, store=None):
+        """With no delay there is no relay."""
+        port = self._stack.enter_context(Relay(self.server.port, delay)).port if delay else None
+        store = store or self.server.url(self.server.new_database(), port=port)
+        return Fleet(self._stack, system, store, self._provider, workers)
+
+
+def rates(bench):
+    fleets = {
+        (system, delay): bench.fleet(system, delay)
+        for system in ("spectre", "dbos")
+        for delay in (0, DELAY)
+    }
+    loads = {place: (fleet, None) for place, fleet in fleets.items()}
+    loads |= {("one hot key", delay): (fleets["spectre", delay], "hot") for delay in (0, DELAY)}
+    found = {place: [] for place in loads}
+    for fleet in fleets.values():
+        fleet.ask_all("load", seconds=1)
+    for _ in range(ROUNDS):
+        for place, (fleet, key) in loads.items():
+            answers = fleet.ask_all("load", seconds=SECONDS, key=key)
+            found[place].append(sum(answer["rate"] for answer in answers))
+    for (name, delay), each in found.items():
+        figures = f"{statistics.median(each):5.0f} ({min(each):.0f} to {max(each):.0f})"
+        print(f"{name:12} at {delay * 1000:.0f} ms: {figures} Runs a second")
+
+    def ratio(top, bottom):
+        return statistics.median(a / b for a, b in zip(found[top], found[bottom], strict=True))
+
+    for delay in (0, DELAY):
+        times = ratio(("spectre", delay), ("dbos", delay))
+        yield f"{times:.2f} times DBOS's rate at {delay * 1000:.0f} ms (above 1)", times > 1
+    kept = ratio(("spectre", DELAY), ("spectre", 0))
+    yield f"{kept:.2f} of its own rate is kept at 5 ms (at least 0.6)", kept >= 0.6
+
+
+def lone(bench):
+    near, far = (
+        statistics.median(
+            bench.fleet(delay=delay, workers=1).ask_all("load", seconds=5, at_once=1)[0]["took"]
+        )
+        for delay in (0.01, 0.06)
+    )
+    trips = (far - near) / 0.05
+    yield f"a lone Run waits for {trips:.1f} round trips (at most 8)", trips <= 8
+
+
+def neighbours(bench):
+    """All the workers use one key, so that they need the same rows."""
+    fleet = bench.fleet(delay=DELAY)
+    (first, *others), load = fleet.workers, {"seconds": 15, "key": "hot"}
+
+    def slowest():
+        return max(answer["took"][-1] for answer in fleet.answers()[1:])
+
+    for worker in fleet.workers:
+        fleet.tell(worker, "load", **load)
+    print(f"with nothing wrong, the others' slowest Run took {slowest():.2f} s")
+
+    for worker in fleet.workers:
+        fleet.tell(worker, "load", **load)
+    for _ in range(8):
+        time.sleep(random.uniform(0.1, 0.3))
+        first.send_signal(signal.SIGSTOP)
+        time.sleep(1.5)
+        first.send_signal(signal.SIGCONT)
+    yield f"beside a stopped worker, {(took := slowest()):.2f} s (under 1)", took < 1
+
+    fleet.tell(first, "load", **load, hogs=4)
+    for worker in others:
+        fleet.tell(worker, "load", **load)
+    yield f"beside one whose threads hog the GIL, {(took := slowest()):.2f} s (under 1)", took < 1
+
+
+def large(bench):
+    with tempfile.TemporaryDirectory() as folder:
+        for name, store in (("PostgreSQL", None), ("SQLite", f"{folder}/runs.db")):
+            fleet = bench.fleet(workers=2, store=store)
+            fleet.tell(fleet.workers[1], "load", seconds=12, at_once=4)
+            fleet.tell(fleet.workers[0], "send_large", size=100_000_000)
+            seconds, other = fleet.answers()
+            took = other["took"][-1]
+            print(f"{name}: a Run with 100 MB took {seconds:.1f} s")
+            yield f"{name}: another worker's slowest Run took {took:.2f} s (under 1)", took < 1
+
+
+def streams(bench):
+    """A stream is carried if it gets at least three quarters of its two checkpoints a second."""
+    fleet, live, carried = bench.fleet(delay=DELAY), 0, 0
+    direct = bench.server.url(fleet.store.rpartition("/")[2])
+    meters = """SELECT count(*), pg_current_wal_insert_lsn() - '0/0',
+        (SELECT count(*) FROM spectre.runs WHERE phase = 'dispatched' AND fence = 1)
+        FROM spectre.chunks"""
+    while live < 9_000 and carried == live:
+        fleet.ask_all("start", count=250)
+        live += 250 * WORKERS
+        time.sleep(2)
+        (before,), began = query(direct, meters), time.monotonic()
+        time.sleep(6)
+        (after,), units = query(direct, meters), live * (time.monotonic() - began)
+        each, wal = ((int(b) - int(a)) / units for a, b in zip(before[:2], after[:2], strict=True))
+        print(
+            f"{after[2]:,} of {live:,} live: {each:.2f} checkpoints, {wal:,.0f} B of WAL a second"
+        )
+        if each >= 1.5 and after[2] == live:
+            carried = live
+    yield f"{carried:,} live streams were carried", True
+
+
+def migration(bench, runs=100_000):
+    async def open_it(store):
+        began = time.monotonic()
+        async with spectre.open_runtime(store=store) as runtime:
+            seconds = time.monotonic() - began
+            assert len(await runtime.instance("key 7").runs(limit=runs)) == runs // 1000
+        return seconds
+
+    with tempfile.TemporaryDirectory() as folder:
+        on_postgres = bench.server.url(bench.server.new_database())
+        for name, store in (("SQLite", f"{folder}/runs.db"), ("PostgreSQL", on_postgres)):
+            reopening.restore(store)
+            reopening.multiply(store, runs)
+            yield f"{name} migrated {runs:,} Runs in {trio.run(open_it, store):.0f} s", True
+
+
+PARTS = {part.__name__: part for part in (rates, lone, neighbours, large, streams, migration)}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - PARTS.keys():
+        sys.exit(f"the parts are {', '.join(PARTS)}, not {min(unknown)}")
+    missed = False
+    with Server(fsync=True, connections=300) as server, harness.server() as (place, _):
+        print(query(server.url(), "SELECT version()")[0][0], f"\nload {os.getloadavg()[0]:.1f}")
+        for name in sys.argv[1:] or PARTS:
+            print(f"\n{name}", flush=True)
+            with contextlib.ExitStack() as stack:
+                provider = f"http://127.0.0.1:{place.port}/v1"
+                for words, met in PARTS[name](Bench(stack, server, provider)):
+                    print(words + ("" if met else "   MISSED"), flush=True)
+                    missed |= not met
+    sys.exit(missed)
