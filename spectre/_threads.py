@@ -8,7 +8,6 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import attrs
 import trio
 from trio.testing import MockClock
 
@@ -17,6 +16,7 @@ _T = TypeVar("_T")
 # About ten milliseconds of parsing, hashing and compiling.
 _SMALL = 1_000_000
 _BYTES_PER_VALUE = 200
+_TEXT, _CONTAINERS = (str, bytes), (list, tuple, Mapping)
 
 
 class Threads:
@@ -66,13 +66,13 @@ def fits(value: object, left: int, per_value: int) -> bool:
     """
     todo: list[Any] = [value]
     while todo and left >= 0:
-        item = todo.pop()
-        if isinstance(item, str | bytes):
+        if (item := todo.pop()) is None:
+            continue
+        if isinstance(item, _TEXT):
             left -= len(item)
-        elif isinstance(item, list | tuple | Mapping):
-            if (left := left - len(item) * per_value) >= 0:
-                todo += item.items() if isinstance(item, Mapping) else item
-        elif item is not None and attrs.has(type(item)):
-            todo += attrs.astuple(item, recurse=False)
+        elif (fields := getattr(type(item), "__attrs_attrs__", None)) is not None:
+            todo += [getattr(item, field.name) for field in fields]
             left -= per_value
+        elif isinstance(item, _CONTAINERS) and (left := left - len(item) * per_value) >= 0:
+            todo += item.items() if isinstance(item, Mapping) else item
     return left >= 0

@@ -27,6 +27,7 @@ _CODES = {
         "invalid_config",
         "invalid_provider",
         "invalid_request",
+        "request_too_large",
         "operation_unsupported",
         "request_rejected",
         "unknown_model",

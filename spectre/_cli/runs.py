@@ -53,9 +53,16 @@ def runs() -> None:
 @click.option(
     "--limit", type=click.IntRange(1, 100_000), metavar="N", default=50, help="By default 50."
 )
+@click.option("--before", metavar="POSITION", help="The next page, as the last one named it.")
 @json_option
 def list_runs(
-    *, store: str | None, key: str | None, state: str | None, limit: int, as_json: bool
+    *,
+    store: str | None,
+    key: str | None,
+    state: str | None,
+    limit: int,
+    before: str | None,
+    as_json: bool,
 ) -> Exit:
     """List Runs, newest first.
 
@@ -64,7 +71,7 @@ def list_runs(
 
     async def work(runtime: Runtime) -> list[RunStatus]:
         scope = runtime if key is None else runtime.instance(key)
-        return await scope.runs(state=state, limit=limit + 1)
+        return await scope.runs(state=state, limit=limit + 1, before=before)
 
     found = visit(store, work)
     if as_json:
@@ -72,7 +79,8 @@ def list_runs(
     else:
         code = tables.show(status.listing(found[:limit]))
     if len(found) > limit and code is Exit.OK:
-        terminal.aside(f"There are more than {limit}: raise --limit to see them.")
+        more = f"--before {found[limit - 1].position}"
+        terminal.aside(f"There are more than {limit}: raise --limit, or add {more}")
     elif not (found or as_json):
         terminal.aside("No Runs match.")
     return code

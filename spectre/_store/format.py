@@ -14,7 +14,8 @@ A name that a release has stored never leaves the table. tests/store/released ho
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import attrs
@@ -67,10 +68,15 @@ class _Field:
 
 @attrs.frozen
 class _Row:
-    """A struct, unlike a dict, keeps its fields in order when the keys of a digest are sorted."""
+    """A struct, unlike a dict, keeps its fields in order when the keys of a digest are sorted.
+
+    `values` gets all the attributes at once. Only the `special` ones are not stored as they are.
+    """
 
     fields: tuple[_Field, ...]
     struct: type[msgspec.Struct]
+    values: Callable[[object], tuple[Any, ...]]
+    special: tuple[tuple[int, _Field], ...]
 
 
 _ROWS: dict[type, _Row] = {}
@@ -85,7 +91,13 @@ def _row(kind: type, names: str, /, **nested: type) -> None:
         fields.append(
             _Field(name, attribute, nested.get(name), word[-1] in "?~", word[-1] != "~", default)
         )
-    _ROWS[kind] = _Row(tuple(fields), msgspec.defstruct(kind.__name__, [f.name for f in fields]))
+    get = attrgetter(*(field.attribute for field in fields))
+    _ROWS[kind] = _Row(
+        tuple(fields),
+        msgspec.defstruct(kind.__name__, [field.name for field in fields]),
+        get if len(fields) > 1 else lambda value: (get(value),),
+        tuple((index, one) for index, one in enumerate(fields) if one.optional or one.holds),
+    )
 
 
 # A request. The order of the names in these rows is part of every digest.
@@ -268,19 +280,19 @@ def request_digest(spec: Spec) -> str:
 def _lower(value: Any, *, hashing: bool = False) -> Any:
     if value is None:
         return None
-    if isinstance(value, tuple | list):
-        return [_lower(item, hashing=hashing) for item in value]
     if (row := _ROWS.get(type(value))) is None:
+        if isinstance(value, tuple | list):
+            return [_lower(item, hashing=hashing) for item in value]
         row = next((_ROWS[base] for base in type(value).__mro__ if base in _ROWS), None)
         if row is None:
             raise TypeError(f"a {type(value).__name__} cannot be stored")
-    stored = []
-    for field in row.fields:
-        item = getattr(value, field.attribute)
+    stored = list(row.values(value))
+    for index, field in row.special:
+        item = stored[index]
         if field.optional and (item == field.default or (hashing and not field.hashed)):
-            stored.append(msgspec.UNSET)
-        else:
-            stored.append(_lower(item, hashing=hashing) if field.holds else item)
+            stored[index] = msgspec.UNSET
+        elif field.holds:
+            stored[index] = _lower(item, hashing=hashing)
     return row.struct(*stored)
 
 

@@ -115,7 +115,8 @@ async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
 
 def seize(tx: Tx, run: StoredRun, owner: str) -> Claim:
     """It lands only if the old owner has neither renewed its lease nor saved more meanwhile."""
-    tx.change.add(statements.LEASE_HAS_LAPSED, "", owner=run.owner)
+    if run.owner is not None and run.lease_ends is not None:
+        tx.change.add(statements.LEASE_HAS_LAPSED, run.owner, owner=run.owner)
     tx.add_to(run, statements.TAKE_PROGRESS, attempt=run.attempt, saved=run.current.saved)
     run.owner, run.fence, run.adoptions = owner, run.fence + 1, run.adoptions + 1
     claim = Claim(run.uid, owner, run.fence)

@@ -1,9 +1,8 @@
 """A Run as the store has it: its row, its attempts, its entries and its commands."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
-from typing import Self
+from operator import attrgetter
 
 import attrs
 
@@ -109,8 +108,8 @@ class StoredRun:
     outbox_has_room: bool = False
     before: "StoredRun | None" = None
 
-    def working_copy(self) -> Self:
-        mine = copy.copy(self)
+    def working_copy(self) -> "StoredRun":
+        mine = StoredRun(*_FIELDS(self))
         mine.before = self
         return mine
 
@@ -142,6 +141,7 @@ class StoredRun:
         return values | {"uid": self.uid, "version": self.version, "adoptions": adoptions}
 
 
+_FIELDS = attrgetter(*attrs.fields_dict(StoredRun))
 _CHANGING = RUN_CHANGING.split()
 _ALL = [*RUN_FIXED.split(), *_CHANGING]
 _FLAGS = frozenset({"detached", "sanitized", "wanted", "joined", "resolved"})

@@ -184,8 +184,7 @@ EXTEND_LEASE = _write(
     ) ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at""",
 )
 LEASE_HAS_LAPSED = _guard(
-    Rank.LEASE,
-    "SELECT 1 WHERE NOT EXISTS (SELECT 1 FROM leases WHERE id = :owner AND expires_at >= :now)",
+    Rank.LEASE, "SELECT 1 FROM leases WHERE id = :owner AND expires_at < :now", locks=True
 )
 DELETE_LEASE = _write(Rank.LEASE, "DELETE FROM leases WHERE id = :owner")
 DELETE_IDLE_LEASES = _write(

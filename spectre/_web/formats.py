@@ -73,6 +73,7 @@ _MESSAGES = {
     "too_many_waiters": "This answer has too many readers: try again shortly.",
     "approval_timeout": "An action was not approved in time, so it was not taken: ask again.",
     "tool_in_doubt": "An action was cut off and may have taken effect: check before you ask again.",
+    "request_too_large": "The request is too large: send less.",
     "too_many_steps": "The answer needed too many steps: ask for less at a time.",
 }
 _REASONS: dict[str | None, str] = {

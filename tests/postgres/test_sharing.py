@@ -9,21 +9,17 @@ import trio
 import trio.testing
 
 import spectre
-from spectre._store.postgres import PostgreSQL
+from spectre._store import leases
+from spectre._store.records import Lease
 from tests.crash.scene import until
 from tests.support.fake import DONE, HANG, collect, open_lab, raised, text_of
 from tests.support.postgres import Pooler, query
+from tests.support.relay import Relay
 
 pytestmark = pytest.mark.postgres
 
 LIMITS = spectre.Limits(checkpoint_interval=0.02)
 OURS = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'spectre'"
-
-
-@contextlib.contextmanager
-def writing(url):
-    with contextlib.closing(PostgreSQL(url)) as database, database.transaction(writing=True) as tx:
-        yield tx
 
 
 async def listening(url, runtimes):
@@ -78,8 +74,8 @@ async def test_notices_alone_wake_owners_and_followers_and_carry_no_text(postgre
     assert payloads == {uid, f"{uid}!"}
 
 
-async def test_both_connections_come_back_unasked(postgres_url, no_polling, monkeypatch):
-    monkeypatch.setattr("spectre._store.postgres._RECONNECT_PAUSE", 0.01)
+async def test_connections_come_back_unasked(postgres_url, no_polling, monkeypatch):
+    monkeypatch.setattr("spectre._store.notices._RECONNECT_PAUSE", 0.01)
     async with owner_and_other(postgres_url) as converse:
         await listening(postgres_url, 2)
         query(postgres_url, f"SELECT pg_terminate_backend(pid, 30000) {OURS}")
@@ -102,27 +98,29 @@ async def test_a_transaction_pooler_works_and_is_left_no_state(postgres_url, poo
         await converse()
     state = """SELECT (SELECT count(*) FROM pg_prepared_statements),
         (SELECT count(*) FROM pg_listening_channels()),
-        (SELECT count(*) FROM pg_settings WHERE source = 'session'
+        (SELECT array_agg(name) FROM pg_settings WHERE source = 'session' AND setting <> reset_val
             AND name NOT IN ('application_name', 'client_encoding'))"""
     with psycopg.connect(url) as one, psycopg.connect(url) as two:
-        assert [c.execute(state).fetchone() for c in (one, two)] == [(0, 0, 0)] * 2
+        assert [c.execute(state).fetchone() for c in (one, two)] == [(0, 0, None)] * 2
 
 
-async def test_a_runtime_has_two_connections_however_many_streams(postgres_url):
-    gate, texts = trio.Event(), []
+@pytest.mark.parametrize("most", [1, 4])
+async def test_a_runtime_keeps_to_its_connections_however_many_streams(postgres_url, most):
+    gate, texts, seen = trio.Event(), [], set()
 
-    async def follow(run):
+    async def follow():
+        run = await lab.start()
+        seen.update(query(postgres_url, f"SELECT pid {OURS}"))
         texts.append(text_of(await collect(run.follow())))
 
-    async with open_lab(["a", gate, DONE], store=postgres_url) as lab:
+    limits = spectre.Limits(max_store_connections=most)
+    async with open_lab(["a", gate, DONE], store=postgres_url, limits=limits) as lab:
         await listening(postgres_url, 1)
-        before = set(query(postgres_url, f"SELECT pid {OURS}"))
         async with trio.open_nursery() as nursery:
-            for _ in range(60):
-                nursery.start_soon(follow, await lab.start())
-            during = set(query(postgres_url, f"SELECT pid {OURS}"))
+            for _ in range(40):
+                nursery.start_soon(follow)
             gate.set()
-    assert (len(before), during, texts) == (2, before, ["a"] * 60)
+    assert (len(seen) <= most + 1, texts) == (True, ["a"] * 40)  # One more listens.
 
     async def none_is_left():
         return query(postgres_url, f"SELECT pid {OURS}") == []
@@ -130,41 +128,75 @@ async def test_a_runtime_has_two_connections_however_many_streams(postgres_url):
     await until(none_is_left)
 
 
-async def test_a_frozen_writer_is_put_out_and_its_write_undone(postgres_url):
+async def test_no_transaction_is_ever_left_waiting_for_a_runtime(postgres_server, postgres_url):
+    """So a Runtime that freezes at any moment holds no lock."""
+    waiting = f"SELECT query {OURS} AND xact_start IS NOT NULL AND state <> 'active'"
+    with Relay(postgres_server.port, round_trip=0.04) as relay:
+        url = postgres_url.replace(str(postgres_server.port), str(relay.port))
+        async with open_lab(["a", 0.1, DONE], store=url, limits=LIMITS) as lab:
+            await lab.runtime.set_allowance(spectre.Allowance(total_tokens=10**6))
+
+            async def use():
+                await lab.generate(run_id="r")
+                assert [await lab.user.prune() for _ in await lab.user.runs()] == [1]
+                nursery.cancel_scope.cancel()
+
+            with psycopg.connect(postgres_url, autocommit=True) as onlooker:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(use)
+                    while True:
+                        assert onlooker.execute(waiting).fetchall() == []
+                        await trio.sleep(0.005)
+
+
+async def test_a_lone_run_makes_one_read_and_four_writes(postgres_url, monkeypatch):
     async with open_lab(["a", DONE], store=postgres_url) as lab:
-        with pytest.raises(psycopg.OperationalError), writing(postgres_url) as tx:  # noqa: PT012
-            tx.all("INSERT INTO owners VALUES ('frozen', 0, 0)")
-            result = await lab.generate()
-    assert result.text == "a"
-    assert query(postgres_url, "SELECT * FROM spectre.owners WHERE id = 'frozen'") == []
+        batches, calls = lab.engine.store._batches, []
+        submit = batches._submit
+
+        async def count(lane, order):
+            if "_repeat" not in trio.lowlevel.current_task().name:
+                calls.append("read" if lane is batches._reads else "write")
+            return await submit(lane, order)
+
+        monkeypatch.setattr(batches, "_submit", count)
+        await lab.generate(run_id="r")
+    assert calls[:6] == ["read", *["write"] * 4, "write"]  # The last gives up the lease.
 
 
-@pytest.mark.parametrize("bad", ["a\0b", "\udcff", bytearray(b"a"), "good-0"], ids=ascii)
+async def test_a_server_that_goes_silent_is_hung_up_on(postgres_server, postgres_url):
+    with Relay(postgres_server.port) as relay:
+        url = postgres_url.replace(str(postgres_server.port), str(relay.port))
+        limits = spectre.Limits(commit_timeout=1, max_store_connections=1)
+        async with open_lab(["a", DONE], store=url, limits=limits) as lab:
+            relay.round_trip = 3600
+            assert (await raised(lab.user.runs())).code == "store_unavailable"
+            relay.round_trip = 0
+
+            async def works():
+                with contextlib.suppress(spectre.SpectreError):
+                    return await lab.generate()
+
+            with trio.fail_after(30):
+                await until(works)
+
+
+@pytest.mark.parametrize("bad", ["a\0b", "\udcff", object()], ids=["NUL", "surrogate", "object"])
 async def test_a_value_that_cannot_be_kept_fails_only_its_own_write(postgres_url, bad):
     failed = []
 
-    def insert(tx, name):
-        tx.run("INSERT INTO owners VALUES (?, 0, 0)", name)
-
     async def write(name):
         try:
-            await store.write(insert, name)
+            await runtime._engine.store.write(leases.extend, Lease(name, 1))
         except (spectre.SpectreError, UnicodeError, TypeError) as error:
             assert not getattr(error, "retryable", False)  # noqa: PT017
             failed.append(name)
 
-    async with spectre.open_runtime(store=postgres_url) as runtime:
-        store = runtime._engine.store
-        await write("good-0")
-        async with trio.open_nursery() as nursery:
-            # They queue behind the lock, and so share a transaction.
-            with writing(postgres_url):
-                for name in ["good-1", "good-2", bad, "good-3", "good-4"]:
-                    nursery.start_soon(write, name)
-                    await trio.testing.wait_all_tasks_blocked()
-        await write("good-5")
+    async with spectre.open_runtime(store=postgres_url) as runtime, trio.open_nursery() as nursery:
+        for name in ["good-1", "good-2", bad, "good-3", "good-4"]:
+            nursery.start_soon(write, name)
     assert failed == [bad]
-    assert query(postgres_url, "SELECT count(*) FROM spectre.owners") == [(6,)]
+    assert query(postgres_url, "SELECT count(*) FROM spectre.leases") == [(4,)]
 
 
 async def test_any_text_comes_back_from_another_runtime_as_it_was(postgres_url):
@@ -204,10 +236,13 @@ async def test_a_server_that_only_reads_is_left_for_one_that_writes(postgres_ser
 
 
 @pytest.mark.parametrize(("default", "used"), [("off", "on"), ("remote_apply", "remote_apply")])
-def test_a_commit_always_waits_for_the_disk(postgres_url, default, used):
+async def test_a_commit_always_waits_for_the_disk(postgres_url, default, used):
     url = f"{postgres_url}?options=-csynchronous_commit%3D{default}"
-    with writing(url) as tx:
-        assert tx.one("SHOW synchronous_commit") == (used,)
+    async with spectre.open_runtime(store=url) as runtime:
+        setting = "text DEFAULT current_setting('synchronous_commit')"
+        query(url, f"ALTER TABLE spectre.spending_limits ADD COLUMN setting {setting}")
+        await runtime.set_allowance(None)
+    assert query(url, "SELECT DISTINCT setting FROM spectre.spending_limits") == [(used,)]
 
 
 async def test_the_store_outlives_a_reconnect_with_no_file_descriptor_left(

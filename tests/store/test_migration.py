@@ -1,0 +1,150 @@
+"""A migration beside other processes. `released` tests that what was stored comes through it."""
+
+import contextlib
+import io
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+import trio
+
+import spectre
+from spectre._store import schema
+from tests.store.released import reopening
+from tests.support.postgres import query
+
+CHECKOUT = Path(__file__).parents[2]
+_TABLES = "runs epochs attempts chunks balances outbox"
+
+
+def select(store, sql):
+    if "://" in store:
+        return query(f"{store}?options=-csearch_path%3Dspectre", sql)
+    with contextlib.closing(sqlite3.connect(store)) as connection:
+        return connection.execute(sql).fetchall()
+
+
+def contents(store, tables):
+    return {
+        name: sorted(select(store, f"SELECT * FROM {name}"), key=repr) for name in tables.split()
+    }
+
+
+@pytest.fixture
+def old_store(store_url):
+    reopening.restore(store_url)
+    reopening.multiply(store_url, 600)  # more than one batch
+    return store_url
+
+
+async def count_runs(store):
+    async with spectre.open_runtime(store=store) as runtime:
+        return len(await runtime.runs(limit=1000))
+
+
+_DIES = """
+import os, signal, sys, spectre.sync
+from spectre._store import schema
+steps = (*schema._VERSION_2[:-1], lambda script: os.kill(os.getpid(), signal.SIGKILL))
+schema._MIGRATIONS = (schema._VERSION_1, steps)
+with spectre.sync.open_runtime(store=sys.argv[1]):
+    pass
+"""
+
+
+async def test_a_migration_that_is_killed_leaves_the_old_store_as_it_was(old_store):
+    tables = f"{_TABLES} spectre_schema owners commands allowances"
+    before = contents(old_store, tables)
+    died = await trio.run_process([sys.executable, "-c", _DIES, old_store], check=False)
+    assert died.returncode == -signal.SIGKILL
+    assert contents(old_store, tables) == before
+    assert await count_runs(old_store) == len(before["runs"])
+
+
+async def test_runtimes_that_start_together_migrate_once(old_store, monkeypatch):
+    found, counts, migrate = [], [], schema.migrate
+    [(runs,)] = select(old_store, "SELECT COUNT(*) FROM runs")
+    # The others wait for longer than they would for any other writer.
+    monkeypatch.setattr("spectre._store.sqlite._BUSY_SECONDS", 0.05)
+
+    def slowly(script, current):
+        found.append(current)
+        if current == 1:
+            trio.from_thread.run(trio.sleep, 0.5)
+        migrate(script, current)
+
+    async def start():
+        counts.append(await count_runs(old_store))
+
+    if "://" not in old_store:
+        select(old_store, "PRAGMA journal_mode = WAL")
+    monkeypatch.setattr(schema, "migrate", slowly)
+    async with trio.open_nursery() as nursery:
+        for _ in range(3):
+            nursery.start_soon(start)
+    assert (found, counts) == ([1, 2, 2], [runs] * 3)
+
+
+_RELEASED_WORKER = """
+import sys, trio, spectre
+from tests.support.fake import DONE, STARTED, open_lab
+
+async def main():
+    limits = spectre.Limits(commit_timeout=1, lease=0.5, checkpoint_interval=0.05)
+    scripts = ["a", DONE], [STARTED, "Half ", gate := trio.Event(), "more", DONE]
+    async with open_lab(*scripts, store=sys.argv[1], limits=limits) as lab:
+        await lab.generate(run_id="done")
+        live, user = await lab.start(run_id="live"), lab.user
+        await trio.sleep(0.3)
+        print("ready", flush=True)
+        await trio.to_thread.run_sync(sys.stdin.readline)
+        gate.set()
+        for action in (
+            live.result, lab.generate, live.cancel, user.prune, user.run("done").delete,
+            lambda: lab.runtime.prune(older_than=0), lambda: user.set_allowance(None),
+            lambda: user.run("done").resolve(billed=True),
+        ):
+            try:
+                print(await action())
+            except spectre.SpectreError as error:
+                print(error.code)
+        print(len(lab.fake.calls), "calls")
+
+trio.run(main)
+"""
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    command = ["git", "archive", "a007785", "spectre", "adapters", "tests/support"]
+    archive = subprocess.run(command, cwd=CHECKOUT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("this checkout does not have the first release in its history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    (folder / "tests/__init__.py").touch()
+    return folder
+
+
+def test_a_released_worker_that_is_still_running_can_write_nothing(store_url, release):
+    with subprocess.Popen(
+        [sys.executable, "-c", _RELEASED_WORKER, store_url],
+        cwd=release,
+        env={**os.environ, "PYTHONPATH": f"{release}{os.pathsep}{release / 'adapters'}"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as worker:
+        assert worker.stdout.readline() == "ready\n"
+        assert trio.run(count_runs, store_url) == 2
+        tables = f"{_TABLES} leases run_commands spending_limits links pieces"
+        migrated = contents(store_url, tables)
+        said, _ = worker.communicate("\n", timeout=60)
+    assert said.splitlines() == ["store_unavailable"] * 8 + ["2 calls"]
+    assert contents(store_url, tables) == migrated
