@@ -138,6 +138,9 @@ class Stream(_Block, of=spectre.Stream):
     def text(self) -> AsyncIterator[str]:
         return _Closable(self._portal, self._core.text())
 
+    def partials(self) -> AsyncIterator[Any]:
+        return _Closable(self._portal, self._core.partials())
+
     async def steer(self, text: str) -> "Stream":
         successor: Stream = await self._call(spectre.Stream.steer, text)
         return successor

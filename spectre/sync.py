@@ -144,6 +144,9 @@ class Stream(_Block, of=spectre.Stream):
     def text(self) -> Iterator[str]:
         return _Closable(self._portal, self._core.text())
 
+    def partials(self) -> Iterator[Any]:
+        return _Closable(self._portal, self._core.partials())
+
     def steer(self, text: str) -> "Stream":
         successor: Stream = self._call(spectre.Stream.steer, text)
         return successor

@@ -1,13 +1,14 @@
 """The live, one-shot handle on one epoch."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
-from typing import NoReturn, Self, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import attrs
 import trio
 
+from spectre._api.partials import Partials
 from spectre._api.replay import Replay
 from spectre._node import waiting
 from spectre._node.admission import Ticket
@@ -25,6 +26,7 @@ from spectre._values.events import (
 )
 from spectre._values.result import Result
 
+_T = TypeVar("_T")
 _Notice = TypeVar("_Notice", AlreadyConsumed, StreamExpired)
 
 _STOPPED_EARLY = "its reader stopped early"
@@ -128,7 +130,14 @@ class Stream:
 
     def text(self) -> AsyncIterator[str]:
         """The deltas alone. Raises `SpectreError` on any ending but success."""
-        return Texts(Events(self))
+        return Picked(Events(self), _text_of)
+
+    def partials(self) -> AsyncIterator[Any]:
+        """The JSON value of the reply, each time that it has grown. Raises as `text` does.
+
+        Only the last value is whole, and has been checked against `output_schema`.
+        """
+        return Picked(Events(self), Partials().after)
 
     async def result(self, timeout: float | None = None) -> Result:
         """Wait for this epoch's Result, driving the stream if nobody reads it.
@@ -247,24 +256,27 @@ class Events:
 
 
 @attrs.frozen
-class Texts:
+class Picked(Generic[_T]):
+    """What `pick` makes of a Stream's events, leaving out those for which it gives `None`."""
+
     _events: Events
+    _pick: Callable[[Event], _T | None]
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> str:
-        while (text := _text_of(await self._events.__anext__())) is None:
+    async def __anext__(self) -> _T:
+        while (item := self._pick(await self._events.__anext__())) is None:
             pass
-        return text
+        return item
 
     @property
     def outlet(self) -> Outlet | None:
         return self._events.outlet
 
-    def take(self, outlet: Outlet) -> str | None:
+    def take(self, outlet: Outlet) -> _T | None:
         event = self._events.take(outlet)
-        return None if event is None else _text_of(event)
+        return None if event is None else self._pick(event)
 
     async def aclose(self) -> None:
         await self._events.aclose()

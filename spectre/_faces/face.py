@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar
 
-from spectre._api.stream import Events, Texts
+from spectre._api.stream import Events, Picked
 from spectre._faces.portal import Bell, Pending, Portal
 from spectre._run.outlet import Outlet
 from spectre._session.audio import AudioPipe
@@ -190,7 +190,7 @@ class Reader(Generic[_T]):
             if not call.done():
                 return None
             self._pending = None
-            if isinstance(self._items, Events | Texts) and (outlet := self._items.outlet):
+            if isinstance(self._items, Events | Picked) and (outlet := self._items.outlet):
                 outlet.bell, self._outlet = self.bell.ring, outlet
             return call.unwrap()
 

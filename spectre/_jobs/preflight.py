@@ -32,6 +32,7 @@ async def request_for(requests: Requests, job: Job, plan: Plan, **more: object) 
         "system": plan.prefix or None,
         "max_output_tokens": job.max_output_tokens,
         "reasoning_effort": job.reasoning_effort,
+        "output_schema": job.output_schema,
         "cache_prefix": job.cache_mode == "prefix",
         "budget": Budget(input_tokens=job.max_input_tokens, cost=job.max_cost),
         "retry": attrs.evolve(requests.retry, unknown=False, interrupted=False),

@@ -21,5 +21,6 @@ class Checkpoints:
         uids = list(live)
         for start in range(0, len(uids), _RUNS_PER_WRITE):
             runs = filter(None, map(live.get, uids[start : start + _RUNS_PER_WRITE]))
-            if not await checkpoint.save(self._store, {run.claim: run.backlog for run in runs}):
+            backlogs = {run.claim: run.backlog for run in runs if run.streaming}
+            if not await checkpoint.save(self._store, backlogs):
                 self._keeper.request_audit()

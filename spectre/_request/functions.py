@@ -6,16 +6,14 @@ import functools
 import inspect
 import re
 import threading
-import typing
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast, overload
 
 import attrs
 import msgspec
 
-from spectre._request import shapes
 from spectre._threads import Threads, is_async
-from spectre._values import checks
+from spectre._values import checks, shapes
 from spectre._values.errors import SpectreError
 from spectre._values.request import Tool
 
@@ -186,9 +184,8 @@ class FunctionTool:
         if kind is parameter.empty:
             raise self._invalid(f'has no type for its parameter "{name}": annotate it')
         try:
-            holder = type("holder", (), {"__annotations__": {name: kind}})
             scope = getattr(owner, "__globals__", None) or vars(inspect.getmodule(owner))
-            kind = typing.get_type_hints(holder, scope, scope, include_extras=True)[name]
+            kind = shapes.resolved(kind, scope)
             if kind is ToolContext or kind == ToolContext | None:
                 self._contexts.append(name)
                 return None

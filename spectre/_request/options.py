@@ -10,7 +10,7 @@ from spectre._request import structured
 from spectre._request.functions import FunctionTool, name_of
 from spectre._request.spec import Named, Spec
 from spectre._sanitize import Markup
-from spectre._values import chat, checks
+from spectre._values import chat, checks, shapes
 from spectre._values.errors import SpectreError
 from spectre._values.limits import Limits, Retry, overlay
 from spectre._values.messages import Message
@@ -21,13 +21,19 @@ Names: TypeAlias = str | Sequence[str] | Mapping[str, Mapping[str, Any]]
 
 _DEFAULT_MARKUP = Markup()
 _NO_BUDGET = Budget()
-_REQUEST_FIELDS = frozenset(attrs.fields_dict(Request)) - {"messages", "model", "tools"}
+_REQUEST_FIELDS = frozenset(attrs.fields_dict(Request)) - {
+    "messages",
+    "model",
+    "tools",
+    "output_schema",
+}
 _RUNTIME_LIMITS = (
     "max_streams",
     "max_streams_per_instance",
     "checkpoint_interval",
     "progress_interval",
     "lease",
+    "max_store_connections",
 )
 _OTHER_NAMES = {
     "max_tokens": "max_output_tokens",
@@ -66,7 +72,8 @@ class Options(RunOptions, total=False):
     tool_choice: str | None
     parallel_tool_calls: bool | None
     max_tool_calls: int | None
-    output_schema: dict[str, Any] | None
+    output_schema: dict[str, Any] | type | None
+    repairs: int | None
     reasoning_effort: str | None
     include_reasoning: bool | None
     verbosity: str | None
@@ -119,6 +126,7 @@ def specify(
         model=binding.model,
         messages=messages,
         tools=tools,
+        output_schema=shapes.output_schema(given.get("output_schema")),
         **{name: value for name, value in given.items() if name in _REQUEST_FIELDS},
     )
     if request.output_schema is not None:
@@ -136,7 +144,7 @@ def specify(
         limits=_for_call(limits, given["limits"]) if "limits" in given else limits,
         retry=given.get("retry", retry),
         tools=ours,
-        **{name: given[name] for name in given.keys() & {"max_steps"}},
+        **{name: given[name] for name in given.keys() & {"max_steps", "repairs"}},
     )
 
 

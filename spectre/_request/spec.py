@@ -42,6 +42,7 @@ class Spec:
     retry: Retry
     tools: tuple[str, ...] = ()
     max_steps: int = attrs.field(default=25, validator=checks.positive_count)
+    repairs: int = attrs.field(default=0, validator=checks.count)
     turns: int = 0
 
     @property

@@ -23,7 +23,6 @@ import trio
 
 from spectre._threads import Threads
 from spectre._values.errors import SpectreError
-from spectre._values.result import Finish, Result
 
 if TYPE_CHECKING:
     from spectre._request.validator import Fault
@@ -61,17 +60,6 @@ def _schema_problem(text: str) -> str | None:
     from spectre._request import validator
 
     return validator.schema_problem(json.loads(text))
-
-
-async def check_reply(result: Result, schema: dict[str, Any], key: str, seconds: float) -> None:
-    if (fault := await fault_in(result.text, schema, key, seconds)) is None:
-        return
-    if fault.rule is None:
-        cure = "raise max_output_tokens" if result.finish is Finish.LENGTH else "ask again"
-        problem = f"the reply is not JSON (it ended with `{result.finish}`): {cure}"
-    else:
-        problem = f"the reply breaks output_schema at #/{fault.rule}: ask again"
-    raise SpectreError("invalid_output", problem)
 
 
 async def fault_in(text: str, schema: dict[str, Any], key: str, seconds: float) -> "Fault | None":

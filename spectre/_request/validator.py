@@ -1,6 +1,7 @@
 """Holding JSON to a schema. This file is also a program, so it imports nothing of Spectre."""
 
 import faulthandler
+import itertools
 import json
 import sys
 from collections.abc import Iterator
@@ -13,12 +14,17 @@ import referencing.jsonschema
 
 # It holds the drafts themselves, and fetches nothing.
 _REGISTRY = jsonschema_specifications.REGISTRY
+_MOST_ERRORS = 5
 
 
 class Fault(NamedTuple):
-    """`rule` is the place in the schema, since errors are logged, or `None` if it is not JSON."""
+    """`rule` is the place in the schema, or `None` if the text is not JSON.
+
+    `details` can quote the text, so they are for the model that wrote it, and never for a log.
+    """
 
     rule: str | None
+    details: str
 
 
 def schema_problem(schema: dict[str, Any]) -> str | None:
@@ -58,12 +64,23 @@ def fault_in(text: str, schema: dict[str, Any], **keywords: Any) -> Fault | None
         kind = jsonschema.validators.extend(kind, keywords)  # type: ignore[no-untyped-call]
     try:
         value = json.loads(text, parse_constant=_refuse)
-        error = next(kind(schema, registry=_REGISTRY).iter_errors(value), None)
-    except (ValueError, RecursionError):
-        return Fault(None)
+        found = kind(schema, registry=_REGISTRY).iter_errors(value)
+        errors = list(itertools.islice(found, _MOST_ERRORS))
+    except (ValueError, RecursionError) as error:
+        return Fault(None, f"It is not valid JSON: {_brief(str(error))}")
     except referencing.exceptions.Unresolvable:
-        return Fault("$ref")
-    return None if error is None else Fault("/".join(map(str, error.absolute_schema_path)))
+        return Fault("$ref", "It does not fit the schema.")
+    if not errors:
+        return None
+    closest = (jsonschema.exceptions.best_match([error]) for error in errors)
+    details = "\n".join(_brief(f"At {one.json_path}: {one.message}") for one in closest)
+    return Fault("/".join(map(str, errors[0].absolute_schema_path)), details)
+
+
+def _brief(text: str) -> str:
+    """A message begins with the place and the value, and ends with the rule."""
+    short = text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
+    return short.encode(errors="replace").decode()
 
 
 def _refuse(constant: str) -> None:
@@ -75,7 +92,7 @@ def _pattern(validator: Any, pattern: str, value: Any, _schema: Any) -> Iterator
     import regex
 
     if validator.is_type(value, "string") and not regex.search(pattern, value):
-        yield jsonschema.ValidationError("no match")
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
 
 
 def _main() -> None:

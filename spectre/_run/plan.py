@@ -11,10 +11,14 @@ An answer that asks for tools takes a loop from REPLIED back to CALL:
 
     REPLIED -> STORE_STEP -> CALLS_MOVED -> RUN_TOOLS -> CALLS_MOVED -> NEXT_STEP -> READY
 
+While repairs are left, an answer that its review rejects takes another:
+
+    REVIEW -> REJECTED -> REPAIR -> RESERVED
+
 An adopted Run enters the same table at ADOPTED. Three rules hold throughout. A request is sent
 only by CALL, and CALL follows only while the stored phase is `pending`, so nothing is sent twice.
 RUN_TOOLS never follows while a call is in doubt, so no tool runs twice by accident. And a call
-that may have been billed is followed by another only if `Retry` says so.
+that may have been billed is followed by another only if `Retry` or `repairs` says so.
 """
 
 from collections.abc import Mapping
@@ -24,7 +28,7 @@ import attrs
 
 from spectre._values.errors import UNBILLED, Dispatch, SpectreError
 from spectre._values.limits import Retry
-from spectre._values.states import Phase
+from spectre._values.states import HAS_AN_ANSWER, Phase
 
 
 class Happened(Enum):
@@ -45,6 +49,7 @@ class Happened(Enum):
     CALLS_MOVED = auto()  # A step's tool calls are stored, or some have results or decisions.
     ANSWER_STORED = auto()
     APPROVED = auto()
+    REJECTED = auto()  # The answer breaks the schema, or a guard will not have it.
     # These can cut any move short.
     FAILED = auto()  # A limit, a guard or a bug. No other try could help.
     STEERED = auto()  # The next epoch is committed.
@@ -74,6 +79,8 @@ class Move(Enum):
     RECONCILE = auto()  # Ask the provider how the call ended.
     STORE_ANSWER = auto()
     REVIEW = auto()
+    REPAIR = auto()  # Send a rejected answer back, with the reason.
+    KEEP_ANSWER = auto()  # Commit that no repair will replace it.
     BEGIN_EPOCH = auto()
     COMMIT = auto()
     FAIL = auto()
@@ -104,6 +111,7 @@ class Facts:
     durable: bool  # The store outlives this process.
     detached: bool  # The epoch drains itself, so it needs no reader.
     wanted: bool  # It was started or given a `run_id`, so somebody can ask for it again.
+    adopted: bool  # This epoch was begun by an earlier owner.
     awaits_reader: bool
     seconds_left: float
 
@@ -144,7 +152,6 @@ _ALWAYS: Mapping[Happened, Move] = {
     Happened.ADOPTED: Move.CATCH_UP,
     Happened.RESUMED: Move.LISTEN,
     Happened.ANSWER_STORED: Move.REVIEW,
-    Happened.APPROVED: Move.COMMIT,
     Happened.FAILED: Move.FAIL,
     Happened.STEERED: Move.BEGIN_EPOCH,
     Happened.CANCELLED: Move.CANCEL,
@@ -157,12 +164,18 @@ _SHORTEST_SHARE = {"none": 1.0, "equal": 0.5, "full": 0.0}
 
 
 def plan(run: Facts, happened: Happened, error: SpectreError | None = None) -> Move:
-    """`error` is the call's, once it has failed."""
+    """`error` is the call's once it has failed, or the review's."""
     match happened:
         case Happened.RESERVED:
             return Move.AWAIT_READER if run.awaits_reader else Move.CALL
         case Happened.REPLIED:
             return Move.STORE_STEP if run.asks_for_tools else Move.STORE_ANSWER
+        case Happened.APPROVED:
+            return Move.KEEP_ANSWER if run.phase is Phase.REVIEWING else Move.COMMIT
+        case Happened.REJECTED:
+            has_a_taker = run.wanted or not run.adopted
+            may_repair = run.phase is Phase.REVIEWING and run.seconds_left > 0 and has_a_taker
+            return Move.REPAIR if may_repair else Move.FAIL
         case Happened.CALLS_MOVED:
             return _between_steps(run)
         case Happened.CAUGHT_UP:
@@ -212,7 +225,7 @@ def _between_steps(run: Facts) -> Move:
 
 
 def _recover(run: Facts) -> Move:
-    if run.phase is Phase.ANSWERED:
+    if run.phase in HAS_AN_ANSWER:
         return Move.REVIEW
     if run.calls_in_doubt:
         return Move.END_IN_DOUBT
@@ -235,7 +248,7 @@ def _outlives_its_reader(run: Facts) -> bool:
 
 
 def _another_could_go_on(run: Facts) -> bool:
-    if run.phase is Phase.ANSWERED:
+    if run.phase in HAS_AN_ANSWER:
         return True
     if run.phase is not Phase.DISPATCHED:
         return run.detached or _outlives_its_reader(run)

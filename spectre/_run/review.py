@@ -18,6 +18,7 @@ from spectre._values import checks
 from spectre._values.errors import SpectreError
 from spectre._values.layout import refitted, texts_of
 from spectre._values.result import Finish, Result
+from spectre._values.text import valid
 from spectre._values.turn import Turn
 
 Guard: TypeAlias = Callable[..., bool | str | Awaitable[bool | str | None] | None]
@@ -25,8 +26,25 @@ Guard: TypeAlias = Callable[..., bool | str | Awaitable[bool | str | None] | Non
 
 _CUT_SHORT = frozenset({Finish.LENGTH, Finish.CONTENT_FILTER})
 
+_LONGEST_FEEDBACK = 4_000
+
 _T = TypeVar("_T")
 _log = logging.getLogger("spectre")
+
+
+class Rejection(SpectreError):
+    """The answer was judged and found wanting. `feedback` tells the model why."""
+
+    feedback: str
+
+    @classmethod
+    def of(cls, code: str, message: str, why: str) -> "Rejection":
+        rejection = cls(code, message)
+        why = valid(why)[:_LONGEST_FEEDBACK]
+        rejection.feedback = (
+            f"Your answer was rejected. {why}\nGive the whole answer again, corrected."
+        )
+        return rejection
 
 
 @attrs.frozen
@@ -53,7 +71,7 @@ class Review:
         elif earlier := turn.messages():
             result = attrs.evolve(result, _turns=(*earlier, result.message))
         if self.schema is not None and result.finish not in (Finish.TOOL_CALLS, Finish.PAUSE):
-            await structured.check_reply(result, self.schema, key, self.timeout)
+            await _hold_to_schema(result, self.schema, key, self.timeout)
         with trio.move_on_after(self.timeout):
             for name, guard, options in self.guards:
                 await _consult(name, guard, options, result)
@@ -79,6 +97,20 @@ class Review:
         return attrs.evolve(answer, text=text, reasoning=reasoning), pieces
 
 
+async def _hold_to_schema(result: Result, schema: dict[str, Any], key: str, seconds: float) -> None:
+    if (fault := await structured.fault_in(result.text, schema, key, seconds)) is None:
+        return
+    why = fault.details
+    if fault.rule is not None:
+        problem = f"the reply breaks output_schema at #/{fault.rule}: ask again"
+    elif result.finish is Finish.LENGTH:
+        problem = "the reply is not JSON (it ended with `length`): raise max_output_tokens"
+        why = "It was cut off at the limit on its length, so it has to be shorter."
+    else:
+        problem = f"the reply is not JSON (it ended with `{result.finish}`): ask again"
+    raise Rejection.of("invalid_output", problem, why)
+
+
 @trio.lowlevel.disable_ki_protection
 async def _consult(name: str, guard: Guard, options: Mapping[str, Any], result: Result) -> None:
     try:
@@ -89,6 +121,9 @@ async def _consult(name: str, guard: Guard, options: Mapping[str, Any], result: 
         if inspect.isawaitable(verdict):
             verdict = await verdict
     except Exception as error:  # noqa: BLE001 - users' code
+        if isinstance(error, SpectreError) and error.code == "invalid_output":  # from `parse`
+            problem = f'guard "{name}" rejected the answer: {error.message}'
+            raise Rejection.of("guard_rejected", problem, error.message) from None
         # Its message may quote the answer that was not approved.
         _log.error('guard "%s" raised %s', name, type(error).__name__)
         raise SpectreError(
@@ -97,8 +132,9 @@ async def _consult(name: str, guard: Guard, options: Mapping[str, Any], result: 
             "fix the guard",
         ) from None
     if verdict is not None and verdict is not True:
-        reason = f": {verdict}" if isinstance(verdict, str) and verdict else ""
-        raise SpectreError("guard_rejected", f'guard "{name}" rejected the answer{reason}')
+        why = verdict if isinstance(verdict, str) else ""
+        problem = f'guard "{name}" rejected the answer' + (why and f": {why}")
+        raise Rejection.of("guard_rejected", problem, why or "It did not pass a check.")
 
 
 @attrs.frozen

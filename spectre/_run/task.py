@@ -33,7 +33,7 @@ from spectre._run.log import OutputLog
 from spectre._run.mailbox import Interruption, Mailbox, News
 from spectre._run.outlet import End, Outlet
 from spectre._run.plan import Happened, Move
-from spectre._run.review import Registry
+from spectre._run.review import Registry, Rejection
 from spectre._run.snapshot import Snapshot
 from spectre._run.spans import Spans
 from spectre._run.tools import ToolRunner
@@ -47,6 +47,7 @@ from spectre._session.timer import Timer, deadline_exceeded
 from spectre._store import format, outbox, runs, steps, views
 from spectre._store.database import StoreError
 from spectre._store.records import (
+    REPAIR,
     Begun,
     Cancel,
     Channel,
@@ -73,7 +74,7 @@ from spectre._values.observation import ObservationKind
 from spectre._values.output import Shown
 from spectre._values.request import Operation
 from spectre._values.result import Finish, Result
-from spectre._values.states import Phase
+from spectre._values.states import HAS_AN_ANSWER, Phase
 from spectre._values.turn import Returned, Started, StepEnded, Turn
 from spectre._values.usage import NOTHING, total
 from spectre.adapter import ProviderCompleted, ProviderFailed
@@ -159,6 +160,7 @@ class RunTask:
         self._last_steer: str | None = None
         self._answer: Result | None = None
         self._saved = saved = assignment.saved
+        self._repairs_left = self._spec.repairs - (saved.repairs if saved else 0)
         self._turn = Turn(saved.entries if saved else ())
         epoch, step = (saved.epoch, saved.step) if saved else (1, 1)
         self.log = self._new_log(epoch, step, assignment.outlet)
@@ -202,7 +204,7 @@ class RunTask:
             self._targets.tries_here = saved.tried.count(saved.opened.reservation.quote.model)
         if saved.dispatch is not Dispatch.NOT_SENT:
             self._session, self.backlog = self._new_session(self.log, self._saved_progress())
-        if saved.phase in (Phase.TOOLS, Phase.ANSWERED):
+        if saved.phase in (Phase.TOOLS, *HAS_AN_ANSWER):
             self._stored_bill = Settlement(Dispatch.ANSWERED, saved.usage)
         if saved.answer is not None:
             self._answer = format.decode(Result, saved.answer)
@@ -211,6 +213,11 @@ class RunTask:
         if self._saved is not None and self._saved.progress:
             return format.decode(Progress, self._saved.progress)
         return Progress(Meter(self._opened.reservation))
+
+    @property
+    def streaming(self) -> bool:
+        """Only then is there anything for a checkpoint to save."""
+        return self._phase is Phase.DISPATCHED
 
     def snapshot(self) -> Snapshot:
         reply, settlement, ending = self._session.reply, self._settlement(), self.log.ending
@@ -280,6 +287,7 @@ class RunTask:
             durable=self._store.durable,
             detached=self._detached,
             wanted=self._wanted,
+            adopted=self._saved is not None,
             awaits_reader=outlet is not None and not outlet.claimed,
             seconds_left=self._deadline - trio.current_time(),
             inherited=self._inherited,
@@ -350,6 +358,10 @@ class RunTask:
                 return self._store_answer()
             case Move.REVIEW:
                 return self._review()
+            case Move.REPAIR:
+                return self._repair(news.detail)
+            case Move.KEEP_ANSWER:
+                return self._keep_answer(news.detail)
             case Move.BEGIN_EPOCH:
                 return self._begin_epoch(news.detail)
             case Move.COMMIT:
@@ -443,14 +455,19 @@ class RunTask:
         raise SpectreError("receipt_unacknowledged", problem)
 
     async def _store_answer(self) -> News:
-        answer, settlement = self._turn.last_answer or self._reply(), self._settlement()
-        stored = format.encode(answer)
-        await self._commit(
-            runs.store_answer, stored, self.log.shown, settlement.usage, answer.usage
-        )
-        self._phase, self._answer, self._stored_bill = Phase.ANSWERED, answer, settlement
+        # An answer that ends a step has had its other calls run, so it cannot be sent back.
+        may_repair = self._repairs_left > 0 and self._phase is Phase.DISPATCHED
+        answer = self._turn.last_answer or self._reply()
+        await self._commit_answer(answer, Phase.REVIEWING if may_repair else Phase.ANSWERED)
         self._end_step_span()
         return News(Happened.ANSWER_STORED)
+
+    async def _commit_answer(self, answer: Result, phase: Phase) -> None:
+        stored, bill = format.encode(answer), self._settlement()
+        await self._commit(
+            runs.store_answer, phase, stored, self.log.shown, bill.usage, answer.usage
+        )
+        self._phase, self._answer, self._stored_bill = phase, answer, bill
 
     def _reply(self) -> Result:
         answer = self._session.answer(self._run_id)
@@ -463,10 +480,40 @@ class RunTask:
 
     async def _review(self) -> News:
         assert self._answer is not None
-        self.log.mark_answered(self._answer.usage)
+        if self._phase is Phase.ANSWERED:
+            self.log.mark_answered(self._answer.usage)
         review, grace = self._registry.review(self._spec), self._spec.limits.shutdown_grace
         approve = functools.partial(review.approve, self._answer, self._turn, self._key)
-        return News(Happened.APPROVED, await self.mailbox.attend(approve, None, grace=grace))
+        try:
+            return News(Happened.APPROVED, await self.mailbox.attend(approve, None, grace=grace))
+        except Rejection as rejection:
+            return News(Happened.REJECTED, rejection)
+
+    async def _keep_answer(self, result: Result) -> News:
+        assert self._answer is not None
+        await self._commit_answer(self._answer, Phase.ANSWERED)
+        self.log.mark_answered(self._answer.usage)
+        return News(Happened.APPROVED, result)
+
+    async def _repair(self, rejection: Rejection) -> News:
+        assert self._answer is not None
+        answer = await self._registry.review(self._spec).sanitized(self._answer)
+        said = _exchange(answer.text, rejection.feedback)
+        spec = self._spec.after((*self._turn.messages(), *said))
+        cut = Cut(
+            endings.superseded("the answer was rejected", RemoteStatus.CONFIRMED, REPAIR),
+            self.log.shown,
+            attrs.evolve(self._settlement(), error=rejection.code),
+            said,
+        )
+        try:
+            await self._replace_epoch(cut, spec, await self._targets.asking(spec.request))
+        except SpectreError as refusal:
+            problem = f"{rejection.message}. It could not be repaired, because {refusal.message}"
+            raise SpectreError(rejection.code, problem, reason=refusal.code) from None
+        self._answer, self._repairs_left = None, self._repairs_left - 1
+        self.mailbox.check()
+        return News(Happened.RESERVED)
 
     # Steps and tools.
 
@@ -662,7 +709,6 @@ class RunTask:
 
     async def _replace_cut(self, error: SpectreError | None, pause: float) -> News | None:
         """Settle the attempt and begin an epoch with another, unless the ledger refuses that."""
-        spec, targets, old = self._spec, self._targets, self.log.outlet
         status, settlement = await self._stop_call(self._settlement(error))
         if not self._inherited:
             cause = "provider_cut"
@@ -673,25 +719,32 @@ class RunTask:
             self.log.shown,
             attrs.evolve(settlement, error=settlement.error or "interrupted"),
         )
+        try:
+            await self._replace_epoch(cut, self._spec, self._targets)
+        except SpectreError as refusal:
+            self._targets.pass_over(refusal)
+            return None
+        _log.info("run %s: trying again in %.2f s after %s", self.claim.uid, pause, cause)
+        await self._attend(functools.partial(trio.sleep, pause))
+        return News(Happened.RESERVED)
+
+    async def _replace_epoch(self, cut: Cut, spec: Spec, targets: Targets) -> None:
+        """Commit an epoch that nobody asked for, with its first attempt, or raise the refusal."""
+        old, known = self.log.outlet, len(self._turn.entries)
         outlet = old.successor() if old is not None and self._streamed else None
         # A `generate` goes on by itself, but another owner should not unless it has a `run_id`.
         detached = outlet is None and (self._wanted or self._detached)
         terms = (targets.quote(spec.duration), spec.budget, targets.passed)
-        try:
-            ending, opened = await self._commit(
-                runs.start_again, self.log.epoch, cut, *terms, detached=detached
-            )
-        except SpectreError as refusal:
-            targets.pass_over(refusal)
-            return None
+        begun = await self._commit(
+            runs.start_again, known, self.log.epoch, cut, *terms, detached=detached
+        )
         if old is not None:
             old.sequel = outlet
-        self._publish(ending)
+        self._publish(begun.superseded)
+        self._spec, self._targets = spec, targets
         self.log, self._detached, self._saved = self._next_log(outlet), detached, None
-        self._begin_attempt(opened)
-        _log.info("run %s: trying again in %.2f s after %s", self.claim.uid, pause, cause)
-        await self._attend(functools.partial(trio.sleep, pause))
-        return News(Happened.RESERVED)
+        self.log.extend(begun.entries)
+        self._begin_attempt(begun.opened)
 
     # Going on with a call that was sent before.
 
@@ -804,18 +857,17 @@ class RunTask:
         if self._phase is Phase.TOOLS:
             begun = await self._write(steps.steer, known, steer)
             return _Steered(steer, begun, outlet, spec, None) if begun else None
-        text, said = shown.text.decode(), [Message(Role.USER, steer.text)]
-        if text.strip():
-            said.insert(0, Message(Role.ASSISTANT, text))
+        said = _exchange(shown.text.decode(), steer.text)
         spec = spec.after((*self._turn.messages(), *said))
         targets = await self._targets.asking(spec.request)
         cut = Cut(
             endings.superseded("the Run was steered", self._session.status_if_dropped()),
             shown,
             attrs.evolve(self._settlement(by_choice=True), error="superseded"),
+            said,
         )
         quote = targets.quote(spec.duration)
-        begun = await self._write(runs.steer, known, steer, cut, said, quote, spec.budget)
+        begun = await self._write(runs.steer, known, steer, cut, quote, spec.budget)
         return _Steered(steer, begun, outlet, spec, targets) if begun else None
 
     async def _begin_epoch(self, new: _Steered) -> News:
@@ -933,3 +985,9 @@ class RunTask:
     async def _give_up(self, error: StoreError) -> None:
         _log.error("run %s: no outcome was committed: %s", self.claim.uid, error)
         self.log.disown(error)
+
+
+def _exchange(answer: str, reply: str) -> list[Message]:
+    """Vendors refuse an empty turn, so an answer with no text is left out."""
+    said = [Message(Role.ASSISTANT, answer)] if answer.strip() else []
+    return [*said, Message(Role.USER, reply)]

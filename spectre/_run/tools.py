@@ -18,9 +18,10 @@ import attrs
 import trio
 
 from spectre import _threads
-from spectre._request import shapes, structured
+from spectre._request import structured
 from spectre._request.functions import FunctionTool, ToolContext, ToolError
 from spectre._request.spec import Spec
+from spectre._values import shapes
 from spectre._values.crashes import frames
 from spectre._values.messages import Data, File, Image, Message, Part, Text, ToolCall, ToolResult
 from spectre._values.text import pieces, valid

@@ -5,7 +5,7 @@ from spectre._store.records import Cancel, Command, Steer, Verdict
 from spectre._store.rows import StoredRun
 from spectre._store.tx import Tx
 from spectre._values.errors import SpectreError
-from spectre._values.states import COMMANDABLE
+from spectre._values.states import CANCELLABLE, STEERABLE
 
 FOR_OWNER = "!"
 """Follows the uid of a Run in a notice that it has a new command."""
@@ -23,7 +23,7 @@ async def pending_for(tx: Tx, owner: str) -> dict[str, Command]:
 
 def cancel(tx: Tx, run: StoredRun, epoch: int | None, command: Cancel) -> Cancel | None:
     """Return the cancel that now stands, or `None` if it came too late."""
-    if run.phase not in COMMANDABLE or epoch not in (None, run.epoch):
+    if run.phase not in CANCELLABLE or epoch not in (None, run.epoch):
         return None
     if isinstance(run.pending, Cancel):
         return run.pending
@@ -40,7 +40,7 @@ def steer(tx: Tx, run: StoredRun, epoch: int | None, command: Steer) -> None:
         raise SpectreError(
             "stale_epoch", f"the Run is in epoch {run.epoch}, not {epoch}: steer the newest one"
         )
-    if run.phase not in COMMANDABLE or isinstance(run.pending, Cancel):
+    if run.phase not in STEERABLE or isinstance(run.pending, Cancel):
         raise too_late()
     if run.pending is not None:
         raise SpectreError(

@@ -138,7 +138,7 @@ _row(
 _row(
     Spec,
     """request route profile input_tokens markup extensions guards include_reasoning budget limits
-    retry tools? max_steps?""",
+    retry tools? max_steps? repairs?""",
     request=Request,
     markup=Markup,
     extensions=Named,

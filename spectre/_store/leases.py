@@ -5,7 +5,7 @@ from collections.abc import Set as AbstractSet
 
 from spectre._store import epochs, format, ledger, prompts, rows, statements
 from spectre._store.database import among
-from spectre._store.records import Claim, Lease, Orphan, Saved
+from spectre._store.records import REPAIR, Claim, Lease, Orphan, Saved
 from spectre._store.rows import RELEASED, StoredRun
 from spectre._store.tx import Tx
 from spectre._values.states import Phase
@@ -79,7 +79,8 @@ async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
     found = await tx.all(
         "SELECT epoch, steered, answer FROM epochs WHERE uid = ? ORDER BY epoch", uid
     )
-    steered_in = max((epoch for epoch, steered, _ in found if steered), default=1)
+    repaired_in = [row.epoch for row in run.attempts if row.cause == REPAIR]
+    asked_in = max([1, *repaired_in, *(epoch for epoch, steered, _ in found if steered)])
     sent = run.attempts[: run.attempt - (run.phase is Phase.PENDING)]
     opened = ledger.opened(run)
     return Saved(
@@ -107,8 +108,9 @@ async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
         tried=tuple(
             row.model
             for row in sent
-            if row.step == run.step and row.epoch >= steered_in and row.reservation is not None
+            if row.step == run.step and row.epoch >= asked_in and row.reservation is not None
         ),
+        repairs=len(repaired_in),
         seconds_left=run.deadline - tx.now,
     )
 

@@ -12,12 +12,16 @@ from spectre._store.pieces import Piece
 from spectre._values.attempt import Attempt, Settlement
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.messages import Message
 from spectre._values.money import Budget
 from spectre._values.output import Shown
 from spectre._values.receipts import Receipt
 from spectre._values.states import Phase
 from spectre._values.turn import Logged
 from spectre._values.usage import Usage
+
+REPAIR = "repair"
+"""The cause of an attempt that follows a rejected answer."""
 
 
 @attrs.frozen
@@ -183,7 +187,8 @@ class Saved:
     prefix: str
     """The start of an answer that the current attempt was to continue."""
     tried: tuple[str, ...]
-    """The model of each call that was sent for the current step, since its last steer."""
+    """The model of each call that was sent for the current step, since a steer or a repair."""
+    repairs: int
 
 
 @attrs.frozen
@@ -202,11 +207,15 @@ class Orphan:
 
 @attrs.frozen
 class Cut:
-    """An epoch that is replaced in the middle of a step: its ending, its output and its bill."""
+    """An epoch that is replaced in the middle of a step: its ending, its output and its bill.
+
+    `said` are the turns that the model is to be sent about it.
+    """
 
     ending: Ending
     shown: Shown
     settlement: Settlement
+    said: Sequence[Message] = ()
 
 
 @attrs.frozen

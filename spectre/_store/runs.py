@@ -48,7 +48,6 @@ from spectre._values.attempt import Attempt, Settlement
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import EventKind, RemoteStatus
-from spectre._values.messages import Message
 from spectre._values.money import Budget
 from spectre._values.output import Shown
 from spectre._values.states import Phase, is_live, outcome_of
@@ -241,18 +240,18 @@ def _save(tx: Tx, run: StoredRun, point: Checkpoint | None) -> None:
 
 
 async def store_answer(
-    tx: Tx, claim: Claim, answer: bytes, shown: Shown, usage: Usage, run_usage: Usage
+    tx: Tx, claim: Claim, phase: Phase, answer: bytes, shown: Shown, usage: Usage, run_usage: Usage
 ) -> None:
-    """Milestone 1."""
+    """Milestone 1, if `phase` is `answered`. Readers are not told of one that is `reviewing`."""
     run = yield_to_command(await tx.claimed(claim))
-    if run.phase is Phase.ANSWERED:
+    if run.phase is phase:
         return
     if run.phase is Phase.DISPATCHED:
         tails = {Channel.TEXT: Tail(0, shown.text), Channel.THOUGHTS: Tail(0, shown.reasoning)}
         epochs.append(tx.change, run.uid, tails)
         ledger.note(tx, run, Dispatch.ANSWERED, usage)
-    tx.move(run, Phase.ANSWERED)
-    answered = format.encode(run_usage)
+    tx.move(run, phase)
+    answered = format.encode(run_usage) if phase is Phase.ANSWERED else None
     tx.add_to(run, statements.STORE_ANSWER, epoch=run.epoch, answer=answer, answered=answered)
 
 
@@ -350,7 +349,6 @@ async def steer(
     known: int,
     command: Steer,
     cut: Cut,
-    said: Sequence[Message],
     quote: Quote,
     budget: Budget,
 ) -> Begun | None:
@@ -362,7 +360,7 @@ async def steer(
         return await begun_before(tx, run, known, command)
     ledger.close_attempt(tx, run, cut.settlement)
     ending = epochs.supersede(tx, run, cut.ending, cut.shown, command)
-    entries.append(tx, run, map(Said, said))
+    entries.append(tx, run, map(Said, cut.said))
     run.detached = command.detached
     opened = await next_attempt(tx, run, quote, budget)
     commands.decide(tx, run, command.id, Verdict(run.epoch))
@@ -381,6 +379,7 @@ async def begun_before(tx: Tx, run: StoredRun, known: int, command: Steer) -> Be
 async def start_again(
     tx: Tx,
     claim: Claim,
+    known: int,
     epoch: int,
     cut: Cut,
     quote: Quote,
@@ -388,17 +387,19 @@ async def start_again(
     passed: Sequence[Attempt],
     *,
     detached: bool,
-) -> tuple[Ending, Opened]:
-    """Settle an attempt that was cut off, and reserve another in a new epoch, or raise."""
+) -> Begun:
+    """Settle an attempt that was cut off or rejected, and reserve another in a new epoch."""
     if (run := await tx.claimed(claim)).epoch != epoch:
-        return await epochs.ending_of(tx, run.uid, epoch), ledger.opened(run)
+        ending = await epochs.ending_of(tx, run.uid, epoch)
+        return Begun(ending, ledger.opened(run), run.entries[known:])
     assert cut.ending.error is not None
     ledger.close_attempt(tx, yield_to_command(run), cut.settlement)
     ending = epochs.supersede(tx, run, cut.ending, cut.shown)
+    entries.append(tx, run, map(Said, cut.said))
     run.detached = detached
     opened = await next_attempt(tx, run, quote, budget, passed, cut.ending.error.reason)
     await outbox.record(tx, run, claim.owner, ending)
-    return ending, opened
+    return Begun(ending, opened, run.entries[known:])
 
 
 async def note_remote_status(tx: Tx, claim: Claim, epoch: int, status: RemoteStatus) -> None:

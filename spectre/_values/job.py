@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from spectre._values import checks
+from spectre._values import checks, shapes
 from spectre._values.count import TokenCount
 from spectre._values.errors import SpectreError
 from spectre._values.result import Result
@@ -87,6 +87,9 @@ class Job:
     cache_mode: str = attrs.field(default="default", validator=checks.one_of("default", "prefix"))
     reuse_for: float | None = attrs.field(default=None, validator=checks.measure)
     max_cost: Decimal | None = attrs.field(default=None, converter=checks.optional_dollars)
+    output_schema: dict[str, Any] | None = attrs.field(
+        default=None, converter=shapes.output_schema, repr=False, hash=False
+    )
 
     def plan(self) -> Plan:
         """Take the required chunks, then whichever others still fit, by priority and id.

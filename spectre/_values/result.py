@@ -1,16 +1,21 @@
 """The committed answer."""
 
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
+import msgspec
 
+from spectre._values import shapes
 from spectre._values.attempt import Attempt
+from spectre._values.errors import SpectreError
 from spectre._values.layout import Layout, arrange
 from spectre._values.messages import Message, Reasoning, Role, ToolCall
 from spectre._values.report import Decision
 from spectre._values.speech import Speech
 from spectre._values.usage import Usage
+
+_T = TypeVar("_T")
 
 
 class Finish(StrEnum):
@@ -69,3 +74,18 @@ class Result:
     def messages(self) -> tuple[Message, ...]:
         """Every turn that the Run added, to append to the conversation."""
         return self._turns or (self.message,)
+
+    def parse(self, kind: type[_T]) -> _T:
+        """The text as a value of a type that `output_schema` takes, or raise `invalid_output`.
+
+        The type need not be the one that was asked for, so any process can read the answer.
+        """
+        try:
+            value: _T = shapes.parsed(kind, self.text)
+        except (msgspec.DecodeError, RecursionError) as fault:
+            name = getattr(kind, "__name__", kind)
+            error = SpectreError("invalid_output", f"the answer is not a valid {name}: {fault}")
+            error.run_id, error.partial_text = self.run_id, self.text
+            error.usage, error.attempts = self.usage, self.attempts
+            raise error from None
+        return value

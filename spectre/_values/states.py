@@ -8,6 +8,8 @@ A Run moves through these live phases, and each move is committed before it is a
 - `tools`: a step's answer is stored and paid for, and its calls are being run. The next step
   begins as `pending` again.
 - `waiting`: some of those calls need approval, and the Run has no owner until they are decided.
+- `reviewing`: a whole answer is stored, and a repair will follow if it is rejected. So a cancel
+  still counts. Only a Run with repairs left has this phase.
 - `answered`: the last step's whole answer is stored. Commands come too late.
 
 It then takes one outcome, from which there is no move.
@@ -24,6 +26,7 @@ class Phase(StrEnum):
     DISPATCHED = "dispatched"
     TOOLS = "tools"
     WAITING = "waiting"
+    REVIEWING = "reviewing"
     ANSWERED = "answered"
     COMPLETED = "completed"
     FAILED = "failed"
@@ -45,6 +48,7 @@ MOVES: Mapping[Phase, frozenset[Phase]] = {
     Phase.DISPATCHED: frozenset(
         {
             Phase.ANSWERED,
+            Phase.REVIEWING,
             Phase.TOOLS,
             Phase.PENDING,  # a retry or a steer, with a new attempt
             Phase.DISPATCHED,  # a new epoch continues the same provider call
@@ -63,10 +67,13 @@ MOVES: Mapping[Phase, frozenset[Phase]] = {
         }
     ),
     Phase.WAITING: frozenset({Phase.TOOLS, Phase.WAITING, Phase.FAILED, Phase.CANCELLED}),
+    Phase.REVIEWING: frozenset({Phase.ANSWERED, Phase.PENDING, *_STOPPED}),
     Phase.ANSWERED: frozenset({Phase.COMPLETED, Phase.FAILED, Phase.INTERRUPTED}),
 }
 
-COMMANDABLE = frozenset({Phase.PENDING, Phase.DISPATCHED, Phase.TOOLS, Phase.WAITING})
+STEERABLE = frozenset({Phase.PENDING, Phase.DISPATCHED, Phase.TOOLS, Phase.WAITING})
+CANCELLABLE = STEERABLE | {Phase.REVIEWING}
+HAS_AN_ANSWER = frozenset({Phase.REVIEWING, Phase.ANSWERED})
 BETWEEN_STEPS = frozenset({Phase.TOOLS, Phase.WAITING})
 
 
@@ -86,7 +93,7 @@ def is_live(phase: Phase) -> bool:
 
 
 def state_of(phase: Phase) -> RunState:
-    running = phase in (Phase.DISPATCHED, Phase.TOOLS, Phase.ANSWERED)
+    running = phase in (Phase.DISPATCHED, Phase.TOOLS, *HAS_AN_ANSWER)
     return RunState.RUNNING if running else RunState(phase)
 
 

@@ -21,6 +21,7 @@ QUIET = Facts(
     durable=True,
     detached=True,
     wanted=True,
+    adopted=False,
     awaits_reader=False,
     seconds_left=60,
     inherited=False,

@@ -1,0 +1,181 @@
+"""Python types as JSON Schemas, and JSON as values of those types. msgspec does both.
+
+A pydantic model is asked to describe and to check itself, so pydantic is never imported here.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from spectre._values import checks
+from spectre._values.errors import SpectreError
+
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+_DEEPEST_FIELD = 16
+
+
+def output_schema(given: object) -> dict[str, Any] | None:
+    """What a caller gave as `output_schema`, as the JSON Schema that is stored and sent."""
+    if given is None or isinstance(given, dict):
+        return given
+    if not isinstance(typing.get_origin(given) or given, type):
+        raise checks.invalid("output_schema", "a JSON Schema as a dict, or a class", given)
+    schema: dict[str, Any] = msgspec.json.decode(_encoded_schema(given))
+    return schema
+
+
+@functools.lru_cache(128)
+def _encoded_schema(kind: Any) -> bytes:
+    name = getattr(kind, "__name__", kind)
+    try:
+        schema = schema_of(kind)
+    except Exception as error:  # noqa: BLE001 - annotations are the user's code
+        place = ".".join(_faulty_field(kind, _DEEPEST_FIELD))
+        whose = f'the field "{place}" of {name}' if place else name
+        cause = str(error).partition("\n")[0]
+        problem = f"output_schema cannot describe {whose} ({cause}): change its type"
+        raise SpectreError("invalid_request", problem) from None
+    if schema.get("type") != "object":
+        problem = f"vendors take only an object as output, and {name} is not one"
+        raise SpectreError("invalid_request", f"{problem}: make it a field of a class")
+    return msgspec.json.encode(schema)
+
+
+def _faulty_field(kind: Any, depth: int, *, in_pydantic: bool = False) -> list[str]:
+    """The path to a field that cannot be described. Neither library's error gives it."""
+    in_pydantic |= hasattr(kind, "model_fields")
+    for name, inner in _parts(kind) if depth else ():
+        try:
+            if in_pydantic:
+                sys.modules["pydantic"].TypeAdapter(inner).json_schema()
+            else:
+                schema_of(inner)
+        except Exception:  # noqa: BLE001 - annotations are the user's code
+            return [*name, *_faulty_field(inner, depth - 1, in_pydantic=in_pydantic)]
+    return []
+
+
+def _parts(kind: Any) -> Iterator[tuple[tuple[str, ...], object]]:
+    if typing.get_origin(kind) is not None:
+        yield from (((), inner) for inner in typing.get_args(kind) if inner is not ...)
+    elif hasattr(kind, "model_fields"):
+        yield from (((name,), field.annotation) for name, field in kind.model_fields.items())
+    elif isinstance(kind, type):
+        for owner in kind.__mro__:
+            for name, hint in inspect.get_annotations(owner).items():
+                with contextlib.suppress(NameError):  # Then it is the string that fails.
+                    hint = resolved(hint, vars(sys.modules[owner.__module__]))
+                # A field that leads back to its own class would be blamed for the others.
+                origin: object = typing.get_origin(hint)
+                if origin is not typing.ClassVar and not _mentions(hint, kind):
+                    yield (name,), hint
+
+
+def _mentions(hint: object, kind: type) -> bool:
+    return hint is kind or any(_mentions(inner, kind) for inner in typing.get_args(hint))
+
+
+def resolved(hint: object, scope: dict[str, Any]) -> Any:
+    """One annotation, with the names in its strings looked up."""
+    holder = type("holder", (), {"__annotations__": {"it": hint}})
+    return typing.get_type_hints(holder, scope, scope, include_extras=True)["it"]
+
+
+def schema_of(kind: object) -> dict[str, Any]:
+    """Raises `TypeError` if the type cannot be described."""
+    foreign: dict[str, Any] = {}
+
+    def describe(model: type) -> dict[str, Any]:
+        if not hasattr(model, "model_json_schema"):
+            raise TypeError(f"{getattr(model, '__name__', model)} has no form in JSON")
+        schema: dict[str, Any] = model.model_json_schema()
+        foreign.update(schema.pop("$defs", {}))
+        return schema
+
+    (root,), definitions = msgspec.json.schema_components([kind], schema_hook=describe)
+    for name in definitions.keys() & foreign.keys():
+        if _differ(definitions[name], foreign[name]):
+            raise TypeError(f"two of its types are named {name}")
+    definitions |= foreign
+    # Vendors want an object at the top, not a reference to one.
+    if (name := root.get("$ref", "").removeprefix("#/$defs/")) in definitions:
+        root = definitions[name]
+        if f'"#/$defs/{name}"'.encode() not in msgspec.json.encode(definitions):
+            del definitions[name]
+    return dict(_portable({**root, "$defs": definitions} if definitions else root))
+
+
+def _portable(schema: Any) -> Any:
+    """The same schema, in the spelling that most vendors take.
+
+    Some refuse a choice of values that has no type, some ignore `const`, and some refuse a `$ref`
+    that has anything beside it.
+    """
+    if not isinstance(schema, dict):
+        return schema
+    new = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in ("properties", "$defs"):
+            new[keyword] = {name: _portable(inner) for name, inner in value.items()}
+        elif keyword in ("anyOf", "oneOf", "allOf", "prefixItems"):
+            new[keyword] = [_portable(inner) for inner in value]
+        elif keyword in ("items", "additionalProperties"):
+            new[keyword] = _portable(value)
+    if "const" in new:
+        new["enum"] = [new.pop("const")]
+    if "enum" in new and "type" not in new:
+        kinds = [*dict.fromkeys(_JSON_TYPES.get(type(value)) for value in new["enum"])]
+        if None not in kinds:
+            new["type"] = kinds[0] if len(kinds) == 1 else kinds
+    if "$ref" in new and len(new) > 1 and "anyOf" not in new:
+        new["anyOf"] = [{"$ref": new.pop("$ref")}]
+    return new
+
+
+def _differ(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
+    """One type that both libraries describe has the same fields or members in each."""
+    return any(
+        sorted(map(str, ours.get(key, ()))) != sorted(map(str, theirs.get(key, ())))
+        for key in ("properties", "enum")
+    )
+
+
+def value_of(kind: Any, data: object) -> Any:
+    """Raises `msgspec.ValidationError`, which says what is wrong and where."""
+    return msgspec.convert(data, kind, dec_hook=_foreign_value)
+
+
+def parsed(kind: Any, text: str) -> Any:
+    """Raises `msgspec.DecodeError`. Like JSON Schema, it takes `2.0` as a whole number."""
+    return msgspec.json.decode(text, type=kind, strict=False, dec_hook=_foreign_value)
+
+
+def _foreign_value(model: Any, data: object) -> object:
+    if model is object:
+        return data
+    if not hasattr(model, "model_validate_json"):
+        raise TypeError(f"{model.__name__} has no form in JSON")
+    try:
+        return model.model_validate_json(msgspec.json.encode(data))
+    except ValueError as error:
+        # pydantic's own message quotes the input, which errors here never do.
+        faults: list[Any] = getattr(error, "errors", list)()[:5]
+        told = "; ".join(f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in faults)
+        raise ValueError(told or error) from None
+
+
+def as_json(value: object) -> str:
+    """Raises `TypeError` if the value has no form in JSON."""
+
+    def lower(model: Any) -> object:
+        if not hasattr(model, "model_dump"):
+            raise TypeError(f"a {type(model).__name__} has no form in JSON")
+        return model.model_dump(mode="json")
+
+    return msgspec.json.encode(value, enc_hook=lower).decode()

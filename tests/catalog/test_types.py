@@ -1,0 +1,240 @@
+"""Classes as `output_schema`, and answers as values of them."""
+
+import dataclasses
+import datetime
+import enum
+import json
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Annotated, Literal, NotRequired, TypedDict
+
+import attrs
+import jsonschema
+import msgspec
+import pydantic
+import pytest
+from anthropic import transform_schema
+from openai.lib._pydantic import _ensure_strict_json_schema
+
+import spectre
+from tests.support.fake import DONE, MODEL, open_lab
+
+pytestmark = pytest.mark.mock_clock
+
+
+class Unit(enum.Enum):
+    BOX = "box"
+    BAG = "bag"
+
+
+@dataclasses.dataclass
+class Line:
+    price: Decimal
+    unit: Unit = Unit.BOX
+
+
+class AsModel(pydantic.BaseModel):
+    """An invoice."""
+
+    day: datetime.date
+    state: Literal["paid"]
+    lines: list[Line]
+    note: str | None = None
+
+
+@dataclasses.dataclass
+class AsDataclass:
+    day: datetime.date
+    state: Literal["paid"]
+    lines: list[Line]
+    note: str | None = None
+
+
+@attrs.frozen
+class AsAttrs:
+    day: datetime.date
+    state: Literal["paid"]
+    lines: list[Line]
+    note: str | None = None
+
+
+class AsStruct(msgspec.Struct):
+    day: datetime.date
+    state: Literal["paid"]
+    lines: Annotated[list[Line], msgspec.Meta(min_length=1)]
+    note: str | None = None
+
+
+class AsDict(TypedDict):
+    day: datetime.date
+    state: Literal["paid"]
+    lines: list[Line]
+    note: NotRequired[str | None]
+
+
+KINDS = [AsModel, AsDataclass, AsAttrs, AsStruct, AsDict]
+TEXT = """{"day": "2026-01-31", "state": "paid", "note": null,
+    "lines": [{"price": "0.10", "unit": "bag"}]}"""
+FIELDS = {
+    "day": datetime.date(2026, 1, 31),
+    "state": "paid",
+    "lines": [Line(Decimal("0.10"), Unit.BAG)],
+    "note": None,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_each_kind_of_class_is_asked_for_checked_and_parsed(kind):
+    async with open_lab([TEXT, DONE], [TEXT.replace("bag", "sack"), DONE]) as lab:
+        assert (await lab.generate(output_schema=kind)).parse(kind) == kind(**FIELDS)
+        assert (await lab.failure(output_schema=kind)).code == "invalid_output"
+    assert lab.fake.calls[0].request.output_schema["required"][:1] == ["day"]
+
+
+async def test_only_the_schema_is_stored_so_another_process_parses_with_its_own_type(tmp_path):
+    async with open_lab([TEXT, DONE]) as lab:
+        first = await lab.generate(output_schema=AsModel, run_id="r")
+        schema = lab.fake.calls[0].request.output_schema
+        again = await lab.generate(output_schema=schema, run_id="r")
+    assert (first, again.parse(AsStruct), len(lab.fake.calls)) == (again, AsStruct(**FIELDS), 1)
+
+
+async def test_a_job_with_a_type_is_paid_for_once_and_is_another_job_than_without():
+    job = spectre.Job(task="t", model=MODEL, input="hi", reuse_for=60, output_schema=AsAttrs)
+    async with open_lab([TEXT, DONE]) as lab:
+        done = [
+            await lab.runtime.run_job(one)
+            for one in (job, job, attrs.evolve(job, output_schema=None))
+        ]
+    assert [one.reused for one in done] == [False, True, False]
+    assert done[1].result.parse(AsAttrs) == AsAttrs(**FIELDS)
+    assert hash(job) == hash(attrs.evolve(job))
+
+
+@dataclasses.dataclass
+class Wired:
+    name: str
+    line: socket.socket
+
+
+@attrs.frozen
+class Nested:
+    others: "list[Nested]"
+    wires: dict[str, list[Wired]]
+
+
+class WithCallback(pydantic.BaseModel):
+    link: pydantic.HttpUrl
+    then: Callable[[], None]
+
+
+@dataclasses.dataclass
+class Unresolved:
+    good: int
+    bad: "Missing"  # noqa: F821
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        (Wired, 'the field "line" of Wired'),
+        (Nested, 'the field "wires.line" of Nested'),
+        (WithCallback, 'the field "then" of WithCallback'),
+        (Unresolved, 'the field "bad" of Unresolved'),
+        (socket.socket, "cannot describe socket"),
+        (list[Line], "make it a field of a class"),
+        (int, "make it a field of a class"),
+        (Line(Decimal(1)), "a JSON Schema as a dict, or a class"),
+        ("Line", "a JSON Schema as a dict, or a class"),
+    ],
+)
+async def test_a_type_that_cannot_be_described_is_refused_before_anything_is_sent(kind, words):
+    async with open_lab([TEXT, DONE]) as lab:
+        error = await lab.failure(output_schema=kind)
+        assert (lab.fake.calls, await lab.user.runs()) == ([], [])
+    assert (error.code, words in error.message) == ("invalid_request", True), error.message
+    with pytest.raises(spectre.SpectreError, match=words):
+        spectre.Job(task="t", model=MODEL, input="hi", output_schema=kind)
+
+
+class Strict(pydantic.BaseModel, strict=True):
+    day: datetime.date
+
+    @pydantic.field_validator("day")
+    @classmethod
+    def on_a_weekday(cls, day):
+        if day.weekday() > 4:
+            raise ValueError("we are closed at weekends")
+        return day
+
+
+async def test_parse_applies_the_types_own_rules_and_its_error_does_not_quote_the_answer():
+    async with open_lab(['{"day": "2026-01-30"}', DONE], ['{"day": "2026-01-31"}', DONE]) as lab:
+        friday, saturday = [await lab.generate(output_schema=Strict) for _ in range(2)]
+    assert friday.parse(Strict).day.day == 30
+    with pytest.raises(spectre.SpectreError, match=r"day: .*closed at weekends") as caught:
+        saturday.parse(Strict)
+    assert (caught.value.code, caught.value.partial_text) == ("invalid_output", saturday.text)
+    assert "2026" not in caught.value.message
+
+
+async def test_what_the_schema_lets_through_as_a_number_is_parsed_exactly():
+    @dataclasses.dataclass
+    class Sum:
+        count: int
+        total: Decimal
+
+    async with open_lab(['{"count": 2.0, "total": 0.1000000000000000001}', DONE]) as lab:
+        assert (await lab.generate()).parse(Sum) == Sum(2, Decimal("0.1000000000000000001"))
+
+
+def subschemas(schema):
+    yield schema
+    inner = [*schema.get("properties", {}).values(), *schema.get("$defs", {}).values()]
+    for one in (*inner, *schema.get("anyOf", ()), *filter(None, [schema.get("items")])):
+        yield from subschemas(one)
+
+
+async def sent(kind, api, **settings):
+    provider = spectre.Provider(
+        "p", api=api, base_url="http://127.0.0.1:9", api_key="k", **settings
+    )
+    async with spectre.open_runtime(providers=[provider]) as runtime:
+        return runtime.explain("hi", model="p/m", max_output_tokens=9, output_schema=kind).body
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_each_vendor_gets_a_schema_that_it_takes(kind):
+    """OpenAI's and Anthropic's own SDKs find nothing to take out, and Gemini's rules are kept."""
+    body = await sent(kind, "openai-chat", wire={"structured_output": "strict"})
+    assert body["response_format"]["json_schema"]["strict"]
+    openai = body["response_format"]["json_schema"]["schema"]
+    copy = json.loads(json.dumps(openai))
+    assert _ensure_strict_json_schema(copy, path=(), root=copy) == openai
+
+    anthropic = (await sent(kind, "anthropic"))["output_config"]["format"]["schema"]
+    for ours, theirs in zip(*map(subschemas, (anthropic, transform_schema(anthropic))), strict=True):
+        # The SDK leaves out a type that the values imply.
+        assert ours.keys() - theirs.keys() <= ({"type"} if "enum" in ours else set())
+
+    gemini = (await sent(kind, "gemini"))["generationConfig"]["responseJsonSchema"]
+    for schema in (openai, anthropic, gemini):
+        jsonschema.validate(json.loads(TEXT), schema)
+        for part in subschemas(schema):
+            assert part.keys() == {"$ref"} or (
+                "$ref" not in part and part.keys() & {"type", "anyOf"}
+            )
+            assert "const" not in part
+
+
+def test_pydantic_is_never_imported():
+    program = """
+import dataclasses, sys, spectre
+kind = dataclasses.make_dataclass("A", [("a", int)])
+spectre.Job(task="t", model="p/m", input="hi", output_schema=kind)
+assert "pydantic" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
