@@ -216,7 +216,9 @@ async def test_each_vendor_gets_a_schema_that_it_takes(kind):
     assert _ensure_strict_json_schema(copy, path=(), root=copy) == openai
 
     anthropic = (await sent(kind, "anthropic"))["output_config"]["format"]["schema"]
-    for ours, theirs in zip(*map(subschemas, (anthropic, transform_schema(anthropic))), strict=True):
+    for ours, theirs in zip(
+        *map(subschemas, (anthropic, transform_schema(anthropic))), strict=True
+    ):
         # The SDK leaves out a type that the values imply.
         assert ours.keys() - theirs.keys() <= ({"type"} if "enum" in ours else set())
 
