@@ -22,7 +22,7 @@ test-live: $(filter .cache/ollama/bin/ollama .cache/llama.cpp/bin/llama-server,$
 
 # Needs Node.js, and chromium and chromedriver on PATH or named with CHROMIUM= and CHROMEDRIVER=.
 test-web: .cache/npm/.installed $(VENV)/.with-dev
-	$(BIN)/pytest -q -n 2 tests/web/clients tests/docs/browser.py
+	$(BIN)/pytest -q -n 2 tests/web/clients tests/docs/browser.py tests/surface/pyright.py
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
@@ -43,9 +43,9 @@ bench bench-store:
 	@command -v micromamba >/dev/null || { echo "The live tests need llama.cpp: put llama-server on PATH, name it with LLAMA_SERVER=, or install micromamba to have it fetched" >&2; exit 1; }
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.cache/llama.cpp" --override-channels --channel conda-forge 'llama.cpp=*=cpu*'
 
-.cache/npm/.installed:
+.cache/npm/.installed: Makefile
 	@command -v npm >/dev/null || { echo "The web tests need Node.js 20 or later, with npm" >&2; exit 1; }
-	npm install --prefix $(@D) --no-save --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel=error ai6@npm:ai@6 ai7@npm:ai@7
+	npm install --prefix $(@D) --no-save --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel=error ai6@npm:ai@6 ai7@npm:ai@7 pyright
 	@touch $@
 
 $(BIN)/python:

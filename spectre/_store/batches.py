@@ -42,8 +42,11 @@ class _Lane:
     busy: int = 0
 
     def take(self) -> list[_Order]:
-        batch, items, size = [], 0, 0
-        while self.waiting and items < _MOST_ITEMS and size < _MOST_BYTES:
+        batch: list[_Order] = []
+        items = size = 0
+        while self.waiting and items < _MOST_ITEMS:
+            if batch and size + self.waiting[0].size > _MOST_BYTES:
+                break
             if (order := self.waiting.popleft()).awaited:
                 batch.append(order)
                 items, size = items + len(order.items), size + order.size

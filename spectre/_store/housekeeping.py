@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from spectre._store import jobs, leases, ledger, prompts, rows, runs, views
-from spectre._store.database import Query
+from spectre._store.database import Query, among
 from spectre._store.rows import Standing, StoredRun
 from spectre._store.store import Store
 from spectre._store.tx import Tx
@@ -95,7 +95,17 @@ async def delete(
     deleted, left = 0, list(uids)
     while left:
         batch, left[-_AT_ONCE:] = left[-_AT_ONCE:], []
-        results = await store.write_each(delete_some, batch)
+        later = await store.read(_one_for_each_shared_prompt, batch)
+        left += later
+        results = await store.write_each(delete_some, [uid for uid in batch if uid not in later])
         deleted += sum(gone is True for _, gone in results)
         left += [uid for uid, gone in results if gone is False]
     return deleted
+
+
+async def _one_for_each_shared_prompt(tx: Tx, uids: Sequence[str]) -> list[str]:
+    """If all the Runs that have one prompt went at once, each would leave it to the others."""
+    sql = (
+        f"SELECT MIN(uid) FROM runs WHERE uid IN {among(uids)} GROUP BY prompt HAVING COUNT(*) > 1"
+    )
+    return [uid for (uid,) in await tx.all(sql, *uids)] if len(uids) > 1 else []

@@ -39,7 +39,7 @@ async def open_attempt(
     """Reserve the Run's next attempt, or raise. It comes after the targets that were `passed`."""
     pass_over(tx, run, passed)
     reservation, books = await reservation_for(tx, run, quote, budget)
-    output_tokens = reservation.cap or 0
+    quote, output_tokens = reservation.quote, reservation.cap or 0
     books.hold(tx, balances.Sum(reservation.cost, quote.input_tokens + output_tokens))
     _insert(
         tx,

@@ -79,8 +79,7 @@ async def record(tx: Tx, run: StoredRun, owner: str, ending: Ending | None = Non
         _log.warning("run %s: the outbox is full, so receipts were dropped", run.uid)
     for boundary in new:
         text = await _text(tx, run, boundary, ending) if policy.include_text else {}
-        payload = msgspec.json.encode({**boundary.facts, **text}, order="deterministic")
-        receipt = _seal(tx, run, boundary, payload, confidential=bool(text))
+        receipt, payload = await _threads.by_size(text, _seal, tx.now, run, boundary, text)
         if keep:
             tx.add_to(
                 run,
@@ -135,8 +134,9 @@ def _request(spec: bytes, turns: Sequence[Message]) -> Any:
 
 
 def _seal(
-    tx: Tx, run: StoredRun, boundary: _Boundary, payload: bytes, *, confidential: bool
-) -> Receipt:
+    now: float, run: StoredRun, boundary: _Boundary, text: dict[str, Any]
+) -> tuple[Receipt, bytes]:
+    payload = msgspec.json.encode({**boundary.facts, **text}, order="deterministic")
     receipt = Receipt(
         version=_VERSION,
         id="",
@@ -146,12 +146,12 @@ def _seal(
         epoch=boundary.epoch,
         attempt=boundary.attempt,
         causation_id=run.receipt_id,
-        payload=None if confidential else json.loads(payload),
+        payload=None if text else json.loads(payload),
         payload_digest=digest(payload),
-        privacy=Privacy.CONFIDENTIAL if confidential else Privacy.INTERNAL,
-        time=datetime.fromtimestamp(tx.now, UTC),
+        privacy=Privacy.CONFIDENTIAL if text else Privacy.INTERNAL,
+        time=datetime.fromtimestamp(now, UTC),
     )
-    return attrs.evolve(receipt, id=digest(receipt.to_json()))
+    return attrs.evolve(receipt, id=digest(receipt.to_json())), payload
 
 
 async def due(tx: Tx, me: str, most: int) -> list[OutboxEntry]:

@@ -6,6 +6,7 @@ session, so a transaction pooler works. Importing this imports psycopg.
 """
 
 import contextlib
+import logging
 import re
 import socket
 import threading
@@ -36,6 +37,7 @@ _DEFAULTS = {
     "keepalives_count": "3",
     "tcp_user_timeout": "10000",
 }
+_POOL = "spectre"
 _POOL_PAUSE = 0.1
 _BEGIN_READING = b"""SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;
     SELECT extract(epoch FROM clock_timestamp())::float8,
@@ -46,7 +48,11 @@ _BEGIN_MIGRATING = f"""SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     SET LOCAL search_path = spectre; SET LOCAL statement_timeout = 0;
     SET LOCAL lock_timeout = '{schema.MIGRATION_SECONDS}s';
     SET LOCAL idle_in_transaction_session_timeout = '60s';
-    SELECT pg_advisory_xact_lock({0x53504543}, 1)"""
+    SELECT pg_advisory_xact_lock({0x53504543}, 1); SET LOCAL lock_timeout = '3s'"""
+_MIGRATION_TRIES = 3
+
+# The pool warns of each try to connect that fails. Spectre reports an outage in its own words.
+logging.getLogger("psycopg.pool").addFilter(lambda record: _POOL not in (record.args or ()))
 
 
 class _Script:
@@ -86,7 +92,7 @@ class PostgreSQL:
         # It connects when asked to, and does not back off: Spectre's callers pace themselves.
         self._pool: psycopg_pool.ConnectionPool[_Connection] = psycopg_pool.ConnectionPool(
             connection_class=Pooled,
-            name="spectre",
+            name=_POOL,
             min_size=0,
             max_size=connections,
             num_workers=1,
@@ -113,8 +119,7 @@ class PostgreSQL:
                 script.run("SET LOCAL search_path = spectre")
                 ready = self._version(script) == schema.VERSION and script.run(procedure.FIND)
             if not ready:
-                with connection.transaction():
-                    self._migrate(script)
+                self._upgrade(connection)
             # Behind a pooler, the process that answers is not the one that the handshake named.
             direct = script.run("SELECT pg_backend_pid()") == [(connection.info.backend_pid,)]
         self._pool.open()
@@ -130,6 +135,26 @@ class PostgreSQL:
         )
         tables = [name for (name,) in found]
         return schema.version(script, tables, f'schema "spectre" of {self._name}')
+
+    def _upgrade(self, connection: _Connection) -> None:
+        """A try that fails changes nothing. Old workers still read, and so can be in the way."""
+        for _ in range(_MIGRATION_TRIES):
+            try:
+                with connection.transaction():
+                    return self._migrate(_Script(connection))
+            except (errors.DeadlockDetected, errors.LockNotAvailable) as error:
+                cause = self._words(error)
+            except psycopg.OperationalError as error:
+                if not connection.broken:
+                    raise
+                cause = self._words(error)
+                break
+        raise StoreError(
+            "store_unavailable",
+            f"{self._name} could not be migrated, and is as it was ({cause}): stop the older "
+            "workers, and any backup or open transaction that uses it, then start again",
+            retryable=True,
+        )
 
     def _migrate(self, script: _Script) -> None:
         script.run(_BEGIN_MIGRATING)

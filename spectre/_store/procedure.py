@@ -34,7 +34,8 @@ def _branch(statement: statements.Statement) -> str:
 _BRANCHES = "\n".join(map(_branch, statements.ALL))
 # Each statement must see what was committed while an earlier one waited for a lock. Plans are
 # kept, and one made while a table was empty must still use its index. An intent to dispatch must be
-# on disk before the request leaves, whatever the database's default is.
+# on disk before the request leaves, whatever the database's default is. A batch waits long for a
+# lock only once, so that another program's open transaction costs the rest of the batch little.
 _BODY = f"""(steps jsonb, moment float8, INOUT refused int[]) LANGUAGE plpgsql AS $$
 DECLARE
     item jsonb; given jsonb; change int; passed bool; known int;
@@ -66,7 +67,9 @@ BEGIN
             RAISE raise_exception;
         EXCEPTION
             WHEN raise_exception THEN NULL;
-            WHEN deadlock_detected OR lock_not_available THEN refused := refused || change;
+            WHEN deadlock_detected OR lock_not_available THEN
+                refused := refused || change;
+                PERFORM set_config('lock_timeout', '5ms', true);
         END;
     END LOOP;
     COMMIT;

@@ -47,8 +47,6 @@ async def begin(tx: Tx, run: StoredRun, prompt: Sequence[Piece]) -> int:
     """Refer to what the key has already, and store more. Returns how many pieces that makes."""
     found = {link for (link,) in (await tx.read(stored_links(prompt)))[0]}
     shared = max((n for n, piece in enumerate(prompt, 1) if piece.link in found), default=0)
-    if shared:
-        tx.change.add(statements.LINK_EXISTS, run.instance, link=prompt[shared - 1].link)
     return _add(tx, run, prompt, shared)
 
 
@@ -59,6 +57,8 @@ async def extend(tx: Tx, claim: Claim, prompt: Sequence[Piece], stored: int) -> 
 
 
 def _add(tx: Tx, run: StoredRun, prompt: Sequence[Piece], stored: int) -> int:
+    if stored:
+        tx.change.add(statements.LINK_EXISTS, run.instance, link=prompt[stored - 1].link)
     room = _BYTES_PER_WRITE
     for piece in prompt[stored : stored + _PIECES_PER_WRITE]:
         if (room := room - len(piece.data)) < 0:

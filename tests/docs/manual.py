@@ -65,6 +65,8 @@ async def any_provider(request, reply):
         return await reply.whole(200, {"choices": [choice], "usage": {"total_tokens": 7}})
     if body.get("tools") and body["messages"][-1]["role"] != "tool":
         return await reply.send(_calls(body["tools"][0]["function"]))
+    if "response_format" in body:
+        return await answer('{"customer": "Ada", "total": 12.5}')(request, reply)
     return await answer(ANSWER)(request, reply)
 
 

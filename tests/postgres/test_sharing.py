@@ -9,7 +9,9 @@ import trio
 import trio.testing
 
 import spectre
-from spectre._store import leases
+from spectre._store import leases, statements
+from spectre._store.database import Change
+from spectre._store.postgres import PostgreSQL
 from spectre._store.records import Lease
 from tests.crash.scene import until
 from tests.support.fake import DONE, HANG, collect, open_lab, raised, text_of
@@ -162,6 +164,27 @@ async def test_a_lone_run_makes_one_read_and_four_writes(postgres_url, monkeypat
         monkeypatch.setattr(batches, "_submit", count)
         await lab.generate(run_id="r")
     assert calls[:6] == ["read", *["write"] * 4, "write"]  # The last gives up the lease.
+
+
+async def test_a_row_that_another_program_has_locked_holds_a_batch_up_only_once(postgres_url):
+    async with open_lab(["a", DONE], store=postgres_url) as lab:
+        for run_id in "abcdef":
+            await lab.generate(run_id=run_id)
+        uids = [uid for (uid,) in query(postgres_url, "SELECT uid FROM spectre.runs")]
+    changes = [Change() for _ in uids]
+    for change, uid in zip(changes, uids, strict=True):
+        change.add(statements.RELEASE_RUNS, uid, owner=uid)
+    query(postgres_url, "UPDATE spectre.runs SET owner = uid RETURNING 1")
+    with (
+        psycopg.connect(postgres_url) as other,
+        contextlib.closing(PostgreSQL(postgres_url, 1)) as db,
+    ):
+        db.open()
+        other.execute("SELECT 1 FROM spectre.runs WHERE uid <> %s FOR UPDATE", [uids[0]])
+        # Waiting two seconds for each of the five rows would pass this.
+        with trio.fail_after(9):
+            assert await trio.to_thread.run_sync(db.write, changes) == {1, 2, 3, 4, 5}
+            await trio.lowlevel.checkpoint()
 
 
 async def test_a_server_that_goes_silent_is_hung_up_on(postgres_server, postgres_url):

@@ -8,7 +8,7 @@ import pytest
 
 from spectre import Dispatch, Retry, SpectreError
 from spectre._run.plan import LAST_MOVES, Facts, Happened, Move, pause, plan
-from spectre._values.states import Phase
+from spectre._values.states import HAS_AN_ANSWER, Phase
 
 BUSY = SpectreError("provider_error", "", status=503, retryable=True)
 FINAL = SpectreError("provider_error", "", status=400)
@@ -61,7 +61,7 @@ def every(**choices):
 def of_ownership():
     return [
         *every(
-            phase=(Phase.PENDING, Phase.DISPATCHED, Phase.ANSWERED),
+            phase=(Phase.PENDING, Phase.DISPATCHED, Phase.REVIEWING, Phase.ANSWERED),
             seconds_left=(-1, 60),
             **dict.fromkeys(("durable", "detached", "awaits_reader", "inherited", "sent"), BOTH),
             **dict.fromkeys(("resumable", "reconcilable", "findable", "compiles"), BOTH),
@@ -140,7 +140,14 @@ def test_an_adopted_request_is_sent_only_if_no_intent_was_stored_and_somebody_wa
 
 def test_a_stored_answer_is_always_reviewed():
     for run in of_ownership():
-        assert (plan(run, Happened.CAUGHT_UP) is Move.REVIEW) == (run.phase is Phase.ANSWERED)
+        assert (plan(run, Happened.CAUGHT_UP) is Move.REVIEW) == (run.phase in HAS_AN_ANSWER)
+
+
+def test_a_rejected_answer_is_repaired_only_while_repairs_time_and_a_taker_are_left():
+    for run in every(phase=HAS_AN_ANSWER, seconds_left=(-1, 60), wanted=BOTH, adopted=BOTH):
+        able = run.phase is Phase.REVIEWING and run.seconds_left > 0
+        move = Move.REPAIR if able and (run.wanted or not run.adopted) else Move.FAIL
+        assert plan(run, Happened.REJECTED) is move
 
 
 def test_a_call_that_can_be_continued_is_never_given_up():

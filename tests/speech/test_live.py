@@ -507,6 +507,14 @@ async def test_an_allowance_is_spent_and_a_refused_call_leaves_its_pipe():
         assert (await stream.result()).text == "2 bytes"
 
 
+async def test_an_allowance_of_tokens_shortens_the_audio_and_holds_only_that_much():
+    async with scene(one_turn) as (runtime, _):
+        await runtime.instance().set_allowance(spectre.Allowance(total_tokens=100))
+        stream = await listen(runtime)
+        assert (await runtime.instance().spending()).held.total_tokens == 88  # four seconds
+        assert (await stream.result()).text == f"{SECOND} bytes"
+
+
 @pytest.mark.parametrize("counted", [True, False])
 async def test_tokens_add_up_over_turns_and_are_the_bill_only_if_all_are_counted(counted):
     tokens = {"type": "tokens", "input_tokens": 10, "output_tokens": 3, "total_tokens": 13}

@@ -50,10 +50,14 @@ def sizes_of_writes(link):
 @given(st.lists(st.text()), st.text(), st.integers(1, 40))
 def test_a_request_is_put_together_byte_for_byte_or_not_at_all(texts, other, longest):
     messages = [user(text) for text in texts]
-    spec = {"guards": {"messages": messages[:1]}, "request": {"messages": messages, "z": other}}
+    spec = {
+        "guards": {"messages": messages[:1]},
+        "request": {"messages": messages, "system": other},
+    }
     stored = msgspec.json.encode(spec)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "LONGEST", longest)
+        patch.setattr(pieces, "_WORTH_A_PIECE", longest)
         data = [piece.data for piece in pieces.cut("key", stored)]
     assert pieces.join(data) == stored
     assert [pieces.join(data[:some]) for some in range(len(data))] == [None] * len(data)
@@ -67,6 +71,24 @@ async def test_a_conversation_stores_each_message_once_and_two_rows_for_it():
             history += (await worker.generate(history, system="Be kind")).messages
         assert (copies(cluster, "question 0."), copies(cluster, "Be kind")) == (1, 1)
         assert count(cluster, "links") == 59 + 30  # Each Run has one link of its own.
+
+
+async def test_a_long_system_prompt_and_tools_are_stored_once_though_the_options_differ():
+    async with open_cluster(Fake(OK)) as cluster:
+        worker, tool = await cluster.worker(), spectre.Tool("look", noise(2000, seed=1))
+        for number in range(3):
+            await worker.generate(system=noise(2000), tools=[tool], max_output_tokens=number + 1)
+        assert (copies(cluster, noise(2000)), copies(cluster, tool.description)) == (1, 1)
+
+
+async def test_runs_with_the_same_prompt_are_pruned_without_a_refused_write():
+    async with open_cluster(Fake(OK)) as cluster:
+        worker, refused = await cluster.worker(), []
+        for _ in range(20):
+            await worker.generate()
+        write = worker.link.write
+        worker.link.write = lambda changes: refused.extend(some := write(changes)) or some
+        assert (await worker.user.prune(), refused, count(cluster, "pieces")) == (20, [], 0)
 
 
 async def test_a_window_that_slides_stores_no_message_again():

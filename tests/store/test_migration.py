@@ -10,11 +10,12 @@ import sys
 import tarfile
 from pathlib import Path
 
+import psycopg
 import pytest
 import trio
 
 import spectre
-from spectre._store import schema
+from spectre._store import postgres, schema
 from tests.store.released import reopening
 from tests.support.postgres import query
 
@@ -148,3 +149,17 @@ def test_a_released_worker_that_is_still_running_can_write_nothing(store_url, re
         said, _ = worker.communicate("\n", timeout=60)
     assert said.splitlines() == ["store_unavailable"] * 8 + ["2 calls"]
     assert contents(store_url, tables) == migrated
+
+
+@pytest.mark.postgres
+async def test_a_transaction_that_is_in_the_way_is_named_and_loses_nothing(
+    postgres_url, monkeypatch
+):
+    reopening.restore(postgres_url)
+    brief = postgres._BEGIN_MIGRATING.replace("'3s'", "'20ms'")
+    monkeypatch.setattr(postgres, "_BEGIN_MIGRATING", brief)
+    with psycopg.connect(postgres_url) as backup:
+        [(runs,)] = backup.execute("SELECT COUNT(*) FROM spectre.runs").fetchall()
+        with pytest.raises(spectre.SpectreError, match=r"is as it was .* stop the older workers"):
+            await count_runs(postgres_url)
+    assert await count_runs(postgres_url) == runs

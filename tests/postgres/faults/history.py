@@ -11,7 +11,7 @@ import attrs
 from tests.crash import turn
 from tests.support.postgres import query
 
-_LIVE = ("pending", "dispatched", "tools", "waiting", "answered")
+_LIVE = ("pending", "dispatched", "tools", "waiting", "reviewing", "answered")
 TRIGGERS = """
 CREATE TABLE public.writes (number bigserial, uid text, writer text, what text, step bigint);
 CREATE TABLE public.sums (scope text, cost bigint);
@@ -21,14 +21,23 @@ CREATE FUNCTION public.note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
         COALESCE(TG_ARGV[0], to_jsonb(NEW) ->> 'phase', TG_TABLE_NAME),
         (to_jsonb(NEW) ->> 'step')::bigint);
     RETURN NULL; END $$;
+-- The stripes of the whole store's balance are one account.
+CREATE FUNCTION public.account(scope text) RETURNS text
+    RETURN CASE WHEN starts_with(scope, 'store') THEN 'store' ELSE scope END;
 CREATE FUNCTION public.note_sum() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-    INSERT INTO public.sums VALUES (NEW.scope, NEW.spent_cost + NEW.held_cost);
+    INSERT INTO public.sums SELECT public.account(NEW.scope), sum(spent_cost + held_cost)
+    FROM spectre.balances WHERE public.account(scope) = public.account(NEW.scope) AND period = '';
     RETURN NULL; END $$;
 SET search_path = spectre, public;
-CREATE TRIGGER claim AFTER INSERT OR UPDATE OF fence ON runs
-    FOR EACH ROW EXECUTE FUNCTION note('claim');
-CREATE TRIGGER move AFTER UPDATE OF phase ON runs FOR EACH ROW EXECUTE FUNCTION note();
-CREATE TRIGGER own AFTER UPDATE OF owner ON runs FOR EACH ROW EXECUTE FUNCTION note('owner');
+CREATE TRIGGER admit AFTER INSERT ON runs FOR EACH ROW EXECUTE FUNCTION note('claim');
+CREATE TRIGGER claim AFTER UPDATE ON runs FOR EACH ROW WHEN (OLD.fence <> NEW.fence)
+    EXECUTE FUNCTION note('claim');
+CREATE TRIGGER move AFTER UPDATE ON runs FOR EACH ROW
+    WHEN ((OLD.phase, OLD.epoch, OLD.step, OLD.attempt)
+        <> (NEW.phase, NEW.epoch, NEW.step, NEW.attempt))
+    EXECUTE FUNCTION note();
+CREATE TRIGGER own AFTER UPDATE ON runs FOR EACH ROW WHEN (OLD.owner IS DISTINCT FROM NEW.owner)
+    EXECUTE FUNCTION note('owner');
 CREATE TRIGGER note AFTER INSERT ON chunks FOR EACH ROW EXECUTE FUNCTION note();
 -- Anyone may approve or deny a call. A denial is a result that says so.
 CREATE TRIGGER note AFTER INSERT ON entries FOR EACH ROW
@@ -159,11 +168,14 @@ class History:
             story.writes.append(Write(*write))
         for scope, *figures in query(
             url,
-            """SELECT scope, (SELECT cost FROM spectre.allowances WHERE scope = b.scope),
-                (SELECT max(cost) FROM sums WHERE scope = b.scope), spent_cost + held_cost,
+            """SELECT scope, (SELECT min(cost) FROM spectre.spending_limits WHERE scope = b.scope),
+                (SELECT max(cost) FROM sums WHERE scope = b.scope), balance,
                 (SELECT sum(cost) FROM spectre.attempts
                     WHERE b.scope IN ('store', 'key:' || instance))
-            FROM spectre.balances b WHERE period = ''""",
+            FROM (
+                SELECT account(scope) AS scope, sum(spent_cost + held_cost) AS balance
+                FROM spectre.balances WHERE period = '' GROUP BY 1
+            ) b""",
         ):
             self.accounts[scope] = Account(*figures)
 
