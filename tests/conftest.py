@@ -18,6 +18,9 @@ ON_EVERY_STORE = ("tests/budget/", "tests/instance/", "tests/jobs/", "tests/obse
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# No cloud's SDK may ask a metadata server. google-auth reads its switch when it is imported.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
+
 settings.register_profile(
     "ci", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -1,7 +1,4 @@
-"""Keeps the clouds' SDKs to made-up credentials and to loopback, and writes Amazon's event streams.
-
-Import `offline` into a test module before any SDK.
-"""
+"""Keeps the clouds' SDKs to made-up credentials and loopback, and writes Amazon's event streams."""
 
 import json
 import os
@@ -11,18 +8,14 @@ from zlib import crc32
 
 import pytest
 
-_SWITCHES = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
 _AMBIENT = ("AWS_", "BOTO_", "GOOGLE_", "GCLOUD_", "GCE_", "CLOUD_ML_", "ANTHROPIC_", "APPENGINE_")
-
-# google-auth reads its switch when it is imported.
-os.environ.update(_SWITCHES)
 
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path):
     """No SDK finds this machine's credentials, and a look-up of another host fails the test."""
     for name in list(os.environ):
-        if name.startswith(_AMBIENT) and name not in _SWITCHES:
+        if name.startswith(_AMBIENT) and name != "AWS_EC2_METADATA_DISABLED":
             monkeypatch.delenv(name)
     for name in (
         "AWS_CONFIG_FILE",
