@@ -24,8 +24,9 @@ from urllib.parse import quote, urlsplit
 import attrs
 import trio
 
+from spectre._catalog.key_function import Turnstile
 from spectre._catalog.refresh import Cache, may_pass
-from spectre._threads import Threads, is_async
+from spectre._threads import is_async
 from spectre._values.credential import Credential
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.provider import Key
@@ -39,7 +40,7 @@ _HEADER_SAFE = re.compile(r"[ -~]+")
 _SHORTEST_SECRET = 6
 _KEYS_REMEMBERED = 16
 _RESOLUTIONS_KEPT = 256
-_THREADS_PER_FUNCTION = 4  # One at work, and those whose callers gave up.
+_SECONDS_TO_BIND = 0.1
 _SECONDS_TO_SEND = 5.0
 
 # One adapter, and so one connection pool, serves every profile and binding of a provider.
@@ -96,7 +97,7 @@ class KeySource:
         self._resolved: Callable[[object], Cache] = functools.lru_cache(_RESOLUTIONS_KEPT)(
             lambda _secrets: Cache(shares=True)
         )
-        self._threads, self._turn = Threads(_THREADS_PER_FUNCTION), trio.Lock()
+        self._turnstile = Turnstile()
         declared = Credential(key.strip()) if isinstance(key, str) else key
         self._other_secrets = [
             *other_secrets,
@@ -135,12 +136,17 @@ class KeySource:
     def pinned(self) -> "KeySource":
         """A copy that keeps the key as it is now, unless that expires.
 
-        An async function cannot be called here, so its key is kept from the first call on.
+        Nothing can be awaited here. So a plain function that is slow is left running for the first
+        call to wait for, and an async function's key is kept from the first call on.
         """
         pinned = copy.copy(self)
         pinned._pins = True
-        if not is_async(self._function):
+        if self._function is None or self._given.valid:
             pinned._pin(self.read())
+        elif not is_async(self._function):
+            begun = pinned._function = self._turnstile.begin(self._function, _SECONDS_TO_BIND)
+            if begun.is_ready:
+                pinned._pin(pinned.read())
         return pinned
 
     def _pin(self, given: Credential | None) -> None:
@@ -167,10 +173,13 @@ class KeySource:
         if refused is not None:
             self._given.drop(refused.given)
             self._resolved(_identity(refused.given)).drop(refused.sent)
-        if (function := self._function) is None:
+        if (function := self._function) is not None:
+            call = functools.partial(self._call, function, deadline)
+            given = await self._given.get(call, deadline, too_slow)
+        # Another of a Binding's first calls may have fixed its key meanwhile.
+        if self._function is None:
             given = self.read()
         else:
-            given = await self._given.get(lambda: self._call(function), deadline, too_slow)
             self._pin(given)
         sent = given
         if (resolve := self._resolver()) is not None:
@@ -178,14 +187,12 @@ class KeySource:
             sent = await cache.get(lambda: self._resolve(resolve, given), deadline, too_slow)
         return _Fetched(given, sent or self._none())
 
-    async def _call(self, function: Callable[[], Any]) -> Credential | None:
+    async def _call(self, function: Callable[[], Any], deadline: float) -> Credential | None:
         with self._blaming("its function"):
             if is_async(function):
                 value = function()
             else:
-                # One at a time, so that the function need not be safe for threads.
-                async with self._turn:
-                    value = await self._threads.run(function)
+                value = await self._turnstile.run(function, deadline)
             if inspect.isawaitable(value):
                 value = await value
         return self._checked(value)

@@ -6,6 +6,7 @@ because a key function may choose its key by the caller's context variables.
 """
 
 import copy
+import errno
 import socket
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -19,6 +20,7 @@ from spectre._values.errors import SpectreError
 # Cloud SDKs keep a token until a few minutes before its end, so they have a new one by now.
 _MARGIN = 60.0
 _PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+_NO_ROUTE = frozenset({errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH})
 _MOST_CAUSES = 64
 
 Fetch = Callable[[], Awaitable[Credential | None]]
@@ -107,12 +109,17 @@ def may_pass(error: BaseException) -> bool:
     import httpx
 
     passing = (ConnectionError, TimeoutError, socket.gaierror, trio.TooSlowError)
+    broken = (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError)
     for cause in _causes(error):
         if isinstance(cause, SpectreError):
             return cause.retryable
-        if isinstance(cause, (*passing, httpx.NetworkError, httpx.TimeoutException)):
+        if isinstance(cause, (*passing, *broken)):
             return True
-        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, OSError) and cause.errno in _NO_ROUTE:
+            return True
+        # httpx and requests keep the status in a response, and urllib and aiohttp on the error.
+        response = getattr(cause, "response", None)
+        status = getattr(response, "status_code", None) or getattr(cause, "status", None)
         if isinstance(status, int):
             return status in _PASSING_STATUSES
     return False

@@ -1,10 +1,13 @@
 import contextlib
 import contextvars
+import errno
 import functools
 import itertools
 import math
 import threading
 import time
+import types
+from urllib.error import HTTPError
 from urllib.parse import quote
 
 import httpx
@@ -189,6 +192,11 @@ def caused_by(cause):
     return error
 
 
+def from_urllib(code):
+    with HTTPError("https://lab.test", code, "hunter2", None, None) as error:
+        return error
+
+
 def status(code):
     return httpx.HTTPStatusError("hunter2", request=None, response=httpx.Response(code))
 
@@ -199,7 +207,11 @@ def status(code):
         (TimeoutError("hunter2"), True),
         (caused_by(ConnectionResetError()), True),
         (httpx.ConnectError("hunter2"), True),
+        (httpx.RemoteProtocolError("hunter2"), True),
+        (caused_by(OSError(errno.ENETUNREACH, "hunter2")), True),
         (status(503), True),
+        (from_urllib(503), True),
+        (from_urllib(403), False),
         (spectre.SpectreError("busy", "hunter2", retryable=True), True),
         (status(400), False),
         (FileNotFoundError("hunter2"), False),
@@ -309,6 +321,99 @@ async def test_a_binding_keeps_a_functions_key_unless_it_expires(clock):
             clock.now += 4000
             await ask(model=bound)
         assert sent[1] == expected
+
+
+class Gated:
+    """A plain key function whose first call blocks until `gate` is set."""
+
+    def __init__(self):
+        self.entered, self.gate, self.calls = threading.Event(), threading.Event(), 0
+
+    def __call__(self):
+        number = self.calls = self.calls + 1
+        if number == 1:
+            self.entered.set()
+            self.gate.wait(5)
+        return f"key-{number}"
+
+
+async def test_the_function_of_a_cancelled_caller_ends_before_the_next_begins():
+    async with lab(key := Gated()) as (ask, sent, _), trio.open_nursery() as second:
+        async with trio.open_nursery() as first:
+            first.start_soon(ask)
+            await trio.to_thread.run_sync(key.entered.wait, 5)
+            first.cancel_scope.cancel()
+        second.start_soon(ask)
+        await trio.sleep(0.1)
+        calls_meanwhile = key.calls
+        key.gate.set()
+    assert (calls_meanwhile, sent) == (1, ["key-2"])
+
+
+async def test_a_plain_function_that_hangs_holds_up_nobody_after_its_timeout():
+    async with lab(key := Gated(), limits=spectre.Limits(open_timeout=0.5)) as (ask, sent, _):
+        result = await ask()
+        key.gate.set()
+    assert ([a.dispatch for a in result.attempts], sent) == (["not_sent", "answered"], ["key-2"])
+
+
+async def test_bind_leaves_a_slow_function_running_and_all_its_calls_get_that_key():
+    async with lab(key := Gated()) as (ask, sent, runtime):
+        began = time.monotonic()
+        bound = runtime.bind("lab/m")
+        assert time.monotonic() - began < 2
+        key.gate.set()
+        await together(functools.partial(ask, model=bound), 3)
+    assert sent == ["key-1"] * 3
+
+
+@pytest.mark.parametrize("seconds", [0, 0.15])
+async def test_a_binding_has_the_key_of_whoever_bound_it(seconds):
+    tenant, bindings = contextvars.ContextVar("tenant"), []
+    async with lab(lambda: time.sleep(seconds) or tenant.get()) as (ask, sent, runtime):
+        for name in "ab":
+            tenant.set(name)
+            bindings.append(runtime.bind("lab/m"))
+        tenant.set("c")
+        for bound in bindings:
+            await ask(model=bound)
+    assert sent == ["a", "b"]
+
+
+async def test_bind_raises_for_a_function_that_fails_at_once(monkeypatch):
+    monkeypatch.setattr("spectre._catalog.credential._SECONDS_TO_BIND", 5)
+    async with lab(lambda: {}["key"]) as (_, _, runtime):
+        with pytest.raises(spectre.SpectreError, match="its function raised KeyError"):
+            runtime.bind("lab/m")
+
+
+async def test_a_binding_does_not_send_a_token_that_expired_before_its_first_call():
+    def key():
+        time.sleep(0.15)
+        return Credential(f"key-{(n := next(numbers))}", expires_at=time.time() + (n - 1) * 3600)
+
+    numbers = itertools.count(1)
+    async with lab(key) as (ask, sent, runtime):
+        await ask(model=runtime.bind("lab/m"))
+    assert sent == ["key-2"]
+
+
+async def test_a_function_that_returns_a_coroutine_can_be_bound():
+    vault = Vault()
+    async with lab(lambda: vault()) as (ask, sent, runtime):
+        await ask(model=runtime.bind("lab/m"))
+    assert sent == ["token-1"]
+
+
+async def test_an_adapter_that_wraps_another_needs_no_hook_for_credentials():
+    def wrapper(endpoint):
+        inner = OpenAIChatAdapter(endpoint)
+        names = {name for name in dir(inner) if name[0] != "_"} - {"resolve_credential"}
+        return types.SimpleNamespace(**{name: getattr(inner, name) for name in names})
+
+    async with lab("the-key", api=wrapper) as (ask, sent, _):
+        await ask()
+    assert sent == ["the-key"]
 
 
 @pytest.mark.parametrize(
