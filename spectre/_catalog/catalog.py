@@ -120,7 +120,8 @@ class Catalog:
         provider, _, name = address.partition("/")
         with contextlib.suppress(SpectreError):  # A broken plugin is for a call to report.
             self._source(provider)
-        for source in (self.sources.get(provider), *self.sources.values()):
+        others = (source for source in self.sources.values() if source.is_interchangeable)
+        for source in (self.sources.get(provider), *others):
             if source is not None and source.identity == identity:
                 try:
                     target = self._resolve(source, name, profile, operation)

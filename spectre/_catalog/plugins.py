@@ -15,6 +15,8 @@ PRESETS = "spectre.presets"
 
 _NOUNS = {ADAPTERS: "adapter", PRESETS: "preset"}
 _OUR_MODULES = "spectre_adapters."
+# These names were free in the first release, so a plugin that has one keeps it.
+_LATER_ADAPTERS = frozenset({"bedrock", "vertex-anthropic", "vertex-gemini"})
 
 
 @functools.cache
@@ -22,14 +24,25 @@ def registered(group: str) -> Mapping[str, Collection[metadata.EntryPoint]]:
     found: dict[str, dict[str, metadata.EntryPoint]] = {}
     for entry in metadata.entry_points(group=group):
         found.setdefault(entry.name, {})[entry.value] = entry
-    return {name: entries.values() for name, entries in found.items()}
+    owners = {name: [*entries.values()] for name, entries in found.items()}
+    for name in _LATER_ADAPTERS & owners.keys() if group == ADAPTERS else ():
+        owners[name] = _theirs(owners[name]) or owners[name]
+    return owners
 
 
-def load(group: str, name: str, *, is_built_in: bool = False) -> Any:
+def _theirs(entries: Collection[metadata.EntryPoint]) -> list[metadata.EntryPoint]:
+    return [entry for entry in entries if not entry.value.startswith(_OUR_MODULES)]
+
+
+def is_built_in(group: str, name: str) -> bool:
+    return not _theirs(registered(group)[name])
+
+
+def load(group: str, name: str, *, is_taken: bool = False) -> Any:
     """Raises `invalid_provider` if the name has two owners, or its plugin cannot be imported."""
     entries = registered(group)[name]
-    theirs = [entry for entry in entries if not entry.value.startswith(_OUR_MODULES)]
-    if theirs and (is_built_in or len(theirs) < len(entries)):
+    theirs = _theirs(entries)
+    if theirs and (is_taken or len(theirs) < len(entries)):
         raise fault(group, name, "takes the name of a built-in one: rename or uninstall it")
     if len(theirs) > 1:
         raise fault(group, name, "is registered more than once: keep only one of those packages")
@@ -42,7 +55,7 @@ def load(group: str, name: str, *, is_built_in: bool = False) -> Any:
 
 def fault(group: str, name: str, problem: str) -> SpectreError:
     entries = registered(group)[name]
-    theirs = [entry for entry in entries if not entry.value.startswith(_OUR_MODULES)] or entries
+    theirs = _theirs(entries) or entries
     owners = " and ".join(
         sorted(
             f"{entry.dist.name} ({entry.value})" if entry.dist else entry.value for entry in theirs

@@ -3,11 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
+
 from spectre._catalog import plugins
 from spectre.adapter import Preset
 
 _OPENAI_APIS = ("openai-chat", "openai-responses")
 _IN_BOTH_OPENAI_APIS = ("vendor", "auth_header", "cache_key", "entra")
+
+
+@attrs.frozen
+class _Imitated(Preset):
+    """`home_wire` applies only at the preset's own URL, since look-alike servers may lack it."""
+
+    home_wire: Mapping[str, Any] = attrs.field(kw_only=True)
 
 
 def preset_names() -> set[str]:
@@ -17,7 +26,7 @@ def preset_names() -> set[str]:
 def preset_for(name: str) -> Preset | None:
     if name not in plugins.registered(plugins.PRESETS):
         return PRESETS.get(name)
-    preset = plugins.load(plugins.PRESETS, name, is_built_in=name in PRESETS)
+    preset = plugins.load(plugins.PRESETS, name, is_taken=name in PRESETS)
     if not isinstance(preset, Preset):
         raise plugins.fault(plugins.PRESETS, name, "is not a spectre.adapter.Preset: make it one")
     return preset
@@ -25,7 +34,9 @@ def preset_for(name: str) -> Preset | None:
 
 def wire_for(preset: Preset, api: object, *, at_home: bool) -> dict[str, Any]:
     """The preset's settings that mean something to this api."""
-    wire = {**preset.wire, **(preset.home_wire if at_home else {})}
+    wire = dict(preset.wire)
+    if at_home and isinstance(preset, _Imitated):
+        wire.update(preset.home_wire)
     if api == preset.api:
         return wire
     if api in _OPENAI_APIS and preset.api in _OPENAI_APIS:
@@ -111,7 +122,7 @@ PRESETS: Mapping[str, Preset] = {
         batch_tokens=10_000,
     ),
     "ollama": Preset("ollama", "http://127.0.0.1:11434"),
-    "openai": Preset(
+    "openai": _Imitated(
         "openai-chat",
         "https://api.openai.com/v1",
         "OPENAI_API_KEY",

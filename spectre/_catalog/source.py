@@ -22,6 +22,8 @@ DEFAULT_PROFILE = "default"
 
 _SECRET_NAME = re.compile("auth|key|token|secret|sig|cookie|password", re.IGNORECASE)
 _OUR_SETTINGS = ("allow_unpriced", "extra_body", "metadata_envelope", "reasoning_scope")
+# Their region and project are in wire settings and variables, which an identity does not hold.
+_CLOUD_APIS = ("bedrock", "vertex-anthropic", "vertex-gemini")
 _SETTING_KINDS: Mapping[object, str] = {str: "a string", Mapping: "a table of fields"}
 _UNKNOWN_SETTING = re.compile(r'no wire setting "([^"]+)"(?:: did you mean "([^"]+)")?')
 
@@ -100,6 +102,12 @@ class Source:
         if self.extra_body:
             self._check_extra_body()
 
+    @property
+    def is_interchangeable(self) -> bool:
+        """Whether a provider of another name, but with this identity, is at the same place."""
+        is_cloud = isinstance(self._api, str) and self._api in _CLOUD_APIS
+        return not (is_cloud and plugins.is_built_in(plugins.ADAPTERS, str(self._api)))
+
     def _invalid(self, problem: str) -> SpectreError:
         return SpectreError("invalid_provider", f'provider "{self.name}" {problem}')
 
@@ -133,7 +141,8 @@ class Source:
                 self._adapter = build(self._endpoint)
             except SpectreError as error:
                 raise self._with_our_settings(error) from None
-            resolve = self._adapter.resolve_credential
+            # An adapter from before this hook may be a wrapper that does not inherit it.
+            resolve = getattr(self._adapter, "resolve_credential", None)
             if getattr(resolve, "__func__", None) is not Adapter.resolve_credential:
                 self._resolve_credential = resolve
         return self._adapter

@@ -16,6 +16,8 @@ RESERVED = frozenset(
     | {"prompt_cache_options.mode", "modalities", "audio", "stream", "stream_options"}
 )
 _AZURE_SCOPE = "https://cognitiveservices.azure.com/.default"
+# Trio's own worker threads look host names up, so a sign-in that hangs must not use them up.
+_SIGN_INS = 4
 
 
 class OpenAIAdapter(HttpAdapter):
@@ -29,6 +31,7 @@ class OpenAIAdapter(HttpAdapter):
         self._at_azure = settings.vendor == "openai" and self._auth_header.lower() == "api-key"
         self._scope = settings.entra if isinstance(settings.entra, str) else _AZURE_SCOPE
         if settings.entra:
+            self._sign_ins = trio.CapacityLimiter(_SIGN_INS)
             # Only then, since an adapter that resolves its keys has every call wait for that.
             self.resolve_credential = self._sign_in  # type: ignore[method-assign]
         embedder = PackedEmbedder if settings.base64_vectors else Embedder
@@ -53,7 +56,9 @@ class OpenAIAdapter(HttpAdapter):
                 ) from None
             return entra.sign_in(self.endpoint.name, self._scope, given)
 
-        return await trio.to_thread.run_sync(sign_in, abandon_on_cancel=True)
+        return await trio.to_thread.run_sync(
+            sign_in, abandon_on_cancel=True, limiter=self._sign_ins
+        )
 
     def for_operation(self, operation: Operation) -> Adapter | None:
         if operation is Operation.GENERATE:

@@ -18,6 +18,8 @@ from spectre_adapters.http import HttpAdapter, wire_settings
 
 # The model cannot be counted for, or the role lacks the separate permission to count.
 _CANNOT_COUNT = (400, 403, 404)
+# Trio's own worker threads look host names up, so a search that hangs must not use them up.
+_SEARCHES = 4
 
 
 class BedrockAdapter(HttpAdapter):
@@ -38,6 +40,7 @@ class BedrockAdapter(HttpAdapter):
     def __init__(self, endpoint: Endpoint) -> None:
         self._settings = wire_settings(endpoint, Settings)
         self._region = region_of(endpoint.name, self._settings)
+        self._searches = trio.CapacityLimiter(_SEARCHES)
         base_url = endpoint.base_url or address_of(self._region)
         super().__init__(attrs.evolve(endpoint, base_url=base_url))
 
@@ -58,13 +61,17 @@ class BedrockAdapter(HttpAdapter):
             return Credential(key)
         if find_spec("botocore") is None:
             raise SpectreError(
-                "missing_api_key",
+                "missing_extra",
                 f'provider "{provider}" has no API key, and needs botocore to use AWS credentials: '
-                'pip install "spectre-runtime[bedrock]", or pass api_key=',
+                'pip install ".[bedrock]" in a clone of Spectre, or pass api_key=',
             )
         if given is None:
             return await trio.to_thread.run_sync(
-                _aws.find_credential, provider, profile, abandon_on_cancel=True
+                _aws.find_credential,
+                provider,
+                profile,
+                abandon_on_cancel=True,
+                limiter=self._searches,
             )
         if not {*_aws.PARTS[:2]} <= given.parts.keys() <= {*_aws.PARTS}:
             raise SpectreError(

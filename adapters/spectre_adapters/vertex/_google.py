@@ -32,9 +32,10 @@ def fetch_token(provider: str, service_account_file: str | None) -> AccessToken:
         from google.auth.transport.requests import Request
         from google.oauth2.service_account import Credentials
     except ImportError:
-        raise failure(
-            "needs google-auth to get an access token: "
-            'pip install "spectre-runtime[vertex]", or pass api_key='
+        raise SpectreError(
+            "missing_extra",
+            f'provider "{provider}" needs google-auth to get an access token: '
+            'pip install ".[vertex]" in a clone of Spectre, or pass api_key=',
         ) from None
 
     found = None

@@ -19,6 +19,8 @@ _LOCATION = re.compile("[a-z][a-z0-9-]{0,39}")
 # An id or a number. Old ids begin with a domain, as in "example.com:lab".
 _PROJECT = re.compile("[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 _MULTI_REGIONS = ("us", "eu")
+# Trio's own worker threads look host names up, so a sign-in that hangs must not use them up.
+_SIGN_INS = 4
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -89,6 +91,7 @@ class VertexAdapter(HttpAdapter):
         """`version` ends the default address. `wire` holds the dialect's settings on Vertex AI."""
         self._place = place
         self._service_account_file = settings.service_account_file
+        self._sign_ins = trio.CapacityLimiter(_SIGN_INS)
         own = Settings.__struct_fields__
         wire |= {name: value for name, value in endpoint.wire.items() if name not in own}
         base_url = endpoint.base_url or place.host + version
@@ -98,7 +101,7 @@ class VertexAdapter(HttpAdapter):
         if given is None:
             provider, file = self.endpoint.name, self._service_account_file
             return await trio.to_thread.run_sync(
-                fetch_token, provider, file, abandon_on_cancel=True
+                fetch_token, provider, file, abandon_on_cancel=True, limiter=self._sign_ins
             )
         if not given.key:
             raise SpectreError(

@@ -554,7 +554,9 @@ async def test_only_an_api_key_works_without_botocore(monkeypatch):
     async with bedrock(api_key="made-up") as (runtime, _):
         assert (await ask(runtime)).text == "Hello"
     async with bedrock() as (runtime, _):
-        assert "spectre-runtime[bedrock]" in (await failure(runtime)).message
+        error = await failure(runtime)
+    assert (error.code, error.dispatch) == ("missing_extra", "not_sent")
+    assert ".[bedrock]" in error.message
 
 
 async def test_the_preset_needs_only_the_usual_variables(tmp_path, monkeypatch):

@@ -370,7 +370,9 @@ async def test_a_mistake_is_named_and_nothing_is_sent(declared, code, words):
 async def test_without_google_auth_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "google.auth", None)
     async with vertex(api_key=None) as (runtime, _):
-        assert "spectre-runtime[vertex]" in (await failure(runtime)).message
+        error = await failure(runtime)
+    assert (error.code, error.dispatch) == ("missing_extra", "not_sent")
+    assert ".[vertex]" in error.message
 
 
 @pytest.fixture(scope="module")
