@@ -6,12 +6,16 @@ import json
 import re
 import string
 from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from spectre import Decision, Disposition, File, Image, Part, SpectreError, Tool
 from spectre.adapter import Request
 
 Json = dict[str, Any]
+HeaderName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]+\Z")]
+"""The type of a setting that names an HTTP header."""
 
 ALL_FIELDS = frozenset(
     {"messages", "system", "tools", "tool_choice", "output_schema", "reasoning_effort"}

@@ -1,7 +1,7 @@
 import msgspec
 
+from spectre_adapters._lowering import HeaderName
 from spectre_adapters._traits import Vendor
-from spectre_adapters.http import HeaderName
 
 
 class OpenAISettings(msgspec.Struct, frozen=True, kw_only=True):

@@ -11,10 +11,12 @@ from spectre_adapters._lowering import (
     marked,
     schema_rule,
 )
+from spectre_adapters._schema import SchemaSubset
 from spectre_adapters.anthropic._history import History
 from spectre_adapters.anthropic._rules import ClaudeRules
+from spectre_adapters.anthropic._schema import ENFORCED
 from spectre_adapters.anthropic._settings import Settings
-from spectre_adapters.http import SchemaSubset, tool_schema
+from spectre_adapters.http import tool_schema
 
 RESERVED = frozenset(
     {"model", "messages", "system", "stream", "max_tokens", "tools", "tool_choice", "metadata"}
@@ -34,7 +36,7 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
     rules, output_format = ClaudeRules(request.model, model), None
     declared = settings.structured_output
     enforces = rules.enforces_schemas if declared is None else declared == "json_schema"
-    subset = rules.schemas if enforces else None
+    subset = ENFORCED if enforces else None
     if (schema := request.output_schema) is not None:
         output_format = _format(schema, subset, settings, decisions)
         if output_format is None:

@@ -1,14 +1,11 @@
 """What a Claude takes, whichever API it is reached through."""
 
-from typing import ClassVar
-
-from spectre import Decision, Disposition, Model
+from spectre import Decision, Disposition, Model, Tool
 from spectre.adapter import Request
 from spectre_adapters._lowering import ALWAYS_REASONS, Json, given, level_budget, token_budget
 from spectre_adapters._traits import NO_PREFILL, Traits, traits_of
 from spectre_adapters.anthropic._schema import ENFORCED
 from spectre_adapters.anthropic._traces import Prefix
-from spectre_adapters.http import SchemaSubset
 
 _DEFAULT_MAX_TOKENS = 16_384
 _ROOM_TO_ANSWER = 4096
@@ -23,9 +20,6 @@ class ClaudeRules:
     The model is known by its name, or by the `family` of its declaration.
     """
 
-    schemas: ClassVar[SchemaSubset] = ENFORCED
-    """The part of JSON Schema that is enforced, by a model that `enforces_schemas`."""
-
     def __init__(self, name: str, declared: Model | None) -> None:
         self._traits = traits_of(name, declared)
         self._most_output = declared.max_output_tokens if declared else None
@@ -33,6 +27,16 @@ class ClaudeRules:
     @property
     def enforces_schemas(self) -> bool:
         return self._traits.json_schema
+
+    @staticmethod
+    def output_schema(schema: Json, decisions: list[Decision]) -> Json | None:
+        """The part of a reply's schema that can be enforced. The rest is added to `decisions`."""
+        return ENFORCED.output(schema, decisions)
+
+    @staticmethod
+    def strict_schema(tool: Tool, position: int, decisions: list[Decision]) -> Json | None:
+        """The same for a tool's parameters, or `None` if it is not to be sent as a strict one."""
+        return ENFORCED.tool(tool, position, decisions)
 
     def options(
         self, request: Request, decisions: list[Decision], default_cap: int | None = None

@@ -3,7 +3,7 @@
 from typing import Any
 
 from spectre_adapters._lowering import Json
-from spectre_adapters.http import SchemaSubset
+from spectre_adapters._schema import SchemaSubset
 
 _PLAIN = frozenset({"type", "title", "description", "required", "$ref"})
 # A tuple, since the value looked up may be unhashable.

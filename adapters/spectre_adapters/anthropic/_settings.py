@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from spectre_adapters.http import HeaderName
+from spectre_adapters._lowering import HeaderName
 
 _Optional = Literal[
     "temperature",

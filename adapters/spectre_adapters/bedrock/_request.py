@@ -45,7 +45,7 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
     texts, schema = list(history.system), request.output_schema
     enforced = None
     if schema is not None and enforces:
-        enforced = ClaudeRules.schemas.output(schema, decisions)
+        enforced = ClaudeRules.output_schema(schema, decisions)
     elif schema is not None and settings.structured_output is None:
         reason = "this model is not known to enforce a schema, so it is told and the reply checked"
         decisions.append(Decision("output_schema.enforcement", Disposition.DROPPED, reason))
@@ -164,7 +164,7 @@ def _unknown_field(option: str) -> Decision:
 
 
 def _tool(tool: Tool, position: int, decisions: list[Decision], *, can_be_strict: bool) -> Json:
-    strict = ClaudeRules.schemas.tool(tool, position, decisions) if can_be_strict else None
+    strict = ClaudeRules.strict_schema(tool, position, decisions) if can_be_strict else None
     spec = _given(
         name=tool.name,
         description=tool.description or None,

@@ -13,12 +13,12 @@ from spectre.adapter import (
     Operation,
     Request,
 )
-from spectre_adapters._lowering import ALL_FIELDS, key_header
+from spectre_adapters._lowering import ALL_FIELDS, HeaderName, key_header
 from spectre_adapters._preflight import count
 from spectre_adapters.gemini._decoding import ContentDecoder
 from spectre_adapters.gemini._embedding import Embedder
 from spectre_adapters.gemini._request import RESERVED, compile_request, count_request
-from spectre_adapters.http import HeaderName, HttpAdapter, wire_settings
+from spectre_adapters.http import HttpAdapter, wire_settings
 
 
 class _Settings(msgspec.Struct, frozen=True, kw_only=True):

@@ -8,8 +8,7 @@ from spectre_adapters.http._errors import protocol_error, provider_error
 from spectre_adapters.http._finishes import finish_of
 from spectre_adapters.http._framing import Framing
 from spectre_adapters.http._reply import Reply
-from spectre_adapters.http._schema import SchemaSubset
-from spectre_adapters.http._settings import HeaderName, wire_settings
+from spectre_adapters.http._settings import wire_settings
 from spectre_adapters.http._single_reply import SingleReplyAdapter
 from spectre_adapters.http._tolerant import TolerantDecoder, read_as
 from spectre_adapters.http._turns import Turn, Turns
@@ -19,10 +18,8 @@ __all__ = [
     "Frame",
     "FrameDecoder",
     "Framing",
-    "HeaderName",
     "HttpAdapter",
     "Reply",
-    "SchemaSubset",
     "SingleReplyAdapter",
     "TolerantDecoder",
     "Turn",

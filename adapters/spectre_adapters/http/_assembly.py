@@ -1,35 +1,14 @@
-"""Reasoning traces, put together from fragments, and the memory that they share with tool calls."""
+"""Reasoning traces, put together from fragments."""
 
 from collections.abc import Hashable
 
 import attrs
 
-from spectre import Dispatch, Reasoning, SpectreError
+from spectre import Reasoning
 from spectre_adapters._json import bytes_of, text_of, valid_text
+from spectre_adapters._room import Room
 
 ENTRY_BYTES = 256
-# Ids, names and signatures are no part of the reply, so they have room of their own beyond it.
-_LABEL_ROOM = 1_000_000
-
-
-@attrs.define
-class Room:
-    """Bounds what a decoder holds until the answer ends."""
-
-    limit: int
-    _reply_bytes: int = 0
-    _label_bytes: int = 0
-
-    def charge(self, *, reply: int = 0, labels: int = 0) -> None:
-        self._reply_bytes += reply
-        self._label_bytes += labels
-        if self._reply_bytes > self.limit or self._label_bytes > self.limit + _LABEL_ROOM:
-            raise SpectreError(
-                "provider_response_too_large",
-                f"the reply passed {self.limit:,} bytes: "
-                "lower max_output_tokens or raise max_reply_bytes",
-                dispatch=Dispatch.UNKNOWN,
-            )
 
 
 @attrs.define

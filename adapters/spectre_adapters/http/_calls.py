@@ -13,9 +13,10 @@ import attrs
 
 from spectre import Dispatch, ToolCall
 from spectre_adapters._json import bytes_of, one_line, valid_text
+from spectre_adapters._room import Room
 from spectre_adapters._tool_calls import Listed, invalid_call, is_placeholder
 from spectre_adapters.http._arguments import Arguments, Unsettled, Version
-from spectre_adapters.http._assembly import ENTRY_BYTES, Room
+from spectre_adapters.http._assembly import ENTRY_BYTES
 
 _NOTE_BYTES = 32
 _MAX_NAME = 512
@@ -138,14 +139,10 @@ class Calls:
             call.arguments.closed = True
         self._closed = len(self._calls)
 
-    def has_begun(self, id: str | None, index: int | None, name: str | None) -> bool:
-        """Whether the call that such a fragment would continue has had any arguments."""
-        call = self._route(id, index, name, "[]")
-        return bool(call and call.arguments.data)
-
-    def awaits_arguments(self) -> bool:
-        """Whether the last call has had only its heading."""
-        return bool(self._calls) and not self._calls[-1].arguments.data.strip()
+    def has_arguments(self, id: str | None, index: int | None, name: str | None) -> bool | None:
+        if (call := self._route(id, index, name, "[]")) is None:
+            return None
+        return bool(call.arguments.data) and not call.arguments.data.isspace()
 
     def _begin(self, index: int | None, position: int | None) -> _Call:
         self._room.charge(labels=ENTRY_BYTES)

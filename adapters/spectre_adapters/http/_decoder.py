@@ -74,11 +74,12 @@ class FrameDecoder(Decoder, Generic[_F]):
         """The name that the framing gave the frame being read."""
         self.place = cursor
         """For a dialect that can resume to set: the cursor just after the frame being read."""
+        self.reply = self._reply = Reply(bounds)
+        """What `read` is given, for a dialect that needs it outside `read`."""
         self._descriptor = descriptor
         self._bounds = bounds
         self._framing = framing_for(self.framing, bounds.max_parser_residual_bytes)
         self._decode = _frame_reader(self.frame_type)
-        self._reply = Reply(bounds)
         self._reply._request = descriptor.body
         self._started = self._has_frame = cursor is not None
         self._closed = False

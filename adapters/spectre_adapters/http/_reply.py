@@ -1,6 +1,6 @@
 """What a dialect may say about a frame, and the events that follow from it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -15,8 +15,9 @@ from spectre.adapter import (
     ProviderUsage,
 )
 from spectre_adapters._json import one_line, pieces, valid_text
+from spectre_adapters._room import Room
 from spectre_adapters._tool_calls import Listed, arguments_text
-from spectre_adapters.http._assembly import Room, Traces
+from spectre_adapters.http._assembly import Traces
 from spectre_adapters.http._calls import Calls
 from spectre_adapters.http._counts import usage_of
 from spectre_adapters.http._extras import Extras, Section
@@ -147,9 +148,34 @@ class Reply:
         id: str | None = None,
         name: str | None = None,
         arguments: str | None = None,
+        is_copy: bool = False,
     ) -> None:
-        """The provider's final values for a call, which win over its fragments."""
+        """The provider's final values for a call, which win over its fragments.
+
+        `is_copy` says that it is an earlier call with the same id, which was sent again.
+        """
         self._held.calls.restate(index, id=id, name=name, text=arguments)
+        if is_copy:
+            self._held.calls.mark_as_copy(index)
+
+    def restate_calls(
+        self, calls: Iterable[tuple[str | None, str | None, str, str | None]]
+    ) -> None:
+        """The provider's final list of calls, each as its id, name, arguments and signature.
+
+        An entry replaces the streamed call with its id, or else the next one with its name.
+        """
+        for arguments in self._held.calls.restate_all([Listed(*call) for call in calls]):
+            self._output(ProviderArguments, arguments)
+
+    def has_arguments(
+        self, *, id: str | None = None, index: int | None = None, name: str | None = None
+    ) -> bool | None:
+        """Whether the call that such a fragment would continue has had any arguments.
+
+        By default that is the last call. `None` says that the fragment would begin a new one.
+        """
+        return self._held.calls.has_arguments(id, index, name)
 
     def restate_text(self, text: str) -> None:
         """The provider's final statement of the whole answer, which wins over the deltas."""
@@ -229,7 +255,6 @@ class Reply:
 
     @property
     def _held(self) -> Held:
-        """The OpenAI dialects also use this, to repair the calls of faulty servers."""
         if self._holding is None:
             self._holding = Held(self._bounds.max_reply_bytes, self._request)
         return self._holding
@@ -238,11 +263,6 @@ class Reply:
     def _dispatch(self) -> Dispatch:
         """An answer that ended badly but was counted has a known bill, even with no output."""
         return Dispatch.ANSWERED if self._counted else Dispatch.UNKNOWN
-
-    def _final_calls(self, listed: list[Listed]) -> None:
-        """The provider's final statement of the calls, which wins over the fragments."""
-        for arguments in self._held.calls.restate_all(listed):
-            self._output(ProviderArguments, arguments)
 
     def _doubt_usage(self) -> None:
         """The totals so far are not the bill, though no output has followed them."""

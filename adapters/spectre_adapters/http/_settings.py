@@ -2,15 +2,13 @@
 
 import difflib
 from types import NoneType, UnionType
-from typing import Annotated, Literal, TypeVar, Union, get_args, get_origin
+from typing import Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
 from spectre import SpectreError
 from spectre.adapter import Endpoint
-
-HeaderName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]+\Z")]
-"""The type of a setting that names an HTTP header."""
+from spectre_adapters._lowering import HeaderName
 
 _S = TypeVar("_S", bound=msgspec.Struct)
 

@@ -142,7 +142,7 @@ class ChatDecoder(TolerantDecoder[_Chunk]):
     def is_answer_whole(self) -> bool:
         if super().is_answer_whole():
             return True
-        if self._reply._held.calls.awaits_arguments():
+        if self.reply.has_arguments() is False:
             return False
         # Some servers never give a reason. Their chunks lack the key, or end with the usage.
         lacks_key = self._choices > 0 and not self._states_reasons
@@ -273,7 +273,7 @@ def _read_final(message: _Delta, delta: _Delta, reply: Reply) -> None:
             elif call.id or function.name:
                 text = function.text(has_begun=False)
                 listed.append(Listed(call.id, function.name, text, call.signature))
-        reply._final_calls(listed)
+        reply.restate_calls(listed)
     _read_extras(message, reply)
 
 
@@ -316,8 +316,8 @@ def _read_calls(calls: list[_Call], reply: Reply) -> None:
         function = call.function or _Function()
         arguments = function.arguments
         if isinstance(arguments, list):
-            has_begun = reply._held.calls.has_begun(call.id, call.index, function.name)
-            arguments = function.text(has_begun=has_begun)
+            has_begun = reply.has_arguments(id=call.id, index=call.index, name=function.name)
+            arguments = function.text(has_begun=bool(has_begun))
         reply.tool_call(
             id=call.id,
             index=call.index,

@@ -63,7 +63,9 @@ class ResponsesDecoder(TolerantDecoder[Event]):
         self._place = Place() if cursor is None else Place.load(cursor)
         text = descriptor.body.get("text")
         structured = isinstance(text, dict) and "format" in text
-        self._outputs = Outputs(self._place, self._reply, structured=structured)
+        self._outputs = Outputs(
+            self._place, self.reply, bounds.max_reply_bytes, structured=structured
+        )
         # The arguments that a cursor restores have been counted already.
         while self.more():
             pass

@@ -8,6 +8,7 @@ import itertools
 from typing import Any, get_args
 
 from spectre_adapters._json import units_of
+from spectre_adapters._room import Room
 from spectre_adapters._tool_calls import is_placeholder
 from spectre_adapters.http import Reply, protocol_error, read_as
 from spectre_adapters.openai_responses._frames import Output
@@ -21,10 +22,11 @@ _KINDS = get_args(Kind)
 class Outputs:
     """With `structured`, commentary counts as reasoning, since the text must be JSON alone."""
 
-    def __init__(self, place: Place, reply: Reply, *, structured: bool) -> None:
+    def __init__(self, place: Place, reply: Reply, limit: int, *, structured: bool) -> None:
         self.cut_short = False
         self._place = place
         self._reply = reply
+        self._room = Room(limit)  # for `_finals`
         self._structured = structured
         self._traced: set[int] = set()
         self._calls: dict[int, int] = {}  # an item's index among the calls
@@ -128,7 +130,7 @@ class Outputs:
         listed_ids = {item.call_id for item in order if item.call_id}
         for item in place.of("function_call"):
             if item.number not in numbers and item.call_id in listed_ids:
-                self._reply._held.calls.mark_as_copy(self._call(item))
+                self._reply.restate_call(self._call(item), is_copy=True)
         if all(item.number in numbers for item in messages if item.size or item.differs):
             self._order = order
 
@@ -200,7 +202,7 @@ class Outputs:
             self._reply.restate_call(self._call(item), arguments=whole)
         elif item.kind == "message":
             earlier = self._finals.get(item.number, ("", 0))[0]
-            self._reply._held.room.charge(reply=len(whole) - len(earlier))
+            self._room.charge(reply=len(whole) - len(earlier))
             self._finals[item.number] = whole, item.size
             item.differs = rest is None
 
