@@ -9,7 +9,8 @@ CALL = ScriptedCall("call_a", "weather", ('{"city": "Oslo"}',))
 FRAGMENTED = ScriptedCall(
     "call_b", "weather", ('{"ci', 'ty": "Troms\\u00', "f8", " ", 'Ø", "days": ', "[1, 2]}")
 )
-PARALLEL = (CALL, FRAGMENTED, ScriptedCall("call_c", "clock", ('{"zone"', ": 1}")))
+# Neither the ids nor the names are in alphabetical order.
+PARALLEL = (CALL, FRAGMENTED, ScriptedCall("call_0", "clock", ('{"zone"', ": 1}")))
 
 
 def calling_tools(*calls: ScriptedCall) -> Script:

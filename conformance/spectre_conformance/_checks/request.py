@@ -1,6 +1,7 @@
 """That what a caller asks for reaches the provider, or is reported as unsent."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,12 +20,14 @@ from spectre import (
 )
 from spectre.adapter import Capability
 from spectre_conformance._bench import Bench
-from spectre_conformance._check import Breach, Skip, check, noting
+from spectre_conformance._check import Breach, Skip, check, noting, show
 from spectre_conformance._sent import Sender, changed
 
 _ROLES = ("user", "assistant", "user", "assistant", "user")
 _TURNS = ("First turn é.", "Second turn.", "Third turn.", "Fourth turn.", "Fifth turn.")
 _PNG, _JPEG, _PDF = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff\xe0", b"%PDF-1.7\n"
+# What str() makes of bytes, and of the arguments in `_used_tool`.
+_PYTHON_TEXT = re.compile(r"""(\A|base64,)b['"]|\{'city': """)
 _SAMPLING = ("temperature", "top_p", "top_k", "seed")
 
 
@@ -50,6 +53,7 @@ _OPTIONS: dict[str, tuple[Any, ...]] = {
         (attrs.evolve(_WEATHER, name="forecast"),),
         (attrs.evolve(_WEATHER, description="Tells the forecast."),),
         (attrs.evolve(_WEATHER, parameters=_schema("town")),),
+        (attrs.evolve(_WEATHER, parameters=_schema("city") | {"required": []}),),
     ),
     "tool_choice": ("auto", "none", "required", "weather", "clock"),
     "output_schema": (_schema("city"), _schema("town")),
@@ -196,6 +200,9 @@ async def parts(bench: Bench) -> None:
     for what, at, one, other in _variants(site):
         with noting(f"while varying {what}"):
             await sender.expect_difference(what, f"messages[{at}]", offered | one, offered | other)
+            for path, value in (await sender.send(**offered | one)).values.items():
+                if path.startswith("body.") and _PYTHON_TEXT.search(str(value)):
+                    raise Breach(f"{show(value)} as {path}, which is what str() makes of a value")
     photo = await sender.send(**_showing(Image(data=_JPEG, media_type="image/jpeg")))
     if any(value == "png" or "image/png" in str(value) for value in photo.values.values()):
         raise Breach("a JPEG image that is sent as a PNG")

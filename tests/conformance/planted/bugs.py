@@ -226,6 +226,15 @@ raw("keeps the response on the adapter", "concurrent",
 raw("keeps the client's cap of 100 connections", None,
     "verify=False,", "verify=False, limits=httpx.Limits(max_connections=100),")
 
+# Bugs that got past the suite when they were planted with no sight of the checks' code.
+kit("sends the repr of an image's bytes", "parts",
+    "base64.b64encode(part.data).decode()", "str(base64.b64encode(part.data))")
+kit("sends the repr of a call's arguments", "parts", ": part.arguments", ": str(part.arguments)")
+kit("sends only a tool's properties", "options",
+    "tool.parameters}", '{"type": "object", "properties": tool.parameters["properties"]}}')
+raw("sorts calls by their ids", "parallel-tool-calls",
+    "in self.calls.values()", 'in sorted(self.calls.values(), key=lambda call: call["id"])')
+
 # Bugs that were looked for with the checks in view, to find their gaps.
 kit("does not say which call a result is for", "parts", '"result": part.call_id, ', "")
 kit("calls every image a PNG", "parts", "part.media_type", '"image/png"')
