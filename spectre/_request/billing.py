@@ -61,7 +61,8 @@ _MORE_TOKENS: _Rules = {
 }
 _OTHER_PRICES: _Rules = {
     **dict.fromkeys(("service_tier", "servicetier"), _is_not(*_USUAL_TIERS)),
-    "speed": _is_not("standard"),
+    **dict.fromkeys(("speed", "performanceconfig.latency"), _is_not("standard")),
+    "guardrailconfig": _is_on,
     "inference_geo": _is_not("global"),
     "cache_control.ttl": _is_not("5m"),
     "prompt_cache_options.ttl": _is_not("30m"),

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,6 @@ import trio
 import spectre
 from tests.crash import owner
 from tests.support import chat
-from tests.support.cluster import database_at
 from tests.support.responses import INPUT_TOKENS, Background
 from tests.support.server import serve
 
@@ -112,12 +112,13 @@ class Scene:
         return self.resumable, self.plain
 
     async def freeze(self):
-        """Stop the child at a moment when it cannot be holding the store's write lock."""
+        """Stop the child at a moment when it cannot be holding SQLite's write lock."""
 
         def stop():
-            database = database_at(self.store)
-            database.open()
-            with contextlib.closing(database), database.transaction(writing=True):
+            with contextlib.ExitStack() as stack:
+                if not self.store.startswith("postgresql://"):
+                    file = sqlite3.connect(self.store, timeout=_PATIENCE)
+                    stack.enter_context(contextlib.closing(file)).execute("BEGIN IMMEDIATE")
                 self.child.send_signal(signal.SIGSTOP)
                 os.waitpid(self.child.pid, os.WUNTRACED)
 

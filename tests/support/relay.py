@@ -62,14 +62,15 @@ class Relay:
     `round_trip` is in seconds. Set `to_cut` to the number of writes whose reply is to be lost.
     """
 
-    def __init__(self, server_port, round_trip=0):
-        self.server_port, self.round_trip = server_port, round_trip
+    def __init__(self, server_port, round_trip=0, *, precise=False):
+        self.server_port, self.round_trip, self._precise = server_port, round_trip, precise
         self.to_cut = self.cut = 0
         self.transports = set()
 
     def __enter__(self):
-        # Unlike epoll, select can wait for less than a millisecond.
-        self._loop = loop = asyncio.SelectorEventLoop(selectors.SelectSelector())
+        # Only select can wait for less than a millisecond, but it takes only low descriptors.
+        selector = selectors.SelectSelector() if self._precise else None
+        self._loop = loop = asyncio.SelectorEventLoop(selector)
         self._server = loop.run_until_complete(
             loop.create_server(lambda: _End(self), "127.0.0.1", 0)
         )

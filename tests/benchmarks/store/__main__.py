@@ -52,7 +52,8 @@ class Bench:
 
     def fleet(self, system="spectre", delay=0, *, workers=WORKERS, store=None):
         """With no delay there is no relay."""
-        port = self._stack.enter_context(Relay(self.server.port, delay)).port if delay else None
+        relay = Relay(self.server.port, delay, precise=True)
+        port = self._stack.enter_context(relay).port if delay else None
         store = store or self.server.url(self.server.new_database(), port=port)
         return Fleet(self._stack, system, store, self._provider, workers)
 
