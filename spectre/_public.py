@@ -53,7 +53,16 @@ from spectre._values.messages import (
     ToolResult,
 )
 from spectre._values.model import Model, ModelKind
-from spectre._values.money import Allowance, Amount, Budget, Period, Prices, Spending
+from spectre._values.money import (
+    Allowance,
+    Amount,
+    Budget,
+    Period,
+    Prices,
+    PriceTier,
+    Spending,
+    SpendRow,
+)
 from spectre._values.observation import Observation, ObservationKind
 from spectre._values.provider import Provider
 from spectre._values.report import Decision, Disposition, Explanation
@@ -116,6 +125,7 @@ __all__ = [
     "Period",
     "Plan",
     "Prepared",
+    "PriceTier",
     "Prices",
     "Provider",
     "Quality",
@@ -134,6 +144,7 @@ __all__ = [
     "Segment",
     "SpectreError",
     "Speech",
+    "SpendRow",
     "Spending",
     "Stream",
     "StreamExpired",

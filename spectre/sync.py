@@ -229,6 +229,8 @@ class Instance(_Face[spectre.Instance], of=spectre.Instance):
     prune = _via(spectre.Instance.prune)
     set_allowance = _via(spectre.Instance.set_allowance)
     spending = _via(spectre.Instance.spending)
+    spend_report = _via(spectre.Instance.spend_report)
+    resolve_held = _via(spectre.Instance.resolve_held)
 
 
 class Runtime(_Face[spectre.Runtime], of=spectre.Runtime):
@@ -248,6 +250,8 @@ class Runtime(_Face[spectre.Runtime], of=spectre.Runtime):
     set_allowance = _via(spectre.Runtime.set_allowance)
     set_default_allowance = _via(spectre.Runtime.set_default_allowance)
     spending = _via(spectre.Runtime.spending)
+    spend_report = _via(spectre.Runtime.spend_report)
+    resolve_held = _via(spectre.Runtime.resolve_held)
 
 
 def _on_threads() -> Host:

@@ -13,7 +13,7 @@ import contextlib
 import logging
 import math
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
 import trio
@@ -52,6 +52,7 @@ from spectre._values.crashes import crash
 from spectre._values.errors import SpectreError
 from spectre._values.events import EventKind
 from spectre._values.limits import Limits, Retry
+from spectre._values.money import Allowance
 from spectre._values.observation import ObservationKind
 from spectre._values.provider import Provider
 from spectre._values.receipts import ReceiptMode, Receipts
@@ -69,7 +70,10 @@ _log = logging.getLogger("spectre")
 
 
 class Engine:
-    """Owns a Runtime's parts and their tasks. It takes `open_runtime`'s options."""
+    """Owns a Runtime's parts and their tasks. It takes `open_runtime`'s options.
+
+    `allowances` are a deployment file's, by scope. They are stored before any Run begins.
+    """
 
     def __init__(
         self,
@@ -86,6 +90,8 @@ class Engine:
         http_client: "httpx.AsyncClient | None" = None,
         tracer_provider: "TracerProvider | None" = None,
         meter_provider: "MeterProvider | None" = None,
+        prices: object = None,
+        allowances: Mapping[str, Sequence[Allowance]] | None = None,
         adopts: bool = True,
     ) -> None:
         for name, value, kind, expected in (
@@ -98,7 +104,8 @@ class Engine:
             if not (value is None or isinstance(value, kind)):
                 raise checks.invalid(name, expected, value)
         self._limits = limits = limits or Limits()
-        self.catalog = catalog = Catalog(providers, routes, http_client)
+        self._allowances = allowances or {}
+        self.catalog = catalog = Catalog(providers, routes, http_client, prices)
         self.store = store = store_at(store, limits)
         required = receipts is not None and receipts.mode is ReceiptMode.REQUIRED
         if required and not store.durable:
@@ -173,6 +180,12 @@ class Engine:
     async def running(self) -> AsyncIterator[Self]:
         """An exception from the block comes out as the very same object."""
         await self.store.open(self._hear)
+        try:
+            for scope, allowances in self._allowances.items():
+                await self.accounts.set_allowances(scope, tuple(allowances))
+        except BaseException:
+            await self.store.aclose()
+            raise
         failure: BaseException | None = None
         try:
             async with trio.open_nursery() as nursery:

@@ -1,7 +1,8 @@
 """The handle on one key: its calls, its Runs and its spending."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from datetime import date
 from typing import Unpack
 
 from spectre._api import embedding, transcription
@@ -18,7 +19,7 @@ from spectre._store import balances
 from spectre._values import checks
 from spectre._values.chat import Prompt
 from spectre._values.messages import File
-from spectre._values.money import Allowance, Period, Spending
+from spectre._values.money import Allowance, Period, Spending, SpendRow
 from spectre._values.result import Result
 from spectre._values.states import RunState
 from spectre._values.status import RunStatus
@@ -127,10 +128,38 @@ class Instance:
         return Observer(self._observers, self._key)
 
     async def runs(
-        self, *, state: RunState | str | None = None, limit: int = 50, before: str | None = None
+        self,
+        *,
+        state: RunState | str | None = None,
+        limit: int = 50,
+        before: str | None = None,
+        held: bool = False,
     ) -> list[RunStatus]:
-        """This key's newest Runs. `before` is the `position` of the last page's last Run."""
-        return await self._accounts.runs(self._key, state, limit, before)
+        """This key's newest Runs. `before` is the `position` of the last page's last Run.
+
+        With `held`, only those whose bill is unknown are listed, even if they were deleted.
+        """
+        return await self._accounts.runs(self._key, state, limit, before, held)
+
+    async def resolve_held(self, *, billed: bool) -> int:
+        """Settle the held bills of this key's ended Runs, and return how many Runs had one.
+
+        Each is settled at what was reserved for it if `billed`, and otherwise at nothing.
+        """
+        return await self._accounts.resolve_held(self._key, billed)
+
+    async def spend_report(
+        self,
+        *,
+        by: Iterable[str] = ("model", "day"),
+        since: date | str | None = None,
+        until: date | str | None = None,
+    ) -> list[SpendRow]:
+        """What this key has spent, sorted as `by` is.
+
+        `since` and `until` are days in UTC, and both are counted.
+        """
+        return await self._accounts.report(self._key, by, since, until)
 
     async def prune(self, *, older_than: float | None = None) -> int:
         """Delete this key's ended Runs, or those that ended `older_than` seconds ago or more.

@@ -3,7 +3,8 @@
 import contextlib
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from datetime import date
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import trio
 
@@ -26,7 +27,7 @@ from spectre._values.errors import SpectreError
 from spectre._values.job import Job, JobResult
 from spectre._values.limits import Limits, Retry
 from spectre._values.model import Model
-from spectre._values.money import Allowance, Period, Spending
+from spectre._values.money import Allowance, Period, Spending, SpendRow
 from spectre._values.provider import Provider
 from spectre._values.receipts import Receipts
 from spectre._values.report import Explanation
@@ -112,10 +113,38 @@ class Runtime:
         return Observer(self._engine.observers, None)
 
     async def runs(
-        self, *, state: RunState | str | None = None, limit: int = 50, before: str | None = None
+        self,
+        *,
+        state: RunState | str | None = None,
+        limit: int = 50,
+        before: str | None = None,
+        held: bool = False,
     ) -> list[RunStatus]:
-        """The newest Runs of every key. `before` is the `position` of the last page's last Run."""
-        return await self._engine.accounts.runs(None, state, limit, before)
+        """The newest Runs of every key. `before` is the `position` of the last page's last Run.
+
+        With `held`, only those whose bill is unknown are listed, even if they were deleted.
+        """
+        return await self._engine.accounts.runs(None, state, limit, before, held)
+
+    async def resolve_held(self, *, billed: bool) -> int:
+        """Settle the held bills of every key's ended Runs, and return how many Runs had one.
+
+        Each is settled at what was reserved for it if `billed`, and otherwise at nothing.
+        """
+        return await self._engine.accounts.resolve_held(None, billed)
+
+    async def spend_report(
+        self,
+        *,
+        by: Iterable[str] = ("key", "model", "day"),
+        since: date | str | None = None,
+        until: date | str | None = None,
+    ) -> list[SpendRow]:
+        """What every key has spent, sorted as `by` is.
+
+        `since` and `until` are days in UTC, and both are counted.
+        """
+        return await self._engine.accounts.report(None, by, since, until)
 
     async def prune(self, *, older_than: float) -> int:
         """Delete the Runs that ended `older_than` seconds ago or more, and return how many.
@@ -155,12 +184,14 @@ async def open_runtime(
     http_client: "httpx.AsyncClient | None" = None,
     tracer_provider: "TracerProvider | None" = None,
     meter_provider: "MeterProvider | None" = None,
+    prices: Literal["genai-prices"] | None = None,
 ) -> AsyncIterator[Runtime]:
     """Run a Runtime for the length of the block.
 
     `config` is a TOML file, to which `providers` and `routes` are added and over which `store`,
     `limits` and `retry` prevail. `store` is a SQLite path or a `postgresql://` URL; without one,
-    state is in memory. `tools` are the functions that this Runtime may run for its Runs.
+    state is in memory. `tools` are the functions that this Runtime may run for its Runs. `prices`
+    names a published price list, for the models that declare none.
 
     Leaving the block interrupts live Streams, hands resumable Runs over and ends the rest, even if
     the block was cancelled. An exception from the block comes out as the very same object.
@@ -171,6 +202,7 @@ async def open_runtime(
             "spectre.open_runtime needs Trio: under asyncio use spectre.aio.open_runtime, and in "
             "blocking code spectre.sync.open_runtime",
         )
+    allowances: Mapping[str, Sequence[Allowance]] = {}
     if config is not None:
         from spectre._config import load
 
@@ -178,6 +210,7 @@ async def open_runtime(
         providers, routes = (*declared.providers, *providers), (*declared.routes, *routes)
         store = declared.store if store is None else store
         limits, retry = limits or declared.limits, retry or declared.retry
+        prices, allowances = prices or declared.prices, declared.allowances
     engine = Engine(
         providers=providers,
         routes=routes,
@@ -191,6 +224,8 @@ async def open_runtime(
         http_client=http_client,
         tracer_provider=tracer_provider,
         meter_provider=meter_provider,
+        prices=prices,
+        allowances=allowances,
     )
     async with engine.running():
         yield Runtime(engine)

@@ -2,6 +2,8 @@
 
 import math
 import struct
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
@@ -32,6 +34,31 @@ def input_tokens(request: Request) -> int:
     for message in request.messages:
         tokens += _TOKENS_PER_MESSAGE + sum(map(_part_tokens, message.content))
     return tokens
+
+
+def media_tokens(request: Request) -> dict[str, int]:
+    """The shares of `input_tokens` that can have prices of their own."""
+    shares = Counter[str]()
+    for kind, part in _media(part for message in request.messages for part in message.content):
+        shares[f"input_{kind}"] += _part_tokens(part)
+    return dict(shares)
+
+
+def seconds_heard(request: Request) -> float:
+    parts = _media(part for message in request.messages for part in message.content)
+    return sum(audio_seconds(part.data or b"") for kind, part in parts if kind == "audio")
+
+
+def _media(parts: Iterable[Part]) -> Iterator[tuple[str, File | Image]]:
+    for part in parts:
+        if isinstance(part, Image):
+            yield "image", part
+        elif isinstance(part, ToolResult):
+            yield from _media(part.content)
+        elif isinstance(part, File):
+            kind = (part.media_type or "").partition("/")[0]
+            if kind in ("audio", "image", "video"):
+                yield kind, part
 
 
 def speech_tokens(seconds: float) -> tuple[int, int]:

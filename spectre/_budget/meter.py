@@ -5,7 +5,7 @@ from decimal import Decimal
 import attrs
 
 from spectre._budget.estimate import speech_tokens, tokens_in
-from spectre._budget.pricing import cost_of, to_nano
+from spectre._budget.pricing import tier_named, to_nano
 from spectre._budget.reservation import Measure, Reservation
 from spectre._values.errors import SpectreError
 from spectre._values.request import Operation
@@ -14,7 +14,7 @@ from spectre._values.usage import FIGURES, UNAVAILABLE, Quality, Usage
 # Far above the longest real token, so that only a runaway reply passes it.
 _MOST_BYTES_PER_TOKEN = 128
 _MOST_OF_ANYTHING = 10**10
-_SPEECH = (Operation.TRANSCRIBE, Operation.LISTEN)
+_MOST_PARTS = 32
 
 
 @attrs.define
@@ -77,13 +77,20 @@ class Meter:
             figures.pop("output_tokens", None)
         if "output_tokens" in figures:
             self.reported_at = self.deltas
-        self.reported = attrs.evolve(self.reported, **figures, quality=quality)
+        parts = {**self.reported.parts, **usage.parts}
+        self.reported = attrs.evolve(
+            self.reported,
+            **figures,
+            quality=quality,
+            parts={name: count for name, count in [*parts.items()][:_MOST_PARTS] if count},
+            service_tier=usage.service_tier or self.reported.service_tier,
+        )
         self.peak = self.running()
         self.overrun = self.overrun or self._passed()
 
     def running(self) -> Usage:
         """Never falls, and stays `estimated` once a floor has raised it."""
-        if self.reservation.quote.operation in _SPEECH:
+        if self.reservation.quote.is_speech:
             return self._of_speech(ended=False)
         reported, peak = self.reported, self.peak
         input_tokens = max(
@@ -104,7 +111,7 @@ class Meter:
 
     def final(self) -> Usage:
         """For a call that the provider ended: its own totals, if it sent them."""
-        if self.reservation.quote.operation in _SPEECH:
+        if self.reservation.quote.is_speech:
             return self._of_speech(ended=True)
         reported = self.reported
         if self.reported_at != self.deltas or reported.output_tokens is None:
@@ -133,23 +140,26 @@ class Meter:
         return self._with_cost(estimate)
 
     def _usage(self, input_tokens: int, output_tokens: int, *, exact: bool) -> Usage:
+        reported, quote = self.reported, self.reservation.quote
         usage = attrs.evolve(
-            self.reported,
+            reported,
+            parts=reported.parts if reported.input_tokens else {**quote.media, **reported.parts},
             input_tokens=input_tokens,
             output_tokens=output_tokens,
-            quality=self.reported.quality if exact else Quality.ESTIMATED,
+            quality=reported.quality if exact else Quality.ESTIMATED,
         )
         return self._with_cost(usage)
 
     def _with_cost(self, usage: Usage) -> Usage:
+        """The service tier is the one that the provider names, or else the one asked for."""
         quote = self.reservation.quote
-        if quote.prices is None or (quote.reports_cost and usage.cost is not None):
-            return usage
-        return attrs.evolve(usage, cost=self._priced(usage))
+        if (tier := tier_named(usage.service_tier or quote.service_tier)) != usage.service_tier:
+            usage = attrs.evolve(usage, service_tier=tier)
+        return usage if quote.reports_cost and usage.cost is not None else quote.priced(usage)
 
     def _priced(self, usage: Usage) -> Decimal | None:
-        prices = self.reservation.quote.prices
-        return None if prices is None else cost_of(usage, prices)
+        quote = self.reservation.quote
+        return None if quote.prices is None else quote.priced(usage).cost
 
     def _passed(self) -> str | None:
         reservation, reported = self.reservation, self.reported

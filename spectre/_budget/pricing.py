@@ -3,11 +3,31 @@
 import math
 from decimal import Decimal
 
+import attrs
+
+from spectre._values.checks import MAX_DOLLARS
 from spectre._values.money import Prices
-from spectre._values.usage import Usage
+from spectre._values.usage import Quality, Usage
 
 _NANO = 10**9
 _NANO_PER_TOKEN = 1000  # at a price of one dollar per million tokens
+
+# Each kind of token, and the kind that it is a share of, whose price stands in for its own.
+_SHARE_OF = {
+    "cache_read": "input",
+    "cache_write": "input",
+    "cache_write_1h": "cache_write",
+    "cache_read_audio": "cache_read",
+    "input_audio": "input",
+    "input_image": "input",
+    "input_video": "input",
+    "output_audio": "output",
+    "output_image": "output",
+}
+# Providers that list no price for these charge that of the input.
+_USUALLY_THE_SAME = frozenset({"cache_read", "cache_write", "input_image", "input_video"})
+_STANDARD_TIERS = ("auto", "default", "standard", "standard_only", "on_demand", "unspecified")
+_AMOUNTS = ("input", "output", "audio_minute", *_SHARE_OF)
 
 
 def to_nano(cost: Decimal) -> int:
@@ -18,7 +38,35 @@ def to_dollars(nano: int) -> Decimal:
     return Decimal(f"{Decimal(nano) / _NANO:f}")
 
 
-def nano_per_token(price: Decimal | None) -> Decimal:
+def tier_named(word: object) -> str | None:
+    """A provider's word for a service tier, or `None` if it means the standard one."""
+    name = str(word or "").lower()
+    return name if name and name not in _STANDARD_TIERS else None
+
+
+def has_tier(prices: Prices, service_tier: str) -> bool:
+    return any(tier_named(tier.service_tier) == service_tier for tier in prices.tiers)
+
+
+def in_force(prices: Prices, input_tokens: int, service_tier: str | None) -> Prices:
+    """The prices of one call. A service tier wins over a length, and a longer over a shorter."""
+    tiers = [
+        tier
+        for tier in prices.tiers
+        if tier_named(tier.service_tier) in (None, service_tier)
+        and (tier.above is None or input_tokens > tier.above)
+    ]
+    tiers.sort(key=lambda tier: (tier_named(tier.service_tier) is not None, tier.above or 0))
+    for tier in tiers:
+        own = {name: at for name in _AMOUNTS if (at := getattr(tier.prices, name)) is not None}
+        prices = attrs.evolve(prices, **own, fees={**prices.fees, **tier.prices.fees})
+    return prices
+
+
+def nano_per_token(prices: Prices, kind: str) -> Decimal:
+    price: Decimal | None = getattr(prices, kind)
+    if price is None and kind in _SHARE_OF:
+        return nano_per_token(prices, _SHARE_OF[kind])
     return (price or Decimal(0)) * _NANO_PER_TOKEN
 
 
@@ -26,21 +74,51 @@ def nano_for_audio(seconds: float, prices: Prices) -> Decimal:
     return Decimal(str(seconds)) * (prices.audio_minute or 0) * _NANO / 60
 
 
-def cost_of(usage: Usage, prices: Prices) -> Decimal | None:
-    """`None` if a figure that has a price is unknown."""
-    nano = Decimal(0)
-    if prices.audio_minute is not None:
-        if usage.audio_seconds is None:
-            return None
-        nano += nano_for_audio(usage.audio_seconds, prices)
-    if prices.input is not None:
-        if usage.input_tokens is None or (prices.output and usage.output_tokens is None):
-            return None
-        read, written = usage.cache_read_tokens or 0, usage.cache_write_tokens or 0
-        nano += nano_per_token(
-            max(usage.input_tokens - read - written, 0) * prices.input
-            + read * (prices.input if prices.cache_read is None else prices.cache_read)
-            + written * (prices.input if prices.cache_write is None else prices.cache_write)
-            + (usage.output_tokens or 0) * (prices.output or 0)
-        )
-    return to_dollars(math.ceil(nano))
+def priced(usage: Usage, declared: Prices, *, speech: bool) -> Usage:
+    """With its cost, which is `None` if a figure that has a price is unknown.
+
+    The prices of a model for `speech` are those of its audio, whether by the minute or the token.
+    """
+    prices = in_force(declared, usage.input_tokens or 0, usage.service_tier)
+    if (speech and prices.audio_minute is not None and usage.audio_seconds is None) or (
+        prices.input is not None
+        and (usage.input_tokens is None or (prices.output and usage.output_tokens is None))
+    ):
+        return attrs.evolve(usage, cost=None)
+    nano, unpriced = nano_for_audio(usage.audio_seconds or 0, prices), []
+    for kind, tokens in _tokens_by_kind(usage):
+        nano += tokens * nano_per_token(prices, kind)
+        guessed = kind in usage.parts and getattr(prices, kind) is None
+        if guessed and kind not in _USUALLY_THE_SAME and not speech:
+            unpriced.append(kind)
+    for tool, uses in usage.parts.items():
+        if tool in prices.fees:
+            nano += uses * prices.fees[tool] * _NANO
+        elif uses and tool not in _SHARE_OF:
+            unpriced.append(tool)
+    if usage.audio_seconds and prices.audio_minute is None and not speech:
+        unpriced.append("audio_seconds")
+    if usage.service_tier is not None and not has_tier(declared, usage.service_tier):
+        unpriced.append("service_tier")
+    return attrs.evolve(
+        usage,
+        cost=min(to_dollars(math.ceil(nano)), Decimal(MAX_DOLLARS)),
+        unpriced=tuple(sorted(unpriced)),
+        quality=Quality.ESTIMATED if unpriced else usage.quality,
+    )
+
+
+def _tokens_by_kind(usage: Usage) -> list[tuple[str, int]]:
+    """Each token once, under the narrowest kind that it belongs to."""
+    read, written = usage.cache_read_tokens or 0, usage.cache_write_tokens or 0
+    tokens = {
+        "input": max((usage.input_tokens or 0) - read - written, 0),
+        "cache_read": read,
+        "cache_write": written,
+        "output": usage.output_tokens or 0,
+    }
+    for kind, count in usage.parts.items():
+        if kind in _SHARE_OF and kind not in tokens:
+            tokens[kind] = min(count, tokens[_SHARE_OF[kind]])
+            tokens[_SHARE_OF[kind]] -= tokens[kind]
+    return [(kind, count) for kind, count in tokens.items() if count]

@@ -20,3 +20,4 @@ class Progress:
     argument_bytes: int = 0
     text_joiner: Joiner = attrs.Factory(Joiner)
     reasoning_joiner: Joiner = attrs.Factory(Joiner)
+    served_model: str | None = None

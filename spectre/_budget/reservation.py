@@ -1,18 +1,19 @@
 """What an attempt sets aside before it is sent, given what the limits have left."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from enum import StrEnum
 
 import attrs
 
 from spectre._budget.estimate import speech_tokens
-from spectre._budget.pricing import nano_for_audio, nano_per_token, to_dollars
+from spectre._budget.pricing import in_force, nano_for_audio, nano_per_token, priced, to_dollars
 from spectre._values import checks
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.money import Prices
 from spectre._values.request import Operation
+from spectre._values.usage import Usage
 
 DEFAULT_OUTPUT_CAP = 4096
 """The most that is asked for, under a limit, when the caller names no `max_output_tokens`.
@@ -48,6 +49,8 @@ class Quote:
 
     `thinking_tokens` is a budget that the cap has to hold, and `extra_tokens` one that the provider
     may spend beyond it. `more_tokens` and `other_prices` name fields whose cost cannot be reserved.
+    `media` are the shares of `input_tokens` that have prices of their own, and `dearer` the other
+    kinds of token that the request asks for.
     """
 
     model: str
@@ -66,11 +69,25 @@ class Quote:
     extra_tokens: int = 0
     more_tokens: tuple[str, ...] = ()
     other_prices: tuple[str, ...] = ()
+    service_tier: str | None = None
+    media: Mapping[str, int] = attrs.field(factory=dict, hash=False)
+    dearer: tuple[str, ...] = ()
+
+    @property
+    def is_speech(self) -> bool:
+        return self.operation in (Operation.TRANSCRIBE, Operation.LISTEN)
+
+    def priced(self, usage: Usage) -> Usage:
+        return usage if self.prices is None else priced(usage, self.prices, speech=self.is_speech)
 
     def lasting(self, seconds: float) -> "Quote":
         heard, spoken = speech_tokens(seconds)
         return attrs.evolve(
-            self, audio_seconds=seconds, input_tokens=heard, max_output_tokens=spoken
+            self,
+            audio_seconds=seconds,
+            input_tokens=heard,
+            max_output_tokens=spoken,
+            media={"input_audio": heard},
         )
 
 
@@ -158,9 +175,24 @@ def _refuse_unreservable(quote: Quote, ceilings: Sequence[Ceiling]) -> None:
             )
 
 
-def _input_cost(quote: Quote, prices: Prices) -> Decimal:
-    dearest = max(nano_per_token(prices.input), nano_per_token(prices.cache_write))
-    return quote.input_tokens * dearest + nano_for_audio(quote.audio_seconds, prices)
+def _worst_case(quote: Quote, declared: Prices) -> tuple[Decimal, Decimal]:
+    """In nano-dollars: the whole input, and one token of output."""
+    # A call that asks for a cheaper tier may be served in the standard one.
+    costs = [
+        _cost_at(quote, in_force(declared, quote.input_tokens, tier))
+        for tier in {quote.service_tier, None}
+    ]
+    return max(whole for whole, _ in costs), max(each for _, each in costs)
+
+
+def _cost_at(quote: Quote, prices: Prices) -> tuple[Decimal, Decimal]:
+    outputs = ["output", *(kind for kind in quote.dearer if kind.startswith("output"))]
+    inputs = ["input", "cache_write", *(kind for kind in quote.dearer if kind not in outputs)]
+    usual = max(nano_per_token(prices, kind) for kind in inputs)
+    whole = quote.input_tokens * usual + nano_for_audio(quote.audio_seconds, prices)
+    for kind, tokens in quote.media.items():
+        whole += tokens * max(nano_per_token(prices, kind) - usual, Decimal(0))
+    return whole, max(nano_per_token(prices, kind) for kind in outputs)
 
 
 def _longest(quote: Quote, ceilings: Sequence[Ceiling]) -> Quote:
@@ -183,8 +215,8 @@ def _need(quote: Quote, measure: Measure, output_tokens: int) -> int:
         case Measure.TOTAL, _:
             return quote.input_tokens + output_tokens
         case Measure.COST, Prices() as prices:
-            output_cost = output_tokens * nano_per_token(prices.output)
-            return math.ceil(_input_cost(quote, prices) + output_cost)
+            input_cost, each = _worst_case(quote, prices)
+            return math.ceil(input_cost + output_tokens * each)
     return 1
 
 
@@ -194,8 +226,10 @@ def _most_output(quote: Quote, ceiling: Ceiling) -> int:
             return ceiling.left
         case Measure.TOTAL, _:
             return ceiling.left - quote.input_tokens
-        case Measure.COST, Prices() as prices if prices.output:
-            return int((ceiling.left - _input_cost(quote, prices)) / nano_per_token(prices.output))
+        case Measure.COST, Prices() as prices:
+            input_cost, each = _worst_case(quote, prices)
+            if each:
+                return int((ceiling.left - input_cost) / each)
     return checks.MAX_COUNT
 
 
@@ -211,7 +245,10 @@ def _exhausted(quote: Quote, ceiling: Ceiling, needed: int) -> SpectreError:
     if ceiling.held:
         on_cost = ceiling.measure is Measure.COST
         held = f"${to_dollars(ceiling.held):f}" if on_cost else f"{ceiling.held} tokens"
-        cure += f". Calls that are under way, or that await `resolve`, hold {held}"
+        cure += (
+            f". Calls that are under way, or that await `resolve`, hold {held}, which is not "
+            "spent: list those to resolve with runs(held=True)"
+        )
     return SpectreError(
         "budget_exhausted", f"{ceiling.name} has {figures}: {cure}", dispatch=Dispatch.NOT_SENT
     )

@@ -11,6 +11,7 @@ import attrs
 from spectre._catalog.circuits import Circuits
 from spectre._catalog.credential import KeySource
 from spectre._catalog.presets import preset_for, preset_names
+from spectre._catalog.published import PriceList, price_list
 from spectre._catalog.source import DEFAULT_PROFILE, Source
 from spectre._catalog.target import Target, kind_for, resolve
 from spectre._values import checks
@@ -45,9 +46,13 @@ class Catalog:
         providers: Iterable[Provider],
         routes: Iterable[Route] = (),
         http_client: "httpx.AsyncClient | None" = None,
+        prices: object = None,
     ) -> None:
         self._http_client = http_client
-        self._resolve = functools.lru_cache(_TARGETS_KEPT)(_resolve_and_log)
+        self.published = price_list(prices)
+        self._resolve = functools.lru_cache(_TARGETS_KEPT)(
+            functools.partial(_resolve_and_log, self.published)
+        )
         self.circuits = Circuits()
         self.sources = {
             name: Source(provider, http_client)
@@ -157,8 +162,10 @@ def _named(profile: str | None) -> str | None:
     return None if profile == DEFAULT_PROFILE else profile
 
 
-def _resolve_and_log(source: Source, name: str, profile: str | None, op: Operation) -> Target:
-    target = resolve(source, name, profile, op)
+def _resolve_and_log(
+    published: PriceList | None, source: Source, name: str, profile: str | None, op: Operation
+) -> Target:
+    target = attrs.evolve(resolve(source, name, profile, op), published=published)
     _log.debug("opened %s with profile %s", target.address, profile or DEFAULT_PROFILE)
     if target.model.lifecycle == "deprecated":
         instead = target.model.replacement or "another model"

@@ -5,9 +5,11 @@ from collections.abc import Set as AbstractSet
 import attrs
 
 from spectre._catalog.credential import KeySource
+from spectre._catalog.published import PriceList
 from spectre._catalog.source import Source
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.model import Model, ModelKind
+from spectre._values.money import Prices
 from spectre._values.request import Operation
 from spectre.adapter import Adapter, Capability
 
@@ -23,6 +25,13 @@ class Target:
     credential: KeySource
     adapter: Adapter
     capabilities: AbstractSet[Capability]
+    published: PriceList | None = None
+
+    def prices(self) -> Prices | None:
+        """Those that are in force now. Declared prices win over published ones."""
+        if self.model.prices is not None or self.published is None or self.self_hosted:
+            return self.model.prices
+        return self.published.prices_of(self.source, self.model)
 
     @property
     def address(self) -> str:

@@ -8,18 +8,20 @@ import click
 
 from spectre import SpectreError
 from spectre._cli import exits, terminal
+from spectre._cli.allowance import allowance
 from spectre._cli.ask import ask
 from spectre._cli.chat import chat
 from spectre._cli.conformance import conformance
 from spectre._cli.deployment import check, models
 from spectre._cli.explain import explain
 from spectre._cli.job import job
+from spectre._cli.report import report
 from spectre._cli.runs import runs
 from spectre._cli.usage import usage
 
 
 @click.group(
-    commands=[ask, chat, check, conformance, explain, job, models, runs, usage],
+    commands=[allowance, ask, chat, check, conformance, explain, job, models, report, runs, usage],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="spectre-runtime", prog_name="spectre")

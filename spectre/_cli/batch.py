@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from decimal import Decimal
 
 import attrs
+import msgspec
 import trio
 
 from spectre import JobResult, Runtime, SpectreError, Usage
@@ -25,9 +26,16 @@ _SIGNALS: dict[int, Exit] = {signal.SIGINT: Exit.INTERRUPTED, signal.SIGTERM: Ex
 
 
 def run(
-    file: JobFile, setup: Setup, key: str, *, concurrency: int, wait: float, as_json: bool
+    file: JobFile,
+    setup: Setup,
+    key: str,
+    *,
+    concurrency: int,
+    wait: float,
+    retry_in_doubt: bool,
+    as_json: bool,
 ) -> Exit:
-    foreground = _Foreground(file, key, concurrency, wait, as_json or file.is_batch)
+    foreground = _Foreground(file, key, concurrency, wait, retry_in_doubt, as_json or file.is_batch)
     return trio.run(foreground.run, setup)
 
 
@@ -62,6 +70,7 @@ class _Foreground:
     _key: str
     _concurrency: int
     _wait: float
+    _retry_in_doubt: bool
     _as_json: bool
     _batch: Batch | None = None
     _progress: Progress = attrs.Factory(Progress)
@@ -87,6 +96,12 @@ class _Foreground:
             terminal.say(exits.explain(failure))
             self._stopped = exits.for_error(failure)
         if self._batch is not None:
+            if self._counts.total() < len(self._file.lines):
+                for outage in self._batch.outages:
+                    terminal.say(exits.explain(outage))
+                    self._stopped = self._stopped or Exit.UNAVAILABLE
+            if self._file.is_batch and self._counts[Status.IN_DOUBT]:
+                terminal.say("to pay for the jobs in doubt again, add --retry-in-doubt")
             terminal.aside(self._closing_line())
         if len(self._failures) > 1:
             return self._stopped or Exit.FAILED
@@ -94,7 +109,7 @@ class _Foreground:
 
     async def _work(self, engine: Engine) -> None:
         file = self._file
-        batch = Batch(engine.jobs, self._key, self._report, keep_incomplete=file.is_batch)
+        batch = Batch(engine.jobs, self._key, self._report, self._say, self._retry_in_doubt)
         for line in file.lines:
             try:
                 await batch.add(line)
@@ -121,8 +136,11 @@ class _Foreground:
                 everything.cancel()
                 return
             self._batch.stopping = True
-            with self._progress.hidden():
-                terminal.say("finishing what is under way: stop again to leave it in doubt")
+            self._say("finishing what is under way: stop again to leave it in doubt")
+
+    def _say(self, remark: str) -> None:
+        with self._progress.hidden():
+            terminal.say(remark)
 
     async def _report(self, outcome: Outcome) -> None:
         self._counts[outcome.status] += 1
@@ -139,8 +157,7 @@ class _Foreground:
             elif isinstance(ending, JobResult):
                 await self._print(ending.result.text)
             if remark:
-                with self._progress.hidden():
-                    terminal.say(self._file.at(outcome.line.number, remark))
+                self._say(self._file.at(outcome.line.number, remark))
             self._progress.advance()
 
     async def _print(self, text: str) -> None:
@@ -193,6 +210,7 @@ def _remark(outcome: Outcome) -> str | None:
 def _document(outcome: Outcome, remark: str | None) -> dict[str, object]:
     ending, identified = outcome.ending, outcome.identified
     done = ending if isinstance(ending, JobResult) else None
+    count = done.input_count if done else None
     return {
         "line": outcome.line.number,
         "task": outcome.line.job.task,
@@ -205,8 +223,10 @@ def _document(outcome: Outcome, remark: str | None) -> dict[str, object]:
         "run_id": identified and identified.run_id,
         "usage": figures.as_json(outcome.usage),
         "avoided_usage": figures.as_json(outcome.avoided_usage),
-        "input_count": done and done.input_count and attrs.asdict(done.input_count),
-        "measurement": done and attrs.asdict(done.measurement),
+        "input_count": count and {"tokens": count.tokens, "basis": count.basis},
+        "measurement": ending.measurement and msgspec.to_builtins(ending.measurement),
+        "response_id": done and done.result.response_id,
+        "served_model": done and done.result.served_model,
         "error": {"code": ending.code, "message": remark}
         if isinstance(ending, SpectreError)
         else None,

@@ -75,6 +75,7 @@ _AS_OPTIONS = {
     "as base_url": "as --base-url",
     "correct base_url": "correct its base URL",
     "use api_key= or headers=": "use --api-key-env",
+    "runs(held=True)": "`spectre runs list --held`",
     "check the key and the id": "check --key and the id",
     "pass the `call.id` of an `approval_needed` event": "spectre runs show lists those that wait",
     " or, without a store, dropped after `retention`": "",

@@ -5,6 +5,7 @@ from decimal import Decimal
 import attrs
 
 from spectre import Quality, Usage
+from spectre._values.usage import FIGURES
 
 
 def summary(usage: Usage, seconds: float) -> str:
@@ -16,6 +17,8 @@ def summary(usage: Usage, seconds: float) -> str:
     if usage.quality is Quality.ESTIMATED:
         tokens += " (estimated)"
     cost = [] if usage.cost is None else [dollars(usage.cost)]
+    if usage.unpriced:
+        cost.append(f"no price for {' or '.join(usage.unpriced)}")
     return ", ".join([tokens, *cost, f"{seconds:.1f} s"])
 
 
@@ -30,13 +33,20 @@ def dollars(cost: Decimal | None) -> str:
     return "-" if cost is None else f"${exact(cost)}"
 
 
+def left_out(unpriced: int) -> str:
+    attempts = "1 attempt" if unpriced == 1 else f"{unpriced} attempts"
+    return f"the cost spent leaves out {attempts} with no price"
+
+
 def exact(cost: Decimal | None) -> str | None:
     """For JSON, whose numbers would round it."""
     return None if cost is None else f"{cost.normalize():f}"
 
 
 def as_json(usage: Usage) -> dict[str, object]:
-    return attrs.asdict(usage) | {"cost": exact(usage.cost)}
+    """`parts`, `service_tier` and `unpriced` appear only in a usage that has them."""
+    fields = attrs.asdict(usage) | {"cost": exact(usage.cost)}
+    return {name: value for name, value in fields.items() if value or name in FIGURES}
 
 
 def _count(tokens: int | None) -> str:

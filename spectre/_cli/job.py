@@ -119,9 +119,21 @@ def _named(line: Line) -> dict[str, Any]:
     metavar="SECONDS",
     help="How long to wait for jobs that another worker has. By default an hour.",
 )
+@click.option(
+    "--retry-in-doubt",
+    is_flag=True,
+    help="Book the jobs in doubt as billed, and pay for them again.",
+)
 @json_option
 def run(
-    *, file: JobFile, setup: Setup, key: str, concurrency: int, wait: int, as_json: bool
+    *,
+    file: JobFile,
+    setup: Setup,
+    key: str,
+    concurrency: int,
+    wait: int,
+    retry_in_doubt: bool,
+    as_json: bool,
 ) -> Exit:
     """Run a job or a batch, and pay only for what is not stored.
 
@@ -134,7 +146,15 @@ def run(
             "a batch needs a store, so that running it again does not pay twice: "
             "pass --store jobs.db"
         )
-    return batch.run(file, setup, key, concurrency=concurrency, wait=wait, as_json=as_json)
+    return batch.run(
+        file,
+        setup,
+        key,
+        concurrency=concurrency,
+        wait=wait,
+        retry_in_doubt=retry_in_doubt,
+        as_json=as_json,
+    )
 
 
 @job.command()
@@ -200,6 +220,6 @@ def _status(identified: IdentifiedJob, standing: Standing | None) -> str:
         return "in_doubt"
     if (result := standing.status.result) is None:
         return "free"
-    if result.finish is not Finish.STOP:
-        return "incomplete"
-    return "reusable" if identified.is_reusable(standing) else "expired"
+    if not identified.is_reusable(standing):
+        return "expired"
+    return "reusable" if result.finish is Finish.STOP else "incomplete"

@@ -124,6 +124,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return {name: value for name, value in pairs if value is not None}
 
 
+def _with_whole_numbers(written: Any) -> Any:
+    if not isinstance(written, dict):
+        return written
+    return {name: checks.whole(value) for name, value in written.items()}
+
+
 def _job(written: object) -> Job:
     if not isinstance(written, dict):
         raise _mistake("a job is an object with task, model and input: put several in *.jsonl")
@@ -134,7 +140,11 @@ def _job(written: object) -> Job:
     for name, field in fields.items():
         if field.default is attrs.NOTHING and name not in written:
             raise _mistake(f'"{name}" is missing: add it')
-    job = Job(**written)
+    # A schema is left as it is written, since it is part of the fingerprint.
+    given = _with_whole_numbers(written)
+    if isinstance(chunks := given.get("context"), list):
+        given["context"] = [_with_whole_numbers(chunk) for chunk in chunks]
+    job = Job(**given)
     if not all(job.model.partition("/")):
         raise checks.invalid("model", '"provider/name", such as "openai/gpt-4o"', job.model)
     return job

@@ -4,6 +4,7 @@ import re
 from collections.abc import Awaitable, Callable
 
 import click
+from click.core import ParameterSource
 
 from spectre import Run, RunState, RunStatus, Runtime, SpectreError, Usage
 from spectre._cli import status, tables, terminal
@@ -18,7 +19,7 @@ _COUNT = click.IntRange(0, 10**12)
 _EPILOG = """\b
 Examples:
   export SPECTRE_STORE=runs.db
-  spectre runs list --state ambiguous
+  spectre runs list --held
   spectre runs approve ID CALL_ID --key ada
   spectre runs resolve ID --key ada --not-billed
   spectre runs prune --older-than 7d
@@ -53,6 +54,7 @@ def runs() -> None:
 @click.option(
     "--limit", type=click.IntRange(1, 100_000), metavar="N", default=50, help="By default 50."
 )
+@click.option("--held", is_flag=True, help="Only those whose bill is unknown, even if pruned.")
 @click.option("--before", metavar="POSITION", help="The next page, as the last one named it.")
 @json_option
 def list_runs(
@@ -61,6 +63,7 @@ def list_runs(
     key: str | None,
     state: str | None,
     limit: int,
+    held: bool,
     before: str | None,
     as_json: bool,
 ) -> Exit:
@@ -71,7 +74,7 @@ def list_runs(
 
     async def work(runtime: Runtime) -> list[RunStatus]:
         scope = runtime if key is None else runtime.instance(key)
-        return await scope.runs(state=state, limit=limit + 1, before=before)
+        return await scope.runs(state=state, limit=limit + 1, before=before, held=held)
 
     found = visit(store, work)
     if as_json:
@@ -193,9 +196,12 @@ def cancel(*, run_id: str, store: str | None, key: str, reason: str, as_json: bo
 
 
 @runs.command()
-@_id_argument
+@click.argument("run_id", metavar="ID", required=False)
 @store_option
 @_key_option
+@click.option(
+    "--held", is_flag=True, help="In place of an ID: all that `list --held` shows, with --key too."
+)
 @click.option("--billed", is_flag=True, help="It cost all that was reserved for it.")
 @click.option("--not-billed", is_flag=True, help="It cost nothing.")
 @click.option("--input-tokens", type=_COUNT, metavar="N", help="As the provider billed them.")
@@ -204,9 +210,10 @@ def cancel(*, run_id: str, store: str | None, key: str, reason: str, as_json: bo
 @json_option
 def resolve(
     *,
-    run_id: str,
+    run_id: str | None,
     store: str | None,
     key: str,
+    held: bool,
     billed: bool,
     not_billed: bool,
     input_tokens: int | None,
@@ -225,6 +232,15 @@ def resolve(
             "state the bill in one way: --billed, --not-billed, or --input-tokens and "
             "--output-tokens and/or --cost"
         )
+    if held == (run_id is not None):
+        raise click.UsageError("say what to resolve: pass a Run's ID, or --held")
+    if run_id is None:
+        if itemized:
+            raise click.UsageError("--held takes --billed or --not-billed: figures are for one Run")
+        source = click.get_current_context().get_parameter_source("key")
+        return _resolve_held(
+            store, None if source is ParameterSource.DEFAULT else key, billed, as_json
+        )
     if (input_tokens is None) != (output_tokens is None):
         raise click.UsageError("--input-tokens and --output-tokens go together: pass both")
     usage = Usage(input_tokens=input_tokens, output_tokens=output_tokens, cost=cost)
@@ -241,6 +257,16 @@ def resolve(
     if after is None:
         return tables.show_json(None) if as_json else tables.show("Resolved a pruned Run's bill.")
     return _show_one(after, as_json)
+
+
+def _resolve_held(store: str | None, key: str | None, billed: bool, as_json: bool) -> Exit:
+    async def work(runtime: Runtime) -> int:
+        return await (runtime if key is None else runtime.instance(key)).resolve_held(billed=billed)
+
+    count = visit(store, work)
+    if as_json:
+        return tables.show_json({"resolved": count})
+    return tables.show(f"Resolved {count} {'Run' if count == 1 else 'Runs'}.")
 
 
 async def _unless_pruned(run: Run) -> RunStatus | None:

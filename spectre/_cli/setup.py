@@ -110,6 +110,8 @@ class Setup:
             store=(self.store or (file.store if file else None)) if stored else None,
             limits=overlay(limits, file.limits) if file and file.limits else limits,
             retry=file.retry if file else None,
+            prices=file.prices if file else None,
+            allowances=file.allowances if file else None,
             adopts=False,
         ).running() as engine:
             yield engine

@@ -126,7 +126,11 @@ def _attempt_as_json(attempt: Attempt, *, with_step: bool) -> dict[str, object]:
         "error": attempt.error,
         "held": attempt.held,
         **({"step": attempt.step} if with_step else {}),
-        **({"cause": attempt.cause} if attempt.cause else {}),
+        **{
+            name: value
+            for name in ("cause", "response_id", "served_model")
+            if (value := getattr(attempt, name))
+        },
     }
 
 

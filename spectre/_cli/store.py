@@ -44,8 +44,12 @@ def visit(store: str | None, work: Callable[[Runtime], Awaitable[_T]]) -> _T:
     return visit_engine(store, lambda engine: work(Runtime(engine)))
 
 
-def visit_engine(store: str | None, work: Callable[[Engine], Awaitable[_T]]) -> _T:
-    path = _existing(store)
+def visit_engine(
+    store: str | None, work: Callable[[Engine], Awaitable[_T]], *, may_create: bool = False
+) -> _T:
+    path = store if store and may_create and "://" not in store else _existing(store)
+    if path == ":memory:":
+        raise click.UsageError("the memory store ends with this command: pass --store FILE")
 
     async def run() -> _T:
         async with Engine(store=path, adopts=False).running() as engine:

@@ -27,9 +27,12 @@ class Table:
     spare: Sequence[str] = ()
 
 
+def text(table: Table) -> str:
+    return _drawn(table) if sys.stdout is not None and sys.stdout.isatty() else _plain(table)
+
+
 def show(*parts: Table | str) -> Exit:
-    draw = _drawn if sys.stdout is not None and sys.stdout.isatty() else _plain
-    texts = [draw(part) if isinstance(part, Table) else part for part in parts]
+    texts = [text(part) if isinstance(part, Table) else part for part in parts]
     stdout = Stdout(on_error=lambda: None)
     stdout.write("\n\n".join(filter(None, texts)))
     stdout.close(None)

@@ -23,8 +23,8 @@ _PERIODS = {Period.DAY: "today (UTC)", Period.MONTH: "this month (UTC)", Period.
 def usage(*, store: str | None, key: str | None, per: str | None, as_json: bool) -> Exit:
     """Show what is spent, held and remaining.
 
-    Held is what is reserved for calls in flight, and for those whose bill is unknown: settle these
-    with spectre runs resolve. Remaining is what the allowance for the period still permits.
+    Held is what is reserved for calls in flight, and for those whose bill is unknown: spectre runs
+    list --held shows the latter. Remaining is what the allowance for the period still permits.
     """
 
     async def work(runtime: Runtime) -> Spending:
@@ -53,6 +53,5 @@ def usage(*, store: str | None, key: str | None, per: str | None, as_json: bool)
     scope = "The whole store" if key is None else f'Key "{key}"'
     terminal.aside(f"{scope}, {_PERIODS[spending.per]}.")
     if unpriced:
-        attempts = "1 attempt" if unpriced == 1 else f"{unpriced} attempts"
-        terminal.say(f"the cost spent leaves out {attempts} with no price")
+        terminal.say(figures.left_out(unpriced))
     return code

@@ -1,18 +1,20 @@
-"""A deployment file: providers, routes, limits and a store, in TOML."""
+"""A deployment file: providers, routes, limits, allowances and a store, in TOML."""
 
 import os
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
+from spectre._catalog import published
 from spectre._config import coherence, tables
 from spectre._config.keys import Key
 from spectre._values import checks
 from spectre._values.limits import Limits, Retry
+from spectre._values.money import Allowance
 from spectre._values.provider import Provider
 from spectre._values.route import Route
 
@@ -25,6 +27,10 @@ class Deployment:
     routes: tuple[Route, ...] = ()
     limits: Limits | None = None
     retry: Retry | None = None
+    prices: Literal["genai-prices"] | None = attrs.field(
+        default=None, validator=checks.one_of(published.NAME)
+    )
+    allowances: Mapping[str, tuple[Allowance, ...]] = attrs.field(factory=dict, hash=False)
     _store: str | None = attrs.field(default=None, repr=False, validator=checks.word)
     _file: Key = attrs.field(eq=False)
     _folder: Path = attrs.field(eq=False, repr=False)

@@ -11,10 +11,13 @@ import attrs
 
 from spectre._catalog.credential import REFERENCE
 from spectre._config.keys import Key
+from spectre._store import balances
+from spectre._store.statements import WHOLE_STORE
 from spectre._values import checks
 from spectre._values.credential import Credential
 from spectre._values.errors import SpectreError
 from spectre._values.model import Model
+from spectre._values.money import Allowance
 from spectre._values.provider import Provider
 from spectre._values.route import SIGNALS, Route, RouteTarget
 
@@ -91,7 +94,7 @@ def _provider_entries(written: object, key: Key, fields: list[str]) -> dict[str,
 def _field(field: "attrs.Attribute[Any]", hint: Any, written: Any, key: Key) -> Any:
     if field.validator is checks.seconds:
         value = _seconds(written, key)
-    elif read := _READ_LATER.get(field.alias or ""):
+    elif read := _READERS.get(field.alias or ""):
         value = read(written, key)
     else:
         if hint == Mapping[str, float]:
@@ -117,6 +120,8 @@ def _value(hint: Any, written: Any, key: Key) -> Any:
         return _objects(item, written, key)
     if hint is Decimal and isinstance(written, Decimal):
         return written
+    if hint is int:
+        return checks.whole(_plain(written, key))
     return _plain(written, key)
 
 
@@ -201,8 +206,37 @@ def _headers(written: object, key: Key) -> dict[str, str]:
     return _table(written, key)
 
 
-# These may hold secrets, so their references are left for whoever uses them.
-_READ_LATER: Mapping[str, Callable[[object, Key], object]] = {
+def _wire(written: object, key: Key) -> object:
+    if not isinstance(settings := _plain(written, key), dict):
+        return settings
+    return {name: checks.whole(value) for name, value in settings.items()}
+
+
+def _allowances(written: object, key: Key) -> dict[str, tuple[Allowance, ...]]:
+    """By scope, as the store knows them."""
+    entries = _entries(written, key, ["store", "each_key", "keys"])
+    scopes = {WHOLE_STORE: entries.get("store"), balances.EVERY_KEY: entries.get("each_key")}
+    for name, own in _table(*entries.get("keys", ({}, key))).items():
+        try:
+            scopes[balances.scope_of(checks.name("a key", name))] = own, key / "keys" / name
+        except SpectreError:
+            raise (key / "keys").mistake("has a name that cannot be a key: correct it") from None
+    return {scope: _periods(*entry) for scope, entry in scopes.items() if entry is not None}
+
+
+def _periods(written: object, key: Key) -> tuple[Allowance, ...]:
+    if isinstance(written, dict):
+        return (build(Allowance, written, key),)
+    found = _objects(Allowance, written, key)
+    if len({allowance.per for allowance in found}) < len(found):
+        raise key.mistake("has two allowances for one period: merge them")
+    return found
+
+
+_READERS: Mapping[str, Callable[[object, Key], object]] = {
+    "allowances": _allowances,
+    "wire": _wire,
+    # These may hold secrets, so their references are left for whoever uses them.
     "api_key": _api_key,
     "profiles": _profiles,
     "headers": _headers,

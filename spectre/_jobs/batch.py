@@ -8,6 +8,7 @@ import trio
 
 from spectre._catalog.credential import CallKey
 from spectre._jobs import preflight
+from spectre._jobs.pace import Pace
 from spectre._jobs.runner import IdentifiedJob, Jobs
 from spectre._node.observers import Observer
 from spectre._store.database import StoreError
@@ -71,20 +72,31 @@ class _Twins:
 
     lines: list[Line] = attrs.Factory(list)
     identified: IdentifiedJob | None = None
+    tried: bool = False
 
 
 @attrs.define
 class Batch:
-    """`add` each line, then `run`. Once `stopping` is set, no further job is started."""
+    """`add` each line, then `run`. Once `stopping` is set, no further job is started.
+
+    With `retry_in_doubt`, each job that an earlier batch left in doubt is sent once more.
+    """
 
     _jobs: Jobs
     _key: str
     _report: Callable[[Outcome], Awaitable[None]]
-    _keep_incomplete: bool
+    _say: Callable[[str], None]
+    _retry_in_doubt: bool = False
     stopping: bool = False
     _twins: dict[object, _Twins] = attrs.Factory(dict)
     _models: set[tuple[str, str | None]] = attrs.Factory(set)
     _answered_here: set[str] = attrs.Factory(set)
+    _paces: dict[str, Pace] = attrs.Factory(dict)
+
+    @property
+    def outages(self) -> list[SpectreError]:
+        """One for each provider that was given up."""
+        return [pace.gave_up for pace in self._paces.values() if pace.gave_up]
 
     async def add(self, line: Line) -> None:
         """Raises if the job could not be sent as it is written. Spends nothing."""
@@ -102,9 +114,15 @@ class Batch:
         self._twins.setdefault(await preflight.question(job, request), _Twins()).lines.append(line)
 
     async def run(self, concurrency: int, patience: float) -> None:
-        """Reports each line once, unless it is stopped or the store fails, which is raised."""
+        """Reports each line once, but for those that a stop or an outage leaves unsent.
+
+        Raises if the store fails.
+        """
         limits, todo = self._jobs.requests.limits, list(self._twins.values())
         width = min(concurrency, limits.max_streams, limits.max_streams_per_instance)
+        for model, _ in self._models:
+            name = _provider_of(model)
+            self._paces[name] = Pace(name, width, self._say)
         crowded = _CROWDED_OUT if min(width, len(todo)) > 1 else frozenset()
         try:
             async with (
@@ -155,8 +173,14 @@ class Batch:
             if answer is not None:
                 outcome = Outcome(line, twins.identified, _as_reused(answer, reused=True))
             else:
+                pace = self._paces[_provider_of(line.job.model)]
+                if not await pace.wait_for_turn(lambda: self.stopping):
+                    break
                 try:
-                    answer = await self._answer(twins, deadline)
+                    with pace.sending() as answered:
+                        answer = await self._answer(twins, deadline)
+                        if not answer.reused:
+                            answered()
                     outcome = Outcome(line, twins.identified, answer)
                 except StoreError:
                     raise
@@ -177,13 +201,13 @@ class Batch:
     async def _answer(self, twins: _Twins, deadline: float | None) -> JobResult:
         if twins.identified is None:
             twins.identified = await self._jobs.identify(self._key, twins.lines[0].job)
-        identified = twins.identified
+        identified, is_first_try, twins.tried = twins.identified, not twins.tried, True
+        if self._retry_in_doubt and is_first_try:
+            await identified.accept_doubt()
         while True:
             left = 0 if deadline is None else max(0, deadline - trio.current_time())
             try:
-                answer = await identified.run(
-                    min(left, _LOOK_UP_EVERY), keep_incomplete=self._keep_incomplete
-                )
+                answer = await identified.run(min(left, _LOOK_UP_EVERY))
             except SpectreError as error:
                 if error.code != "job_in_flight" or not (error.retryable and left) or self.stopping:
                     raise
@@ -193,7 +217,14 @@ class Batch:
                 return _as_reused(answer, reused=False) if here else answer
 
 
+def _provider_of(model: str) -> str:
+    return model.partition("/")[0]
+
+
 def _as_reused(answer: JobResult, *, reused: bool) -> JobResult:
     bill = answer.result.usage
     usage, avoided = (NOTHING, bill) if reused else (bill, NOTHING)
-    return attrs.evolve(answer, reused=reused, usage=usage, avoided_usage=avoided)
+    measurement = attrs.evolve(answer.measurement, called=not reused)
+    return attrs.evolve(
+        answer, reused=reused, usage=usage, avoided_usage=avoided, measurement=measurement
+    )

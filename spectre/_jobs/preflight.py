@@ -1,27 +1,24 @@
 """What is learned about a job before anything is spent: its identity, and its size."""
 
 import logging
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
-import trio
 
 from spectre._budget import estimate
 from spectre._budget.reservation import DEFAULT_OUTPUT_CAP
-from spectre._catalog.credential import CallKey
-from spectre._catalog.target import Target
 from spectre._node.requests import CheckedRequest, Requests
-from spectre._session.session import bounds_of, scrubbed
+from spectre._request.compile import Compiled
+from spectre._session import preflight
 from spectre._store import format
 from spectre._threads import by_size
+from spectre._values import checks
 from spectre._values.count import CountBasis, TokenCount
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.job import Job, Plan
+from spectre._values.limits import Limits
 from spectre._values.money import Budget
-from spectre.adapter import Bounds
 
-_T = TypeVar("_T")
 _log = logging.getLogger("spectre")
 
 
@@ -52,21 +49,23 @@ async def question(job: Job, request: CheckedRequest) -> tuple[str, str, str]:
     return job.task, job.revision, await by_size(spec.request, format.request_digest, spec)
 
 
-async def fingerprint(job: Job, request: CheckedRequest) -> str:
-    """Covers whatever could change the answer. Prices, limits and keys could not."""
+async def fingerprint(job: Job, request: CheckedRequest) -> tuple[str, dict[str, str]]:
+    """Covers whatever could change the answer. Prices, limits and keys could not.
+
+    It comes with what the server said of itself.
+    """
     target = request.first().target
-    facts = await _ask(request, target, lambda b: target.adapter.identify(target.model.name, b))
-    source = target.source
-    return format.digest(
-        *await question(job, request), source.identity, source.extra_body, dict(facts)
-    )
+    facts, source = await preflight.identity(target, request.spec.limits), target.source
+    asked = await question(job, request)
+    return format.digest(*asked, source.identity, source.extra_body, facts), facts
 
 
 async def counted(
-    requests: Requests, job: Job, plan: Plan, request: CheckedRequest
+    requests: Requests, job: Job, plan: Plan, request: CheckedRequest, identity: dict[str, str]
 ) -> tuple[CheckedRequest, TokenCount]:
     """The request with the best count of its prompt that can be had, which it reserves."""
-    count = await _count(request)
+    compiled = request.first()
+    count = await _count(compiled, request.spec.limits)
     if job.max_input_tokens is not None and count.tokens > job.max_input_tokens:
         raise SpectreError(
             "budget_exhausted",
@@ -74,20 +73,42 @@ async def counted(
             f"max_input_tokens is {job.max_input_tokens}: raise it, or lower max_context_bytes",
             dispatch=Dispatch.NOT_SENT,
         )
-    sized = "context_tokens" in request.first().target.adapter.fields
-    window = count.tokens + (job.max_output_tokens or DEFAULT_OUTPUT_CAP) if sized else None
+    window = min(
+        count.tokens + (job.max_output_tokens or DEFAULT_OUTPUT_CAP), _room(compiled, count)
+    )
     return await request_for(
-        requests, job, plan, input_tokens=count.tokens, context_tokens=window
+        requests,
+        job,
+        plan,
+        input_tokens=count.tokens,
+        context_tokens=window if "context_tokens" in compiled.target.adapter.fields else None,
+        identity=identity or None,
     ), count
 
 
-async def _count(request: CheckedRequest) -> TokenCount:
-    compiled = request.first()
+def _room(compiled: Compiled, count: TokenCount) -> int:
+    """The model's window. Raises if the prompt plainly does not fit in it."""
+    if count.window is None:
+        return checks.MAX_COUNT
+    # An adapter's own estimate errs high, and would refuse prompts that fit.
+    exact = count.basis is CountBasis.PROVIDER
+    if (
+        tokens := count.tokens if exact else estimate.input_tokens(compiled.request)
+    ) > count.window:
+        raise SpectreError(
+            "request_rejected",
+            f"the job's prompt is about {tokens} tokens, and {compiled.target.address} takes "
+            f"{count.window}: lower max_context_bytes, or choose another model",
+            dispatch=Dispatch.NOT_SENT,
+            reason="context_length_exceeded",
+        )
+    return count.window
+
+
+async def _count(compiled: Compiled, limits: Limits) -> TokenCount:
     target, count = compiled.target, None
     try:
-        count = await _ask(
-            request, target, lambda bounds: target.adapter.count_tokens(compiled.descriptor, bounds)
-        )
+        count = await preflight.count(compiled, limits)
     except SpectreError as error:
         if not error.retryable:
             raise
@@ -97,27 +118,5 @@ async def _count(request: CheckedRequest) -> TokenCount:
     guess, bound = estimate.input_tokens(compiled.request), target.model.input_token_bound
     # A bound that the prompt plainly passes would reserve too little.
     if bound is not None and bound >= guess:
-        return TokenCount(bound, CountBasis.BOUND)
+        return TokenCount(bound, CountBasis.BOUND, window=count.window if count else None)
     return count or TokenCount(guess, CountBasis.ESTIMATE)
-
-
-async def _ask(
-    request: CheckedRequest, target: Target, ask: Callable[[Bounds], Awaitable[_T]]
-) -> _T:
-    limits = request.spec.limits
-    with trio.move_on_after(limits.open_timeout):
-        try:
-            key = CallKey(target.credential)
-            return await key.request(lambda: ask(bounds_of(limits)), limits.open_timeout)
-        except SpectreError as error:
-            # Whatever became of this request, it was not the one that is billed.
-            told = scrubbed(error, target.credential)
-            told.dispatch = Dispatch.NOT_SENT
-            raise told from None
-    raise SpectreError(
-        "provider_open_timeout",
-        f"{target.address} did not answer a job's preflight in {limits.open_timeout:g} s: "
-        "try again, or raise open_timeout",
-        dispatch=Dispatch.NOT_SENT,
-        retryable=True,
-    )

@@ -5,13 +5,14 @@
 | none                                          | it is created, by exactly one worker   |
 | live                                          | `job_in_flight`, or the caller waits   |
 | complete, and within both `reuse_for`s        | its answer is reused                   |
+| incomplete, and under the same limits         | its answer is returned as it is        |
 | may have been billed, and has no answer       | `job_in_flight`, until it is resolved  |
 | anything else                                 | it is set aside, and a new one created |
 """
 
 import contextlib
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import attrs
 import trio
@@ -22,7 +23,7 @@ from spectre._node.admission import Admission
 from spectre._node.observers import Observers
 from spectre._node.reading import Reading
 from spectre._node.requests import CheckedRequest, Requests
-from spectre._store import jobs
+from spectre._store import housekeeping, jobs
 from spectre._store.jobs import Standing
 from spectre._store.records import JobTerms
 from spectre._store.store import Store
@@ -31,8 +32,8 @@ from spectre._values import checks
 from spectre._values.count import TokenCount
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
-from spectre._values.job import Job, JobResult, Measurement, Plan
-from spectre._values.result import Finish, Result
+from spectre._values.job import SERVER_CHANGED, Job, JobResult, Measurement, Plan
+from spectre._values.result import Finish, Result, Timings
 from spectre._values.usage import NOTHING
 
 _LONGEST_REUSE = 100 * 365 * 86_400  # so that an expiry is still a date
@@ -41,7 +42,30 @@ _LONGEST_REUSE = 100 * 365 * 86_400  # so that an expiry is still a date
 @attrs.define
 class _Stopwatch:
     began: float = attrs.Factory(trio.current_time)
+    started_at: datetime = attrs.Factory(lambda: datetime.now(UTC))
     phases: dict[str, float] = attrs.Factory(dict)
+    called: bool = False
+
+    def read(self, timings: Timings | None = None) -> Measurement:
+        total = trio.current_time() - self.began
+        first, last = (timings.first_token, timings.last_token) if timings else (None, None)
+        return Measurement(
+            total=total,
+            phases=dict(self.phases),
+            first_token=first,
+            output_span=None if first is None or last is None else last - first,
+            started_at=self.started_at,
+            ended_at=self.started_at + timedelta(seconds=total),
+            called=self.called,
+        )
+
+    @contextlib.contextmanager
+    def measuring_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except SpectreError as error:
+            error.measurement = self.read()
+            raise
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -67,12 +91,13 @@ class Jobs:
         if not isinstance(job, Job):
             raise checks.invalid("job", "a spectre.Job", job)
         key, watch = checks.name("key", key), _Stopwatch()
-        with watch.phase("plan"):
-            plan = await by_size(job, job.plan)
-            request = await preflight.request_for(self.requests, job, plan)
-        with watch.phase("identify"):
-            fingerprint = await preflight.fingerprint(job, request)
-        return IdentifiedJob(self, key, job, plan, fingerprint, request, watch)
+        with watch.measuring_failure():
+            with watch.phase("plan"):
+                plan = await by_size(job, job.plan)
+                request = await preflight.request_for(self.requests, job, plan)
+            with watch.phase("identify"):
+                fingerprint, identity = await preflight.fingerprint(job, request)
+        return IdentifiedJob(self, key, job, plan, fingerprint, identity, request, watch)
 
     async def run(self, key: str, job: Job, wait: float | bool) -> JobResult:
         if not isinstance(wait, bool | int | float) or not wait >= 0:
@@ -90,6 +115,7 @@ class IdentifiedJob:
     job: Job
     plan: Plan
     fingerprint: str
+    _identity: dict[str, str]
     _request: CheckedRequest
     _watch: _Stopwatch
     _count: TokenCount | None = None
@@ -105,12 +131,26 @@ class IdentifiedJob:
             return await self.jobs.store.read(jobs.standing, self.key, self.run_id)
 
     def is_reusable(self, standing: Standing) -> bool:
-        return _complete(standing) and (
-            standing.uid == self._awaited or standing.age < self._lifetime(standing)
-        )
+        """An incomplete answer would only come out the same, so it stands whatever its age."""
+        result = standing.status.result
+        if result is None or SERVER_CHANGED in result.details:
+            return False
+        if standing.uid == self._awaited:
+            return True
+        if result.finish is Finish.STOP:
+            return standing.age < self._lifetime(standing)
+        return standing.budget == self._request.spec.budget and not standing.could_say_more
 
-    async def run(self, patience: float, *, keep_incomplete: bool = False) -> JobResult:
-        """With `keep_incomplete`, a stored incomplete answer is returned instead of replaced."""
+    async def run(self, patience: float) -> JobResult:
+        with self._watch.measuring_failure():
+            return await self._run(patience)
+
+    async def accept_doubt(self) -> None:
+        """If the job is in doubt, book it as billed, so that it can be sent again."""
+        if (standing := await self.look()) is not None and standing.in_doubt:
+            await self.jobs.store.write(housekeeping.resolve_ended, standing.uid, billed=True)
+
+    async def _run(self, patience: float) -> JobResult:
         give_up = trio.current_time() + patience
         while True:
             standing = await self.look()
@@ -129,9 +169,7 @@ class IdentifiedJob:
                 continue
             elif standing.in_doubt:
                 raise self._in_flight(standing)
-            elif (result := standing.status.result) is not None and (
-                self.is_reusable(standing) or (keep_incomplete and not _complete(standing))
-            ):
+            elif (result := standing.status.result) is not None and self.is_reusable(standing):
                 return self._report(standing, result, reused=True)
             with _unless("run_exists"):
                 return await self._generate(standing)
@@ -141,7 +179,7 @@ class IdentifiedJob:
         if self._count is None:
             with self._watch.phase("count"):
                 self._request, self._count = await preflight.counted(
-                    requests, job, self.plan, self._request
+                    requests, job, self.plan, self._request, self._identity
                 )
         terms = JobTerms(job.reuse_for or 0, old.uid if old else None)
         with self._watch.phase("generate"):
@@ -149,7 +187,9 @@ class IdentifiedJob:
                 self.key, self._request, self.run_id, detached=True, may_join=False, job=terms
             )
             uid = ticket.uid
-            result = (await self._ending(uid)).unwrap(self.run_id)
+            ending = await self._ending(uid)
+        self._watch.called |= any(one.dispatch is not Dispatch.NOT_SENT for one in ending.attempts)
+        result = ending.unwrap(self.run_id)
         standing = await self.jobs.store.read(jobs.standing_of, uid)
         return self._report(standing, result, reused=False)
 
@@ -161,8 +201,9 @@ class IdentifiedJob:
         return min(standing.reuse_for, self.job.reuse_for or 0, _LONGEST_REUSE)
 
     def _report(self, standing: Standing, result: Result, *, reused: bool) -> JobResult:
-        created, watch = standing.status.updated_at, self._watch
-        lifetime = self._lifetime(standing) if _complete(standing) else 0
+        created = standing.status.updated_at
+        lasts = result.finish is Finish.STOP and SERVER_CHANGED not in result.details
+        lifetime = self._lifetime(standing) if lasts else 0
         return JobResult(
             result=result,
             reused=reused,
@@ -171,11 +212,7 @@ class IdentifiedJob:
             avoided_usage=result.usage if reused else NOTHING,
             plan=self.plan,
             input_count=self._count,
-            measurement=Measurement(
-                total=trio.current_time() - watch.began,
-                phases=watch.phases,
-                first_token=None if reused else result.timings.first_token,
-            ),
+            measurement=self._watch.read(None if reused else result.timings),
             created_at=created,
             expires_at=created + timedelta(seconds=lifetime) if lifetime else None,
         )
@@ -196,11 +233,6 @@ class IdentifiedJob:
         )
         error.run_id = self.run_id
         return error
-
-
-def _complete(standing: Standing) -> bool:
-    result = standing.status.result
-    return result is not None and result.finish is Finish.STOP
 
 
 @contextlib.contextmanager

@@ -1,19 +1,32 @@
 """What users and operators do to stored Runs and to spending, with no Run's task involved."""
 
+import functools
+from collections.abc import Callable, Iterable
+from datetime import date, datetime
+
 import attrs
 
 from spectre._node.lifecycle import Lifecycle
-from spectre._store import balances, housekeeping, leases, views
+from spectre._store import balances, housekeeping, leases, reports, views
 from spectre._store.store import Store
 from spectre._values import checks
 from spectre._values.errors import SpectreError
-from spectre._values.money import Allowance, Period, Spending, period
+from spectre._values.money import Allowance, Period, Spending, SpendRow, period
 from spectre._values.states import RunState
 from spectre._values.status import RunStatus
 from spectre._values.usage import Usage
 
 # Short reads and writes, so that live Runs get their turn in between.
 _PAGE = 64
+
+
+def _day(name: str, given: date | str | None) -> date | None:
+    if given is None or (isinstance(given, date) and not isinstance(given, datetime)):
+        return given
+    try:
+        return date.fromisoformat(given)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise checks.invalid(name, 'a day in UTC, such as "2026-01-31"', given) from None
 
 
 @attrs.frozen
@@ -37,22 +50,70 @@ class Accounts:
             balances.spending, scope, None if per is None else period(per)
         )
 
+    async def report(
+        self, key: str | None, by: Iterable[str], since: date | str | None, until: date | str | None
+    ) -> list[SpendRow]:
+        found: list[SpendRow] = []
+        await self.scan_report(found.extend, key, by, since, until)
+        return found
+
+    async def scan_report(
+        self,
+        take: Callable[[list[SpendRow]], None],
+        key: str | None,
+        by: Iterable[str],
+        since: date | str | None,
+        until: date | str | None,
+    ) -> None:
+        """Pass the rows on as they come, in order. `take` may be called in another thread."""
+        groups = checks.listed(by)
+        if not all(isinstance(name, str) and name in reports.GROUPS for name in groups):
+            raise checks.invalid("by", f"a list with some of {', '.join(reports.GROUPS)}", by)
+        first, last = _day("since", since), _day("until", until)
+        if first and last and first > last:
+            raise SpectreError("invalid_request", f"since, {first}, is after until: swap them")
+        self._lifecycle.check_open()
+        query = reports.query(dict.fromkeys(groups), key, first, last)
+        await self._store.scan(query, lambda rows: take([reports.parse(row) for row in rows]))
+
     async def runs(
-        self, key: str | None, state: RunState | str | None, limit: int, before: str | None
+        self,
+        key: str | None,
+        state: RunState | str | None,
+        limit: int,
+        before: str | None,
+        held: bool,
     ) -> list[RunStatus]:
         if not checks.is_count(limit):
             raise checks.invalid("limit", "a whole number", limit)
+        if not isinstance(held, bool):
+            raise checks.invalid("held", "True or False", held)
         wanted = None if state is None else checks.member(RunState, "state", state)
         found: list[RunStatus] = []
         while True:
             place, most = None if before is None else views.place_of(before), limit - len(found)
             self._lifecycle.check_open()
-            found += (
-                page := await self._store.read(views.newest, key, wanted, place, min(most, _PAGE))
-            )
+            if held:
+                page = await self._store.read(views.held, key, place, _PAGE)
+                found += [run for run in page if wanted in (None, run.state)][:most]
+            else:
+                page = await self._store.read(views.newest, key, wanted, place, min(most, _PAGE))
+                found += page
             if len(page) < _PAGE or len(found) == limit:
                 return found
             before = page[-1].position
+
+    async def resolve_held(self, key: str | None, billed: bool) -> int:
+        if not isinstance(billed, bool):
+            raise checks.invalid("billed", "True or False", billed)
+        resolve = functools.partial(housekeeping.resolve_ended, billed=billed)
+        resolved, place = 0, None
+        self._lifecycle.check_open()
+        while page := await self._store.read(views.held_places, key, place, _PAGE):
+            resolved += sum(await self._store.write_each(resolve, [uid for _, uid in page]))
+            place = page[-1]
+            self._lifecycle.check_open()
+        return resolved
 
     async def prune(self, key: str | None, older_than: float | None) -> int:
         if older_than is not None and not (checks.is_number(older_than) and older_than >= 0):

@@ -1,8 +1,8 @@
 """The fields of a request's body that are known to change its bill.
 
 A reservation rests on a model's declared prices, one answer and its cap. These fields, in whatever
-dialect, break one of the three. An extra budget for thinking can be counted. The others cannot, so
-they are refused under a limit.
+dialect, break one of the three. An extra budget for thinking can be counted, and so can a tier or a
+kind of token that has a price. The others cannot, so they are refused under a limit.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,8 +10,10 @@ from typing import Any
 
 import attrs
 
+from spectre._budget.pricing import has_tier, tier_named
 from spectre._catalog.patch import Path, folded
 from spectre._values import checks
+from spectre._values.money import Prices
 
 
 def _is_on(value: Any) -> bool:
@@ -38,7 +40,6 @@ def _is_not(*usual: str) -> Callable[[Any], bool]:
 
 # OpenRouter's plugins that only repair the reply or shorten the prompt.
 _FREE_PLUGINS = ("response-healing", "context-compression")
-_USUAL_TIERS = ("auto", "default", "standard", "standard_only", "on_demand", "flex", "unspecified")
 
 # Each rule judges every value at or below its path.
 _Rules = Mapping[str, Callable[[Any], bool]]
@@ -60,13 +61,13 @@ _MORE_TOKENS: _Rules = {
     "context_management": lambda value: "compact" in str(value),
 }
 _OTHER_PRICES: _Rules = {
-    **dict.fromkeys(("service_tier", "servicetier"), _is_not(*_USUAL_TIERS)),
-    **dict.fromkeys(("speed", "performanceconfig.latency"), _is_not("standard")),
+    "performanceconfig.latency": _is_not("standard"),
     "guardrailconfig": _is_on,
     "inference_geo": _is_not("global"),
-    "cache_control.ttl": _is_not("5m"),
+    "cache_control.ttl": _is_not("5m", "1h"),
     "prompt_cache_options.ttl": _is_not("30m"),
 }
+_TIER_FIELDS = ("service_tier", "servicetier", "speed")
 _THINKING_BUDGETS = frozenset(
     {
         "thinking_budget",
@@ -80,16 +81,42 @@ _THINKING_BUDGETS = frozenset(
 
 @attrs.frozen
 class Surcharges:
-    """`more_tokens` and `other_prices` name fields. `thinking_tokens` may pass the cap."""
+    """`more_tokens` and `other_prices` name fields. `thinking_tokens` may pass the cap.
+
+    `dearer` are kinds of token. Each field of `if_unpriced` asks for the `service_tier`, or for
+    one of those kinds.
+    """
 
     more_tokens: tuple[str, ...] = ()
     other_prices: tuple[str, ...] = ()
     thinking_tokens: int = 0
+    service_tier: str | None = None
+    dearer: tuple[str, ...] = ()
+    if_unpriced: tuple[tuple[str, str], ...] = ()
+
+    def unpriced(self, prices: Prices | None) -> tuple[str, ...]:
+        """The fields that ask for other prices than these."""
+        return self.other_prices + tuple(
+            field
+            for field, wanted in self.if_unpriced
+            if prices is None
+            or not (getattr(prices, wanted) if wanted in self.dearer else has_tier(prices, wanted))
+        )
 
 
-def surcharges(leaves: Mapping[Path, Any], allowed: frozenset[str]) -> Surcharges:
+def surcharges(given: Mapping[Path, Any], allowed: frozenset[str]) -> Surcharges:
     """`allowed` are the top-level fields that the deployment answers for itself."""
-    leaves = {folded(path): value for path, value in leaves.items() if path[0] not in allowed}
+    everything = {folded(path): value for path, value in given.items()}
+    leaves = {folded(path): value for path, value in given.items() if path[0] not in allowed}
+    tiers = {
+        path: tier
+        for path, value in everything.items()
+        if path[0] in _TIER_FIELDS and (tier := tier_named(value))
+    }
+    kinds = [(path, kind) for path, value in everything.items() for kind in _kinds(path, value)]
+    # Flex costs less than the standard tier, so it needs no price of its own.
+    risky = [(path, tier) for path, tier in tiers.items() if tier != "flex"]
+    risky += [(path, kind) for path, kind in kinds if kind == "cache_write_1h"]
     if leaves.get(("search_parameters", "mode")) == "off":
         leaves = {path: value for path, value in leaves.items() if path[0] != "search_parameters"}
     budgets = [
@@ -101,7 +128,19 @@ def surcharges(leaves: Mapping[Path, Any], allowed: frozenset[str]) -> Surcharge
         _matching(leaves, _MORE_TOKENS),
         _matching(leaves, _OTHER_PRICES),
         min(max(budgets, default=0), checks.MAX_COUNT),
+        service_tier=next(reversed(tiers.values()), None),
+        dearer=tuple(kind for _, kind in kinds),
+        if_unpriced=tuple((path[0], wanted) for path, wanted in risky if path in leaves),
     )
+
+
+def _kinds(path: Path, value: Any) -> list[str]:
+    """The dearer kinds of token that a field asks for."""
+    if path[-2:] == ("cache_control", "ttl") and value == "1h":
+        return ["cache_write_1h"]
+    if path[-1] in ("modalities", "responsemodalities", "response_modalities"):
+        return [f"output_{kind}" for kind in ("audio", "image") if kind in str(value).lower()]
+    return []
 
 
 def _matching(leaves: Mapping[Path, Any], rules: _Rules) -> tuple[str, ...]:

@@ -38,6 +38,7 @@ class Compiled:
     def quote(self, duration: float) -> Quote:
         """`duration` is the longest that live audio could last."""
         target, request = self.target, self.request
+        prices, extras = target.prices(), self.surcharges
         quote = Quote(
             model=target.address,
             profile=target.profile,
@@ -48,13 +49,15 @@ class Compiled:
             if request.operation is Operation.EMBED
             else request.max_output_tokens,
             model_max_output_tokens=target.model.max_output_tokens,
-            prices=target.model.prices,
+            prices=prices,
             reports_cost=Capability.COST_USAGE in target.capabilities,
             self_hosted=target.self_hosted,
             thinking_tokens=_thinking_tokens(request.reasoning_effort or ""),
-            extra_tokens=self.surcharges.thinking_tokens,
-            more_tokens=self.surcharges.more_tokens,
-            other_prices=self.surcharges.other_prices,
+            extra_tokens=extras.thinking_tokens,
+            more_tokens=extras.more_tokens,
+            other_prices=extras.unpriced(prices),
+            service_tier=extras.service_tier,
+            dearer=extras.dearer,
         )
         if request.operation is Operation.LISTEN:
             return quote.lasting(duration)
@@ -62,7 +65,9 @@ class Compiled:
             recording = request.messages[0].content[0]
             assert isinstance(recording, File)
             return quote.lasting(estimate.audio_seconds(recording.data or b""))
-        return quote
+        if prices is None or not (media := estimate.media_tokens(request)):
+            return quote
+        return attrs.evolve(quote, media=media, audio_seconds=estimate.seconds_heard(request))
 
     def capped(self, cap: int | None) -> "Compiled":
         """With the output cap that a reservation chose, where the adapter can send one."""

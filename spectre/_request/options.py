@@ -136,6 +136,7 @@ def specify(
         route=given.get("route"),
         profile=binding.profile,
         input_tokens=given.get("input_tokens"),
+        identity=given.get("identity"),
         markup=_markup(given.get("sanitizer", request.operation is Operation.GENERATE)),
         extensions=_named("extensions", given.get("extensions", ())),
         guards=_named("guard", given.get("guard", ())),

@@ -25,8 +25,9 @@ class Named:
 class Spec:
     """Here `request.model` is the whole `provider/name`, or empty for a route.
 
-    `input_tokens` is a job's count of its prompt. `tools` names those of the request's tools that
-    the Runtime runs. The last `turns` of the request's messages were added by the Run itself.
+    `input_tokens` is a job's count of its prompt, and `identity` is who its server said that it
+    was. `tools` names those of the request's tools that the Runtime runs. The last `turns` of the
+    request's messages were added by the Run itself.
     """
 
     request: Request
@@ -44,6 +45,7 @@ class Spec:
     max_steps: int = attrs.field(default=25, validator=checks.positive_count)
     repairs: int = attrs.field(default=0, validator=checks.count)
     turns: int = 0
+    identity: dict[str, str] | None = None
 
     @property
     def duration(self) -> float:

@@ -39,6 +39,7 @@ from spectre._run.spans import Spans
 from spectre._run.tools import ToolRunner
 from spectre._run.writer import Writer
 from spectre._sanitize import Incremental
+from spectre._session import preflight
 from spectre._session.audio import AudioPipe
 from spectre._session.reply import Reply
 from spectre._session.seam import whole_words
@@ -69,6 +70,7 @@ from spectre._values.crashes import crash, order_to_exit
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import EventKind, RemoteStatus
+from spectre._values.job import SERVER_CHANGED
 from spectre._values.messages import Message, Role, ToolCall
 from spectre._values.observation import ObservationKind
 from spectre._values.output import Shown
@@ -458,15 +460,22 @@ class RunTask:
         # An answer that ends a step has had its other calls run, so it cannot be sent back.
         may_repair = self._repairs_left > 0 and self._phase is Phase.DISPATCHED
         answer = self._turn.last_answer or self._reply()
+        if self._spec.identity is not None:
+            answer = await self._vouch_for(answer)
         await self._commit_answer(answer, Phase.REVIEWING if may_repair else Phase.ANSWERED)
         self._end_step_span()
         return News(Happened.ANSWER_STORED)
 
+    async def _vouch_for(self, answer: Result) -> Result:
+        """A job's answer belongs to its fingerprint only if the server is still the same."""
+        ask = functools.partial(preflight.is_same_server, self._targets.current.target, self._spec)
+        if await self.mailbox.attend(ask, None, grace=self._spec.limits.shutdown_grace):
+            return answer
+        return attrs.evolve(answer, details={**answer.details, SERVER_CHANGED: True})
+
     async def _commit_answer(self, answer: Result, phase: Phase) -> None:
         stored, bill = format.encode(answer), self._settlement()
-        await self._commit(
-            runs.store_answer, phase, stored, self.log.shown, bill.usage, answer.usage
-        )
+        await self._commit(runs.store_answer, phase, stored, self.log.shown, bill, answer.usage)
         self._phase, self._answer, self._stored_bill = phase, answer, bill
 
     def _reply(self) -> Result:

@@ -150,8 +150,9 @@ class Reply:
     def _note(self, event: ProviderEvent) -> None:
         progress = self.progress
         match event:
-            case ProviderStarted(request_id=request_id):
+            case ProviderStarted(request_id=request_id, model=model):
                 progress.request_id = progress.request_id or request_id
+                progress.served_model = progress.served_model or model
             case ProviderUsage(usage=usage):
                 progress.meter.report(usage)
                 self._unpublished = True
@@ -290,10 +291,14 @@ class Reply:
         """`by_choice` says that we hung up, so the silence is ours and not a mystery."""
         dispatch, code = self.dispatch(error), error.code if error else None
         if dispatch in UNBILLED:
-            return Settlement(dispatch, NOTHING, code)
-        if by_choice or dispatch is Dispatch.ANSWERED:
-            return Settlement(dispatch, self.usage(), code)
-        return Settlement(dispatch, UNAVAILABLE, code, hold=True)
+            bill = Settlement(dispatch, NOTHING, code)
+        elif by_choice or dispatch is Dispatch.ANSWERED:
+            bill = Settlement(dispatch, self.usage(), code)
+        else:
+            bill = Settlement(dispatch, UNAVAILABLE, code, hold=True)
+        progress = self.progress
+        response_id = progress.request_id or (error.request_id if error else None)
+        return attrs.evolve(bill, response_id=response_id, served_model=progress.served_model)
 
 
 def _overflow(what: str, limit: str) -> SpectreError:

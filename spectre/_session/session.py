@@ -90,6 +90,7 @@ class Session:
     unreachable: bool = attrs.field(default=False, init=False)  # the last resume failed
     _began_at: float | None = attrs.field(default=None, init=False)
     _first_output_at: float | None = attrs.field(default=None, init=False)
+    _last_output_at: float | None = attrs.field(default=None, init=False)
     _connected: bool = attrs.field(default=False, init=False)
     _decoder: Decoder | None = attrs.field(default=None, init=False)
     _stopped: tuple[RemoteStatus, Settlement] | None = attrs.field(default=None, init=False)
@@ -269,8 +270,9 @@ class Session:
             reply.publish_usage()
         if reply.progress.meter.size + reply.revisions == before:
             return False
+        self._last_output_at = trio.current_time()
         if self._first_output_at is None:
-            self._first_output_at = trio.current_time()
+            self._first_output_at = self._last_output_at
         return True
 
     def _finish(self, decoder: Decoder) -> None:
@@ -300,10 +302,13 @@ class Session:
         return _Dropped(error) if can_resume else error
 
     def answer(self, run_id: str) -> Result:
-        began, first, timings = self._began_at, self._first_output_at, Timings()
+        began, timings = self._began_at, Timings()
         if began is not None:
-            first_token = None if first is None else first - began
-            timings = Timings(first_token=first_token, total=trio.current_time() - began)
+            first, last = (
+                None if moment is None else moment - began
+                for moment in (self._first_output_at, self._last_output_at)
+            )
+            timings = Timings(first_token=first, last_token=last, total=trio.current_time() - began)
         return answer_of(self.reply, self._compiled, run_id, timings)
 
     # Once the connection is closed.

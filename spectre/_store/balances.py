@@ -7,7 +7,6 @@ calls of one busy key do not make each other try again.
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from decimal import Decimal
 
 import attrs
 
@@ -207,12 +206,31 @@ async def forget(tx: Tx, keys: Sequence[str]) -> None:
 
 async def set_allowances(tx: Tx, scope: str, allowances: Sequence[Allowance]) -> None:
     """Every period's row is written, so that of two settings at once one stands whole."""
-    given, stamp = {allowance.per: allowance for allowance in allowances}, secrets.randbits(48)
+    given = {allowance.per: allowance for allowance in allowances}
     for per in Period:
-        cost, tokens = (given[per].cost, given[per].total_tokens) if per in given else (None, None)
-        nano = to_nano(cost) if isinstance(cost, Decimal) else None
-        values = {"scope": scope, "per": per, "cost": nano, "tokens": tokens, "stamp": stamp}
-        tx.change.add(statements.SET_LIMIT, scope, **values)
+        await set_allowance(tx, scope, per, given.get(per))
+
+
+async def set_allowance(tx: Tx, scope: str, per: Period, allowance: Allowance | None) -> None:
+    cost, tokens = (allowance.cost, allowance.total_tokens) if allowance else (None, None)
+    nano = None if cost is None else to_nano(cost)
+    values = {"scope": scope, "per": per, "cost": nano, "tokens": tokens}
+    tx.change.add(statements.SET_LIMIT, scope, **values, stamp=secrets.randbits(48))
+
+
+async def allowances(tx: Tx, scope: str) -> list[Allowance]:
+    found = await tx.all(
+        """SELECT per, cost, tokens FROM spending_limits WHERE scope = ?
+        AND (cost IS NOT NULL OR tokens IS NOT NULL)""",
+        scope,
+    )
+    by_period = {
+        per: Allowance(
+            cost=None if cost is None else to_dollars(cost), total_tokens=tokens, per=per
+        )
+        for per, cost, tokens in found
+    }
+    return [by_period[per] for per in Period if per in by_period]
 
 
 async def spending(tx: Tx, scope: str, per: Period | None) -> Spending:

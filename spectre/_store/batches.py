@@ -14,7 +14,7 @@ import attrs
 import outcome
 import trio
 
-from spectre._store.database import Change, Database, Hear, Query, Row, StoreError
+from spectre._store.database import Change, Database, Hear, Query, Row, StoreError, Take
 
 # These keep a batch short, so that it holds neither a lock nor a connection for long.
 _MOST_ITEMS = 256
@@ -64,6 +64,7 @@ class Batches:
         self._writes = _Lane(self._commit)
         self._lanes = [self._writes, self._reads]
         self._dispatch_due = False
+        self._scans = trio.CapacityLimiter(1)
         self._idle = trio.lowlevel.ParkingLot()
 
     async def open(self, hear: Hear) -> None:
@@ -106,6 +107,30 @@ class Batches:
     async def write(self, changes: Sequence[Change]) -> list[bool]:
         order = _Order(changes, sum(change.size for change in changes))
         return (await self._submit(self._writes, order))[1]
+
+    async def scan(self, query: Query, take: Take) -> None:
+        """`take` is called in the scan's own thread. One scan runs at a time."""
+
+        def take_unless_cancelled(found: list[Row]) -> None:
+            trio.from_thread.check_cancelled()
+            take(found)
+
+        def scan(take: Take) -> Exception | None:
+            try:
+                self._database.scan(query, take)
+            except self._database.errors as error:
+                return self._database.explain(error)
+            return None
+
+        if self._inline:
+            await trio.lowlevel.checkpoint()
+            failure = scan(take)
+        else:
+            failure = await trio.to_thread.run_sync(
+                scan, take_unless_cancelled, limiter=self._scans, abandon_on_cancel=True
+            )
+        if failure is not None:
+            raise failure
 
     def silence(self) -> StoreError:
         return StoreError(

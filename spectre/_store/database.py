@@ -10,6 +10,9 @@ from spectre._values.errors import SpectreError
 
 Row = tuple[Any, ...]
 Hear = Callable[[list[str]], None]
+Take = Callable[[list[Row]], None]
+
+ROWS_PER_SCAN = 1000
 
 
 class Query(NamedTuple):
@@ -66,6 +69,9 @@ class Database(Protocol):
 
     def read(self, queries: Sequence[Query]) -> tuple[float, list[list[Row]]]:
         """The database's clock in seconds since 1970, and each query's rows, all at one moment."""
+
+    def scan(self, query: Query, take: Take) -> None:
+        """Run a long query on a connection of its own, and pass its rows on in batches."""
 
     def write(self, changes: Sequence[Change]) -> Collection[int]:
         """Commit the changes together, but for those whose guard fails. Returns their indexes."""

@@ -79,7 +79,7 @@ def forget_chunks(tx: Tx, run: StoredRun) -> None:
 
 def end(tx: Tx, run: StoredRun, ending: Ending, shown: Shown) -> Ending:
     """Close the live epoch with the Run's usage so far, and fold its checkpoints into one text."""
-    attempts = ledger.attempts(run)
+    attempts = ledger.attempts(run.attempts)
     usage = total(attempt.usage for attempt in attempts)
     result = ending.result and attrs.evolve(ending.result, usage=usage, attempts=attempts)
     ending = attrs.evolve(

@@ -44,7 +44,7 @@ from spectre._values.messages import (
     ToolCall,
     ToolResult,
 )
-from spectre._values.money import Budget, Prices
+from spectre._values.money import Budget, Prices, PriceTier
 from spectre._values.receipts import Receipt
 from spectre._values.report import Decision
 from spectre._values.request import Request, Tool
@@ -88,6 +88,8 @@ def _row(kind: type, names: str, /, **nested: type) -> None:
         name, _, attribute = word.rstrip("?~").partition(":")
         attribute = attribute or name
         default = attrs.fields_dict(kind)[attribute].default if attrs.has(kind) else None
+        if isinstance(default, attrs.Factory):  # type: ignore[arg-type]
+            default = default.factory()  # type: ignore[union-attr]
         fields.append(
             _Field(name, attribute, nested.get(name), word[-1] in "?~", word[-1] != "~", default)
         )
@@ -138,7 +140,7 @@ _row(
 _row(
     Spec,
     """request route profile input_tokens markup extensions guards include_reasoning budget limits
-    retry tools? max_steps? repairs?""",
+    retry tools? max_steps? repairs? identity?""",
     request=Request,
     markup=Markup,
     extensions=Named,
@@ -152,15 +154,21 @@ _row(
 _row(
     Usage,
     """input_tokens output_tokens cache_read_tokens cache_write_tokens reasoning_tokens
-    audio_seconds cost quality""",
+    audio_seconds cost quality parts? service_tier? unpriced?""",
 )
-_row(Prices, "input output cache_read cache_write audio_minute")
+_row(
+    Prices,
+    """input output cache_read cache_write audio_minute cache_write_1h? cache_read_audio?
+    input_audio? input_image? input_video? output_audio? output_image? fees? tiers?""",
+    tiers=PriceTier,
+)
+_row(PriceTier, "prices above? service_tier?", prices=Prices)
 _row(Ceiling, "measure left name shared held")
 _row(
     Quote,
     """model provider input_tokens max_output_tokens model_max_output_tokens prices reports_cost
     profile operation audio_seconds self_hosted thinking_tokens? extra_tokens? more_tokens?
-    other_prices? prefix_bytes?""",
+    other_prices? prefix_bytes? service_tier? media? dearer?""",
     prices=Prices,
 )
 _row(Reservation, "quote cap cost limited ceilings most_audio", quote=Quote, ceilings=Ceiling)
@@ -174,7 +182,7 @@ _row(
 _row(Joiner, "octets half")
 _row(
     Progress,
-    "meter request_id cursor sequence argument_bytes text_joiner reasoning_joiner",
+    "meter request_id cursor sequence argument_bytes text_joiner reasoning_joiner served_model?",
     meter=Meter,
     text_joiner=Joiner,
     reasoning_joiner=Joiner,
@@ -182,8 +190,12 @@ _row(
 
 # An outcome.
 _row(SpectreError, "code message dispatch retryable status request_id retry_after reason?")
-_row(Attempt, "number epoch model profile dispatch usage error held step? cause?", usage=Usage)
-_row(Timings, "first_token total")
+_row(
+    Attempt,
+    "number epoch model profile dispatch usage error held step? cause? response_id? served_model?",
+    usage=Usage,
+)
+_row(Timings, "first_token total last_token?")
 _row(Decision, "field disposition reason components", components=Decision)
 _row(Segment, "text start end")
 _row(Speech, "language duration segments", segments=Segment)

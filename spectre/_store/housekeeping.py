@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from spectre._store import jobs, leases, ledger, prompts, rows, runs, views
 from spectre._store.database import Query, among
-from spectre._store.rows import Standing, StoredRun
+from spectre._store.rows import AttemptRow, Standing, StoredRun
 from spectre._store.store import Store
 from spectre._store.tx import Tx
 from spectre._values.errors import SpectreError
@@ -28,6 +28,18 @@ async def resolve(tx: Tx, key: str, run_id: str, billed: bool | Usage) -> None:
         tx.save(run)
     if not await ledger.resolve(tx, key, run_id, run, billed) and run is None:
         raise rows.not_found(run_id)
+
+
+async def resolve_ended(tx: Tx, uid: str, *, billed: bool) -> bool:
+    """Resolve a Run, or what the ledger has left of it. Returns whether a bill was held."""
+    if (run := await tx.run(rows.by_uid(uid))) is None:
+        left = await tx.all(f"{rows.SELECT_ATTEMPTS} WHERE uid = ?", uid)
+        return bool(ledger.settle_held(tx, [AttemptRow(*row) for row in left], billed))
+    if is_live(run.phase):
+        return False
+    run.resolved = True
+    tx.save(run)
+    return bool(ledger.settle_held(tx, run.attempts, billed))
 
 
 def _active(run: StoredRun) -> SpectreError:

@@ -2,18 +2,26 @@
 
 import attrs
 
-from spectre._store import ledger, rows, views
+from spectre._request.spec import Spec
+from spectre._store import format, ledger, prompts, rows, views
 from spectre._store.database import Query
 from spectre._store.rows import StoredRun
 from spectre._store.tx import Tx
+from spectre._threads import by_size
 from spectre._values.errors import UNBILLED
+from spectre._values.money import Budget
+from spectre._values.result import Finish
 from spectre._values.states import Phase
 from spectre._values.status import RunStatus
 
 
 @attrs.frozen(kw_only=True)
 class Standing:
-    """`age` is the seconds since the Run last moved, by the store's clock."""
+    """`age` is the seconds since the Run last moved, by the store's clock.
+
+    Only for an incomplete answer: `budget` is the one that it had, and `could_say_more` says that
+    a limit had lowered its output cap, and would now allow a higher one.
+    """
 
     uid: str
     status: RunStatus
@@ -21,6 +29,8 @@ class Standing:
     in_doubt: bool
     age: float
     reuse_for: float
+    budget: Budget | None = None
+    could_say_more: bool = False
 
 
 def in_doubt(run: StoredRun) -> bool:
@@ -41,7 +51,7 @@ async def standing_of(tx: Tx, uid: str) -> Standing:
 
 async def _standing(tx: Tx, uid: Query) -> Standing | None:
     for run, status in await views.statuses(tx, uid):
-        return Standing(
+        found = Standing(
             uid=run.uid,
             status=status,
             live=run.owner is not None,
@@ -49,6 +59,14 @@ async def _standing(tx: Tx, uid: Query) -> Standing | None:
             age=tx.now - run.updated_at,
             reuse_for=run.reuse_for or 0,
         )
+        if status.result is None or status.result.finish is Finish.STOP:
+            return found
+        if (stored := await prompts.read(tx, run)) is None:
+            return found
+        budget = (await by_size(stored, format.decode, Spec, stored)).budget
+        was_cut = status.result.finish is Finish.LENGTH
+        more = was_cut and await ledger.allows_a_higher_cap(tx, run, budget)
+        return attrs.evolve(found, budget=budget, could_say_more=more)
     return None
 
 

@@ -1,23 +1,28 @@
 """One row per attempt: reserved, then settled once, in the period of its reservation."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
 import attrs
+import msgspec
 
-from spectre._budget.pricing import cost_of, to_dollars, to_nano
+from spectre._budget.pricing import to_dollars, to_nano
+from spectre._budget.progress import Progress
 from spectre._budget.reservation import Ceiling, Measure, Quote, Reservation, reserve
 from spectre._store import balances, format, rows, statements
+from spectre._store.database import StoreError
 from spectre._store.records import Opened
 from spectre._store.rows import AttemptRow, Standing, StoredRun
 from spectre._store.tx import Tx
 from spectre._values.attempt import Attempt, Settlement
-from spectre._values.errors import UNBILLED, Dispatch
+from spectre._values.errors import UNBILLED, Dispatch, SpectreError
 from spectre._values.money import Budget
 from spectre._values.usage import NOTHING, UNAVAILABLE, Quality, Usage, total
 
 _NOTHING, _UNAVAILABLE = format.encode(NOTHING), format.encode(UNAVAILABLE)
+_LONGEST_NAME = 1024
 
 
 async def reservation_for(
@@ -26,6 +31,20 @@ async def reservation_for(
     """Raises `budget_exhausted` if another attempt does not fit. Sets nothing aside."""
     books = await balances.books(tx, balances.scope_of(run.instance))
     return reserve(quote, [*_budget_ceilings(run, budget), *books.ceilings()]), books
+
+
+async def allows_a_higher_cap(tx: Tx, run: StoredRun, budget: Budget) -> bool:
+    """Whether a new Run that made this one's last call could write more than this one could."""
+    then = opened(run).reservation
+    if then.cap is None or then.quote.max_output_tokens is not None:
+        return False
+    try:
+        now, _ = await reservation_for(tx, attrs.evolve(run, attempts=()), then.quote, budget)
+    except StoreError:
+        raise
+    except SpectreError:
+        return False
+    return now.cap is None or now.cap > then.cap
 
 
 async def open_attempt(
@@ -79,7 +98,16 @@ def pass_over(tx: Tx, run: StoredRun, passed: Sequence[Attempt]) -> None:
 
 def _insert(tx: Tx, run: StoredRun, **facts: Any) -> None:
     number = len(run.attempts) + 1
-    row = AttemptRow(run.uid, number, run.instance, run.run_id, run.epoch, run.step, **facts)
+    row = AttemptRow(
+        run.uid,
+        number,
+        run.instance,
+        run.run_id,
+        run.epoch,
+        run.step,
+        run_created_at=run.created_at,
+        **facts,
+    )
     run.attempts += (row,)
     tx.add_to(run, statements.INSERT_ATTEMPT, **attrs.asdict(row, recurse=False))
 
@@ -147,6 +175,28 @@ def note(
     )
 
 
+def note_answer(tx: Tx, run: StoredRun, bill: Settlement) -> None:
+    """Keep what the settlement will need, in case another owner makes it."""
+    row, used = run.current, format.encode(bill.usage)
+    changes = {"dispatch": Dispatch.ANSWERED, "usage": used, "mark": None, **_names(row, bill)}
+    _replace_current(tx, run, _update(tx, row, **changes))
+
+
+def _names(row: AttemptRow, bill: Settlement) -> dict[str, str | None]:
+    """What the provider called the attempt. After a crash, only its last checkpoint knows."""
+    response_id, model = bill.response_id or row.response_id, bill.served_model or row.served_model
+    if row.mark is not None and not (response_id or model):
+        with contextlib.suppress(msgspec.DecodeError):  # A damaged one must not stop the ending.
+            progress = format.decode(Progress, row.mark)
+            response_id, model = progress.request_id, progress.served_model
+    return {"response_id": _storable(response_id), "served_model": _storable(model)}
+
+
+def _storable(name: object) -> str | None:
+    fit = isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME
+    return str(name) if fit else None
+
+
 def close_attempt(tx: Tx, run: StoredRun, settlement: Settlement) -> None:
     _replace_current(tx, run, _close(tx, run.current, settlement))
 
@@ -161,6 +211,8 @@ def _close(tx: Tx, row: AttemptRow, settlement: Settlement) -> AttemptRow:
             "input_tokens": usage.input_tokens or 0,
             "output_tokens": usage.output_tokens or 0,
             "cost": to_nano(usage.cost or Decimal(0)),
+            "estimated": int(usage.quality is not Quality.PROVIDER),
+            "unpriced": int(usage.cost is None),
         }
         balances.settle(
             tx,
@@ -178,6 +230,7 @@ def _close(tx: Tx, row: AttemptRow, settlement: Settlement) -> AttemptRow:
         error=settlement.error,
         usage=format.encode(usage),
         mark=None,
+        **_names(row, settlement),
         **figures,
     )
 
@@ -185,19 +238,20 @@ def _close(tx: Tx, row: AttemptRow, settlement: Settlement) -> AttemptRow:
 async def resolve(
     tx: Tx, key: str, run_id: str, run: StoredRun | None, billed: bool | Usage
 ) -> int:
-    """Settle a Run's held attempts, even after it was deleted. Returns how many there were.
-
-    A stated usage is the bill for all of them together, so it goes on the last.
-    """
+    """Settle a Run's held attempts, even after it was deleted. Returns how many there were."""
     found = await tx.all(
         f"{rows.SELECT_ATTEMPTS} WHERE instance = ? AND run_id = ? AND standing = 'held'",
         key,
         run_id,
     )
     of_deleted_runs = [AttemptRow(*row) for row in found if run is None or row[0] != run.uid]
-    own = [row for row in run.attempts if row.standing is Standing.HELD] if run else []
-    held = sorted([*of_deleted_runs, *own], key=lambda row: (row.uid, row.number), reverse=True)
-    for row in held:
+    return settle_held(tx, [*of_deleted_runs, *(run.attempts if run else ())], billed)
+
+
+def settle_held(tx: Tx, among: Sequence[AttemptRow], billed: bool | Usage) -> int:
+    """A stated usage is the bill for all of them together, so it goes on the last."""
+    held = [row for row in among if row.standing is Standing.HELD]
+    for row in sorted(held, key=lambda row: (row.uid, row.number), reverse=True):
         assert row.reservation is not None
         usage = _bill(format.decode(Reservation, row.reservation), billed)
         _close(tx, row, Settlement(row.dispatch, usage, row.error))
@@ -219,11 +273,11 @@ def _bill(reservation: Reservation, billed: bool | Usage) -> Usage:
         )
     if billed.cost is not None:
         return billed
-    cost = cost_of(billed, prices) if prices else None
-    return attrs.evolve(billed, cost=reserved if cost is None else cost)
+    usage = reservation.quote.priced(billed)
+    return attrs.evolve(usage, cost=reserved) if usage.cost is None else usage
 
 
-def attempts(run: StoredRun) -> tuple[Attempt, ...]:
+def attempts(ledger: Sequence[AttemptRow]) -> tuple[Attempt, ...]:
     return tuple(
         Attempt(
             number=row.number,
@@ -236,6 +290,8 @@ def attempts(run: StoredRun) -> tuple[Attempt, ...]:
             held=row.standing is Standing.HELD,
             step=row.step,
             cause=row.cause,
+            response_id=row.response_id,
+            served_model=row.served_model,
         )
-        for row in run.attempts
+        for row in ledger
     )

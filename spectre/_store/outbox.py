@@ -72,7 +72,9 @@ async def check_room(tx: Tx, run: StoredRun) -> None:
 
 async def record(tx: Tx, run: StoredRun, owner: str, ending: Ending | None = None) -> None:
     """`ending` is that of an epoch which this write has ended."""
-    if (policy := run.receipts) is None or not (new := [*_boundaries(run)][run.receipt_count :]):
+    if (policy := run.receipts) is None or not (
+        new := [*_boundaries(run, ending)][run.receipt_count :]
+    ):
         return
     keep = policy.required or not await _is_full(tx, run)
     if not keep:
@@ -95,7 +97,7 @@ async def record(tx: Tx, run: StoredRun, owner: str, ending: Ending | None = Non
     tx.save(run)
 
 
-def _boundaries(run: StoredRun) -> Iterator[_Boundary]:
+def _boundaries(run: StoredRun, ending: Ending | None) -> Iterator[_Boundary]:
     yield _Boundary(ReceiptKind.INPUT_ADMITTED, 1, None, {"request_digest": run.digest})
     for row in run.attempts:
         facts: dict[str, Any] = {"model": row.model}
@@ -106,6 +108,8 @@ def _boundaries(run: StoredRun) -> Iterator[_Boundary]:
             yield _Boundary(ReceiptKind.ATTEMPT_STARTED, row.epoch, row.number, facts)
         if row.standing is not Standing.RESERVED:
             bill = {"dispatch": row.dispatch, "error": row.error, "usage": json.loads(row.usage)}
+            if ending is not None and row.error == "cancelled":
+                bill["remote_status"] = ending.remote_status
             kind = _ENDINGS.get(row.error or "", ReceiptKind.ATTEMPT_TERMINAL)
             yield _Boundary(kind, row.epoch, row.number, facts | bill)
 

@@ -1,8 +1,8 @@
 """PostgreSQL, where each batch of reads or of writes is one message and one reply.
 
 So the server never waits for a Runtime while it holds a lock, and a Runtime that is stopped or busy
-holds nobody up. Only a migration has a transaction of several round trips. Nothing relies on a
-session, so a transaction pooler works. Importing this imports psycopg.
+holds nobody up. Only a migration and a report have transactions of several round trips. Nothing
+relies on a session, so a transaction pooler works. Importing this imports psycopg.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
 
 from spectre._store import procedure, schema
-from spectre._store.database import Change, Hear, Query, Row, StoreError
+from spectre._store.database import ROWS_PER_SCAN, Change, Hear, Query, Row, StoreError, Take
 from spectre._store.notices import Notices
 from spectre._values.errors import SpectreError
 
@@ -43,6 +43,10 @@ _BEGIN_READING = b"""SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;
     SELECT extract(epoch FROM clock_timestamp())::float8,
     set_config('search_path', 'spectre', true), set_config('jit', 'off', true),
     set_config('enable_seqscan', 'off', true), set_config('statement_timeout', '30s', true)"""
+_BEGIN_SCANNING = """SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;
+    SET LOCAL search_path = spectre; SET LOCAL jit = off; SET LOCAL cursor_tuple_fraction = 1;
+    SET LOCAL statement_timeout = '10min';
+    SET LOCAL idle_in_transaction_session_timeout = '10min'"""
 # Workers of version 1 take this lock for every write, so a migration also waits for theirs.
 _BEGIN_MIGRATING = f"""SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     SET LOCAL search_path = spectre; SET LOCAL statement_timeout = 0;
@@ -178,6 +182,14 @@ class PostgreSQL:
         found = dict(zip(distinct, results[1:], strict=True))
         now = self._clock() if self._clock else results[0][0][0]
         return now, [found[query] for query in queries]
+
+    def scan(self, query: Query, take: Take) -> None:
+        with self._connect() as connection, connection.transaction():
+            connection.execute(_BEGIN_SCANNING)
+            with connection.cursor("scan") as cursor:
+                cursor.execute(_filled(query, Transformer(connection).as_literal))
+                while found := cursor.fetchmany(ROWS_PER_SCAN):
+                    take(found)
 
     def write(self, changes: Sequence[Change]) -> set[int]:
         steps = procedure.argument(changes)

@@ -33,7 +33,8 @@ class Standing(StrEnum):
 class AttemptRow:
     """A row of the ledger. `usage`, `reservation` and `mark`, which is its progress, are encoded.
 
-    `saved` is the number of the last checkpoint that its present owner has made.
+    `saved` is the number of the last checkpoint that its present owner has made. `estimated` and
+    `unpriced` repeat what `usage` says of a settled bill, for reports to add up.
     """
 
     uid: str
@@ -57,6 +58,11 @@ class AttemptRow:
     reservation: bytes | None = None
     mark: bytes | None = None
     saved: int = 0
+    run_created_at: float = 0
+    estimated: int = 0
+    unpriced: int = 0
+    response_id: str | None = None
+    served_model: str | None = None
 
 
 @attrs.define(eq=False)
@@ -171,7 +177,8 @@ def parse(results: Sequence[list[Row]]) -> list[StoredRun]:
     found, attempts, entries, commands = results
     runs = {run.uid: run for run in map(parse_row, found)}
     for row in attempts:
-        runs[row[0]].attempts += (AttemptRow(*row),)
+        if row[0] in runs:  # The ledger outlives a deleted Run.
+            runs[row[0]].attempts += (AttemptRow(*row),)
     for row in entries:
         runs[row[0]].entries += (parse_entry(row),)
     for uid, command_id, command, verdict in commands:

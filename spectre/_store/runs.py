@@ -240,7 +240,13 @@ def _save(tx: Tx, run: StoredRun, point: Checkpoint | None) -> None:
 
 
 async def store_answer(
-    tx: Tx, claim: Claim, phase: Phase, answer: bytes, shown: Shown, usage: Usage, run_usage: Usage
+    tx: Tx,
+    claim: Claim,
+    phase: Phase,
+    answer: bytes,
+    shown: Shown,
+    bill: Settlement,
+    run_usage: Usage,
 ) -> None:
     """Milestone 1, if `phase` is `answered`. Readers are not told of one that is `reviewing`."""
     run = yield_to_command(await tx.claimed(claim))
@@ -249,7 +255,7 @@ async def store_answer(
     if run.phase is Phase.DISPATCHED:
         tails = {Channel.TEXT: Tail(0, shown.text), Channel.THOUGHTS: Tail(0, shown.reasoning)}
         epochs.append(tx.change, run.uid, tails)
-        ledger.note(tx, run, Dispatch.ANSWERED, usage)
+        ledger.note_answer(tx, run, bill)
     tx.move(run, phase)
     answered = format.encode(run_usage) if phase is Phase.ANSWERED else None
     tx.add_to(run, statements.STORE_ANSWER, epoch=run.epoch, answer=answer, answered=answered)
@@ -315,7 +321,7 @@ async def end_as_stored(
     A stored answer has its bill. Any other call that was sent may have gone on, so it is held,
     unless its output and its bill are `known` from a task that had received some.
     """
-    last, turn = ledger.attempts(run)[-1], run.turn
+    last, turn = ledger.attempts(run.attempts)[-1], run.turn
     status = _STATUS_WITH_NO_OWNER.get(run.phase, RemoteStatus.CONFIRMED)
     if ending is not None:
         ending = attrs.evolve(ending, remote_status=status)

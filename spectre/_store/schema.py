@@ -185,6 +185,18 @@ def _share_prompts(script: Script) -> None:
         )
 
 
+def _mark_inexact_bills(script: Script) -> None:
+    """In version 1, every stored usage ends with its cost and its quality."""
+    ends_with = "standing = 'settled' AND substr(usage, length(usage) + 1 - ?) = ?"
+    for quality in ("provider", "estimated", "unavailable"):
+        end = f',"quality":"{quality}"}}'.encode()
+        marks = {"unpriced": b'"cost":null' + end}
+        if quality != "provider":
+            marks["estimated"] = end
+        for column, suffix in marks.items():
+            script.run(f"UPDATE attempts SET {column} = 1 WHERE {ends_with}", len(suffix), suffix)
+
+
 _VERSION_2: tuple[str | Callable[[Script], None], ...] = (
     # A worker of version 1 checks the version only when it opens the store, and relies on a lock
     # that nobody takes any more. Each of its writes names one of these three tables, and so fails.
@@ -252,6 +264,18 @@ _VERSION_2: tuple[str | Callable[[Script], None], ...] = (
     "ALTER TABLE attempts ADD COLUMN saved BIGINT NOT NULL DEFAULT 0",
     "ALTER TABLE attempts ADD COLUMN step BIGINT NOT NULL DEFAULT 1",
     "ALTER TABLE attempts ADD COLUMN cause TEXT",
+    "ALTER TABLE attempts ADD COLUMN response_id TEXT",
+    "ALTER TABLE attempts ADD COLUMN served_model TEXT",
+    "ALTER TABLE attempts ADD COLUMN estimated BIGINT NOT NULL DEFAULT 0",
+    "ALTER TABLE attempts ADD COLUMN unpriced BIGINT NOT NULL DEFAULT 0",
+    _mark_inexact_bills,
+    "CREATE INDEX attempts_by_day ON attempts (day)",
+    # A held bill is listed in its Run's place, even once the Run is gone.
+    "ALTER TABLE attempts ADD COLUMN run_created_at DOUBLE PRECISION NOT NULL DEFAULT 0",
+    """UPDATE attempts SET run_created_at = COALESCE(
+        (SELECT created_at FROM runs WHERE runs.uid = attempts.uid), 0
+    ) WHERE standing <> 'settled'""",
+    "CREATE INDEX attempts_held_by_age ON attempts (run_created_at, uid) WHERE standing = 'held'",
     # What a Run has added to its conversation. `format.ENTRY_KINDS` has the kinds.
     """CREATE TABLE entries (
         uid TEXT NOT NULL,

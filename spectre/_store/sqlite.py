@@ -9,7 +9,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from spectre._store import schema
-from spectre._store.database import Change, Hear, Query, Row, StoreError
+from spectre._store.database import ROWS_PER_SCAN, Change, Hear, Query, Row, StoreError, Take
 
 _BUSY_SECONDS = 5.0
 _JOURNAL_BYTES = 16_000_000  # what the journal shrinks back to after a large write
@@ -108,6 +108,17 @@ class SQLite:
         execute = self._connection.execute
         with self._transaction("BEGIN"):
             return self._clock(), [execute(*query).fetchall() for query in queries]
+
+    def scan(self, query: Query, take: Take) -> None:
+        with contextlib.ExitStack() as stack:
+            connection = self._connection
+            if self._path is not None:
+                address = f"{self._path.absolute().as_uri()}?mode=rw"
+                connection = sqlite3.connect(address, timeout=_BUSY_SECONDS, uri=True)
+                stack.callback(connection.close)
+            cursor = connection.execute(*query)
+            while found := cursor.fetchmany(ROWS_PER_SCAN):
+                take(found)
 
     def write(self, changes: Sequence[Change]) -> list[int]:
         execute, refused = self._connection.execute, []

@@ -31,8 +31,9 @@ _NAMES = {
     "bigint": """epoch step attempt fence version detached sanitized joined resolved wanted
         adoptions receipt_count number started input_tokens output_tokens cost saved steered
         kept_from position stop pending required tokens stamp spent_cost spent_tokens held_cost
-        held_tokens unpriced""",
-    "float8": "now reuse_for deadline created_at updated_at due_at paused_at seconds",
+        held_tokens unpriced estimated""",
+    "float8": """now reuse_for deadline created_at run_created_at updated_at due_at paused_at
+        seconds""",
     "bytea": """receipts usage reservation mark answered answer ending text reasoning body data
         command verdict receipt payload""",
 }
@@ -99,12 +100,13 @@ RELEASE_RUNS = _write(
 
 # The ledger.
 ATTEMPT_CHANGING = """run_id started standing input_tokens output_tokens cost dispatch error usage
-    mark"""
+    mark estimated unpriced response_id served_model"""
 INSERT_ATTEMPT = _write(
     Rank.PART_OF_RUN,
     _insert(
         "attempts",
-        f"uid number instance epoch step model profile day cause reservation {ATTEMPT_CHANGING}",
+        f"""uid number instance epoch step model profile day cause reservation run_created_at
+        {ATTEMPT_CHANGING}""",
     ),
 )
 UPDATE_ATTEMPT = _guard(

@@ -12,7 +12,7 @@ import msgspec
 import trio
 
 from spectre._store.batches import Batches
-from spectre._store.database import Change, Database, Hear, Query, Row, StoreError
+from spectre._store.database import Change, Database, Hear, Query, Row, StoreError, Take
 from spectre._store.records import Claim
 from spectre._store.rows import StoredRun
 from spectre._store.statements import STRIPES
@@ -122,6 +122,10 @@ class Store:
         if errors:
             raise errors[0]
         return values
+
+    async def scan(self, query: Query, take: Take) -> None:
+        """A long read that holds no other operation up. `take` may be called in another thread."""
+        await self._batches.scan(query, take)
 
     async def commit(self, changes: Sequence[Change]) -> list[bool]:
         """Make changes that need no read and no second try. Says of each whether it landed."""

@@ -2,12 +2,13 @@
 
 import hmac
 import re
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from spectre._store import epochs, format, leases, ledger, rows
-from spectre._store.database import Query
+from spectre._store.database import Query, among
 from spectre._store.records import Channel, Orphan
-from spectre._store.rows import StoredRun
+from spectre._store.rows import AttemptRow, StoredRun
 from spectre._store.tx import Tx
 from spectre._values import checks
 from spectre._values.ending import Ending
@@ -19,6 +20,13 @@ from spectre._values.usage import Usage, total
 
 Place = tuple[float, str]
 """Where a Run stands in a listing: its time of creation, and its uid."""
+
+_STATE_AFTER: Mapping[str | None, RunState] = {
+    None: RunState.COMPLETED,
+    "ambiguous": RunState.AMBIGUOUS,
+    "cancelled": RunState.CANCELLED,
+    "interrupted": RunState.INTERRUPTED,
+}
 
 
 async def locate(tx: Tx, key: str, run_id: str) -> str:
@@ -136,6 +144,62 @@ async def newest(
     return [status for _, status in found]
 
 
+async def held_places(tx: Tx, key: str | None, before: Place | None, most: int) -> list[Place]:
+    """The newest Runs that have a held bill. They are found in the ledger, which outlives them."""
+    of_key, older = (
+        "AND instance = ?" * bool(key),
+        "AND (run_created_at, uid) < (?, ?)" * bool(before),
+    )
+    found = await tx.all(
+        f"""SELECT DISTINCT run_created_at, uid FROM attempts WHERE standing = 'held'
+        {of_key} {older} ORDER BY run_created_at DESC, uid DESC LIMIT ?""",
+        *([key] if key else []),
+        *(before or ()),
+        most,
+    )
+    return [(created_at, uid) for created_at, uid in found]
+
+
+async def held(tx: Tx, key: str | None, before: Place | None, most: int) -> list[RunStatus]:
+    if not (places := await held_places(tx, key, before, most)):
+        return []
+    uids = tuple(uid for _, uid in places)
+    kept = await statuses(tx, Query(", ".join("?" * len(uids)), uids))
+    found = {run.uid: status for run, status in kept}
+    left = await tx.all(f"{rows.SELECT_ATTEMPTS} WHERE uid IN {among(uids)} ORDER BY number", *uids)
+    for place in places:
+        of_run = [AttemptRow(*row) for row in left if row[0] == place[1]]
+        if of_run and place[1] not in found:
+            found[place[1]] = _status_of_deleted(place, of_run)
+    return [found[uid] for uid in uids if uid in found]
+
+
+def _status_of_deleted(place: Place, left: Sequence[AttemptRow]) -> RunStatus:
+    """As much as the ledger can tell."""
+    attempts = ledger.attempts(left)
+    last = next((row for row in reversed(left) if row.reservation is not None), left[-1])
+    # Of a Run that was deleted before its store was migrated, only the day is known.
+    midnight = datetime.fromisoformat(left[0].day).replace(tzinfo=UTC)
+    created = datetime.fromtimestamp(place[0], UTC) if place[0] else midnight
+    return RunStatus(
+        key=last.instance,
+        id=last.run_id,
+        state=_STATE_AFTER.get(last.error, RunState.FAILED),
+        epoch=last.epoch,
+        model=last.model,
+        usage=total(attempt.usage for attempt in attempts),
+        attempts=attempts,
+        created_at=created,
+        updated_at=created,
+        step=last.step,
+        position=_position(place),
+    )
+
+
+def _position(place: Place) -> str:
+    return f"{float(place[0])!r}-{place[1]}"
+
+
 def place_of(position: object) -> Place:
     """The inverse of `RunStatus.position`."""
     if isinstance(position, str) and (match := re.fullmatch(r"(\d{1,12}\.\d+)-(\w+)", position)):
@@ -157,7 +221,7 @@ async def statuses(tx: Tx, uids: Query) -> list[tuple[StoredRun, RunStatus]]:
 
 
 def _status_of(tx: Tx, run: StoredRun, ending: Ending | None) -> RunStatus:
-    attempts, state = ledger.attempts(run), run.state
+    attempts, state = ledger.attempts(run.attempts), run.state
     stopped = ending if ending and ending.error else None
     turn = run.turn if run.tools else Turn()
     driven = not ending and bool(turn.cut_off) and leases.as_orphan(tx, run) is None
@@ -177,5 +241,5 @@ def _status_of(tx: Tx, run: StoredRun, ending: Ending | None) -> RunStatus:
         step=run.step,
         calls_to_approve=turn.undecided if state in (RunState.RUNNING, RunState.WAITING) else (),
         calls_in_doubt=() if driven else turn.cut_off,
-        position=f"{float(run.created_at)!r}-{run.uid}",
+        position=_position((run.created_at, run.uid)),
     )

@@ -12,7 +12,8 @@ class Attempt:
 
     A target that a route passed over is an attempt too: `not_sent`, with the reason as its error.
     `cause` is set on one that takes over from an answer that was cut off: it is `provider_cut`,
-    `runtime_closed` or `owner_lost`.
+    `runtime_closed` or `owner_lost`. `response_id` and `served_model` are in the provider's words,
+    to match the attempt to a line of its invoice.
     """
 
     number: int
@@ -25,6 +26,8 @@ class Attempt:
     held: bool = False
     step: int = 1
     cause: str | None = None
+    response_id: str | None = None
+    served_model: str | None = None
 
 
 @attrs.frozen
@@ -35,3 +38,5 @@ class Settlement:
     usage: Usage
     error: str | None = None
     hold: bool = False
+    response_id: str | None = None
+    served_model: str | None = None

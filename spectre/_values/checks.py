@@ -100,6 +100,11 @@ def optional_listed(items: Iterable[str] | None) -> tuple[str, ...] | None:
     return None if items is None else listed(items)
 
 
+def whole(value: _T) -> _T | int:
+    """For files, in which pandas and spreadsheets write 200 as `200.0`."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def member(kind: type[_E], field: str, value: object) -> _E:
     try:
         return kind(value)  # type: ignore[arg-type]

@@ -15,7 +15,11 @@ class CountBasis(StrEnum):
 
 @attrs.frozen
 class TokenCount:
-    """`basis` says who vouches for it: the provider, the operator's declared bound, or nobody."""
+    """`basis` says who vouches for it: the provider, the operator's declared bound, or nobody.
+
+    `window` is the most that the model can take, input and output together, if that is known.
+    """
 
     tokens: int = attrs.field(validator=checks.count)
     basis: CountBasis = CountBasis.PROVIDER
+    window: int | None = attrs.field(default=None, kw_only=True, validator=checks.positive_count)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from spectre._values.attempt import Attempt
     from spectre._values.events import EventKind
+    from spectre._values.job import Measurement
     from spectre._values.messages import Message
     from spectre._values.usage import Usage
 
@@ -31,7 +32,7 @@ class SpectreError(Exception):
     the ending of a Run or of one of its epochs. `status`, `request_id` and `retry_after` are the
     provider's. `retryable` says that the cause may pass by itself, not that trying again is free:
     for that, see `dispatch`. `reason` is a finer cause under the `code`, where one is known, such
-    as `context_length_exceeded` under `provider_rejected`.
+    as `context_length_exceeded` under `provider_rejected`. A job's error has a `measurement`.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class SpectreError(Exception):
         self.run_id: str | None = None
         self.attempts: tuple[Attempt, ...] = ()
         self.messages: tuple[Message, ...] = ()
+        self.measurement: Measurement | None = None
 
     def __str__(self) -> str:
         return self.message

@@ -14,6 +14,9 @@ from spectre._values.errors import SpectreError
 from spectre._values.result import Result
 from spectre._values.usage import Usage
 
+SERVER_CHANGED = "server_changed"
+"""In a Result's `details`: the server had changed after the call, so the answer is not reused."""
+
 _whole = checks.rule("a whole number", lambda value: type(value) is int)
 _label = checks.rule(
     "a non-empty string with no lone surrogate",
@@ -133,12 +136,17 @@ class Measurement:
     """Seconds that this call of `run_job` took, never those of a reused answer.
 
     `phases` has those that happened, among `plan`, `identify`, `lookup`, `wait`, `count` and
-    `generate`. `first_token` counts from the dispatch.
+    `generate`. `first_token` counts from the dispatch, and `output_span` from the first piece of
+    output to the last. `called` says whether this call sent a request that generates.
     """
 
     total: float
     phases: Mapping[str, float] = attrs.field(hash=False)
     first_token: float | None = None
+    output_span: float | None = None
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    called: bool = False
 
 
 @attrs.frozen(kw_only=True)

@@ -16,10 +16,14 @@ from spectre._values.usage import Usage
 
 
 class ProviderStarted(msgspec.Struct, frozen=True):
-    """First, and once per call. `request_id` is what `cancel` and `reconcile` are given."""
+    """First, and once per call. `request_id` is what `cancel` and `reconcile` are given.
+
+    `model` is the one that the provider says is answering, in its own words.
+    """
 
     request_id: str | None = None
     sequence: int | None = None
+    model: str | None = None
 
 
 class ProviderDelta(msgspec.Struct, frozen=True, gc=False):
@@ -53,6 +57,7 @@ class ProviderHypothesis(msgspec.Struct, frozen=True):
 class ProviderUsage(msgspec.Struct, frozen=True):
     """Running totals. Each figure replaces the last one reported, and `None` erases nothing.
 
+    The same goes for each of `parts`. State the `service_tier` even if it is the standard one.
     A report is the final bill if the call ends with no output after it.
     """
 

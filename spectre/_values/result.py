@@ -32,6 +32,7 @@ class Timings:
 
     first_token: float | None = None
     total: float | None = None
+    last_token: float | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -74,6 +75,16 @@ class Result:
     def messages(self) -> tuple[Message, ...]:
         """Every turn that the Run added, to append to the conversation."""
         return self._turns or (self.message,)
+
+    @property
+    def response_id(self) -> str | None:
+        """The provider's id for the call that gave this answer."""
+        return self.attempts[-1].response_id if self.attempts else None
+
+    @property
+    def served_model(self) -> str | None:
+        """The model that the provider says answered, which may be more exact than `model`."""
+        return self.attempts[-1].served_model if self.attempts else None
 
     def parse(self, kind: type[_T]) -> _T:
         """The text as a value of a type that `output_schema` takes, or raise `invalid_output`.

@@ -1,6 +1,7 @@
 """Tokens and cost, with how far to trust them."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from enum import StrEnum
 from typing import Any
@@ -16,12 +17,25 @@ class Quality(StrEnum):
     UNAVAILABLE = "unavailable"
 
 
+_counts = checks.rule(
+    "a dict from names to whole numbers",
+    lambda parts: (
+        isinstance(parts, Mapping)
+        and all(isinstance(name, str) and checks.is_count(count) for name, count in parts.items())
+    ),
+)
+
+
 @attrs.frozen(kw_only=True)
 class Usage:
     """What a call used. An unknown figure is `None`, never 0.
 
     `input_tokens` includes cache reads and writes, and `output_tokens` includes reasoning.
     `audio_seconds` is the audio that was transcribed. `cost` is in US dollars.
+
+    `parts` counts what has a price of its own: tokens under the names of `Prices`, such as
+    `input_audio`, and uses of hosted tools, such as `web_search`. `service_tier` is `None` for the
+    standard one. `unpriced` names whatever had no price, and so makes `cost` an estimate.
     """
 
     input_tokens: int | None = attrs.field(default=None, validator=checks.count)
@@ -32,6 +46,9 @@ class Usage:
     audio_seconds: float | None = attrs.field(default=None, validator=checks.measure)
     cost: Decimal | None = attrs.field(default=None, converter=checks.optional_dollars)
     quality: Quality = Quality.PROVIDER
+    parts: Mapping[str, int] = attrs.field(factory=dict, validator=_counts, hash=False)
+    service_tier: str | None = attrs.field(default=None, validator=checks.word)
+    unpriced: tuple[str, ...] = ()
 
     @property
     def total_tokens(self) -> int | None:
@@ -40,7 +57,15 @@ class Usage:
         return self.input_tokens + self.output_tokens
 
 
-FIGURES = tuple(field.name for field in attrs.fields(Usage) if field.name != "quality")
+FIGURES = (
+    "input_tokens",
+    "output_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "reasoning_tokens",
+    "audio_seconds",
+    "cost",
+)
 NOTHING = Usage(input_tokens=0, output_tokens=0, cost=Decimal(0))
 UNAVAILABLE = Usage(quality=Quality.UNAVAILABLE)
 
@@ -54,5 +79,15 @@ def total(usages: Iterable[Usage]) -> Usage:
     for figure in FIGURES:
         if known := [value for usage in billed if (value := getattr(usage, figure)) is not None]:
             sums[figure] = sum(known)
+    parts = Counter[str]()
+    for usage in billed:
+        parts.update(usage.parts)
     qualities = {usage.quality for usage in billed}
-    return Usage(**sums, quality=qualities.pop() if len(qualities) == 1 else Quality.ESTIMATED)
+    tiers = {usage.service_tier for usage in billed}
+    return Usage(
+        **sums,
+        quality=qualities.pop() if len(qualities) == 1 else Quality.ESTIMATED,
+        parts=dict(parts),
+        service_tier=tiers.pop() if len(tiers) == 1 else None,
+        unpriced=tuple(sorted({name for usage in billed for name in usage.unpriced})),
+    )

@@ -1,0 +1,57 @@
+"""Questions to a provider that cost nothing: who it is, and how long a prompt is."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import trio
+
+from spectre._catalog.credential import CallKey
+from spectre._catalog.target import Target
+from spectre._request.compile import Compiled
+from spectre._request.spec import Spec
+from spectre._session.session import bounds_of, scrubbed
+from spectre._values.count import TokenCount
+from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.limits import Limits
+from spectre.adapter import Bounds
+
+_T = TypeVar("_T")
+
+
+async def identity(target: Target, limits: Limits) -> dict[str, str]:
+    name = target.model.name
+    return dict(await _ask(target, limits, lambda bounds: target.adapter.identify(name, bounds)))
+
+
+async def is_same_server(target: Target, spec: Spec) -> bool:
+    """One that no longer answers may be restarting, so it does not count as the same."""
+    try:
+        return await identity(target, spec.limits) == spec.identity
+    except SpectreError:
+        return False
+
+
+async def count(compiled: Compiled, limits: Limits) -> TokenCount | None:
+    target, descriptor = compiled.target, compiled.descriptor
+    return await _ask(
+        target, limits, lambda bounds: target.adapter.count_tokens(descriptor, bounds)
+    )
+
+
+async def _ask(target: Target, limits: Limits, ask: Callable[[Bounds], Awaitable[_T]]) -> _T:
+    with trio.move_on_after(limits.open_timeout):
+        try:
+            key = CallKey(target.credential)
+            return await key.request(lambda: ask(bounds_of(limits)), limits.open_timeout)
+        except SpectreError as error:
+            # Whatever became of this request, it was not the one that is billed.
+            told = scrubbed(error, target.credential)
+            told.dispatch = Dispatch.NOT_SENT
+            raise told from None
+    raise SpectreError(
+        "provider_open_timeout",
+        f"{target.address} did not answer a job's preflight in {limits.open_timeout:g} s: "
+        "try again, or raise open_timeout",
+        dispatch=Dispatch.NOT_SENT,
+        retryable=True,
+    )
