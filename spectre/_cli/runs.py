@@ -78,9 +78,7 @@ def list_runs(
 
     found = visit(store, work)
     if as_json:
-        code = tables.show_json(
-            [status.as_json(run) | {"position": run.position} for run in found[:limit]]
-        )
+        code = tables.show_json([status.as_json(run) for run in found[:limit]])
     else:
         code = tables.show(status.listing(found[:limit]))
     if len(found) > limit and code is Exit.OK:

@@ -100,6 +100,7 @@ def as_json(run: RunStatus, *, with_text: bool = False) -> dict[str, object]:
         "finish": result and result.finish,
         "error": error and {"code": error.code, "message": error.message},
         "remote_status": run.remote_status,
+        "position": run.position,
     }
     if _has_steps(run):
         document["step"] = run.step

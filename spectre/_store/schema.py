@@ -11,7 +11,7 @@ from spectre._store.database import Script, StoreError, among
 
 MIGRATION_SECONDS = 1800
 """How long a Runtime waits for another that is migrating the store."""
-_BATCH_RUNS, _BATCH_BYTES = 500, 16_000_000
+_BATCH_RUNS, _BATCH_BYTES, _BATCH_ATTEMPTS = 500, 16_000_000, 5000
 
 _VERSION_1 = (
     "CREATE TABLE spectre_schema (version BIGINT NOT NULL)",
@@ -186,15 +186,21 @@ def _share_prompts(script: Script) -> None:
 
 
 def _mark_inexact_bills(script: Script) -> None:
-    """In version 1, every stored usage ends with its cost and its quality."""
-    ends_with = "standing = 'settled' AND substr(usage, length(usage) + 1 - ?) = ?"
-    for quality in ("provider", "estimated", "unavailable"):
-        end = f',"quality":"{quality}"}}'.encode()
-        marks = {"unpriced": b'"cost":null' + end}
-        if quality != "provider":
-            marks["estimated"] = end
-        for column, suffix in marks.items():
-            script.run(f"UPDATE attempts SET {column} = 1 WHERE {ends_with}", len(suffix), suffix)
+    last = ("", 0)
+    while found := script.run(
+        f"""SELECT uid, number, usage FROM attempts WHERE (uid, number) > (?, ?)
+        AND standing = 'settled' ORDER BY uid, number LIMIT {_BATCH_ATTEMPTS}""",
+        *last,
+    ):
+        marks = [
+            (int(b'"quality":"provider"' not in usage), int(b'"cost":null' in usage), uid, number)
+            for uid, number, usage in found
+        ]
+        script.many(
+            "UPDATE attempts SET estimated = ?, unpriced = ? WHERE uid = ? AND number = ?",
+            [mark for mark in marks if any(mark[:2])],
+        )
+        last = found[-1][:2]
 
 
 _VERSION_2: tuple[str | Callable[[Script], None], ...] = (

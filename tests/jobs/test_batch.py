@@ -1,13 +1,16 @@
+from collections import Counter
+
 import attrs
 import pytest
 import trio
+import trio.lowlevel
 
 import spectre
 from spectre._jobs.batch import Batch, Line
 from spectre.adapter import ProviderCompleted
 from tests.jobs.test_runner import JOB, OK, PRICED
 from tests.support.cluster import open_cluster
-from tests.support.fake import HANG, Fake, refusal
+from tests.support.fake import HANG, Fake, open_lab, refusal
 
 pytestmark = pytest.mark.mock_clock
 
@@ -25,7 +28,7 @@ async def after_another_worker(*scripts, crash=False, patience=60):
             await other.runtime.run_job(JOB)
         if crash:
             await other.crash()
-        batch = Batch(worker.engine.jobs, "default", report, keep_incomplete=True)
+        batch = Batch(worker.engine.jobs, "default", report, print)
         await batch.add(Line(1, JOB))
         await batch.add(Line(2, attrs.evolve(JOB, input="ho")))
         await batch.run(1, patience)
@@ -48,3 +51,80 @@ async def test_an_incomplete_answer_that_was_waited_for_is_not_paid_again():
 async def test_a_dead_workers_unsent_job_counts_as_paid_by_the_one_that_sends_it():
     outcomes, _ = await after_another_worker(refusal(429), OK, crash=True)
     assert outcomes == [(2, "paid"), (1, "paid")]
+
+
+def bad_gateway():
+    return refusal(502, dispatch=spectre.Dispatch.UNKNOWN)
+
+
+async def run_batch(lab, jobs=100, width=8, **options):
+    """The count of each status, what the user was told, and the outages."""
+    counts, said = Counter(), []
+
+    async def report(outcome):
+        counts[outcome.status] += 1
+
+    batch = Batch(lab.engine.jobs, "default", report, said.append, **options)
+    for number in range(jobs):
+        await batch.add(Line(number, attrs.evolve(JOB, input=str(number))))
+    await batch.run(width, 60)
+    return counts, said, [outage.message for outage in batch.outages]
+
+
+async def test_an_outage_costs_one_window_and_its_probes_and_the_rest_is_done_later():
+    async with open_lab(*[OK] * 16, bad_gateway()) as lab:
+        counts, said, [outage] = await run_batch(lab)
+        assert counts == {"paid": 16, "in_doubt": 8 + 4}
+        assert [words.rpartition("waiting ")[2] for words in said] == ["2 s", "4 s", "8 s", "16 s"]
+        assert 'provider "lab" has failed 12 jobs in a row, over 30 s' in outage
+
+        lab.fake.scripts = [OK]
+        assert await run_batch(lab) == ({"reused": 16, "in_doubt": 12, "paid": 72}, [], [])
+        assert (await run_batch(lab, retry_in_doubt=True))[0] == {"reused": 88, "paid": 12}
+        assert (len(lab.fake.calls), await lab.runtime.runs(held=True)) == (112, [])
+
+
+async def test_a_batch_goes_on_at_full_width_once_a_probe_is_answered():
+    async with open_lab(*[bad_gateway()] * 9, OK) as lab:
+        began = trio.current_time()
+        counts, _, outages = await run_batch(lab, jobs=50)
+        assert (counts, outages) == ({"in_doubt": 9, "paid": 41}, [])
+        assert trio.current_time() - began == pytest.approx(2 + 4 + 3 + 5 * 3)
+
+
+async def test_scattered_failures_stop_nothing():
+    async with open_lab(*[OK, OK, OK, bad_gateway()] * 25) as lab:
+        assert await run_batch(lab) == ({"paid": 75, "in_doubt": 25}, [], [])
+
+
+async def test_no_job_is_sent_before_retry_after():
+    async with open_lab(
+        refusal(429, retry_after=120), OK, retry=spectre.Retry(max_attempts=1)
+    ) as lab:
+        began = trio.current_time()
+        assert (await run_batch(lab, jobs=2, width=1))[0] == {"failed": 1, "paid": 1}
+        assert trio.current_time() - began == pytest.approx(120 + 3)
+
+
+async def test_a_wait_that_is_too_long_stops_the_batch():
+    async with open_lab(refusal(429, retry_after=7200), OK) as lab:
+        counts, _, [outage] = await run_batch(lab, width=1)
+    assert (counts, "asks for a wait of 7,200 s" in outage) == ({"failed": 1}, True)
+
+
+async def test_a_job_that_falls_into_doubt_is_not_retried_by_the_same_batch():
+    async def ignore(outcome):
+        pass
+
+    async with open_lab(bad_gateway()) as lab:
+        batch = Batch(
+            lab.engine.jobs,
+            "default",
+            ignore,
+            print,
+            retry_in_doubt=True,
+        )
+        for number in range(3):
+            await batch.add(Line(number, JOB))
+        await batch.run(1, 60)
+        assert len(lab.fake.calls) == 1

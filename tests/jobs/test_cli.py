@@ -234,3 +234,35 @@ def test_a_terminal_gets_a_progress_bar(cli, lab, monkeypatch):
         while b"avoided" not in shown:
             shown += os.read(screen, 4096)
     assert (b"2/2" in shown, statuses(ended.out)) == (True, ["paid", "paid"])
+
+
+def test_whole_numbers_may_be_written_as_pandas_does(cli, lab):
+    chunk = {"id": "a", "text": "A", "priority": 1}
+    plain = lab.file("a.jsonl", job("hi", context=[chunk]))
+    floats = job("hi", max_output_tokens=10.0, context=[chunk | {"priority": 1.0}])
+    assert statuses(cli(*lab.arguments("run", plain)).out) == ["paid"]
+    assert statuses(cli(*lab.arguments("run", lab.file("b.jsonl", floats))).out) == ["reused"]
+    assert cli("job", "plan", lab.file("c.jsonl", job("hi", max_output_tokens=10.5))).code == 2
+
+
+def test_an_outage_stops_a_batch_and_its_doubts_are_retried_at_the_users_word(
+    cli, lab, monkeypatch
+):
+    monkeypatch.setattr("spectre._jobs.pace._PAUSES", (0.01,))
+    path = lab.file("jobs.jsonl", *(job("cut", task=str(number)) for number in range(20)))
+    ended = cli(*lab.arguments("run", path))
+    assert (ended.code, statuses(ended.out)) == (4, ["in_doubt"] * 5)
+    assert "run the batch again when it is back" in ended.err[-3]
+    assert ("--retry-in-doubt" in ended.err[-2], "15 left" in ended.err[-1]) == (True, True)
+    assert json.loads(ended.out.splitlines()[0])["measurement"]["called"]
+
+    path = lab.file("one.jsonl", job("cut", task="0"))
+    for more, sent in ((), 5), (["--retry-in-doubt"], 6):
+        cli(*lab.arguments("run", path, *more))
+        assert lab.sent["cut"] == sent
+
+
+def test_an_allowance_caps_a_whole_batch(cli, lab):
+    cli("allowance", "--store", lab.store, "--cost", "0.2")
+    ended = cli(*lab.arguments("run", lab.file("jobs.jsonl", *(job(str(n)) for n in range(9)))))
+    assert Counter(statuses(ended.out)) == {"paid": 4, "failed": 5}

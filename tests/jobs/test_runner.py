@@ -124,12 +124,69 @@ async def test_a_crash_leaves_the_job_in_doubt():
     assert ("ended as ambiguous" in error.message, len(cluster.fake.calls)) == (True, 1)
 
 
-async def test_an_incomplete_answer_is_kept_but_not_reused():
-    async with open_lab(["cu", ProviderCompleted(spectre.Finish.LENGTH)], OK) as lab:
-        cut = await lab.runtime.run_job(JOB)
-        assert (cut.result.finish, cut.expires_at) == ("length", None)
-        assert not (await lab.runtime.run_job(JOB)).reused
-        assert {status.result.text for status in await lab.runtime.runs()} == {"cu", "ok"}
+CUT = [1, "cu", ProviderCompleted(spectre.Finish.LENGTH)]
+
+
+@pytest.mark.parametrize("finish", [spectre.Finish.LENGTH, spectre.Finish.CONTENT_FILTER])
+@pytest.mark.parametrize(
+    "change", [{"revision": "2"}, {"max_output_tokens": 20}, {"max_cost": 5}], ids=str
+)
+async def test_an_incomplete_answer_stands_until_the_revision_or_a_limit_changes(finish, change):
+    script, job = [1, "cu", ProviderCompleted(finish)], attrs.evolve(JOB, reuse_for=None)
+    async with open_cluster(Fake(script, OK, models=PRICED)) as cluster:
+        runtime = (await cluster.worker()).runtime
+        async with trio.open_nursery() as nursery:
+            for _ in range(3):
+                nursery.start_soon(lambda: runtime.run_job(job, wait=True))
+        await trio.sleep(1000)
+        again = await runtime.run_job(job)
+        assert (again.result.finish, again.reused, again.expires_at) == (finish, True, None)
+        assert len(cluster.fake.calls) == 1
+        assert (await runtime.run_job(attrs.evolve(job, **change))).result.text == "ok"
+
+
+async def test_an_answer_that_an_allowance_cut_short_is_replaced_once_there_is_room():
+    job = attrs.evolve(JOB, max_output_tokens=None)
+    async with open_lab(CUT, OK) as lab:
+        await lab.runtime.set_allowance(Allowance(total_tokens=10))
+        await lab.runtime.run_job(job)
+        assert (await lab.runtime.run_job(job)).result.text == "cu"
+        await lab.runtime.set_allowance(Allowance(total_tokens=1000))
+        assert (await lab.runtime.run_job(job)).result.text == "ok"
+
+
+async def test_an_answer_is_not_saved_if_the_server_changed_during_the_call():
+    async def restart():
+        await trio.sleep(2)
+        lab.fake.identity = {"started": "2"}
+
+    async with open_lab(OK) as lab, trio.open_nursery() as nursery:
+        lab.fake.identity = {"started": "1"}
+        nursery.start_soon(restart)
+        first = await lab.runtime.run_job(JOB)
+        assert (first.result.details, first.expires_at) == ({"server_changed": True}, None)
+        lab.fake.identity = {"started": "1"}
+        assert [(await lab.runtime.run_job(JOB)).reused for _ in range(2)] == [False, True]
+
+
+async def test_a_job_is_measured_whether_it_is_paid_for_reused_or_failed():
+    async with open_lab([1, "a", 2, "b", 4, DONE], [5, "c"]) as lab:
+        paid, reused = [(await lab.runtime.run_job(JOB)).measurement for _ in range(2)]
+        other = attrs.evolve(JOB, input="ho")
+        failed, in_doubt = [(await raised(lab.runtime.run_job(other))).measurement for _ in "12"]
+    assert (paid.first_token, paid.output_span, paid.total) == (1, 2, 7)
+    assert (paid.ended_at - paid.started_at).total_seconds() == 7
+    assert [one.called for one in (paid, reused, failed, in_doubt)] == [True, False, True, False]
+    assert (reused.output_span, failed.phases["generate"]) == (None, 5)
+
+
+async def test_a_job_is_held_to_the_window_that_the_server_states():
+    async with open_lab(OK) as lab:
+        lab.fake.count = TokenCount(600, spectre.CountBasis.ESTIMATE, window=100)
+        await lab.runtime.run_job(JOB)
+        error = await raised(lab.runtime.run_job(attrs.evolve(JOB, input="word " * 100)))
+    assert [call.request.context_tokens for call in lab.fake.calls] == [100]
+    assert (error.code, "takes 100" in error.message) == ("request_rejected", True)
 
 
 @pytest.mark.parametrize("status", [401, 429])
@@ -159,7 +216,7 @@ async def test_the_best_count_is_labelled_and_reserved(count, bound, expected):
         await lab.runtime.set_allowance(Allowance(total_tokens=expected[0] + 9))
         assert (await raised(lab.runtime.run_job(JOB))).code == "budget_exhausted"
         await lab.runtime.set_allowance()
-        assert attrs.astuple((await lab.runtime.run_job(JOB)).input_count) == expected
+        assert attrs.astuple((await lab.runtime.run_job(JOB)).input_count)[:2] == expected
         assert [call.request.context_tokens for call in lab.fake.calls] == [expected[0] + 10]
 
 

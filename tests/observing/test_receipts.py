@@ -239,3 +239,19 @@ async def test_a_home_folder_that_does_not_exist_is_named(tmp_path, monkeypatch)
     for use in SQLiteSink(path).lookup("id"), spectre.open_runtime(store=path).__aenter__():
         error = await raised(use)
         assert (error.code, path in error.message) == ("store_unavailable", True)
+
+
+@mock_clock
+@pytest.mark.parametrize("status", [spectre.RemoteStatus.CONFIRMED, spectre.RemoteStatus.AMBIGUOUS])
+async def test_the_receipt_of_a_cancel_says_what_became_of_the_remote_call(status):
+    async def answer():
+        return status
+
+    sink = Sink()
+    async with open_lab([STARTED, "a", HANG], receipts=Receipts(sink)) as lab:
+        lab.fake.on_cancel = answer
+        run = await lab.start()
+        await trio.sleep(1)
+        await run.cancel()
+    last = [*sink.receipts.values()][-1]
+    assert (last.kind, last.payload["remote_status"]) == ("attempt_terminal", status)

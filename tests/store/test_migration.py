@@ -2,12 +2,14 @@
 
 import contextlib
 import io
+import json
 import os
 import signal
 import sqlite3
 import subprocess
 import sys
 import tarfile
+from decimal import Decimal
 from pathlib import Path
 
 import psycopg
@@ -15,6 +17,7 @@ import pytest
 import trio
 
 import spectre
+from spectre._api.engine import Engine
 from spectre._store import postgres, schema
 from tests.store.released import reopening
 from tests.support.postgres import query
@@ -163,3 +166,22 @@ async def test_a_transaction_that_is_in_the_way_is_named_and_loses_nothing(
         with pytest.raises(spectre.SpectreError, match=r"is as it was .* stop the older workers"):
             await count_runs(postgres_url)
     assert await count_runs(postgres_url) == runs
+
+
+async def test_old_bills_are_reported_and_held_ones_are_listed(store_url):
+    reopening.restore(store_url)
+    bills = [
+        json.loads(usage)
+        for (usage,) in select(store_url, "SELECT usage FROM attempts WHERE standing = 'settled'")
+    ]
+    held = {
+        id for (id,) in select(store_url, "SELECT run_id FROM attempts WHERE standing = 'held'")
+    }
+    async with Engine(store=store_url, adopts=False).running() as engine:
+        runtime = spectre.Runtime(engine)
+        [whole], spending = await runtime.spend_report(by=()), await runtime.spending("forever")
+        assert {run.id for run in await runtime.runs(held=True)} == held != set()
+    estimated = sum(Decimal(bill["cost"] or 0) for bill in bills if bill["quality"] != "provider")
+    assert whole.estimated.cost == estimated > 0
+    assert (whole.exact.cost + estimated, whole.held) == (spending.spent.cost, spending.held)
+    assert whole.unpriced_attempts == spending.unpriced_attempts

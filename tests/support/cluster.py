@@ -37,7 +37,7 @@ class Link:
     def __init__(self, database):
         self._database = database
         self.errors = (*database.errors, ConnectionError)
-        self.explain = database.explain
+        self.explain, self.scan = database.explain, database.scan
         self.down = False
         self.lose_replies = 0
         self.after_write = lambda: None

@@ -123,7 +123,8 @@ class _Decoder(Decoder):
 class Fake:
     """The provider's side. Call n plays script n, and the last script is repeated."""
 
-    def __init__(self, *scripts, capabilities=PULL, models=(), **provider):
+    def __init__(self, *scripts, capabilities=PULL, models=(), reserved=None, **provider):
+        self.reserved = reserved
         self.scripts = scripts
         self.capabilities = capabilities
         self.calls = []
@@ -138,6 +139,7 @@ class Fake:
 
         class FakeAdapter(Adapter):
             fields = frozenset(attrs.fields_dict(Request)) - {"seed"}
+            reserved = fake.reserved
 
             def capabilities(self, model):
                 return fake.capabilities

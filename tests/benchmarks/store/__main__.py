@@ -5,11 +5,13 @@ import json
 import os
 import random
 import signal
+import sqlite3
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import trio
 
@@ -106,6 +108,7 @@ def neighbours(bench):
     def slowest():
         return max(answer["took"][-1] for answer in fleet.answers()[1:])
 
+    fleet.ask_all("load", seconds=2)
     for worker in fleet.workers:
         fleet.tell(worker, "load", **load)
     print(f"with nothing wrong, the others' slowest Run took {slowest():.2f} s")
@@ -176,7 +179,43 @@ def migration(bench, runs=100_000):
             yield f"{name} migrated {runs:,} Runs in {trio.run(open_it, store):.0f} s", True
 
 
-PARTS = {part.__name__: part for part in (rates, lone, neighbours, large, streams, migration)}
+def report(bench, attempts=1_000_000):
+    """Over 10,000 keys, three models and 28 days, so the report has 210,000 rows."""
+    fill = f"""WITH RECURSIVE numbers (n) AS (
+        SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {attempts}
+    ) INSERT INTO attempts (uid, number, instance, run_id, epoch, model, day, standing,
+        input_tokens, output_tokens, cost, dispatch, usage, reservation)
+    SELECT 'f' || n, 1, 'key ' || (n % 10000), run_id, 1, model || (n % 3),
+        '2020-02-' || substr('' || (101 + n % 28), 2), standing, 9, 9, 9, dispatch, usage,
+        reservation
+    FROM numbers, (SELECT * FROM attempts WHERE standing = 'settled' LIMIT 1) AS one"""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, store in (("PostgreSQL", None), ("SQLite", f"{folder}/runs.db")):
+            fleet = bench.fleet(workers=1, store=store)
+            fleet.ask_all("load", seconds=1, at_once=1)
+            if store is None:
+                query(f"{fleet.store}?options=-csearch_path%3Dspectre", fill)
+            else:
+                with contextlib.closing(sqlite3.connect(store)) as connection, connection:
+                    connection.execute(fill)
+            for by in ("model,day", "key,model,day"):
+                fleet.tell(fleet.workers[0], "load", seconds=10, at_once=4)
+                command = [Path(sys.executable).with_name("spectre"), "report", "--csv", "--by", by]
+                began = time.monotonic()
+                with subprocess.Popen(
+                    [*command, "--store", fleet.store], stdout=subprocess.PIPE
+                ) as child:
+                    rows = sum(1 for _ in child.stdout)
+                    memory = os.wait4(child.pid, 0)[2].ru_maxrss / 1000
+                seconds = time.monotonic() - began
+                print(f"{name}: {rows:,} lines in {seconds:.1f} s and {memory:.0f} MB")
+                took = fleet.answers()[0]["took"][-1]
+                yield f"{name}: the slowest Run meanwhile took {took:.2f} s (under 1)", took < 1
+
+
+PARTS = {
+    part.__name__: part for part in (rates, lone, neighbours, large, streams, migration, report)
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - PARTS.keys():
