@@ -139,7 +139,7 @@ def test_a_plain_run_has_the_fields_of_the_first_release(store, runs):
     shown = json.loads(runs("show", "--json").out)
     assert " ".join(shown) == (
         "id key state model epoch created_at updated_at usage held attempts finish error "
-        "remote_status text partial_text tool_calls"
+        "remote_status position text partial_text tool_calls"
     )
     assert " ".join(*shown["attempts"]) == "number epoch model profile dispatch usage error held"
     assert [len(row) for row in runs("show").rows] == [2] * 10 + [1, 7, 1, 1]
