@@ -1,11 +1,12 @@
 """Spectre beside its peers. Name some parts, or run them all. Fails if a target is missed."""
 
 import platform
+import statistics
 import subprocess
 import sys
 
-from tests.benchmarks.clients import OURS, PEERS, VARIANTS
-from tests.benchmarks.harness import BURSTS, LOADED, PACED, idle_beside, serving
+from tests.benchmarks.clients import DIALECTS, OURS, PEERS
+from tests.benchmarks.harness import BURSTS, EVERYDAY, LOADED, PACED, TURNS, idle_beside, serving
 
 EVERYONE = [*OURS, *PEERS, "floor"]
 
@@ -27,29 +28,68 @@ def show(title, figures, scale):
     return peer
 
 
-def cpu(title, load, rounds, share):
-    def part(measure):
-        figures = best(measure, [*EVERYONE, *VARIANTS], rounds, "cpu", "cpu", **load)
-        peer = show(f"{title}: CPU µs per token, best of {rounds}", figures, 1e6)
-        for client in OURS:
-            yield f"{client} within {share:g} of the best peer", figures[client] <= peer * share
+def everyday(measure):
+    """The two slowest peers fall behind at this load, so one round of them says enough."""
+    ours = "spectre.aio, SQLite"
+    often = [ours, "spectre, SQLite", "spectre.aio", "openai, aiohttp", "floor"]
+    once = ["spectre.sync, SQLite", "openai, blocking", "openai, raw lines"]
+    once += [peer for peer in PEERS if peer not in often]
+    found = {client: [] for client in often + once}
+    for client in often * 5 + once:
+        found[client].append(measure(client, "lateness", **EVERYDAY))
+    cpu, late = (
+        {client: statistics.median(one[name] for one in found[client]) for client in found}
+        for name in ("cpu", "p99")
+    )
+    peer = show("everyday: median CPU µs per token", cpu, 1e6)
+    show("everyday: ms by which 99% of tokens were delivered", late, 1e3)
+    yield f"{ours} within 0.75 of the best peer", cpu[ours] <= peer * 0.75
+    yield f"{ours} within 100 ms", late[ours] <= 0.1
 
-    return part
+
+def turn(measure):
+    clients = ["spectre.aio, SQLite, tools", "pydantic-ai, tools"]
+    for title, load in (("paced", TURNS), ("at once", TURNS | {"per_write": 100, "interval": 0})):
+        figures = best(measure, clients, 3, "cpu", "cpu", **load)
+        show(f"turn, {title}: CPU ms for three steps, best of 3", figures, load["tokens"] * 1e3)
+        yield "cheaper than pydantic-ai", figures[clients[0]] < figures[clients[1]]
+
+
+def bursts(measure):
+    figures = best(measure, [*EVERYONE, *DIALECTS], 5, "cpu", "cpu", **BURSTS)
+    peer = show("bursts: CPU µs per token, best of 5", figures, 1e6)
+    for client in OURS:
+        yield f"{client} within a fifth of the best peer", figures[client] <= peer / 5
+    yield "every dialect within the best peer", max(map(figures.get, DIALECTS)) <= peer
+
+
+def paced(measure):
+    figures = best(measure, [*OURS, "openai, aiohttp", "floor"], 2, "cpu", "cpu", **PACED)
+    peer = show("paced: CPU µs per token, best of 2", figures, 1e6)
+    for client in OURS:
+        yield f"{client} within the best peer", figures[client] <= peer
 
 
 def loaded(measure):
-    figures = best(measure, [*EVERYONE, "spectre, SQLite"], 1, "lateness", "p99", **LOADED)
+    figures = best(
+        measure,
+        [*OURS, "spectre, SQLite", "openai, aiohttp", "floor"],
+        1,
+        "lateness",
+        "p99",
+        **LOADED,
+    )
     show("loaded: ms by which 99% of tokens were delivered", figures, 1e3)
     for client in OURS:
         yield f"{client} within 250 ms", figures[client] <= 0.25
 
 
 def open_streams(measure):
-    clients = [*OURS, "spectre, TLS", "spectre, SQLite", "floor"]
-    figures = best(measure, clients, 1, "held_open", "bytes", streams=10_000)
-    show("open: resident KB for each of 10,000 streams", figures, 1e-3)
-    for client in OURS:
-        yield f"{client} within 40 KB", figures[client] <= 40_000
+    for title, tls, most in (("plain", False, 40), ("TLS", True, 50)):
+        figures = best(measure, [*OURS, "floor"], 1, "held_open", "bytes", streams=10_000, tls=tls)
+        show(f"open, {title}: resident KB for each of 10,000 streams", figures, 1e-3)
+        for client in OURS:
+            yield f"{client} within {most} KB", figures[client] <= most * 1000
 
 
 def start(measure):
@@ -110,8 +150,10 @@ def waiting(_measure):
 
 
 PARTS = {
-    "bursts": cpu("bursts", BURSTS, 5, 1 / 5),
-    "paced": cpu("paced", PACED, 2, 1),
+    "everyday": everyday,
+    "turn": turn,
+    "bursts": bursts,
+    "paced": paced,
     "loaded": loaded,
     "open": open_streams,
     "start": start,

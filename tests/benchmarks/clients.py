@@ -9,6 +9,8 @@ import functools
 import itertools
 import json
 import os
+import socket
+import ssl
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,10 +19,12 @@ class Place(NamedTuple):
     port: int
     tls_port: int
     folder: str
+    tls: bool = False
 
-    def url(self, path="/v1", *, tls=False):
-        origin = f"https://127.0.0.1:{self.tls_port}" if tls else f"http://127.0.0.1:{self.port}"
-        return origin + path
+    def url(self, path="/v1"):
+        if self.tls:
+            return f"https://127.0.0.1:{self.tls_port}{path}"
+        return f"http://127.0.0.1:{self.port}{path}"
 
 
 class Client(NamedTuple):
@@ -37,24 +41,75 @@ def _request(prompt, model="m"):
     }
 
 
+async def look_up(order: int) -> str:
+    """Look an order up."""
+    return f"Order {order} has been shipped."
+
+
+def _options(place, api="openai-chat", *, stored=False):
+    import spectre
+
+    url = place.url("/v1" if api.startswith("openai") else "")
+    return {
+        "providers": [spectre.Provider("bench", api=api, base_url=url, api_key="k")],
+        "store": f"{place.folder}/{os.getpid()}.db" if stored else None,
+    }
+
+
 @contextlib.asynccontextmanager
-async def _spectre(place, *, aio=False, api="openai-chat", tls=False, stored=False):
+async def _spectre(place, *, aio=False, tools=(), **settings):
     import spectre.aio
 
     async def ask(prompt, got):
         user = runtime.instance(f"user-{next(users)}")
-        async with await user.stream(prompt, model="bench/m") as stream:
+        async with await user.stream(prompt, model="bench/m", **with_tools) as stream:
             async for text in stream.text():
                 got(text)
 
-    url = place.url("/v1" if api.startswith("openai") else "", tls=tls)
-    options = {
-        "providers": [spectre.Provider("bench", api=api, base_url=url, api_key="k")],
-        "store": f"{place.folder}/{os.getpid()}.db" if stored else None,
-    }
-    users = itertools.count()
-    async with (spectre.aio if aio else spectre).open_runtime(**options) as runtime:
+    users, with_tools = itertools.count(), {"tools": tools} if tools else {}
+    face = spectre.aio if aio else spectre
+    async with face.open_runtime(**_options(place, **settings), **with_tools) as runtime:
         yield ask
+
+
+@contextlib.asynccontextmanager
+async def _in_threads(read):
+    """A blocking client has a thread for each stream."""
+    import anyio
+
+    threads = anyio.CapacityLimiter(1000)
+    yield functools.partial(anyio.to_thread.run_sync, read, limiter=threads)
+
+
+@contextlib.asynccontextmanager
+async def _spectre_sync(place, **settings):
+    import spectre.sync
+
+    def read(prompt, got):
+        with runtime.instance(f"user-{next(users)}").stream(prompt, model="bench/m") as stream:
+            for text in stream.text():
+                got(text)
+
+    users = itertools.count()
+    with spectre.sync.open_runtime(**_options(place, **settings)) as runtime:
+        async with _in_threads(read) as ask:
+            yield ask
+
+
+@contextlib.asynccontextmanager
+async def _openai_sync(place):
+    import openai
+
+    def read(prompt, got):
+        with sdk.chat.completions.create(**_request(prompt)) as stream:
+            for chunk in stream:
+                for choice in chunk.choices:
+                    if choice.delta.content:
+                        got(choice.delta.content)
+
+    with openai.OpenAI(base_url=place.url(), api_key="k") as sdk:
+        async with _in_threads(read) as ask:
+            yield ask
 
 
 async def _read_chunks(stream, got):
@@ -95,7 +150,7 @@ async def _openai_lines(place):
 
 
 @contextlib.asynccontextmanager
-async def _pydantic_ai(place):
+async def _pydantic_ai(place, *, tools=()):
     from pydantic_ai import Agent
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai import OpenAIProvider
@@ -105,7 +160,8 @@ async def _pydantic_ai(place):
             async for text in run.stream_text(delta=True, debounce_by=None):
                 got(text)
 
-    agent = Agent(OpenAIChatModel("m", provider=OpenAIProvider(base_url=place.url(), api_key="k")))
+    provider = OpenAIProvider(base_url=place.url(), api_key="k")
+    agent = Agent(OpenAIChatModel("m", provider=provider), tools=tools)
     yield ask
 
 
@@ -134,6 +190,25 @@ async def _floor(place):
     choice = msgspec.defstruct("Choice", [("delta", delta)])
     decode = msgspec.json.Decoder(msgspec.defstruct("Chunk", [("choices", list[choice])])).decode
 
+    context = ssl.create_default_context()
+
+    async def connect():
+        stream = await trio.open_tcp_stream(
+            "127.0.0.1", place.tls_port if place.tls else place.port
+        )
+        connection = socket.socket(fileno=stream.socket.detach())
+        connection.setblocking(False)
+        if not place.tls:
+            return connection
+        connection = context.wrap_socket(
+            connection, server_hostname="127.0.0.1", do_handshake_on_connect=False
+        )
+        while True:
+            with contextlib.suppress(ssl.SSLWantReadError):
+                connection.do_handshake()
+                return connection
+            await trio.lowlevel.wait_readable(connection)
+
     class Response:
         def __init__(self):
             self.body, self.complete = [], False
@@ -147,10 +222,12 @@ async def _floor(place):
         head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: bench\r\ncontent-length: %d\r\n\r\n"
         response = Response()
         parser = httptools.HttpResponseParser(response)
-        async with await trio.open_tcp_stream("127.0.0.1", place.port) as socket:
-            await socket.send_all(head % len(body) + body)
-            while not response.complete and (data := await socket.receive_some()):
-                parser.feed_data(data)
+        with await connect() as connection:
+            connection.sendall(head % len(body) + body)
+            while not response.complete:
+                await trio.lowlevel.wait_readable(connection)
+                with contextlib.suppress(ssl.SSLWantReadError):
+                    parser.feed_data(connection.recv(65_536))
                 *events, rest = b"".join(response.body).split(b"\n\n")
                 response.body[:] = [rest]
                 for event in events:
@@ -172,13 +249,20 @@ PEERS = {
     "pydantic-ai": Client(_pydantic_ai, "asyncio"),
     "litellm": Client(_litellm, "asyncio"),
 }
-VARIANTS = {
-    "openai, raw lines": Client(_openai_lines, "asyncio"),
-    "spectre, TLS": _variant(tls=True),
-    "spectre, SQLite": _variant(stored=True),
-    **{
-        f"spectre, {api}": _variant(api=api)
-        for api in ("openai-responses", "anthropic", "gemini", "ollama")
-    },
+DIALECTS = {
+    f"spectre, {api}": _variant(api=api)
+    for api in ("openai-responses", "anthropic", "gemini", "ollama")
 }
-CLIENTS = {**OURS, **PEERS, **VARIANTS, "floor": Client(_floor, "trio")}
+CLIENTS = {
+    **OURS,
+    **PEERS,
+    **DIALECTS,
+    "spectre, SQLite": _variant(stored=True),
+    "spectre.aio, SQLite": _variant(aio=True, stored=True),
+    "spectre.sync, SQLite": Client(functools.partial(_spectre_sync, stored=True), "asyncio"),
+    "spectre.aio, SQLite, tools": _variant(aio=True, stored=True, tools=[look_up]),
+    "openai, blocking": Client(_openai_sync, "asyncio"),
+    "openai, raw lines": Client(_openai_lines, "asyncio"),
+    "pydantic-ai, tools": Client(functools.partial(_pydantic_ai, tools=[look_up]), "asyncio"),
+    "floor": Client(_floor, "trio"),
+}

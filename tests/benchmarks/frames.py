@@ -14,7 +14,9 @@ def _named(kind, **fields):
     return f"event: {kind}\ndata: {_json({'type': kind, **fields})}\n\n"
 
 
-def chat(tokens):
+def chat(tokens, call=None):
+    """With a `call` number, the tokens are the arguments of a call of the tool `look_up`."""
+
     def frame(choices, usage=None, padding=""):
         fields = {
             "id": "chatcmpl-B7q2LmXw4TzR9cVn1KpYd6HsJ0aEf",
@@ -32,6 +34,20 @@ def chat(tokens):
         return frame([choice], padding="x7Kq2mPz9Lw4"[len(fields.get("content", "")) :])
 
     usage = {"prompt_tokens": 9, "completion_tokens": len(tokens), "total_tokens": len(tokens) + 9}
+    if call is not None:
+        head = {"index": 0, "id": f"call_{call}", "type": "function"}
+        return (
+            [
+                delta(
+                    {"role": "assistant", "tool_calls": [head | {"function": {"name": "look_up"}}]}
+                )
+            ],
+            [
+                delta({"tool_calls": [{"index": 0, "function": {"arguments": one}}]})
+                for one in tokens
+            ],
+            [delta({}, "tool_calls"), frame([], usage), "data: [DONE]\n\n"],
+        )
     return (
         [delta({"role": "assistant", "content": "", "refusal": None})],
         [delta({"content": token}) for token in tokens],

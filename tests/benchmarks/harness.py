@@ -14,6 +14,8 @@ from tests.benchmarks.clients import Place
 CHECKOUT = Path(__file__).parents[2]
 BURSTS = {"streams": 4, "tokens": 10_000, "per_write": 10_000}
 PACED = {"streams": 200, "tokens": 200, "per_write": 1, "interval": 1 / 20}
+EVERYDAY = {**PACED, "tls": True}
+TURNS = {"streams": 50, "tokens": 100, "per_write": 1, "interval": 1 / 20, "tls": True}
 LOADED = {"streams": 400, "tokens": 500, "per_write": 5, "interval": 5 / 100}
 
 _LONGEST_MEASUREMENT = 900
@@ -64,8 +66,8 @@ def server():
 def serving():
     """Gives `measure(client, function, **options)`. Its `code` is the folder that has Spectre."""
 
-    def measure(client, function, *, code=CHECKOUT, **options):
-        argument = json.dumps([client, place, function, options])
+    def measure(client, function, *, code=CHECKOUT, tls=False, **options):
+        argument = json.dumps([client, place._replace(tls=tls), function, options])
         command = python("measure", argument, code, SSL_CERT_FILE=authority)
         done = subprocess.run(**command, check=True, timeout=_LONGEST_MEASUREMENT)
         return json.loads(done.stdout.splitlines()[-1])

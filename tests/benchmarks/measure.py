@@ -66,8 +66,8 @@ async def repeated_cpu(ask, repeats, **load):
 
 
 async def lateness(ask, streams, **fields):
-    """Seconds from when a token was due to be written until the caller had it."""
-    order, records = Order(**fields), []
+    """Seconds from when a token was due to be written until the caller had it, and the CPU."""
+    order, records, began = Order(**fields), [], time.process_time()
 
     async def read(one):
         texts, times = [], []
@@ -75,6 +75,7 @@ async def lateness(ask, streams, **fields):
         records.append((one.start, texts, times))
 
     await _together(read, streams, order)
+    spent = time.process_time() - began
     late, ends = [], list(itertools.accumulate(map(len, reply(order.tokens))))
     for start, texts, times in records:
         _verify(texts, order.tokens)
@@ -83,7 +84,7 @@ async def lateness(ask, streams, **fields):
             times[bisect.bisect_left(had, end)] - start - n // order.per_write * order.interval
             for n, end in enumerate(ends)
         )
-    return {"p99": statistics.quantiles(late, n=100)[-1]}
+    return {"p99": statistics.quantiles(late, n=100)[-1], "cpu": spent / len(late)}
 
 
 async def held_open(ask, streams):

@@ -7,6 +7,7 @@ port, then serves until killed.
 import asyncio
 import contextlib
 import functools
+import itertools
 import re
 import ssl
 import sys
@@ -17,6 +18,7 @@ import trustme
 from tests.benchmarks import frames
 from tests.benchmarks.order import Order, reply
 
+_CALLS_IN_A_TURN = 2  # so that a turn has three steps
 _HEAD = (
     b"HTTP/1.1 200 OK\r\n"
     b"content-type: text/event-stream; charset=utf-8\r\n"
@@ -38,11 +40,20 @@ def _writes(dialect, tokens, per_write):
     return _HEAD + _chunks(before), writes
 
 
+@functools.cache
+def _tool_call(number):
+    events = itertools.chain(*frames.chat(['{"', "order", '":', str(number), "}"], call=number))
+    return _HEAD + _chunks(events) + b"0\r\n\r\n"
+
+
 async def _answer(reader, writer):
     with contextlib.closing(writer), contextlib.suppress(EOFError, OSError):
         while True:
             head = await reader.readuntil(b"\r\n\r\n")
             body = await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1]))
+            if b"look_up" in body and (results := body.count(b'"tool_call_id"')) < _CALLS_IN_A_TURN:
+                writer.write(_tool_call(results))
+                continue
             order = Order.within(body)
             (dialect,) = (dialect for path, dialect in frames.BY_PATH.items() if path in head)
             opening, writes = _writes(dialect, order.tokens, order.per_write)

@@ -13,6 +13,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is read 
 def test_harness_measures_spectre_and_refuses_wrong_text():
     with serving() as run:
         assert run("spectre", "cpu", streams=2, tokens=50, per_write=7)["cpu"] > 0
+        for client in "spectre.sync, SQLite", "spectre.aio, SQLite, tools", "floor":
+            assert run(client, "lateness", streams=2, tokens=50, per_write=7, tls=True)["cpu"] > 0
 
     async def lose_a_token(prompt, got):
         got("".join(reply(50)[:-1]))
