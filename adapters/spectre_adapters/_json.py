@@ -11,6 +11,7 @@ import msgspec
 # Deep enough for any schema, and shallow enough for whatever walks the value later.
 _MAX_DEPTH = 64
 # Far more than is shown: the runtime must see a key whole to scrub it, and clips afterwards.
+_MAX_LABEL = 512
 MAX_WORDS = 65_536
 
 _BLANKS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
@@ -99,6 +100,11 @@ def storable(value: Any, depth: int = _MAX_DEPTH) -> Any:
 def one_line(text: str) -> str:
     """Valid text with nothing in it that a terminal or a log would act on."""
     return _BLANKS.sub(" ", valid_text(text[:MAX_WORDS])).strip()
+
+
+def label_of(value: Any) -> str | None:
+    """A name or an id that came as any type, or `None` if it cannot be one."""
+    return one_line(value) or None if isinstance(value, str) and len(value) <= _MAX_LABEL else None
 
 
 def pieces(text: str, limit: int) -> Iterator[str | bytes]:

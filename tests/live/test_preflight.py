@@ -59,3 +59,37 @@ async def test_job_gets_a_window_that_holds_its_whole_prompt(ollama):
     provider = ollama.provider(wire={"num_ctx": 128, "truncate": True})
     async with spectre.open_runtime(providers=[provider]) as runtime:
         assert (await runtime.run_job(job)).result.usage.input_tokens > 300
+
+
+def brief(model, **fields):
+    fields = {"input": QUESTION, "max_output_tokens": 1, **fields}
+    return spectre.Job(task="t", revision="1", model=f"live/{model}", **fields)
+
+
+async def test_count_has_the_context_length_and_covers_the_models_own_system_text(ollama):
+    create(ollama, "lectured", system="Answer in plain words. " * 200)
+    request = Request(model="lectured", messages=(spectre.Message("user", QUESTION),))
+    async with contextlib.aclosing(OllamaAdapter(Endpoint(name="p", base_url=ollama.url))) as live:
+        count = await live.count_tokens(live.compile(request), Bounds())
+    async with open_user(ollama.provider()) as user:
+        result = await user.generate(QUESTION, model="live/lectured", max_output_tokens=1)
+    assert count.window == 8192
+    assert 1000 < result.usage.input_tokens <= count.tokens
+    assert result.served_model == "lectured"
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "words"),
+    [
+        ("minilm", {}, 'capability "completion"'),
+        ("smollm2", {"reasoning_effort": "low"}, 'capability "thinking"'),
+        ("smollm2", {"input": "word " * 12_000}, "takes 8192"),
+    ],
+)
+async def test_job_that_the_model_rules_out_is_refused_before_it_is_sent(
+    ollama, model, fields, words
+):
+    async with spectre.open_runtime(providers=[ollama.provider()]) as runtime:
+        with pytest.raises(spectre.SpectreError, match=words) as caught:
+            await runtime.run_job(brief(model, instructions="Be brief.", **fields))
+    assert (caught.value.code, caught.value.dispatch) == ("request_rejected", "not_sent")

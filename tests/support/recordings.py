@@ -5,10 +5,13 @@ A dialect plugs in with:
     @pytest.mark.parametrize("recording", recordings("anthropic"))
     def test_stream_gives_its_expected_outcome(recording):
         recording.check(ADAPTER)
+
+Real recordings are kept beside the clone, or in the folder that `RECORDINGS` names.
 """
 
 import itertools
 import json
+import os
 import random
 from pathlib import Path
 
@@ -32,11 +35,12 @@ from spectre_adapters.http._errors import status_error
 
 ROOT = Path(__file__).resolve().parents[2]
 QUIRKS = ROOT / "tests" / "adapters" / "quirks"
-RECORDED = ROOT.parent / "shared" / "streams" / "recorded"
+RECORDED = Path(os.getenv("RECORDINGS") or ROOT.parent / "shared" / "streams" / "recorded")
 REQUEST = Request(model="m", messages=(Message("user", "Hello"),))
 
 _ABSENT = pytest.param(None, marks=pytest.mark.skip(reason=f"no recordings in {RECORDED}"))
 _OUTPUT = (ProviderDelta, ProviderReasoning, ProviderArguments)
+_APART = ("quality", "parts", "unpriced")
 _FIGURES = ("input_tokens", "output_tokens", "cache_read_tokens")
 
 
@@ -75,7 +79,10 @@ class Outcome:
     def usage(self):
         """The last known value of each figure."""
         reports = [attrs.asdict(e.usage) for e in self.events if isinstance(e, ProviderUsage)]
-        return {k: v for r in reports for k, v in r.items() if v is not None and k != "quality"}
+        usage = {k: v for r in reports for k, v in r.items() if v is not None and k not in _APART}
+        parts = {name: count for r in reports for name, count in r["parts"].items()}
+        parts = {name: count for name, count in parts.items() if count}
+        return usage | {"parts": parts} if parts else usage
 
     def joined(self, kind):
         data = b"".join(_bytes(event.text) for event in self.events if isinstance(event, kind))

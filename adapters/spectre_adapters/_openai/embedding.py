@@ -12,7 +12,7 @@ from spectre_adapters._embedding import EMBEDDING_FIELDS, Vector, billed, embedd
 from spectre_adapters._lowering import Json, given
 from spectre_adapters._openai.cost import Costed
 from spectre_adapters._traits import Vendor, traits_of
-from spectre_adapters._usage import Count
+from spectre_adapters._usage import Count, started
 from spectre_adapters.http import HttpAdapter, SingleReplyAdapter, protocol_error
 
 
@@ -58,11 +58,11 @@ class Embedder(SingleReplyAdapter):
         usage = reply.usage or _Usage()
         reports_cost = Capability.COST_USAGE in self.capabilities(descriptor.body["model"])
         cost = usage.total_cost() if reports_cost else None
-        bill = billed(usage.prompt_tokens or usage.total_tokens, cost)
+        head = [started(document), *billed(usage.prompt_tokens or usage.total_tokens, cost)]
         try:
-            return [*bill, embedded(_vector(item.embedding) for item in _in_order(reply.data))]
+            return [*head, embedded(_vector(item.embedding) for item in _in_order(reply.data))]
         except SpectreError as error:
-            return [*bill, ProviderFailed(error)]
+            return [*head, ProviderFailed(error)]
 
 
 class PackedEmbedder(Embedder):

@@ -25,10 +25,11 @@ from spectre_adapters._speech.transcript import (
     bare_name,
     deltas,
     options,
-    seconds_of,
     shaped,
 )
+from spectre_adapters._usage import started
 from spectre_adapters.http import SingleReplyAdapter, Upload
+from spectre_adapters.http._counts import seconds_of
 
 # It becomes a header of the form, where httpx escapes the file's name but not its type.
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[ -~]+", re.ASCII)
@@ -89,6 +90,7 @@ class FileAdapter(SingleReplyAdapter):
             segments=tuple(map(_segment, reply.segments or ())),
         )
         return [
+            started(document),
             *deltas(valid_text(reply.text).strip(), bounds),
             ProviderUsage(bill.usage()),
             ProviderCompleted(Finish.STOP, speech=speech),

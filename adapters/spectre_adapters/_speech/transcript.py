@@ -1,6 +1,6 @@
 """What both kinds of transcription ask for, and the parts that their replies share."""
 
-from typing import Annotated, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import msgspec
 
@@ -10,8 +10,8 @@ from spectre_adapters._json import one_line, pieces
 from spectre_adapters._lowering import given
 from spectre_adapters._usage import IMPOSSIBLE
 from spectre_adapters.http import protocol_error, token_count
+from spectre_adapters.http._counts import seconds_of
 
-_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 _T = TypeVar("_T")
 
 _TAKE_A_LIST_OF_LANGUAGES = ("gpt-transcribe", "gpt-live-transcribe")
@@ -39,21 +39,13 @@ def shaped(document: Any, shape: type[_T]) -> _T:
         raise protocol_error(f"a malformed transcription ({one_line(str(fault))})") from None
 
 
-def seconds_of(value: Any) -> float | None:
-    """`None` for whatever is not a possible length."""
-    try:
-        seconds: float = msgspec.convert(value, _Seconds, strict=False)
-    except (msgspec.ValidationError, UnicodeError):
-        return None
-    return seconds
-
-
 class Bill(msgspec.Struct):
     """A model counts either tokens or seconds."""
 
     input_tokens: int | None = None
     output_tokens: int | None = None
     seconds: float | None = None
+    audio_tokens: int | None = None
 
     @classmethod
     def read(cls, report: Any) -> Self:
@@ -61,16 +53,21 @@ class Bill(msgspec.Struct):
         if not isinstance(report, dict):
             return cls()
         tokens = token_count(report.get("input_tokens")), token_count(report.get("output_tokens"))
-        seconds = seconds_of(report.get("seconds"))
-        if IMPOSSIBLE in tokens or (seconds is None and report.get("seconds") is not None):
+        # Mistral bills these seconds alone, and its `prompt_tokens` leave the audio out.
+        stated = report.get("seconds", report.get("prompt_audio_seconds"))
+        seconds = seconds_of(stated)
+        if IMPOSSIBLE in tokens or (seconds is None and stated is not None):
             return cls()
-        return cls(*tokens, seconds)
+        details = report.get("input_token_details")
+        audio = token_count(details.get("audio_tokens")) if isinstance(details, dict) else None
+        return cls(*tokens, seconds, min(max(audio or 0, 0), tokens[0] or 0) or None)
 
     def usage(self) -> Usage:
         return Usage(
             input_tokens=self.input_tokens,
             output_tokens=self.output_tokens,
             audio_seconds=self.seconds,
+            parts=given({"input_audio": self.audio_tokens}),
         )
 
 

@@ -19,7 +19,7 @@ from spectre.adapter import (
     ProviderStarted,
     ProviderUsage,
 )
-from spectre_adapters._json import one_line, valid_text
+from spectre_adapters._json import label_of, one_line, valid_text
 from spectre_adapters._speech.transcript import Bill, Language, deltas, shaped
 from spectre_adapters.http import protocol_error, provider_error
 
@@ -81,7 +81,7 @@ class TurnDecoder(Decoder):
     def feed(self, item: dict[str, Any]) -> Sequence[ProviderEvent]:
         if not self._started:
             self._started = True
-            self._events.append(ProviderStarted(_session_id(item)))
+            self._events.append(ProviderStarted(_session_id(item), model=_model(item)))
         if (error := failure(item)) is not None:
             self._events.append(ProviderFailed(error))
             return self.more()
@@ -158,6 +158,13 @@ class TurnDecoder(Decoder):
 
 def _seconds(milliseconds: float | None) -> float | None:
     return None if milliseconds is None else milliseconds / 1000
+
+
+def _model(event: dict[str, Any]) -> str | None:
+    match event:
+        case {"session": {"audio": {"input": {"transcription": {"model": model}}}}}:
+            return label_of(model)
+    return None
 
 
 def _session_id(event: dict[str, Any]) -> str | None:

@@ -34,6 +34,7 @@ class _Content(Struct, gc=False):
 
 class _Message(Struct, gc=False):
     id: str | None = None
+    model: Any = None
     content: list[dict[str, Any]] | None = None
     stop_reason: str | None = None
     usage: Report | None = None
@@ -41,6 +42,10 @@ class _Message(Struct, gc=False):
 
 class _MessageStart(Frame, tag="message_start"):
     message: _Message
+
+    @property
+    def model(self) -> Any:
+        return self.message.model
 
 
 class _BlockStart(Frame, tag="content_block_start"):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import Counter
 from typing import Any
 
 from msgspec import Struct
@@ -24,6 +25,7 @@ from spectre_adapters.http import (
 )
 
 _MAX_OPEN_BLOCKS = 1024
+_PAID_TOOLS = {"nova_grounding": "web_search", "nova_code_interpreter": "code_execution"}
 
 
 class _Reasoning(Struct, gc=False, rename="camel"):
@@ -39,12 +41,23 @@ class _ToolUse(Struct, gc=False, rename="camel"):
     input: str | None = None
 
 
+class _Write(Counts, gc=False, rename="camel"):
+    ttl: str | None = None
+    input_tokens: Any = None
+
+
 class _Usage(Counts, gc=False, rename="camel"):
     input_tokens: Any = None
     output_tokens: Any = None
     total_tokens: Any = None
     cache_read_input_tokens: Any = None
     cache_write_input_tokens: Any = None
+    cache_details: list[_Write | None] | None = None
+
+
+class _Serving(Counts, gc=False):
+    type: str | None = None
+    latency: str | None = None
 
 
 class _Event(Frame, rename="camel"):
@@ -56,6 +69,14 @@ class _Event(Frame, rename="camel"):
     stop_reason: str | None = None
     usage: _Usage | None = None
     trace: Any = None
+    service_tier: _Serving | None = None
+    performance_config: _Serving | None = None
+
+    def tier(self) -> str | None:
+        """Inference that is optimized for latency has prices of its own, as a tier does."""
+        if self.performance_config and self.performance_config.latency == "optimized":
+            return "optimized"
+        return self.service_tier.type if self.service_tier else None
 
 
 class ConverseDecoder(TolerantDecoder[_Event]):
@@ -74,6 +95,7 @@ class ConverseDecoder(TolerantDecoder[_Event]):
         # The wire's index of the reasoning that is being read, and the key of its trace.
         self._thought: tuple[int | None, int] | None = None
         self._text_size = 0  # since the last trace or call, in UTF-16 code units
+        self._uses = Counter[str]()
         self._has_message = self._has_stop = self._has_usage = False
 
     def request_id(self, frame: _Event) -> str | None:
@@ -122,7 +144,7 @@ class ConverseDecoder(TolerantDecoder[_Event]):
         if frame.trace:
             reply.detail("blocks", {"trace": frame.trace})
         if frame.usage:
-            _read_usage(frame.usage, reply)
+            _read_usage(frame.usage, self._uses, frame.tier(), reply)
         if self._has_stop:
             reply.stop(finish_of(frame.stop_reason) or Finish.STOP)
             if self._has_usage:
@@ -134,6 +156,8 @@ class ConverseDecoder(TolerantDecoder[_Event]):
             # Bedrock runs a hosted tool itself, so its block is no call.
             self._open[index] = None
             self._keep(index, "start", start, reply)
+            if use and use.name in _PAID_TOOLS:
+                self._uses[_PAID_TOOLS[use.name]] += 1
         else:
             self._open[index] = call = reply.begin_call(index)
             self._place_text(reply)
@@ -194,16 +218,19 @@ class ConverseDecoder(TolerantDecoder[_Event]):
             reply.place("text", size)
 
 
-def _read_usage(usage: _Usage, reply: Reply) -> None:
+def _read_usage(usage: _Usage, uses: Counter[str], tier: str | None, reply: Reply) -> None:
     prompt, output = token_count(usage.input_tokens), token_count(usage.output_tokens)
     read = token_count(usage.cache_read_input_tokens)
     written = token_count(usage.cache_write_input_tokens)
     # `inputTokens` leaves out the cache's share, unless the total shows that it does not.
     if prompt is not None and token_count(usage.total_tokens) != prompt + (output or 0):
         prompt = token_sum(prompt, read, written)
+    hourly = (one.input_tokens for one in usage.cache_details or () if one and one.ttl == "1h")
     reply.usage(
         input_tokens=prompt,
         output_tokens=output,
         cache_read_tokens=read,
         cache_write_tokens=written,
+        parts={"cache_write_1h": token_sum(*hourly), **uses},
+        service_tier=tier,
     )

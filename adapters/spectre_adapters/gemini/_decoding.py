@@ -2,13 +2,12 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from spectre import Finish
 from spectre.adapter import Bounds, Descriptor
-from spectre_adapters._usage import Count
+from spectre_adapters.gemini._usage import Grounding, Report
 from spectre_adapters.http import (
-    Counts,
     Frame,
     Reply,
     TolerantDecoder,
@@ -56,19 +55,12 @@ class _Feedback(Struct, gc=False, rename="camel"):
     block_reason: str | None = None
 
 
-class _Usage(Counts, gc=False, rename="camel"):
-    prompt_token_count: Count = None
-    tool_use_prompt_token_count: Count = None
-    cached_content_token_count: Count = None
-    candidates_token_count: Count = None
-    thoughts_token_count: Count = None
-
-
 class _Chunk(Frame, rename="camel"):
     response_id: str | None = None
     candidates: list[_Candidate] | None = None
     prompt_feedback: _Feedback | None = None
-    usage_metadata: _Usage | None = None
+    usage_metadata: Report | None = None
+    model: Any = field(default=None, name="modelVersion")
 
 
 class ContentDecoder(TolerantDecoder[_Chunk]):
@@ -77,6 +69,8 @@ class ContentDecoder(TolerantDecoder[_Chunk]):
 
     def __init__(self, descriptor: Descriptor, bounds: Bounds) -> None:
         super().__init__(descriptor, bounds)
+        self._path = descriptor.path
+        self._grounding: Grounding | None = None
         self._traces = 0
         self._has_output = False
         self._stop_is_final = False
@@ -85,24 +79,32 @@ class ContentDecoder(TolerantDecoder[_Chunk]):
         return frame.response_id
 
     def read(self, frame: _Chunk, reply: Reply) -> None:
+        is_grounded = False
         for candidate in frame.candidates or ():
             if not candidate.index:
                 self._read_candidate(candidate, reply)
+                if isinstance(candidate.grounding_metadata, dict):
+                    self._grounding = self._grounding or Grounding.of(self._path, frame.model)
+                    self._grounding.read(candidate.grounding_metadata)
+                    is_grounded = True
         feedback = frame.prompt_feedback
         if feedback and finish_of(feedback.block_reason):
             reply.stop(Finish.CONTENT_FILTER)
-        if usage := frame.usage_metadata:
-            output = token_sum(usage.candidates_token_count, usage.thoughts_token_count)
-            prompt = usage.prompt_token_count
-            reply.usage(
-                input_tokens=token_sum(prompt, usage.tool_use_prompt_token_count)
-                if prompt
-                else None,
-                # The wire leaves out zeros, and also counts that are not known yet.
-                output_tokens=output or (None if self._has_output else 0),
-                cache_read_tokens=usage.cached_content_token_count,
-                reasoning_tokens=usage.thoughts_token_count,
-            )
+        if frame.usage_metadata or is_grounded:
+            self._read_usage(frame.usage_metadata or Report(), reply)
+
+    def _read_usage(self, usage: Report, reply: Reply) -> None:
+        output = token_sum(usage.candidates_token_count, usage.thoughts_token_count)
+        parts = usage.parts()
+        reply.usage(
+            input_tokens=usage.input_tokens(),
+            # The wire leaves out zeros, and also counts that are not known yet.
+            output_tokens=output or (None if self._has_output else 0),
+            cache_read_tokens=usage.cached_content_token_count,
+            reasoning_tokens=usage.thoughts_token_count,
+            parts=parts | self._grounding.parts() if self._grounding else parts,
+            service_tier=usage.tier(),
+        )
 
     def _read_candidate(self, candidate: _Candidate, reply: Reply) -> None:
         for part in (candidate.content and candidate.content.parts) or ():

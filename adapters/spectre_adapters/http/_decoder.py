@@ -18,7 +18,7 @@ from spectre.adapter import (
     ProviderFailed,
     ProviderStarted,
 )
-from spectre_adapters._json import MAX_WORDS, one_line, parse, parse_frame
+from spectre_adapters._json import MAX_WORDS, label_of, one_line, parse, parse_frame
 from spectre_adapters.http._body import FirstChunk
 from spectre_adapters.http._errors import (
     frame_error,
@@ -45,7 +45,10 @@ _UNREADABLE = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
 
 
 class Frame(msgspec.Struct, kw_only=True, gc=False):
-    """Base of a dialect's frames. Declare only the fields you read; others are skipped."""
+    """Base of a dialect's frames. Declare only the fields you read; others are skipped.
+
+    A field or a property named `model` is taken for the model that served the call.
+    """
 
     error: Any = None
 
@@ -85,6 +88,7 @@ class FrameDecoder(Decoder, Generic[_F]):
         self._closed = False
         self._stray: bytearray | None = None
         self._handed = 0
+        self.__model: str | None = None
 
     def request_id(self, frame: _F) -> str | None:
         """The provider's id for the call, if this frame has it. Asked until there is output."""
@@ -183,8 +187,10 @@ class FrameDecoder(Decoder, Generic[_F]):
         is_first, self._has_frame = not self._has_frame, True
         if self._has_begun():
             self._start(None)
-        elif request_id := self.request_id(frame):
-            self._start(request_id)
+        else:
+            self.__model = label_of(getattr(frame, "model", None)) or self.__model
+            if request_id := self.request_id(frame):
+                self._start(request_id)
         if is_first:
             self._stray = None
             if self.is_whole_reply(frame) and not frame.error:
@@ -261,7 +267,8 @@ class FrameDecoder(Decoder, Generic[_F]):
 
     def _start(self, request_id: str | None) -> None:
         self._started = True
-        self._reply._events.insert(0, ProviderStarted(one_line(request_id or "") or None))
+        started = ProviderStarted(one_line(request_id or "") or None, model=self.__model)
+        self._reply._events.insert(0, started)
 
     def _complete(self) -> None:
         self._close(self._reply._completed())

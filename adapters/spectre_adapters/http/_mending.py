@@ -63,7 +63,8 @@ def _mend(value: Any, info: inspect.Type, *, is_token: bool = False) -> Any:
 
 
 def _mend_fields(value: dict[str, Any], struct: inspect.StructType) -> dict[str, Any]:
-    result = dict(value)
+    # msgspec refuses a key with half a surrogate pair, though no field has such a name.
+    result = {key: item for key, item in value.items() if key.isprintable()}
     for field in struct.fields:
         if (name := field.encode_name) in value:
             try:

@@ -4,6 +4,8 @@ from collections.abc import Hashable, Iterable, Mapping
 from decimal import Decimal
 from typing import Any, Literal
 
+import attrs
+
 from spectre import Dispatch, Finish, Quality, SpectreError, Usage
 from spectre.adapter import (
     Bounds,
@@ -19,11 +21,12 @@ from spectre_adapters._room import Room
 from spectre_adapters._tool_calls import Listed, arguments_text
 from spectre_adapters.http._assembly import Traces
 from spectre_adapters.http._calls import Calls
-from spectre_adapters.http._counts import usage_of
+from spectre_adapters.http._counts import token_count, usage_of
 from spectre_adapters.http._extras import Extras, Section
 
 _USUAL_ORDER = ("reasoning", "text", "tool_call")
 _PLACE_BYTES = 64
+_MAX_PARTS = 32
 
 
 class Held:
@@ -73,8 +76,10 @@ class Reply:
         "_finish",
         "_finishing",
         "_holding",
+        "_parts",
         "_request",
         "_short",
+        "_tier",
     )
 
     def __init__(self, bounds: Bounds) -> None:
@@ -88,6 +93,8 @@ class Reply:
         self._finishing = False
         self._ended = False
         self._counted = False
+        self._parts: tuple[str, ...] = ()  # the names that have been reported
+        self._tier: str | None = None
 
     def text(self, text: str | None) -> None:
         """A piece of the answer."""
@@ -217,24 +224,44 @@ class Reply:
         cache_write_tokens: int | None = None,
         reasoning_tokens: int | None = None,
         cost: Decimal | None = None,
+        audio_seconds: float | None = None,
+        parts: Mapping[str, int | None] | None = None,
+        service_tier: str | None = None,
     ) -> None:
         """Running totals, as `Usage` defines them. Report them after the frame's output.
 
-        A figure that is impossible is left out, and the rest are marked as estimated.
+        A figure that is impossible is left out, and the rest are marked as estimated. A part and
+        the `service_tier` stand until they are stated again.
         """
         usage = usage_of(
             cost,
+            audio_seconds=audio_seconds,
+            parts=parts,
+            service_tier=service_tier or self._tier,
             input_tokens=input_tokens,
             output_tokens=output_tokens,
             cache_read_tokens=cache_read_tokens,
             cache_write_tokens=cache_write_tokens,
             reasoning_tokens=reasoning_tokens,
         )
+        is_new_tier = usage.service_tier not in (None, self._tier)
+        self._tier = usage.service_tier or self._tier
         counts = usage.input_tokens, usage.output_tokens, cache_read_tokens, cache_write_tokens
         # Every request has input, so a report of nothing but zeros is a placeholder.
         if any(counts) or usage.cost or usage.quality is Quality.ESTIMATED:
-            self._events.append(ProviderUsage(usage))
             self._counted = usage.output_tokens is not None
+        elif usage.parts or usage.audio_seconds or (is_new_tier and self._counted):
+            usage = Usage(
+                audio_seconds=usage.audio_seconds, parts=usage.parts, service_tier=self._tier
+            )
+        else:
+            return
+        if parts:
+            # A part that has fallen to zero must be stated, or its last count would stand.
+            if gone := {name: 0 for name in self._parts if token_count(parts.get(name)) == 0}:
+                usage = attrs.evolve(usage, parts={**usage.parts, **gone})
+            self._parts = tuple(dict.fromkeys([*self._parts, *usage.parts]))[:_MAX_PARTS]
+        self._events.append(ProviderUsage(usage))
 
     def stop(self, finish: Finish | str | None, *, final: bool = True) -> None:
         """Why the answer ended: a `Finish`, or the provider's word for a reason that is a failure.

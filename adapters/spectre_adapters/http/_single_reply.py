@@ -38,7 +38,10 @@ class SingleReplyAdapter(Adapter):
 
     @abstractmethod
     def read(self, document: Any, descriptor: Descriptor, bounds: Bounds) -> list[ProviderEvent]:
-        """The events after `started`. A `msgspec.ValidationError` is a protocol error."""
+        """The reply's events. A `ProviderStarted` is put first, unless they begin with one.
+
+        A `msgspec.ValidationError` is a protocol error.
+        """
 
     def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
         return _WholeDecoder(lambda document: self.read(document, descriptor, bounds), bounds)
@@ -76,9 +79,11 @@ class _WholeDecoder(Decoder):
                 return ()  # Cut short.
             raise protocol_error("a page or text instead of JSON")
         try:
-            self._events = [ProviderStarted(), *self._read(document)]
+            self._events = list(self._read(document))
         except (msgspec.ValidationError, UnicodeError) as fault:
             raise protocol_error(f"a malformed reply ({one_line(str(fault))})") from None
+        if not (self._events and isinstance(self._events[0], ProviderStarted)):
+            self._events.insert(0, ProviderStarted())
         return self.more()
 
     def more(self) -> Sequence[ProviderEvent]:

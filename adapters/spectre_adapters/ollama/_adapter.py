@@ -17,13 +17,12 @@ from spectre.adapter import (
 )
 from spectre_adapters._lowering import ALL_FIELDS
 from spectre_adapters.http import HttpAdapter, wire_settings
+from spectre_adapters.ollama._card import card_of
 from spectre_adapters.ollama._decoding import OllamaDecoder
 from spectre_adapters.ollama._embedding import Embedder
 from spectre_adapters.ollama._models import is_cloud, look_up
 from spectre_adapters.ollama._request import RESERVED, compile_request
 from spectre_adapters.ollama._settings import Settings
-
-_TEMPLATE_TOKENS = 512
 
 
 class OllamaAdapter(HttpAdapter):
@@ -66,9 +65,12 @@ class OllamaAdapter(HttpAdapter):
 
     async def count_tokens(self, descriptor: Descriptor, bounds: Bounds) -> TokenCount | None:
         """Ollama cannot count. The window is sized from this, so it errs high: a token a byte."""
-        text = "".join(message["content"] for message in descriptor.body["messages"])
+        body = descriptor.body
+        card = await card_of(self, body["model"], bounds)
+        card.check(body)
+        text = "".join(message["content"] for message in body["messages"])
         size = len(text.encode("utf-8", "surrogatepass"))
-        return TokenCount(size + _TEMPLATE_TOKENS, CountBasis.ESTIMATE)
+        return TokenCount(size + card.overhead(body), CountBasis.ESTIMATE, window=card.window)
 
     async def identify(self, model: str, bounds: Bounds) -> Mapping[str, str]:
         installed = await look_up(self, model, self._settings, bounds)

@@ -29,6 +29,7 @@ class _Message(Struct, gc=False):
 
 
 class _Line(Frame):
+    model: Any = None
     message: _Message | None = None
     done: bool | None = None
     done_reason: str | None = None

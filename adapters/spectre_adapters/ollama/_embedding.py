@@ -7,7 +7,7 @@ import msgspec
 from spectre.adapter import Bounds, Descriptor, ProviderEvent, Request
 from spectre_adapters._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
 from spectre_adapters._lowering import given
-from spectre_adapters._usage import Count
+from spectre_adapters._usage import Count, started
 from spectre_adapters.http import HttpAdapter, SingleReplyAdapter
 from spectre_adapters.ollama._models import refusals
 from spectre_adapters.ollama._settings import Settings
@@ -42,4 +42,4 @@ class Embedder(SingleReplyAdapter):
 
     def read(self, document: Any, descriptor: Descriptor, bounds: Bounds) -> list[ProviderEvent]:
         reply = msgspec.convert(document, _Reply)
-        return [*billed(reply.prompt_eval_count), embedded(reply.embeddings)]
+        return [started(document), *billed(reply.prompt_eval_count), embedded(reply.embeddings)]

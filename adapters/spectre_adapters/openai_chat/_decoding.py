@@ -7,10 +7,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from spectre import Finish
 from spectre.adapter import Bounds, Descriptor
-from spectre_adapters._openai.cost import Costed
-from spectre_adapters._openai.usage import TokenDetails
 from spectre_adapters._tool_calls import Listed, arguments_text
-from spectre_adapters._usage import Count, output_within
 from spectre_adapters.http import (
     Frame,
     Reply,
@@ -23,21 +20,10 @@ from spectre_adapters.http import (
 from spectre_adapters.openai_chat._details import Detail, Details
 from spectre_adapters.openai_chat._settings import Settings
 from spectre_adapters.openai_chat._upstream import check_served_by
+from spectre_adapters.openai_chat._usage import Report, Tally
 
 _MEDIA_PARTS = ("image_url", "image", "audio", "file")
 _REASONING_KEYS = ("text", "content", "reasoningContent", "reasoningText")
-
-
-class _Usage(Costed, gc=False):
-    prompt_tokens: Count = None
-    completion_tokens: Count = None
-    total_tokens: Count = None
-    prompt_tokens_details: TokenDetails | None = None
-    completion_tokens_details: TokenDetails | None = None
-    cached_tokens: Count = None
-    num_cached_tokens: Count = None
-    prompt_cache_hit_tokens: Count = None
-    cache_creation_input_tokens: Count = None
 
 
 class _Function(Struct, gc=False):
@@ -101,20 +87,22 @@ class _Delta(Struct, gc=False):
 class _Choice(Struct, gc=False):
     delta: _Delta | None = None
     finish_reason: str | UnsetType | None = UNSET
-    usage: _Usage | None = None
+    usage: Report | None = None
     message: Any = None
     error: Any = None
 
 
 class _Groq(Struct, gc=False):
-    usage: _Usage | None = None
+    usage: Report | None = None
     error: Any = None
 
 
 class _Chunk(Frame):
     id: str | None = None
+    model: Any = None
+    service_tier: Any = None
     choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    usage: Report | None = None
     x_groq: _Groq | None = None
     message: Any = None
     code: Any = None
@@ -130,6 +118,7 @@ class ChatDecoder(TolerantDecoder[_Chunk]):
     def __init__(self, descriptor: Descriptor, bounds: Bounds, settings: Settings) -> None:
         super().__init__(descriptor, bounds)
         self._settings = settings
+        self._tally = Tally(settings)
         self._refused = False
         self._details: Details | None = None
         self._sources: tuple[Any, Any] | None = None
@@ -149,6 +138,7 @@ class ChatDecoder(TolerantDecoder[_Chunk]):
         return lacks_key or self._closed_at == self._choices
 
     def request_id(self, frame: _Chunk) -> str | None:
+        self._tally.open(frame.model, frame.service_tier)
         return frame.id
 
     def is_whole_reply(self, frame: _Chunk) -> bool:
@@ -174,6 +164,7 @@ class ChatDecoder(TolerantDecoder[_Chunk]):
                     _read_calls(delta.tool_calls or _older_call(delta), reply)
                 if delta.annotations or delta.images or delta.audio or delta.executed_tools:
                     _read_extras(delta, reply)
+                    self._tally.note_tools(delta.executed_tools)
             if (reason := choice.finish_reason) is not UNSET:
                 self._states_reasons = True
                 if reason:
@@ -185,7 +176,7 @@ class ChatDecoder(TolerantDecoder[_Chunk]):
             usage, error = usage or groq.usage, error or groq.error
         if usage:
             self._note_closing(usage, has_choices=bool(frame.choices))
-            self._read_usage(usage, reply)
+            self._tally.read(usage, frame.service_tier, reply)
         if error:
             raise self.error(error)
         if frame.message and frame.choices is None:
@@ -207,7 +198,7 @@ class ChatDecoder(TolerantDecoder[_Chunk]):
             for listed in sources:
                 reply.detail("citations", listed)
 
-    def _note_closing(self, usage: _Usage, *, has_choices: bool) -> None:
+    def _note_closing(self, usage: Report, *, has_choices: bool) -> None:
         """Totals that ride on every chunk, or that count no output, say nothing of an end."""
         is_running = has_choices and self._reported_at >= self._choices - 1
         self._reported_at = self._choices
@@ -225,27 +216,6 @@ class ChatDecoder(TolerantDecoder[_Chunk]):
         for detail in details:
             self._details = self._details or Details()
             self._details.keep(detail, reply)
-
-    def _read_usage(self, usage: _Usage, reply: Reply) -> None:
-        prompt = usage.prompt_tokens_details or TokenDetails()
-        output = output_within(usage.total_tokens, usage.prompt_tokens, usage.completion_tokens)
-        policy = self._settings.cache_write_usage
-        written = _first(prompt.cache_write_tokens, usage.cache_creation_input_tokens)
-        reply.usage(
-            input_tokens=usage.prompt_tokens,
-            output_tokens=output,
-            cache_read_tokens=_first(
-                prompt.cached_tokens,
-                usage.cached_tokens,
-                usage.prompt_cache_hit_tokens,
-                usage.num_cached_tokens,
-            ),
-            cache_write_tokens=_first(written, 0 if policy == "not_applicable" else None),
-            reasoning_tokens=(usage.completion_tokens_details or TokenDetails()).reasoning_tokens,
-            cost=usage.total_cost() if self._settings.cost_usage else None,
-        )
-        if policy == "required" and written is None and usage.prompt_tokens:
-            raise protocol_error('usage without the cache writes that "cache_write_usage" requires')
 
 
 def _reasoning_text(value: Any, depth: int = 4) -> str:
@@ -325,7 +295,3 @@ def _read_calls(calls: list[_Call], reply: Reply) -> None:
             arguments=arguments,
             signature=call.signature,
         )
-
-
-def _first(*counts: Count) -> Count:
-    return next((stated for stated in counts if stated is not None), None)

@@ -7,24 +7,21 @@ import attrs
 
 from spectre import Finish
 from spectre.adapter import Bounds, Descriptor, ProviderEvent
-from spectre_adapters._openai.usage import TokenDetails
-from spectre_adapters._usage import output_within
 from spectre_adapters.http import (
     Reply,
     TolerantDecoder,
     finish_of,
     protocol_error,
     read_as,
-    token_count,
 )
 from spectre_adapters.openai_responses._frames import (
     Event,
     Part,
     Response,
-    Usage,
 )
 from spectre_adapters.openai_responses._output import Outputs
 from spectre_adapters.openai_responses._place import Kind, Place
+from spectre_adapters.openai_responses._usage import Uses, read_usage
 
 ENDED = ("completed", "incomplete", "failed", "cancelled")
 _RUNNING = ("queued", "in_progress")
@@ -59,6 +56,7 @@ class ResponsesDecoder(TolerantDecoder[Event]):
     ) -> None:
         super().__init__(descriptor, bounds, cursor)
         self._resumable = resumable
+        self._uses = Uses()
         self._cap = descriptor.body.get("max_output_tokens")
         self._place = Place() if cursor is None else Place.load(cursor)
         text = descriptor.body.get("text")
@@ -116,6 +114,7 @@ class ResponsesDecoder(TolerantDecoder[Event]):
             self._outputs.added(frame.item, frame.output_index)
         elif name == "response.output_item.done":
             self._outputs.done(frame.item, frame.output_index)
+            self._uses.add(frame.item, frame.output_index)
         elif status := _ENDINGS.get(name):
             self._read_ending(status, read_as(frame.response, Response), reply)
 
@@ -152,7 +151,7 @@ class ResponsesDecoder(TolerantDecoder[Event]):
                 self._outputs.close()
         finally:
             # The bill stands even if the answer cannot be settled.
-            output_tokens = _read_usage(response.usage or Usage(), reply)
+            output_tokens = read_usage(response, self._uses, reply)
         if response.error or status == "failed":
             raise self.error(response.error or {})
         reason = response.incomplete_details.reason if response.incomplete_details else None
@@ -196,16 +195,3 @@ def stored_events(
 
 def _string(value: Any) -> str:
     return "" if value is None else read_as(value, str)
-
-
-def _read_usage(usage: Usage, reply: Reply) -> int:
-    """Returns the output tokens, or 0 if they are unknown."""
-    cache = usage.input_tokens_details or TokenDetails()
-    reply.usage(
-        input_tokens=usage.input_tokens,
-        output_tokens=output_within(usage.total_tokens, usage.input_tokens, usage.output_tokens),
-        cache_read_tokens=cache.cached_tokens,
-        cache_write_tokens=cache.cache_write_tokens,
-        reasoning_tokens=(usage.output_tokens_details or TokenDetails()).reasoning_tokens,
-    )
-    return max(token_count(usage.output_tokens) or 0, 0)

@@ -33,6 +33,10 @@ class Event(Frame):
     message: Any = None
     code: Any = None
 
+    @property
+    def model(self) -> Any:
+        return self.response.get("model") if isinstance(self.response, dict) else None
+
 
 class Part(Struct, gc=False):
     type: str | None = None
@@ -61,6 +65,7 @@ class Usage(Counts, gc=False):
     total_tokens: Count = None
     input_tokens_details: TokenDetails | None = None
     output_tokens_details: TokenDetails | None = None
+    server_side_tool_usage_details: dict[str, Count] | None = None
 
 
 class Incomplete(Struct, gc=False):
@@ -73,3 +78,5 @@ class Response(Struct, gc=False):
     incomplete_details: Incomplete | None = None
     output: list[dict[str, Any]] | None = None
     usage: Usage | None = None
+    tool_usage: Any = None
+    service_tier: Any = None

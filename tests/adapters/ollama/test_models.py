@@ -9,6 +9,7 @@ from spectre.adapter import Bounds, Capability, Endpoint, Request
 from spectre_adapters.ollama import OllamaAdapter
 from tests.support.server import serve
 
+INFO = {"general.architecture": "llama", "llama.context_length": 8192, "clip.context_length": 77}
 TAGS = [
     {"name": "M:latest", "digest": "aa"},
     {"name": "m:1b", "digest": "bb"},
@@ -91,7 +92,78 @@ def test_window_grows_to_what_the_call_needs_and_nothing_is_cut(setting, needed,
     assert (body["options"]["num_ctx"], body["truncate"], body["shift"]) == (window, False, False)
 
 
-async def test_count_is_an_estimate_of_a_token_a_byte():
-    ollama = adapter()
-    count = await ollama.count_tokens(ollama.compile(ask("é", system="abc")), Bounds())
-    assert (count.tokens, count.basis) == (517, "estimate")
+def showing(card, status=200):
+    async def show(request, reply):
+        await (
+            reply.whole(status, card) if request.path == "/api/show" else handler(request, reply)
+        )
+
+    return show
+
+
+async def counted(card, request, status=200):
+    async with (
+        serve(showing(card, status)) as server,
+        contextlib.aclosing(adapter(server.url)) as ollama,
+    ):
+        count = await ollama.count_tokens(ollama.compile(request), Bounds())
+    assert [(one.path, one.json) for one in server.requests] == [("/api/show", {"model": "m"})]
+    return count
+
+
+@pytest.mark.parametrize(
+    ("status", "card"),
+    [
+        (200, {}),
+        (200, []),
+        (200, "<html>"),
+        (200, {"capabilities": [], "model_info": None, "template": None}),
+        (200, {"capabilities": "x", "model_info": [1], "system": 7, "messages": [1, {}]}),
+        (200, {"capabilities": [{}], "model_info": INFO | {"llama.context_length": -1}}),
+        (403, {"error": "forbidden"}),
+        (404, "404 page not found"),
+        (502, "Bad Gateway"),
+    ],
+)
+async def test_count_is_a_token_a_byte_when_the_server_shows_nothing(status, card):
+    count = await counted(card, ask("é", system="abc", reasoning_effort="low"), status)
+    assert count == spectre.TokenCount(517, spectre.CountBasis.ESTIMATE)
+
+
+@pytest.mark.parametrize(
+    ("card", "system", "added"),
+    [
+        ({"template": "t" * 100, "system": "s" * 100}, None, 512),
+        ({"template": "t" * 600 + "{{ .Prompt }}", "system": "é" * 400}, None, 1400),
+        ({"template": "t" * 600, "system": "é" * 400}, "abc", 603),
+        ({"messages": [{"role": "user", "content": "x" * 900}]}, None, 900),
+    ],
+)
+async def test_count_has_the_window_and_what_the_model_adds(card, system, added):
+    count = await counted(card | {"model_info": INFO}, ask("Hello", system=system))
+    assert (count.tokens, count.basis, count.window) == (5 + added, "estimate", 8192)
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "fields", "words"),
+    [
+        (["embedding"], {}, '"completion": choose a chat model'),
+        (["completion"], {"reasoning_effort": "low"}, '"thinking": remove reasoning_effort'),
+        (["completion"], {"input": "word " * 12_000}, "takes 8192"),
+        (["completion"], {"reasoning_effort": "none"}, None),
+        (["completion", "thinking"], {"reasoning_effort": "low"}, None),
+    ],
+)
+async def test_job_that_the_model_rules_out_is_not_sent(capabilities, fields, words):
+    fields = {"instructions": "Be brief.", "input": "Hello", **fields}
+    job = spectre.Job(task="t", revision="1", model="lab/m", **fields)
+    async with serve(showing({"capabilities": capabilities, "model_info": INFO})) as server:
+        lab = spectre.Provider("lab", api="ollama", base_url=server.url)
+        async with spectre.open_runtime(providers=[lab]) as runtime:
+            if words is None:
+                assert (await runtime.run_job(job)).result.text == "Hi"
+                return
+            with pytest.raises(spectre.SpectreError, match=words) as caught:
+                await runtime.run_job(job)
+    assert (caught.value.code, caught.value.dispatch) == ("request_rejected", "not_sent")
+    assert "/api/chat" not in [request.path for request in server.requests]
