@@ -1,0 +1,1 @@
+"""OpenAI's Chat Completions and Embeddings APIs, served by an Instance to the SDK in process."""

@@ -1,0 +1,191 @@
+"""The body of an SDK request, read as the arguments of a call. No parameter is passed over."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import attrs
+
+from spectre import Budget, Limits, Message, SpectreError, ToolCall
+from spectre._compat.replies import SIGNED_TURN, Json
+from spectre._request.options import RunOptions
+from spectre._values import chat
+
+Options: TypeAlias = dict[str, Any]
+
+_OPTIONS = {
+    **{name: name for name in ("temperature", "top_p", "top_k", "seed", "stop", "metadata")},
+    **{name: name for name in ("reasoning_effort", "verbosity", "service_tier")},
+    "parallel_tool_calls": "parallel_tool_calls",
+    # Where both names are given, the later one here is the API's newer, and counts.
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_output_tokens"),
+    **dict.fromkeys(("user", "safety_identifier"), "safety_identifier"),
+}
+# Frameworks send these values, each of which asks for nothing.
+_NEUTRAL: Json = {
+    "n": 1,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logit_bias": {},
+    "logprobs": False,
+    "modalities": ["text"],
+    "store": False,
+}
+_TOOL_MODES = ("auto", "none", "required")
+_CURES = {
+    "n": "a Run has one answer, so make a call for each",
+    "functions": "use tools",
+    "function_call": "use tool_choice",
+    "tool_choice": 'use "auto", "none", "required" or one function',
+    "response_format": 'use "text", "json_object", or "json_schema" with its schema',
+    "encoding_format": 'use "float" or "base64"',
+    "input": "send text, and not token ids, which are one model's own",
+    **dict.fromkeys(
+        ("frequency_penalty", "presence_penalty", "logit_bias", "prompt_cache_key"),
+        "remove it, or have it written into the provider's request with json_set= on the client",
+    ),
+}
+
+
+class UnsupportedError(SpectreError):
+    """Names the parameter, as the SDK's errors do."""
+
+    def __init__(self, parameter: str) -> None:
+        self.parameter = parameter[:64]
+        cure = _CURES.get(parameter, "remove it")
+        super().__init__("invalid_request", f'"{self.parameter}" is not supported as given: {cure}')
+
+
+@attrs.frozen
+class Completion:
+    prompt: Any
+    options: Options
+    stream: bool
+    include_usage: bool
+
+
+@attrs.frozen
+class Embedding:
+    texts: Any
+    options: Options
+    base64: bool
+
+
+def fields_of(body: bytes) -> Json:
+    """A null is the same as a parameter that was left out."""
+    try:
+        return {name: value for name, value in json.loads(body).items() if value is not None}
+    except (ValueError, AttributeError, RecursionError):
+        raise SpectreError("invalid_request", "the request's body is not a JSON object") from None
+
+
+def completion(fields: Json, defaults: Options, timeout: float | None) -> Completion:
+    """Takes what it reads out of `fields`."""
+    options: Options = {"include_reasoning": True} | _with_model(fields, defaults)
+    options |= {option: fields.pop(name) for name, option in _OPTIONS.items() if name in fields}
+    if declared := chat.tools(fields.pop("tools", ())):
+        options["tools"] = [*options.get("tools", ()), *declared]
+    if "tool_choice" in fields:
+        choice = _tool_choice(fields.pop("tool_choice"))
+        if options.get("tools") or choice not in ("auto", "none"):
+            options["tool_choice"] = choice
+    if "response_format" in fields:
+        options["output_schema"] = _schema(fields.pop("response_format"))
+    prompt, stream = fields.pop("messages", []), fields.pop("stream", False)
+    if not isinstance(stream, bool):
+        raise UnsupportedError("stream")
+    include_usage = _include_usage(fields.pop("stream_options", {}))
+    _refuse({name: value for name, value in fields.items() if value != _NEUTRAL.get(name)})
+    if isinstance(prompt, list):
+        prompt = [_with_signatures(turn) for turn in prompt]
+    return Completion(prompt, _within(timeout, options, stream), stream, include_usage)
+
+
+def embedding(fields: Json, defaults: Options, timeout: float | None) -> Embedding:
+    """Takes what it reads out of `fields`."""
+    shared = {name: defaults[name] for name in defaults.keys() & RunOptions.__annotations__}
+    options = _with_model(fields, shared) | {"dimensions": fields.pop("dimensions", None)}
+    texts, encoding = fields.pop("input", None), fields.pop("encoding_format", "float")
+    if encoding not in ("float", "base64"):
+        raise UnsupportedError("encoding_format")
+    if isinstance(texts, list) and texts and isinstance(texts[0], int | list):
+        raise UnsupportedError("input")
+    _refuse(fields)
+    return Embedding(texts, _within(timeout, options, stream=False), encoding == "base64")
+
+
+def _refuse(left: Mapping[str, Any]) -> None:
+    if left:
+        raise UnsupportedError(min(left))
+
+
+def _with_model(fields: Json, defaults: Options) -> Options:
+    """The SDK demands a model even where a route chooses it, and older code names no provider."""
+    model = fields.pop("model", "")
+    chosen = "route" in defaults or ("model" in defaults and "/" not in str(model))
+    return dict(defaults) if chosen else defaults | {"model": model}
+
+
+def _tool_choice(choice: object) -> str:
+    match choice:
+        case str() if choice in _TOOL_MODES:
+            return choice
+        case {"type": "function", "function": {"name": str(name)}} if name not in _TOOL_MODES:
+            return name
+    raise UnsupportedError("tool_choice")
+
+
+def _schema(form: object) -> Json | None:
+    match form:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema), **rest}}:
+            # The name is only a label, and every reply is held to its schema, `strict` or not.
+            unread = rest.keys() - {"name", "strict", "description"}
+            _refuse({f"response_format.json_schema.{key}": rest[key] for key in unread})
+            said = filter(None, (rest.get("description"), schema.get("description")))
+            description = "\n\n".join(dict.fromkeys(map(str, said)))
+            return schema | {"description": description} if description else schema
+    raise UnsupportedError("response_format")
+
+
+def _include_usage(options: object) -> bool:
+    if not isinstance(options, dict):
+        raise UnsupportedError("stream_options")
+    wanted = options.pop("include_usage", False)
+    _refuse({f"stream_options.{name}": value for name, value in options.items() if value})
+    return bool(wanted)
+
+
+def _with_signatures(turn: Any) -> Any:
+    """An answer that comes back unedited is replaced by its own turn, which has the signatures."""
+    if not (isinstance(turn, dict) and (saved := turn.pop(SIGNED_TURN, None))):
+        return turn
+    try:
+        signed, sent = chat.messages([json.loads(saved), turn])
+    except (SpectreError, TypeError, ValueError):
+        return turn  # If the fault is its own, the call reports it by its place in the prompt.
+    return signed if _said(signed) == _said(sent) else turn
+
+
+def _said(turn: Message) -> object:
+    calls = [part for part in turn.content if isinstance(part, ToolCall)]
+    return turn.role, turn.name, turn.text, [(one.id, one.name, one.arguments) for one in calls]
+
+
+def _within(timeout: float | None, options: Options, stream: bool) -> Options:
+    """The SDK's timeout bounds a silence, and a reply that is not streamed is one silence."""
+    if timeout is None:
+        return options
+    if not stream:
+        budget = options.get("budget", Budget())
+        duration = min(timeout, budget.duration or timeout)
+        return options | {"budget": attrs.evolve(budget, duration=duration)}
+    # Limits replace only the fields that they name, so the client's are named again, and no more.
+    limits = options.get("limits", Limits())
+    named = {name: getattr(limits, name) for name in limits._given}
+    for name in ("open_timeout", "stall_timeout"):
+        named[name] = min(timeout, named.get(name, timeout))
+    return options | {"limits": Limits(**named)}
