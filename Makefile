@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OLLAMA ?= $(or $(shell command -v ollama),.cache/ollama/bin/ollama)
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),.cache/llama.cpp/bin/llama-server)
 
-.PHONY: demo test test-postgres test-live test-web lint bench bench-store
+.PHONY: demo test test-postgres test-live test-web test-frameworks lint bench bench-store
 
 demo: $(VENV)/.with-local
 	@$(BIN)/spectre ask "Why is the sky blue? Answer in two sentences." </dev/null
@@ -23,6 +23,11 @@ test-live: $(filter .cache/ollama/bin/ollama .cache/llama.cpp/bin/llama-server,$
 # Needs Node.js, and chromium and chromedriver on PATH or named with CHROMIUM= and CHROMEDRIVER=.
 test-web: .cache/npm/.installed $(VENV)/.with-dev
 	$(BIN)/pytest -q -n 2 tests/web/clients tests/docs/browser.py tests/surface/pyright.py
+
+# The frameworks pin what they need, so they get an environment of their own.
+test-frameworks:
+	@$(MAKE) --no-print-directory VENV=.cache/frameworks .cache/frameworks/.with-frameworks
+	.cache/frameworks/bin/pytest -q tests/compat/frameworks
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .

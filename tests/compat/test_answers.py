@@ -271,7 +271,8 @@ async def test_a_key_that_was_not_sent_is_reported(opened):
 @on_every_face
 async def test_a_route_chooses_the_model_and_the_reply_names_it(opened):
     down = ScriptedProvider(Refusal(503), Refusal(503), name="down")
-    route = spectre.Route("chat", ["down/m", "test/m"], retry=spectre.Retry(max_attempts=1))
+    tiers = [spectre.Tier("all", ["down/m", "test/m"])]
+    route = spectre.Route("chat", tiers, retry=spectre.Retry(max_attempts=1))
     async with opened(down, ScriptedProvider("One", "Two"), routes=[route]) as bridge:
         client = bridge.client(route="chat")
         reply = await bridge.create(client, model="gpt-4o")

@@ -136,14 +136,15 @@ async def test_the_sdks_timeout_ends_the_run_and_raises_its_timeout_error(opened
         with pytest.raises(openai.APITimeoutError) as raised:
             await bridge.whole(client, stream=stream)
         assert raised.value.code == await ended(bridge)
-    assert raised.value.code == ("provider_stall_timeout" if stream else "deadline_exceeded")
+    silence = "provider_stall_timeout" if "Half" in reply else "provider_open_timeout"
+    assert raised.value.code == (silence if stream else "deadline_exceeded")
     assert len(script.requests) <= 1
 
 
 @both_ways
 @on_every_face
-async def test_a_timeout_loosens_no_limit(opened, stream):
-    script = ScriptedProvider(Stall(), "x" * 100)
+async def test_a_timeout_keeps_the_clients_limits_and_the_runtimes_others(opened, stream):
+    script = ScriptedProvider(["Half", Stall()], "x" * 100)
     async with opened(script, limits=Limits(max_reply_bytes=10)) as bridge:
         client = bridge.client(limits=Limits(stall_timeout=0.1))
         with pytest.raises(openai.APITimeoutError):
