@@ -20,6 +20,7 @@ from spectre.compat import openai_client
 from spectre.testing import Refusal, ScriptedProvider
 from tests.cli.test_ask import serving
 from tests.compat.conftest import ASK, done, entered, on_every_face, read, text_of
+from tests.support.chat import answer
 from tests.support.recordings import sse
 
 USED = Usage(input_tokens=9, output_tokens=4, cache_read_tokens=3, reasoning_tokens=1)
@@ -123,6 +124,7 @@ async def test_parse_gives_the_type_or_raises(opened, stream):
     assert choice.message.parsed == Place(city="Oslo")
     assert script.requests[0].output_schema["required"] == ["city"]
     assert raised.value.code == "invalid_output"
+    assert type(raised.value) is (openai.APIError if stream else openai.UnprocessableEntityError)
 
 
 async def claude(request, reply):
@@ -200,10 +202,15 @@ def test_each_parameter_reaches_the_provider(parameters, expected):
     assert {name: getattr(request, name) for name in expected} == expected
 
 
-def test_images_reach_the_provider():
+@pytest.mark.parametrize("stream", [True, False])
+@on_every_face
+async def test_images_reach_the_provider(opened, stream):
     urls = ["data:image/png;base64,AQID", "https://pictures.example/a.png"]
     parts = [{"type": "image_url", "image_url": {"url": url, "detail": "low"}} for url in urls]
-    [turn] = sent_for({"messages": [{"role": "user", "content": parts}]}).messages
+    script = ScriptedProvider("Two pictures.")
+    async with opened(script) as bridge:
+        await bridge.whole(stream=stream, messages=[{"role": "user", "content": parts}])
+    [turn] = script.requests[0].messages
     assert turn.content == (
         spectre.Image(data=b"\1\2\3", media_type="image/png", detail="low"),
         spectre.Image(url=urls[1], detail="low"),
@@ -240,10 +247,24 @@ def test_no_parameter_of_the_sdk_is_ignored(name):
         ({"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
     ],
 )
-def test_what_is_not_supported_is_refused_by_name(parameters, name):
-    with pytest.raises(openai.BadRequestError) as raised:
-        sent_for(parameters)
-    assert (raised.value.code, raised.value.param) == ("invalid_request", name)
+@on_every_face
+async def test_what_is_not_supported_is_refused_by_name(opened, parameters, name):
+    script = ScriptedProvider("Never")
+    async with opened(script) as bridge:
+        with pytest.raises(openai.BadRequestError) as raised:
+            await bridge.create(**parameters)
+    assert (raised.value.code, raised.value.param, script.requests) == ("invalid_request", name, [])
+
+
+@on_every_face
+async def test_a_refused_field_can_be_written_by_the_client_as_its_error_says(opened):
+    with serving(answer("Hello")) as server:
+        lab = spectre.Provider("test", api="openai-chat", base_url=server.url)
+        async with opened(lab) as bridge:
+            with pytest.raises(openai.BadRequestError, match="json_set="):
+                await bridge.create(frequency_penalty=0.5)
+            await bridge.create(bridge.client(json_set={"frequency_penalty": 0.5}))
+    assert [request.json["frequency_penalty"] for request in server.requests] == [0.5]
 
 
 @on_every_face

@@ -71,6 +71,7 @@ async def test_a_cut_answer_raises_with_its_bill_and_is_not_sent_again(opened, s
             status = await done(bridge.user.run(raised.value.body["run_id"]).status())
     assert (raised.value.code, len(server.requests)) == ("provider_truncated", 1)
     assert Decimal(raised.value.body["usage"]["cost"]) == status.usage.cost > 0
+    assert type(raised.value) is (openai.APIError if stream else openai.InternalServerError)
     assert "Secret" not in str(raised.value)
     assert text_of(chunks) == "Secret half" * stream
     assert not any(chunk.choices[0].finish_reason for chunk in chunks)
@@ -115,6 +116,17 @@ async def test_spectres_own_refusals_are_the_sdks_errors(opened, stream):
     with pytest.raises(openai.InternalServerError, match="runtime_closed"):
         await bridge.create(stream=stream)
     assert script.requests == []
+
+
+@both_ways
+@on_every_face
+async def test_the_keys_allowance_refuses_a_call_before_it_is_sent(opened, stream):
+    script = ScriptedProvider("Never")
+    async with opened(script) as bridge:
+        await done(bridge.user.set_allowance(spectre.Allowance(total_tokens=1, per="day")))
+        with pytest.raises(openai.APIStatusError) as raised:
+            await bridge.create(stream=stream)
+    assert (raised.value.status_code, script.requests) == (402, [])
 
 
 @on_every_face
@@ -178,6 +190,23 @@ def test_dropping_a_blocking_stream_cancels_its_run():
         gc.collect()
         with pytest.raises(spectre.SpectreError, match="cancelled"):
             user.run(run_id).result(30)
+
+
+@on_every_face
+async def test_closing_the_sdks_stream_helper_cancels_its_run(opened):
+    async with opened(ScriptedProvider(["One", Stall()])) as bridge:
+        async with entered(bridge.client().chat.completions.stream(**ASK)) as events:
+            await take(events)
+        assert await bridge.states() == ["cancelled"]
+
+
+@on_every_face
+async def test_a_stream_that_outlives_its_runtime_raises(opened):
+    async with opened(ScriptedProvider(["One", Stall()])) as bridge:
+        stream = await bridge.create(stream=True)
+    with pytest.raises(openai.APIError) as raised:
+        await read(stream)
+    assert raised.value.code == "interrupted"
 
 
 @pytest.mark.parametrize("reply", [[Stall()], ["Half", Stall()]])
@@ -252,6 +281,25 @@ async def test_a_repeated_key_repeats_a_failure(opened, stream):
             with pytest.raises(openai.APIError, match="provider_truncated"):
                 await bridge.whole(stream=stream, **KEY)
     assert len(script.requests) == 1
+
+
+@on_every_face
+async def test_embeddings_are_sent_once_for_a_key_and_fail_as_the_sdks_errors(opened):
+    async def once(request, reply):
+        if request.json["input"] == ["a"]:
+            await reply.whole(200, {"data": [{"index": 0, "embedding": [0.5]}]})
+        else:
+            await reply.whole(502, {})
+
+    with serving(once) as server:
+        async with opened(lab(server)) as bridge:
+            create = bridge.client().with_options(max_retries=5).embeddings.create
+            for _ in range(2):
+                reply = await done(create(model="test/e", input="a", **KEY))
+                assert reply.data[0].embedding == [0.5]
+            with pytest.raises(openai.InternalServerError, match="provider_unavailable"):
+                await done(create(model="test/e", input="b"))
+    assert [request.json["input"] for request in server.requests] == [["a"], ["b"]]
 
 
 AGAIN = Retry(interrupted=True, initial_delay=0.001)

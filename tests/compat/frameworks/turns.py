@@ -6,13 +6,14 @@ from decimal import Decimal
 from pathlib import Path
 
 import agents
+import httpx
 import openai
 import pydantic
 import pydantic_ai
 import pytest
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
-from langchain_openai import ChatOpenAI
+from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -24,7 +25,13 @@ from spectre.compat import openai_client
 from spectre.testing import Cut, ScriptedProvider
 
 PAGE = (Path(__file__).parents[3] / "docs" / "migrating.md").read_text(encoding="utf-8")
-CLASSES = (OpenAIChatModel, OpenAIProvider, agents.OpenAIChatCompletionsModel, ChatOpenAI)
+CLASSES = (
+    OpenAIChatModel,
+    OpenAIProvider,
+    agents.OpenAIChatCompletionsModel,
+    ChatOpenAI,
+    OpenAIEmbeddings,
+)
 QUESTION = "Do I need a coat in Oslo?"
 CALL = ToolCall("c1", "weather", {"city": "Oslo"})
 USED = Usage(input_tokens=100, output_tokens=10)
@@ -143,7 +150,9 @@ async def test_each_framework_gets_its_typed_output():
         client = openai_client(user)
         native = pydantic_ai.NativeOutput(Advice)
         first = pydantic_ai.Agent(documented("pydantic-ai", client), output_type=native)
-        second = agents.Agent("A", model=documented("OpenAI Agents SDK", client), output_type=Advice)
+        second = agents.Agent(
+            "A", model=documented("OpenAI Agents SDK", client), output_type=Advice
+        )
         third = documented("LangChain, async", client).with_structured_output(Advice)
         assert (await first.run(QUESTION)).output == Advice(coat=True)
         assert (await agents.Runner.run(second, QUESTION)).final_output == Advice(coat=True)
@@ -156,7 +165,26 @@ def test_a_blocking_tool_turn_through_langchain():
     with spectre.sync.open_runtime(providers=[script]) as runtime:
         client = openai_client(runtime.instance())
         model = documented("LangChain, blocking", client).bind_tools([forecast])
+        assert model.root_async_client.base_url.host == "spectre.invalid"
         called = model.invoke(QUESTION)
         history = [HumanMessage(QUESTION), called, *map(forecast.invoke, called.tool_calls)]
         assert model.invoke(history).text == "Take a coat."
     assert script.requests[1].messages[-1].content == (ToolResult("c1", "Rain in Oslo."),)
+
+
+def test_langchain_embeds_text_once_it_is_told_not_to_send_token_ids():
+    def embedder(request):
+        return httpx.Response(200, json={"data": [{"index": 0, "embedding": [0.5, 2]}]})
+
+    lab = spectre.Provider("test", api="openai-chat", base_url="https://lab.example/v1")
+    http = httpx.AsyncClient(transport=httpx.MockTransport(embedder))
+    with spectre.sync.open_runtime(providers=[lab], http_client=http) as runtime:
+        model = documented("LangChain, blocking embeddings", openai_client(runtime.instance()))
+        assert model.embed_query("Oslo") == [0.5, 2]
+
+
+async def test_the_agents_sdk_is_refused_the_responses_api_by_name():
+    async with user_of(ScriptedProvider("Never")) as user:
+        model = agents.OpenAIResponsesModel("test/m", openai_client=openai_client(user))
+        with pytest.raises(openai.NotFoundError, match="POST /responses is not supported"):
+            await agents.Runner.run(agents.Agent("A", model=model), QUESTION)
