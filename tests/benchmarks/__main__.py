@@ -4,7 +4,7 @@ import platform
 import subprocess
 import sys
 
-from tests.benchmarks.clients import OURS, PEERS, VARIANTS
+from tests.benchmarks.clients import BRIDGED, OURS, PEERS, VARIANTS
 from tests.benchmarks.harness import BURSTS, LOADED, PACED, idle_beside, serving
 
 EVERYONE = [*OURS, *PEERS, "floor"]
@@ -35,6 +35,19 @@ def cpu(title, load, rounds, share):
             yield f"{client} within {share:g} of the best peer", figures[client] <= peer * share
 
     return part
+
+
+def bridge(measure):
+    """`openai_client` beside the SDK that it stands in for. It has no target."""
+    clients = ["openai", "openai, aiohttp", "spectre.aio", *BRIDGED]
+    for title, load, rounds in (("bursts", BURSTS, 5), ("paced", PACED, 2)):
+        figures = best(measure, clients, rounds, "cpu", "cpu", **load)
+        heading = f"bridge, {title}: CPU µs per token, best of {rounds}"
+        print(f"\n{heading:56}{'/ plain SDK':>12}")
+        for client, figure in figures.items():
+            plain = figures["openai, blocking" if "blocking" in client else "openai"]
+            print(f"  {client:42}{figure * 1e6:12.2f}{figure / plain:12.3f}", flush=True)
+    return ()
 
 
 def loaded(measure):
@@ -112,6 +125,7 @@ def waiting(_measure):
 PARTS = {
     "bursts": cpu("bursts", BURSTS, 5, 1 / 5),
     "paced": cpu("paced", PACED, 2, 1),
+    "bridge": bridge,
     "loaded": loaded,
     "open": open_streams,
     "start": start,

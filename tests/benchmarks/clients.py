@@ -64,17 +64,58 @@ async def _read_chunks(stream, got):
                 got(choice.delta.content)
 
 
+def _through(sdk, model="m"):
+    async def ask(prompt, got):
+        async with await sdk.chat.completions.create(**_request(prompt, model)) as stream:
+            await _read_chunks(stream, got)
+
+    return ask
+
+
+def _through_threads(sdk, model="m"):
+    """A blocking client has a thread for each stream."""
+    import anyio
+
+    def read(prompt, got):
+        with sdk.chat.completions.create(**_request(prompt, model)) as stream:
+            for chunk in stream:
+                for choice in chunk.choices:
+                    if choice.delta.content:
+                        got(choice.delta.content)
+
+    return functools.partial(anyio.to_thread.run_sync, read, limiter=anyio.CapacityLimiter(1000))
+
+
 @contextlib.asynccontextmanager
 async def _openai(place, *, aiohttp=False):
     import openai
 
-    async def ask(prompt, got):
-        async with await sdk.chat.completions.create(**_request(prompt)) as stream:
-            await _read_chunks(stream, got)
-
     http = openai.DefaultAioHttpClient() if aiohttp else None
     async with openai.AsyncOpenAI(base_url=place.url(), api_key="k", http_client=http) as sdk:
-        yield ask
+        yield _through(sdk)
+
+
+@contextlib.asynccontextmanager
+async def _openai_blocking(place):
+    import openai
+
+    with openai.OpenAI(base_url=place.url(), api_key="k") as sdk:
+        yield _through_threads(sdk)
+
+
+@contextlib.asynccontextmanager
+async def _bridge(place, *, blocking=False):
+    import spectre.aio
+    import spectre.sync
+    from spectre.compat import openai_client
+
+    providers = [spectre.Provider("bench", api="openai-chat", base_url=place.url(), api_key="k")]
+    if blocking:
+        with spectre.sync.open_runtime(providers=providers) as runtime:
+            yield _through_threads(openai_client(runtime.instance()), "bench/m")
+    else:
+        async with spectre.aio.open_runtime(providers=providers) as runtime:
+            yield _through(openai_client(runtime.instance()), "bench/m")
 
 
 @contextlib.asynccontextmanager
@@ -181,4 +222,9 @@ VARIANTS = {
         for api in ("openai-responses", "anthropic", "gemini", "ollama")
     },
 }
-CLIENTS = {**OURS, **PEERS, **VARIANTS, "floor": Client(_floor, "trio")}
+BRIDGED = {
+    "openai_client": Client(_bridge, "asyncio"),
+    "openai_client, blocking": Client(functools.partial(_bridge, blocking=True), "asyncio"),
+    "openai, blocking": Client(_openai_blocking, "asyncio"),
+}
+CLIENTS = {**OURS, **PEERS, **VARIANTS, **BRIDGED, "floor": Client(_floor, "trio")}

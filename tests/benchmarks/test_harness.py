@@ -21,6 +21,12 @@ def test_harness_measures_spectre_and_refuses_wrong_text():
         trio.run(lambda: measure.cpu(lose_a_token, 1, tokens=50, per_write=50))
 
 
+def test_harness_measures_the_bridge_async_and_blocking():
+    with serving() as run:
+        for client in ("openai_client", "openai_client, blocking"):
+            assert run(client, "cpu", streams=2, tokens=50, per_write=7)["cpu"] > 0
+
+
 @pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="needs a git checkout")
 def test_the_other_commit_is_measured_on_its_own_code(tmp_path, capfd):
     against.export("HEAD", tmp_path)
