@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 
-from tests.benchmarks.clients import DIALECTS, OURS, PEERS
+from tests.benchmarks.clients import BRIDGED, DIALECTS, OURS, PEERS
 from tests.benchmarks.harness import BURSTS, EVERYDAY, LOADED, PACED, TURNS, idle_beside, serving
 
 EVERYONE = [*OURS, *PEERS, "floor"]
@@ -68,6 +68,19 @@ def paced(measure):
     peer = show("paced: CPU µs per token, best of 2", figures, 1e6)
     for client in OURS:
         yield f"{client} within the best peer", figures[client] <= peer
+
+
+def bridge(measure):
+    """`openai_client` beside the SDK that it stands in for. It has no target."""
+    clients = ["openai", "openai, aiohttp", "spectre.aio", *BRIDGED]
+    for title, load, rounds in (("bursts", BURSTS, 5), ("paced", PACED, 2)):
+        figures = best(measure, clients, rounds, "cpu", "cpu", **load)
+        heading = f"bridge, {title}: CPU µs per token, best of {rounds}"
+        print(f"\n{heading:56}{'/ plain SDK':>12}")
+        for client, figure in figures.items():
+            plain = figures["openai, blocking" if "blocking" in client else "openai"]
+            print(f"  {client:42}{figure * 1e6:12.2f}{figure / plain:12.3f}", flush=True)
+    return ()
 
 
 def loaded(measure):
@@ -154,6 +167,7 @@ PARTS = {
     "turn": turn,
     "bursts": bursts,
     "paced": paced,
+    "bridge": bridge,
     "loaded": loaded,
     "open": open_streams,
     "start": start,

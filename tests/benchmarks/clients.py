@@ -72,13 +72,11 @@ async def _spectre(place, *, aio=False, tools=(), **settings):
         yield ask
 
 
-@contextlib.asynccontextmanager
-async def _in_threads(read):
+def _in_threads(read):
     """A blocking client has a thread for each stream."""
     import anyio
 
-    threads = anyio.CapacityLimiter(1000)
-    yield functools.partial(anyio.to_thread.run_sync, read, limiter=threads)
+    return functools.partial(anyio.to_thread.run_sync, read, limiter=anyio.CapacityLimiter(1000))
 
 
 @contextlib.asynccontextmanager
@@ -92,24 +90,7 @@ async def _spectre_sync(place, **settings):
 
     users = itertools.count()
     with spectre.sync.open_runtime(**_options(place, **settings)) as runtime:
-        async with _in_threads(read) as ask:
-            yield ask
-
-
-@contextlib.asynccontextmanager
-async def _openai_sync(place):
-    import openai
-
-    def read(prompt, got):
-        with sdk.chat.completions.create(**_request(prompt)) as stream:
-            for chunk in stream:
-                for choice in chunk.choices:
-                    if choice.delta.content:
-                        got(choice.delta.content)
-
-    with openai.OpenAI(base_url=place.url(), api_key="k") as sdk:
-        async with _in_threads(read) as ask:
-            yield ask
+        yield _in_threads(read)
 
 
 async def _read_chunks(stream, got):
@@ -119,17 +100,55 @@ async def _read_chunks(stream, got):
                 got(choice.delta.content)
 
 
+def _through(sdk, model="m"):
+    async def ask(prompt, got):
+        async with await sdk.chat.completions.create(**_request(prompt, model)) as stream:
+            await _read_chunks(stream, got)
+
+    return ask
+
+
+def _through_threads(sdk, model="m"):
+    def read(prompt, got):
+        with sdk.chat.completions.create(**_request(prompt, model)) as stream:
+            for chunk in stream:
+                for choice in chunk.choices:
+                    if choice.delta.content:
+                        got(choice.delta.content)
+
+    return _in_threads(read)
+
+
 @contextlib.asynccontextmanager
 async def _openai(place, *, aiohttp=False):
     import openai
 
-    async def ask(prompt, got):
-        async with await sdk.chat.completions.create(**_request(prompt)) as stream:
-            await _read_chunks(stream, got)
-
     http = openai.DefaultAioHttpClient() if aiohttp else None
     async with openai.AsyncOpenAI(base_url=place.url(), api_key="k", http_client=http) as sdk:
-        yield ask
+        yield _through(sdk)
+
+
+@contextlib.asynccontextmanager
+async def _openai_blocking(place):
+    import openai
+
+    with openai.OpenAI(base_url=place.url(), api_key="k") as sdk:
+        yield _through_threads(sdk)
+
+
+@contextlib.asynccontextmanager
+async def _bridge(place, *, blocking=False):
+    import spectre.aio
+    import spectre.sync
+    from spectre.compat import openai_client
+
+    providers = [spectre.Provider("bench", api="openai-chat", base_url=place.url(), api_key="k")]
+    if blocking:
+        with spectre.sync.open_runtime(providers=providers) as runtime:
+            yield _through_threads(openai_client(runtime.instance()), "bench/m")
+    else:
+        async with spectre.aio.open_runtime(providers=providers) as runtime:
+            yield _through(openai_client(runtime.instance()), "bench/m")
 
 
 @contextlib.asynccontextmanager
@@ -253,7 +272,13 @@ DIALECTS = {
     f"spectre, {api}": _variant(api=api)
     for api in ("openai-responses", "anthropic", "gemini", "ollama")
 }
+BRIDGED = {
+    "openai_client": Client(_bridge, "asyncio"),
+    "openai_client, blocking": Client(functools.partial(_bridge, blocking=True), "asyncio"),
+    "openai, blocking": Client(_openai_blocking, "asyncio"),
+}
 CLIENTS = {
+    **BRIDGED,
     **OURS,
     **PEERS,
     **DIALECTS,
@@ -261,7 +286,6 @@ CLIENTS = {
     "spectre.aio, SQLite": _variant(aio=True, stored=True),
     "spectre.sync, SQLite": Client(functools.partial(_spectre_sync, stored=True), "asyncio"),
     "spectre.aio, SQLite, tools": _variant(aio=True, stored=True, tools=[look_up]),
-    "openai, blocking": Client(_openai_sync, "asyncio"),
     "openai, raw lines": Client(_openai_lines, "asyncio"),
     "pydantic-ai, tools": Client(functools.partial(_pydantic_ai, tools=[look_up]), "asyncio"),
     "floor": Client(_floor, "trio"),
