@@ -41,6 +41,7 @@ from spectre._run.snapshot import Snapshot
 from spectre._run.spans import Spans
 from spectre._run.task import RunTask
 from spectre._sanitize import Extension
+from spectre._store import balances
 from spectre._store.commands import FOR_OWNER
 from spectre._store.database import StoreError
 from spectre._store.opening import store_at
@@ -182,7 +183,7 @@ class Engine:
         await self.store.open(self._hear)
         try:
             for scope, allowances in self._allowances.items():
-                await self.accounts.set_allowances(scope, tuple(allowances))
+                await self.store.write(balances.declare_allowances, scope, allowances)
         except BaseException:
             await self.store.aclose()
             raise

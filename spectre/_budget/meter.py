@@ -125,6 +125,10 @@ class Meter:
     def _of_speech(self, *, ended: bool) -> Usage:
         """Providers count tokens or seconds. Their count stands if it is the one with a price."""
         reported, quote = self.reported, self.reservation.quote
+        audio_price = quote.prices and quote.prices.input_audio
+        if audio_price and reported.input_tokens and "input_audio" not in reported.parts:
+            parts = {**reported.parts, "input_audio": reported.input_tokens}
+            reported = attrs.evolve(reported, parts=parts, quality=Quality.ESTIMATED)
         counted = reported.total_tokens is not None or reported.audio_seconds is not None
         if ended and counted and (quote.prices is None or self._priced(reported) is not None):
             return self._with_cost(reported)
@@ -141,12 +145,16 @@ class Meter:
 
     def _usage(self, input_tokens: int, output_tokens: int, *, exact: bool) -> Usage:
         reported, quote = self.reported, self.reservation.quote
+        guessed = quote.uncounted(reported) if reported.input_tokens else quote.media
+        shares = {
+            kind: min(quote.media[kind], input_tokens) for kind in guessed if kind in quote.media
+        }
         usage = attrs.evolve(
             reported,
-            parts=reported.parts if reported.input_tokens else {**quote.media, **reported.parts},
+            parts={**shares, **reported.parts},
             input_tokens=input_tokens,
             output_tokens=output_tokens,
-            quality=reported.quality if exact else Quality.ESTIMATED,
+            quality=reported.quality if exact and not guessed else Quality.ESTIMATED,
         )
         return self._with_cost(usage)
 

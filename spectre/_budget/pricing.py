@@ -70,6 +70,13 @@ def nano_per_token(prices: Prices, kind: str) -> Decimal:
     return (price or Decimal(0)) * _NANO_PER_TOKEN
 
 
+def is_priced_apart(prices: Prices, kind: str) -> bool:
+    """Whether a bill is wrong if this kind of token is not counted by itself."""
+    if getattr(prices, kind) is None:
+        return kind not in _USUALLY_THE_SAME
+    return nano_per_token(prices, kind) != nano_per_token(prices, _SHARE_OF[kind])
+
+
 def nano_for_audio(seconds: float, prices: Prices) -> Decimal:
     return Decimal(str(seconds)) * (prices.audio_minute or 0) * _NANO / 60
 
@@ -98,7 +105,7 @@ def priced(usage: Usage, declared: Prices, *, speech: bool) -> Usage:
             unpriced.append(tool)
     if usage.audio_seconds and prices.audio_minute is None and not speech:
         unpriced.append("audio_seconds")
-    if usage.service_tier is not None and not has_tier(declared, usage.service_tier):
+    if usage.service_tier is not None and not _covers(declared, usage):
         unpriced.append("service_tier")
     return attrs.evolve(
         usage,
@@ -106,6 +113,17 @@ def priced(usage: Usage, declared: Prices, *, speech: bool) -> Usage:
         unpriced=tuple(sorted(unpriced)),
         quality=Quality.ESTIMATED if unpriced else usage.quality,
     )
+
+
+def _covers(prices: Prices, usage: Usage) -> bool:
+    """Whether the service tier has prices, and for a long input, prices for such a one."""
+    met = [
+        (tier_named(tier.service_tier), tier.above is not None)
+        for tier in prices.tiers
+        if tier.above is None or (usage.input_tokens or 0) > tier.above
+    ]
+    is_long = (None, True) in met
+    return (usage.service_tier, True) in met or (not is_long and (usage.service_tier, False) in met)
 
 
 def _tokens_by_kind(usage: Usage) -> list[tuple[str, int]]:

@@ -8,7 +8,14 @@ from enum import StrEnum
 import attrs
 
 from spectre._budget.estimate import speech_tokens
-from spectre._budget.pricing import in_force, nano_for_audio, nano_per_token, priced, to_dollars
+from spectre._budget.pricing import (
+    in_force,
+    is_priced_apart,
+    nano_for_audio,
+    nano_per_token,
+    priced,
+    to_dollars,
+)
 from spectre._values import checks
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.money import Prices
@@ -80,6 +87,17 @@ class Quote:
     def priced(self, usage: Usage) -> Usage:
         return usage if self.prices is None else priced(usage, self.prices, speech=self.is_speech)
 
+    def uncounted(self, usage: Usage) -> list[str]:
+        """The kinds of token with prices of their own that the call had, and its report lacks."""
+        if self.prices is None or (self.reports_cost and usage.cost is not None):
+            return []
+        kinds = {*self.media, *self.dearer} - {*usage.parts, "output_image"}  # It may draw none.
+        if usage.audio_seconds or "cache_read_audio" in usage.parts:
+            kinds.discard("input_audio")
+        if not usage.cache_write_tokens:
+            kinds.discard("cache_write_1h")
+        return [kind for kind in kinds if is_priced_apart(self.prices, kind)]
+
     def lasting(self, seconds: float) -> "Quote":
         heard, spoken = speech_tokens(seconds)
         return attrs.evolve(
@@ -117,7 +135,7 @@ def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
         raise SpectreError(
             "price_required",
             f"{on_cost[0].name} limits cost, but {quote.model} has no prices: declare it as "
-            "Model(name, prices=Prices(input=..., output=...))",
+            'Model(name, prices=Prices(input=..., output=...)), or try prices="genai-prices"',
             dispatch=Dispatch.NOT_SENT,
         )
     _refuse_unreservable(quote, ceilings)

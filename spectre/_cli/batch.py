@@ -100,7 +100,7 @@ class _Foreground:
                 for outage in self._batch.outages:
                     terminal.say(exits.explain(outage))
                     self._stopped = self._stopped or Exit.UNAVAILABLE
-            if self._file.is_batch and self._counts[Status.IN_DOUBT]:
+            if self._file.is_batch and self._counts[Status.IN_DOUBT] and not self._retry_in_doubt:
                 terminal.say("to pay for the jobs in doubt again, add --retry-in-doubt")
             terminal.aside(self._closing_line())
         if len(self._failures) > 1:

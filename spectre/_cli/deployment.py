@@ -6,10 +6,12 @@ import attrs
 import click
 
 from spectre import Model, Prices, SpectreError
+from spectre._catalog.catalog import Binding, Catalog
 from spectre._cli import exits, figures, tables, terminal
 from spectre._cli.exits import Exit
 from spectre._cli.tables import Table, json_option
 from spectre._config import Deployment, load
+from spectre._values.request import Operation
 
 config_option = click.option(
     "-c",
@@ -64,8 +66,9 @@ def models(*, config: str | None, as_json: bool) -> Exit:
     No key is needed, and no provider is asked. Prices are US dollars per million tokens.
     """
     deployment = load(_required(config))
+    catalog = Catalog(deployment.providers, prices=deployment.prices)
     listed = [
-        (address, model, _routes_to(address, deployment))
+        (address, _priced(model, address, catalog), _routes_to(address, deployment))
         for address, model in _declared(deployment).items()
     ]
     if as_json:
@@ -96,6 +99,14 @@ def models(*, config: str | None, as_json: bool) -> Exit:
 
 def _declared(deployment: Deployment) -> dict[str, Model]:
     return {f"{one.name}/{m.name}": m for one in deployment.providers for m in one.models}
+
+
+def _priced(model: Model, address: str, catalog: Catalog) -> Model:
+    try:
+        target = catalog.target(Binding(address, None), Operation(model.kind))
+    except SpectreError:  # It cannot be called without more, such as a profile.
+        return model
+    return attrs.evolve(model, prices=target.prices())
 
 
 def _routes_to(address: str, deployment: Deployment) -> list[str]:

@@ -28,7 +28,11 @@ _COLUMNS = (
 _SHOWN = (*_COUNTS, *(f"{name}_cost" for name in _AMOUNTS))
 _MOST_IN_A_TABLE = 2000
 # A spreadsheet would take such a cell for a formula, or for a number or a date and rewrite it.
-_NOT_PLAIN_TEXT = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20']|[\d\s.,:/%eE+-]+$")
+_NOT_PLAIN_TEXT = re.compile(
+    r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20']|(true|false)$"
+    r"|(?=.*\d)([\d\s.,:/%$e+-]|(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]{0,6}+)++$",
+    re.IGNORECASE,
+)
 
 _Record = dict[str, str | int | None]
 

@@ -1,7 +1,7 @@
 """Many jobs at once, such that running them again pays only for those that were not sent."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 import attrs
 import trio
@@ -29,6 +29,11 @@ class Status(StrEnum):
     IN_FLIGHT = "in_flight"
     IN_DOUBT = "in_doubt"
     FAILED = "failed"
+
+
+class _Stored(Enum):
+    ANSWER = auto()
+    FAILURE = auto()
 
 
 @attrs.frozen
@@ -89,13 +94,13 @@ class Batch:
     _retry_in_doubt: bool = False
     stopping: bool = False
     _twins: dict[object, _Twins] = attrs.Factory(dict)
-    _models: set[tuple[str, str | None]] = attrs.Factory(set)
     _answered_here: set[str] = attrs.Factory(set)
-    _paces: dict[str, Pace] = attrs.Factory(dict)
+    _paces: dict[tuple[str, str | None], Pace] = attrs.Factory(dict)
+    _unidentified: set[str] = attrs.Factory(set)  # models whose server would not say who it is
 
     @property
     def outages(self) -> list[SpectreError]:
-        """One for each provider that was given up."""
+        """One for each model that was given up."""
         return [pace.gave_up for pace in self._paces.values() if pace.gave_up]
 
     async def add(self, line: Line) -> None:
@@ -104,13 +109,13 @@ class Batch:
         job = line.job
         request = await preflight.request_for(self._jobs.requests, job, job.plan())
         target = request.first().target
-        if (job.model, job.profile) not in self._models:
+        if (job.model, job.profile) not in self._paces:
             key = CallKey(target.credential)
             await key.fetch_ahead(request.spec.limits.open_timeout)
             if key.refusal is not None:
                 raise key.refusal
             await preflight.fingerprint(job, request)
-            self._models.add((job.model, job.profile))
+            self._paces[job.model, job.profile] = Pace(job.model, self._say)
         self._twins.setdefault(await preflight.question(job, request), _Twins()).lines.append(line)
 
     async def run(self, concurrency: int, patience: float) -> None:
@@ -120,9 +125,8 @@ class Batch:
         """
         limits, todo = self._jobs.requests.limits, list(self._twins.values())
         width = min(concurrency, limits.max_streams, limits.max_streams_per_instance)
-        for model, _ in self._models:
-            name = _provider_of(model)
-            self._paces[name] = Pace(name, width, self._say)
+        for pace in self._paces.values():
+            pace.window = width
         crowded = _CROWDED_OUT if min(width, len(todo)) > 1 else frozenset()
         try:
             async with (
@@ -173,8 +177,15 @@ class Batch:
             if answer is not None:
                 outcome = Outcome(line, twins.identified, _as_reused(answer, reused=True))
             else:
-                pace = self._paces[_provider_of(line.job.model)]
-                if not await pace.wait_for_turn(lambda: self.stopping):
+                pace, stored = (
+                    self._paces[line.job.model, line.job.profile],
+                    await self._look(twins),
+                )
+                # Jobs that always fail would look like an outage each time, and block the rest.
+                if stored is _Stored.FAILURE and deadline is None:
+                    break
+                is_free = stored is _Stored.ANSWER
+                if not (is_free or await pace.wait_for_turn(lambda: self.stopping)):
                     break
                 try:
                     with pace.sending() as answered:
@@ -198,12 +209,33 @@ class Batch:
             await self._report(outcome)
         twins.identified = None
 
-    async def _answer(self, twins: _Twins, deadline: float | None) -> JobResult:
+    async def _look(self, twins: _Twins) -> _Stored | None:
+        """What is known without a call, so that it need not wait for one's turn."""
+        if (model := twins.lines[0].job.model) in self._unidentified:
+            return None
+        try:
+            identified = await self._identify(twins)
+        except StoreError:
+            raise
+        except SpectreError:
+            self._unidentified.add(model)  # From now on it is asked only in its turn.
+            return None
+        if (standing := await identified.look()) is None or standing.live or standing.in_doubt:
+            return None
+        if standing.status.result is None:
+            return _Stored.FAILURE
+        return _Stored.ANSWER if identified.is_reusable(standing) else None
+
+    async def _identify(self, twins: _Twins) -> IdentifiedJob:
         if twins.identified is None:
             twins.identified = await self._jobs.identify(self._key, twins.lines[0].job)
-        identified, is_first_try, twins.tried = twins.identified, not twins.tried, True
-        if self._retry_in_doubt and is_first_try:
-            await identified.accept_doubt()
+        return twins.identified
+
+    async def _answer(self, twins: _Twins, deadline: float | None) -> JobResult:
+        identified, is_first_try, twins.tried = await self._identify(twins), not twins.tried, True
+        # A killed batch's job looks live until its lease lapses, and is in doubt only then.
+        if self._retry_in_doubt and is_first_try and (standing := await identified.look()):
+            identified.written_off = standing.uid
         while True:
             left = 0 if deadline is None else max(0, deadline - trio.current_time())
             try:
@@ -215,10 +247,6 @@ class Batch:
                 # This process pays for a dead worker's job that it adopts.
                 here = identified.run_id in self._answered_here
                 return _as_reused(answer, reused=False) if here else answer
-
-
-def _provider_of(model: str) -> str:
-    return model.partition("/")[0]
 
 
 def _as_reused(answer: JobResult, *, reused: bool) -> JobResult:

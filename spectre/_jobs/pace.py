@@ -1,8 +1,9 @@
-"""How a batch backs off from a provider that is failing.
+"""How a batch backs off from a model that is failing.
 
 Each failure takes one place out of the window of jobs that may be under way, so an outage meets
-about one window of jobs. Then single jobs probe the provider after growing pauses, and if those
-fail too, the batch gives it up. An answer restores the whole window.
+about one window of jobs. Then single jobs probe the model after growing pauses, and if those
+fail too, the batch gives it up. Each answer puts one place back, so a model that fails most of its
+jobs is given up as well.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator
 import attrs
 import trio
 
-from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.errors import UNBILLED, SpectreError
 
 _LEAST_FAILURES = 3
 _PAUSES = (2, 4, 8, 16)
@@ -22,14 +23,15 @@ _LOOK_UP_EVERY = 0.25
 
 @attrs.define
 class Pace:
-    """One provider's. `say` tells the user of a pause. `gave_up` is why no more jobs are sent."""
+    """One model's. `say` tells the user of a pause. `gave_up` is why no more jobs are sent."""
 
-    _provider: str
-    _window: int
+    _model: str
     _say: Callable[[str], None]
+    window: int = 1
     gave_up: SpectreError | None = None
     _under_way: int = 0
-    _failures: int = 0
+    _lost: int = 0  # places of the window
+    _in_a_row: int = 0
     _probes: int = 0
     _failing_since: float = math.inf
     _not_before: float = -math.inf
@@ -40,7 +42,7 @@ class Pace:
         """Returns whether a job may be sent, which must then be done in `sending`."""
         while not (self.gave_up or is_stopping()):
             pause = self._not_before - trio.current_time()
-            if pause <= 0 and self._under_way < max(self._window - self._failures, 1):
+            if pause <= 0 and self._under_way < max(self.window - self._lost, 1):
                 return True
             if self._news is not None:
                 self._say(self._news)
@@ -57,7 +59,9 @@ class Pace:
         def answered() -> None:
             # A slow answer from before the trouble began says nothing of the present.
             if began >= self._failing_since:
-                self._failures, self._probes, self._failing_since = 0, 0, math.inf
+                self._lost, self._in_a_row, self._probes = self._lost - 1, 0, 0
+                if not self._lost:
+                    self._failing_since = math.inf
 
         self._under_way += 1
         try:
@@ -73,36 +77,32 @@ class Pace:
 
     @property
     def _is_down(self) -> bool:
-        return self._failures >= max(self._window, _LEAST_FAILURES)
+        return self._lost >= max(self.window, _LEAST_FAILURES)
 
     def _note_failure(self, error: SpectreError, is_probe: bool) -> None:
         now = trio.current_time()
-        self._failures, self._probes = self._failures + 1, self._probes + is_probe
+        self._lost += not self._is_down
+        self._in_a_row, self._probes = self._in_a_row + 1, self._probes + is_probe
         self._failing_since = min(self._failing_since, now)
         pause = error.retry_after or 0
         if self._probes == len(_PAUSES):
-            seconds = now - self._failing_since
-            self._give_up(error, f"has failed {self._failures} jobs in a row, over {seconds:.0f} s")
+            self._give_up(error, f"has failed {self._in_a_row} jobs in a row")
         elif pause > _LONGEST_WAIT:
             self._give_up(error, f"asks for a wait of {pause:,.0f} s")
         elif pause := max(pause, _PAUSES[self._probes] if self._is_down else 0):
             if self._not_before <= now:
-                self._news = f"{self._name} is failing ({error.code}): waiting {pause:.3g} s"
+                self._news = f"{self._model} is failing ({error.code}): waiting {pause:.3g} s"
             self._not_before = max(self._not_before, now + pause)
 
     def _give_up(self, error: SpectreError, problem: str) -> None:
         self.gave_up = SpectreError(
             error.code,
-            f"{self._name} {problem} ({error.code}), so its other jobs were not sent: run the "
+            f"{self._model} {problem} ({error.code}), so its other jobs were not sent: run the "
             "batch again when it is back",
         )
 
-    @property
-    def _name(self) -> str:
-        return f'provider "{self._provider}"'
-
 
 def _is_the_providers(error: SpectreError) -> bool:
-    """Whether the next job would probably fail in the same way."""
-    may_pass = error.retryable or error.dispatch is Dispatch.UNKNOWN
-    return error.code.startswith("provider_") and may_pass
+    """A refusal for good costs nothing, and may be of that job alone, so it does not count."""
+    counts = error.retryable or error.dispatch not in (None, *UNBILLED)
+    return error.code.startswith("provider_") and counts

@@ -108,7 +108,10 @@ class Jobs:
 
 @attrs.define
 class IdentifiedJob:
-    """A job whose fingerprint is known. It owns one caller's measurements."""
+    """A job whose fingerprint is known. It owns one caller's measurements.
+
+    If the Run whose uid is `written_off` is in doubt, it is booked as billed and sent again.
+    """
 
     jobs: Jobs
     key: str
@@ -120,6 +123,7 @@ class IdentifiedJob:
     _watch: _Stopwatch
     _count: TokenCount | None = None
     _awaited: str | None = None
+    written_off: str | None = None
 
     @property
     def run_id(self) -> str:
@@ -145,11 +149,6 @@ class IdentifiedJob:
         with self._watch.measuring_failure():
             return await self._run(patience)
 
-    async def accept_doubt(self) -> None:
-        """If the job is in doubt, book it as billed, so that it can be sent again."""
-        if (standing := await self.look()) is not None and standing.in_doubt:
-            await self.jobs.store.write(housekeeping.resolve_ended, standing.uid, billed=True)
-
     async def _run(self, patience: float) -> JobResult:
         give_up = trio.current_time() + patience
         while True:
@@ -168,7 +167,10 @@ class IdentifiedJob:
                     raise self._in_flight(standing)
                 continue
             elif standing.in_doubt:
-                raise self._in_flight(standing)
+                if standing.uid != self.written_off:
+                    raise self._in_flight(standing)
+                await self.jobs.store.write(housekeeping.resolve_ended, standing.uid, billed=True)
+                continue
             elif (result := standing.status.result) is not None and self.is_reusable(standing):
                 return self._report(standing, result, reused=True)
             with _unless("run_exists"):

@@ -469,8 +469,10 @@ class RunTask:
     async def _vouch_for(self, answer: Result) -> Result:
         """A job's answer belongs to its fingerprint only if the server is still the same."""
         ask = functools.partial(preflight.is_same_server, self._targets.current.target, self._spec)
-        if await self.mailbox.attend(ask, None, grace=self._spec.limits.shutdown_grace):
-            return answer
+        # The answer is paid for, so it is stored before a reason to stop is heeded.
+        with contextlib.suppress(Interruption):
+            if await self.mailbox.attend(ask, None, grace=self._spec.limits.shutdown_grace):
+                return answer
         return attrs.evolve(answer, details={**answer.details, SERVER_CHANGED: True})
 
     async def _commit_answer(self, answer: Result, phase: Phase) -> None:

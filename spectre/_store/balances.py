@@ -211,6 +211,14 @@ async def set_allowances(tx: Tx, scope: str, allowances: Sequence[Allowance]) ->
         await set_allowance(tx, scope, per, given.get(per))
 
 
+async def declare_allowances(tx: Tx, scope: str, allowances: Sequence[Allowance]) -> None:
+    """A deployment file's leave other periods alone, unless it declares that there are none."""
+    if not allowances:
+        await set_allowances(tx, scope, ())
+    for allowance in allowances:
+        await set_allowance(tx, scope, allowance.per, allowance)
+
+
 async def set_allowance(tx: Tx, scope: str, per: Period, allowance: Allowance | None) -> None:
     cost, tokens = (allowance.cost, allowance.total_tokens) if allowance else (None, None)
     nano = None if cost is None else to_nano(cost)

@@ -22,8 +22,7 @@ async def resolve(tx: Tx, key: str, run_id: str, billed: bool | Usage) -> None:
         if is_live(run.phase):
             if leases.as_orphan(tx, run) is None:
                 raise _active(run)
-            leases.seize(tx, run, rows.OPERATOR)
-            await runs.end_as_stored(tx, run)
+            await _end_orphan(tx, run)
         run.resolved = True
         tx.save(run)
     if not await ledger.resolve(tx, key, run_id, run, billed) and run is None:
@@ -36,10 +35,19 @@ async def resolve_ended(tx: Tx, uid: str, *, billed: bool) -> bool:
         left = await tx.all(f"{rows.SELECT_ATTEMPTS} WHERE uid = ?", uid)
         return bool(ledger.settle_held(tx, [AttemptRow(*row) for row in left], billed))
     if is_live(run.phase):
-        return False
+        orphan = leases.as_orphan(tx, run)
+        # One that was handed over, or has nothing on the wire, is its heir's to finish.
+        if orphan is None or run.owner == rows.RELEASED or run.phase is not Phase.DISPATCHED:
+            return False
+        await _end_orphan(tx, run)
     run.resolved = True
     tx.save(run)
     return bool(ledger.settle_held(tx, run.attempts, billed))
+
+
+async def _end_orphan(tx: Tx, run: StoredRun) -> None:
+    leases.seize(tx, run, rows.OPERATOR)
+    await runs.end_as_stored(tx, run)
 
 
 def _active(run: StoredRun) -> SpectreError:

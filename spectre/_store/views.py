@@ -145,19 +145,26 @@ async def newest(
 
 
 async def held_places(tx: Tx, key: str | None, before: Place | None, most: int) -> list[Place]:
-    """The newest Runs that have a held bill. They are found in the ledger, which outlives them."""
-    of_key, older = (
-        "AND instance = ?" * bool(key),
-        "AND (run_created_at, uid) < (?, ?)" * bool(before),
+    """The newest Runs that have a held bill, or a call whose worker died with no heir.
+
+    Held bills are found in the ledger, which outlives their Runs.
+    """
+    await tx.read()  # for the clock
+    wanted = (*([key] if key else []), *(before or ()), most)
+
+    def newest_of(source: str, created_at: str) -> str:
+        return f"""SELECT DISTINCT {created_at}, uid FROM {source} {"AND instance = ?" * bool(key)}
+            {f"AND ({created_at}, uid) < (?, ?)" * bool(before)}
+            ORDER BY {created_at} DESC, uid DESC LIMIT ?"""
+
+    of_dead_workers = """runs WHERE owner IN (SELECT id FROM leases WHERE expires_at < ?)
+        AND phase = 'dispatched'"""
+    in_ledger, abandoned = await tx.read(
+        Query(newest_of("attempts WHERE standing = 'held'", "run_created_at"), wanted),
+        Query(newest_of(of_dead_workers, "created_at"), (tx.now, *wanted)),
     )
-    found = await tx.all(
-        f"""SELECT DISTINCT run_created_at, uid FROM attempts WHERE standing = 'held'
-        {of_key} {older} ORDER BY run_created_at DESC, uid DESC LIMIT ?""",
-        *([key] if key else []),
-        *(before or ()),
-        most,
-    )
-    return [(created_at, uid) for created_at, uid in found]
+    places = {(created_at, uid) for created_at, uid in (*in_ledger, *abandoned)}
+    return sorted(places, reverse=True)[:most]
 
 
 async def held(tx: Tx, key: str | None, before: Place | None, most: int) -> list[RunStatus]:

@@ -202,14 +202,17 @@ async def test_mistral_bills_a_transcription_by_its_seconds():
     assert result.served_model == "voxtral-mini-2602"
 
 
-@pytest.mark.parametrize(("audio", "parts"), [(90, {"input_audio": 90}), (0, {}), ("x", {})])
-async def test_transcription_reports_its_audio_tokens(audio, parts):
+@pytest.mark.parametrize(
+    ("audio", "billed", "quality"),
+    [(90, 90, "provider"), (0, 100, "estimated"), ("x", 100, "estimated")],
+)
+async def test_transcription_reports_its_audio_tokens(audio, billed, quality):
     usage = {"type": "tokens", "input_tokens": 100, "output_tokens": 5, "total_tokens": 105}
     body = {"text": "Hi", "usage": usage | {"input_token_details": {"audio_tokens": audio}}}
-    if parts:
+    if quality == "provider":
         Transcription.model_validate(body)
     usage = (await transcribed("openai/gpt-4o-transcribe", body)).usage
-    assert (usage.input_tokens, usage.parts, usage.quality) == (100, parts, "provider")
+    assert (usage.parts, usage.quality) == ({"input_audio": billed}, quality)
 
 
 @pytest.mark.parametrize(

@@ -125,3 +125,18 @@ async def test_a_report_keeps_exact_estimated_and_held_apart():
 async def test_a_mistaken_report_is_refused(options, words):
     async with open_lab(OK) as lab:
         assert words in (await raised(lab.runtime.spend_report(**options))).message
+
+
+async def test_the_call_of_a_killed_worker_is_found_and_resolved_with_no_heir():
+    async with open_cluster(Fake([HANG], models=PRICED)) as cluster:
+        killed, operator = await cluster.worker(), await cluster.worker()
+        operator.engine.adoption.enabled = False
+        await killed.start(run_id="a", max_output_tokens=10)
+        await trio.sleep(1)
+        await killed.crash()
+        assert await operator.runtime.resolve_held(billed=False) == 0
+        await trio.sleep(100)
+        assert [run.id for run in await operator.user.runs(held=True)] == ["a"]
+        assert await operator.runtime.resolve_held(billed=False) == 1
+        assert (await operator.runtime.spending()).held.cost == 0
+        assert (await operator.user.run("a").status()).state == "ambiguous"

@@ -185,3 +185,20 @@ async def test_a_name_that_no_store_could_keep_spoils_no_answer():
     async with open_lab([ProviderStarted("a\0b", model="m" * 5000), "a", DONE]) as lab:
         result = await lab.generate()
     assert (result.text, result.response_id, result.served_model) == ("a", None, None)
+
+
+async def test_a_service_tier_with_no_price_for_a_long_input_is_not_called_exact():
+    bill = await billed(RICH, usage(3 * M, M, service_tier="flex"))
+    assert (bill.quality, bill.unpriced) == ("estimated", ("service_tier",))
+
+
+@pytest.mark.parametrize(
+    ("prices", "micro_dollars", "quality"),
+    [
+        (Prices(input=1, output=10, input_audio=32), 1000 + 2000 * 32 + 10, "estimated"),
+        (Prices(input=1, output=10, input_audio=1), 3000 + 10, "provider"),
+    ],
+)
+async def test_audio_that_the_provider_does_not_count_apart(prices, micro_dollars, quality):
+    bill = await billed(prices, usage(3000, 1), prompt=[RECORDING])
+    assert (bill.cost * M, bill.quality) == (micro_dollars, quality)

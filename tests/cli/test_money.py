@@ -50,10 +50,12 @@ def test_a_report_is_a_table_json_or_csv(cli, on_terminal, store_url, monkeypatc
 
 def test_a_key_stays_text_in_a_spreadsheet_and_a_terminal(cli, store):
     keys = ["=1+1", " @cmd", "-2", "007", "'quoted", 'a,"b"', "two\nlines\x1b[2J", "日本"]
+    keys += ["TRUE", "Mar-1", "user-1"]
     spend(store, [(key, OK) for key in keys])
     out = cli("report", "--by", "key", "--csv").out
     cells = {row["key"] for row in csv.DictReader(io.StringIO(out))}
     assert {"'=1+1", "' @cmd", "'-2", "'007", "''quoted", 'a,"b"', "日本"} < cells
+    assert {"'TRUE", "'Mar-1", "user-1"} < cells
     assert (len(cells), "\x1b" in out + cli("report").out) == (len(keys), False)
     assert {row["key"] for row in json.loads(cli("report", "--json").out)} == set(keys)
 
@@ -151,3 +153,19 @@ async def test_a_deployment_file_sets_prices_and_allowances(tmp_path):
 def test_a_mistake_in_the_file_is_named(cli, tmp_path, text, words):
     (path := tmp_path / "spectre.toml").write_text(text)
     assert words in cli("check", "--config", path).err[0]
+
+
+@pytest.mark.parametrize(
+    ("entry", "periods"), [('{ cost = 1, per = "day" }', ["day", "forever"]), ("[]", [])]
+)
+def test_a_file_leaves_the_periods_that_it_does_not_name(cli, store, tmp_path, entry, periods):
+    (path := tmp_path / "spectre.toml").write_text(f"allowances.store = {entry}")
+    cli("allowance", "--cost", "5")
+    with spectre.sync.open_runtime(path, store=store):
+        assert [row[0] for row in cli("allowance").rows] == periods
+
+
+def test_the_list_of_models_has_published_prices(cli, tmp_path):
+    text = 'prices = "genai-prices"\nproviders.openai.models = ["gpt-4o"]'
+    (path := tmp_path / "spectre.toml").write_text(text)
+    assert cli("models", "--config", path).rows[0][5] == "$2.5 in, $10 out"

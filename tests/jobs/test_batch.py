@@ -7,7 +7,7 @@ import trio.lowlevel
 
 import spectre
 from spectre._jobs.batch import Batch, Line
-from spectre.adapter import ProviderCompleted
+from spectre.adapter import ProviderCompleted, ProviderFailed
 from tests.jobs.test_runner import JOB, OK, PRICED
 from tests.support.cluster import open_cluster
 from tests.support.fake import HANG, Fake, open_lab, refusal
@@ -57,7 +57,7 @@ def bad_gateway():
     return refusal(502, dispatch=spectre.Dispatch.UNKNOWN)
 
 
-async def run_batch(lab, jobs=100, width=8, **options):
+async def run_batch(lab, jobs=100, width=8, first=0, **options):
     """The count of each status, what the user was told, and the outages."""
     counts, said = Counter(), []
 
@@ -65,7 +65,7 @@ async def run_batch(lab, jobs=100, width=8, **options):
         counts[outcome.status] += 1
 
     batch = Batch(lab.engine.jobs, "default", report, said.append, **options)
-    for number in range(jobs):
+    for number in range(first, jobs):
         await batch.add(Line(number, attrs.evolve(JOB, input=str(number))))
     await batch.run(width, 60)
     return counts, said, [outage.message for outage in batch.outages]
@@ -76,7 +76,7 @@ async def test_an_outage_costs_one_window_and_its_probes_and_the_rest_is_done_la
         counts, said, [outage] = await run_batch(lab)
         assert counts == {"paid": 16, "in_doubt": 8 + 4}
         assert [words.rpartition("waiting ")[2] for words in said] == ["2 s", "4 s", "8 s", "16 s"]
-        assert 'provider "lab" has failed 12 jobs in a row, over 30 s' in outage
+        assert "lab/m has failed 12 jobs in a row" in outage
 
         lab.fake.scripts = [OK]
         assert await run_batch(lab) == ({"reused": 16, "in_doubt": 12, "paid": 72}, [], [])
@@ -84,12 +84,12 @@ async def test_an_outage_costs_one_window_and_its_probes_and_the_rest_is_done_la
         assert (len(lab.fake.calls), await lab.runtime.runs(held=True)) == (112, [])
 
 
-async def test_a_batch_goes_on_at_full_width_once_a_probe_is_answered():
+async def test_a_batch_widens_again_once_a_probe_is_answered():
     async with open_lab(*[bad_gateway()] * 9, OK) as lab:
         began = trio.current_time()
         counts, _, outages = await run_batch(lab, jobs=50)
         assert (counts, outages) == ({"in_doubt": 9, "paid": 41}, [])
-        assert trio.current_time() - began == pytest.approx(2 + 4 + 3 + 5 * 3)
+        assert trio.current_time() - began == pytest.approx(2 + 4 + 9 * 3)
 
 
 async def test_scattered_failures_stop_nothing():
@@ -128,3 +128,40 @@ async def test_a_job_that_falls_into_doubt_is_not_retried_by_the_same_batch():
             await batch.add(Line(number, JOB))
         await batch.run(1, 60)
         assert len(lab.fake.calls) == 1
+
+
+@pytest.mark.parametrize(
+    "scripts",
+    [
+        [["cu", ProviderFailed(spectre.SpectreError("provider_error", "it broke"))]],
+        [*[bad_gateway()] * 5, OK] * 20,
+    ],
+    ids=["each fails for good after it has begun", "one in six is answered"],
+)
+async def test_other_kinds_of_outage_stop_the_batch_too(scripts):
+    async with open_lab(*scripts) as lab:
+        counts, _, outages = await run_batch(lab)
+    assert (counts["in_doubt"] <= 20, len(outages)) == (True, 1)
+
+
+async def test_stored_answers_are_given_during_an_outage():
+    async with open_lab(*[OK] * 20, bad_gateway()) as lab:
+        await run_batch(lab, first=80)
+        assert (await run_batch(lab))[0] == {"in_doubt": 12, "reused": 20}
+
+
+async def test_jobs_that_always_fail_do_not_block_the_rest_for_good():
+    async with open_lab(refusal(500), retry=spectre.Retry(max_attempts=1)) as lab:
+        assert (await run_batch(lab, jobs=20, width=1))[0] == {"failed": 7}
+        lab.fake.scripts = [*[OK] * (7 + 13), refusal(500)]
+        assert (await run_batch(lab, jobs=20, width=1))[0] == {"paid": 13, "failed": 7}
+        assert (await run_batch(lab, jobs=20, first=7))[0] == {"reused": 13}
+
+
+async def test_the_job_of_a_batch_that_was_just_killed_is_retried_at_the_users_word():
+    async with open_cluster(Fake([HANG], OK, models=PRICED)) as cluster:
+        killed, heir = await cluster.worker(), await cluster.worker()
+        with trio.move_on_after(1):
+            await killed.runtime.run_job(attrs.evolve(JOB, input="0"))
+        await killed.crash()
+        assert (await run_batch(heir, jobs=1, retry_in_doubt=True))[0] == {"paid": 1}
