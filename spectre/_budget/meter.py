@@ -1,6 +1,8 @@
 """The usage of one attempt while it runs, and the rule that cuts a provider which overruns."""
 
+from collections.abc import Sequence
 from decimal import Decimal
+from operator import attrgetter
 
 import attrs
 
@@ -15,6 +17,7 @@ from spectre._values.usage import FIGURES, UNAVAILABLE, Quality, Usage
 _MOST_BYTES_PER_TOKEN = 128
 _MOST_OF_ANYTHING = 10**10
 _MOST_PARTS = 32
+_all_but_output = attrgetter(*attrs.fields_dict(Usage).keys() - {"output_tokens"})
 
 
 @attrs.define
@@ -87,6 +90,18 @@ class Meter:
         )
         self.peak = self.running()
         self.overrun = self.overrun or self._passed()
+
+    def outdated(self, reports: Sequence[Usage]) -> int:
+        """How many reports just before the last one only count less output, under every limit."""
+        last, trial = reports[-1], attrs.evolve(self)
+        trial.report(last)
+        if trial.overrun or trial.reported.output_tokens != last.output_tokens:
+            return 0
+        rest, most = _all_but_output(last), last.output_tokens or 0
+        for count, earlier in enumerate(reversed(reports[:-1])):
+            if _all_but_output(earlier) != rest or (earlier.output_tokens or 0) > most:
+                return count
+        return len(reports) - 1
 
     def running(self) -> Usage:
         """Never falls, and stays `estimated` once a floor has raised it."""

@@ -1,6 +1,6 @@
 """The steps of the incremental lane that hold visible text until its fate is known."""
 
-from spectre._sanitize.grammar import LOOKAHEAD, Grammar
+from spectre._sanitize.grammar import LOOKAHEAD, Grammar, may_hold_tag
 from spectre._sanitize.quoting import Quoting
 
 
@@ -25,7 +25,7 @@ class Seam:
             return ""
         earlier, text = self._earlier, self.last + text
         self.cut()
-        if not ("<" in text or "[" in text or "◁" in text):
+        if not may_hold_tag(text):
             return text
         for run in self._grammar.partials.finditer(text):
             start, end = run.span()

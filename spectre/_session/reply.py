@@ -33,6 +33,7 @@ from spectre.adapter import (
 )
 
 _OUTPUTS = frozenset({ProviderDelta, ProviderReasoning, ProviderArguments})
+_MANY_REPORTS = 3
 _BYPASS = Sanitizer(None, (), structured=False)
 
 
@@ -118,7 +119,7 @@ class Reply:
             return
         kind: type | None = None
         run: list[str | bytes] = []
-        for event in events:
+        for event in self._without_stale_reports(events):
             if type(event) is not kind:
                 self._take(kind, run)
                 kind, run = type(event), []
@@ -137,6 +138,18 @@ class Reply:
                 if self.last is not None:
                     return
         self._take(kind, run)
+
+    def _without_stale_reports(self, events: Sequence[ProviderEvent]) -> Sequence[ProviderEvent]:
+        """Some providers count after every delta. If no limit is near, the last count will do."""
+        reports = [event for event in events if type(event) is ProviderUsage]
+        if len(reports) < _MANY_REPORTS or any(report.sequence is not None for report in reports):
+            return events
+        most_bytes = 4 * sum(len(getattr(event, "text", None) or "") for event in events)
+        if self._refusal(len(events), most_bytes) is not None:
+            return events
+        first_stale = len(reports) - 1 - self.progress.meter.outdated([r.usage for r in reports])
+        stale = set(map(id, reports[first_stale:-1])) - {id(reports[-1])}
+        return [event for event in events if id(event) not in stale]
 
     def _number(self, sequence: int | None) -> SpectreError | None:
         last = self.progress.sequence

@@ -19,18 +19,21 @@ from spectre_adapters._transport.keepalive import keep_alive
 _READ_BYTES = 65_536
 # The largest TLS record, so OpenSSL never keeps bytes that the kernel would not wake us for.
 _RECORD_BYTES = 16_384
+# At a model's own pace each wake-up finds one record, so a look for a second is nearly all waste.
+_READS_BETWEEN_LOOKS = 3
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Connection:
     """Reads and writes never wait, and fail with `OSError`."""
 
-    __slots__ = ("_ended", "_error", "socket")
+    __slots__ = ("_ended", "_error", "_unlooked", "socket")
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         self._ended = False
         self._error: OSError | None = None
+        self._unlooked = 0  # reads to go before the next look for more than one record
 
     @classmethod
     async def open(cls, host: bytes, port: int, context: ssl.SSLContext | None) -> Self:
@@ -93,6 +96,8 @@ class Connection:
                 if record := self.socket.recv(_RECORD_BYTES):
                     records.append(record)
                     room -= len(record)
+                    if not self._has_more(is_first=len(records) == 1):
+                        break
                 else:
                     self._ended = True
         except _WOULD_BLOCK:
@@ -105,6 +110,21 @@ class Connection:
         if self._error is not None:
             raise self._error
         return b"" if self._ended else None
+
+    def _has_more(self, *, is_first: bool) -> bool:
+        """The kernel is asked, since OpenSSL keeps a 16 kB buffer after a read that finds nothing.
+
+        A wrong "no" loses nothing: the socket stays readable.
+        """
+        if self._unlooked:
+            self._unlooked -= 1
+            return False
+        try:
+            socket.socket.recv(self.socket, 1, socket.MSG_PEEK)
+        except BlockingIOError:
+            self._unlooked = _READS_BETWEEN_LOOKS if is_first else 0
+            return False
+        return True
 
     def write(self, data: memoryview) -> int:
         """Return how many bytes the socket took, which is none when it is full."""
