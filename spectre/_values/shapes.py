@@ -1,14 +1,15 @@
 """Python types as JSON Schemas, and JSON as values of those types. msgspec does both.
 
-A pydantic model is asked to describe and to check itself, so pydantic is never imported here.
+A type of pydantic's is left to describe and to check itself, so pydantic is never imported here.
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import sys
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -49,7 +50,7 @@ def _encoded_schema(kind: Any) -> bytes:
 
 def _faulty_field(kind: Any, depth: int, *, in_pydantic: bool = False) -> list[str]:
     """The path to a field that cannot be described. Neither library's error gives it."""
-    in_pydantic |= hasattr(kind, "model_fields")
+    in_pydantic |= hasattr(kind, "__pydantic_validator__")
     for name, inner in _parts(kind) if depth else ():
         try:
             if in_pydantic:
@@ -98,7 +99,12 @@ def schema_of(kind: object) -> dict[str, Any]:
         foreign.update(schema.pop("$defs", {}))
         return schema
 
-    (root,), definitions = msgspec.json.schema_components([kind], schema_hook=describe)
+    if adapter := _pydantic_dataclass(kind):
+        root = adapter.json_schema()
+        definitions = root.pop("$defs", {})
+    else:
+        (root,), definitions = msgspec.json.schema_components([kind], schema_hook=describe)
+        _name_formats(msgspec.inspect.type_info(kind), root, dict(definitions))
     for name in definitions.keys() & foreign.keys():
         if _differ(definitions[name], foreign[name]):
             raise TypeError(f"two of its types are named {name}")
@@ -109,6 +115,45 @@ def schema_of(kind: object) -> dict[str, Any]:
         if f'"#/$defs/{name}"'.encode() not in msgspec.json.encode(definitions):
             del definitions[name]
     return dict(_portable({**root, "$defs": definitions} if definitions else root))
+
+
+def _pydantic_dataclass(kind: object) -> Any:
+    """Its `TypeAdapter`, or `None`. msgspec would take it for a plain one, and skip its rules."""
+    if dataclasses.is_dataclass(kind) and hasattr(kind, "__pydantic_validator__"):
+        return sys.modules["pydantic"].TypeAdapter(kind)
+    return None
+
+
+def _name_formats(kind: msgspec.inspect.Type, schema: Any, unvisited: dict[str, Any]) -> None:
+    """msgspec describes a `datetime` or a `time` as any string, and then reads only RFC 3339."""
+    if not isinstance(schema, dict):
+        return
+    inner: Iterable[tuple[msgspec.inspect.Type, Any]] = ()
+    match kind:
+        case msgspec.inspect.Metadata():
+            inner = [(kind.type, schema)]
+        case msgspec.inspect.UnionType():
+            inner = [(member, schema) for member in kind.types]
+        case _ if "anyOf" in schema:
+            inner = [(kind, option) for option in schema["anyOf"]]
+        case msgspec.inspect.DateTimeType(tz=None) if schema.get("type") == "string":
+            schema.setdefault("format", "date-time")
+        case msgspec.inspect.TimeType(tz=None) if schema.get("type") == "string":
+            schema.setdefault("format", "time")
+        case msgspec.inspect.CollectionType():
+            inner = [(kind.item_type, schema.get("items"))]
+        case msgspec.inspect.TupleType():
+            inner = zip(kind.item_types, schema.get("prefixItems", ()), strict=False)
+        case msgspec.inspect.DictType():
+            inner = [(kind.value_type, schema.get("additionalProperties"))]
+        case object(cls=owner, fields=fields):
+            name = schema.get("$ref", "").removeprefix("#/$defs/")
+            # In a union, the reference may be to another of its classes.
+            if unvisited.get(name, {}).get("title", "").split("[")[0] == owner.__name__:
+                known = unvisited.pop(name).get("properties", {})
+                inner = [(field.type, known.get(field.encode_name)) for field in fields]
+    for one, part in inner:
+        _name_formats(one, part, unvisited)
 
 
 def _portable(schema: Any) -> Any:
@@ -153,7 +198,14 @@ def value_of(kind: Any, data: object) -> Any:
 
 def parsed(kind: Any, text: str) -> Any:
     """Raises `msgspec.DecodeError`. Like JSON Schema, it takes `2.0` as a whole number."""
-    return msgspec.json.decode(text, type=kind, strict=False, dec_hook=_foreign_value)
+    try:
+        if adapter := _pydantic_dataclass(kind):
+            return _validated(adapter.validate_json, text)
+        return msgspec.json.decode(text, type=kind, strict=False, dec_hook=_foreign_value)
+    except msgspec.DecodeError:
+        raise
+    except (ValueError, AssertionError) as error:  # pydantic, too, takes an assert for a refusal.
+        raise msgspec.ValidationError(str(error) or "one of its assertions failed") from None
 
 
 def _foreign_value(model: Any, data: object) -> object:
@@ -161,8 +213,12 @@ def _foreign_value(model: Any, data: object) -> object:
         return data
     if not hasattr(model, "model_validate_json"):
         raise TypeError(f"{model.__name__} has no form in JSON")
+    return _validated(model.model_validate_json, msgspec.json.encode(data))
+
+
+def _validated(validate: Callable[[Any], object], text: str | bytes) -> object:
     try:
-        return model.model_validate_json(msgspec.json.encode(data))
+        return validate(text)
     except ValueError as error:
         # pydantic's own message quotes the input, which errors here never do.
         faults: list[Any] = getattr(error, "errors", list)()[:5]

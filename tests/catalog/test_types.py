@@ -181,6 +181,74 @@ async def test_parse_applies_the_types_own_rules_and_its_error_does_not_quote_th
     assert "2026" not in caught.value.message
 
 
+@pydantic.dataclasses.dataclass
+class Order:
+    count: int = pydantic.Field(gt=0, alias="n")
+
+    @pydantic.field_validator("count")
+    @classmethod
+    def in_pairs(cls, count):
+        if count % 2:
+            raise ValueError("they come in pairs")
+        return count
+
+
+async def test_a_pydantic_dataclass_is_described_and_checked_by_pydantic():
+    async with open_lab(['{"n": 2}', DONE], ['{"n": 3}', DONE]) as lab:
+        even, odd = [await lab.generate(output_schema=Order) for _ in range(2)]
+        schema = lab.fake.calls[0].request.output_schema
+    assert (schema["required"], schema["properties"]["n"]["exclusiveMinimum"]) == (["n"], 0)
+    assert even.parse(Order) == Order(n=2)
+    with pytest.raises(spectre.SpectreError, match=r"n: .*come in pairs") as caught:
+        odd.parse(Order)
+    assert caught.value.code == "invalid_output"
+
+
+async def test_an_assertion_in_a_class_refuses_the_value():
+    @dataclasses.dataclass
+    class Positive:
+        n: int
+
+        def __post_init__(self):
+            assert self.n > 0, "too small"
+
+    async with open_lab(['{"n": 0}', DONE]) as lab:
+        result = await lab.generate(output_schema=Positive)
+    with pytest.raises(spectre.SpectreError, match="too small") as caught:
+        result.parse(Positive)
+    assert caught.value.code == "invalid_output"
+
+
+class Vague(msgspec.Struct, tag=True):
+    at: str
+
+
+class Exact(msgspec.Struct, tag=True):
+    at: datetime.datetime
+
+
+@dataclasses.dataclass
+class Meeting:
+    begins: Annotated[datetime.datetime | None, msgspec.Meta(description="When.")]
+    breaks: dict[str, list[datetime.time]]
+    slot: tuple[str, datetime.datetime]
+    local: Annotated[datetime.datetime, msgspec.Meta(tz=False)]
+    ends: Exact | Vague | None
+    then: "Meeting | None"
+
+
+def test_a_model_is_told_that_a_string_is_a_time():
+    schema = spectre.Job(task="t", model=MODEL, input="hi", output_schema=Meeting).output_schema
+    fields, text = schema["properties"], {"type": "string"}
+    moment = text | {"format": "date-time"}
+    assert fields["begins"]["anyOf"] == [moment, {"type": "null"}]
+    assert fields["breaks"]["additionalProperties"]["items"] == text | {"format": "time"}
+    assert fields["slot"]["prefixItems"] == [text, moment]
+    assert fields["local"] == text  # That format demands an offset.
+    ends = [schema["$defs"][name]["properties"]["at"] for name in ("Exact", "Vague")]
+    assert ends == [moment, text]
+
+
 async def test_what_the_schema_lets_through_as_a_number_is_parsed_exactly():
     @dataclasses.dataclass
     class Sum:
