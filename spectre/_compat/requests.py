@@ -119,6 +119,10 @@ def _refuse(left: Mapping[str, Any]) -> None:
         raise UnsupportedError(min(left))
 
 
+def _refuse_within(parameter: str, left: Mapping[Any, Any]) -> None:
+    _refuse({f"{parameter}.{name}": value for name, value in left.items() if value})
+
+
 def _with_model(fields: Json, defaults: Options) -> Options:
     """The SDK demands a model even where a route chooses it, and older code names no provider."""
     model = fields.pop("model", "")
@@ -137,11 +141,11 @@ def _tool_choice(choice: object) -> str:
 
 def _schema(form: object) -> Json | None:
     match form:
-        case {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema), **rest}}:
+        case {"type": "text" | "json_object" as kind, **beside}:
+            _refuse_within("response_format", beside)
+            return None if kind == "text" else {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema), **rest}, **beside}:
+            _refuse_within("response_format", beside)
             # The name is only a label, and every reply is held to its schema, `strict` or not.
             unread = rest.keys() - {"name", "strict", "description"}
             _refuse({f"response_format.json_schema.{key}": rest[key] for key in unread})
@@ -155,7 +159,7 @@ def _include_usage(options: object) -> bool:
     if not isinstance(options, dict):
         raise UnsupportedError("stream_options")
     wanted = options.pop("include_usage", False)
-    _refuse({f"stream_options.{name}": value for name, value in options.items() if value})
+    _refuse_within("stream_options", options)
     return bool(wanted)
 
 

@@ -129,7 +129,7 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         self._blocking = isinstance(user, spectre.sync.Instance)
         self._chunks = chunks
         self._request = request
-        self._first = b""
+        self._unread = b""
         self._over = False
         self._attach(stream)
 
@@ -140,7 +140,7 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     async def begin(self) -> None:
         """Wait for the first chunk, so that a refusal is raised by `create`, with its status."""
         try:
-            self._first = await self._next_chunks()
+            self._unread = await self._next_chunks()
         except BaseException:
             await self.aclose()
             raise
@@ -175,9 +175,9 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
     async def _read(self) -> bytes:
         """Empty at the end."""
-        first, self._first = self._first, b""
-        if first or self._over:
-            return first
+        unread, self._unread = self._unread, b""
+        if unread or self._over:
+            return unread
         try:
             return await self._next_chunks()
         except SpectreError as error:
@@ -207,6 +207,10 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     async def aclose(self) -> None:
         if not self._over:
             self._over = True
+            # Whoever reads on must not take the close for the end of the answer.
+            error = SpectreError("cancelled", "the stream was closed before its answer ended")
+            error.run_id = self._stream.run_id
+            self._unread = replies.frame({"error": replies.failure(error)})
             await _done(self._stream.close() if self._blocking else self._stream.aclose())
 
 

@@ -245,6 +245,11 @@ def test_no_parameter_of_the_sdk_is_ignored(name):
         ({"extra_query": {"api-version": "1"}}, "api-version"),
         ({"tools": [WEATHER], "tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
         ({"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
+        ({"response_format": {"type": "json_object", "schema": CITY}}, "response_format.schema"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": CITY}, "x": 1}},
+            "response_format.x",
+        ),
     ],
 )
 @on_every_face

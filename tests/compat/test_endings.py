@@ -181,6 +181,16 @@ async def test_closing_a_stream_cancels_its_run_and_hangs_up(opened, taken):
             await until(lambda: not server.open_connections)
 
 
+def test_reading_a_blocking_stream_after_its_close_is_not_a_clean_end():
+    with spectre.sync.open_runtime(providers=[ScriptedProvider(["One", Stall()])]) as runtime:
+        stream = openai_client(runtime.instance()).chat.completions.create(**ASK, stream=True)
+        run_id = next(stream).id
+        stream.close()
+        with pytest.raises(openai.APIError) as raised:
+            next(stream)
+    assert (raised.value.code, raised.value.body["run_id"]) == ("cancelled", run_id)
+
+
 def test_dropping_a_blocking_stream_cancels_its_run():
     script = ScriptedProvider(["One", Stall()])
     with spectre.sync.open_runtime(providers=[script]) as runtime:
