@@ -11,7 +11,7 @@ import trio
 
 import spectre
 from spectre.receipts import Receipts
-from tests.store.kept.provider import ANSWER, JOB, OPTIONS, Server, Sink, open_kept
+from tests.store.kept.provider import ANSWER, JOB, OPTIONS, Server, Sink, open_kept, turns
 from tests.support.fake import collect, raised, text_of
 from tests.support.postgres import query
 
@@ -41,8 +41,8 @@ async def later(store, **options):
         yield await cluster.worker(**options), server.calls
 
 
-def test_the_first_version_is_kept():
-    assert KEPT[0].name == "0.1.0.sql"
+def test_each_release_is_kept():
+    assert [path.stem for path in KEPT] == ["0.1.0", "0.2.0"]
 
 
 async def test_ended_runs_and_money_read_as_they_were(kept):
@@ -115,3 +115,20 @@ async def test_the_outbox_is_delivered(kept):
     [receipt] = sink.receipts.values()
     assert (receipt.run_id, receipt.kind) == ("receipted", "attempt_terminal")
     assert json.loads(sink.payloads[receipt.payload_digest])["text"] == ANSWER
+
+
+@pytest.mark.parametrize("kept", KEPT[1:], ids=lambda path: path.stem, indirect=True)
+async def test_turns_go_on_from_where_they_were(kept):
+    options = turns("Done.", effects=(effects := []))
+    async with later(kept, **options) as (worker, _):
+        user = worker.runtime.instance("turns")
+        joined = await user.start(
+            "Where is it?", model="test/m", tools=options["tools"], run_id="finished"
+        )
+        finished = await joined.result()
+        assert [message.role for message in finished.messages] == ["assistant", "tool", "assistant"]
+        assert finished.attempts[-1].usage.cost == Decimal("0.02001")
+        assert (await raised(user.run("in a tool").result())).code == "tool_in_doubt"
+        [call] = (await user.run("to approve").status()).calls_to_approve
+        await user.run("to approve").approve(call.id)
+        assert ((await user.run("to approve").result()).text, effects) == ("Done.", [7])

@@ -79,7 +79,6 @@ class FrameDecoder(Decoder, Generic[_F]):
         """For a dialect that can resume to set: the cursor just after the frame being read."""
         self.reply = self._reply = Reply(bounds)
         """What `read` is given, for a dialect that needs it outside `read`."""
-        self._descriptor = descriptor
         self._bounds = bounds
         self._framing = framing_for(self.framing, bounds.max_parser_residual_bytes)
         self._decode = _frame_reader(self.frame_type)

@@ -13,10 +13,27 @@ import trio.testing
 
 import spectre
 from spectre.receipts import Receipts
-from tests.store.kept.provider import JOB, OPTIONS, Server, Sink, open_kept
+from tests.store.kept.provider import JOB, OPTIONS, Server, Sink, open_kept, turns
 from tests.support.fake import raised
 
 VERSION = importlib.metadata.version("spectre-runtime")
+
+
+async def fill_with_turns(cluster):
+    """Returns their owner, which is in the middle of a tool."""
+
+    def call(name, **arguments):
+        return spectre.ToolCall(name, name, arguments)
+
+    searched = spectre.Usage(input_tokens=1000, output_tokens=5, parts={"web_search": 1})
+    options = turns(call("look"), ["Sent.", searched], call("refund", order=7), call("mail"))
+    owner = await cluster.worker(**options)
+    for run_id in ("finished", "to approve", "in a tool"):
+        await owner.runtime.instance("turns").start(
+            "Where is it?", model="test/m", tools=options["tools"], run_id=run_id
+        )
+        await trio.sleep(1)
+    return owner
 
 
 async def fill(cluster, nursery):
@@ -48,6 +65,7 @@ async def fill(cluster, nursery):
     await start("busy", "waiting")
     for run_id in ("orphan", "to cancel", "to steer"):
         await start("stall", run_id)
+    await (await fill_with_turns(cluster)).crash()
     await audited.crash()
     await owner.crash()
     onlooker = (await cluster.worker(providers=[])).user

@@ -11,6 +11,7 @@ import httpx
 import trio
 
 import spectre
+from spectre.testing import ScriptedProvider
 from tests.support.cluster import open_cluster
 from tests.support.fake import Fake
 from tests.support.responses import Job, wire
@@ -19,6 +20,32 @@ PIECES = ["Héllo,<think>secret ", "secret</think>", ' "dear" 🐢']
 ANSWER = 'Héllo, "dear" 🐢'
 OPTIONS = {"model": "lab/m", "max_output_tokens": 100}
 JOB = spectre.Job(task="greet", input="whole", reuse_for=86_400, **OPTIONS)
+
+
+TIERED = spectre.Prices(
+    input=1,
+    output=2,
+    fees={"web_search": "0.01"},
+    tiers=[spectre.PriceTier(above=100, prices=spectre.Prices(input=10))],
+)
+
+
+def turns(*replies, effects=None):
+    """A worker's options for turns with tools. Without `effects`, `mail` never returns."""
+
+    @spectre.tool(approval=True)
+    async def refund(order: int) -> str:
+        effects.append(order)
+        return "Refunded."
+
+    async def mail() -> None:
+        await trio.sleep_forever() if effects is None else effects.append("mail")
+
+    async def look() -> dict:
+        return {"state": "sent"}
+
+    provider = ScriptedProvider(*replies, models=[spectre.Model("m", prices=TIERED)])
+    return {"providers": [provider], "tools": [refund, mail, look]}
 
 
 class Server:
