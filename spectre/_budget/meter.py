@@ -91,17 +91,14 @@ class Meter:
         self.peak = self.running()
         self.overrun = self.overrun or self._passed()
 
-    def outdated(self, reports: Sequence[Usage]) -> int:
-        """How many reports just before the last one only count less output, under every limit."""
-        last, trial = reports[-1], attrs.evolve(self)
-        trial.report(last)
-        if trial.overrun or trial.reported.output_tokens != last.output_tokens:
-            return 0
-        rest, most = _all_but_output(last), last.output_tokens or 0
-        for count, earlier in enumerate(reversed(reports[:-1])):
-            if _all_but_output(earlier) != rest or (earlier.output_tokens or 0) > most:
-                return count
-        return len(reports) - 1
+    def only_count_up(self, reports: Sequence[Usage]) -> bool:
+        """Whether these differ only in their output, which rises, and passes no limit."""
+        counts = [report.output_tokens or 0 for report in reports]
+        rest = _all_but_output(reports[0])
+        if not counts[0] or counts != sorted(counts) or counts[-1] > _MOST_OF_ANYTHING:
+            return False
+        (trial := attrs.evolve(self)).report(reports[-1])
+        return not trial.overrun and all(_all_but_output(one) == rest for one in reports)
 
     def running(self) -> Usage:
         """Never falls, and stays `estimated` once a floor has raised it."""

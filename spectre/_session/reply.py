@@ -11,6 +11,7 @@ import attrs
 import msgspec
 import trio
 
+from spectre._budget.estimate import tokens_in
 from spectre._budget.progress import Progress
 from spectre._sanitize import Incremental, Sanitizer
 from spectre._session.seam import Seam
@@ -33,7 +34,7 @@ from spectre.adapter import (
 )
 
 _OUTPUTS = frozenset({ProviderDelta, ProviderReasoning, ProviderArguments})
-_MANY_REPORTS = 3
+_MANY_REPORTS = 4
 _BYPASS = Sanitizer(None, (), structured=False)
 
 
@@ -119,7 +120,7 @@ class Reply:
             return
         kind: type | None = None
         run: list[str | bytes] = []
-        for event in self._without_stale_reports(events):
+        for event in self._without_idle_reports(events):
             if type(event) is not kind:
                 self._take(kind, run)
                 kind, run = type(event), []
@@ -139,17 +140,30 @@ class Reply:
                     return
         self._take(kind, run)
 
-    def _without_stale_reports(self, events: Sequence[ProviderEvent]) -> Sequence[ProviderEvent]:
-        """Some providers count after every delta. If no limit is near, the last count will do."""
-        reports = [event for event in events if type(event) is ProviderUsage]
-        if len(reports) < _MANY_REPORTS or any(report.sequence is not None for report in reports):
+    def _without_idle_reports(self, events: Sequence[ProviderEvent]) -> Sequence[ProviderEvent]:
+        """Some providers count after every delta. Most of those counts would change nothing."""
+        meter = self.progress.meter
+        reports = [event.usage for event in events if type(event) is ProviderUsage]
+        if len(reports) < _MANY_REPORTS or not meter.only_count_up(reports):
             return events
-        most_bytes = 4 * sum(len(getattr(event, "text", None) or "") for event in events)
-        if self._refusal(len(events), most_bytes) is not None:
-            return events
-        first_stale = len(reports) - 1 - self.progress.meter.outdated([r.usage for r in reports])
-        stale = set(map(id, reports[first_stale:-1])) - {id(reports[-1])}
-        return [event for event in events if id(event) not in stale]
+        kept: list[ProviderEvent] = []
+        size, left, fell_short = meter.size, len(reports), False
+        for event in events:
+            if getattr(event, "sequence", 0) is not None:
+                return events
+            if type(event) is ProviderUsage:
+                left -= 1
+                # The first count that is below our own estimate lowers the usage's quality.
+                is_short = not fell_short and (event.usage.output_tokens or 0) < tokens_in(size)
+                fell_short |= is_short
+                if not (is_short or left in (0, len(reports) - 1)):
+                    continue
+            elif type(event) in _OUTPUTS:
+                size += _size_of(event.text)  # type: ignore[union-attr]
+            elif left and type(event) is not ProviderStarted:
+                return events
+            kept.append(event)
+        return events if self._refusal(len(events), size - meter.size) else kept
 
     def _number(self, sequence: int | None) -> SpectreError | None:
         last = self.progress.sequence
@@ -222,9 +236,7 @@ class Reply:
         texts = []
         try:
             for piece in run:
-                size = len(
-                    piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece
-                )
+                size = _size_of(piece)
                 refusal = self._refusal(1, size)
                 progress.meter.add(1, size)
                 if refusal is not None:
@@ -312,6 +324,10 @@ class Reply:
         progress = self.progress
         response_id = progress.request_id or (error.request_id if error else None)
         return attrs.evolve(bill, response_id=response_id, served_model=progress.served_model)
+
+
+def _size_of(piece: str | bytes) -> int:
+    return len(piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece)
 
 
 def _overflow(what: str, limit: str) -> SpectreError:

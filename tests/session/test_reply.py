@@ -93,20 +93,41 @@ EVENTS = st.lists(
 )
 
 
+def outcome(script, most_bytes, cap):
+    limits = spectre.Limits(max_reply_bytes=most_bytes)
+    seen = play(script, limits=limits, budget=spectre.Budget(output_tokens=cap))
+    last = seen[-1]
+    if last.kind == "result":
+        return text_of(seen), last.result.text, last.result.usage
+    return text_of(seen), last.error.code, last.partial_text, last.usage
+
+
 @given(EVENTS, SIZES, st.integers(1, 60), st.integers(1, 12))
 def test_the_outcome_does_not_depend_on_batching(events, sizes, most_bytes, cap):
-    def outcome(script):
-        seen = play(
-            script,
-            limits=spectre.Limits(max_reply_bytes=most_bytes),
-            budget=spectre.Budget(output_tokens=cap),
-        )
-        last = seen[-1]
-        if last.kind == "result":
-            return text_of(seen), last.result.text, last.result.usage
-        return text_of(seen), last.error.code, last.partial_text, last.usage
+    batched = list(divide(events, sizes))
+    assert outcome(batched, most_bytes, cap) == outcome(events, most_bytes, cap)
 
-    assert outcome(list(divide(events, sizes))) == outcome(events)
+
+@given(
+    st.lists(st.tuples(st.text("aé", max_size=7), st.integers(0, 3)), min_size=4, max_size=12),
+    st.sampled_from([[], [DONE], ["a"]]),
+    st.integers(5, 60),
+    st.integers(5, 40),
+)
+def test_a_count_after_every_delta_gives_one_outcome_in_a_burst_or_singly(
+    steps, end, most_bytes, cap
+):
+    events, count = [], 1
+    for text, more in steps:
+        events += [text, usage(9, count := count + more)]
+    singly = events + end
+    assert outcome([singly], most_bytes, cap) == outcome(singly, most_bytes, cap)
+
+
+def test_a_burst_with_a_count_after_every_delta_is_not_read_delta_by_delta():
+    burst = [event for count in range(1, 21) for event in ("ab", usage(9, count))]
+    deltas = [event.text for event in play([burst, DONE]) if event.kind == "delta"]
+    assert deltas == ["ab", "ab" * 19]
 
 
 def test_a_providers_error_keeps_its_facts_and_its_request_id():
