@@ -23,7 +23,9 @@ def test_the_script_shows_what_the_pages_own_app_serves(page, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     with serving(any_provider) as provider, socket.create_server(("127.0.0.1", 0)) as listener:
         names = {"lab": spectre.Provider("lab", api="openai-chat", base_url=provider.url)}
-        exec(backend.text, names)
+        local = backend.text.replace("open_runtime(", "open_runtime(providers=[lab], ")
+        assert '"openai/gpt-4o"' in local
+        exec(local.replace('"openai/gpt-4o"', '"lab/m"'), names)
         names["app"].get("/")(lambda: HTMLResponse(PAGE % script.text))
         server = uvicorn.Server(uvicorn.Config(names["app"], ws="none", log_config=None))
         thread = threading.Thread(target=server.run, args=[[listener]])

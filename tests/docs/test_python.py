@@ -18,15 +18,6 @@ from tests.speech.test_files import wav
 PYTHON = written_in("python")
 
 
-async def index(function, names):
-    assert len((await function(names["user"], ["a", "b"]))["b"]) == 256
-
-
-async def print_transcript(function, _names):
-    await trio.Path("talk.wav").write_bytes(wav(1))
-    await function("talk.wav", "openai/whisper-1")
-
-
 async def adapter(kind, _names):
     acme = spectre.Provider("acme", api=kind, base_url="https://acme.example")
     async with spectre.open_runtime(providers=[acme]) as runtime:
@@ -77,8 +68,6 @@ async def endpoints(_function, names):
 
 # What an example defines and does not use is used here, or else by the test that is named.
 USES = {
-    "index": index,
-    "print_transcript": print_transcript,
     "AcmeAdapter": adapter,
     "SignedAdapter": signed_adapter,
     "LengthPrefixed": framing,
@@ -137,6 +126,36 @@ async def test_the_examples_run(page, server, tmp_path, monkeypatch):
             (folder := tmp_path / str(example.line)).mkdir()
             monkeypatch.chdir(folder)
             await play(example, names, server)
+
+
+# The other guides open with a deployment file or a command, or with a fragment.
+OPEN_WITH_A_PROGRAM = [
+    "README.md",
+    *(
+        f"docs/{name}.md"
+        for name in (
+            *("README", "streams", "faces", "migrating", "tools", "web", "money", "jobs"),
+            *("embeddings", "transcription", "testing", "recovery", "clouds", "observing"),
+            *("providers", "adapters", "conformance"),
+        )
+    ),
+]
+
+
+@pytest.mark.parametrize("page", OPEN_WITH_A_PROGRAM)
+async def test_a_guide_opens_with_a_program_that_needs_no_names_given(page, server):
+    first = next(example for example in EXAMPLES if example.page == ROOT / page)
+    assert first.language == "python"
+    assert first.line < 15
+    await trio.Path("talk.wav").write_bytes(wav(1))
+    await trio.to_thread.run_sync(exec, first.text, {"__name__": "__main__"})
+
+
+async def test_the_readme_runs_its_tool_and_streams_the_answer(server, capsys):
+    await play(example_with("README.md", "def weather"), {}, server)
+    *_, sound, _wrong = server.requests[-1].json["messages"]
+    assert sound["content"] == "It is raining in Oslo."
+    assert capsys.readouterr().out.startswith(f"{ANSWER}\nTokens: ")
 
 
 def example_with(page, words):

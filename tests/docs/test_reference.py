@@ -1,4 +1,5 @@
 import re
+import tomllib
 from itertools import pairwise
 from pathlib import Path
 
@@ -41,6 +42,23 @@ def test_every_limit_is_listed_with_its_default():
 def test_every_option_and_event_is_listed():
     names = [*spectre.Options.__annotations__, *(kind.__name__ for kind in spectre.Event.__args__)]
     assert [name for name in names if f"`{name}`" not in page("streams.md")] == []
+
+
+def test_the_index_links_to_every_page():
+    pages = {path.name for path in PAGES} - {"README.md"}
+    assert {name for name in pages if f"]({name})" not in page("README.md")} == set()
+
+
+def test_the_readme_lists_every_extra():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    table = (ROOT / "README.md").read_text().partition("| Extra |")[2].partition("\n\n")[0]
+    assert set(re.findall(r"`(\w+)`", table)) == set(extras)
+
+
+def test_every_page_that_the_code_names_exists():
+    named = set(re.findall(r"docs/(\w+\.md)", SOURCE))
+    assert named
+    assert named <= {path.name for path in PAGES}
 
 
 def inline(path):
