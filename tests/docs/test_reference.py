@@ -50,7 +50,9 @@ def test_the_index_links_to_every_page():
 
 
 def test_the_readme_lists_every_extra():
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
     table = (ROOT / "README.md").read_text().partition("| Extra |")[2].partition("\n\n")[0]
     assert set(re.findall(r"`(\w+)`", table)) == set(extras)
 
