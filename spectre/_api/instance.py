@@ -142,9 +142,10 @@ class Instance:
         return await self._accounts.runs(self._key, state, limit, before, held)
 
     async def resolve_held(self, *, billed: bool) -> int:
-        """Settle the held bills of this key's ended Runs, and return how many Runs had one.
+        """Settle the held bills of this key's Runs, and return how many Runs had one.
 
-        Each is settled at what was reserved for it if `billed`, and otherwise at nothing.
+        A call whose worker has died is ended first. Other live Runs are left alone. Each bill
+        is settled at what was reserved for it if `billed`, and otherwise at nothing.
         """
         return await self._accounts.resolve_held(self._key, billed)
 

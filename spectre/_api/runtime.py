@@ -127,10 +127,7 @@ class Runtime:
         return await self._engine.accounts.runs(None, state, limit, before, held)
 
     async def resolve_held(self, *, billed: bool) -> int:
-        """Settle the held bills of every key's ended Runs, and return how many Runs had one.
-
-        Each is settled at what was reserved for it if `billed`, and otherwise at nothing.
-        """
+        """Settle the held bills of every key, as `Instance.resolve_held` does for one."""
         return await self._engine.accounts.resolve_held(None, billed)
 
     async def spend_report(

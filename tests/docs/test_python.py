@@ -136,7 +136,7 @@ OPEN_WITH_A_PROGRAM = [
         for name in (
             *("README", "streams", "faces", "migrating", "tools", "web", "money", "jobs"),
             *("embeddings", "transcription", "testing", "recovery", "clouds", "observing"),
-            *("providers", "adapters", "conformance"),
+            *("providers", "adapters", "conformance", "structured"),
         )
     ),
 ]
