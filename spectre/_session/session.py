@@ -2,7 +2,8 @@
 
 `_read` is the path of a token. It reads one item, has the decoder turn that into a batch of
 events, and gives the batch to the reply. It runs in the Run's own task, under one timer for the
-whole call, so a token costs no task and no cancel scope.
+whole call, so a token costs no task and no cancel scope. While items just flow, `_relay` lets the
+transport make those same calls, so that the task need not even wake.
 
 A call that outlives its connection can also be resumed, asked how it ended, or told to stop. The
 Run's plan decides when. Only a connection that drops is picked up here, since that is free.
@@ -220,7 +221,8 @@ class Session:
         reply, output = self.reply, self.reply.output
         pulls = Capability.PULL_TRANSPORT in self._compiled.target.capabilities
         nameless = self._compiled.target.outlives_connection and reply.progress.request_id is None
-        linger_until = None
+        relays = pulls and _has_a_shortcut(transport)
+        linger_until, untaken, is_flowing = None, None, False
         turns = 0
         while reply.last is None:
             if pulls and output.full:
@@ -230,8 +232,14 @@ class Session:
             if output.frozen is not None:
                 await _thawed(output)
             if not (events := decoder.more()):
+                if is_flowing and not (decoder.finishing or nameless):
+                    untaken, is_flowing = await self._relay(transport, decoder, timer), False
+                    continue
+                is_flowing = relays
                 try:
-                    if decoder.finishing:
+                    if untaken is not None:
+                        item, untaken = untaken, None
+                    elif decoder.finishing:
                         linger_until = linger_until or timer.within(_LINGER)
                         item = await _receive_until(transport, linger_until)
                     else:
@@ -260,6 +268,30 @@ class Session:
             turns += 1
             if turns % _ITEMS_PER_TURN == 0:
                 await trio.lowlevel.checkpoint()
+
+    async def _relay(self, transport: Transport, decoder: Decoder, timer: Timer) -> object:
+        """Take items with this task asleep, for as long as there is no cause to wait.
+
+        Returns an item that came while nothing could be added to the output.
+        """
+        reply, output, untaken = self.reply, self.reply.output, None
+
+        def take(item: object) -> bool:
+            nonlocal untaken
+            if output.frozen is not None:
+                untaken = item
+                return False
+            events = decoder.feed(item)
+            while events:
+                if self._advance(events, decoder):
+                    timer.progress()
+                if reply.last is not None or output.full:
+                    return False
+                events = decoder.more()
+            return not decoder.finishing
+
+        await transport.relay_to(take)
+        return untaken
 
     def _advance(self, events: Sequence[ProviderEvent], decoder: Decoder) -> bool:
         """Returns whether there was progress, which only output is."""
@@ -404,6 +436,11 @@ class Session:
                 for usage in _usages(await self._ask(seconds) or ()):
                     meter.report(usage)
         return None if meter.reported_at is None else meter.final()
+
+
+def _has_a_shortcut(transport: Transport) -> bool:
+    """Its class is asked, since a wrapper that forwards unknown names would be bypassed."""
+    return getattr(type(transport), "relay_to", Transport.relay_to) is not Transport.relay_to
 
 
 def _usages(events: Sequence[ProviderEvent]) -> list[Usage]:

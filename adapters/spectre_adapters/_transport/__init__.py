@@ -4,7 +4,7 @@ httpx's stock transport takes a scheduler round trip per HTTP chunk, and its poo
 proportion to the open connections for each request. So it serves only to go through a proxy.
 """
 
-from spectre_adapters._transport.direct import CANCELLED_UNSENT, DirectTransport
+from spectre_adapters._transport.direct import CANCELLED_UNSENT, DirectTransport, Exchange
 from spectre_adapters._transport.keepalive import keep_alive_on_connect
 from spectre_adapters._transport.proxy import ProxyTransport, proxy_for
 from spectre_adapters._transport.tls import UnreadableTrust
@@ -13,6 +13,7 @@ from spectre_adapters._transport.upload import Upload
 __all__ = [
     "CANCELLED_UNSENT",
     "DirectTransport",
+    "Exchange",
     "ProxyTransport",
     "UnreadableTrust",
     "Upload",

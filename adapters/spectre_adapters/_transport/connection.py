@@ -14,6 +14,7 @@ from typing import Self
 import trio
 from trio.lowlevel import wait_readable, wait_writable
 
+from spectre_adapters._transport import poller
 from spectre_adapters._transport.keepalive import keep_alive
 
 _READ_BYTES = 65_536
@@ -65,6 +66,13 @@ class Connection:
     def readable(self) -> Awaitable[None]:
         """Wait until `read` may have something to say. Not `async`, to spare a frame a token."""
         return trio.lowlevel.checkpoint() if self._ended else wait_readable(self.socket)  # noqa: ASYNC105
+
+    async def while_readable(self, callback: Callable[[], bool]) -> None:
+        """See `poller.while_readable`. An ending that TLS has seen may not show on the socket."""
+        if not self._ended and self.socket.fileno() != -1:
+            await poller.while_readable(
+                self.socket.fileno(), lambda: callback() and not self._ended
+            )
 
     async def writable(self, *, or_readable: bool) -> None:
         async def wake_on(wait: Callable[[socket.socket], Awaitable[None]]) -> None:
@@ -143,4 +151,5 @@ class Connection:
     def close(self) -> None:
         if self.socket.fileno() != -1:
             trio.lowlevel.notify_closing(self.socket)
+            poller.notify_closing(self.socket.fileno())
             self.socket.close()

@@ -2,6 +2,7 @@
 
 import math
 import ssl
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Self
 
@@ -42,7 +43,7 @@ class DirectTransport(httpx.AsyncBaseTransport):
         except BaseException as error:
             CANCELLED_UNSENT.set(not isinstance(error, Exception))
             raise
-        exchange = _Exchange(self._pool, origin, connection, request.method, timeouts.get("read"))
+        exchange = Exchange(self._pool, origin, connection, request.method, timeouts.get("read"))
         try:
             await exchange.send(message, timeouts.get("write"))
             return await exchange.response()
@@ -66,7 +67,7 @@ class DirectTransport(httpx.AsyncBaseTransport):
         raise httpx.ConnectTimeout(f"no connection within {timeout} s")
 
 
-class _Exchange(httpx.AsyncByteStream):
+class Exchange(httpx.AsyncByteStream):
     """One request's use of a connection, and its response's body: one item per socket read.
 
     The connection is given up as soon as the response ends or fails, even with bytes still to be
@@ -83,6 +84,7 @@ class _Exchange(httpx.AsyncByteStream):
         self._parser = ResponseParser(method)
         self._sent = False
         self._released = False
+        self._broken: OSError | None = None
 
     async def send(self, message: bytes, timeout: float | None) -> None:
         """Write the request, unless the server refuses it first."""
@@ -128,6 +130,21 @@ class _Exchange(httpx.AsyncByteStream):
         body.clear()
         return item
 
+    async def relay_to(self, take: Callable[[bytes], bool], limit: int) -> None:
+        """As a `Transport` does. The last item, and any that is over `limit`, is for `anext`."""
+        body = self._parser.body
+
+        def read() -> bool:
+            self._read()
+            item = b"".join(body)
+            if self._released or len(item) > limit:
+                return False
+            body.clear()
+            return not item or take(item)
+
+        if not (body or self._released) and self._timeout is None:
+            await self._connection.while_readable(read)
+
     async def aclose(self) -> None:
         self.close()
 
@@ -160,8 +177,9 @@ class _Exchange(httpx.AsyncByteStream):
         try:
             data = self._connection.read()
         except OSError as error:
+            self._broken = error
             self.close()
-            raise httpx.ReadError(str(error)) from error
+            return
         if data is not None:
             parser = self._parser
             parser.feed(data)
@@ -169,6 +187,8 @@ class _Exchange(httpx.AsyncByteStream):
                 self.close()
 
     def _raise_fault(self) -> None:
+        if self._broken:
+            raise httpx.ReadError(str(self._broken)) from self._broken
         if self._parser.error:
             raise httpx.RemoteProtocolError(self._parser.error)
         if self._released and not self._parser.complete:

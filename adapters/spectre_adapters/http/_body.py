@@ -1,7 +1,7 @@
 """The body of an httpx response as a pull transport."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import cast
 
 import httpx
@@ -9,6 +9,7 @@ import trio
 
 from spectre import SpectreError
 from spectre.adapter import Transport
+from spectre_adapters._transport import Exchange
 from spectre_adapters.http._failures import truncated
 from spectre_adapters.http._inflate import Inflater, Slicer
 
@@ -73,6 +74,11 @@ class Body(Transport):
             self._pieces.feed(chunk)
             self._holding = True
             del chunk
+
+    async def relay_to(self, take: Callable[[bytes], bool]) -> None:
+        is_as_it_came = self._plain and not (self._holding or self._owes_headers)
+        if is_as_it_came and isinstance(self._chunks, Exchange):
+            await self._chunks.relay_to(take, self._limit)
 
     async def read_into(self, buffer: bytearray, limit: int) -> None:
         """Read to the end, or until `buffer` holds more than `limit` bytes."""
