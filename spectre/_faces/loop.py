@@ -23,7 +23,9 @@ _GATHERING = 0.002
 class _Waker:
     """Waking a loop from outside costs as much as a token does, so all who are due share one.
 
-    While `patient` wakes come thick and fast, the loop collects them on a timer instead.
+    A `patient` wake is for a token, and comes from Trio. It waits until the tokens that arrived
+    with it are read, or the two threads would pass the GIL back and forth for each. While such
+    wakes come thick and fast, the loop collects them on a timer instead.
     """
 
     def __init__(self) -> None:
@@ -36,8 +38,14 @@ class _Waker:
         self._due.append(future)
         if not (self._asked or (patient and self._timed)):
             self._asked, loop = True, future.get_loop()
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._on_call, loop, patient)
+            if patient:
+                trio.lowlevel.current_trio_token().run_sync_soon(self._ask, loop, patient)
+            else:
+                self._ask(loop, patient)
+
+    def _ask(self, loop: asyncio.AbstractEventLoop, patient: bool) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(self._on_call, loop, patient)
 
     def _on_call(self, loop: asyncio.AbstractEventLoop, patient: bool) -> None:
         self._asked = False

@@ -14,9 +14,9 @@ import outcome
 import trio
 from trio.lowlevel import Abort, RunVar, Task
 
-# With this many streams, a short pause lets one look serve several of them.
+# With this many streams, a short pause lets one look serve many of them.
 _MANY = 32
-_GATHERING = 0.004
+_GATHERING = 0.01
 
 _current: RunVar["_Poller | None"] = RunVar("poller", default=None)
 
