@@ -14,13 +14,16 @@ from spectre._threads import Threads
 from spectre._values.credential import Credential
 
 _THREADS = 4  # One at work, and those whose callers gave up.
+# How Trio and sqlite3 refuse another thread. Version 0.1.0 ran key functions on the loop.
+_WRONG_THREAD = ("must be called from async context", "can only be used in that same thread")
 
 
 class Turnstile:
     """Runs a function in worker threads, one call at a time.
 
     A thread cannot be stopped, so the call of a cancelled caller keeps its turn. Only one that has
-    outlasted a caller's deadline is taken to hang, and holds up nobody after that.
+    outlasted a caller's deadline is taken to hang, and holds up nobody after that. A call that
+    fails for being in a worker thread is made again in the caller's.
     """
 
     def __init__(self) -> None:
@@ -33,6 +36,10 @@ class Turnstile:
             seconds = min(max(deadline - trio.current_time(), 0), threading.TIMEOUT_MAX)
             try:
                 return await self._threads.run(_in_turn, self._turn, seconds, function)
+            except Exception as error:
+                if not _is_wrong_thread(error):
+                    raise
+                return function()
             finally:
                 if trio.current_time() >= deadline:
                     self._turn = threading.Lock()
@@ -49,8 +56,13 @@ class Turnstile:
 
         if turn.acquire(timeout=seconds):
             trio.lowlevel.start_thread_soon(begun, deliver)
-            done.wait(deadline - time.monotonic())
+            if done.wait(deadline - time.monotonic()):
+                begun.repeat_if_in_wrong_thread()
         return begun
+
+
+def _is_wrong_thread(error: BaseException) -> bool:
+    return any(words in str(error) for words in _WRONG_THREAD)
 
 
 def _in_turn(turn: threading.Lock, seconds: float, function: Callable[[], Any]) -> Any:
@@ -85,6 +97,11 @@ class Begun:
             result.value.close()  # The Binding may never be used, and so never await it.
         else:
             self._early = result
+
+    def repeat_if_in_wrong_thread(self) -> None:
+        if isinstance(self._early, outcome.Error) and _is_wrong_thread(self._early.error):
+            self._early = None
+            self.keep(outcome.capture(self))
 
     def __call__(self) -> Any:
         early, self._early = self._early if self.is_ready else None, None

@@ -4,6 +4,7 @@ import errno
 import functools
 import itertools
 import math
+import sqlite3
 import threading
 import time
 import types
@@ -102,6 +103,36 @@ async def test_a_plain_function_runs_once_a_call_off_the_loop_and_never_twice_at
     assert sorted(sent) == [f"key-{n}" for n in range(1, 6)]
     assert len(threads) == 5
     assert threading.get_ident() not in threads
+
+
+async def test_a_function_may_use_a_connection_of_the_loops_thread(monkeypatch):
+    monkeypatch.setattr("spectre._catalog.credential._SECONDS_TO_BIND", 5)
+    with contextlib.closing(sqlite3.connect(":memory:")) as keys:
+        keys.execute("CREATE TABLE keys AS SELECT 'old' AS key")
+        async with lab(lambda: keys.execute("SELECT key FROM keys").fetchone()[0]) as made:
+            ask, sent, runtime = made
+            bound = runtime.bind("lab/m")
+            keys.execute("UPDATE keys SET key = 'new'")
+            await ask()
+            await ask(model=bound)
+    assert sent == ["new", "old"]
+
+
+async def test_a_plain_function_may_read_trios_clock():
+    async with lab(lambda: "fresh" if trio.current_time() < math.inf else "") as (ask, sent, _):
+        await ask()
+    assert sent == ["fresh"]
+
+
+async def test_a_function_that_fails_for_another_reason_is_not_run_on_the_loop():
+    def key():
+        threads.append(threading.get_ident())
+        raise RuntimeError("the vault is sealed")
+
+    threads = []
+    async with lab(key) as (ask, _, _):
+        assert (await raised(ask())).code == "missing_api_key"
+    assert (len(threads), threading.get_ident() in threads) == (1, False)
 
 
 async def test_a_key_with_no_expiry_is_never_given_to_another_caller():
