@@ -288,7 +288,7 @@ class CallKey:
     _is_open: bool = attrs.field(default=False, init=False)
     _is_ahead: bool = attrs.field(default=False, init=False)
     _failure: SpectreError | None = attrs.field(default=None, init=False)
-    _earlier: deque[_Fetched] = attrs.field(factory=lambda: deque(maxlen=4), init=False)
+    _earlier: tuple[_Fetched, ...] = attrs.field(default=(), init=False)
 
     async def fetch_ahead(self, seconds: float) -> None:
         """Fetch now what the next `fetch` is to give, be that a key or an error."""
@@ -324,7 +324,7 @@ class CallKey:
 
     def _hold(self, fetched: _Fetched) -> None:
         if self._fetched is not None and self._fetched != fetched:
-            self._earlier.append(self._fetched)
+            self._earlier = (*self._earlier[-3:], self._fetched)
         self._fetched = fetched
 
     async def request(self, send: Callable[[], Awaitable[_T]], seconds: float) -> _T:

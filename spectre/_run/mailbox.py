@@ -37,7 +37,6 @@ class Interruption(Exception):
 @attrs.define
 class _Wait:
     nursery: trio.Nursery
-    scope: trio.CancelScope
     weigh: _Weigh | None
     grace: float
     weighing: bool = False
@@ -89,10 +88,11 @@ class Mailbox:
         self._stop = self._stop or news
         if (wait := self._wait) is None:
             return
+        scope = wait.nursery.cancel_scope
         if wait.grace:
-            wait.scope.deadline = min(wait.scope.deadline, trio.current_time() + wait.grace)
+            scope.deadline = min(scope.deadline, trio.current_time() + wait.grace)
         else:
-            wait.scope.cancel()
+            scope.cancel()
 
     def check(self) -> None:
         """Raise if there is a reason to stop."""
@@ -111,17 +111,16 @@ class Mailbox:
         outcomes: list[_T] = []
         failure: Exception | None = None
         async with trio.open_nursery() as nursery:
-            with trio.CancelScope() as scope:
-                wait = self._wait = _Wait(nursery, scope, weigh, grace)
-                if self._stop is not None:
-                    self._halt(self._stop)
-                self._start_weighing()
-                try:
-                    outcomes.append(await work())
-                except Exception as error:  # noqa: BLE001 - raised below, outside any group
-                    failure = error
-                finally:
-                    self._wait = None
+            wait = self._wait = _Wait(nursery, weigh, grace)
+            if self._stop is not None:
+                self._halt(self._stop)
+            self._start_weighing()
+            try:
+                outcomes.append(await work())
+            except Exception as error:  # noqa: BLE001 - raised below, outside any group
+                failure = error
+            finally:
+                self._wait = None
         if wait.verdict is not None:
             raise wait.verdict
         if outcomes:
@@ -142,9 +141,10 @@ class Mailbox:
         try:
             while (steer := self._steer) is not None:
                 self._steer = None
-                await weigh(steer)
+                with trio.CancelScope(shield=True):  # A commit is never left half done.
+                    await weigh(steer)
         except Exception as error:  # noqa: BLE001 - raised by `attend`
             wait.verdict = error
-            wait.scope.cancel()
+            wait.nursery.cancel_scope.cancel()
         finally:
             wait.weighing = False

@@ -1,7 +1,6 @@
 """The bounded channel from an output log to the one reader of its Stream."""
 
 import contextlib
-from collections import deque
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -51,7 +50,7 @@ class Outlet:
         self.claimed = False
         self.reading = False
         self._limits = limits
-        self._events: deque[tuple[Event, int]] = deque()
+        self._events: list[tuple[Event, int]] = []  # It is short, and a deque takes 760 bytes.
         self._bytes_put = self._bytes_taken = 0
         self._starved = False
         self._token = trio.lowlevel.current_trio_token()
@@ -143,7 +142,7 @@ class Outlet:
     def take(self) -> Event | None:
         end = self._end  # first, since every event comes before it
         try:
-            event, size = self._events.popleft()
+            event, size = self._events.pop(0)
         except IndexError:
             if end is None:
                 if self._credit:  # Ctrl-C cut an earlier take short.

@@ -130,6 +130,43 @@ class RunTask:
     `report` is told of each commit that observers may see. With no kind, it is of an ending.
     """
 
+    __slots__ = (
+        "_answer",
+        "_audio",
+        "_deadline",
+        "_detached",
+        "_inherited",
+        "_key",
+        "_last_steer",
+        "_opened",
+        "_phase",
+        "_queue",
+        "_receipts_required",
+        "_registry",
+        "_repairs_left",
+        "_report",
+        "_run_id",
+        "_saved",
+        "_session",
+        "_spans",
+        "_spec",
+        "_step_span",
+        "_stopped_its_owner",
+        "_store",
+        "_stored_bill",
+        "_streamed",
+        "_targets",
+        "_turn",
+        "_wanted",
+        "_watches",
+        "_write",
+        "backlog",
+        "claim",
+        "gave_back",
+        "log",
+        "mailbox",
+    )
+
     def __init__(
         self,
         assignment: Assignment,
@@ -395,7 +432,7 @@ class RunTask:
 
     async def _await_reader(self) -> News:
         assert self.log.outlet is not None
-        with (timer := Timer(self._spec.limits, self._deadline)).running():
+        with Timer(self._spec.limits, self._deadline) as timer:
             timer.expect("attach_timeout")
             await self.log.outlet.wait_for_claim()
         return News(Happened.READY)

@@ -148,7 +148,7 @@ class Session:
         would outlive a crash first has an id.
         """
         reply, timer = self.reply, Timer(self.reply.limits, self._deadline)
-        with timer.running(), self._key.in_use():
+        with timer, self._key.in_use():
             if reply.progress.cursor is None:
                 await self._key.fetch(reply.limits.open_timeout)
                 self._began_at = trio.current_time()
@@ -200,10 +200,10 @@ class Session:
                 raise (_Dropped(error) if error.retryable else error) from None
         self._decoder, self._connected, self.unreachable = decoder, True, False
         try:
-            read = functools.partial(self._read, transport, decoder, timer, identified)
             if (pipe := self._audio) is None:
-                await read()
+                await self._read(transport, decoder, timer, identified)
             else:
+                read = functools.partial(self._read, transport, decoder, timer, identified)
                 assert isinstance(transport, AudioTransport), "listening takes an AudioTransport"
                 await audio.feed_during(read, pipe, transport, self.reply.progress.meter)
             if isinstance(self.reply.last, ProviderCompleted):

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any, Self
 
 import trio
 
@@ -17,7 +18,10 @@ _TIMEOUTS = {
 
 
 class Timer:
-    """Times one wait at a time, named by its `Limits` field, under the Run's own deadline."""
+    """Times one wait at a time, named by its `Limits` field, under the Run's own deadline.
+
+    Its `with` block raises the `SpectreError` for whichever ran out.
+    """
 
     __slots__ = ("_deadline", "_due", "_limit", "_limits", "_scope")
 
@@ -58,11 +62,14 @@ class Timer:
         yield
         self._set(interrupted, left)
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with self._scope:
-            yield
-        if not self._scope.cancelled_caught:
+    @trio.lowlevel.enable_ki_protection
+    def __enter__(self) -> Self:
+        self._scope.__enter__()
+        return self
+
+    @trio.lowlevel.enable_ki_protection
+    def __exit__(self, *exception: Any) -> None:
+        if not (self._scope.__exit__(*exception) and self._scope.cancelled_caught):
             return
         if self._due >= self._deadline:
             raise deadline_exceeded()

@@ -162,3 +162,64 @@ async def test_a_refused_connection_is_retried_and_names_the_address():
         3,
     )
     assert address in error.message
+
+
+async def test_streams_that_flow_side_by_side_end_each_in_its_own_way():
+    """With this many, their tokens are gathered and read while their tasks sleep."""
+    endings, flowing = {}, trio.Event()
+
+    async def handler(request, reply):
+        way = request.json["messages"][0]["content"]
+        for _ in range(5):
+            await reply.send(frame("ab"))
+            await trio.sleep(0.02)
+            if len(server.requests) == 40:
+                flowing.set()
+            await flowing.wait()
+        if way == "whole":
+            await reply.send(frame(finish="stop") + END)
+        elif way == "cut":
+            await reply.cut()
+        else:
+            await reply.send(frame("x" * 100 if way == "long" else "!"))
+            await reply.hung_up()
+
+    async def read(way, number):
+        text, stream = "", await lab.stream(way, limits=Limits(max_reply_bytes=50))
+        async for event in stream:
+            if event.kind == "delta" and (text := text + event.text).endswith("!"):
+                await stream.cancel()
+        endings[way, number] = text, event.kind if event.kind == "result" else event.error.code
+
+    expected = {
+        "whole": ("ab" * 5, "result"),
+        "cut": ("ab" * 5, "provider_truncated"),
+        "long": ("ab" * 5, "provider_response_too_large"),
+        "left": ("ab" * 5 + "!", "cancelled"),
+    }
+    async with open_chat(handler) as (lab, server), trio.open_nursery() as nursery:
+        for way in expected:
+            for number in range(10):
+                nursery.start_soon(read, way, number)
+    assert endings == {(way, n): expected[way] for way in expected for n in range(10)}
+
+
+async def test_text_that_arrives_while_a_steer_is_weighed_is_kept_if_that_is_refused(tmp_path):
+    done = trio.Event()
+
+    async def handler(request, reply):
+        while not done.is_set():
+            await reply.send(frame(f"{len(sent)},"))
+            sent.append(f"{len(sent)},")
+            await trio.sleep(0.001)
+        await reply.send(frame(finish="stop") + END)
+
+    sent = []
+    async with open_chat(handler, store=str(tmp_path / "runs.db")) as (lab, _):
+        run = await lab.start(budget=spectre.Budget(attempts=1))
+        while len(sent) < 5:  # noqa: ASYNC110
+            await trio.sleep(0.01)
+        for _ in range(10):
+            assert (await raised(run.steer("more"))).code == "budget_exhausted"
+        done.set()
+        assert (await run.result()).text == "".join(sent)

@@ -28,11 +28,11 @@ _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 class Connection:
     """Reads and writes never wait, and fail with `OSError`."""
 
-    __slots__ = ("_ended", "_error", "_unlooked", "socket")
+    __slots__ = ("_error", "_unlooked", "ended", "socket")
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
-        self._ended = False
+        self.ended = False  # TLS can end while the socket shows nothing to read.
         self._error: OSError | None = None
         self._unlooked = 0  # reads to go before the next look for more than one record
 
@@ -65,14 +65,13 @@ class Connection:
 
     def readable(self) -> Awaitable[None]:
         """Wait until `read` may have something to say. Not `async`, to spare a frame a token."""
-        return trio.lowlevel.checkpoint() if self._ended else wait_readable(self.socket)  # noqa: ASYNC105
+        return trio.lowlevel.checkpoint() if self.ended else wait_readable(self.socket)  # noqa: ASYNC105
 
-    async def while_readable(self, callback: Callable[[], bool]) -> None:
-        """See `poller.while_readable`. An ending that TLS has seen may not show on the socket."""
-        if not self._ended and self.socket.fileno() != -1:
-            await poller.while_readable(
-                self.socket.fileno(), lambda: callback() and not self._ended
-            )
+    def while_readable(self, callback: Callable[[], bool]) -> Awaitable[None]:
+        """See `poller.while_readable`."""
+        if self.ended or self.socket.fileno() == -1:
+            return trio.lowlevel.checkpoint()  # noqa: ASYNC105
+        return poller.while_readable(self.socket.fileno(), callback)
 
     async def writable(self, *, or_readable: bool) -> None:
         async def wake_on(wait: Callable[[socket.socket], Awaitable[None]]) -> None:
@@ -100,24 +99,24 @@ class Connection:
         records = []
         room = _READ_BYTES
         try:
-            while room > 0 and not self._ended:
+            while room > 0 and not self.ended:
                 if record := self.socket.recv(_RECORD_BYTES):
                     records.append(record)
                     room -= len(record)
                     if not self._has_more(is_first=len(records) == 1):
                         break
                 else:
-                    self._ended = True
+                    self.ended = True
         except _WOULD_BLOCK:
             pass
         except OSError as error:
-            self._ended, self._error = True, error
+            self.ended, self._error = True, error
         # An ending that came with data is reported by the next read.
         if records:
             return b"".join(records)
         if self._error is not None:
             raise self._error
-        return b"" if self._ended else None
+        return b"" if self.ended else None
 
     def _has_more(self, *, is_first: bool) -> bool:
         """The kernel is asked, since OpenSSL keeps a 16 kB buffer after a read that finds nothing.
@@ -140,6 +139,12 @@ class Connection:
             return self.socket.send(data)
         except _WOULD_BLOCK:
             return 0
+
+    def free_write_buffer(self) -> None:
+        """OpenSSL takes 16 kB for writing when it reads a session ticket, until the next write."""
+        if type(self.socket) is not socket.socket:
+            with contextlib.suppress(OSError):
+                self.socket.send(b"")
 
     def is_quiet(self) -> bool:
         """False if the server has closed this idle connection, or has spoken out of turn."""

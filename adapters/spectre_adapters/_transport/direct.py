@@ -1,8 +1,9 @@
 """An HTTP/1.1 transport for many long streams at once."""
 
+import functools
 import math
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Self
 
@@ -113,7 +114,10 @@ class Exchange(httpx.AsyncByteStream):
             self._raise_fault()
             await self._wait()
             self._read()
-        return httpx.Response(parser.status, headers=parser.headers, stream=self)
+        if self._sent and not self._released:
+            self._connection.free_write_buffer()
+        headers, parser.headers = parser.headers, []
+        return httpx.Response(parser.status, headers=headers, stream=self)
 
     def __aiter__(self) -> Self:
         return self
@@ -130,20 +134,19 @@ class Exchange(httpx.AsyncByteStream):
         body.clear()
         return item
 
-    async def relay_to(self, take: Callable[[bytes], bool], limit: int) -> None:
+    def relay_to(self, take: Callable[[bytes], bool], limit: int) -> Awaitable[None]:
         """As a `Transport` does. The last item, and any that is over `limit`, is for `anext`."""
-        body = self._parser.body
+        if self._parser.body or self._released or self._timeout is not None:
+            return trio.lowlevel.checkpoint()  # noqa: ASYNC105
+        return self._connection.while_readable(functools.partial(self._pass_on, take, limit))
 
-        def read() -> bool:
-            self._read()
-            item = b"".join(body)
-            if self._released or len(item) > limit:
-                return False
-            body.clear()
-            return not item or take(item)
-
-        if not (body or self._released) and self._timeout is None:
-            await self._connection.while_readable(read)
+    def _pass_on(self, take: Callable[[bytes], bool], limit: int) -> bool:
+        self._read()
+        item = b"".join(body := self._parser.body)
+        if self._released or len(item) > limit:
+            return False
+        body.clear()
+        return (not item or take(item)) and not self._connection.ended
 
     async def aclose(self) -> None:
         self.close()

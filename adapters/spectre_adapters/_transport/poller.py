@@ -6,6 +6,7 @@ leaves a callback here, and its task sleeps until that callback asks for it.
 """
 
 import contextlib
+import functools
 import select
 import sys
 from collections.abc import Callable
@@ -35,12 +36,7 @@ async def while_readable(fd: int, callback: Callable[[], bool]) -> None:
         poller.add(fd, task, callback)
     except OSError:  # The process has no descriptors left.
         return
-
-    def abort(_raise_cancel: object) -> Abort:
-        poller.remove(fd)
-        return Abort.SUCCEEDED
-
-    await trio.lowlevel.wait_task_rescheduled(abort)
+    await trio.lowlevel.wait_task_rescheduled(functools.partial(poller.abort, fd))
 
 
 def notify_closing(fd: int) -> None:
@@ -61,15 +57,19 @@ class _Poller:
         self._epoll.register(fd, select.EPOLLIN)
         self._waiting[fd] = task, callback
 
-    def remove(self, fd: int) -> Task:
+    def _remove(self, fd: int) -> Task:
         # A socket that was closed behind our back has left the epoll already.
         with contextlib.suppress(OSError, ValueError):
             self._epoll.unregister(fd)
         return self._waiting.pop(fd)[0]
 
+    def abort(self, fd: int, _raise_cancel: object) -> Abort:
+        self._remove(fd)
+        return Abort.SUCCEEDED
+
     def wake(self, fd: int, result: outcome.Outcome[None]) -> None:
         if fd in self._waiting:
-            trio.lowlevel.reschedule(self.remove(fd), result)
+            trio.lowlevel.reschedule(self._remove(fd), result)
 
     async def _serve(self) -> None:
         with self._epoll:

@@ -37,7 +37,8 @@ class Body(Transport):
         except httpx.ResponseNotRead:
             stream = cast(httpx.AsyncByteStream, response.stream)
             encoding = response.headers.get("content-encoding", "").lower()
-        self._response = response
+        # A provider's headers take kilobytes, so they are not kept for the length of a stream.
+        self._closable = stream if isinstance(stream, Exchange) else response
         self._limit = limit
         self._provider = provider
         self._chunks = aiter(stream)
@@ -45,11 +46,13 @@ class Body(Transport):
         self._plain = encoding in ("", "identity")
         self._pieces = Slicer(limit) if self._plain else Inflater(limit, encoding)
         self._holding = False
-        self._owes_headers = with_headers
+        self._owed_headers = response.headers if with_headers else None
 
-    def _first(self, chunk: bytes) -> bytes:
-        first, self._owes_headers = FirstChunk(chunk), False
-        first.headers = self._response.headers
+    def _with_headers(self, chunk: bytes) -> bytes:
+        if self._owed_headers is None:
+            return chunk
+        first = FirstChunk(chunk)
+        first.headers, self._owed_headers = self._owed_headers, None
         return first
 
     async def receive(self) -> bytes | None:
@@ -59,7 +62,7 @@ class Body(Transport):
                 await trio.lowlevel.checkpoint()
             if self._holding:
                 if piece := self._pieces.take():
-                    return self._first(piece) if self._owes_headers else piece
+                    return self._with_headers(piece)
                 self._holding = False
             try:
                 chunk = await anext(self._chunks)
@@ -70,13 +73,13 @@ class Body(Transport):
             except (httpx.RequestError, OSError) as error:
                 raise truncated(self._provider, error) from error
             if self._plain and 0 < len(chunk) <= self._limit:
-                return self._first(chunk) if self._owes_headers else chunk
+                return self._with_headers(chunk)
             self._pieces.feed(chunk)
             self._holding = True
             del chunk
 
     async def relay_to(self, take: Callable[[bytes], bool]) -> None:
-        is_as_it_came = self._plain and not (self._holding or self._owes_headers)
+        is_as_it_came = self._plain and not self._holding and self._owed_headers is None
         if is_as_it_came and isinstance(self._chunks, Exchange):
             await self._chunks.relay_to(take, self._limit)
 
@@ -97,7 +100,7 @@ class Body(Transport):
                 if isinstance(self._chunks, AsyncGenerator):
                     await _unwind(self._chunks)
             finally:
-                await self._response.aclose()
+                await self._closable.aclose()
 
 
 async def _unwind(chunks: AsyncGenerator[bytes, None]) -> None:

@@ -1,6 +1,8 @@
 """What our transport promises beyond the stock one."""
 
 import ssl
+import sys
+from contextvars import ContextVar
 
 import httpx
 import pytest
@@ -144,3 +146,29 @@ def test_the_environment_chooses_the_proxy(monkeypatch, url, exempt, proxied):
     monkeypatch.setenv("NO_PROXY", exempt)
     proxy = proxy_for(httpx.URL(url))
     assert (proxy and proxy.url) == ("http://proxy.test:3128" if proxied else None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs epoll")
+async def test_a_body_is_relayed_in_the_readers_context_until_the_transport_closes(client):
+    whose, seen, taken = ContextVar("whose"), [], trio.Event()
+
+    async def handler(request, reply):
+        await reply.start()
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        await reply.send("ab")
+        await taken.wait()
+        await client.aclose()
+
+    def take(item):
+        seen.append((item, whose.get(), trio.lowlevel.current_task() is reader))
+        taken.set()
+        return True
+
+    async with serve(handler) as server:
+        request = client.build_request("GET", server.url)
+        body = (await client._transport.handle_async_request(request)).stream
+        reader, _ = trio.lowlevel.current_task(), whose.set("ours")
+        await body.relay_to(take, 100)
+        with pytest.raises(httpx.ReadError):
+            await anext(body)
+    assert seen == [(b"ab", "ours", False)]
