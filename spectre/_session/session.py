@@ -229,8 +229,7 @@ class Session:
                 with timer.meanwhile("idle_timeout"):
                     await output.wait_for_credit()
                 linger_until = None
-            if output.frozen is not None:
-                await _thawed(output)
+            await _thawed(output)
             if not (events := decoder.more()):
                 if is_flowing and not (decoder.finishing or nameless):
                     untaken, is_flowing = await self._relay(transport, decoder, timer), False
@@ -248,8 +247,7 @@ class Session:
                     if not decoder.finishing:
                         raise self._drop(error) from None
                     item = None
-                if output.frozen is not None:
-                    await _thawed(output)
+                await _thawed(output)
                 if item is None:
                     self._finish(decoder)
                     return
@@ -281,7 +279,7 @@ class Session:
             if output.frozen is not None:
                 untaken = item
                 return False
-            events = decoder.feed(item)
+            events = decoder.feed(item) or decoder.more()
             while events:
                 if self._advance(events, decoder):
                     timer.progress()
@@ -448,6 +446,7 @@ def _usages(events: Sequence[ProviderEvent]) -> list[Usage]:
 
 
 async def _thawed(output: Output) -> None:
+    """Wait while a steer is weighed, and go no further if one was accepted."""
     while output.frozen is not None:
         await output.frozen.wait()
     await trio.lowlevel.checkpoint_if_cancelled()
