@@ -45,23 +45,29 @@ def notify_closing(fd: int) -> None:
 
 
 class _Poller:
-    """Owns one Trio run's sleeping tasks and their callbacks, by descriptor."""
+    """Owns one Trio run's sleeping tasks and their callbacks, and ends with the last of them."""
 
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._waiting: dict[int, tuple[Task, Callable[[], bool]]] = {}
-        _current.set(self)
-        trio.lowlevel.spawn_system_task(self._serve)
+        self._serving = trio.CancelScope()
 
     def add(self, fd: int, task: Task, callback: Callable[[], bool]) -> None:
         self._epoll.register(fd, select.EPOLLIN)
+        if not self._waiting:
+            _current.set(self)
+            trio.lowlevel.spawn_system_task(self._serve)
         self._waiting[fd] = task, callback
 
     def _remove(self, fd: int) -> Task:
         # A socket that was closed behind our back has left the epoll already.
         with contextlib.suppress(OSError, ValueError):
             self._epoll.unregister(fd)
-        return self._waiting.pop(fd)[0]
+        task, _ = self._waiting.pop(fd)
+        if not self._waiting:
+            _current.set(None)
+            self._serving.cancel()
+        return task
 
     def abort(self, fd: int, _raise_cancel: object) -> Abort:
         self._remove(fd)
@@ -72,7 +78,7 @@ class _Poller:
             trio.lowlevel.reschedule(self._remove(fd), result)
 
     async def _serve(self) -> None:
-        with self._epoll:
+        with self._epoll, self._serving:
             while True:
                 await trio.lowlevel.wait_readable(self._epoll)
                 while self._call_back() and len(self._waiting) >= _MANY:  # noqa: ASYNC110
