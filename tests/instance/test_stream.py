@@ -36,7 +36,8 @@ async def test_timings_count_from_the_dispatch():
     async with open_lab([2, "a", 3, DONE]) as lab:
         stream = await lab.stream()
         await trio.sleep(7)
-        assert (await stream.result()).timings == spectre.Timings(first_token=2, total=5)
+        timings = (await stream.result()).timings
+    assert timings == spectre.Timings(first_token=2, last_token=2, total=5)
 
 
 async def test_reasoning_is_streamed_only_on_request_and_always_kept():

@@ -179,8 +179,12 @@ async def test_old_bills_are_reported_and_held_ones_are_listed(store_url):
     }
     async with Engine(store=store_url, adopts=False).running() as engine:
         runtime = spectre.Runtime(engine)
+        dispatched = select(store_url, "SELECT run_id FROM runs WHERE phase = 'dispatched'")
+        abandoned = {id for (id,) in dispatched} - {"handed over"}
         [whole], spending = await runtime.spend_report(by=()), await runtime.spending("forever")
-        assert {run.id for run in await runtime.runs(held=True)} == held != set()
+        assert {run.id for run in await runtime.runs(held=True)} == held | abandoned
+    assert held - abandoned
+    assert abandoned - held
     estimated = sum(Decimal(bill["cost"] or 0) for bill in bills if bill["quality"] != "provider")
     assert whole.estimated.cost == estimated > 0
     assert (whole.exact.cost + estimated, whole.held) == (spending.spent.cost, spending.held)

@@ -253,6 +253,7 @@ _PROVIDERS = {
 }
 _SERVER_FACTS = {
     "/api/tags": {"models": [{"name": "m:latest", "digest": "0a1b2c"}]},
+    "/api/show": {"capabilities": ["completion"]},
     "/server_info": {"version": "0.5.0", "served_model_name": "m", "random_seed": 7, "dtype": "a"},
     "/model_info": {"model_path": "/models/m", "is_generation": True, "weight_version": "2"},
     "/tokenize": {"count": 5},
