@@ -16,7 +16,7 @@ def draw():
         f'<svg xmlns="http://www.w3.org/2000/svg" width="680" height="{height}" '
         'font-family="sans-serif" font-size="13" fill="#222">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        '<text x="12" y="22" font-weight="bold">CPU µs per token, in bursts</text>',
+        '<text x="12" y="22" font-weight="bold">CPU µs per token, at the everyday load</text>',
     ]
     for number, (name, figure) in enumerate(rows):
         y, width = 38 + _STEP * number, float(figure) / most * _LONGEST
