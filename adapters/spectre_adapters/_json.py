@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, NoReturn, Self
+from typing import Annotated, Any, NoReturn, Self
 
 import msgspec
 
@@ -15,6 +15,7 @@ _MAX_LABEL = 512
 MAX_WORDS = 65_536
 
 _BLANKS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 class _Written(float):
@@ -124,3 +125,12 @@ def pieces(text: str, limit: int) -> Iterator[str | bytes]:
             end -= 1
         yield data[start:end].decode("utf-8", "surrogatepass")
         start = end
+
+
+def seconds_of(value: Any) -> float | None:
+    """`None` for whatever is not a possible length."""
+    try:
+        seconds: float = msgspec.convert(value, _Seconds, strict=False)
+    except (msgspec.ValidationError, UnicodeError):
+        return None
+    return seconds

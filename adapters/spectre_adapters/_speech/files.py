@@ -17,7 +17,7 @@ from spectre.adapter import (
     Request,
     Transport,
 )
-from spectre_adapters._json import valid_text
+from spectre_adapters._json import seconds_of, valid_text
 from spectre_adapters._lowering import base64_of
 from spectre_adapters._speech.transcript import (
     Bill,
@@ -29,7 +29,6 @@ from spectre_adapters._speech.transcript import (
 )
 from spectre_adapters._usage import started
 from spectre_adapters.http import SingleReplyAdapter, Upload
-from spectre_adapters.http._counts import seconds_of
 
 # It becomes a header of the form, where httpx escapes the file's name but not its type.
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[ -~]+", re.ASCII)

@@ -6,11 +6,10 @@ import msgspec
 
 from spectre import Usage
 from spectre.adapter import Bounds, ProviderDelta, ProviderEvent, Request
-from spectre_adapters._json import one_line, pieces
+from spectre_adapters._json import one_line, pieces, seconds_of
 from spectre_adapters._lowering import given
 from spectre_adapters._usage import IMPOSSIBLE
 from spectre_adapters.http import protocol_error, token_count
-from spectre_adapters.http._counts import seconds_of
 
 _T = TypeVar("_T")
 

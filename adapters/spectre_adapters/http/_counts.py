@@ -4,19 +4,19 @@ import contextlib
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Any
 
 import attrs
 import msgspec
 
 from spectre import Quality, SpectreError, Usage
+from spectre_adapters._json import seconds_of
 
 IMPOSSIBLE = -1
 _MOST = 10**10
 _TIER = re.compile(r"[a-z][\w-]{0,63}", re.ASCII)
 # Servers repeat these from the request, and they do not say how it was served.
 _NO_TIER = ("auto", "unspecified")
-_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 class Counts(msgspec.Struct, gc=False):
@@ -37,15 +37,6 @@ def token_sum(*values: Any) -> int:
     """The sum of such counts, or -1 if any is impossible, which would otherwise go unnoticed."""
     shares = [token_count(value) or 0 for value in values]
     return IMPOSSIBLE if IMPOSSIBLE in shares else sum(shares)
-
-
-def seconds_of(value: Any) -> float | None:
-    """`None` for whatever is not a possible length."""
-    try:
-        seconds: float = msgspec.convert(value, _Seconds, strict=False)
-    except (msgspec.ValidationError, UnicodeError):
-        return None
-    return seconds
 
 
 def usage_of(
