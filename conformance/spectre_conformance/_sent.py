@@ -149,5 +149,6 @@ def legible(values: Iterable[Any]) -> str:
     decoded = []
     for run in re.findall(r"[A-Za-z0-9+/_-]{12,}", text):
         with contextlib.suppress(ValueError):
-            decoded.append(base64.urlsafe_b64decode(run + "==").decode("latin-1"))
+            standard = run.replace("-", "+").replace("_", "/")
+            decoded.append(base64.b64decode(standard + "==").decode("latin-1"))
     return "\n".join([text, *decoded])

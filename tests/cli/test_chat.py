@@ -93,7 +93,8 @@ def said(request):
 def test_a_typed_conversation(tmp_path):
     store = tmp_path / "runs.db"
     with serving(model) as server, chatting(*at(server), "--store", store) as screen:
-        shown = screen.type(f"llo{CTRL_A}hé\r")
+        # libedit, unlike GNU readline, draws the prompt again to reach the start of the line.
+        shown = screen.type(f"llo{CTRL_A}hé\r", until="\n") + screen.until("> ")
         assert "HÉLLO\r\n" in shown
         assert "7 tokens in, 2 out" in shown
 

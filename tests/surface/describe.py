@@ -75,7 +75,7 @@ def _class(name, kind):
     fields = attrs.fields_dict(kind) if attrs.has(kind) else {}
     members = {member for base in own for member in vars(base)} | fields.keys()
     for base in own:
-        members |= vars(base).get("__annotations__", {}).keys()
+        members |= inspect.get_annotations(base).keys()
         if (init := vars(base).get("__init__")) and not attrs.has(base):
             steps = dis.get_instructions(init) if inspect.isfunction(init) else ()
             members |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
