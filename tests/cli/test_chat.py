@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import readline
 import select
 import subprocess
 import sys
@@ -36,6 +37,10 @@ class Screen:
     def type(self, keys, until="> "):
         os.write(self.fd, keys.encode())
         return self.until(until)
+
+    def edit(self, keys):
+        """While a line is edited, libedit draws its prompt again."""
+        return self.type(keys, until="\n") + self.until("> ")
 
     def signal(self, send):
         """Python's readline misses a signal that comes just before it waits for a key."""
@@ -93,8 +98,7 @@ def said(request):
 def test_a_typed_conversation(tmp_path):
     store = tmp_path / "runs.db"
     with serving(model) as server, chatting(*at(server), "--store", store) as screen:
-        # libedit, unlike GNU readline, draws the prompt again to reach the start of the line.
-        shown = screen.type(f"llo{CTRL_A}hé\r", until="\n") + screen.until("> ")
+        shown = screen.edit(f"llo{CTRL_A}hé\r")
         assert "HÉLLO\r\n" in shown
         assert "7 tokens in, 2 out" in shown
 
@@ -114,12 +118,9 @@ def test_a_typed_conversation(tmp_path):
         ]
 
         screen.type("/clear\r")
-        screen.type(f"{UP}{UP}\r")
+        screen.edit(f"{UP}{UP}\r")
         assert said(server.requests[-1]) == ["escape"]
 
-        screen.type("\x1b[200~two\rlines\x1b[201~\r", until="tokens in")
-        assert said(server.requests[-1])[-1] == "two\nlines"
-        screen.until("> ")
         screen.type(CTRL_D, until="\n")
         assert screen.process.wait(30) == 0
 
@@ -127,7 +128,14 @@ def test_a_typed_conversation(tmp_path):
         async with spectre.open_runtime(store=store) as runtime:
             return [run.state for run in reversed(await runtime.runs())]
 
-    assert trio.run(states) == ["completed", "cancelled", "failed", *["completed"] * 3]
+    assert trio.run(states) == ["completed", "cancelled", "failed", *["completed"] * 2]
+
+
+@pytest.mark.skipif("libedit" in readline.__doc__, reason="libedit has no bracketed paste")
+def test_pasted_lines_are_one_question():
+    with serving(model) as server, chatting(*at(server)) as screen:
+        screen.type("\x1b[200~two\rlines\x1b[201~\r", until="tokens in")
+        assert said(server.requests[-1]) == ["two\nlines"]
 
 
 def test_sigterm_at_the_prompt_restores_the_terminal():

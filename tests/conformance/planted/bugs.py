@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import importlib.util
 import sys
 import time
 import types
@@ -35,7 +36,8 @@ def edited(module, *edits):
     for old, new in zip(edits[::2], edits[1::2], strict=True):
         assert source.count(old) == 1, old
         source = source.replace(old, new)
-    copy = sys.modules["edited"] = types.ModuleType("edited")
+    spec = importlib.util.spec_from_file_location("edited", "edited.py")
+    copy = sys.modules["edited"] = importlib.util.module_from_spec(spec)
     vars(copy).update(asyncio=asyncio, hmac=hmac, time=time, uuid=uuid)
     exec(compile(source, "edited.py", "exec"), vars(copy))
     return copy.Zenith
