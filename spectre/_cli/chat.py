@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
+from concurrent import futures
 from decimal import Decimal
 from itertools import chain
 from typing import TYPE_CHECKING, NoReturn
@@ -18,6 +19,7 @@ from spectre._cli.answer import Answer
 from spectre._cli.call import Call
 from spectre._cli.exits import Exit
 from spectre._cli.setup import Setup, finish_option, setup_options
+from spectre._faces.face import SIGNAL_CHECK
 
 if TYPE_CHECKING:
     from anyio.from_thread import BlockingPortal
@@ -143,7 +145,11 @@ class _Conversation:
             return Exit.USAGE
         call = Call(as_json=self._as_json, on_stuck=self._note_stuck)
         with call.stopped_by_signals():
-            self._portal.call(call.run, contextlib.nullcontext(self._runtime), turns, self._options)
+            opening = contextlib.nullcontext(self._runtime)
+            running = self._portal.start_task_soon(call.run, opening, turns, self._options)
+            while futures.wait([running], SIGNAL_CHECK).not_done:
+                pass
+            running.result()
         answer = call.answer
         if answer.turn is not None:
             self._turns = [*turns, answer.turn]

@@ -21,6 +21,9 @@ _F = TypeVar("_F", bound="Face[Any]")
 
 _ASYNC_NAMES = {"close": "aclose", "__iter__": "__aiter__"}
 
+SIGNAL_CHECK = 0.25
+"""The longest that the main thread sleeps. A signal that lands on another does not wake it."""
+
 
 class Face(Generic[_Core]):
     __slots__ = ("_core", "_portal")
@@ -77,6 +80,7 @@ def returning(function: _Function, returns: object) -> _Function:
 
 
 def block_until(bell: Bell, ready: Callable[[], bool]) -> None:
+    timeout = SIGNAL_CHECK if threading.current_thread() is threading.main_thread() else -1
     while not ready():
         # A bare lock, because Ctrl-C can leave nothing of it half done.
         lock = threading.Lock()
@@ -85,7 +89,7 @@ def block_until(bell: Bell, ready: Callable[[], bool]) -> None:
         try:
             bell.waiters.add(wake)
             if not ready():
-                lock.acquire()
+                lock.acquire(timeout=timeout)
         finally:
             bell.waiters.discard(wake)
 

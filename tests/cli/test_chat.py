@@ -165,6 +165,13 @@ def test_an_engine_that_cannot_be_stopped_holds_up_neither_the_prompt_nor_leavin
     assert trio.run(stored, store).state == "cancelled"
 
 
+def test_a_ctrl_c_that_lands_on_another_thread_stops_the_answer(tmp_path):
+    folder = write_tiny_model(tmp_path / "model")
+    prelude = BUSY_ENGINE.replace('os.write(1, b"reading")', "signal.raise_signal(signal.SIGINT)")
+    with chatting("-m", f"local/{folder}", prelude=f"import signal{prelude}") as screen:
+        assert "stopped" in screen.type("Hi\r")
+
+
 def test_each_piped_line_is_a_message_and_the_cost_adds_up(cli, tmp_path):
     config = tmp_path / "spectre.toml"
     config.write_text("[providers.openai]\nmodels.m.prices = { input = 1000, output = 1500 }")
