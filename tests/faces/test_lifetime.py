@@ -139,11 +139,8 @@ def test_a_pipe_of_another_runtime_is_refused():
 
 def test_a_ctrl_c_that_lands_on_another_thread_ends_a_blocking_call(tmp_path):
     program = """
-signal.signal(signal.SIGINT, signal.default_int_handler)
 with spectre.sync.open_runtime(**options) as runtime:
     threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
     runtime.instance().generate("hi", model="test/m")
 """
-    command = [sys.executable, "-c", PRELUDE + program, tmp_path / "runs.db"]
-    ended = subprocess.run(command, capture_output=True, timeout=30, check=False)
-    assert ended.stderr.endswith(b"KeyboardInterrupt\n")
+    assert child(program, tmp_path / "runs.db").stderr.endswith("KeyboardInterrupt\n")
