@@ -149,6 +149,7 @@ def legible(values: Iterable[Any]) -> str:
     decoded = []
     for run in re.findall(r"[A-Za-z0-9+/_-]{12,}", text):
         with contextlib.suppress(ValueError):
+            # Either alphabet may come, and Python 3.15's URL-safe decoder warns of the other.
             standard = run.replace("-", "+").replace("_", "/")
             decoded.append(base64.b64decode(standard + "==").decode("latin-1"))
     return "\n".join([text, *decoded])
