@@ -19,7 +19,7 @@ from spectre._values.request import Operation, Request, Tool
 
 Names: TypeAlias = str | Sequence[str] | Mapping[str, Mapping[str, Any]]
 
-_DEFAULT_MARKUP = Markup()
+_DEFAULT_MARKUP = Markup(_reasoning_only=True)
 _NO_BUDGET = Budget()
 _REQUEST_FIELDS = frozenset(attrs.fields_dict(Request)) - {
     "messages",
@@ -145,6 +145,7 @@ def specify(
         limits=_for_call(limits, given["limits"]) if "limits" in given else limits,
         retry=given.get("retry", retry),
         tools=ours,
+        caches_history=bool(ours) and given.get("cache_prefix", True),
         **{name: given[name] for name in given.keys() & {"max_steps", "repairs"}},
     )
 

@@ -27,7 +27,8 @@ class Spec:
 
     `input_tokens` is a job's count of its prompt, and `identity` is who its server said that it
     was. `tools` names those of the request's tools that the Runtime runs. The last `turns` of the
-    request's messages were added by the Run itself.
+    request's messages were added by the Run itself. `caches_history` says that its later steps ask
+    the provider to cache those before them.
     """
 
     request: Request
@@ -46,6 +47,7 @@ class Spec:
     repairs: int = attrs.field(default=0, validator=checks.count)
     turns: int = 0
     identity: dict[str, str] | None = None
+    caches_history: bool = False
 
     @property
     def duration(self) -> float:
@@ -62,5 +64,10 @@ class Spec:
         choice = (
             "auto" if called and request.tool_choice not in (None, "none") else request.tool_choice
         )
-        request = attrs.evolve(request, messages=(*prompt, *turns), tool_choice=choice)
+        request = attrs.evolve(
+            request,
+            messages=(*prompt, *turns),
+            tool_choice=choice,
+            cache_history=self.caches_history and called,
+        )
         return attrs.evolve(self, request=request, input_tokens=None, turns=len(turns))

@@ -52,6 +52,8 @@ class Markup:
     comments: bool = attrs.field(default=False, validator=checks.flag)
     control_prefixes: tuple[str, ...] = _entries((), _PREFIX, _PREFIXES)
     starts_hidden: bool = attrs.field(default=False, validator=checks.flag)
+    _reasoning_only: bool = attrs.field(default=False, repr=False, alias="_reasoning_only")
+    """Set only for a call that names no sanitizer. It is stored, and is no part of a digest."""
 
     def __attrs_post_init__(self) -> None:
         if both := set(map(str.lower, self.hidden)) & set(map(str.lower, self.unwrap)):

@@ -66,6 +66,7 @@ def scrubbed(error: SpectreError, credential: KeySource) -> SpectreError:
         error.code,
         credential.scrub(valid(error.message))[:_LONGEST_MESSAGE],
         reason=error.reason,
+        field=error.field,
         retryable=error.retryable,
         status=error.status,
         request_id=error.request_id,

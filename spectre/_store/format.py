@@ -121,7 +121,9 @@ _row(
     messages=Message,
     tools=Tool,
 )
-_row(Markup, "comments control_prefixes hidden starts_hidden unwrap")
+_row(
+    Markup, "comments control_prefixes hidden starts_hidden unwrap reasoning_only:_reasoning_only~"
+)
 _row(Named, "name options")
 _row(Budget, "input_tokens output_tokens total_tokens cost attempts duration")
 _row(
@@ -140,7 +142,7 @@ _row(
 _row(
     Spec,
     """request route profile input_tokens markup extensions guards include_reasoning budget limits
-    retry tools? max_steps? repairs? identity?""",
+    retry tools? max_steps? repairs? identity? caches_history~""",
     request=Request,
     markup=Markup,
     extensions=Named,
@@ -189,7 +191,7 @@ _row(
 )
 
 # An outcome.
-_row(SpectreError, "code message dispatch retryable status request_id retry_after reason?")
+_row(SpectreError, "code message dispatch retryable status request_id retry_after reason? field?")
 _row(
     Attempt,
     "number epoch model profile dispatch usage error held step? cause? response_id? served_model?",

@@ -32,7 +32,8 @@ class SpectreError(Exception):
     the ending of a Run or of one of its epochs. `status`, `request_id` and `retry_after` are the
     provider's. `retryable` says that the cause may pass by itself, not that trying again is free:
     for that, see `dispatch`. `reason` is a finer cause under the `code`, where one is known, such
-    as `context_length_exceeded` under `provider_rejected`. A job's error has a `measurement`.
+    as `context_length_exceeded` under `provider_rejected`. `field` names the option that the error
+    is about, if it is about one. A job's error has a `measurement`.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class SpectreError(Exception):
         request_id: str | None = None,
         retry_after: float | None = None,
         reason: str | None = None,
+        field: str | None = None,
     ) -> None:
         super().__init__(message)
         self.code = code
@@ -56,6 +58,7 @@ class SpectreError(Exception):
         self.request_id = request_id
         self.retry_after = retry_after
         self.reason = reason
+        self.field = field
         self.kind: EventKind | None = None
         self.usage: Usage | None = None
         self.partial_text = ""

@@ -70,6 +70,9 @@ class Request:
     and `context_tokens` is the window that the call needs. The runtime itself writes `metadata`,
     `json_set` and `json_set_for` into the compiled body, and turns each `Data` part into `Text`.
 
+    The runtime sets `cache_history` from the second step of a turn on. Under it or `cache_prefix`,
+    a provider that caches only what is marked should get a mark at the end of the messages.
+
     With `prefill`, the last message is the start of the answer, and the model is to go on from it.
 
     To `embed`, each message holds one input. To `transcribe`, the one message holds a `File`,
@@ -103,6 +106,7 @@ class Request:
     language: str | None = attrs.field(default=None, validator=checks.word)
     sample_rate: int | None = None
     prefill: bool = False
+    cache_history: bool = False
     parallel_tool_calls: bool | None = attrs.field(default=None, validator=checks.flag)
     max_tool_calls: int | None = attrs.field(default=None, validator=checks.positive_count)
     service_tier: str | None = attrs.field(default=None, validator=checks.word)

@@ -82,11 +82,15 @@ class Descriptor:
     """A compiled request: plain JSON data, with no secrets.
 
     `decisions` names whatever was dropped or rejected among the adapter's `fields`.
+
+    If the request has no `max_output_tokens` and the API needs one, `default_cap` is the number
+    that `compile` put in the body. It should be the most that the model can write.
     """
 
     body: dict[str, Any] = attrs.field(repr=False)
     path: str = ""
     decisions: Sequence[Decision] = ()
+    default_cap: int | None = None
 
 
 class Decoder(ABC):
