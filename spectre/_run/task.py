@@ -27,7 +27,7 @@ from spectre._budget.reservation import Quote
 from spectre._request.functions import ToolContext
 from spectre._request.spec import Spec
 from spectre._request.targets import Targets
-from spectre._run import checkpoint, plan, tools
+from spectre._run import checkpoint, plan, tools, vetting
 from spectre._run.checkpoint import Backlog
 from spectre._run.log import OutputLog
 from spectre._run.mailbox import Interruption, Mailbox, News
@@ -598,7 +598,7 @@ class RunTask:
         last = attrs.evolve(answer, tool_calls=theirs, finish=Finish.TOOL_CALLS) if theirs else None
         ended = StepEnded(message, self.log.text.decode(), self.log.reasoning.decode(), last)
         may_ask = bool(theirs) or self.log.step < spec.max_steps
-        items = await tools.vet(ours, spec, self._registry.tools, self._key, may_ask=may_ask)
+        items = await vetting.vet(ours, spec, self._registry.tools, self._key, may_ask=may_ask)
         known = len(self._turn.entries)
         self.log.extend(await self._commit(steps.store_step, known, [ended, *items], settlement))
         self._phase, self._stored_bill = Phase.TOOLS, settlement

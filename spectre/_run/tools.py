@@ -8,29 +8,18 @@ tool is idempotent and the Run itself goes on.
 
 import concurrent.futures
 import contextlib
-import logging
 import math
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import attrs
 import trio
 
-from spectre import _threads
-from spectre._request import structured
-from spectre._request.functions import FunctionTool, ToolContext, ToolError
-from spectre._request.spec import Spec
-from spectre._values import shapes
-from spectre._values.crashes import frames
-from spectre._values.messages import Data, File, Image, Message, Part, Text, ToolCall, ToolResult
-from spectre._values.text import pieces, valid
-from spectre._values.turn import Asked, Called, Item, Returned, refusal
-
-_MOST_CALLS_IN_A_STEP = 128
-_LONGEST_COMPLAINT = 2000
-
-_log = logging.getLogger("spectre")
+from spectre._request.functions import FunctionTool, ToolContext
+from spectre._run import tool_results
+from spectre._values.messages import Message, ToolCall, ToolResult
+from spectre._values.turn import refusal
 
 
 def with_unique_ids(calls: Iterable[ToolCall], history: Iterable[Message]) -> tuple[ToolCall, ...]:
@@ -45,51 +34,6 @@ def with_unique_ids(calls: Iterable[ToolCall], history: Iterable[Message]) -> tu
         taken.add(id)
         unique.append(attrs.evolve(call, id=id))
     return tuple(unique)
-
-
-async def vet(
-    calls: Sequence[ToolCall],
-    spec: Spec,
-    tools: Mapping[str, FunctionTool],
-    key: str,
-    *,
-    may_ask: bool,
-) -> list[Item]:
-    """A step's first entries: each call, and then what holds any of them back."""
-    items: list[Item] = [Called(call) for call in calls]
-    for number, call in enumerate(calls, 1):
-        if number > _MOST_CALLS_IN_A_STEP:
-            problem: str | None = f"Make at most {_MOST_CALLS_IN_A_STEP} calls at a time."
-        elif call.name not in spec.tools:
-            known = ", ".join(tool.name for tool in spec.request.tools)
-            problem = f"There is no such tool. The tools are: {known}."
-        else:
-            problem = await _complaint(call, tools[call.name], key, spec.limits.commit_timeout)
-        if problem is not None:
-            items.append(Returned(refusal(call.id, valid(problem)[:_LONGEST_COMPLAINT])))
-        elif tools[call.name].approval and may_ask:
-            items.append(Asked(call))
-    return items
-
-
-async def _complaint(call: ToolCall, tool: FunctionTool, key: str, seconds: float) -> str | None:
-    # The type's own check of a pattern backtracks, so a check with a time limit goes first.
-    if '"pattern":' in shapes.as_json(schema := tool.definition.parameters):
-        fault = await structured.fault_in(shapes.as_json(call.arguments), schema, key, seconds)
-        if fault is not None:
-            return f"The arguments are wrong: they break the schema at #/{fault.rule}"
-    try:
-        await _threads.by_size(call.arguments, tool.arguments, call.arguments)
-    except Exception as error:  # noqa: BLE001 - a type's validators are the user's code
-        return _told(tool, error)
-    return None
-
-
-def _told(tool: FunctionTool, error: Exception) -> str:
-    if isinstance(error, ToolError):
-        return str(error)
-    _log.error('tool "%s" raised %s\n%s', tool.name, type(error).__name__, frames(error))
-    return "The tool failed with an internal error."
 
 
 class ToolRunner:
@@ -174,10 +118,9 @@ class ToolRunner:
             except concurrent.futures.CancelledError:  # Something cancelled its asyncio task.
                 return refusal(call.id, "The tool was stopped.") if tool.idempotent else None
             except Exception as error:  # noqa: BLE001 - users' code
-                told = _bounded([Text(_told(tool, error))], self._most_bytes)
-                return ToolResult(call.id, told, is_error=True)
+                return tool_results.raised(call, error, self._most_bytes)
             with trio.CancelScope(shield=True):  # It has had its effect, so its result is kept.
-                return await _threads.by_size(value, _result_of, call, value, self._most_bytes)
+                return await tool_results.returned(call, value, self._most_bytes)
         context._stop.set()
         late = f"The tool gave no result in {tool.timeout:g} s."
         return refusal(call.id, late) if tool.idempotent else None
@@ -195,42 +138,3 @@ async def open_runner(deadline: float, most_bytes: int) -> AsyncIterator[ToolRun
         nursery.cancel_scope.cancel()
     if failure is not None:
         raise failure
-
-
-def _result_of(call: ToolCall, value: Any, most_bytes: int) -> ToolResult:
-    items = value if isinstance(value, list | tuple) else [value]
-    try:
-        if isinstance(value, str) or any(isinstance(item, Part) for item in items):
-            parts = [_part(item) for item in items]
-        else:
-            parts = [Text(shapes.as_json(value))]
-    except Exception as error:  # noqa: BLE001 - a value's own way to dump itself is users' code
-        _log.error(
-            'tool "%s" returned a value that is not JSON: %s', call.name, type(error).__name__
-        )
-        return refusal(call.id, "The tool ran, but its result could not be passed on.")
-    return ToolResult(call.id, _bounded(parts, most_bytes))
-
-
-def _part(item: object) -> Text | Image | File:
-    if isinstance(item, Text | Data):
-        return Text(item.text)
-    if isinstance(item, Image | File):
-        return item
-    return Text(item if isinstance(item, str) else shapes.as_json(item))
-
-
-def _bounded(parts: Iterable[Text | Image | File], room: int) -> list[Part]:
-    kept: list[Part] = []
-    for part in parts:
-        if isinstance(part, Text):
-            part = Text(valid(part.text[: room + 1]))
-            data = part.text.encode()
-        else:
-            data = part.data or (part.url or "").encode()
-        if len(data) > room or not room:
-            head = next(pieces(data, room), b"").decode() if isinstance(part, Text) else ""
-            return [*kept, Text(f"{head}\n[The rest of this result was too large to pass on.]")]
-        kept.append(part)
-        room = max(room - max(len(data), 1), 0)
-    return kept
