@@ -10,6 +10,7 @@ from typing import Any
 
 from spectre import Dispatch, SpectreError
 from spectre_adapters._json import MAX_WORDS, one_line, parse
+from spectre_adapters.http._caps import blames_cap
 from spectre_adapters.http._causes import GATEWAY_STATUSES, Reason, reason_of
 
 # 498 is Groq's "no capacity". Cloudflare's 526 is a bad certificate, which does not pass.
@@ -162,6 +163,7 @@ def _read(body: bytes, status: int | None, wait: float | None = None) -> Spectre
         # Google names a wait of seconds even for a quota that is spent for the day.
         retry_after=None if reason in _LASTING else _retry_delay(details),
         reason=reason.value if reason else None,
+        field="max_output_tokens" if blames_cap(said) else None,
     )
 
 

@@ -54,7 +54,7 @@ class LocalAdapter(Adapter):
         return _CAPABILITIES
 
     def compile(self, request: Request) -> Descriptor:
-        return compile_request(request)
+        return compile_request(request, self.endpoint.models.get(request.model))
 
     def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
         return LocalDecoder(bounds)

@@ -31,6 +31,7 @@ class Engine:
         """Call `emit` after every token, with any new text, until it returns `False`."""
         detokenizer = Detokenizer(self.chat.decode, prompt if "prefix" in body else ())
         stops = StopStrings(body["stop"])
+        room = self.chat.context - len(prompt)
         count = 0
         over = False
 
@@ -43,7 +44,7 @@ class Engine:
         self._generator.generate_batch(
             [self.chat.spell(prompt)],
             include_prompt_in_result=False,
-            max_length=min(body["max_output_tokens"], self.chat.context - len(prompt)),
+            max_length=min(body["max_output_tokens"] or room, room),
             end_token=self.chat.end_tokens,
             sampling_temperature=body["temperature"],
             sampling_topp=body["top_p"],

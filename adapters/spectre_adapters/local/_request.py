@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from spectre import Decision, Disposition, Reasoning, Text
+from spectre import Decision, Disposition, Model, Reasoning, Text
 from spectre.adapter import Descriptor, Request
 
 FIELDS = frozenset(
@@ -10,7 +10,6 @@ FIELDS = frozenset(
     | {"prefill"}
 )
 
-_MAX_OUTPUT_TOKENS = 1024
 _TEMPERATURE = 0.3
 _TOP_P = 0.9
 _TOP_K = 50
@@ -19,7 +18,9 @@ _COLDEST = 1e-4
 _HOTTEST = 100
 
 
-def compile_request(request: Request) -> Descriptor:
+def compile_request(request: Request, model: Model | None) -> Descriptor:
+    # The context's size is known only once the model is loaded. With no cap, the engine fills it.
+    default_cap = model.max_output_tokens if model and not request.max_output_tokens else None
     turns = [] if request.system is None else [{"role": "system", "content": request.system}]
     turns += [{"role": turn.role.value, "content": turn.text} for turn in request.messages]
     temperature = _TEMPERATURE if request.temperature is None else request.temperature
@@ -36,7 +37,7 @@ def compile_request(request: Request) -> Descriptor:
     body: dict[str, Any] = {
         "model": request.model,
         "messages": turns,
-        "max_output_tokens": request.max_output_tokens or _MAX_OUTPUT_TOKENS,
+        "max_output_tokens": request.max_output_tokens or default_cap,
         "temperature": 1 if greedy else temperature,
         "top_p": 1 if greedy else top_p,
         "top_k": 1 if greedy else request.top_k or _TOP_K,
@@ -44,7 +45,7 @@ def compile_request(request: Request) -> Descriptor:
     }
     if request.prefill:
         body["prefix"] = turns.pop()["content"]
-    return Descriptor(body=body, decisions=tuple(decisions))
+    return Descriptor(body=body, decisions=tuple(decisions), default_cap=default_cap)
 
 
 def _lost_parts(request: Request) -> list[Decision]:

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spectre_adapters.bedrock._errors import refusal
 from spectre_adapters.http._errors import frame_error, status_error
 from tests.support.recordings import JSON_VALUES, error_replies
 
@@ -101,6 +102,68 @@ def test_cause_is_recognized_under_any_status_and_inside_a_stream(status, report
     assert error.retryable or error.retry_after is None
     error = frame_error(body({"error": report | {"status_code": status}}))
     assert (error.code, error.reason, error.retryable, error.dispatch) == (*expected, None)
+
+
+WINDOW = "This model's maximum context length is 8192 tokens. However, you requested"
+# In each of these, the place of the prompt's size is left open.
+WITH_A_PROMPT = [
+    "input length and `max_tokens` exceed context limit: {} + 4096 > 8192, decrease input length",
+    WINDOW + " 9999 tokens ({} in the messages, 4096 in the completion). Please reduce the length "
+    "of the messages or completion.",
+    WINDOW + " 9999 tokens ({} in your prompt; 4096 for the completion).",
+    WINDOW + " about 9999 tokens ({} of text input, 90 of tool input, 4096 in the output).",
+    WINDOW + " 4096 output tokens and your prompt contains at least {} input tokens, for a total",
+    "'max_tokens' or 'max_completion_tokens' is too large: 4096. This model's maximum context "
+    "length is 8192 tokens and your request has {} input tokens",
+    "Requested token count exceeds the model's maximum context length of 8192 tokens. You "
+    "requested a total of 9999 tokens: {} tokens from the input messages and 4096 tokens for the "
+    "completion.",
+    "`inputs` tokens + `max_new_tokens` must be <= 8192. Given: {} `inputs` tokens and 4096",
+]
+CAP_IS_TOO_HIGH = [
+    "max_tokens is too large: 32768. This model supports at most 16384 completion tokens",
+    "Invalid 'max_output_tokens': integer above maximum value. Expected a value <= 100000",
+    "max_tokens: 128000 > 64000, which is the maximum allowed number of output tokens for claude",
+    "This request requires more credits, or fewer max_tokens. You requested up to 65536 tokens",
+    "`max_completion_tokens` must be less than or equal to `8192`",
+    "max_tokens for `llama-3.1-8b-instant` must be less than or equal to 8000",
+    "Please reduce the length of the messages or completion.",
+    "Request too large for model `m` on tokens per minute (TPM): Limit 6000, Requested 22307",
+    "The maximum tokens you requested exceeds the model limit of 2048. Try again",
+    "Unable to submit request because it has a maxOutputTokens value of 100000 but the supported "
+    "range is from 1 (inclusive) to 8193 (exclusive).",
+    "Invalid max_tokens value, the valid range of max_tokens is [1, 8192]",
+    "Range of max_tokens should be [1, 8192]",
+    "max_tokens (384000) exceeds model's maximum output tokens (65536)",
+    "max_tokens=32768 cannot be greater than max_model_len=8192.",
+    "this model does not support max tokens > 524288",
+    WINDOW + " 8192 output tokens and your prompt contains 92 characters (more than 0 characters, "
+    "which is the upper bound for 0 input tokens).",
+    *(words.format(8000) for words in WITH_A_PROMPT),
+]
+CAP_IS_NOT_THE_CAUSE = [
+    "prompt is too long: 213462 tokens > 200000 maximum",
+    "The input token count (1196265) exceeds the maximum number of tokens allowed (1048576).",
+    "This model's maximum context length is 8192 tokens. However, your messages resulted in 8545 "
+    "tokens. Please reduce the length of the messages.",
+    WINDOW + " about 9999 tokens (5000 of text input, 4000 of image input, 999 in the output).",
+    WINDOW + " 0 output tokens and your prompt contains 900000 characters",
+    "`max_tokens` must be greater than `thinking.budget_tokens`.",
+    "max_tokens must be at least 1, got -186.",
+    "Invalid 'max_output_tokens': integer below minimum value. Expected a value >= 16",
+    "Unsupported parameter: 'max_tokens' is not supported with this model.",
+    "Rate limit reached on tokens per min (TPM): Limit 30000, Used 29000, Requested 2000.",
+    *(words.format(8192) for words in WITH_A_PROMPT),
+]
+
+
+@pytest.mark.parametrize("words", CAP_IS_TOO_HIGH + CAP_IS_NOT_THE_CAUSE)
+def test_the_cap_is_named_only_where_a_lower_one_could_pass(words):
+    field = "max_output_tokens" if words in CAP_IS_TOO_HIGH else None
+    report = body({"error": {"message": words}})
+    assert status_error(400, {}, report).field == frame_error(report).field == field
+    amazons = {"x-amzn-errortype": "ValidationException"}
+    assert refusal(status_error(400, {}, b""), amazons, body({"message": words})).field == field
 
 
 @pytest.mark.parametrize("status", [504, 524])

@@ -73,6 +73,13 @@ async def test_answer_ends_where_it_was_told_to(local, converted, options, expec
         assert await driver.ask(converted(says="ab日cd"), **options) == expected
 
 
+async def test_answer_with_no_cap_runs_to_the_end_of_the_context(local, converted):
+    model = converted(says="abc", forever=True, max_position_embeddings=1100)
+    async with local() as driver:
+        assert driver.compile(model, "Hi").default_cap is None
+        assert (await driver.ask(model, "Hi"))[1:] == ("length", 1079)
+
+
 async def test_prompt_and_answer_share_the_context(local, converted):
     model = converted(says="abc", forever=True, max_position_embeddings=25)
     async with local() as driver:

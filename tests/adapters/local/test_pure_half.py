@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spectre import Finish, Image, Message, Reasoning, SpectreError, ToolCall, ToolResult
+from spectre import Finish, Image, Message, Model, Reasoning, SpectreError, ToolCall, ToolResult
 from spectre.adapter import Bounds, ProviderDelta, Request
 from spectre_adapters.local._decoder import Began, Ended, LocalDecoder
 from spectre_adapters.local._reply import Detokenizer, StopStrings
+from spectre_adapters.local._request import compile_request
 
 
 def test_missing_extra_names_the_cure(local, monkeypatch):
@@ -26,6 +27,13 @@ def test_bad_wire_setting_is_refused_by_name(local, wire):
     with pytest.raises(SpectreError, match=f'setting "{next(iter(wire))}"') as caught:
         local(**wire)
     assert caught.value.code == "invalid_provider"
+
+
+@pytest.mark.parametrize(("asked", "sent", "default_cap"), [(None, 700, 700), (5, 5, None)])
+def test_declared_maximum_is_the_default_cap(asked, sent, default_cap):
+    request = Request(model="m", messages=(Message("user", "Hi"),), max_output_tokens=asked)
+    descriptor = compile_request(request, Model("m", max_output_tokens=700))
+    assert (descriptor.body["max_output_tokens"], descriptor.default_cap) == (sent, default_cap)
 
 
 def test_only_text_is_taken(local):
