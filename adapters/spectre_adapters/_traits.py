@@ -3,7 +3,7 @@
 The table has a row for each server or family that refuses, or ignores, a dialect's usual form of
 something. Every row that matches a model applies, in order. A model that matches none gets the
 defaults of `Traits`. A declared model is looked up by its `family`, if it has one, and its
-`reasoning` and `inputs` outrank the table.
+`reasoning`, `inputs` and `max_output_tokens` outrank the table.
 """
 
 import functools
@@ -24,6 +24,10 @@ NO_PREFILL = Decision(
 
 @attrs.frozen(kw_only=True)
 class Traits:
+    max_output_tokens: int | None = None
+    """The most that the model can write, for an API that needs a cap."""
+    unread_blocks: tuple[str, ...] = ()
+    """The kinds of Messages block, `image` and `document`, that the server skips in silence."""
     always_reasons: bool = False
     """Reasoning cannot be turned off."""
     thinking_off: str | None = None
@@ -63,6 +67,7 @@ def _row(vendor: Vendor | None, names: str, **facts: Any) -> tuple[Any, ...]:
 
 
 _OPENAI_ONLY = ("service_tier", "verbosity", "safety_identifier")
+_MEDIA = ("image", "document")
 _CLAUDE_UP_TO_4_5 = r"claude-(3|4-|(opus|sonnet|haiku)-4([-.][015](?!\d)|[-@]20|$))"
 
 _TABLE = (
@@ -89,8 +94,11 @@ _TABLE = (
     _row("kimi", r"^kimi-(k2\.[78]|k3|k2-thinking)", always_reasons=True),
     _row("openrouter", "claude", cache_control=True),
     # Families, in their maker's own dialect. A date after "claude-opus-4" is not a minor version.
-    _row(None, "claude-", prefill=None),
-    _row(None, _CLAUDE_UP_TO_4_5, only_budgets=True, prefill="last_turn"),
+    _row(None, "claude-", prefill=None, max_output_tokens=128_000),
+    _row(None, _CLAUDE_UP_TO_4_5, only_budgets=True, prefill="last_turn", max_output_tokens=64_000),
+    _row(None, r"claude-(4-opus|opus-4([-.][01](?!\d)|[-@]20|$))", max_output_tokens=32_000),
+    _row(None, r"claude-3[-.]5", max_output_tokens=8192),
+    _row(None, r"claude-(3-[a-z]|v?2(?!\d)|instant)", max_output_tokens=4096),
     _row(None, r"claude-(3|4-|(opus|sonnet)-4([-.]0(?!\d)|[-@]20|$))", json_schema=False),
     _row(None, r"claude-(fable-5|mythos-(5|preview))", always_reasons=True),
     _row(None, r"claude-(opus-5[-.][56]|sonnet-5[-.]6)(?!\d)", always_reasons=True),
@@ -100,6 +108,11 @@ _TABLE = (
     _row(None, r"gemini-2\.5", only_budgets=True),
     _row(None, r"gemini-((2\.5|3(\.\d)?)-pro|pro-latest)", always_reasons=True),
     _row(None, r"gemini-(3\.5-flash-lite|3\.[6-9]|[4-9])", prefill=None),
+    # Other makers' models, at their own servers for the Messages API.
+    _row(None, r"^minimax-m\d", max_output_tokens=524_288, unread_blocks=("document",)),
+    _row(None, r"^minimax-m[12](?!\d)", max_output_tokens=131_072, unread_blocks=_MEDIA),
+    _row(None, r"^deepseek-(v4|flash|pro)", max_output_tokens=384_000),
+    _row(None, r"^glm-(4\.[67](?!v)|5)", max_output_tokens=128_000),
 )
 
 
@@ -112,6 +125,10 @@ def traits_of(name: str, declared: Model | None, vendor: Vendor | None = None) -
         traits = attrs.evolve(traits, always_reasons=declared.reasoning == "always")
     if "video" in (declared.inputs or ()):
         traits = attrs.evolve(traits, video=True)
+    if declared.inputs is not None and traits.unread_blocks:
+        traits = attrs.evolve(traits, unread_blocks=())
+    if declared.max_output_tokens is not None:
+        traits = attrs.evolve(traits, max_output_tokens=declared.max_output_tokens)
     return traits
 
 

@@ -141,10 +141,10 @@ async def test_a_level_is_a_budget_for_older_claudes(name, by_budget):
 @pytest.mark.parametrize(
     ("effort", "cap", "budget", "sent_cap"),
     [
-        ("high", None, 16_384, 20_480),
+        ("high", None, 16_384, 64_000),
         ("high", 6000, 3000, 6000),
         ("high", 1500, 1024, 1500),
-        ("20000", None, 20_000, 24_096),
+        ("20000", None, 20_000, 64_000),
     ],
 )
 async def test_a_budget_leaves_room_for_the_answer(effort, cap, budget, sent_cap):

@@ -3,6 +3,7 @@
 from spectre import File, Image, Part, Reasoning, Text, ToolCall, ToolResult
 from spectre.adapter import Request
 from spectre_adapters._lowering import Json, base64_of, given
+from spectre_adapters._traits import Traits
 from spectre_adapters.anthropic._traces import Prefix
 from spectre_adapters.http import Turns, call_id
 
@@ -12,7 +13,8 @@ _CALL_ID = "[A-Za-z0-9_-]+"
 
 
 class History(Turns):
-    def __init__(self, request: Request, *, system_turns: bool) -> None:
+    def __init__(self, request: Request, traits: Traits, *, system_turns: bool) -> None:
+        self._unread_blocks = traits.unread_blocks
         self._traces: dict[int, tuple[str, str | None]] = {}
         """For each thinking block, by its identity: its place, and the `id` of its trace."""
         super().__init__(request, system_turns=system_turns)
@@ -53,6 +55,8 @@ class History(Turns):
                 self.drop(place, "the API refuses text that is only white space")
             case Text():
                 return {"type": "text", "text": part.text}
+            case Image() | File() if (kind := _block_type(part)) in self._unread_blocks:
+                return self._unread(kind, place)
             case Image() | File():
                 return self._media(part, place)
             case Reasoning(encrypted=str()) | Reasoning(signature=str()):
@@ -88,6 +92,15 @@ class History(Turns):
             }
         )
 
+    def _unread(self, kind: str, place: str) -> Json | None:
+        """The caller did not choose what a tool gave, so the call goes on without such a part."""
+        reason = f"this model takes no {kind}, and its server would skip it without saying so"
+        if place.count(".content[") == 1:
+            self.reject(place, reason)
+            return None
+        self.drop(place, reason)
+        return {"type": "text", "text": f"[omitted tool output: {kind}]"}
+
     def _media(self, media: Image | File, place: str) -> Json | None:
         kind = (media.media_type or "").partition(";")[0].strip().lower()
         if media.url:
@@ -106,6 +119,11 @@ class History(Turns):
         else:
             self.reject(place, "the Messages API takes a file as a PDF, or as UTF-8 text in data=")
         return None
+
+
+def _block_type(media: Image | File) -> str:
+    named_image = (media.media_type or "").strip().lower().startswith("image/")
+    return "image" if isinstance(media, Image) or named_image else "document"
 
 
 def _thinking(trace: Reasoning) -> Json:

@@ -12,6 +12,7 @@ from spectre_adapters._lowering import (
     schema_rule,
 )
 from spectre_adapters._schema import SchemaSubset
+from spectre_adapters._traits import traits_of
 from spectre_adapters.anthropic._history import History
 from spectre_adapters.anthropic._rules import ClaudeRules
 from spectre_adapters.anthropic._schema import ENFORCED
@@ -26,7 +27,8 @@ RESERVED = frozenset(
 
 
 def compile_request(request: Request, settings: Settings, model: Model | None) -> Descriptor:
-    history = History(request, system_turns=settings.system_turns)
+    traits = traits_of(request.model, model)
+    history = History(request, traits, system_turns=settings.system_turns)
     system, decisions = history.system, history.decisions
     decisions += [
         Decision(field, Disposition.REJECTED, "this server does not honour it")
@@ -65,7 +67,12 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
         "service_tier": request.service_tier,
         "metadata": user and {"user_id": user},
     }
-    return Descriptor(body=given(body), path="/v1/messages", decisions=tuple(decisions))
+    return Descriptor(
+        body=given(body),
+        path="/v1/messages",
+        decisions=tuple(decisions),
+        default_cap=None if request.max_output_tokens else options["max_tokens"],
+    )
 
 
 def _system(

@@ -7,7 +7,7 @@ from spectre_adapters._traits import NO_PREFILL, Traits, traits_of
 from spectre_adapters.anthropic._schema import ENFORCED
 from spectre_adapters.anthropic._traces import Prefix
 
-_DEFAULT_MAX_TOKENS = 16_384
+_CAP_IF_UNKNOWN = 16_384
 _ROOM_TO_ANSWER = 4096
 _LEAST_BUDGET = 1024
 _TOOL_MODES = {"auto": "auto", "none": "none", "required": "any"}
@@ -22,7 +22,7 @@ class ClaudeRules:
 
     def __init__(self, name: str, declared: Model | None) -> None:
         self._traits = traits_of(name, declared)
-        self._most_output = declared.max_output_tokens if declared else None
+        self._declared_maximum = declared.max_output_tokens if declared else None
 
     @property
     def enforces_schemas(self) -> bool:
@@ -43,10 +43,11 @@ class ClaudeRules:
     ) -> Json:
         """The Messages API's `max_tokens`, `tool_choice`, `thinking` and `output_config.effort`.
 
-        What the model cannot take, a prefill included, is added to `decisions`.
+        A request with no cap gets `default_cap`, or else the model's maximum. What the model
+        cannot take, a prefill included, is added to `decisions`.
         """
-        caps = filter(None, (default_cap, self._most_output))
-        cap = request.max_output_tokens or min(caps, default=None)
+        caps = filter(None, (default_cap, self._declared_maximum))
+        cap = request.max_output_tokens or min(caps, default=self._traits.max_output_tokens)
         thinking, effort = _thinking(request.reasoning_effort, cap, self._traits, decisions)
         if request.prefill and self._traits.prefill is None:
             decisions.append(NO_PREFILL)
@@ -56,7 +57,7 @@ class ClaudeRules:
         budget = (thinking or {}).get("budget_tokens", 0)
         return given(
             {
-                "max_tokens": cap or max(_DEFAULT_MAX_TOKENS, budget + _ROOM_TO_ANSWER),
+                "max_tokens": cap or max(_CAP_IF_UNKNOWN, budget + _ROOM_TO_ANSWER),
                 "tool_choice": _tool_choice(request),
                 "thinking": thinking,
                 "output_config": effort and {"effort": effort},

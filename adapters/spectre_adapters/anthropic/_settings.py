@@ -24,7 +24,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     auth_header: HeaderName = "x-api-key"
     """With `authorization`, the key travels as a bearer token."""
     default_max_tokens: Annotated[int, msgspec.Meta(gt=0)] | None = None
-    """The API demands a cap. A call that has none gets this, or its model's declared maximum."""
+    """The API demands a cap. A call that has none gets this, or else its model's maximum."""
     structured_output: Literal["json_schema", "instruction", None] = None
     """`instruction` puts the schema in the system prompt, as is done for a model too old for it."""
     system_turns: bool = False

@@ -16,6 +16,8 @@ from spectre import Model
 class Family:
     is_claude: bool = False
     is_nova: bool = False
+    max_output_tokens: int | None = None
+    """The most that the model can write, where Bedrock stops it sooner unless it is told."""
     effort_path: tuple[str, ...] = ()
     """Where `additionalModelRequestFields` takes a level of reasoning."""
     top_k_path: tuple[str, ...] = ()
@@ -41,6 +43,12 @@ _TABLE: tuple[tuple[str, dict[str, Any]], ...] = (
     ("magistral-small|ministral-3|mistral-large-3|voxtral", {"json_schema": True}),
     ("llama|mistral|palmyra", {"results_alone": True}),
     ("palmyra", {"result_status": False}),
+    ("nova", {"max_output_tokens": 10_000}),
+    ("nova-2", {"max_output_tokens": 64_000}),
+    (r"llama-?4|deepseek[.-]r1", {"max_output_tokens": 8192}),
+    (r"llama-?3|mistral-7b|mixtral", {"max_output_tokens": 4096}),
+    # Their prompt and answer share a window of 8,192 tokens.
+    (r"llama-?3-(8|70)b", {"max_output_tokens": 2048}),
 )
 
 
@@ -51,4 +59,6 @@ def family_of(name: str, declared: Model | None) -> Family:
             facts |= row
     if declared and declared.explicit_cache:
         facts["cache_points"] = True
+    if declared and declared.max_output_tokens:
+        facts["max_output_tokens"] = declared.max_output_tokens
     return Family(**facts)

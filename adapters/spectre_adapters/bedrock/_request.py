@@ -52,10 +52,10 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
     if schema is not None and not enforced:
         texts.append(f"Reply with JSON that satisfies this schema: {json_text(schema)}")
 
-    cap = request.max_output_tokens
     if claude:
         cap, own = _claude_fields(request, claude, decisions)
     else:
+        cap = _other_cap(request, family, decisions)
         own = _other_fields(request, family, decisions)
     if request.top_k is not None and family.top_k_path:
         own |= _nested(family.top_k_path, request.top_k)
@@ -81,8 +81,12 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
         serviceTier=request.service_tier and {"type": request.service_tier},
         additionalModelRequestFields=own or None,
     )
-    path = _path(request.model, "converse-stream")
-    return Descriptor(body=body, path=path, decisions=tuple(decisions))
+    return Descriptor(
+        body=body,
+        path=_path(request.model, "converse-stream"),
+        decisions=tuple(decisions),
+        default_cap=None if request.max_output_tokens else cap,
+    )
 
 
 def model_of(descriptor: Descriptor) -> str:
@@ -129,12 +133,18 @@ def _claude_fields(
     """The cap, and the fields of the Messages API that Bedrock passes on."""
     options = claude.options(request, decisions)
     cap = options.pop("max_tokens")
-    # Bedrock has a default cap for each model, but a budget for thinking might not fit in it.
-    if "budget_tokens" not in options.get("thinking", ()):
-        cap = request.max_output_tokens
     if request.tool_choice != "none" and request.parallel_tool_calls is not False:
         options.pop("tool_choice", None)
     return cap, options
+
+
+def _other_cap(request: Request, family: Family, decisions: list[Decision]) -> int | None:
+    if not (family.is_nova and request.reasoning_effort == "high"):
+        return request.max_output_tokens or family.max_output_tokens
+    if request.max_output_tokens:
+        reason = 'Nova takes no cap, a limit\'s included, with reasoning_effort="high"'
+        decisions.append(Decision("max_output_tokens", Disposition.REJECTED, reason))
+    return None
 
 
 def _other_fields(request: Request, family: Family, decisions: list[Decision]) -> Json:

@@ -5,14 +5,17 @@ from typing import Any
 
 import msgspec
 
-from spectre.adapter import Bounds, Descriptor, ProviderEvent, Request
+from spectre import Dispatch, SpectreError
+from spectre.adapter import Bounds, Descriptor, ProviderEvent, ProviderFailed, Request
 from spectre_adapters._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
+from spectre_adapters._lowering import given
 from spectre_adapters._usage import Count
 from spectre_adapters.http import HttpAdapter, SingleReplyAdapter, token_sum
 
 
 class _Statistics(msgspec.Struct):
     token_count: Count = None
+    truncated: bool | None = None
 
 
 class _Embedding(msgspec.Struct):
@@ -35,6 +38,7 @@ class _Reply(msgspec.Struct, rename="camel"):
     embeddings: list[_Embedding] = []
     predictions: list[_Prediction] = []
     usage_metadata: _Usage = msgspec.field(default_factory=_Usage)
+    truncated: bool | None = None
 
 
 class Embedder(SingleReplyAdapter):
@@ -48,14 +52,14 @@ class Embedder(SingleReplyAdapter):
 
     def compile(self, request: Request) -> Descriptor:
         texts, path = [message.text for message in request.messages], self._resource(request.model)
-        size = {"outputDimensionality": request.dimensions} if request.dimensions else None
+        config = given({"outputDimensionality": request.dimensions, "autoTruncate": False})
         if "gemini" not in request.model:
-            body: dict[str, Any] = {"instances": [{"content": text} for text in texts]}
-            if size:
-                body["parameters"] = size
+            body = {"instances": [{"content": text} for text in texts], "parameters": config}
             return Descriptor(body=body, path=f"{path}:predict")
-        config = {"embedContentConfig": size} if size else {}
-        each = [{"content": {"role": "user", "parts": [{"text": t}]}, **config} for t in texts]
+        each = [
+            {"content": {"role": "user", "parts": [{"text": text}]}, "embedContentConfig": config}
+            for text in texts
+        ]
         if len(each) == 1:
             return Descriptor(body=each[0], path=f"{path}:embedContent")
         return Descriptor(body={"requests": each}, path=f"{path}:batchEmbedContents")
@@ -66,4 +70,12 @@ class Embedder(SingleReplyAdapter):
         found = found or [prediction.embeddings for prediction in reply.predictions]
         tokens = reply.usage_metadata.prompt_token_count
         tokens = tokens or token_sum(*(one.statistics.token_count for one in found))
+        if reply.truncated or any(one.statistics.truncated for one in found):
+            error = SpectreError(
+                "provider_rejected",
+                "Vertex AI cut a text that is too long for the model: split it into shorter ones",
+                reason="context_length_exceeded",
+                dispatch=Dispatch.ANSWERED,
+            )
+            return [*billed(tokens), ProviderFailed(error)]
         return [*billed(tokens), embedded(one.values for one in found)]

@@ -71,7 +71,8 @@ class VertexGeminiAdapter(VertexAdapter, GeminiAdapter):
             content | {"parts": [_without_id(part) for part in content["parts"]]}
             for content in descriptor.body["contents"]
         ]
-        return Descriptor(
+        return attrs.evolve(
+            descriptor,
             body=descriptor.body | {"contents": contents},
             path=f"{self._resource(request.model)}:{_STREAM}",
             decisions=tuple(decisions),

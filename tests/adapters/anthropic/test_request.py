@@ -19,9 +19,9 @@ def adapter(**wire):
     return AnthropicAdapter(Endpoint(name="p", base_url="http://127.0.0.1", wire=wire))
 
 
-def lower(*messages, wire=None, **fields):
+def lower(*messages, wire=None, model="m", **fields):
     return adapter(**wire or {}).compile(
-        Request(model="m", messages=messages or (HELLO,), **fields)
+        Request(model=model, messages=messages or (HELLO,), **fields)
     )
 
 
@@ -42,6 +42,47 @@ def test_plain_request_has_the_default_cap():
     }
     assert lower(wire={"default_max_tokens": 9}).body["max_tokens"] == 9
     assert lower(wire={"default_max_tokens": 9}, max_output_tokens=50).body["max_tokens"] == 50
+
+
+@pytest.mark.parametrize(
+    ("model", "cap"),
+    [
+        ("claude-opus-9", 128_000),
+        ("claude-sonnet-4-6", 128_000),
+        ("claude-opus-4-5@20251101", 64_000),
+        ("claude-sonnet-4-20250514", 64_000),
+        ("claude-opus-4-20250514", 32_000),
+        ("claude-3-7-sonnet-latest", 64_000),
+        ("claude-3-5-haiku-20241022", 8192),
+        ("claude-3-haiku-20240307", 4096),
+        ("MiniMax-M2.7", 131_072),
+        ("MiniMax-M3", 524_288),
+        ("unknown", 16_384),
+    ],
+)
+def test_a_call_with_no_cap_gets_the_models_maximum(model, cap):
+    def caps(**options):
+        descriptor = lower(model=model, **options)
+        return descriptor.body["max_tokens"], descriptor.default_cap
+
+    assert caps() == (cap, cap)
+    assert caps(wire={"default_max_tokens": 200_000}) == (200_000, 200_000)
+    assert caps(max_output_tokens=50) == (50, None)
+
+
+def test_an_unknown_models_cap_leaves_room_beyond_a_budget():
+    assert lower(reasoning_effort="20000").default_cap == 24_096
+
+
+def test_media_that_the_server_would_skip_is_rejected_unless_a_tool_gave_it():
+    shown = Message("user", ["What is this?", PNG])
+    assert fates(lower(shown, model="MiniMax-M2.7")) == [("messages[0].content[1]", "rejected")]
+    assert fates(lower(shown, model="MiniMax-M3")) == []
+    called = Message("assistant", [ToolCall("a", "f", {})])
+    descriptor = lower(HELLO, called, Message("tool", [ToolResult("a", [PNG])]), model="MiniMax-M2")
+    assert fates(descriptor) == [("messages[2].content[0].content[0]", "dropped")]
+    [result] = descriptor.body["messages"][2]["content"]
+    assert result["content"] == [text("[omitted tool output: image]")]
 
 
 def test_sampling_is_sent_unless_the_server_would_ignore_it():

@@ -24,6 +24,7 @@ KEYS = {"access_key_id": "AKIDMADEUP", "secret_access_key": "made-up-secret"}
 TEMPORARY = KEYS | {"session_token": "made-up-session-token"}
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "additionalProperties": False}
 HI = [{"role": "user", "content": [{"text": "Hi"}]}]
+CAPPED = {"messages": HI, "inferenceConfig": {"maxTokens": 64_000}}
 ONCE = spectre.Retry(max_attempts=1)
 
 
@@ -111,9 +112,9 @@ def _compact(serializer, params, shape, encode):
     ],
 )
 async def test_address_body_and_signature_equal_botocores(one_instant, model, keys, url):
-    theirs = built_by_botocore(modelId=model, messages=HI, keys=keys, url=url)
+    theirs = built_by_botocore(modelId=model, **CAPPED, keys=keys, url=url)
     async with bedrock(api_key=Credential(parts=keys), base_url=url) as (runtime, seen):
-        result = await ask(runtime, model=model)
+        result = await ask(runtime, model=model, max_output_tokens=64_000)
     [ours] = seen
     assert (ours.method, str(ours.url), ours.content) == (theirs.method, theirs.url, theirs.body)
     for name in ("authorization", "content-type", "x-amz-date", "x-amz-security-token"):
@@ -141,7 +142,7 @@ async def test_the_signature_holds_for_what_arrives_on_a_socket(one_instant):
         provider = Provider("bedrock", base_url=server.url, api_key=keys, wire=wire)
         async with spectre.open_runtime(providers=[provider]) as runtime:
             assert (await ask(runtime)).text == "Hello"
-    [ours], theirs = server.requests, built_by_botocore(modelId=CLAUDE, messages=HI, url=server.url)
+    [ours], theirs = server.requests, built_by_botocore(modelId=CLAUDE, **CAPPED, url=server.url)
     assert (f"http://{ours.headers['host']}{ours.path}", ours.body) == (theirs.url, theirs.body)
     assert ours.headers["authorization"].encode() == theirs.headers["authorization"]
 

@@ -42,7 +42,38 @@ def contents(descriptor):
 
 
 def test_plain_request_holds_only_the_conversation():
-    assert lower().body == {"messages": [{"role": "user", "content": [{"text": "Hello"}]}]}
+    body = lower(model=ARN).body
+    assert body == {"messages": [{"role": "user", "content": [{"text": "Hello"}]}]}
+
+
+@pytest.mark.parametrize(
+    ("model", "cap"),
+    [
+        ("us.anthropic.claude-opus-5-5", 128_000),
+        (OLD_CLAUDE, 64_000),
+        ("anthropic.claude-opus-4-1-20250805-v1:0", 32_000),
+        ("us.amazon.nova-pro-v1:0", 10_000),
+        (NOVA, 64_000),
+        (LLAMA, 4096),
+        ("meta.llama3-8b-instruct-v1:0", 2048),
+        ("qwen.qwen3-32b-v1:0", None),
+    ],
+)
+def test_a_call_with_no_cap_gets_the_models_maximum(model, cap):
+    def caps(**options):
+        descriptor = lower(model=model, **options)
+        return descriptor.body.get("inferenceConfig", {}).get("maxTokens"), descriptor.default_cap
+
+    assert caps() == (cap, cap)
+    assert caps(using=adapter(Model(model, max_output_tokens=777))) == (777, 777)
+    assert caps(max_output_tokens=50) == (50, None)
+
+
+def test_nova_takes_no_cap_at_its_highest_effort():
+    descriptor = lower(model=NOVA, reasoning_effort="high")
+    assert ("inferenceConfig" in descriptor.body, descriptor.default_cap) == (False, None)
+    capped = lower(model=NOVA, reasoning_effort="high", max_output_tokens=50)
+    assert fates(capped) == [("max_output_tokens", "rejected")]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +103,7 @@ def test_reasoning_is_asked_for_in_each_makers_words(model, effort, own):
 
 def test_a_thinking_budget_gets_a_cap_above_it():
     body = lower(model=OLD_CLAUDE, reasoning_effort="20000").body
-    assert body["inferenceConfig"] == {"maxTokens": 24_096}
+    assert body["inferenceConfig"] == {"maxTokens": 64_000}
     small = adapter(Model(OLD_CLAUDE, max_output_tokens=8192))
     body = lower(model=OLD_CLAUDE, using=small, reasoning_effort="2000").body
     assert body["inferenceConfig"] == {"maxTokens": 8192}

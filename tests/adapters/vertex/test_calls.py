@@ -298,8 +298,27 @@ async def test_embedding_request_equals_the_sdks(model, texts):
     assert [list(vector) for vector in found.vectors] == [[0.5, 1.0]] * len(texts)
     assert found.usage.input_tokens == 6
     with google_sdk() as (models, theirs):
-        models.embed_content(model=model, contents=texts, config={"output_dimensionality": 2})
+        config = {"output_dimensionality": 2, "auto_truncate": False}
+        models.embed_content(model=model, contents=texts, config=config)
     assert essence(seen[0]) == essence(theirs[0])
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"embedding": {"values": [1]}, "truncated": True, "usageMetadata": {"promptTokenCount": 9}},
+        {
+            "predictions": [
+                {"embeddings": {"values": [1], "statistics": {"token_count": 9, "truncated": True}}}
+            ]
+        },
+    ],
+)
+async def test_the_vector_of_a_cut_text_is_an_error_and_is_charged(reply):
+    async with vertex(httpx.Response(200, json=reply)) as (runtime, _):
+        with pytest.raises(spectre.SpectreError, match="cut a text") as caught:
+            await runtime.instance().embed("long", model="vertex/text-embedding-005")
+    assert (caught.value.reason, caught.value.usage.input_tokens) == ("context_length_exceeded", 9)
 
 
 async def test_claudes_bound_thinking_is_dropped_after_a_change():
