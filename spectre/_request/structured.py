@@ -1,48 +1,36 @@
-"""Structured output: checking a schema, and holding a reply to it, in bounded time.
+"""Checking a schema, and holding a model's JSON to one, off the event loop and in bounded time.
 
-A pattern holds the GIL while it matches, so a thread would not protect the event loop from it, and
-a recursive `$ref` can make a check exponential in the depth of a reply. So a check is made in a
-thread only when its cost is known to be small. Any other goes to a worker process, which exits
-when its time is up. Each key has only a share of the workers.
+A pattern can backtrack, and a recursive `$ref` can make a check exponential in the depth of a
+reply. So every check runs in a thread, under a deadline that it looks at as it goes. One that is
+not done in a moment starts again among the slow ones, so that it holds up no quick check. Each key
+has only a share of either kind of thread.
 
 The validator is imported late, since most programs never need it.
 """
 
-import atexit
 import contextlib
 import functools
 import json
-import os
-import subprocess
-import sys
-import time
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
 from spectre._threads import Threads
 from spectre._values.errors import SpectreError
+from spectre._values.patterns import Deadline, OutOfTime
 
 if TYPE_CHECKING:
     from spectre._request.validator import Fault
 
-# Without these, the time of a check grows only with the schema's parts times the reply's length.
-_UNPREDICTABLE = frozenset(
-    {
-        *("pattern", "patternProperties", "uniqueItems", "$id", "$dynamicRef", "$recursiveRef"),
-        *("unevaluatedItems", "unevaluatedProperties"),
-    }
-)
-_MOST_PARTS = 2_000
-_MOST_PARTS_TIMES_LENGTH = 2_000_000
-_WORKERS_FOR_A_KEY = 4
-_IDLE_WORKERS = 4
+_T = TypeVar("_T")
 
-_HERE = Threads(4)
-_APART = Threads(32)
+_A_MOMENT = 0.1
+_THREADS_FOR_A_KEY = 4
+
+_QUICK, _SLOW = Threads(32), Threads(32)
 _shares: weakref.WeakValueDictionary[object, trio.Semaphore] = weakref.WeakValueDictionary()
-_idle: list[subprocess.Popen[bytes]] = []
 
 
 def check_schema(schema: dict[str, Any]) -> None:
@@ -63,97 +51,28 @@ def _schema_problem(text: str) -> str | None:
 
 
 async def fault_in(text: str, schema: dict[str, Any], key: str, seconds: float) -> "Fault | None":
-    with trio.move_on_after(seconds), contextlib.suppress(TimeoutError):
-        if _is_cheap(schema, min(_MOST_PARTS, _MOST_PARTS_TIMES_LENGTH // (len(text) + 1))):
-            return await _HERE.run(_fault_here, text, schema)
-        whose = (trio.lowlevel.current_trio_token(), key)
-        async with _shares.setdefault(whose, trio.Semaphore(_WORKERS_FOR_A_KEY)):
-            return await _APART.run(_fault_apart, text, schema, seconds)
+    def check() -> "Fault | None":
+        from spectre._request import validator
+
+        return validator.fault_in(text, schema)
+
+    return await bounded(check, key, seconds)
+
+
+async def bounded(check: Callable[[], _T], key: str, seconds: float) -> _T:
+    """Call a check, perhaps twice, or raise `commit_timeout`. A cancel stops its thread too."""
+    with trio.move_on_after(seconds):
+        for threads, limit in ((_QUICK, min(_A_MOMENT, seconds)), (_SLOW, seconds)):
+            deadline = Deadline(limit)
+            whose = (trio.lowlevel.current_trio_token(), threads, key)
+            async with _shares.setdefault(whose, trio.Semaphore(_THREADS_FOR_A_KEY)):
+                try:
+                    with contextlib.suppress(OutOfTime):
+                        return await threads.run(deadline.applied()(check))
+                finally:
+                    deadline.expire()
     raise SpectreError(
         "commit_timeout",
         f"the reply could not be checked against its schema in {seconds:g} s: simplify the schema, "
         "or raise commit_timeout",
     )
-
-
-def _is_cheap(schema: dict[str, Any], most_parts: int) -> bool:
-    """Whether it is predictable, and has no more parts than this with each `$ref` written out."""
-    todo: list[Any] = [schema]
-    while todo and most_parts >= 0:
-        part = todo.pop()
-        inner: list[Any] = part if isinstance(part, list) else []
-        if isinstance(part, dict):
-            if part.keys() & _UNPREDICTABLE or isinstance(part.get("id"), str):
-                return False
-            inner = [*part.values()]
-            if isinstance(reference := part.get("$ref"), str):
-                if (target := _definition(schema, reference)) is None:
-                    return False
-                inner.append(target)
-        if (most_parts := most_parts - len(inner)) >= 0:
-            todo += inner
-    return most_parts >= 0
-
-
-def _definition(schema: dict[str, Any], reference: str) -> object:
-    match reference.split("/"):
-        case ["#", "$defs" | "definitions" as table, name] if name.isidentifier():
-            definitions = schema.get(table)
-            return definitions.get(name) if isinstance(definitions, dict) else None
-    return None
-
-
-def _fault_here(text: str, schema: dict[str, Any]) -> "Fault | None":
-    from spectre._request import validator
-
-    return validator.fault_in(text, schema)
-
-
-def _fault_apart(text: str, schema: dict[str, Any], seconds: float) -> "Fault | None":
-    from spectre._request import validator
-
-    worker, began, answer = _worker(validator.__file__), time.monotonic(), b""
-    assert worker.stdin is not None
-    assert worker.stdout is not None
-    try:
-        with contextlib.suppress(OSError):
-            worker.stdin.write(json.dumps([seconds, text, schema]).encode() + b"\n")
-            worker.stdin.flush()
-            answer = worker.stdout.readline()
-    finally:
-        if answer and len(_idle) < _IDLE_WORKERS:
-            _idle.append(worker)
-        else:
-            _dismiss(worker)
-    if answer:
-        return validator.Fault(*fault) if (fault := json.loads(answer)) else None
-    if time.monotonic() - began >= seconds:
-        raise TimeoutError
-    problem = f"the process that checks schemas, run with {sys.executable}, ended with no answer"
-    raise SpectreError("internal_error", problem)
-
-
-def _worker(program: str) -> subprocess.Popen[bytes]:
-    with contextlib.suppress(IndexError):
-        while (worker := _idle.pop()).poll() is not None:  # as it is in a forked child
-            _dismiss(worker)
-        return worker
-    return subprocess.Popen(
-        [sys.executable, "-P", program],  # -P keeps the modules beside it from hiding others.
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-        start_new_session=True,  # Ctrl-C is for the program, which decides what becomes of a Run.
-    )
-
-
-def _dismiss(worker: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(OSError), worker:
-        worker.kill()
-
-
-@atexit.register
-def _dismiss_all() -> None:
-    while _idle:
-        _dismiss(_idle.pop())

@@ -1,20 +1,38 @@
-"""Holding JSON to a schema. This file is also a program, so it imports nothing of Spectre."""
+"""Holding JSON to a schema, under the deadline that the caller has applied.
 
-import faulthandler
+jsonschema does the work. It looks at the deadline at each step into a subschema, and those of its
+keywords that match with `re`, or take quadratic time, are replaced here.
+"""
+
+import functools
 import itertools
 import json
-import sys
-from collections.abc import Iterator
+import math
+from collections.abc import Hashable, Iterator
+from fractions import Fraction
 from typing import Any, NamedTuple
 
+import attrs
 import jsonschema
 import jsonschema_specifications
 import referencing.exceptions
 import referencing.jsonschema
+import regex
+from jsonschema import ValidationError
+
+from spectre._request.formats import FORMATS
+from spectre._values.patterns import matches, time_left
 
 # It holds the drafts themselves, and fetches nothing.
 _REGISTRY = jsonschema_specifications.REGISTRY
 _MOST_ERRORS = 5
+
+_PATTERNS_COMPILE = jsonschema.FormatChecker(())
+_PATTERNS_COMPILE.checks("regex", regex.error)(
+    lambda pattern: not isinstance(pattern, str) or bool(regex.compile(pattern))
+)
+
+_Errors = Iterator[ValidationError]
 
 
 class Fault(NamedTuple):
@@ -29,8 +47,8 @@ class Fault(NamedTuple):
 
 def schema_problem(schema: dict[str, Any]) -> str | None:
     try:
-        kind = jsonschema.validators.validator_for(schema)
-        kind.check_schema(schema)
+        kind = _draft_of(schema)
+        kind.check_schema(schema, format_checker=_PATTERNS_COMPILE)
         draft = referencing.jsonschema.specification_with(kind.META_SCHEMA["$schema"])
         root = draft.create_resource(schema)
         _follow_references(_REGISTRY.resolver_with_root(root), root)
@@ -43,6 +61,10 @@ def schema_problem(schema: dict[str, Any]) -> str | None:
     except (TypeError, ValueError, AttributeError, OverflowError) as error:
         return f"it cannot be read ({error})"
     return None
+
+
+def _draft_of(schema: dict[str, Any]) -> Any:
+    return jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
 
 
 def _follow_references(resolver: Any, resource: Any) -> None:
@@ -58,13 +80,11 @@ def _follow_chain(resolver: Any, part: Any) -> None:
         _follow_chain(target.resolver, target.contents)
 
 
-def fault_in(text: str, schema: dict[str, Any], **keywords: Any) -> Fault | None:
-    kind = jsonschema.validators.validator_for(schema)
-    if keywords:
-        kind = jsonschema.validators.extend(kind, keywords)  # type: ignore[no-untyped-call]
+def fault_in(text: str, schema: dict[str, Any]) -> Fault | None:
+    """Raises `OutOfTime`."""
     try:
         value = json.loads(text, parse_constant=_refuse)
-        found = kind(schema, registry=_REGISTRY).iter_errors(value)
+        found = _bounded(_draft_of(schema))(schema, registry=_REGISTRY).iter_errors(value)
         errors = list(itertools.islice(found, _MOST_ERRORS))
     except (ValueError, RecursionError) as error:
         return Fault(None, f"It is not valid JSON: {_brief(str(error))}")
@@ -87,24 +107,140 @@ def _refuse(constant: str) -> None:
     raise ValueError(constant)
 
 
-def _pattern(validator: Any, pattern: str, value: Any, _schema: Any) -> Iterator[Exception]:
-    """`regex` reads Python's patterns, and is not exponential on everyday ones as `re` is."""
-    import regex
+@functools.cache
+def _bounded(draft: Any) -> Any:
+    """A draft's validator class, with our keywords and the deadline."""
+    ours = {name: check for name, check in _KEYWORDS.items() if name in draft.VALIDATORS}
+    if theirs := draft.VALIDATORS.get("unevaluatedItems"):
+        ours["unevaluatedItems"] = lambda validator, rule, value, schema: theirs(
+            validator, rule, _Timed(value) if isinstance(value, list) else value, schema
+        )
+    kind = jsonschema.validators.extend(draft, ours)  # type: ignore[no-untyped-call]
+    evolve = kind.evolve
 
-    if validator.is_type(value, "string") and not regex.search(pattern, value):
-        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+    def step(validator: Any, **changes: Any) -> Any:
+        time_left()
+        if type(new := evolve(validator, **changes)) is kind:
+            return new
+        # For a subschema that names its `$schema`, jsonschema goes back to a class of its own.
+        fields = (field for field in attrs.fields(type(new)) if field.init)
+        other: Any = type(new)
+        return _bounded(other)(**{field.alias: getattr(new, field.name) for field in fields})
+
+    kind.evolve = step
+    return kind
 
 
-def _main() -> None:
-    """Answers each line of `[seconds, text, schema]` with one line, or exits if time runs out."""
-    for line in sys.stdin.buffer:
-        seconds, text, schema = json.loads(line)
-        # This timer needs no GIL, and outlives a parent that was killed.
-        faulthandler.dump_traceback_later(seconds, exit=True)
-        fault = fault_in(text, schema, pattern=_pattern)
-        faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(fault), flush=True)
+class _Timed(list[Any]):
+    """A list that looks at the deadline as it is read."""
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in super().__iter__():
+            time_left()
+            yield item
 
 
-if __name__ == "__main__":
-    _main()
+def _format(_validator: Any, name: str, value: Any, _schema: Any) -> _Errors:
+    if isinstance(value, str) and name in FORMATS and not FORMATS[name](value):
+        yield ValidationError(f"{value!r} is not in the format {name!r}")
+
+
+def _pattern(_validator: Any, pattern: str, value: Any, _schema: Any) -> _Errors:
+    if isinstance(value, str) and not matches(pattern, value):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _multiple_of(validator: Any, step: float, value: Any, _schema: Any) -> _Errors:
+    """The numbers count as they were written, since in binary 19.99 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and (
+        abs(value) == math.inf or Fraction(str(value)) % Fraction(str(step))
+    ):
+        yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+
+def _unique_items(_validator: Any, unique: bool, value: Any, _schema: Any) -> _Errors:
+    if unique and isinstance(value, list) and len(set(map(_identity, value))) < len(value):
+        yield ValidationError(f"{value!r} has items that are equal")
+
+
+def _identity(value: Any) -> Hashable:
+    """Equal for equal JSON. Numbers become text, whose hashes a model cannot make collide."""
+    time_left()
+    if isinstance(value, dict):
+        return frozenset((name, _identity(inner)) for name, inner in value.items())
+    if isinstance(value, list):
+        return tuple(map(_identity, value))
+    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _pattern_properties(validator: Any, rules: Any, value: Any, _schema: Any) -> _Errors:
+    for (pattern, rule), name in itertools.product(rules.items(), _names(value)):
+        if matches(pattern, name):
+            yield from validator.descend(value[name], rule, path=name, schema_path=pattern)
+
+
+def _additional_properties(validator: Any, rule: Any, value: Any, schema: Any) -> _Errors:
+    others = (name for name in _names(value) if not _declares(schema, name))
+    return _hold(validator, rule, value, others)
+
+
+def _unevaluated_properties(validator: Any, rule: Any, value: Any, schema: Any) -> _Errors:
+    if not _names(value):
+        return
+    parts = list(_applied(validator, value))
+    if "additionalProperties" in schema or any(
+        part.keys() & {"additionalProperties", "unevaluatedProperties"} for part in parts[1:]
+    ):
+        return
+    others = (name for name in value if not any(_declares(part, name) for part in parts))
+    yield from _hold(validator, rule, value, others)
+
+
+def _names(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _declares(schema: Any, name: str) -> bool:
+    patterns = schema.get("patternProperties", ())
+    return name in schema.get("properties", ()) or any(matches(one, name) for one in patterns)
+
+
+def _hold(validator: Any, rule: Any, value: Any, names: Iterator[str]) -> _Errors:
+    for name in names:
+        if rule is False:
+            yield ValidationError(f"the property {name!r} is not allowed")
+        else:
+            yield from validator.descend(value[name], rule, path=name)
+
+
+def _applied(validator: Any, value: Any) -> Iterator[dict[str, Any]]:
+    """A validator's schema, and each one under it that applies to the same value and passes."""
+    if not isinstance(schema := validator.schema, dict):
+        return
+    yield schema
+    resolver = validator._resolver
+    inner = [rule for word in ("allOf", "anyOf", "oneOf") for rule in schema.get(word, ())]
+    inner += [rule for name, rule in schema.get("dependentSchemas", {}).items() if name in value]
+    if "if" in schema:
+        holds = validator.evolve(schema=schema["if"]).is_valid(value)
+        inner += [schema["if"], schema.get("then" if holds else "else", True)]
+    targets = [resolver.lookup(schema[word]) for word in ("$ref", "$dynamicRef") if word in schema]
+    if "$recursiveRef" in schema:
+        targets.append(referencing.jsonschema.lookup_recursive_ref(resolver))
+    validators = [validator.evolve(schema=rule) for rule in inner]
+    validators += [validator.evolve(schema=to.contents, _resolver=to.resolver) for to in targets]
+    for one in validators:
+        if one.is_valid(value):
+            yield from _applied(one, value)
+
+
+_KEYWORDS: dict[str, Any] = {
+    "additionalProperties": _additional_properties,
+    "divisibleBy": _multiple_of,
+    "format": _format,
+    "multipleOf": _multiple_of,
+    "pattern": _pattern,
+    "patternProperties": _pattern_properties,
+    "unevaluatedProperties": _unevaluated_properties,
+    "uniqueItems": _unique_items,
+}

@@ -42,11 +42,10 @@ async def vet(
 
 
 async def _complaint(call: ToolCall, tool: FunctionTool, key: str, seconds: float) -> str | None:
-    # The type's own check of a pattern backtracks, so a check with a time limit goes first.
-    if '"pattern":' in shapes.as_json(schema := tool.definition.parameters):
-        fault = await structured.fault_in(shapes.as_json(call.arguments), schema, key, seconds)
-        if fault is not None:
-            return f"The arguments are wrong: they break the schema at #/{fault.rule}"
+    schema = tool.definition.parameters
+    fault = await structured.fault_in(shapes.as_json(call.arguments), schema, key, seconds)
+    if fault is not None:
+        return f"The arguments are wrong. {fault.details}"
     try:
         await _threads.by_size(call.arguments, tool.arguments, call.arguments)
     except Exception as error:  # noqa: BLE001 - a type's validators are the user's code
