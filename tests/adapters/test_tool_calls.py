@@ -148,7 +148,17 @@ OPEN = part("", "f", "a")
         pytest.param([OPEN, part(ONE), chunk("tool_calls"), part(TWO)], FAILS, id="late rival"),
         pytest.param([OPEN, part(ONE), part("}")], FAILS, id="broken before the end"),
         pytest.param([part(ONE, "f", "a"), part(ONE, "f", "b")], [F1, F1], id="equal, two ids"),
-        pytest.param([part(ONE, "f", "a", n) for n in (0, 1)], [F1, F1], id="equal, two indexes"),
+        pytest.param([part(ONE, "f", "a", n) for n in (0, 1)], [F1], id="equal, two indexes"),
+        pytest.param(
+            [part(text, "f", "a", n) for n, text in enumerate([ONE, TWO, ONE])],
+            [F1, F2],
+            id="one id for all, and the first again",
+        ),
+        pytest.param(
+            [part(ONE, name, "a", n) for n, name in enumerate("fg")],
+            [F1, ("g", {"n": 1})],
+            id="one id for two tools",
+        ),
         pytest.param([part(ONE, "f")] * 2, [F1, F1], id="equal, no ids"),
         pytest.param([part(ONE, "f", "a"), part(TWO, "f", "a")], [F1, F2], id="one id for all"),
         pytest.param([part(ONE, "f", "a"), part('{"n":12}', "f", "a")], FAILS, id="grown or new"),
@@ -161,7 +171,7 @@ OPEN = part("", "f", "a")
         pytest.param([OPEN, part(ONE), part(TWO, "f", "a", 1)], FAILS, id="corrected elsewhere"),
         pytest.param([OPEN, part(ONE, "f", "a", 1)], FAILS, id="placeholder elsewhere"),
         pytest.param(
-            [part(ONE, "f", id, n) for n, id in enumerate("abab")], FAILS, id="all sent again"
+            [part(ONE, "f", id, n) for n, id in enumerate("abab")], [F1, F1], id="all sent again"
         ),
         pytest.param([OPEN, *map(part, ['{"n":', [], "}"])], [("f", {"n": []})], id="[] inside"),
         pytest.param([part([], "f", "a")], [("f", {})], id="[] for no arguments"),
@@ -285,6 +295,17 @@ def test_whole_call_is_sent_again_only_if_its_id_is(ids, count):
     assert calls_of(decode(ollama.ADAPTER, ollama.ndjson(*lines, ollama.done()))) == [F1] * count
 
 
+def test_call_that_is_sent_again_at_another_index_is_one_call():
+    calls = [ollama.call("f", {"n": 1}, id="a") for _ in range(2)]
+    for index, call in enumerate(calls):
+        call["function"]["index"] = index
+    lines = ollama.ndjson(ollama.line(tool_calls=calls), ollama.done())
+    assert calls_of(decode(ollama.ADAPTER, lines)) == [F1]
+    blocks = [anthropic.block(n, "tool_use", id="a", name="f", input={"n": 1}) for n in (0, 1)]
+    assert calls_of(anthropic.read(anthropic.start(), *blocks, anthropic.ending())) == [F1]
+    assert calls_of(responses.read(responses.done(0, A1), responses.done(1, A1), ending())) == [F1]
+
+
 @pytest.mark.parametrize(
     ("sent", "expected"),
     [([{}, {"n": 1}], [F1]), ([{"n": 1}, {}], [F1]), ([{"n": 1}, {"n": 12}], FAILS)],
@@ -313,7 +334,7 @@ def test_anthropic_opening_input_stands_unless_the_deltas_say_more(texts, expect
     [
         (WHOLE[:1], [A1], [F1]),
         (WHOLE, [A1], [F1]),
-        (WHOLE, [A1, A1], [F1, F1]),
+        (WHOLE, [A1, A1], [F1]),
         (WHOLE, [A2], FAILS),
     ],
 )

@@ -56,11 +56,14 @@ class Version:
     signature: str | None = None
     _canonical: str = ""
 
+    @property
+    def canonical(self) -> str:
+        """The value as JSON, which is what is compared, because to Python 1 equals true."""
+        self._canonical = self._canonical or json.dumps(self.value, sort_keys=True)
+        return self._canonical
+
     def equals(self, other: "Version") -> bool:
-        # The values are compared as JSON, because to Python 1 equals true.
-        for version in self, other:
-            version._canonical = version._canonical or json.dumps(version.value, sort_keys=True)
-        return self._canonical == other._canonical
+        return self.canonical == other.canonical
 
     def may_continue(self, earlier: "Version") -> bool:
         """Whether `earlier` could be this one cut short, with its quotes and brackets closed."""

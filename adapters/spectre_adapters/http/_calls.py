@@ -48,7 +48,7 @@ class Calls:
         """Begin a call, for a wire that marks where each begins. Returns its fragments' index.
 
         `position` is the wire's own index, if it has one. It tells a call that is sent again from
-        an equal one with the same id.
+        another call with the same id.
         """
         index = len(self._calls)
         self._place(self._begin(index, position), index)
@@ -250,14 +250,17 @@ class Calls:
     def _distinct(self, dispatch: Dispatch, cut_short: bool) -> list[tuple[_Call, Version]]:
         found: list[tuple[_Call, Version]] = []
         latest: dict[tuple[str | None, str], int] = {}
-        ids_differ = len({call.id for call in self._calls if call.id}) > 1
+        stated: dict[tuple[str | None, str, str], Version] = {}
         for call in self._calls:
             for version in _settled(call, dispatch, cut_short and call is self._calls[-1]):
-                number = latest.get((call.id, call.name)) if call.id else None
+                if call.id and (same := stated.get((call.id, call.name, version.canonical))):
+                    same.signature = same.signature or version.signature
+                    continue
+                number = latest.get((call.id, call.name))
                 if number is not None:
                     first, original = found[number]
                     try:
-                        is_again = _is_sent_again(call, version, first, original, ids_differ)
+                        is_again = _is_sent_again(call, version, first, original)
                     except Unsettled:
                         fault = f'"{one_line(call.name)}" under one id, either once or twice'
                         raise invalid_call(fault, dispatch) from None
@@ -265,30 +268,31 @@ class Calls:
                         kept = original if original.value else version
                         kept.signature = original.signature or version.signature
                         found[number] = first, kept
+                        stated[call.id, call.name, kept.canonical] = kept
                         continue
-                latest[call.id, call.name] = len(found)
+                if call.id:
+                    latest[call.id, call.name] = len(found)
+                    stated[call.id, call.name, version.canonical] = version
                 found.append((call, version))
         return found
 
 
-def _is_sent_again(
-    call: _Call, version: Version, first: _Call, original: Version, ids_differ: bool
-) -> bool:
-    """Whether two calls with one id and one name are one. Some servers have one id for all."""
+def _is_sent_again(call: _Call, version: Version, first: _Call, original: Version) -> bool:
+    """Whether two calls with one id and one name are one, although their arguments differ.
+
+    Usually they are two, because some servers give all calls the same id.
+    """
     if call is first:
         return False
-    is_equal, one_is_empty = version.equals(original), bool(version.value) != bool(original.value)
+    one_is_empty = bool(version.value) != bool(original.value)
     same_form = version.in_one_piece == original.in_one_piece
     is_apart = call.position != first.position and None not in (call.position, first.position)
     if call.is_copy or not is_apart:
-        if is_equal or one_is_empty:
+        if one_is_empty:
             return True
         if call.is_copy or version.may_continue(original):
             raise Unsettled
-    elif is_equal and not same_form:
-        return True
-    # A server that gives other calls their own ids has no reason to share this one.
-    elif one_is_empty or (is_equal and ids_differ):
+    elif one_is_empty:
         raise Unsettled
     if version.in_one_piece and not same_form:
         raise Unsettled

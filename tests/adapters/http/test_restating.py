@@ -38,10 +38,9 @@ def test_a_final_list_replaces_streamed_calls_and_adds_to_them():
 
 
 def test_a_call_that_is_restated_as_a_copy_counts_once():
-    for is_copy, count in (False, 2), (True, 1):
-        reply, calls = new()
-        for position in 0, 1:
-            index = reply.begin_call(position)
-            reply.restate_call(index, id="a", name="clock", arguments='{"zone": 1}')
-        reply.restate_call(index, is_copy=is_copy)
-        assert len(calls()) == count
+    reply, calls = new()
+    for position, arguments in enumerate(["{}", '{"zone": 1}']):
+        index = reply.begin_call(position)
+        reply.restate_call(index, id="a", name="clock", arguments=arguments)
+    reply.restate_call(index, is_copy=True)
+    assert calls() == (ToolCall("a", "clock", {"zone": 1}),)

@@ -92,11 +92,12 @@ def test_empty_answer_is_a_success():
 
 
 @pytest.mark.parametrize("id", [None, "same"])
-def test_calls_that_share_an_index_and_an_id_stay_apart(id):
+def test_calls_that_share_an_index_and_an_id_stay_apart_unless_equal(id):
     first, second = call(arguments={"n": 1}, id=id), call(arguments={"n": 2}, id=id)
     outcome = read(ndjson(line(tool_calls=[first, second]), line(tool_calls=[first]), done()))
-    assert calls(outcome) == [("f", {"n": 1}), ("f", {"n": 2}), ("f", {"n": 1})]
-    assert len({made.id for made in outcome.completed.tool_calls}) == 3
+    numbers = [1, 2] if id else [1, 2, 1]
+    assert calls(outcome) == [("f", {"n": n}) for n in numbers]
+    assert len({made.id for made in outcome.completed.tool_calls}) == len(numbers)
     assert outcome.completed.finish == "tool_calls"
 
 
