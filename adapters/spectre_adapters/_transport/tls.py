@@ -12,7 +12,7 @@ _building = threading.Lock()
 
 
 async def default_context() -> ssl.SSLContext:
-    """A context that trusts SSL_CERT_FILE, else SSL_CERT_DIR, else certifi's bundle.
+    """A context that trusts the system's store, or else SSL_CERT_FILE and SSL_CERT_DIR if set.
 
     Loading a bundle takes tens of milliseconds, so it is done once, in a thread.
     """
@@ -36,7 +36,8 @@ class UnreadableTrust(Exception):
 def _build(source: tuple[str | None, str | None]) -> ssl.SSLContext:
     with _building:
         if source not in _built:
-            context = httpx.create_ssl_context()
+            file, folder = source
+            context = ssl.create_default_context(cafile=file or None, capath=folder or None)
             context.set_alpn_protocols(["http/1.1"])
             _built.clear()
             _built[source] = context

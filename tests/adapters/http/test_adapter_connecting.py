@@ -15,6 +15,7 @@ import trustme
 
 from spectre import SpectreError
 from spectre.adapter import Bounds, Endpoint
+from spectre_adapters._transport import tls
 from spectre_adapters.http._adapter import HttpAdapter
 from tests.support.server import serve
 
@@ -134,6 +135,18 @@ async def test_https_to_a_plain_server_is_final(nursery):
 async def test_a_handshake_cut_short_may_be_retried(nursery):
     address = await listen(nursery, lambda stream: stream.receive_some())
     await unsent(f"https://{address}", "provider_unreachable", retryable=True)
+
+
+async def test_the_systems_store_is_trusted_unless_a_variable_names_another(monkeypatch):
+    monkeypatch.delenv("SSL_CERT_FILE")
+    monkeypatch.delenv("SSL_CERT_DIR", raising=False)
+    monkeypatch.setattr(tls, "_built", {})
+    # A test cannot install an authority in the real store.
+    monkeypatch.setattr(ssl.SSLContext, "load_default_certs", lambda to, _: CA.configure_trust(to))
+    async with serve(ok, certified()) as server:
+        async with contextlib.aclosing(Dialect(Endpoint(name="p", base_url=server.url))) as adapter:
+            await (await adapter.stream("GET", "/", None, Bounds())).aclose()
+        assert len(server.requests) == 1
 
 
 async def test_a_missing_certificate_file_is_named(monkeypatch, tmp_path, unlistening):
