@@ -3,6 +3,7 @@
 import json
 
 import attrs
+import httpx
 
 from spectre_adapters.anthropic import AnthropicAdapter
 from spectre_adapters.gemini import GeminiAdapter
@@ -167,6 +168,11 @@ def gemini(script):
         yield b"data: %b\r\n\r\n" % dump({"error": error})
 
 
+def ollamas_card(request):
+    """The adapter asks whether the model has vision before it sends an image."""
+    return httpx.Response(200, json={}) if request.url.path == "/api/show" else None
+
+
 def ollama(script):
     calls = [{"function": {"name": c.name, "arguments": c.arguments}} for c in script.tool_calls]
     for said in (
@@ -212,7 +218,7 @@ DIALECTS = [
     ),
     Dialect(
         "ollama",
-        Subject(OllamaAdapter, ollama),
+        Subject(OllamaAdapter, ollama, intercept=ollamas_card),
         lacks=(*WHOLE_CALLS, "other-finishes", "cache-read-usage", "reasoning-usage"),
     ),
     Dialect(

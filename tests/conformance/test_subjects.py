@@ -10,6 +10,7 @@ from spectre import ToolCall, Usage
 from spectre_adapters.ollama import OllamaAdapter
 from spectre_conformance import Recording, Script, ScriptedCall, Subject, run
 from tests.conformance import toy
+from tests.conformance.dialects import ollamas_card
 from tests.conformance.planted import on_httpx, on_kit, zenith
 from tests.conformance.planted.bugs import BUGS, edited
 
@@ -27,7 +28,7 @@ def test_what_a_released_encoder_cannot_say_is_not_checked_and_the_report_says_h
         frames.append({"done": True, "done_reason": reason, "eval_count": script.output_tokens})
         return [json.dumps(frame).encode() + b"\n" for frame in frames]
 
-    report = run(Subject(OllamaAdapter, encode))
+    report = run(Subject(OllamaAdapter, encode, intercept=ollamas_card))
     assert report.ok, str(report)
     outcomes = {outcome.check: outcome for outcome in report.outcomes}
     for check, how in {

@@ -69,19 +69,33 @@ class Chat:
         if size > self.context * self._longest_token:
             raise self._too_long("the prompt")
         marked = [{**turn, "content": self._plain(turn["content"])} for turn in messages]
-        try:
-            text = self._template.render(
-                self._named_tokens, messages=marked, add_generation_prompt=True
-            )
-        except (jinja2.TemplateError, ArithmeticError, TypeError, ValueError) as error:
-            raise _refused(str(error)) from None
-        text += self._plain(prefix)
+        text = self._render(marked) + self._plain(prefix)
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         if not ids:
             raise _refused("it gave an empty prompt")
         if len(ids) >= self.context:
             raise self._too_long(f"the prompt of {len(ids)} tokens")
+        self._check_all_are_shown(messages)
         return ids
+
+    def _render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        try:
+            return self._template.render(
+                self._named_tokens, messages=messages, add_generation_prompt=True
+            )
+        except (jinja2.TemplateError, ArithmeticError, TypeError, ValueError) as error:
+            raise _refused(str(error)) from None
+
+    def _check_all_are_shown(self, messages: Sequence[Mapping[str, str]]) -> None:
+        """Some templates skip a role that they do not know, or a system turn after the first.
+
+        A template may also trim or rewrite a text, so it is tried on labels in the texts' place.
+        """
+        labelled = [{**turn, "content": f"turn-{n}-text"} for n, turn in enumerate(messages)]
+        shown = set(re.findall(r"turn-\d+-text", self._render(labelled)))
+        for turn, label in zip(messages, labelled, strict=True):
+            if turn["content"].strip() and label["content"] not in shown:
+                raise _refused(f"it leaves out a {turn['role']} message")
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))

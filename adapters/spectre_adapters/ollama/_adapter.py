@@ -17,7 +17,7 @@ from spectre.adapter import (
 )
 from spectre_adapters._lowering import ALL_FIELDS
 from spectre_adapters.http import HttpAdapter, wire_settings
-from spectre_adapters.ollama._card import card_of
+from spectre_adapters.ollama._card import card_of, has_images
 from spectre_adapters.ollama._decoding import OllamaDecoder
 from spectre_adapters.ollama._embedding import Embedder
 from spectre_adapters.ollama._models import is_cloud, look_up
@@ -59,8 +59,12 @@ class OllamaAdapter(HttpAdapter):
         return OllamaDecoder(descriptor, bounds)
 
     async def open(self, descriptor: Descriptor, bounds: Bounds) -> Transport:
+        body = descriptor.body
         if self._settings.local_only:
-            await look_up(self, descriptor.body["model"], self._settings, bounds)
+            await look_up(self, body["model"], self._settings, bounds)
+        if has_images(body):
+            # A model without vision would answer as if there were no image.
+            (await card_of(self, body["model"], bounds)).check(body)
         return await super().open(descriptor, bounds)
 
     async def count_tokens(self, descriptor: Descriptor, bounds: Bounds) -> TokenCount | None:

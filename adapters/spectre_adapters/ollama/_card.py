@@ -53,6 +53,9 @@ class Card:
         if body.get("think") and "thinking" not in able:
             cure = "remove reasoning_effort, or choose a model that can"
             raise self._refusal("think", "thinking", cure)
+        if has_images(body) and "vision" not in able:
+            cure = 'choose a model that can, or declare inputs=["text"] to leave tools\' images out'
+            raise self._refusal("see images", "vision", cure)
 
     def _refusal(self, action: str, capability: str, cure: str) -> SpectreError:
         return SpectreError(
@@ -60,6 +63,10 @@ class Card:
             f'{self.address} cannot {action}, as it lacks the capability "{capability}": {cure}',
             dispatch=Dispatch.NOT_SENT,
         )
+
+
+def has_images(body: Json) -> bool:
+    return any("images" in message for message in body.get("messages", ()))
 
 
 async def card_of(adapter: HttpAdapter, model: str, bounds: Bounds) -> Card:

@@ -52,6 +52,7 @@ def test_lone_surrogate_is_replaced(chat):
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.clear() }}", "unsafe"),
         ("", "empty prompt"),
+        ("{{ messages | selectattr('role', 'eq', 'system') | list }}", "leaves out a user message"),
     ],
 )
 def test_template_that_fails_or_leaves_its_sandbox_refuses_the_request(tmp_path, template, message):
@@ -63,10 +64,12 @@ def test_template_that_fails_or_leaves_its_sandbox_refuses_the_request(tmp_path,
 def test_older_layouts_of_the_settings_are_read(tmp_path):
     settings = {
         "bos_token": {"content": CONTROLS[START]},
-        "chat_template": [{"name": "default", "template": "{{ bos_token }}x"}],
+        "chat_template": [
+            {"name": "default", "template": "{{ bos_token }}{{ messages[0].content }}"}
+        ],
     }
     (write_tiny_model(tmp_path) / "tokenizer_config.json").write_text(json.dumps(settings))
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [0, 7]}')
     chat = Chat(tmp_path)
-    assert chat.encode(user("Hi")) == [START, *tokens("x")]
+    assert chat.encode(user("Hi")) == [START, *tokens("Hi")]
     assert chat.end_tokens == [0, END, 7]

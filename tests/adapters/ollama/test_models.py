@@ -62,6 +62,29 @@ async def test_local_only_never_sends_a_prompt_to_a_remote_model(method):
             assert (await call("secret", model="lab/m")).finish == "stop"
 
 
+@pytest.mark.parametrize(
+    ("capabilities", "sees"),
+    [(["completion"], False), (["completion", "vision"], True), ([], True)],
+)
+async def test_image_goes_only_to_a_model_that_may_see_it(capabilities, sees):
+    async def with_card(request, reply):
+        if request.path == "/api/show":
+            await reply.whole(200, {"capabilities": capabilities})
+        else:
+            await handler(request, reply)
+
+    prompt = [spectre.Message("user", ["What?", spectre.Image(data=b"x", media_type="image/png")])]
+    refusal = pytest.raises(spectre.SpectreError, match='lacks the capability "vision"')
+    async with serve(with_card) as server:
+        lab = spectre.Provider("lab", api="ollama", base_url=server.url)
+        async with spectre.open_runtime(providers=[lab]) as runtime:
+            await runtime.instance().generate("No image", model="lab/m")
+            with contextlib.nullcontext() if sees else refusal:
+                await runtime.instance().generate(prompt, model="lab/m")
+    paths = [request.path for request in server.requests]
+    assert paths == ["/api/chat", "/api/show", *["/api/chat"] * sees]
+
+
 def test_local_only_needs_a_loopback_address_in_digits():
     assert adapter("http://[::1]:1", local_only=True).endpoint.name == "p"
     for url in "http://localhost", "http://192.0.2.1", "http://127.0.0.1.example.com":
