@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from spectre import Decision, Disposition, File, Image, Part, SpectreError, Tool
+from spectre import Decision, Disposition, File, Image, Part, SpectreError, Text, Tool
 from spectre.adapter import Request
 
 Json = dict[str, Any]
@@ -73,6 +73,21 @@ def marked(texts: list[str], mark: Json) -> list[Json]:
     first, *rest = texts
     tail = [{"type": "text", "text": "\n\n".join(rest)}] if rest else []
     return [{"type": "text", "text": first, **mark}, *tail]
+
+
+def joined(texts: Iterable[str]) -> str:
+    """The texts of an answer as one, with a line break between any two that would run together."""
+    pieces: list[str] = []
+    for text in filter(None, texts):
+        if pieces and not (pieces[-1][-1].isspace() or text[0].isspace()):
+            pieces.append("\n")
+        pieces.append(text)
+    return "".join(pieces)
+
+
+def text_of(parts: Iterable[Part]) -> str:
+    """For a wire that has one text for a turn, whatever lay between its parts."""
+    return joined(part.text for part in parts if isinstance(part, Text))
 
 
 def placed(parts: tuple[Part, ...], place: str) -> list[tuple[str, Part]]:

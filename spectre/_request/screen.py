@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from spectre._catalog.target import Target
+from spectre._request.mending import Placed, mended
 from spectre._values.messages import (
     ANY_SCOPE,
     Data,
@@ -14,6 +15,7 @@ from spectre._values.messages import (
     Message,
     Part,
     Reasoning,
+    Role,
     Text,
     ToolCall,
     ToolResult,
@@ -21,7 +23,7 @@ from spectre._values.messages import (
 from spectre._values.report import Decision, Disposition
 from spectre._values.request import Operation, Request
 
-_PART = re.compile(r"messages\[\d+\]\.content\[\d+\]")
+_PLACE = re.compile(r"messages\[(\d+)\](?:\.content\[(\d+)\])?")
 
 
 def refusals(request: Request, target: Target) -> Iterator[Decision]:
@@ -74,6 +76,9 @@ def unsent(request: Request, adapters: Iterable[Decision]) -> Iterator[Decision]
     for place in _refinements(request):
         if place not in decided:
             yield Decision(place, Disposition.DROPPED, "this provider does not take it")
+
+
+def _unread(request: Request) -> Iterator[Decision]:
     for place in (
         *(
             f"messages[{n}].{key}"
@@ -117,11 +122,10 @@ class History:
         self._tool_results: dict[str, int] = {}
         self._scope = target.reasoning_scope
         self._inputs = target.model.inputs if request.operation is Operation.GENERATE else None
-        self._origins: dict[str, str] = {}
-        self.messages = tuple(
-            self._screen(message, f"messages[{index}]")
-            for index, message in enumerate(request.messages)
-        )
+        self._unread = list(_unread(request))
+        screened = [self._screen(one, f"messages[{n}]") for n, one in enumerate(request.messages)]
+        self._history = mended(screened, self._decisions, prefill=request.prefill)
+        self.messages = tuple(_with_texts_apart(one.message) for one in self._history)
 
     def notes(self, adapters: Iterable[Decision], unsent: Iterable[Decision]) -> list[Decision]:
         """Ours and the adapter's, in the order of the parts that the caller wrote.
@@ -129,9 +133,7 @@ class History:
         A tool result that lost a part has a note for each of its parts.
         """
         said = (one for one in adapters if not _only_says_sent(one))
-        # Only an assistant's turn loses parts, and its unread keys are already named as asked.
-        lost = (self._as_asked(one) if one.field.endswith(".phase") else one for one in unsent)
-        notes = [*self._decisions, *map(self._as_asked, said), *lost]
+        notes = [*self._decisions, *map(self._as_asked, (*said, *unsent)), *self._unread]
         for place in {note.field.rpartition(".")[0] for note in notes}:
             notes += [
                 Decision(f"{place}.content[{position}]", Disposition.NATIVE)
@@ -140,19 +142,25 @@ class History:
         return sorted(notes, key=lambda note: [int(n) for n in re.findall(r"\[(\d+)", note.field)])
 
     def _as_asked(self, decision: Decision) -> Decision:
-        field = _PART.sub(lambda path: self._origins.get(path[0], path[0]), decision.field, 1)
-        return attrs.evolve(decision, field=field)
+        """The decision, with the path that its subject has in the caller's own messages."""
+        if (place := _PLACE.match(decision.field)) is None:
+            return decision
+        try:
+            one = self._history[int(place[1])]
+            path = one.path if place[2] is None else one.paths[int(place[2])]
+        except IndexError:
+            return decision
+        return attrs.evolve(decision, field=path + decision.field[place.end() :])
 
-    def _screen(self, message: Message, place: str) -> Message:
+    def _screen(self, message: Message, place: str) -> Placed:
         if self._inputs is None and all(type(part) is Text for part in message.content):
-            return message
-        parts: list[Part] = []
+            return Placed(message, place)
+        parts: dict[str, Part] = {}
         for position, part in enumerate(_as_text(message.content)):
             path = f"{place}.content[{position}]"
             if (kept := self._part(part, path)) is not None:
-                self._origins[f"{place}.content[{len(parts)}]"] = path
-                parts.append(kept)
-        return attrs.evolve(message, content=parts)
+                parts[path] = kept
+        return Placed(attrs.evolve(message, content=list(parts.values())), place, list(parts))
 
     def _part(self, part: Part, path: str) -> Part | None:
         # A provider rejects, for good, a conversation that holds a proof which it did not sign.
@@ -182,7 +190,7 @@ class History:
                 path = f"{place}.content[{position}]"
                 self._decisions.append(Decision(path, Disposition.DROPPED, reason))
             content.append(Text(f"[omitted tool output: {_input_kind(part)}]") if reason else part)
-        return attrs.evolve(result, content=content)
+        return attrs.evolve(result, content=_apart(content))
 
     def _unfit(self, part: Part) -> str | None:
         kind = _input_kind(part)
@@ -196,7 +204,7 @@ def _is_plain(trace: Reasoning) -> bool:
 
 
 def _as_text(parts: tuple[Part, ...]) -> Iterator[Part]:
-    """Dialects join neighbouring texts with nothing, so JSON gets a line of its own."""
+    """JSON becomes text, on a line of its own."""
     last = len(parts) - 1
     for position, part in enumerate(parts):
         if isinstance(part, Data):
@@ -204,6 +212,31 @@ def _as_text(parts: tuple[Part, ...]) -> Iterator[Part]:
             after = "\n" if position < last and isinstance(parts[position + 1], Text) else ""
             part = Text(before + part.text + after)
         yield part
+
+
+def _with_texts_apart(message: Message) -> Message:
+    if len(message.content) < 2 or message.role is Role.TOOL:
+        return message
+    parts = _apart(message.content, is_answer=message.role is Role.ASSISTANT)
+    return attrs.evolve(message, content=parts)
+
+
+def _apart(parts: Iterable[Part], *, is_answer: bool = False) -> list[Part]:
+    """The parts, with a line break between any two texts that would run together if joined.
+
+    Dialects and servers join texts with nothing. An answer must go back as it came, so there a
+    phase, a call or reasoning between two texts leaves them as they are.
+    """
+    spaced, before = list[Part](), ""
+    for part in parts:
+        if isinstance(part, Text) and not (is_answer and part.phase):
+            if before[-1:].strip() and part.text[:1].strip():
+                part = attrs.evolve(part, text=f"\n{part.text}")
+            before = part.text or before
+        elif is_answer:
+            before = ""
+        spaced.append(part)
+    return spaced
 
 
 def _input_kind(part: Part) -> str | None:

@@ -31,7 +31,7 @@ def dumps(value: Json) -> bytes:
 
 
 def text_of(result: ToolResult) -> str:
-    return "".join(part.text for part in result.content if isinstance(part, Text))
+    return "\n".join(part.text for part in result.content if isinstance(part, Text))
 
 
 @attrs.frozen

@@ -295,16 +295,6 @@ async def test_keys_that_the_first_release_ignored_do_not_change_a_runs_identity
         assert (await raised(one.generate(named, run_id="r"))).code == "run_exists"
 
 
-@pytest.mark.parametrize("model", [f"lab/{api}" for api in APIS] + ["mistral/m", "kimi/m"])
-async def test_an_empty_turn_is_sent_only_where_it_is_taken(model):
-    api = model.removeprefix("lab/")
-    providers = [lab(api)] if api in APIS else []
-    found = await explain(model, [ASK, {"role": "assistant", "content": None}, ASK], *providers)
-    taken = api in ("openai-chat", "openai-responses", "ollama")
-    assert (found.error, lines(found)) == (None, [] if taken else ["messages[1]"])
-    assert ("assistant" in str(found.body)) == taken
-
-
 async def test_saved_reasoning_goes_back_as_text_but_a_saved_proof_does_not():
     saved = {"role": "assistant", "content": "Six.", "reasoning_content": "Hm.", "reasoning": "Hm."}
     found = await explain("deepseek/m", [ASK, saved, ASK])

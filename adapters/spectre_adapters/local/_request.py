@@ -4,6 +4,7 @@ from typing import Any
 
 from spectre import Decision, Disposition, Model, Reasoning, Text
 from spectre.adapter import Descriptor, Request
+from spectre_adapters._lowering import text_of
 
 FIELDS = frozenset(
     {"messages", "system", "max_output_tokens", "temperature", "top_p", "top_k", "stop"}
@@ -22,7 +23,7 @@ def compile_request(request: Request, model: Model | None) -> Descriptor:
     # The context's size is known only once the model is loaded. With no cap, the engine fills it.
     default_cap = model.max_output_tokens if model and not request.max_output_tokens else None
     turns = [] if request.system is None else [{"role": "system", "content": request.system}]
-    turns += [{"role": turn.role.value, "content": turn.text} for turn in request.messages]
+    turns += [{"role": one.role.value, "content": text_of(one.content)} for one in request.messages]
     temperature = _TEMPERATURE if request.temperature is None else request.temperature
     top_p = _TOP_P if request.top_p is None else request.top_p
 

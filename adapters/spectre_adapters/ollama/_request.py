@@ -23,6 +23,7 @@ from spectre_adapters._lowering import (
     base64_of,
     given,
     placed,
+    text_of,
     tool_parameters,
 )
 from spectre_adapters.ollama._models import refusals
@@ -105,11 +106,11 @@ class _History:
             self.messages.append(turn | given({"tool_call_id": result.call_id, "tool_name": name}))
 
     def _turn(self, role: Role, parts: tuple[Part, ...], place: str) -> Json:
-        turn: Json = {"role": role.value, "content": ""}
+        turn: Json = {"role": role.value, "content": text_of(parts)}
         for where, part in placed(parts, place):
             match part:
                 case Text():
-                    turn["content"] += part.text
+                    pass
                 case Image(url=None):
                     turn.setdefault("images", []).append(base64_of(part))
                 case Image():

@@ -26,6 +26,7 @@ from spectre_adapters._lowering import (
     json_text,
     placed,
     sent,
+    text_of,
 )
 from spectre_adapters._traits import Traits
 from spectre_adapters.http import call_id
@@ -61,12 +62,10 @@ class History:
                 self._add_result(part, where)
             return
         self._show_attachments()
-        turn: Json = {"role": message.role.value, "content": message.text}
+        text = text_of(message.content)
+        turn: Json = {"role": message.role.value, "content": text}
         if message.role is Role.ASSISTANT:
-            turn |= self._assistants_fields(message.text, parts)
-            if not (self._traits.empty_turns or message.text.strip() or "tool_calls" in turn):
-                self._drop(place, "this server refuses an assistant turn with no text and no call")
-                return
+            turn |= self._assistants_fields(text, parts)
         elif not all(isinstance(part, Text) for part in message.content):
             # Every server takes a string, and some take nothing else.
             turn["content"] = [block for at, part in parts if (block := self._block(part, at))]
@@ -93,7 +92,7 @@ class History:
 
     def _add_result(self, result: ToolResult, place: str) -> None:
         id = call_id(result.call_id, self._traits.call_id)
-        text = "".join(part.text for part in result.content if isinstance(part, Text))
+        text = text_of(result.content)
         media = [
             block
             for where, part in placed(result.content, place)

@@ -22,6 +22,7 @@ from spectre_adapters._lowering import (
     data_url,
     file_name,
     given,
+    joined,
     json_text,
     placed,
     sent,
@@ -173,7 +174,7 @@ class _History:
                     items.append(_message(Role.ASSISTANT, text) | {"phase": part.phase})
                     self.decisions.append(sent(f"{where}.phase"))
                 case Text() if items and "role" in items[-1] and items[-1].get("phase") == phase:
-                    items[-1]["content"] += part.text
+                    items[-1]["content"] = joined((items[-1]["content"], part.text))
                 case Text() if part.text:
                     items.append(given(_message(Role.ASSISTANT, part.text) | {"phase": phase}))
         self.items += items or [_message(Role.ASSISTANT, "")]

@@ -54,7 +54,7 @@ def test_only_text_is_taken(local):
     }
     assert json.loads(json.dumps(descriptor.body))["messages"][:3] == [
         {"role": "system", "content": "s"},
-        {"role": "user", "content": "ab"},
+        {"role": "user", "content": "a\nb"},
         {"role": "assistant", "content": "c"},
     ]
 
