@@ -14,6 +14,12 @@ from tests.support import postgres
 # Tests here that open a lab or a cluster run a second time, on PostgreSQL.
 ON_EVERY_STORE = ("tests/budget/", "tests/instance/", "tests/jobs/", "tests/observing/test_rec")
 
+# How the names begin of the variables that presets read, besides their keys.
+VENDORS_VARIABLES = (
+    *("ANTHROPIC_", "AZURE_OPENAI_", "GROQ_", "OLLAMA_HOST", "OPENAI_", "OPENROUTER_"),
+    *("AWS_ENDPOINT_URL", "AWS_IGNORE_CONFIGURED_", "GOOGLE_GEMINI_", "GOOGLE_VERTEX_"),
+)
+
 # A shell's background job ignores SIGINT, and so would the children that tests interrupt.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -38,9 +44,9 @@ def pytest_itemcollected(item):
 
 
 @pytest.fixture(autouse=True)
-def no_ambient_keys_or_proxies(monkeypatch):
+def no_ambient_keys_addresses_or_proxies(monkeypatch):
     for name in list(os.environ):
-        if name.upper().endswith(("_API_KEY", "_PROXY")):
+        if name.upper().endswith(("_API_KEY", "_PROXY")) or name.startswith(VENDORS_VARIABLES):
             monkeypatch.delenv(name)
 
 

@@ -54,10 +54,16 @@ class Catalog:
             functools.partial(_resolve_and_log, self.published)
         )
         self.circuits = Circuits()
-        self.sources = {
-            name: Source(provider, http_client)
-            for name, provider in _by_name(providers, Provider).items()
+        declared = _by_name(providers, Provider)
+        self.sources = {name: Source(provider, http_client) for name, provider in declared.items()}
+        self._served_by = {
+            model.name: provider.name
+            for provider in declared.values()
+            if provider.base_url or self.sources[provider.name].self_hosted
+            for model in provider.models
+            if model.name.partition("/")[0] not in declared
         }
+        """The models of the user's own servers, whose names may look like `"preset/name"`."""
         self.in_use = {source.identity for source in self.sources.values()}
         """The endpoints that were declared or called. Looking at a Run adds none."""
         self.routes = _by_name(routes, Route)
@@ -140,7 +146,13 @@ class Catalog:
         provider, _, name = address.partition("/") if isinstance(address, str) else ("", "", "")
         if not (provider and name):
             raise checks.invalid("model", '"provider/name", such as "openai/gpt-4o"', address)
-        checks.name("model", address)
+        if (server := self._served_by.get(checks.name("model", address))) is not None:
+            raise SpectreError(
+                "unknown_model",
+                f'"{address}" is the name of a model of provider "{server}": write '
+                f'"{server}/{address}", or declare a provider "{provider}" if that is meant',
+                field="model",
+            )
         if (source := self._source(provider)) is None:
             raise SpectreError(
                 "unknown_provider",

@@ -79,12 +79,13 @@ class KeySource:
         variable: str | None,
         required: bool,
         cleartext_url: str | None,
+        cure: str | None = None,
         resolver: Callable[[], Resolve | None] = lambda: None,
         other_secrets: Iterable[str] = (),
         other_keys: Iterable["KeySource"] = (),
     ) -> None:
         self._provider = provider
-        self._cure = f"set {variable} or pass api_key=" if variable else "pass api_key="
+        self._cure = cure or (f"set {variable} or pass api_key=" if variable else "pass api_key=")
         self._function = key if callable(key) else None
         self._read_plain: Callable[[], object] = functools.partial(self._expanded, key)
         if key is None:

@@ -1,22 +1,39 @@
 """Well-known endpoints. A preset never lists models: those change faster than releases do."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
 import attrs
 
 from spectre._catalog import plugins
 from spectre.adapter import Preset
 
+BEARER_VARIABLE = "ANTHROPIC_AUTH_TOKEN"
+"""Its key is sent as a bearer token, in place of the dialect's usual header."""
+
 _OPENAI_APIS = ("openai-chat", "openai-responses")
 _IN_BOTH_OPENAI_APIS = ("vendor", "auth_header", "cache_key", "entra")
 
 
-@attrs.frozen
-class _Imitated(Preset):
-    """`home_wire` applies only at the preset's own URL, since look-alike servers may lack it."""
+@attrs.frozen(kw_only=True)
+class Vendor(Preset):
+    """A built-in preset, with the rest of what its vendor's SDK reads from the environment."""
 
-    home_wire: Mapping[str, Any] = attrs.field(kw_only=True)
+    key_variables: tuple[str, ...] = ()
+    """Where the SDK reads several, all of them in its order. The first that is set is used."""
+    needs_key: bool = True
+    read_url: Callable[[str], str] = str
+    """Makes a URL of the value of `url_variable`."""
+    url_path: str = ""
+    """What follows that URL in `base_url`."""
+    header_variables: Mapping[str, str] = attrs.field(factory=dict)
+    """The variable that holds each header's value."""
+    custom_headers_variable: str | None = None
+    """It holds lines of the form `Name: value`."""
+    own_wire: Mapping[str, Any] = attrs.field(factory=dict)
+    """Settings for the vendor's own servers only, since compatible ones may not support them."""
 
 
 def preset_names() -> set[str]:
@@ -32,11 +49,13 @@ def preset_for(name: str) -> Preset | None:
     return preset
 
 
-def wire_for(preset: Preset, api: object, *, at_home: bool) -> dict[str, Any]:
-    """The preset's settings that mean something to this api."""
+def wire_for(preset: Preset, api: object, base_url: str | None) -> dict[str, Any]:
+    """The preset's settings that mean something to this api at this address."""
     wire = dict(preset.wire)
-    if at_home and isinstance(preset, _Imitated):
-        wire.update(preset.home_wire)
+    if isinstance(preset, Vendor) and preset.own_wire:
+        # A region has a subdomain, such as eu.api.openai.com.
+        host, own = (f".{urlsplit(url or '').hostname}" for url in (base_url, preset.base_url))
+        wire.update(preset.own_wire if host.endswith(own) else {})
     if api == preset.api:
         return wire
     if api in _OPENAI_APIS and preset.api in _OPENAI_APIS:
@@ -44,8 +63,26 @@ def wire_for(preset: Preset, api: object, *, at_home: bool) -> dict[str, Any]:
     return {}
 
 
+def _ollama_url(host: str) -> str:
+    """`OLLAMA_HOST` may leave out the scheme, the host or the port."""
+    scheme, _, rest = host.rpartition("://")
+    place, slash, path = rest.partition("/")
+    # The server reads this variable too, and these tell it to listen on every interface.
+    place = re.sub(r"^(0\.0\.0\.0|\[::\]|)(?=:\d|$)", "127.0.0.1", place)
+    if not (scheme or re.search(r":\d+$", place)):
+        place += ":11434"
+    return f"{scheme or 'http'}://{place}{slash}{path}"
+
+
 PRESETS: Mapping[str, Preset] = {
-    "anthropic": Preset("anthropic", "https://api.anthropic.com", "ANTHROPIC_API_KEY"),
+    "anthropic": Vendor(
+        "anthropic",
+        "https://api.anthropic.com",
+        "ANTHROPIC_API_KEY",
+        key_variables=("ANTHROPIC_API_KEY", BEARER_VARIABLE),
+        url_variable="ANTHROPIC_BASE_URL",
+        custom_headers_variable="ANTHROPIC_CUSTOM_HEADERS",
+    ),
     "ark": Preset(
         "openai-chat",
         "https://ark.cn-beijing.volces.com/api/v3",
@@ -54,10 +91,13 @@ PRESETS: Mapping[str, Preset] = {
         wire={"max_tokens_field": "max_completion_tokens"},
     ),
     # Each resource has its own address: https://RESOURCE.openai.azure.com/openai/v1
-    "azure": Preset(
+    "azure": Vendor(
         "openai-chat",
         None,
         "AZURE_OPENAI_API_KEY",
+        key_variables=("AZURE_OPENAI_AD_TOKEN", "AZURE_OPENAI_API_KEY"),
+        url_variable="AZURE_OPENAI_ENDPOINT",
+        url_path="/openai/v1",
         wire={
             "vendor": "openai",
             "auth_header": "api-key",
@@ -76,11 +116,20 @@ PRESETS: Mapping[str, Preset] = {
             "structured_output": "json_object",
         },
     ),
-    "gemini": Preset("gemini", "https://generativelanguage.googleapis.com", "GEMINI_API_KEY"),
-    "groq": Preset(
+    "gemini": Vendor(
+        "gemini",
+        "https://generativelanguage.googleapis.com",
+        "GEMINI_API_KEY",
+        key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+        url_variable="GOOGLE_GEMINI_BASE_URL",
+    ),
+    "groq": Vendor(
         "openai-chat",
         "https://api.groq.com/openai/v1",
         "GROQ_API_KEY",
+        url_variable="GROQ_BASE_URL",
+        url_path="/openai/v1",
+        custom_headers_variable="GROQ_CUSTOM_HEADERS",
         wire={"vendor": "groq", "max_tokens_field": "max_completion_tokens", "cache_key": False},
     ),
     "kimi": Preset(
@@ -118,24 +167,42 @@ PRESETS: Mapping[str, Preset] = {
             "stream_usage": False,
             "cache_key": False,
         },
-        # It takes 16,384 real tokens.
+        # Its limit is 16,384 tokens, and the estimate may be low.
         batch_tokens=10_000,
     ),
-    "ollama": Preset("ollama", "http://127.0.0.1:11434"),
-    "openai": _Imitated(
+    "ollama": Vendor(
+        "ollama",
+        "http://127.0.0.1:11434",
+        "OLLAMA_API_KEY",
+        needs_key=False,
+        url_variable="OLLAMA_HOST",
+        read_url=_ollama_url,
+    ),
+    "openai": Vendor(
         "openai-chat",
         "https://api.openai.com/v1",
         "OPENAI_API_KEY",
-        home_wire={
+        url_variable="OPENAI_BASE_URL",
+        header_variables={
+            "OpenAI-Organization": "OPENAI_ORG_ID",
+            "OpenAI-Project": "OPENAI_PROJECT_ID",
+        },
+        custom_headers_variable="OPENAI_CUSTOM_HEADERS",
+        own_wire={
             "vendor": "openai",
             "max_tokens_field": "max_completion_tokens",
             "base64_vectors": True,
         },
     ),
-    "openrouter": Preset(
+    "openrouter": Vendor(
         "openai-chat",
         "https://openrouter.ai/api/v1",
         "OPENROUTER_API_KEY",
+        header_variables={
+            "HTTP-Referer": "OPENROUTER_HTTP_REFERER",
+            "X-OpenRouter-Title": "OPENROUTER_X_OPEN_ROUTER_TITLE",
+            "X-OpenRouter-Categories": "OPENROUTER_X_OPEN_ROUTER_CATEGORIES",
+        },
         wire={
             "vendor": "openrouter",
             "cost_usage": True,
@@ -144,7 +211,7 @@ PRESETS: Mapping[str, Preset] = {
         },
     ),
     "sglang": Preset("sglang", "http://127.0.0.1:30000"),
-    # It takes 20,000 real tokens.
+    # Its limit is 20,000 tokens, and the estimate may be low.
     "vertex": Preset("vertex-gemini", batch_tokens=12_000),
     "vertex-anthropic": Preset("vertex-anthropic"),
     "vllm": Preset(

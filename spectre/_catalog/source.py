@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
 from spectre._catalog import patch, plugins
-from spectre._catalog.credential import Headers, KeySource, Resolve, key_of
-from spectre._catalog.presets import preset_for, wire_for
+from spectre._catalog.address import CLOUD_URL_VARIABLES, address_of
+from spectre._catalog.credential import Headers, KeySource, Resolve, is_loopback, key_of
+from spectre._catalog.presets import BEARER_VARIABLE, Vendor, preset_for, wire_for
 from spectre._values import checks
 from spectre._values.errors import SpectreError
 from spectre._values.model import Model, ModelKind
@@ -22,8 +23,6 @@ DEFAULT_PROFILE = "default"
 
 _SECRET_NAME = re.compile("auth|key|token|secret|sig|cookie|password", re.IGNORECASE)
 _OUR_SETTINGS = ("allow_unpriced", "extra_body", "metadata_envelope", "reasoning_scope")
-# Their region and project are in wire settings and variables, which an identity does not hold.
-_CLOUD_APIS = ("bedrock", "vertex-anthropic", "vertex-gemini")
 _SETTING_KINDS: Mapping[object, str] = {str: "a string", Mapping: "a table of fields"}
 _UNKNOWN_SETTING = re.compile(r'no wire setting "([^"]+)"(?:: did you mean "([^"]+)")?')
 
@@ -45,27 +44,40 @@ class Source:
             cure = checks.suggest(self._api, adapters)
             raise self._invalid(f'has api "{self._api}", which no installed adapter serves: {cure}')
 
-        home = preset.base_url and self._checked_url(preset.base_url)
-        base_url = self._checked_url(provider.base_url) if provider.base_url else home
-        at_home = home in (None, base_url)
-        wire = wire_for(preset, self._api, at_home=at_home)
-        named = [*provider.headers.items(), *parse_qsl(urlsplit(base_url or "").query)]
+        address = address_of(provider, preset, self._api)
+        base_url = address.base_url
+        wire = wire_for(preset, self._api, base_url)
+        if address.key_variable == BEARER_VARIABLE and provider.api_key is None:
+            wire["auth_header"] = "authorization"
+        own = {name.lower() for name in provider.headers}
+        given = {name: one for name, one in address.headers.items() if name.lower() not in own}
+        given.update(provider.headers)
+        named = [*given.items(), *parse_qsl(urlsplit(base_url or "").query)]
         secrets = [
-            str(value).removeprefix("Bearer ")
+            value.strip().removeprefix("Bearer ")
             for name, value in named
-            if _SECRET_NAME.search(str(name))
+            if _SECRET_NAME.search(name)
         ]
         if provider.api_key is not None and DEFAULT_PROFILE in provider.profiles:
             raise self._invalid(f'has both api_key and a profile "{DEFAULT_PROFILE}": remove one')
         cleartext_url = None if provider.allow_http else base_url
-        headers = Headers(provider.name, provider.headers, cleartext_url)
+        headers = Headers(provider.name, given, cleartext_url)
         keys = {DEFAULT_PROFILE: provider.api_key, **provider.profiles}
+        no_key = None
+        needs_key = address.key_variable is not None
+        # A server on this machine, or one with a key in a header, probably needs no other.
+        if address.withheld and provider.api_key is None and not secrets:
+            needs_key = not is_loopback(urlsplit(base_url or "").hostname or "")
+            no_key = f"{address.withheld} is not sent to another base_url, so pass api_key="
+        if isinstance(preset, Vendor) and not preset.needs_key:
+            needs_key = False
         self._credentials = {
             profile: KeySource(
                 provider.name,
                 key,
-                variable=preset.key_variable if profile == DEFAULT_PROFILE else None,
-                required=at_home and preset.key_variable is not None,
+                variable=address.key_variable if profile == DEFAULT_PROFILE else None,
+                required=needs_key,
+                cure=no_key,
                 cleartext_url=cleartext_url,
                 resolver=lambda: self._resolve_credential,
                 other_secrets=secrets,
@@ -104,8 +116,11 @@ class Source:
 
     @property
     def is_interchangeable(self) -> bool:
-        """Whether a provider of another name, but with this identity, is at the same place."""
-        is_cloud = isinstance(self._api, str) and self._api in _CLOUD_APIS
+        """Whether a provider of another name, but with this identity, is at the same place.
+
+        That is unknown for a cloud, since an identity holds neither its region nor its project.
+        """
+        is_cloud = isinstance(self._api, str) and self._api in CLOUD_URL_VARIABLES
         return not (is_cloud and plugins.is_built_in(plugins.ADAPTERS, str(self._api)))
 
     def _invalid(self, problem: str) -> SpectreError:
@@ -117,18 +132,6 @@ class Source:
             expected = _SETTING_KINDS.get(kind, "a list of fields' names")
             raise self._invalid(f'has an invalid wire setting "{name}": use {expected}')
         return value
-
-    def _checked_url(self, url: str) -> str:
-        try:
-            parts = urlsplit(url.strip())
-            usable = parts.scheme and parts.hostname and parts.port != 0
-        except ValueError:
-            usable = False
-        if not usable or re.search(r"[\x00-\x20]", url.strip()):
-            raise self._invalid('needs a whole URL as base_url, like "http://127.0.0.1:8080/v1"')
-        if parts.username is not None:
-            raise self._invalid("has a user name in its base_url: use api_key= or headers=")
-        return parts._replace(path=parts.path.rstrip("/"), fragment="").geturl()
 
     @property
     def adapter(self) -> Adapter:

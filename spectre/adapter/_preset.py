@@ -15,13 +15,15 @@ class Preset:
     """A well-known endpoint. Register one under the entry-point group `spectre.presets`.
 
     `api` is a registered adapter's name. `key_variable` is the environment variable that holds the
-    key. `batch_tokens` is the most that one request to embed may hold, by the estimate.
+    key, and `url_variable` is one that replaces `base_url` when it is set. The key is sent to no
+    other address. `batch_tokens` is the most that one request to embed may hold, by the estimate.
     """
 
     api: str = attrs.field(validator=checks.rule("a string", lambda api: isinstance(api, str)))
     base_url: str | None = attrs.field(default=None, validator=checks.word)
     key_variable: str | None = attrs.field(default=None, validator=checks.word)
+    url_variable: str | None = attrs.field(default=None, kw_only=True, validator=checks.word)
     wire: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, validator=_mapping)
     self_hosted: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)
-    # OpenAI takes 300,000 real tokens.
+    # OpenAI's limit is 300,000 tokens, and the estimate can be low by a factor of four.
     batch_tokens: int = attrs.field(default=75_000, kw_only=True, validator=checks.positive_count)
