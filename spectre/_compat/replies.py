@@ -50,7 +50,7 @@ def failure(error: SpectreError) -> Json:
         "message": f"{error.code}: {error.message}",
         "type": "spectre_error",
         "code": error.code,
-        "param": getattr(error, "parameter", None),
+        "param": error.field,
         "reason": error.reason,
         "run_id": error.run_id,
         "retryable": error.retryable,

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from spectre import Budget, Limits, Message, SpectreError, ToolCall
+from spectre import Binding, Budget, Limits, Message, SpectreError, ToolCall
 from spectre._compat.replies import SIGNED_TURN, Json
-from spectre._request.options import RunOptions
+from spectre._request.options import RunOptions, binding_of
 from spectre._values import chat
 
 Options: TypeAlias = dict[str, Any]
@@ -47,13 +47,11 @@ _CURES = {
 }
 
 
-class UnsupportedError(SpectreError):
-    """Names the parameter, as the SDK's errors do."""
-
-    def __init__(self, parameter: str) -> None:
-        self.parameter = parameter[:64]
-        cure = _CURES.get(parameter, "remove it")
-        super().__init__("invalid_request", f'"{self.parameter}" is not supported as given: {cure}')
+def unsupported(parameter: str, cure: str | None = None) -> SpectreError:
+    name, cure = parameter[:64], cure or _CURES.get(parameter, "remove it")
+    return SpectreError(
+        "invalid_request", f'"{name}" is not supported as given: {cure}', field=name
+    )
 
 
 @attrs.frozen
@@ -93,7 +91,7 @@ def completion(fields: Json, defaults: Options, timeout: float | None) -> Comple
         options["output_schema"] = _schema(fields.pop("response_format"))
     prompt, stream = fields.pop("messages", []), fields.pop("stream", False)
     if not isinstance(stream, bool):
-        raise UnsupportedError("stream")
+        raise unsupported("stream")
     include_usage = _include_usage(fields.pop("stream_options", {}))
     _refuse({name: value for name, value in fields.items() if value != _NEUTRAL.get(name)})
     if isinstance(prompt, list):
@@ -107,16 +105,16 @@ def embedding(fields: Json, defaults: Options, timeout: float | None) -> Embeddi
     options = _with_model(fields, shared) | {"dimensions": fields.pop("dimensions", None)}
     texts, encoding = fields.pop("input", None), fields.pop("encoding_format", "float")
     if encoding not in ("float", "base64"):
-        raise UnsupportedError("encoding_format")
+        raise unsupported("encoding_format")
     if isinstance(texts, list) and texts and isinstance(texts[0], int | list):
-        raise UnsupportedError("input")
+        raise unsupported("input")
     _refuse(fields)
     return Embedding(texts, _within(timeout, options, stream=False), encoding == "base64")
 
 
 def _refuse(left: Mapping[str, Any]) -> None:
     if left:
-        raise UnsupportedError(min(left))
+        raise unsupported(min(left))
 
 
 def _refuse_within(parameter: str, left: Mapping[Any, Any]) -> None:
@@ -124,10 +122,22 @@ def _refuse_within(parameter: str, left: Mapping[Any, Any]) -> None:
 
 
 def _with_model(fields: Json, defaults: Options) -> Options:
-    """The SDK demands a model even where a route chooses it, and older code names no provider."""
-    model = fields.pop("model", "")
-    chosen = "route" in defaults or ("model" in defaults and "/" not in str(model))
-    return dict(defaults) if chosen else defaults | {"model": model}
+    """The SDK demands a model even where the client has one, or has a route that chooses it."""
+    asked = fields.pop("model", "")
+    if "route" in defaults:
+        return dict(defaults)
+    if "model" not in defaults:
+        return defaults | {"model": asked}
+    own = str(binding_of(defaults).model)
+    provider, _, name = own.partition("/")
+    if asked in (own, name) or "/" not in str(asked):
+        return dict(defaults)
+    # A server's own name for a model, such as "openai/gpt-oss-120b", may look like another
+    # provider's. And a Binding's key is for its one model.
+    if isinstance(defaults["model"], Binding) or not str(asked).startswith(f"{provider}/"):
+        cure = f'this client is for "{own}", so make another for that model, or one with no model='
+        raise unsupported("model", cure)
+    return defaults | {"model": asked}
 
 
 def _tool_choice(choice: object) -> str:
@@ -136,7 +146,7 @@ def _tool_choice(choice: object) -> str:
             return choice
         case {"type": "function", "function": {"name": str(name)}} if name not in _TOOL_MODES:
             return name
-    raise UnsupportedError("tool_choice")
+    raise unsupported("tool_choice")
 
 
 def _schema(form: object) -> Json | None:
@@ -152,12 +162,12 @@ def _schema(form: object) -> Json | None:
             said = filter(None, (rest.get("description"), schema.get("description")))
             description = "\n\n".join(dict.fromkeys(map(str, said)))
             return schema | {"description": description} if description else schema
-    raise UnsupportedError("response_format")
+    raise unsupported("response_format")
 
 
 def _include_usage(options: object) -> bool:
     if not isinstance(options, dict):
-        raise UnsupportedError("stream_options")
+        raise unsupported("stream_options")
     wanted = options.pop("include_usage", False)
     _refuse_within("stream_options", options)
     return bool(wanted)

@@ -11,6 +11,9 @@ import math
 from collections.abc import Coroutine
 from typing import Any, Self, TypeAlias, TypeVar
 
+# The SDK uses httpx if it finds it in sys.modules. If an adapter were the first to import it, in
+# the Runtime's thread, a call in another thread could find the module half made.
+import httpx  # noqa: F401
 import httpx2
 import openai
 
@@ -18,28 +21,24 @@ import spectre
 import spectre.aio
 import spectre.sync
 from spectre import SpectreError
-from spectre._compat import replies, requests
+from spectre._compat import replies, requests, settings
 from spectre._request.options import binding_of
 
 User: TypeAlias = spectre.Instance | spectre.aio.Instance | spectre.sync.Instance
 _T = TypeVar("_T")
 
-_SETTINGS: dict[str, Any] = {
-    "api_key": "unused",
-    "base_url": "http://spectre.invalid/v1",
-    # The SDK opens WebSockets without the transport, but refuses this scheme before it dials.
-    "websocket_base_url": "unsupported://spectre-serves-no-websockets.invalid",
-    # Retries and time limits are the Runtime's, unless the caller sets a timeout.
-    "max_retries": 0,
-    "timeout": None,
-}
-
 
 def client(user: User, defaults: requests.Options) -> openai.OpenAI | openai.AsyncOpenAI:
-    http: dict[str, Any] = {"transport": _Transport(user, defaults), "trust_env": False}
+    transport = _Transport(user, defaults)
+    made: openai.OpenAI | openai.AsyncOpenAI
     if isinstance(user, spectre.sync.Instance):
-        return openai.OpenAI(http_client=httpx2.Client(**http), **_SETTINGS)
-    return openai.AsyncOpenAI(http_client=httpx2.AsyncClient(**http), **_SETTINGS)
+        http = httpx2.Client(transport=transport, trust_env=False)
+        made = openai.OpenAI(http_client=http, **settings.FIXED)
+    else:
+        async_http = httpx2.AsyncClient(transport=transport, trust_env=False)
+        made = openai.AsyncOpenAI(http_client=async_http, **settings.FIXED)
+    transport.usual_headers = settings.headers_of(made)
+    return settings.with_checked_copies(made)
 
 
 async def _done(call: Any) -> Any:
@@ -60,6 +59,7 @@ class _Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     def __init__(self, user: User, defaults: requests.Options) -> None:
         self._user = user
         self._defaults = defaults
+        self.usual_headers: dict[str, str] = {}
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         return _at_once(self.handle_async_request(request))
@@ -77,6 +77,7 @@ class _Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             return _whole(body, error.run_id, replies.status(error), headers)
 
     async def _answer(self, request: httpx2.Request) -> httpx2.Response:
+        settings.check(request, self.usual_headers)
         path = request.url.path.removeprefix("/v1")
         if request.method != "POST" or path not in ("/chat/completions", "/embeddings"):
             raise SpectreError(
@@ -84,8 +85,6 @@ class _Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
                 f"{request.method} {path[:200]} is not supported: this client serves "
                 "chat.completions.create, parse and stream, and embeddings.create",
             )
-        if request.url.params:
-            raise requests.UnsupportedError(min(request.url.params))
         fields = requests.fields_of(request.read())
         defaults = self._defaults | {"run_id": request.headers.get("idempotency-key")}
         timeout = request.extensions["timeout"]["read"]

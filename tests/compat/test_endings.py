@@ -356,7 +356,7 @@ async def test_no_setting_makes_the_client_open_a_socket(opened, monkeypatch):
             monkeypatch.setattr(target, name, dial)
         async with opened(ScriptedProvider(*["Here"] * 3)) as bridge:
             client = bridge.client()
-            for one in (client, client.copy(), client.with_options(base_url=decoy.url)):
+            for one in (client, client.copy(), client.with_options(timeout=60)):
                 assert await bridge.whole(one, stream=True) == "Here"
                 for connect in (one.responses.connect, lambda: client.realtime.connect(model="m")):
                     with pytest.raises(InvalidURI, match="no-websockets"):
