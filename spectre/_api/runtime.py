@@ -205,6 +205,7 @@ async def open_runtime(
 
         declared = load(config, beside=(providers := tuple(providers)))
         providers, routes = (*declared.providers, *providers), (*declared.routes, *routes)
+        declared.check_store(store)
         store = declared.store if store is None else store
         limits, retry = limits or declared.limits, retry or declared.retry
         prices, allowances = prices or declared.prices, declared.allowances

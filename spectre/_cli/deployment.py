@@ -1,9 +1,11 @@
 """`--config`, and the commands that only read it: `spectre check` and `spectre models`."""
 
+import os
 from decimal import Decimal
 
 import attrs
 import click
+from click.core import ParameterSource
 
 from spectre import Model, Prices, SpectreError
 from spectre._catalog.catalog import Binding, Catalog
@@ -24,6 +26,16 @@ config_option = click.option(
 _HEADINGS = ("model", "kind", "lifecycle", "max in", "max out", "prices", "routes")
 
 
+def store_over_file(option: str | None) -> str | None:
+    """Stores rank as `--store`, `--config`, `$SPECTRE_STORE` and `$SPECTRE_CONFIG`."""
+    source = click.get_current_context().get_parameter_source("config")
+    return option or (None if source is ParameterSource.COMMANDLINE else store_of(None))
+
+
+def store_of(file: Deployment | None) -> str | None:
+    return (file.store if file else None) or os.environ.get("SPECTRE_STORE") or None
+
+
 def _required(config: str | None) -> str:
     if not config:
         raise click.UsageError("there is no deployment file: pass --config, or set SPECTRE_CONFIG")
@@ -42,6 +54,7 @@ def check(*, file: str | None, config: str | None, as_json: bool) -> Exit:
     path = _required(file or config)
     try:
         deployment = load(path)
+        deployment.check_store(os.environ.get("SPECTRE_STORE") or None)
     except SpectreError as error:
         if as_json:
             tables.show_json({"ok": False, "error": exits.as_json(error)})

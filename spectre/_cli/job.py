@@ -2,14 +2,12 @@
 
 import functools
 import json
-import os
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 import click
 import trio
-from click.core import ParameterSource
 
 from spectre import Finish, SpectreError
 from spectre._api.engine import Engine
@@ -43,9 +41,6 @@ def _job_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
                 f"{file} names {len(providers)} providers, and the options for a server describe "
                 "one: declare them in a deployment file, and pass --config"
             )
-        source = click.get_current_context().get_parameter_source("config")
-        if given["store"] is None and source is not ParameterSource.COMMANDLINE:
-            given["store"] = os.environ.get("SPECTRE_STORE") or None
         first = jobs.lines[0].job
         given |= {"model": first.model, "route": None, "profile": first.profile}
         return with_setup(file=jobs, key=checks.name("--key", key), **given)
@@ -53,10 +48,6 @@ def _job_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
     options = vars(with_file)["__click_params__"]
     options[:] = [option for option in options if option.name not in _CHOSEN_BY_THE_JOB]
     return with_file
-
-
-def _store_of(setup: Setup) -> str | None:
-    return setup.store or (setup.deployment.store if setup.deployment else None)
 
 
 def _show_all(documents: list[dict[str, Any]], columns: tuple[str, ...], *, as_json: bool) -> Exit:
@@ -141,7 +132,7 @@ def run(
     anything is spent. Running it again pays only for the jobs that had not been sent: those with
     no reuse_for are reused for seven days.
     """
-    if file.is_batch and _store_of(setup) in (None, ":memory:"):
+    if file.is_batch and setup.store in (None, ":memory:"):
         raise click.UsageError(
             "a batch needs a store, so that running it again does not pay twice: "
             "pass --store jobs.db"
@@ -183,7 +174,7 @@ def show(*, file: JobFile, setup: Setup, key: str, as_json: bool) -> Exit:
         ]
 
     known_jobs = trio.run(identify)
-    standings = visit_engine(_store_of(setup), look)
+    standings = visit_engine(setup.store, look)
     documents = [
         _named(line) | _found(identified, standing)
         for line, identified, standing in zip(file.lines, known_jobs, standings, strict=True)

@@ -13,7 +13,7 @@ import click
 from spectre import Limits, Options, Provider, Retry, Route, Runtime, SpectreError
 from spectre._api.engine import Engine
 from spectre._cli import terminal
-from spectre._cli.deployment import config_option
+from spectre._cli.deployment import config_option, store_of, store_over_file
 from spectre._cli.exits import Exit
 from spectre._config import Deployment, load
 from spectre._values.limits import overlay
@@ -38,7 +38,7 @@ class Setup:
     api: str | None
     api_key_env: str | None
     allow_http: bool
-    store: str | None = attrs.field(repr=False)
+    _store: str | None = attrs.field(repr=False)
 
     def __attrs_post_init__(self) -> None:
         if self.route is not None:
@@ -49,11 +49,11 @@ class Setup:
         elif not all(self._model.partition("/")):
             raise click.UsageError('--model must be "provider/name", such as "openai/gpt-4o"')
         if self.base_url is not None and self._is_local:
-            raise click.UsageError("a local model has no --base-url: add --model openai/NAME")
-        if self.store is not None and "://" not in self.store:
-            if terminal.without_passwords(self.store) != self.store:
+            raise click.UsageError("a local model has no --base-url: add --model mine/NAME")
+        if self._store is not None and "://" not in self._store:
+            if terminal.without_passwords(self._store) != self._store:
                 raise click.UsageError("write --store as postgresql://user:password@host/database")
-            if os.path.expanduser(self.store).startswith("~"):
+            if os.path.expanduser(self._store).startswith("~"):
                 raise click.UsageError("--store names a home folder that does not exist: check it")
         if self.api_key_env is not None and not re.fullmatch(r"\w+", self.api_key_env):
             raise click.UsageError("--api-key-env takes the name of a variable, not the key itself")
@@ -63,6 +63,10 @@ class Setup:
         if self.route is not None:
             return Options(route=self.route)
         return Options(model=self._model, profile=self.profile)
+
+    @property
+    def store(self) -> str | None:
+        return self._store or store_of(self.deployment)
 
     @property
     def retry(self) -> Retry:
@@ -102,12 +106,14 @@ class Setup:
     @contextlib.asynccontextmanager
     async def open(self, *, stored: bool = True) -> AsyncIterator[Engine]:
         """It adopts nothing until it is told to, or it would send a Run and cut it by exiting."""
-        file = self.deployment
+        file, store = self.deployment, self.store if stored else None
+        if file and stored:
+            file.check_store(None if store == ":memory:" else store)
         limits = _LOCAL_LIMITS if self._is_local else Limits()
         async with Engine(
             providers=await self._providers(),
             routes=self._routes,
-            store=(self.store or (file.store if file else None)) if stored else None,
+            store=store,
             limits=overlay(limits, file.limits) if file and file.limits else limits,
             retry=file.retry if file else None,
             prices=file.prices if file else None,
@@ -176,7 +182,8 @@ _OPTIONS = (
     click.option(
         "--store",
         metavar="FILE|URL",
-        help="Keep Runs and spending in this SQLite file, or at this postgresql:// URL.",
+        help="Keep Runs and spending in this SQLite file, or at this postgresql:// URL. By default "
+        "--config's, or $SPECTRE_STORE.",
     ),
 )
 
@@ -187,7 +194,9 @@ def setup_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
     @functools.wraps(command)
     def with_setup(*, config: str | None, **given: Any) -> Exit:
         given["deployment"] = load(config) if config else None
-        setup = Setup(**{name: given.pop(name) for name in attrs.fields_dict(Setup)})
+        given["store"] = store_over_file(given["store"])
+        names = [name.lstrip("_") for name in attrs.fields_dict(Setup)]
+        setup = Setup(**{name: given.pop(name) for name in names})
         return command(setup=setup, **given)
 
     decorated: Callable[..., Exit] = with_setup

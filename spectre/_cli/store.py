@@ -1,18 +1,16 @@
 """Working on a store that exists, with no chance of calling a provider."""
 
 import functools
-import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 import trio
-from click.core import ParameterSource
 
 from spectre import Runtime, SpectreError
 from spectre._api.engine import Engine
-from spectre._cli.deployment import config_option
+from spectre._cli.deployment import config_option, store_of, store_over_file
 from spectre._cli.exits import Exit
 from spectre._config import load
 
@@ -30,10 +28,8 @@ def store_option(command: Callable[..., Exit]) -> Callable[..., Exit]:
     @config_option
     @functools.wraps(command)
     def with_store(*, store: str | None, config: str | None, **others: Any) -> Exit:
-        source = click.get_current_context().get_parameter_source("config")
-        if store is None and source is not ParameterSource.COMMANDLINE:
-            store = os.environ.get("SPECTRE_STORE") or None
-        if store is None and config and (store := load(config).store) is None:
+        store = store_over_file(store) or store_of(load(config) if config else None)
+        if store is None and config:
             raise click.UsageError(f"{config} names no store: add one to it, or pass --store")
         return command(store=store, **others)
 

@@ -39,8 +39,11 @@ def cell(text: str) -> str:
 
 
 def write(file: TextIO, text: str) -> None:
-    """Unbuffered, so that a closed pipe leaves the interpreter nothing to flush as it exits."""
-    data = memoryview(text.encode(file.encoding, "replace"))
+    """Unbuffered, so that a closed pipe leaves the interpreter nothing to flush as it exits.
+
+    A pipe or a file gets UTF-8. A terminal gets an escape for each character that it lacks.
+    """
+    data = memoryview(text.encode(file.encoding if file.isatty() else "utf-8", "backslashreplace"))
     while data:
         try:
             data = data[os.write(file.fileno(), data) :]

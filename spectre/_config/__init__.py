@@ -45,6 +45,15 @@ class Deployment:
             return store
         return str(self._folder / os.path.expanduser(store))
 
+    def check_store(self, store: object) -> None:
+        """`store` is one that is given beside the file.
+
+        With none at all, spending would be counted from nothing in each process.
+        """
+        if store is None and self._store in (None, ":memory:") and any(self.allowances.values()):
+            problem = 'need a store to count spending in: add one, such as store = "runs.db"'
+            raise (self._file / "allowances").mistake(problem)
+
 
 def load(path: str | os.PathLike[str], *, beside: Iterable[Provider] = ()) -> Deployment:
     """Raises `invalid_config`. Routes may also name the providers that are declared `beside` it."""

@@ -130,7 +130,7 @@ tiers = [{ above = 200000.0, prices = { input = 2 } }]
 async def test_a_deployment_file_sets_prices_and_allowances(tmp_path):
     (path := tmp_path / "spectre.toml").write_text(FILE)
     provider = ScriptedProvider(OK, name="openai")
-    async with spectre.open_runtime(path, providers=[provider]) as runtime:
+    async with spectre.open_runtime(path, providers=[provider], store=":memory:") as runtime:
         assert (await runtime.instance("x").generate("hi", model="openai/gpt-4o")).usage.cost > 0
         error = await raised(runtime.instance("a b").generate("hi", model="openai/gpt-4o"))
         assert error.code == "budget_exhausted"
