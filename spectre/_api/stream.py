@@ -1,6 +1,7 @@
 """The live, one-shot handle on one epoch."""
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
 from typing import Any, Generic, NoReturn, Self, TypeVar
@@ -24,6 +25,7 @@ from spectre._values.events import (
     StreamExpired,
     Terminal,
 )
+from spectre._values.joined import JoinedText
 from spectre._values.result import Result
 
 _T = TypeVar("_T")
@@ -129,8 +131,11 @@ class Stream:
         return Events(self)
 
     def text(self) -> AsyncIterator[str]:
-        """The deltas alone. Raises `SpectreError` on any ending but success."""
-        return Picked(Events(self), _text_of)
+        """The deltas, and then whatever the Result has beyond them.
+
+        A blank line stands between steps. Raises `SpectreError` on any ending but success.
+        """
+        return Picked(Events(self), functools.partial(_text_of, JoinedText()))
 
     def partials(self) -> AsyncIterator[Any]:
         """The JSON value of the reply, each time that it has grown. Raises as `text` does.
@@ -282,9 +287,11 @@ class Picked(Generic[_T]):
         await self._events.aclose()
 
 
-def _text_of(event: Event) -> str | None:
+def _text_of(joined: JoinedText, event: Event) -> str | None:
     if isinstance(event, Delta):
-        return event.text
+        return joined.add(event.text, event.step) or None
+    if isinstance(event, Committed):
+        return joined.rest(event.result.text, event.step) or None
     if isinstance(event, Terminal) and not isinstance(event, Committed):
         raise event.error
     return None

@@ -9,6 +9,7 @@ from spectre import Finish, Message, Result, SpectreError, Usage
 from spectre._cli import exits, figures, terminal
 from spectre._cli.exits import Exit
 from spectre._cli.stdout import Stdout
+from spectre._values.joined import gap_between
 
 _LAST_WRITE = 0.2
 _REPLACED = "\n\n[spectre: the text above was cut off, and the text below replaces it]\n\n"
@@ -33,21 +34,34 @@ class Answer:
         self._as_json = as_json
         self._stdout = Stdout(on_unwritable)
         self._began = time.monotonic()
-        self._deltas: list[str] = []
+        self._step = 1
+        self._deltas: list[str] = []  # Those of this step.
         self._ahead = io.StringIO()  # What is printed, and this try has yet to repeat.
         self._was_cut = False
         self._result: Result | None = None
         self._error: SpectreError | None = None
 
-    def add(self, text: str) -> None:
+    def add(self, text: str, step: int = 1) -> None:
+        self._enter(step, text)
         self._deltas.append(text)
         if text.startswith(printed := self._ahead.read(len(text))):
             self._print(text[len(printed) :])
         else:
             self._replace()
 
-    def start_over(self, usage: Usage) -> None:
+    def _enter(self, step: int, text: str) -> None:
+        """Set a later step, which begins with `text`, apart from what is printed."""
+        if step != self._step:
+            if self._ahead.read():
+                self._replace()
+            self._print(gap_between("".join(self._deltas), text))
+            self._step, self._deltas = step, []
+
+    def start_over(self, usage: Usage, step: int) -> None:
         """The answer was cut off, and the next delta is the start of another try."""
+        if step != self._step:  # Nothing of the step that was cut has been printed.
+            self._was_cut, self.usage = True, usage
+            return
         self._ahead = io.StringIO("".join(self._deltas) + self._ahead.read())
         self._deltas, self._was_cut, self.usage = [], True, usage
 
@@ -59,10 +73,11 @@ class Answer:
         if not self._as_json:
             self._stdout.write(text)
 
-    def approve(self, result: Result) -> None:
+    def approve(self, result: Result, step: int = 1) -> None:
         self._result, self.usage = result, result.usage
+        self._enter(step, result.text)
         if result.text.startswith(shown := "".join(self._deltas)):
-            self.add(result.text[len(shown) :])
+            self.add(result.text[len(shown) :], step)
         if self._ahead.read():
             self._replace()
 
@@ -73,7 +88,7 @@ class Answer:
     def turn(self) -> Message | None:
         """What a conversation keeps: the answer, or as much as was shown before a stop."""
         if self._result is not None:
-            return self._result.message if self._result.text else None
+            return self._result.message if self._result.text.strip() else None
         shown = ("".join(self._deltas) + self._ahead.getvalue()[self._ahead.tell() :]).strip()
         return Message("assistant", shown) if self.stopped and shown else None
 

@@ -88,14 +88,14 @@ class Call:
         async with stream:
             async for event in stream:
                 match event:
-                    case Delta(text=text):
-                        self.answer.add(text)
+                    case Delta(text=text, step=step):
+                        self.answer.add(text, step)
                     case UsageUpdate(usage=usage) | InferenceCompleted(usage=usage):
                         self.answer.usage = usage
-                    case Committed(result=result):
-                        self.answer.approve(result)
+                    case Committed(result=result, step=step):
+                        self.answer.approve(result, step)
                     case Superseded(error=error, usage=usage) if error.reason in _CAUSES_OF_A_CUT:
-                        self.answer.start_over(usage)
+                        self.answer.start_over(usage, event.step)
                         return True
                     case Stopped() | AlreadyConsumed() | StreamExpired():
                         self.answer.fail(event.error)

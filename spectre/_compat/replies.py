@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from spectre import Disposition, Finish, Reasoning, Result, SpectreError, ToolCall, Usage
+from spectre._values.joined import JoinedText
 
 Json: TypeAlias = dict[str, Any]
 
@@ -93,14 +94,10 @@ class Chunks:
         self._opening = f'data: {json.dumps(self._head)[:-1]}, "choices": [{{"index": 0, "delta": '
         self._wants_usage = usage
         self._owes_reasoning = reasoning
-        self._step = 1
-        self._texts: list[str] = []
+        self._joined = JoinedText()
 
     def text(self, text: str, step: int) -> bytes:
-        if step != self._step:
-            self._step, self._texts = step, []
-        self._texts.append(text)
-        return self._delta("content", text)
+        return self._delta("content", self._joined.add(text, step))
 
     def reasoning(self, text: str) -> bytes:
         self._owes_reasoning = False
@@ -113,13 +110,13 @@ class Chunks:
         delta = f'{{{role}"{field}": {json.dumps(value)}}}'
         return f'{self._opening}{delta}, "finish_reason": null}}]}}\n\n'.encode()
 
-    def ending(self, result: Result) -> bytes:
+    def ending(self, result: Result, step: int = 1) -> bytes:
         """All that the deltas left out, which is the whole answer if there were none."""
-        frames, shown = [], "".join(self._texts)
+        frames = []
         if self._owes_reasoning and result.reasoning:
             frames.append(self.reasoning(result.reasoning))
-        if (result.text != shown and result.text.startswith(shown)) or not self.begun:
-            frames.append(self._delta("content", result.text[len(shown) :]))
+        if (text := self._joined.rest(result.text, step)) or not self.begun:
+            frames.append(self._delta("content", text))
         rest = _calls(result)
         for index, call in enumerate(rest.pop("tool_calls", ())):
             frames.append(self._delta("tool_calls", [{"index": index, **call}]))

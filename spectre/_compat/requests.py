@@ -186,7 +186,8 @@ def _with_signatures(turn: Any) -> Any:
 
 def _said(turn: Message) -> object:
     calls = [part for part in turn.content if isinstance(part, ToolCall)]
-    return turn.role, turn.name, turn.text, [(one.id, one.name, one.arguments) for one in calls]
+    text = turn.text.strip()  # A signed turn leaves out a text that is only white space.
+    return turn.role, turn.name, text, [(one.id, one.name, one.arguments) for one in calls]
 
 
 def _within(timeout: float | None, options: Options, stream: bool) -> Options:

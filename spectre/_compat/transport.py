@@ -151,9 +151,9 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
                     return self._chunks.text(delta.text, delta.step)
                 case spectre.ReasoningDelta(text=text):
                     return self._chunks.reasoning(text)
-                case spectre.Committed(result=result):
+                case spectre.Committed(result=result, step=step):
                     self._over = True
-                    return self._chunks.ending(result)
+                    return self._chunks.ending(result, step)
                 case spectre.Superseded(error=error):
                     await self._go_on_or_raise(error)
                 case event if hasattr(event, "error"):

@@ -136,6 +136,11 @@ class OutputLog:
             self.frozen = None
             thawed.set()
 
+    def complete_text(self, whole: str) -> None:
+        """Add what the deltas left out of a step's text, as they do after an unclosed block."""
+        if whole.startswith(shown := self.text.decode()) and whole != shown:
+            self.add_text(whole[len(shown) :])
+
     def begin_step(self, step: int) -> None:
         self.step = step
         if self.outlet is not None:

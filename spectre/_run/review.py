@@ -1,5 +1,6 @@
 """Between the milestones: the stored answer is sanitized, validated and guarded."""
 
+import contextlib
 import copy
 import inspect
 import logging
@@ -57,10 +58,14 @@ class Review:
     timeout: float
 
     async def sanitized(self, answer: Result) -> Result:
+        """Raises `sanitizer_failed` if an extension fails on the answer's text."""
         result, pieces = await _threads.by_size(answer.text, self._without_markup, answer)
         text, layout = self.sanitizer.extend(result.text), answer._layout
         if pieces and text != answer.text:
-            layout = refitted(layout, text, list(map(self.sanitizer.extend, pieces)))
+            # The pieces only say where the text divides, so a failure on one leaks nothing.
+            with contextlib.suppress(SpectreError):
+                pieces = list(map(self.sanitizer.extend, pieces))
+            layout = refitted(layout, text, pieces)
         return attrs.evolve(result, text=text, _layout=layout)
 
     async def approve(self, answer: Result, turn: Turn, key: str) -> Result:

@@ -592,7 +592,11 @@ class RunTask:
 
     async def _store_step(self) -> News:
         spec, answer, settlement = self._spec, self._reply(), self._settlement()
-        message = (await self._registry.review(spec).sanitized(answer)).message
+        review = self._registry.review(spec)
+        clean = await review.sanitized(answer)
+        if review.sanitizer.streamable:
+            self.log.complete_text(clean.text)
+        message = clean.message
         theirs = tuple(filter(self._is_callers, answer.tool_calls))
         ours = [call for call in answer.tool_calls if not self._is_callers(call)]
         last = attrs.evolve(answer, tool_calls=theirs, finish=Finish.TOOL_CALLS) if theirs else None

@@ -1,4 +1,4 @@
-"""Removes a model's control markup from its reply. docs/sanitizer.md is the grammar.
+"""Removes reasoning, and on request other markup, from a reply. docs/sanitizer.md has the rules.
 
 There are two lanes, which share the grammar's patterns and none of their logic: `terminal` sees
 the whole reply, and `incremental` sees it piece by piece and never releases a character that the

@@ -27,7 +27,10 @@ class Extension(Protocol):
         sanitize_chunk(state, text) -> str
         finish_stream(state) -> str
 
-    All four run on the event loop and must not block. docs/sanitizer.md has an example.
+    One that raises, or does more than suppress, fails the Run as `sanitizer_failed`. With the
+    attribute `optional = True`, a failure of `sanitize` is only logged.
+
+    All four methods run on the event loop and must not block. docs/sanitizer.md has an example.
     """
 
     # Not a method, so that an extension may name the options that it takes.
@@ -44,6 +47,7 @@ class Selected:
     extension: Any = attrs.field(repr=False)
     options: Mapping[str, Any] = attrs.field(repr=False)
     streamable: bool
+    optional: bool
 
 
 def select(name: str, extension: Extension, options: Mapping[str, Any]) -> Selected:
@@ -75,18 +79,22 @@ def select(name: str, extension: Extension, options: Mapping[str, Any]) -> Selec
         has("sanitize_chunk", "state, text", None, ""),
         has("finish_stream", "state", None),
     ]
-    return Selected(name, extension, dict(options), all(incremental_calls))
+    optional = getattr(extension, "optional", False) is True
+    return Selected(name, extension, dict(options), all(incremental_calls), optional)
 
 
 def extend_terminal(selection: Sequence[Selected], core_text: str) -> str:
+    """Raises `sanitizer_failed`. If an optional extension fails, only the required ones apply."""
     text = core_text
     for selected in selection:
         try:
             kept = _call(selected, "sanitize", text, **selected.options)
             text = _Allowance(selected).spend(text, kept)
         except SpectreError as error:
-            _log.warning("%s; the reply was kept as the built-in sanitizer left it", error)
-            return core_text
+            if not selected.optional:
+                raise
+            _log.warning("%s; the reply was kept with no optional extension applied", error)
+            return extend_terminal([each for each in selection if not each.optional], core_text)
     return text
 
 

@@ -16,6 +16,8 @@ from spectre._sanitize.markup import Markup
 
 MAX_TAG = 256
 MAX_FENCE_LINE = 256
+# What may come before a tag that opens a line. Markdown reads deeper indentation as code.
+LINE_OPENINGS = frozenset({"", " ", "  ", "   "})
 # The most that any one step of the incremental lane holds back.
 LOOKAHEAD = 1024
 
@@ -30,6 +32,7 @@ _REASONING_NAMES = frozenset({"think", "thinking", "thought", "reasoning"})
 # The block that a prompt template has opened, if it may be in one of several formats.
 _PROMPTED = "Prompted"
 _NOTHING = "(?!)"
+_NO_MARKUP = Markup(hidden=(), unwrap=())
 _FEW_WORDS = "[ A-Za-z0-9_]{0,32}"
 _SPACES = r"\s{0,8}"
 
@@ -51,6 +54,7 @@ class Tag:
     opens_block: bool
     # Whether it stays in a code span that began with a tag of the same name.
     continues_quote: bool
+    is_marker: bool
 
 
 @attrs.frozen
@@ -81,13 +85,17 @@ class Grammar:
     starts_in: str | None
     control_prefixes: tuple[str, ...]
     leading_only: bool
+    # The default's rules: a named tag counts only where it opens a line, all of a code span is
+    # quoted, and white space is removed only after something else that is.
+    reasoning_only: bool
 
     def identify(self, match: re.Match[str]) -> Tag:
         if match.lastgroup and match.lastgroup != "name":
             name, role, _ = match.lastgroup.split("_")
-            return Tag(name, role == "opener", True)
+            return Tag(name, role == "opener", continues_quote=True, is_marker=True)
         name, closes = (match["name"] or COMMENT).lower(), bool(match["slash"])
-        return Tag(name, name in self.closers and not (closes or match[0].endswith("/>")), closes)
+        opens = name in self.closers and not (closes or match[0].endswith("/>"))
+        return Tag(name, opens, continues_quote=closes, is_marker=False)
 
     def within(self, block: str) -> "Grammar | None":
         """The grammar of a block's content, if that is reasoning."""
@@ -97,6 +105,9 @@ class Grammar:
 
 @functools.lru_cache(maxsize=64)
 def compile_grammar(markup: Markup, structured: bool) -> Grammar:
+    reasoning_only = markup._reasoning_only and not structured
+    if reasoning_only:
+        markup = Markup(hidden=("think", "thinking"), unwrap=())
     hidden = [name.lower() for name in markup.hidden]
     names = hidden if structured else hidden + [name.lower() for name in markup.unwrap]
     formats = FORMATS if "think" in hidden else {}
@@ -111,8 +122,10 @@ def compile_grammar(markup: Markup, structured: bool) -> Grammar:
     for key, each in formats.items():
         for marker in dict.fromkeys(each.openers + each.closers + each.wrappers):
             role = "opener" if marker in each.openers else "other"
-            # With the group last, `re` can skip ahead to the branches' first characters.
-            tags.append(f"{_one_of([marker])}(?P<{key}_{role}_{len(markers)}>)")
+            # By default a lone closer stays, since it shows where unmarked reasoning ends.
+            if not reasoning_only or marker in each.openers + each.wrappers:
+                # With the group last, `re` can skip ahead to the branches' first characters.
+                tags.append(f"{_one_of([marker])}(?P<{key}_{role}_{len(markers)}>)")
             markers.append(marker)
         closers[key] = _one_of(each.closers)
 
@@ -123,17 +136,21 @@ def compile_grammar(markup: Markup, structured: bool) -> Grammar:
         starts_in = _PROMPTED
 
     ending, fenced_ending = _endings(formats.values() if structured else ())
+    # By default no partial tag is removed, and nothing is removed from within the reasoning.
+    partial = _NOTHING if reasoning_only else _partial(names, markers)
+    thoughts = _thoughts(markup, [*formats, _PROMPTED])
     return Grammar(
         tag=re.compile("|".join(tags)),
         unfinished=re.compile(rf"(?:{_begun(names, '[^<>]', map(_spell, markers))})\Z"),
-        partials=re.compile(f"(?P<last>{_partial(names, markers)}){{1,{LOOKAHEAD + 1}}}"),
+        partials=re.compile(f"(?P<last>{partial}){{1,{LOOKAHEAD + 1}}}"),
         ending=ending,
         fenced_ending=fenced_ending,
         closers={name: re.compile(closer) for name, closer in closers.items()},
-        thoughts=_thoughts(markup, [*formats, _PROMPTED]),
+        thoughts=dict.fromkeys(thoughts, _NO_MARKUP) if reasoning_only else thoughts,
         starts_in=starts_in,
         control_prefixes=() if structured else markup.control_prefixes,
         leading_only=structured,
+        reasoning_only=reasoning_only,
     )
 
 
@@ -141,7 +158,9 @@ def _thoughts(markup: Markup, keys: list[str]) -> dict[str, Markup]:
     hidden = [name.lower() for name in markup.hidden]
     names = [name for name in hidden if name.rpartition(":")[2] in _REASONING_NAMES]
     private = tuple(name for name in hidden if name not in names)
-    within = attrs.evolve(markup, hidden=private, unwrap=tuple(names), starts_hidden=False)
+    within = attrs.evolve(
+        markup, hidden=private, unwrap=tuple(names), starts_hidden=False, _reasoning_only=False
+    )
     return dict.fromkeys(names + keys, within)
 
 

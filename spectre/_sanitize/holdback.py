@@ -53,7 +53,7 @@ class ControlLines:
 
     def __init__(self, grammar: Grammar) -> None:
         self._prefixes = grammar.control_prefixes
-        self._quoting = Quoting()
+        self._quoting = Quoting(grammar)
         self._seam = Seam(grammar)
         self._start = ""
         self._keep: bool | None = None

@@ -72,9 +72,11 @@ class Screen(Incremental):
         "_plain",
         "_quoting",
         "_seam",
+        "_skips_space",
         "_space",
         "_started",
         "_thoughts",
+        "_trims",
         "_undecided",
     )
 
@@ -82,13 +84,15 @@ class Screen(Incremental):
         self._grammar = grammar
         self._block: str | None = None
         self._undecided = ""  # Source that may be the start of a tag.
-        self._quoting = Quoting()
+        self._quoting = Quoting(grammar)
         self._seam = Seam(grammar)
         self._control = ControlLines(grammar) if grammar.control_prefixes else None
         self._thoughts = None if on_reasoning is None else _Thoughts(on_reasoning)
         self._ending: Ending | None = None  # Known once structured output has begun.
+        self._trims = not grammar.reasoning_only
         self._space = ""
-        self._started = False
+        self._started = not self._trims  # Whether white space at the start is past being trimmed.
+        self._skips_space = False  # Whether white space that comes now follows removed reasoning.
         self._leading = True  # Whether a block that opens now is removed even if it never closes.
         self._plain = False  # Whether text without a special character can skip the steps.
         if grammar.starts_in:
@@ -100,7 +104,7 @@ class Screen(Incremental):
         ):
             if self._quoting.line_matters:
                 self._quoting.extend_line(text)
-            if self._space or not text or text[-1].isspace():
+            if self._trims and (self._space or not text or text[-1].isspace()):
                 return self._trim(text)
             return text
         if self._block and not (
@@ -123,6 +127,7 @@ class Screen(Incremental):
         released = self._trim(self._control.feed(visible) if self._control else visible)
         self._plain = (
             self._started
+            and not (self._leading or self._skips_space)
             and not (self._block or self._undecided or self._control)
             and not (self._seam.last or self._seam.overflowed)
             and self._quoting.settled
@@ -155,8 +160,9 @@ class Screen(Incremental):
             visible.append(self._show(text[shown : match.start()]))
             shown, position = match.span()
             tag = self._grammar.identify(match)
-            if not self._quoting.quotes(tag):
+            if not self._quoting.keeps(tag):
                 self._seam.cut()
+                self._skips_space = self._grammar.reasoning_only
                 shown = position = self._pass_over(tag, text, position)
             if position > end:
                 end = self._decided_until(text, position)
@@ -222,6 +228,9 @@ class Screen(Incremental):
         return len(text)
 
     def _show(self, text: str) -> str:
+        if self._skips_space:
+            text = text.lstrip()
+            self._skips_space = not text
         if not text:
             return ""
         self._quoting.see(text)
@@ -231,6 +240,8 @@ class Screen(Incremental):
         return text
 
     def _trim(self, text: str) -> str:
+        if not self._trims:
+            return text
         if not self._started:
             text = text.lstrip()
             self._started = bool(text)

@@ -36,12 +36,13 @@ _PREFIXES = "prefixes, each 1 to 64 characters on one line with no leading space
 
 @attrs.frozen(kw_only=True)
 class Markup:
-    """What the sanitizer removes from a reply. docs/sanitizer.md has the rules and examples.
+    """What to remove from a reply, for a call that wants more than its reasoning taken out.
 
     Blocks named in `hidden` go with their content, and tags named in `unwrap` go without it.
     `comments` hides HTML comments, and a line that starts with one of `control_prefixes` goes
     whole. `starts_hidden` is for prompt templates that open a block themselves: the reply then
-    begins inside a block of the first name in `hidden`.
+    begins inside a block of the first name in `hidden`. Tags count anywhere outside code, and
+    the text is trimmed. docs/sanitizer.md has the rules.
 
     While `think` is in `hidden`, so is the reasoning markup of other open models, such as
     gpt-oss's channels. What such blocks hold becomes the Result's `reasoning`.

@@ -11,7 +11,7 @@ from spectre._sanitize.markup import Markup
 
 
 class Sanitizer:
-    """Immutable and cheap to build. A `markup` of None bypasses the extensions too.
+    """Immutable and cheap to build. With a `markup` of None, only the extensions run.
 
     Raises `invalid_sanitizer` if an extension's methods do not fit the contract or its options.
     """
@@ -30,7 +30,7 @@ class Sanitizer:
 
     @property
     def streamable(self) -> bool:
-        return self._grammar is None or all(selected.streamable for selected in self._selection)
+        return all(selected.streamable for selected in self._selection)
 
     def terminal(self, raw: str, *, cut_short: bool) -> str:
         """The Result's text. `cut_short` says that a limit or a filter ended the reply."""
@@ -43,7 +43,8 @@ class Sanitizer:
         return terminal.sanitize(self._grammar, raw, cut_short=cut_short)
 
     def extend(self, text: str) -> str:
-        return text if self._grammar is None else extend_terminal(self._selection, text)
+        """The second half of `terminal`. Raises `sanitizer_failed` if an extension fails."""
+        return extend_terminal(self._selection, text)
 
     def reasoning(self, raw: str, *, cut_short: bool) -> str:
         """What the reply's reasoning blocks held, for the Result. Extensions do not see it."""
@@ -59,11 +60,10 @@ class Sanitizer:
 
         Raises `sanitizer_failed` if an extension's `init_stream` raises.
         """
-        if self._grammar is None:
-            return Verbatim()
         if not self.streamable:
             return Silent()
-        lane: Incremental = Screen(self._grammar, on_reasoning)
+        lane: Incremental
+        lane = Verbatim() if self._grammar is None else Screen(self._grammar, on_reasoning)
         for selected in self._selection:
             lane = Extended(lane, selected)
         return lane

@@ -2,13 +2,20 @@
 
 import re
 
-from spectre._sanitize.grammar import FENCE_OPENER, LIST_MARKER, MAX_FENCE_LINE, Tag
+from spectre._sanitize.grammar import (
+    FENCE_OPENER,
+    LINE_OPENINGS,
+    LIST_MARKER,
+    MAX_FENCE_LINE,
+    Grammar,
+    Tag,
+)
 
 _MARKS = re.compile(r"`+|\\+")
 
 
 class Quoting:
-    """Sees the visible text, and says whether a tag that came next would be quoted."""
+    """Sees the visible text, and says whether a tag that came next would be part of it."""
 
     __slots__ = (
         "_escaped",
@@ -16,12 +23,14 @@ class Quoting:
         "_line",
         "_margin",
         "_quoted_name",
+        "_reasoning_only",
         "_run",
         "_span",
         "line_matters",
     )
 
-    def __init__(self) -> None:
+    def __init__(self, grammar: Grammar) -> None:
+        self._reasoning_only = grammar.reasoning_only
         self._line = ""  # Cut off once the rest of it cannot matter.
         self.line_matters = True
         self._margin = 0  # Where the content of the latest list item starts.
@@ -39,9 +48,14 @@ class Quoting:
     def in_fence(self, line: str) -> bool:
         return bool(self._fence) and len(line) - len(line.lstrip(" ")) >= self._margin
 
-    def quotes(self, tag: Tag) -> bool:
+    def keeps(self, tag: Tag) -> bool:
+        if self._reasoning_only and not tag.is_marker:
+            opens_line = tag.opens_block and self._line in LINE_OPENINGS
+            return not opens_line or self.in_fence(self._line)
         if self.in_fence(self._line):
             return not self._closes_fence(self._line)
+        if self._reasoning_only:
+            return self._run != self._span
         if self._span:
             return tag.continues_quote and tag.name == self._quoted_name and self._run != self._span
         if self._run:
@@ -106,6 +120,8 @@ class Quoting:
         )
 
     def _end_line(self, line: str) -> None:
+        if self._span and self._reasoning_only:  # A stray backtick must not quote later lines.
+            self._end_span()
         if not line or line.isspace():
             self._end_span()
             return

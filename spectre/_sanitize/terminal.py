@@ -8,6 +8,7 @@ from spectre._sanitize.grammar import (
     BETWEEN_THOUGHTS,
     FENCE_OPENER,
     JSON_FENCE,
+    LINE_OPENINGS,
     LIST_MARKER,
     LOOKAHEAD,
     MAX_FENCE_LINE,
@@ -83,14 +84,14 @@ def _visible_stretches(
     grammar: Grammar, raw: str, start: int, cut_short: bool, blocks: list[_Block]
 ) -> list[str]:
     stretches: list[str] = []
-    page = _Page()
+    page = _Page(grammar)
     never_closed: set[str] = set()
     position = read = start
     while match := grammar.tag.search(raw, position):
         page.read(raw[read : match.start()])
         read, position = match.span()
         tag = grammar.identify(match)
-        if page.quotes(tag):
+        if page.keeps(tag):
             continue
         before = slice(start, match.start())
         if tag.opens_block:
@@ -98,12 +99,14 @@ def _visible_stretches(
                 continue
             block, after = _read_block(grammar, tag.name, raw, position)
             if not (block.closed or cut_short) and (
-                never_closed or _assemble(grammar, [*stretches, raw[before], ""])
+                never_closed or _assemble(grammar, [*stretches, raw[before], ""]).strip()
             ):
                 never_closed.add(tag.name)
                 continue
             blocks.append(block)
             position = after
+        if grammar.reasoning_only and (space := _SPACE.match(raw, position)):
+            position = space.end()
         stretches.append(raw[before])
         start = read = position
     return [*stretches, raw[start:]]
@@ -113,7 +116,7 @@ def _assemble(grammar: Grammar, stretches: list[str]) -> str:
     text = _join(grammar, stretches)
     if grammar.control_prefixes:
         text = _join(grammar, _between_control_lines(grammar, text))
-    return text.strip()
+    return text if grammar.reasoning_only else text.strip()
 
 
 def _join(grammar: Grammar, stretches: list[str]) -> str:
@@ -131,7 +134,7 @@ def _join(grammar: Grammar, stretches: list[str]) -> str:
 
 def _between_control_lines(grammar: Grammar, text: str) -> list[str]:
     stretches = []
-    page = _Page()
+    page = _Page(grammar)
     start = 0
     for line in _LINES.finditer(text):
         if line[0].lstrip().startswith(grammar.control_prefixes) and not page.fences(line[0]):
@@ -144,7 +147,8 @@ def _between_control_lines(grammar: Grammar, text: str) -> list[str]:
 class _Page:
     """The visible text so far, read as Markdown just far enough to know what is quoted."""
 
-    def __init__(self) -> None:
+    def __init__(self, grammar: Grammar) -> None:
+        self._reasoning_only = grammar.reasoning_only
         self._line = ""
         self._margin = 0
         self._fence = ""
@@ -156,9 +160,14 @@ class _Page:
     def fences(self, line: str) -> bool:
         return bool(self._fence) and line.startswith(" " * self._margin)
 
-    def quotes(self, tag: Tag) -> bool:
+    def keeps(self, tag: Tag) -> bool:
+        """Whether a tag that came next would be part of the text."""
+        if self._reasoning_only and not tag.is_marker:
+            return self.fences(self._line) or not tag.opens_block or self._line not in LINE_OPENINGS
         if self.fences(self._line):
             return not self._ends_fence(self._line)
+        if self._reasoning_only:
+            return self._span != self._backticks
         if self._backticks and not self._span:
             self._span_quotes = tag.name
             return True
@@ -193,6 +202,8 @@ class _Page:
         return fits and mark.startswith(self._fence) and len(set(mark)) == 1
 
     def _end_line(self, line: str) -> None:
+        if self._reasoning_only:  # A stray backtick must not quote the lines after it.
+            self._leave_span()
         if not line.strip():
             self._leave_span()
             return

@@ -20,15 +20,18 @@ _NOT_TEXT = ("reasoning", "tool_call")
 def arrange(
     layout: Layout, traces: Sequence[Reasoning], text: str, calls: Sequence[ToolCall]
 ) -> list[Part]:
-    """The parts in order. What the layout has no place for goes where it would without one."""
+    """The parts in order. What the layout has no place for goes where it would without one.
+
+    A text that is only white space is left out, since vendors refuse to be sent one.
+    """
     left = {"reasoning": iter(traces), "tool_call": iter(calls)}
     texts = texts_of(layout, text)
-    unplaced = [Text(text)] if text and not texts else []
+    unplaced = [Text(text)] if text.strip() and not texts else []
     pieces, parts = iter(texts), list[Part]()
     for kind, count in layout:
         if kind in left:
             parts += itertools.islice(left[kind], count)
-        elif piece := next(pieces):
+        elif (piece := next(pieces)).strip():
             parts.append(Text(piece, phase=None if kind == "text" else kind))
     return [*left["reasoning"], *parts, *unplaced, *left["tool_call"]]
 
@@ -62,12 +65,18 @@ def refitted(layout: Layout, text: str, pieces: Sequence[str]) -> Layout:
     """
     start, sizes = 0, []
     for piece in map(str.strip, pieces):
-        end = start + len(piece) if text.startswith(piece, start) else start
-        while text[end : end + 1].isspace():
-            end += 1
+        first = _after_space(text, start)
+        found = piece and text.startswith(piece, first)
+        end = _after_space(text, first + len(piece)) if found else start
         sizes.append(end - start)
         start = end
     return _resized(layout, [*sizes, len(text) - start])
+
+
+def _after_space(text: str, position: int) -> int:
+    while text[position : position + 1].isspace():
+        position += 1
+    return position
 
 
 def _text_counts(layout: Layout) -> list[int]:

@@ -17,7 +17,6 @@ from spectre._values.events import (
     ApprovalNeeded,
     Cancelled,
     Committed,
-    ContentClass,
     Delta,
     Event,
     ReasoningDelta,
@@ -96,7 +95,6 @@ class UIMessage:
         self._reset_step = reset_step
         self._step = 1
         self._text, self._reasoning = _Writing("text"), _Writing("reasoning")
-        self._spaces: list[str] = []
         self._has_calls = False
         # The calls that have no result yet, and whether each needs approval.
         self._unanswered: dict[str, bool] = {}
@@ -154,7 +152,7 @@ class UIMessage:
         if event.step > self._step:
             yield from self._enter(event.step)
         if isinstance(event, Delta):
-            yield from self._say(self._trimmed(event))
+            yield from self._say(event.text)
         elif isinstance(event, ReasoningDelta):
             yield from self._reasoning.append(event.text)
         else:
@@ -170,17 +168,6 @@ class UIMessage:
             yield {"type": "finish-step"}
             yield {"type": "start-step"}
 
-    def _trimmed(self, delta: Delta) -> str:
-        """The sanitizer trims a Result, and outer whitespace is not worth a reset."""
-        if delta.content_class is ContentClass.UNSANITIZED:
-            return delta.text
-        text = delta.text if self._text.shown else delta.text.lstrip()
-        if not (kept := text.rstrip()):
-            self._spaces.append(text)
-            return ""
-        before, self._spaces = "".join(self._spaces), [text[len(kept) :]]
-        return before + kept
-
     def _say(self, text: str) -> Iterator[Json]:
         if text and self._reasoning.is_open:
             yield from self._reasoning.close()
@@ -192,7 +179,7 @@ class UIMessage:
 
     def _forget(self) -> Iterator[Json]:
         yield from self._close()
-        self._text.shown, self._reasoning.shown, self._spaces = [], [], []
+        self._text.shown, self._reasoning.shown = [], []
 
     def _reset(self, data: Json) -> Iterator[Json]:
         if self._text.shown or self._reasoning.shown:
@@ -225,7 +212,9 @@ class UIMessage:
     def _commit(self, result: Result) -> Iterator[Json]:
         if not self._has_calls:  # A reset would also remove the parts of those calls.
             shown = "".join(self._text.shown)
-            if not result.text.startswith(shown):
+            if result.text.strip() == shown.strip() and not result.text.startswith(shown):
+                shown = result.text  # White space at the ends is not worth a reset.
+            elif not result.text.startswith(shown):
                 shown, reasoning = "", "".join(self._reasoning.shown)
                 yield from self._reset({})
                 yield from self._reasoning.append(reasoning)

@@ -15,3 +15,15 @@ def test_the_result_completes_the_deltas_or_is_said_to_differ(approved, shown, w
     out, err = capfd.readouterr()
     assert (out, "differs" in err) == (shown, warned)
     assert "tokens unknown" in err
+
+
+def test_steps_are_printed_with_a_blank_line_between_them(capfd):
+    answer = Answer(as_json=False, on_unwritable=pytest.fail)
+    answer.add("  One.\n", 1)
+    answer.start_over(Usage(), 2)
+    answer.add("Two", 2)
+    result = Result(text="Two more.", finish=Finish.STOP, usage=Usage(), model="", run_id="")
+    answer.approve(result, 2)
+    assert answer.conclude() == 0
+    out, err = capfd.readouterr()
+    assert (out, "differs" in err) == ("  One.\n\nTwo more.\n", False)

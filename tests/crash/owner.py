@@ -12,7 +12,7 @@ import spectre
 NAMES = ("resumable", "plain")
 PRICES = spectre.Prices(input=1_000, output=2_000)
 LIMITS = spectre.Limits(lease=0.3, checkpoint_interval=0.02)
-OPTIONS = {"max_output_tokens": 100, "guard": "gate"}
+OPTIONS = {"max_output_tokens": 100, "guard": "gate", "sanitizer": spectre.Markup()}
 
 
 def providers(resumable, plain):

@@ -31,7 +31,7 @@ async def state(face, user, run_id):
 
 @everywhere
 async def test_a_stream_is_enumerated_once(face):
-    async with face.open(ScriptedProvider(["Hel", "<think>no</think>", "lo"])) as runtime:
+    async with face.open(ScriptedProvider(["<think>no</think>", "Hel", "lo"])) as runtime:
         async with face.block(runtime.instance().stream("hi", model=M)) as stream:
             assert isinstance(stream, face.module.Stream)
             events = await face.all(stream)

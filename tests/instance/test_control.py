@@ -230,7 +230,7 @@ async def test_a_steer_that_is_refused_while_text_flows_loses_none_of_it():
             await trio.sleep(0.001)
             assert (await raised(run.steer("shorter"))).code == "budget_exhausted"
             events = [first, *await collect(follower)]
-    assert text_of(events) == events[-1].result.text == "".join(words).strip()
+    assert text_of(events) == events[-1].result.text == "".join(words)
 
 
 async def test_a_steer_that_arrives_twice_is_applied_once():

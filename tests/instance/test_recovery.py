@@ -25,7 +25,7 @@ from tests.support.fake import (
 
 pytestmark = pytest.mark.mock_clock
 
-PIECES = [b"Caf\xc3", b"\xa9 <thi", "nk>sec", "ret</think", ">au `", "<al>` lait"]
+PIECES = [b"Caf\xc3", b"\xa9 [THI", "NK]sec", "ret[/THINK", "] au `", "<al>` lait"]
 STORY = [STARTED, *(step for piece in PIECES for step in (2, piece)), 2, usage(7, 9), DONE]
 WHOLE = "Café au `<al>` lait"
 
@@ -166,7 +166,7 @@ async def test_a_pending_cancel_comes_first():
         await onlooker.cancel()
         assert (await onlooker.status()).state == "cancelled"
         error = await raised((await heir_of(cluster)).result())
-    assert (error.kind, error.partial_text) == ("cancelled", "Café")
+    assert (error.kind, error.partial_text) == ("cancelled", "Café ")
     assert (cluster.fake.cancels, cluster.fake.resumes) == (["req-1"], [])
 
 
@@ -177,7 +177,7 @@ async def test_a_pending_steer_comes_first():
         assert await run.steer("Shorter") == 2
         assert (await run.result()).text == "New"
     assert (cluster.fake.cancels, cluster.fake.resumes) == (["req-1"], [])
-    assert cluster.fake.calls[1].request.messages[1].text == "Café"
+    assert cluster.fake.calls[1].request.messages[1].text == "Café "
 
 
 async def test_only_the_same_provider_adopts_and_only_after_the_lease():

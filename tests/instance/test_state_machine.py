@@ -37,7 +37,7 @@ from tests.support.fake import (
 )
 
 WHOLE = "one two three"
-ANSWER = [STARTED, 1, "one <thi", 1, "nk>x</think>two", 1, " three", usage(5, 6), DONE]
+ANSWER = [STARTED, 1, "one [THI", 1, "NK]x[/THINK]two", 1, " three", usage(5, 6), DONE]
 SCRIPTS = {
     "whole": ANSWER,
     "dropped": [*ANSWER[:3], reset(), *ANSWER[3:]],

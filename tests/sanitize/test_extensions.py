@@ -57,8 +57,23 @@ FAULTS = [crash, str.upper, str.encode, lambda t: None, lambda t: t[::-1], lambd
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_terminal_fault_falls_back_to_the_cores_text_and_logs_none_of_it(fault, caplog):
-    assert sanitizer(extension(fault)).terminal("<al>x</al>secret", cut_short=False) == "secret"
+def test_a_terminal_fault_fails_and_quotes_none_of_the_text(fault):
+    with pytest.raises(SpectreError, match='"mine"') as failure:
+        sanitizer(extension(fault)).terminal("secret", cut_short=False)
+    assert failure.value.code == "sanitizer_failed"
+    assert "secret" not in failure.value.message
+
+
+def test_an_optional_extensions_fault_does_not_undo_a_required_one():
+    required, broken = extension(lambda text: text[1:]), extension(crash, optional=True)
+    for order in (required, broken), (broken, required):
+        assert sanitizer(*order).terminal("ab", cut_short=False) == "b"
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_an_optional_extensions_fault_leaves_the_cores_text_and_logs_none_of_it(fault, caplog):
+    policy = sanitizer(extension(fault, optional=True))
+    assert policy.terminal("<al>x</al>secret", cut_short=False) == "secret"
     assert [record.name for record in caplog.records] == ["spectre"]
     assert '"mine"' in caplog.text
     assert "secret" not in caplog.text
@@ -136,11 +151,12 @@ def test_an_extension_of_the_wrong_shape_is_refused_at_once(misfit, options):
     assert refusal.value.code == "invalid_sanitizer"
 
 
-def test_no_markup_bypasses_both_layers():
-    policy = Sanitizer(None, [("mine", SimpleNamespace(sanitize=crash), {})], structured=False)
+def test_with_no_markup_the_extensions_still_run():
+    policy = Sanitizer(
+        None, [("mine", extension(lambda t: t.replace("a", "")), {})], structured=False
+    )
     reply = " <think>a</think> "
-    assert policy.streamable
-    assert policy.terminal(reply, cut_short=False) == deltas(policy, reply) == reply
+    assert policy.terminal(reply, cut_short=False) == deltas(policy, reply) == " <think></think> "
     assert policy.reasoning(reply, cut_short=False) == ""
 
 

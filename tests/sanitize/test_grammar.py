@@ -1,4 +1,4 @@
-"""The manual's table of examples, and the edges that are too long for a table."""
+"""The examples, each model's markers, and the edges that are too long for an example."""
 
 import ast
 import json
@@ -12,25 +12,16 @@ from spectre._sanitize.grammar import LOOKAHEAD, MAX_TAG
 from spectre._sanitize.incremental import MAX_HELD_REASONING
 from spectre._store import format
 from spectre._values.errors import SpectreError
+from tests.sanitize.examples import BY_DEFAULT, WITH_MARKUP
 
 ROOT = Path(__file__).parents[2]
+DEFAULT = {"_reasoning_only": True}
 
 
 def table(heading):
     manual = (ROOT / "docs/sanitizer.md").read_text(encoding="utf-8")
     for row in manual.split(heading + "\n")[1].split("\n\n")[0].splitlines()[1:]:
         yield [cell.strip(" `").replace(r"\|", "|") for cell in re.split(r"(?<!\\)\|", row)[1:-1]]
-
-
-def examples():
-    for options, reply, result, deltas in table("| Options | Reply | Result | Deltas |"):
-        result = reply if result == "unchanged" else result
-        keywords = ast.parse(f"call({options})", mode="eval").body.keywords
-        yield pytest.param(
-            {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords},
-            *map(ast.literal_eval, (reply, result, deltas or result)),
-            id=f"{options} {reply}",
-        )
 
 
 def both_lanes(chunks, *, cut_short=False, structured=False, **fields):
@@ -54,18 +45,37 @@ def divisions(reply):
     return [list(reply), *([reply[:at], reply[at:]] for at in range(len(reply)))]
 
 
-@pytest.mark.parametrize(("options", "reply", "result", "deltas"), list(examples()))
-def test_the_manuals_examples_hold_however_the_reply_is_divided(options, reply, result, deltas):
+@pytest.mark.parametrize(("options", "reply", "result", "deltas"), BY_DEFAULT)
+def test_by_default_only_reasoning_is_removed(options, reply, result, deltas):
+    for chunks in divisions(reply):
+        assert both_lanes(chunks, **options, **DEFAULT) == (result, deltas)
+
+
+def test_by_default_nothing_is_removed_from_the_reasoning():
+    held = "a <intent>b</intent> <think> <|end|> <thi"
+    for chunks in divisions(f"<think>\n{held}</think>c\n<thinking>d</thinking>"):
+        assert both_reasonings(chunks, **DEFAULT) == (f"{held}\n\nd",) * 2
+
+
+def test_by_default_white_space_is_not_held():
+    lane = Sanitizer(Markup(**DEFAULT), [], structured=False).incremental()
+    chunks = [" ", "If ", "a", " \n", "\n"]
+    assert list(map(lane.feed, chunks)) == chunks
+
+
+@pytest.mark.parametrize(("options", "reply", "result", "deltas"), WITH_MARKUP)
+def test_markups_examples_hold_however_the_reply_is_divided(options, reply, result, deltas):
     for chunks in divisions(reply):
         assert both_lanes(chunks, **options) == (result, deltas)
 
 
 @pytest.mark.parametrize("structured", [False, True])
 @pytest.mark.parametrize(("models", "reply"), list(table("| Models | A reply |")))
-def test_each_models_reply_is_divided_into_reasoning_and_answer(models, reply, structured):
+@pytest.mark.parametrize("rules", [DEFAULT, {}], ids=["default", "markup"])
+def test_each_models_reply_is_divided_into_reasoning_and_answer(models, reply, structured, rules):
     for chunks in divisions(ast.literal_eval(reply)):
-        assert both_lanes(chunks, structured=structured) == ("Noon.", "Noon.")
-        assert both_reasonings(chunks, structured=structured) == ("Hm.", "Hm.")
+        assert both_lanes(chunks, structured=structured, **rules) == ("Noon.", "Noon.")
+        assert both_reasonings(chunks, structured=structured, **rules) == ("Hm.", "Hm.")
 
 
 @pytest.mark.parametrize(("models", "reply"), list(table("| Models | A reply |")))
@@ -73,7 +83,7 @@ def test_each_models_markup_stays_if_it_is_quoted_or_think_is_not_hidden(models,
     reply = ast.literal_eval(reply)
     assert both_lanes(reply, hidden=["intent"]) == (reply, reply)
     for quoted in f"Write `{reply}` here.", f"```\n{reply}\n```":
-        assert both_lanes(quoted) == (quoted, quoted)
+        assert both_lanes(quoted) == both_lanes(quoted, **DEFAULT) == (quoted, quoted)
         assert both_reasonings(quoted) == ("", "")
 
 

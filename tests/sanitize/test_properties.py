@@ -5,6 +5,7 @@ import json
 import re
 
 import attrs
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -16,6 +17,7 @@ from spectre._sanitize.grammar import LOOKAHEAD, MAX_TAG, Ending, Grammar, compi
 # Stands for a letter that occurs nowhere else in the reply, and so gives away its position.
 MARK = "\0"
 TAGS = ["<think>", "</think>", "</think >", "<AL x='1'>", "</al>", "<al/>", "<reply>", "</reply>"]
+TAGS += ["\n<think>", "\n<think>\n</think>"]
 SCRAPS = ["<", "</", "<thi", "nk>", "think>", "<al ", "al>", ">", "/", "<!", "--", "<!--", "-->"]
 LINES = ["\n", "\n\n", "\r\n", " ", "   ", "\t", "ACT:", "\nACT:", "AC", "T:", "é😀"]
 QUOTES = ["`", "``", "```", "\n```\n", "\n~~~", "\\", "\n- ", "\n  ```\n  ", "1. "]
@@ -74,9 +76,17 @@ markups = st.builds(
     control_prefixes=st.sampled_from([(), ("ACT:",), ("ACT:", "<<", "A")]),
     starts_hidden=st.sampled_from([False, False, False, True]),
 )
-sanitizers = st.builds(
-    Sanitizer, markups, st.just([]), structured=st.sampled_from([False, False, False, True])
+DEFAULT = Markup(_reasoning_only=True)
+under_both_rules = pytest.mark.parametrize(
+    "rules", [st.just(DEFAULT), markups], ids=["default", "markup"]
 )
+
+
+def sanitizers(rules):
+    structured = st.sampled_from([False, False, False, True])
+    return st.builds(Sanitizer, rules, st.just([]), structured=structured)
+
+
 chunk_sizes = st.lists(st.integers(1, 20), min_size=1, max_size=8)
 
 
@@ -111,8 +121,10 @@ def held_characters(value):
     return sum(map(held_characters, gc.get_referents(value)))
 
 
-@given(sanitizers, replies(EVERYTHING), chunk_sizes, st.booleans())
-def test_deltas_hold_no_source_position_that_the_result_lacks(sanitizer, reply, sizes, cut_short):
+@under_both_rules
+@given(st.data(), replies(EVERYTHING), chunk_sizes, st.booleans())
+def test_deltas_hold_no_source_position_that_the_result_lacks(rules, data, reply, sizes, cut_short):
+    sanitizer = data.draw(sanitizers(rules))
     released = deltas(sanitizer, divide(reply, sizes))
     result = sanitizer.terminal(reply, cut_short=cut_short)
     assert marks(released) <= marks(result)
@@ -122,23 +134,29 @@ def test_deltas_hold_no_source_position_that_the_result_lacks(sanitizer, reply, 
     assert all(character in remaining for character in released.strip())
 
 
-@given(sanitizers, replies(TAGS + SCRAPS + LINES + QUOTES), chunk_sizes)
-def test_the_lanes_agree_on_a_reply_that_ends_outside_a_block(sanitizer, reply, sizes):
+@under_both_rules
+@given(st.data(), replies(TAGS + SCRAPS + LINES + QUOTES), chunk_sizes)
+def test_the_lanes_agree_on_a_reply_that_ends_outside_a_block(rules, data, reply, sizes):
+    sanitizer = data.draw(sanitizers(rules))
     reply += CLOSE_ALL + "."
     assert deltas(sanitizer, divide(reply, sizes)) == sanitizer.terminal(reply, cut_short=False)
 
 
-@given(sanitizers, replies(EVERYTHING), chunk_sizes)
-def test_deltas_do_not_depend_on_chunking(sanitizer, reply, sizes):
+@under_both_rules
+@given(st.data(), replies(EVERYTHING), chunk_sizes)
+def test_deltas_do_not_depend_on_chunking(rules, data, reply, sizes):
+    sanitizer = data.draw(sanitizers(rules))
     text, reasoning = both_streams(sanitizer, divide(reply, sizes))
     assert (text, reasoning) == both_streams(sanitizer, [reply])
     assert text == deltas(sanitizer, reply)
 
 
-@given(sanitizers, replies(EVERYTHING), chunk_sizes, st.booleans())
+@under_both_rules
+@given(st.data(), replies(EVERYTHING), chunk_sizes, st.booleans())
 def test_streamed_reasoning_is_in_the_results_reasoning_and_never_in_its_text(
-    sanitizer, reply, sizes, cut_short
+    rules, data, reply, sizes, cut_short
 ):
+    sanitizer = data.draw(sanitizers(rules))
     _, released = both_streams(sanitizer, divide(reply, sizes))
     reasoning = sanitizer.reasoning(reply, cut_short=cut_short)
     remaining = iter("".join(reasoning.split()))
@@ -177,13 +195,15 @@ def test_no_marker_holds_another_or_is_too_long():
         assert not tag.search(marker[:-1])
 
 
+@under_both_rules
 @given(
-    sanitizers,
+    st.data(),
     replies(EVERYTHING) | st.just("```json\n{}```"),
     st.sampled_from([*EVERYTHING, *BRACKETS, *spelled(ALL_MARKERS), "<|channel|>final"]),
     st.sampled_from([97, 10**5]),
 )
-def test_lookahead_is_bounded(sanitizer, opening, piece, size):
+def test_lookahead_is_bounded(rules, data, opening, piece, size):
+    sanitizer = data.draw(sanitizers(rules))
     lane = sanitizer.incremental()
     for chunk in divide(opening + piece * (8 * LOOKAHEAD // len(piece)), [size]):
         lane.feed(chunk)
@@ -250,6 +270,30 @@ def test_text_without_markup_is_only_trimmed(reply, sizes, cut_short, structured
     sanitizer = Sanitizer(Markup(), [], structured=structured)
     assert sanitizer.terminal(reply, cut_short=cut_short) == reply.strip()
     assert deltas(sanitizer, divide(reply, sizes)) == reply.strip()
+
+
+# A tag that opens no line, a lone closer and the tags that only a Markup removes are not reasoning.
+NOT_REASONING = [" a <think>", "x<thinking>", "</think>", "\n</think>", "[/THINK]", "</seed:think>"]
+NOT_REASONING += ["\n    <think>", "<intent>", "</intent>", "<al>", "<reply>", "\n<think/>"]
+unreasoned = replies(NOT_REASONING + LOOKALIKES + LINES + QUOTES + LONG, also=st.just([]))
+
+
+@given(free_text | unreasoned, chunk_sizes, st.booleans())
+def test_by_default_text_without_reasoning_comes_out_byte_for_byte(reply, sizes, cut_short):
+    sanitizer = Sanitizer(DEFAULT, [], structured=False)
+    assert sanitizer.terminal(reply, cut_short=cut_short) == reply
+    assert sanitizer.reasoning(reply, cut_short=cut_short) == ""
+    assert both_streams(sanitizer, divide(reply, sizes)) == (reply, "")
+
+
+@given(replies(EVERYTHING), chunk_sizes, st.booleans())
+def test_by_default_nothing_is_lost_and_the_deltas_begin_the_result(reply, sizes, cut_short):
+    sanitizer = Sanitizer(DEFAULT, [], structured=False)
+    text = sanitizer.terminal(reply, cut_short=cut_short)
+    assert text.startswith(deltas(sanitizer, divide(reply, sizes)))
+    # A tag's attributes go with it.
+    untagged = compile_grammar(Markup(), False).tag.sub("", reply)
+    assert marks(untagged) <= marks(text + sanitizer.reasoning(reply, cut_short=cut_short))
 
 
 @given(markups, replies(TAGS + SCRAPS + LINES + LONG), chunk_sizes)

@@ -71,7 +71,7 @@ async def test_reasoning_is_streamed_only_on_request_and_is_never_replayed():
 async def test_private_blocks_are_not_reasoning():
     reply = ["<intent>a</intent><think>b<al>c</al></think>Use a <think> tag.", DONE]
     async with open_lab(reply) as lab:
-        events = await lab.events(include_reasoning=True)
+        events = await lab.events(include_reasoning=True, sanitizer=spectre.Markup())
     assert reasoning_of(events) == events[-1].result.reasoning == "b"
 
 
@@ -94,7 +94,7 @@ async def test_the_providers_own_reasoning_comes_first_and_alone_is_a_trace():
 async def test_a_block_that_the_limit_cut_is_reasoning():
     async with open_lab(["Hi [THINK]Six", ProviderCompleted(spectre.Finish.LENGTH)]) as lab:
         result = await lab.generate()
-    assert (result.text, result.reasoning) == ("Hi", "Six")
+    assert (result.text, result.reasoning) == ("Hi ", "Six")
 
 
 @mock_clock

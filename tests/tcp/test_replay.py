@@ -7,7 +7,7 @@ import attrs
 import pytest
 
 import spectre
-from spectre import Message, Reasoning, Text, ToolCall
+from spectre import Markup, Message, Reasoning, Text, ToolCall
 from tests.support.fake import collect, text_of
 from tests.support.recordings import sse
 from tests.support.responses import ending, event, message
@@ -249,19 +249,22 @@ async def test_a_turn_that_is_handed_back_keeps_the_calls_that_were_run():
 
 
 @pytest.mark.parametrize(
-    ("texts", "kept"),
+    ("sanitizer", "texts", "kept"),
     [
-        ([" <think>Two.</think>One. ", "Two <al>x</al>secret ends.\n"], ["One. ", "Two ends."]),
-        (["A secret one.", "Two."], ["A one.", "Two."]),
-        (["<think>Hm.</think>", "Two."], [None, "Two."]),
-        (["One.", "<think>Hm.</think>"], ["One.", None]),
-        (["One <al>private", " too</al>two."], [None, "One two."]),
+        (None, [" <think>Two.</think>One. ", "Two secret ends.\n"], [" One. ", "Two ends.\n"]),
+        (None, ["A secret one.", "Two."], ["A one.", "Two."]),
+        (None, ["<think>Hm.</think>", "Two."], [None, "Two."]),
+        (None, ["One.\n", "<think>Hm.</think>"], ["One.\n", None]),
+        (Markup(), [" <think>Two.</think>One. ", "Two <al>x</al>ends.\n"], ["One. ", "Two ends."]),
+        (Markup(), ["One <al>private", " too</al>two."], [None, "One two."]),
     ],
 )
-async def test_a_message_holds_just_the_sanitized_text(texts, kept):
+async def test_a_message_holds_just_the_sanitized_text(sanitizer, texts, kept):
     body = claude(words(texts[0]), thinking(1), words(texts[1]), use("a"), reason="tool_use")
     async with open_user("anthropic", body) as (user, _):
-        result = await user.generate("Tide?", model="anthropic/m", extensions="redact")
+        result = await user.generate(
+            "Tide?", model="anthropic/m", extensions="redact", sanitizer=sanitizer
+        )
     before, after = ([Text(text)] if text else [] for text in kept)
     assert result.message.content == (*before, *result.traces, *after, *result.tool_calls)
     assert result.message.text == result.text

@@ -48,14 +48,14 @@ async def started(face, *replies, limits=None, **options):
 async def test_the_last_event_has_the_committed_text(face):
     call = spectre.ToolCall("c1", "weather", {"city": "Oslo"})
     async with (
-        started(face, ["Use ", Stall(0.02), "<think> tags.\n", call]) as run,
+        started(face, ["Use\n", Stall(0.02), "<think> tags.\n", call]) as run,
         visit(EventStream(run)) as seen,
     ):
         await seen.returned.wait()
     *deltas, last = seen.events
-    assert "".join(data["text"] for _, data in deltas).strip() == "Use"
+    assert "".join(data["text"] for _, data in deltas) == "Use\n"
     calls = [{"id": "c1", "name": "weather", "arguments": {"city": "Oslo"}}]
-    committed = {"text": "Use <think> tags.", "finish": "tool_calls", "tool_calls": calls}
+    committed = {"text": "Use\n<think> tags.\n", "finish": "tool_calls", "tool_calls": calls}
     assert last == ("result", {"epoch": 1, **committed})
     assert (seen.status, seen.complete) == (200, True)
     assert dict(seen.headers)[b"x-accel-buffering"] == b"no"

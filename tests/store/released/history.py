@@ -16,6 +16,8 @@ from tests.store.released.identities import EVERY_OPTION, EVERY_PART, MARKUP, WA
 from tests.store.released.vendor import PAUSE, Vendor
 
 OPTIONS = {"model": "lab/m", "max_output_tokens": 100}
+# What the release removed from a reply by default.
+OLD_TEXT = {**OPTIONS, "sanitizer": spectre.Markup()}
 RESUMABLE = {**OPTIONS, "model": "lab/resumable"}
 JOBS = {
     key: spectre.Job(task="greet", input=script, reuse_for=86_400, **options)
@@ -65,7 +67,7 @@ class _History:
     async def _start(self, worker, run_id, prompt, *, follow=False, then=2, **options):
         # On a whole second, so that its stored timings have no rounding error.
         await trio.sleep_until(math.ceil(trio.current_time()))
-        run = await worker.start(prompt, run_id=run_id, **{**OPTIONS, **options})
+        run = await worker.start(prompt, run_id=run_id, **{**OLD_TEXT, **options})
         if follow:
             self._meanwhile(self._follow, run)
         await trio.sleep(then)

@@ -5,7 +5,7 @@ import trio
 import spectre
 from spectre.receipts import Receipts
 from tests.store.kept.provider import Sink
-from tests.store.released.history import OPTIONS, RICH, WIRE
+from tests.store.released.history import OLD_TEXT, RICH, WIRE
 from tests.store.released.identities import EVERY_PART
 from tests.store.released.vendor import Vendor
 from tests.support.cluster import open_cluster
@@ -13,19 +13,19 @@ from tests.support.fake import Fake
 
 
 async def _steered(worker):
-    run = await worker.start("stall", run_id="run", **OPTIONS)
+    run = await worker.start("stall", run_id="run", **OLD_TEXT)
     await trio.sleep(1)
     await run.steer("whole")
 
 
 async def _never_read(worker):
     limits = spectre.Limits(attach_timeout=1)
-    async with await worker.stream("whole", run_id="run", limits=limits, **OPTIONS):
+    async with await worker.stream("whole", run_id="run", limits=limits, **OLD_TEXT):
         await trio.sleep(2)
 
 
 def _start(prompt, **options):
-    return lambda worker: worker.start(prompt, run_id="run", **OPTIONS | options)
+    return lambda worker: worker.start(prompt, run_id="run", **OLD_TEXT | options)
 
 
 _WITH_TEXT = {"mode": "required", "include_text": True}
