@@ -10,6 +10,9 @@ _MAX_FRAMING_BYTES = 100_000
 
 _is_token = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
 _is_target = re.compile(rb"[\x21-\x7e]+").fullmatch
+_find_end_of_head = re.compile(rb"\n\r?\n").search
+_FOLD = re.compile(rb"\n[ \t]+")
+_LENGTH = re.compile(rb"\ncontent-length:([^\n]*)", re.IGNORECASE)
 _is_value = re.compile(rb"[\t\x20-\x7e\x80-\xff]*").fullmatch
 
 
@@ -27,6 +30,19 @@ def request_head(request: httpx.Request, length: int) -> bytes:
     if length or "content-length" in request.headers:
         lines.append(b"Content-Length: %d" % length)
     return b"\r\n".join(lines) + b"\r\n\r\n"
+
+
+def _regular(head: bytes) -> bytes:
+    """A head without the forms that a client is to accept (RFC 9112) and httptools refuses.
+
+    Those are a bare line feed, a folded header, and one length that is given several times.
+    """
+    head = head.replace(b"\r\n", b"\n")
+    head = _FOLD.sub(b" ", head)
+    lengths = [one.strip() for listed in _LENGTH.findall(head) for one in listed.split(b",")]
+    if len(lengths) > 1 and len(set(lengths)) == 1:
+        head = _LENGTH.sub(b"", head)[:-1] + b"content-length: %b\n\n" % lengths[0]
+    return head.replace(b"\n", b"\r\n")
 
 
 class _Stop(Exception):
@@ -51,7 +67,9 @@ class ResponseParser:
         self._bodiless = method == "HEAD"
         self._until_close = True
         self._framing_bytes = 0
+        self._head = bytearray()
         self._parser = httptools.HttpResponseParser(self)
+        self._parser.set_dangerous_leniencies(lenient_spaces_after_chunk_size=True)
 
     def feed(self, data: bytes) -> None:
         """Parse `data`, where `b""` is the end of the connection. `body` must be empty."""
@@ -63,7 +81,10 @@ class ResponseParser:
                 self.error = f"the server closed the connection before {part}"
             return
         try:
-            self._parser.feed_data(data)
+            if self.status:
+                self._parser.feed_data(data)
+            else:
+                self._feed_head(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.keep_alive = False
             if not self.complete:
@@ -71,6 +92,19 @@ class ResponseParser:
         self._framing_bytes = 0 if self.body else self._framing_bytes + len(data)
         if self._framing_bytes > _MAX_FRAMING_BYTES:
             self.error = "the response's headers or trailers are too long"
+
+    def _feed_head(self, data: bytes) -> None:
+        """Parse each head once it is whole, and then whatever follows the final one."""
+        head, searched = self._head, max(len(self._head) - 2, 0)
+        head += data
+        while not self.status and (end := _find_end_of_head(head, searched)):
+            whole, searched = bytes(head[: end.end()]), 0
+            del head[: end.end()]
+            self._parser.feed_data(_regular(whole))
+        # What cannot be the start of a head is parsed too, so that it fails without a wait.
+        if self.status or not b"HTTP/".startswith(head[:16].lstrip()[:5]):
+            self._head = bytearray()
+            self._parser.feed_data(head)
 
     def close(self) -> None:
         """Break the cycle through the callbacks, so that no garbage collection is needed."""

@@ -2,6 +2,7 @@
 
 import ipaddress
 import math
+import re
 import urllib.request
 from typing import Any
 
@@ -21,24 +22,33 @@ def proxy_for(url: httpx.URL) -> httpx.Proxy | None:
     """Raises `ValueError` or `httpx.InvalidURL` if the setting is not a proxy's URL."""
     settings = urllib.request.getproxies()
     address = settings.get(url.scheme) or settings.get("all")
-    exemptions = settings.get("no", "").lower().split(",")
-    if not address or any(_exempts(entry.strip(), url) for entry in exemptions):
+    exemptions = settings.get("no", "").lower().replace(",", " ").split()
+    if not address or any(_exempts(entry, url) for entry in exemptions):
         return None
-    proxy = httpx.Proxy(address if "://" in address else f"http://{address}")
+    address = address if "://" in address else f"http://{address}"
+    if not _is_loopback(url.host):
+        # Desktops write a SOCKS proxy with no version.
+        return httpx.Proxy(re.sub(r"(?i)\Asocks:", "socks5:", address))
+    try:
+        proxy = httpx.Proxy(address)
+    except (ValueError, httpx.InvalidURL):
+        return None
     # Another machine cannot reach our loopback, and would see a key that was meant to stay here.
-    if _is_loopback(url.host) and not _is_loopback(proxy.url.host):
-        return None
-    return proxy
+    return proxy if _is_loopback(proxy.url.host) else None
 
 
 def _exempts(entry: str, url: httpx.URL) -> bool:
-    """Whether a NO_PROXY entry (`*`, a network, or a domain with or without a port) covers it."""
-    domain = entry.removeprefix(f"{url.scheme}://").lstrip("*.")
-    names = url.host, f"{url.host}:{url.port or (443 if url.scheme == 'https' else 80)}"
-    return (
-        entry == "*"
-        or _is_within(url.host, entry.strip("[]"))
-        or (domain != "" and any(f".{name}".endswith(f".{domain}") for name in names))
+    """Whether a NO_PROXY entry (`*`, a network, or a host with or without a port) covers it."""
+    if entry == "*":
+        return True
+    port = url.port or (443 if url.scheme == "https" else 80)
+    entry = entry.removeprefix(f"{url.scheme}://")
+    # In an IPv6 address without brackets, the last number is no port.
+    if entry.count(":") == 1 or "]:" in entry:
+        entry = entry.removesuffix(f":{port}")
+    domain = entry.lstrip("*").strip(".")
+    return _is_within(url.host, entry.strip("[]")) or (
+        domain != "" and f".{url.host.rstrip('.')}".endswith(f".{domain}")
     )
 
 

@@ -11,7 +11,7 @@ from spectre import SpectreError
 from spectre.adapter import Transport
 from spectre_adapters._transport import Exchange
 from spectre_adapters.http._failures import truncated
-from spectre_adapters.http._inflate import Inflater, Slicer
+from spectre_adapters.http._inflate import Inflater, Slicer, compression_of
 
 _CLOSE_SECONDS = 1.0
 # More HTTP chunks than fit in one read of httpx's stock transport.
@@ -36,14 +36,14 @@ class Body(Transport):
             encoding = ""
         except httpx.ResponseNotRead:
             stream = cast(httpx.AsyncByteStream, response.stream)
-            encoding = response.headers.get("content-encoding", "").lower()
+            encoding = compression_of(response.headers.get("content-encoding", ""))
         # A provider's headers take kilobytes, so they are not kept for the length of a stream.
         self._closable = stream if isinstance(stream, Exchange) else response
         self._limit = limit
         self._provider = provider
         self._chunks = aiter(stream)
         self._foreign = isinstance(self._chunks, AsyncGenerator)
-        self._plain = encoding in ("", "identity")
+        self._plain = not encoding
         self._pieces = Slicer(limit) if self._plain else Inflater(limit, encoding)
         self._holding = False
         self._owed_headers = response.headers if with_headers else None

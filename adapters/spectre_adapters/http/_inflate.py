@@ -4,6 +4,14 @@ import zlib
 
 from spectre import Dispatch, SpectreError
 
+_COMPRESSIONS = frozenset({"gzip", "x-gzip", "deflate", "br", "zstd", "compress", "x-compress"})
+
+
+def compression_of(content_encoding: str) -> str:
+    """The compressions that the header names. Servers also write "none" or "utf-8" there."""
+    names = map(str.strip, content_encoding.lower().split(","))
+    return ", ".join(name for name in names if name in _COMPRESSIONS)
+
 
 class Slicer:
     """`feed` only once `take` has returned nothing."""

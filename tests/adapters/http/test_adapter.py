@@ -132,12 +132,14 @@ TEXT = b"".join(b"line %d\n" % n for n in range(40)) + bytes(500)
     ("encoding", "wire"),
     [
         ("identity", TEXT),
+        ("none", TEXT),
+        ("gzip, identity", gzip.compress(TEXT)),
         ("gzip", gzip.compress(TEXT)),
         ("GZIP", gzip.compress(TEXT[:100]) + gzip.compress(TEXT[100:])),
         ("deflate", deflate(TEXT, 15)),
         ("deflate", deflate(TEXT, -15)),
     ],
-    ids=["plain", "gzip", "members", "zlib", "bare"],
+    ids=["plain", "none", "listed", "gzip", "members", "zlib", "bare"],
 )
 @pytest.mark.parametrize("step", [1, 1_000])
 async def test_items_are_inflated_bounded_and_never_empty(encoding, wire, step):

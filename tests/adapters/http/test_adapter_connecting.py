@@ -279,8 +279,9 @@ async def test_a_request_lost_inside_a_tunnel_may_have_run(proxy_to):
 
 async def test_a_proxy_setting_that_is_no_url_is_named(monkeypatch, unlistening):
     monkeypatch.setenv("HTTP_PROXY", f"gopher://{unlistening}")
-    url = f"http://{unlistening}"
-    assert "HTTP_PROXY" in await unsent(url, "invalid_provider", retryable=False)
+    with pytest.raises(SpectreError, match="HTTP_PROXY") as caught:
+        Dialect(Endpoint(name="p", base_url="http://x.invalid"))
+    assert caught.value.code == "invalid_provider"
 
 
 EXHAUST = """

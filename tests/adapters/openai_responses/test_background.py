@@ -104,6 +104,18 @@ async def test_refused_resume_after_a_drop_falls_back_on_reconcile():
     assert provider.generations == 1
 
 
+async def test_call_that_is_too_old_to_be_streamed_is_polled_until_it_ends():
+    provider = Background(PIECES)
+    provider.refusals["resume"] = 400  # OpenAI's answer once a response is five minutes old.
+    async with started(provider) as (run, job, _):
+        job.drop()
+        await provider.until(lambda: "poll" in provider.calls)
+        job.finish()
+        assert (await run.result()).text == "One two three"
+    assert provider.calls[:4] == ["generate", "resume", "poll", "poll"]
+    assert (provider.generations, "cancel" in provider.calls) == (1, False)
+
+
 async def test_refused_resume_after_a_handover_falls_back_on_reconcile(tmp_path):
     provider, store = Background(PIECES), tmp_path / "runs.db"
     provider.refusals["resume"] = 400

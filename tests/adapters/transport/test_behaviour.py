@@ -81,8 +81,15 @@ async def test_a_request_arrives_as_given(client, tls):
         OK + b"\r\nhello",
         b"HTTP/1.0 200 OK\r\n\r\nhello",
         b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Hints\r\nx-late: 1\r\n\r\n" + OK + b"\r\nhello",
+        OK + b"x: one\r\n\t x-late: 1\r\ncontent-length: 5\r\n\r\nhello",
+        OK + b"Content-Length: 5\r\nx: y\r\ncontent-length: 5, 5\r\n\r\nhello",
+        CHUNKED + b"5 \r\nhello\r\n0\r\n\r\n",
+        b"HTTP/1.1 200 OK\ncontent-length: 5\n\nhello",
     ],
-    ids=["length", "chunked", "until-close", "http-1.0", "informational"],
+    ids=[
+        *("length", "chunked", "until-close", "http-1.0", "informational"),
+        *("folded", "length-again", "padded-size", "bare-line-feeds"),
+    ],
 )
 @pytest.mark.parametrize("step", [1, 1_000])
 async def test_each_framing_gives_the_body_however_it_is_cut(client, tls, wire, step):

@@ -138,6 +138,12 @@ async def test_a_header_cannot_change_the_framing(client):
         ("https://192.0.2.7", "192.0.2.0/24", False),
         ("https://192.0.2.7", "192.0.2.8", True),
         ("https://[2001:db8::1]", "2001:db8::1", False),
+        ("https://[2001:db8::1]:8443", "[2001:db8::1]:8443", False),
+        ("https://[2001:db8::1]:8443", "[2001:db8::1]:443", True),
+        ("https://[2001:db8::1]", "2001:db8::1:443", True),
+        ("https://api.example.test.", "example.test", False),
+        ("https://api.example.test", "example.test.", False),
+        ("https://api.example.test", "a.test example.test", False),
         ("https://localhost:8080", "", False),
     ],
 )
@@ -146,6 +152,12 @@ def test_the_environment_chooses_the_proxy(monkeypatch, url, exempt, proxied):
     monkeypatch.setenv("NO_PROXY", exempt)
     proxy = proxy_for(httpx.URL(url))
     assert (proxy and proxy.url) == ("http://proxy.test:3128" if proxied else None)
+
+
+def test_a_socks_proxy_with_no_version_is_socks5_and_never_serves_loopback(monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", "socks://127.0.0.1:1080/")
+    assert proxy_for(httpx.URL("https://api.example.test")).url == "socks5://127.0.0.1:1080/"
+    assert proxy_for(httpx.URL("http://127.0.0.1:11434")) is None
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs epoll")
