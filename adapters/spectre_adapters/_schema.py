@@ -6,7 +6,7 @@ moves into the description, where the model can read it.
 
 import graphlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
@@ -16,6 +16,9 @@ from spectre_adapters._lowering import Json, json_text, sent, tool_parameters
 _ANNOTATIONS = frozenset({"$schema", "$id", "$comment", "default", "examples", "discriminator"})
 _SHAPES = frozenset({"type", "$ref", "enum", "const", "anyOf", "allOf"})
 _DEFINITIONS = ("$defs", "definitions")
+_CHOICES = frozenset({"anyOf", "oneOf", "allOf"})
+
+_T = TypeVar("_T")
 
 
 class _InexpressibleError(Exception):
@@ -97,6 +100,61 @@ class SchemaSubset:
         if (finished := self.finish(kept)) is None:
             raise _InexpressibleError
         return finished
+
+
+def without_top_choice(tool: Tool, position: int, decisions: list[Decision]) -> Tool:
+    """The tool with one plain object as its schema, for a vendor that refuses a choice there.
+
+    The object has the properties of every alternative, and its description states the choice.
+    """
+    if _CHOICES.isdisjoint(tool.parameters):
+        return tool
+    schema = tool_parameters(tool)
+    choices = {keyword: value for keyword, value in schema.items() if keyword in _CHOICES}
+    properties, required = _members(schema, schema, set())
+    rule = f"The arguments must also satisfy: {json_text(choices)}"
+    plain = {keyword: value for keyword, value in schema.items() if keyword not in _CHOICES}
+    plain["properties"] = {
+        name: forms[0] if len(forms) == 1 else {"anyOf": forms}
+        for name, forms in properties.items()
+    }
+    plain["required"] = required
+    plain["description"] = f"{schema.get('description', '')} {rule}".lstrip()
+    reason = f"the API refuses {' and '.join(choices)} at the top, so the model is only told"
+    decisions.append(Decision(f"tools[{position}].parameters", Disposition.DROPPED, reason))
+    return attrs.evolve(tool, parameters=plain)
+
+
+def _members(schema: Any, root: Json, seen: set[str]) -> tuple[dict[str, list[Any]], list[str]]:
+    """The forms that each property may have, and the properties that are always required.
+
+    A definition is followed only once, which bounds the work. `seen` holds those that have been.
+    """
+    if not isinstance(schema, dict):
+        return {}, []
+    own = _part(schema, "properties", dict)
+    properties = {name: [form] for name, form in own.items()}
+    required = [name for name in _part(schema, "required", list) if isinstance(name, str)]
+    groups = [[one] for one in _part(schema, "allOf", list)]
+    groups += _part(schema, "anyOf", list), _part(schema, "oneOf", list)
+    if (reference := _part(schema, "$ref", str)) not in seen:
+        seen.add(reference)
+        section, _, name = reference.removeprefix("#/").partition("/")
+        groups.append([_part(root, section, dict).get(name)] if section in _DEFINITIONS else [])
+    for alternatives in filter(None, groups):
+        found = [_members(one, root, seen) for one in alternatives]
+        required += [name for name in found[0][1] if all(name in one[1] for one in found)]
+        for theirs, _ in found:
+            for name, forms in theirs.items():
+                known = properties.setdefault(name, [])
+                known += [form for form in forms if name not in own and form not in known]
+    return properties, list(dict.fromkeys(required))
+
+
+def _part(schema: Json, keyword: str, kind: type[_T]) -> _T:
+    """A keyword's value, or an empty one if it is missing or of another type."""
+    value = schema.get(keyword)
+    return value if isinstance(value, kind) else kind()
 
 
 def _can_be_closed(schema: Json) -> bool:

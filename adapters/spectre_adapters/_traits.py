@@ -28,12 +28,25 @@ class Traits:
     """The most that the model can write, for an API that needs a cap."""
     unread_blocks: tuple[str, ...] = ()
     """The kinds of Messages block, `image` and `document`, that the server skips in silence."""
+    is_claude: bool = False
     always_reasons: bool = False
     """Reasoning cannot be turned off."""
     thinking_off: str | None = None
     """The `thinking.type` that turns reasoning off, where that is not the dialect's usual way."""
     only_budgets: bool = False
     """The amount of reasoning must be a number of tokens, and not a level."""
+    only_levels: bool = False
+    """The amount of reasoning must be a level, and not a number of tokens."""
+    lacks_levels: tuple[str, ...] = ()
+    """Usual levels of reasoning that the model refuses."""
+    least_budget: int = 0
+    """The thinking budget that stands for "none"."""
+    claude_sampling: Literal["any", "one_of_two", "fixed"] = "any"
+    """A Claude may take `temperature` or `top_p` but not both, or only their defaults."""
+    claude_forces_tools: bool = True
+    """A Claude can be made to call a tool."""
+    gemini_schema_with_tools: bool = True
+    """A Gemini takes a schema for the reply together with tools."""
     binds_traces: bool = False
     """A signed trace is accepted back only if all that came before it is unchanged."""
     missing_reasoning: str | None = None
@@ -70,6 +83,8 @@ _OPENAI_ONLY = ("service_tier", "verbosity", "safety_identifier")
 _MEDIA = ("image", "document")
 _CLAUDE_UP_TO_4_5 = r"claude-(3|4-|(opus|sonnet|haiku)-4([-.][015](?!\d)|[-@]20|$))"
 
+_CLAUDE_FROM_4_7 = r"claude-(opus-4[-.][7-9](?!\d)|(opus|sonnet|haiku|fable|mythos)-[5-9])"
+
 _TABLE = (
     # Servers, whatever the model.
     _row("openai", "", call_id=".{1,40}", video=False, prefill=None),
@@ -94,18 +109,29 @@ _TABLE = (
     _row("kimi", r"^kimi-(k2\.[78]|k3|k2-thinking)", always_reasons=True),
     _row("openrouter", "claude", cache_control=True),
     # Families, in their maker's own dialect. A date after "claude-opus-4" is not a minor version.
-    _row(None, "claude-", prefill=None, max_output_tokens=128_000),
+    _row(None, "claude-", is_claude=True, prefill=None, max_output_tokens=128_000),
+    _row(None, "claude-", lacks_levels=("minimal",)),
     _row(None, _CLAUDE_UP_TO_4_5, only_budgets=True, prefill="last_turn", max_output_tokens=64_000),
     _row(None, r"claude-(4-opus|opus-4([-.][01](?!\d)|[-@]20|$))", max_output_tokens=32_000),
     _row(None, r"claude-3[-.]5", max_output_tokens=8192),
     _row(None, r"claude-(3-[a-z]|v?2(?!\d)|instant)", max_output_tokens=4096),
     _row(None, r"claude-(3|4-|(opus|sonnet)-4([-.]0(?!\d)|[-@]20|$))", json_schema=False),
+    _row(None, r"claude-(opus|sonnet|haiku)-4[-.][156](?!\d)", claude_sampling="one_of_two"),
+    _row(None, r"claude-(opus|sonnet)-4[-.]6(?!\d)", lacks_levels=("minimal", "xhigh")),
+    _row(None, _CLAUDE_FROM_4_7, only_levels=True, claude_sampling="fixed"),
+    _row(None, r"claude-(fable|mythos)-5[-.][12](?!\d)", claude_forces_tools=False),
+    _row(None, r"claude-(opus|sonnet)-5[-.][56](?!\d)", claude_forces_tools=False),
     _row(None, r"claude-(fable-5|mythos-(5|preview))", always_reasons=True),
     _row(None, r"claude-(opus-5[-.][56]|sonnet-5[-.]6)(?!\d)", always_reasons=True),
     _row(None, r"claude-sonnet-5[-.]5(?!\d)", thinking_off="between_tools"),
     _row(None, r"claude-(fable-5[-.][12]|mythos-5[-.]2|haiku-5[-.]5)(?!\d)", binds_traces=True),
     _row(None, r"claude-(opus|sonnet)-5[-.][56](?!\d)", binds_traces=True),
+    _row(None, r"gemini-[12]\.", gemini_schema_with_tools=False),
     _row(None, r"gemini-2\.5", only_budgets=True),
+    _row(None, r"gemini-3", lacks_levels=("xhigh",)),
+    _row(None, r"gemini-3((\.\d)?-pro|\.[78]-flash(?!-lite))", lacks_levels=("minimal", "xhigh")),
+    _row(None, r"gemini-4-(argon|carbon|hydrogen|neon)", lacks_levels=("minimal",)),
+    _row(None, r"gemini-3\.5-flash-lite", least_budget=128),
     _row(None, r"gemini-((2\.5|3(\.\d)?)-pro|pro-latest)", always_reasons=True),
     _row(None, r"gemini-(3\.5-flash-lite|3\.[6-9]|[4-9])", prefill=None),
     # Other makers' models, at their own servers for the Messages API.
@@ -130,6 +156,19 @@ def traits_of(name: str, declared: Model | None, vendor: Vendor | None = None) -
     if declared.max_output_tokens is not None:
         traits = attrs.evolve(traits, max_output_tokens=declared.max_output_tokens)
     return traits
+
+
+def level_for(effort: str, traits: Traits, decisions: list[Decision]) -> str:
+    """The level to send. A model that lacks "minimal" gets "low", which is then its least."""
+    if effort.lower() not in traits.lacks_levels:
+        return effort
+    reason = f'this model has no level "{effort}"'
+    if effort.lower() == "minimal":
+        reason += ', so it gets "low"'
+        decisions.append(Decision("reasoning_effort.level", Disposition.DROPPED, reason))
+        return "low"
+    decisions.append(Decision("reasoning_effort", Disposition.REJECTED, reason))
+    return effort
 
 
 @functools.lru_cache(256)

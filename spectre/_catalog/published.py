@@ -79,7 +79,11 @@ class PriceList:
         self._at = functools.lru_cache(_MODELS_KEPT)(self._look_up)
 
     def prices_of(self, source: Source, model: Model) -> Prices | None:
-        return self._at(source, model.name, model.kind, int(time.time() // 60))
+        minute = int(time.time() // 60)
+        for name in _priced_as(model):
+            if (prices := self._at(source, name, model.kind, minute)) is not None:
+                return prices
+        return None
 
     def _look_up(self, source: Source, name: str, kind: ModelKind, minute: int) -> Prices | None:
         provider = self._provider_of(source)
@@ -112,6 +116,17 @@ class PriceList:
         by_id = {provider.id: provider for provider in self._providers}
         api = source.identity if source.base_url is None else ""
         return by_id.get(_IDS.get(source.name) or _IDS.get(api) or source.name)
+
+
+def _priced_as(model: Model) -> tuple[str, ...]:
+    """The names to try. A deployment's own counts only if it spells out its family.
+
+    Such a name may say more: "gpt-5.6-luna" and "eu.anthropic.claude-opus-5" have their own prices.
+    """
+    if model.family is None or model.family == "none":
+        return (model.name,)
+    is_more_exact = model.family.lower() in model.name.lower()
+    return (model.name, model.family) if is_more_exact else (model.family,)
 
 
 def _listed(info: "ModelInfo", now: datetime, context: Any) -> dict[str, Any]:

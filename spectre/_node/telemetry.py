@@ -24,7 +24,18 @@ from spectre._values.states import Phase
 from spectre._values.usage import Usage
 
 # The conventions' own names for the presets that they spell differently.
-_PROVIDERS = {"azure": "azure.ai.openai", "gemini": "gcp.gemini", "mistral": "mistral_ai"}
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
+# Only one cloud speaks each of these apis, whatever its provider is called.
+_CLOUDS = {
+    "bedrock": "aws.bedrock",
+    "vertex-anthropic": "gcp.vertex_ai",
+    "vertex-gemini": "gcp.vertex_ai",
+}
 _OPERATIONS = {
     Operation.GENERATE: "chat",
     Operation.EMBED: "embeddings",
@@ -199,11 +210,13 @@ def _logged() -> Iterator[None]:
 
 def _target(run: Snapshot) -> dict[str, Any]:
     target = run.compiled.target
-    address = urlsplit(target.source.base_url or "")
+    name, api = target.source.name, target.source.identity.partition(" ")[0]
+    # A cloud's adapter makes the address from its region.
+    address = urlsplit(target.source.base_url or target.adapter.endpoint.base_url or "")
     return _known(
         {
             "gen_ai.operation.name": _OPERATIONS[run.compiled.request.operation],
-            "gen_ai.provider.name": _PROVIDERS.get(target.source.name, target.source.name),
+            "gen_ai.provider.name": _CLOUDS.get(api) or _PROVIDERS.get(name, name),
             "gen_ai.request.model": target.model.name,
             "server.address": address.hostname,
             "server.port": address.port or _PORTS.get(address.scheme),
@@ -214,6 +227,7 @@ def _target(run: Snapshot) -> dict[str, Any]:
 def _response(run: Snapshot, usage: Usage, finish: Finish | None) -> dict[str, Any]:
     return {
         "gen_ai.response.id": run.request_id,
+        "gen_ai.response.model": run.settlement.served_model,
         "gen_ai.response.finish_reasons": [str(finish)] if finish else None,
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,

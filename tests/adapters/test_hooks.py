@@ -53,8 +53,8 @@ def ask(text="Hello", model="m", **fields):
         ("openai-chat", {"context_tokens", "max_tool_calls"}),
         ("openai-responses", {"context_tokens", "stop", "seed", "top_k"}),
         ("anthropic", {"context_tokens", "seed", "max_tool_calls", "verbosity"}),
-        ("gemini", {"context_tokens", "cache_prefix", *OPENAI_ONLY}),
-        ("ollama", {"cache_prefix", "service_tier", *OPENAI_ONLY}),
+        ("gemini", {"context_tokens", "cache_prefix", "cache_history", *OPENAI_ONLY}),
+        ("ollama", {"cache_prefix", "cache_history", "service_tier", *OPENAI_ONLY}),
     ],
 )
 def test_only_fields_that_the_wire_lacks_are_unhandled(api, lacking):
@@ -121,7 +121,7 @@ def test_cache_key_follows_the_prefix_alone(api):
     assert [decision.field for decision in descriptor.decisions] == ["cache_prefix"]
 
 
-@pytest.mark.parametrize("api", ["openai-chat", "openai-responses", "anthropic"])
+@pytest.mark.parametrize("api", ["openai-chat", "openai-responses"])
 def test_caching_without_a_prefix_is_reported_as_dropped(api):
     descriptor = adapter(api, model=EXPLICIT).compile(ask(cache_prefix=True))
     assert descriptor.body == adapter(api).compile(ask()).body

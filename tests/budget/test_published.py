@@ -136,3 +136,21 @@ async def test_a_missing_package_or_a_wrong_name_is_said_at_once(monkeypatch):
     assert '"genai-prices"' in (await raised(opened("litellm"))).message
     monkeypatch.setitem(sys.modules, "genai_prices.data", None)
     assert (await raised(opened("genai-prices"))).code == "missing_extra"
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "priced_as"),
+    [
+        ("prod", "gpt-5.6-sol", "gpt-5.6-sol"),
+        ("gpt-4o-mini", "gpt-5.6-sol", "gpt-5.6-sol"),
+        ("my-gpt-4o-eu", "gpt-4o", "gpt-4o"),
+        ("gpt-5.6-luna", "gpt-5.6", "gpt-5.6-luna"),
+        ("gpt-4o-mini", "none", "gpt-4o-mini"),
+    ],
+)
+def test_a_deployment_is_priced_as_its_family(name, family, priced_as):
+    source = Source(Provider("azure", base_url="https://r.example/openai/v1"), None)
+    expected = PRICES.prices_of(source, Model(priced_as))
+    assert expected is not None
+    assert PRICES.prices_of(source, Model(name, family=family)) == expected
+    assert PRICES.prices_of(source, Model("gpt-4o-mini", family="unheard-of")) is None

@@ -90,6 +90,10 @@ def sdk_type(path):
 async def test_body_fits_the_sdks_typed_dicts(model, media, options, path):
     kind = sdk_type(path)
     azure = Provider("azure", api="openai-responses", base_url="https://x.invalid")
+    if "claude" in model:
+        # Most cannot be made to call a tool while they reason, and Sonnet 5.5 never can.
+        forced = "auto" if model.endswith("5-5") else "f"
+        options = options | {"choices": ("auto", forced, "auto", "none")}
     for body in await bodies(model, media, azure, **options):
         if model.startswith("groq/"):
             # Groq's server takes this, though its SDK leaves it to `extra_body`.

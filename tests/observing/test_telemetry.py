@@ -1,6 +1,7 @@
 import asyncio
 import logging
 
+import httpx
 import pytest
 import trio
 from opentelemetry.sdk.metrics import MeterProvider
@@ -16,6 +17,7 @@ import spectre.aio
 import spectre.sync
 from spectre import ToolCall, Usage
 from spectre.testing import Cut, Refusal, ScriptedProvider
+from tests.support.clouds import HELLO
 from tests.support.fake import DONE, STARTED, Fake, collect, open_lab, refusal, usage
 
 CONVENTIONS = {
@@ -269,3 +271,39 @@ def test_a_span_made_in_a_tool_is_a_child_of_that_tools_span(where):
         ("query", "execute_tool look"),
         ("chat m", "invoke_agent"),
     ]
+
+
+GEMINI = b'data: {"modelVersion": "m-001", "candidates": [{"finishReason": "STOP"}]}\n\n'
+
+
+@pytest.mark.parametrize(
+    ("api", "wire", "reply", "expected"),
+    [
+        (
+            "bedrock",
+            {"region": "eu-west-1"},
+            HELLO,
+            ["aws.bedrock", "bedrock-runtime.eu-west-1.amazonaws.com", None],
+        ),
+        (
+            "vertex-gemini",
+            {"project": "p", "location": "global"},
+            GEMINI,
+            ["gcp.vertex_ai", "aiplatform.googleapis.com", "m-001"],
+        ),
+    ],
+    ids=["bedrock", "vertex"],
+)
+async def test_a_span_names_the_cloud_its_address_and_the_model_that_answered(
+    api, wire, reply, expected
+):
+    sdk, provider = Sdk(), spectre.Provider("cloud", api=api, api_key="made-up", wire=wire)
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, content=reply))
+    async with (
+        httpx.AsyncClient(transport=transport) as client,
+        spectre.open_runtime(providers=[provider], http_client=client, **sdk.options) as runtime,
+    ):
+        await runtime.instance().generate("Hi", model="cloud/m")
+    [span] = sdk.named("chat m")
+    names = "gen_ai.provider.name", "server.address", "gen_ai.response.model"
+    assert [span.attributes.get(name) for name in names] == expected

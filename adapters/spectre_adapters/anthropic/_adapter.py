@@ -1,12 +1,15 @@
+from typing import Any
+
 from spectre import TokenCount
-from spectre.adapter import Bounds, Decoder, Descriptor, Endpoint, Request
+from spectre.adapter import Bounds, Decoder, Descriptor, Endpoint, Request, Transport
 from spectre_adapters._lowering import ALL_FIELDS, key_header, only
 from spectre_adapters._preflight import count
-from spectre_adapters._traits import traits_of
 from spectre_adapters.anthropic._decoding import MessagesDecoder
+from spectre_adapters.anthropic._history import preceding_in
+from spectre_adapters.anthropic._marks import unmarked
 from spectre_adapters.anthropic._request import RESERVED, compile_request
+from spectre_adapters.anthropic._rules import ClaudeRules
 from spectre_adapters.anthropic._settings import Settings
-from spectre_adapters.anthropic._traces import StampingDecoder
 from spectre_adapters.http import HttpAdapter, wire_settings
 
 _API_VERSION = "2023-06-01"
@@ -18,6 +21,7 @@ class AnthropicAdapter(HttpAdapter):
 
     fields = ALL_FIELDS - {"seed"} | {
         "cache_prefix",
+        "cache_history",
         "prefill",
         "service_tier",
         "safety_identifier",
@@ -35,10 +39,16 @@ class AnthropicAdapter(HttpAdapter):
         return compile_request(request, self._settings, self.endpoint.models.get(request.model))
 
     def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
-        decoder, name = MessagesDecoder(descriptor, bounds), descriptor.body.get("model", "")
-        if traits_of(name, self.endpoint.models.get(name)).binds_traces:
-            return StampingDecoder(decoder, descriptor.body)
-        return decoder
+        name = descriptor.body.get("model", "")
+        rules = ClaudeRules(name, self.endpoint.models.get(name))
+        return MessagesDecoder(descriptor, bounds, preceding_in(descriptor.body, rules))
+
+    async def stream(self, method: str, path: str, body: Any, bounds: Bounds) -> Transport:
+        # The caller has marked the history with an extra field. The API would refuse that beside
+        # marks with another lifetime.
+        if isinstance(body, dict) and "cache_control" in body:
+            body = body | {"messages": unmarked(body["messages"])}
+        return await super().stream(method, path, body, bounds)
 
     async def count_tokens(self, descriptor: Descriptor, bounds: Bounds) -> TokenCount | None:
         body = only(descriptor.body, COUNTED)

@@ -1,12 +1,15 @@
 """The events of a streamed message."""
 
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 from msgspec import Struct
 
+from spectre import Finish
 from spectre.adapter import Bounds, Descriptor
 from spectre_adapters._json import units_of
+from spectre_adapters.anthropic._hosted import HostedBlocks
+from spectre_adapters.anthropic._traces import Preceding
 from spectre_adapters.anthropic._usage import Report, Tally
 from spectre_adapters.http import Frame, Reply, TolerantDecoder, finish_of, protocol_error, read_as
 
@@ -89,6 +92,7 @@ class _Block:
     head: str = ""  # the first few characters of a call's arguments, without blanks
     is_other: bool = False  # neither text, reasoning nor a call
     is_trace: bool = False
+    trace_id: str | None = None
 
     @property
     def has_arguments(self) -> bool:
@@ -99,8 +103,11 @@ class MessagesDecoder(TolerantDecoder[_Event]):
     frame_type = _Event
     end_marker = b"[DONE]"  # Gateways add it.
 
-    def __init__(self, descriptor: Descriptor, bounds: Bounds) -> None:
+    def __init__(self, descriptor: Descriptor, bounds: Bounds, preceding: Preceding) -> None:
         super().__init__(descriptor, bounds)
+        self._preceding = preceding
+        self._hosted: HostedBlocks | None = None
+        self._hosted_limit = bounds.max_reply_bytes
         self._tally = Tally()
         self._blocks = 0
         self._text_size = 0  # since the last trace or call, in UTF-16 code units
@@ -120,6 +127,7 @@ class MessagesDecoder(TolerantDecoder[_Event]):
             if frame.delta.type == "text_delta":
                 if text := frame.delta.text:
                     reply.text(text)
+                    self._preceding.text(text)
                     self._text_size += len(text) if text.isascii() else _size(text)
             else:
                 self._read_delta(frame.index, frame.delta, reply)
@@ -149,7 +157,9 @@ class MessagesDecoder(TolerantDecoder[_Event]):
 
     def _read_totals(self, reason: str | None, usage: Report | None, reply: Reply) -> None:
         self._place_text(reply)
-        reply.stop(finish_of(reason))
+        reply.stop(finish := finish_of(reason))
+        if finish is Finish.PAUSE and self._hosted:
+            self._hosted.keep_as_traces(reply)
         if usage:
             self._tally.read(usage, reply)
 
@@ -159,7 +169,9 @@ class MessagesDecoder(TolerantDecoder[_Event]):
             case "text":
                 reply.text(content.text)
                 self._text_size += _size(content.text or "")
+                self._preceding.text(content.text or "")
                 if content.citations:
+                    self._preceding.block("citation")
                     reply.detail("citations", content.citations)
             case "thinking":
                 self._think(block, content, reply)
@@ -167,11 +179,12 @@ class MessagesDecoder(TolerantDecoder[_Event]):
                 if not isinstance(content.data, str):
                     raise protocol_error("redacted reasoning without its data")
                 self._place("reasoning", block.number, reply)
-                reply.trace(block.number, encrypted=content.data)
+                reply.trace(block.number, id=self._preceding.new_trace(), encrypted=content.data)
             case "tool_use":
                 if not content.name or not isinstance(content.input or None, dict | str | None):
                     raise protocol_error("a malformed tool call")
                 block.call = reply.begin_call(index)
+                self._preceding.block(content.type)
                 self._place("tool_call", block.call, reply)
                 reply.tool_call(id=content.id, index=block.call, name=content.name)
                 self._opening = (block, content) if content.input else None
@@ -179,6 +192,10 @@ class MessagesDecoder(TolerantDecoder[_Event]):
                 # The provider runs a hosted tool itself, so its block is no call.
                 block.is_other = True
                 reply.detail("blocks", data, block.number)
+                self._preceding.block(content.type)
+                self._place("reasoning", block.number, reply)
+                self._hosted = self._hosted or HostedBlocks(self._hosted_limit)
+                self._hosted.start(block.number, data, reply)
 
     def _open_block(self, index: int | None) -> _Block:
         self._blocks += 1
@@ -202,17 +219,25 @@ class MessagesDecoder(TolerantDecoder[_Event]):
             self._think(block or self._open_block(index), delta, reply)
         elif delta.type == "citations_delta":
             reply.detail("citations", delta.citation)
+            self._preceding.block("citation")  # The text goes back without it.
         elif delta.type == "input_json_delta" and delta.partial_json:
             if (block := block or self._stopped.get(index)) is None:
                 raise protocol_error("tool arguments outside any block")
             if block.call is None:
-                reply.extend_detail("blocks", block.number, "input", delta.partial_json)
+                self._extend(block, "input", delta.partial_json, reply)
                 return
             if len(block.head) < _HEAD:
                 block.head = (block.head + "".join(delta.partial_json.split()))[:_HEAD]
             reply.tool_call(index=block.call, arguments=delta.partial_json)
         elif block and block.is_other and isinstance(delta.content, str):
-            reply.extend_detail("blocks", block.number, "content", delta.content)
+            self._extend(block, "content", delta.content, reply)
+
+    def _extend(
+        self, block: _Block, field: Literal["input", "content"], piece: str, reply: Reply
+    ) -> None:
+        reply.extend_detail("blocks", block.number, field, piece)
+        if self._hosted:
+            self._hosted.extend(block.number, field, piece)
 
     def _settle_call(self, reply: Reply) -> None:
         if self._opening:
@@ -223,10 +248,11 @@ class MessagesDecoder(TolerantDecoder[_Event]):
 
     def _think(self, block: _Block, content: _Content, reply: Reply) -> None:
         if not block.is_trace:
-            block.is_trace = True
+            block.is_trace, block.trace_id = True, self._preceding.new_trace()
             self._place("reasoning", block.number, reply)
         reply.reasoning(content.thinking)
-        reply.trace(block.number, content.thinking, signature=content.signature)
+        id = block.trace_id if content.signature else None
+        reply.trace(block.number, content.thinking, id=id, signature=content.signature)
 
     def _place(self, kind: str, number: int, reply: Reply) -> None:
         """The API refuses a turn whose thinking blocks have moved."""

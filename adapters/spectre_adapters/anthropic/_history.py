@@ -1,10 +1,14 @@
 """A conversation as content blocks."""
 
-from spectre import File, Image, Part, Reasoning, Text, ToolCall, ToolResult
+import msgspec
+
+from spectre import File, Image, Part, Reasoning, Role, Text, ToolCall, ToolResult
 from spectre.adapter import Request
 from spectre_adapters._lowering import Json, base64_of, given
 from spectre_adapters._traits import Traits
-from spectre_adapters.anthropic._traces import Prefix
+from spectre_adapters.anthropic._marks import unmarked
+from spectre_adapters.anthropic._rules import ClaudeRules
+from spectre_adapters.anthropic._traces import HOSTED, Preceding, Prefix
 from spectre_adapters.http import Turns, call_id
 
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
@@ -17,22 +21,40 @@ class History(Turns):
         self._unread_blocks = traits.unread_blocks
         self._traces: dict[int, tuple[str, str | None]] = {}
         """For each thinking block, by its identity: its place, and the `id` of its trace."""
+        self._hosted: dict[int, str] = {}
+        """The place of each hosted tool's block, by its identity."""
         super().__init__(request, system_turns=system_turns)
 
     def messages(self, prefix: Prefix | None) -> list[Json]:
         """`prefix` is for a model that binds its thinking blocks to the conversation."""
         messages = []
         for turn in self.turns:
-            # The API looks for results at the head of a turn only.
-            blocks = sorted(turn.blocks, key=lambda block: block["type"] != "tool_result")
-            if prefix is not None:
-                blocks = [block for block in blocks if self._is_still_valid(block, prefix)]
-            blocks = self._without_last_thoughts(blocks)
+            if turn.role is Role.ASSISTANT:
+                preceding = ClaudeRules.preceding(prefix)
+                blocks = self._answer(turn.blocks, preceding, goes_on=turn is self.turns[-1])
+            else:
+                # The API looks for results at the head of a turn only.
+                blocks = sorted(turn.blocks, key=lambda block: block["type"] != "tool_result")
             if blocks:
                 messages.append({"role": turn.role.value, "content": blocks})
                 if prefix is not None:
                     prefix.add(messages[-1])
         return messages
+
+    def _answer(self, blocks: list[Json], preceding: Preceding, *, goes_on: bool) -> list[Json]:
+        """Only a paused turn keeps its hosted blocks, since a finished one lacks the last few."""
+        kept = []
+        for block in blocks:
+            if id(block) in self._hosted and not goes_on:
+                self.drop(self._hosted[id(block)], "a hosted tool's block is sent only in a pause")
+            elif id(block) not in self._traces:
+                _note(block, preceding)
+                kept.append(block)
+            elif preceding.takes_back(self._traces[id(block)][1]):
+                kept.append(block)
+            else:
+                self.drop(self._traces[id(block)][0], "what came before it has changed since")
+        return self._without_last_thoughts(kept)
 
     def _without_last_thoughts(self, blocks: list[Json]) -> list[Json]:
         """An answer that was cut short may end in thinking."""
@@ -42,12 +64,6 @@ class History(Turns):
         for block in blocks[end or len(blocks) :]:
             self.drop(self._traces[id(block)][0], "the API refuses a turn that ends in thinking")
         return blocks[:end] or blocks
-
-    def _is_still_valid(self, block: Json, prefix: Prefix) -> bool:
-        place, trace_id = self._traces.get(id(block), ("", None))
-        if changed := prefix.has_changed_since(trace_id):
-            self.drop(place, "the system prompt, the tools or an earlier turn has changed since")
-        return not changed
 
     def block(self, part: Part, place: str) -> Json | None:
         match part:
@@ -59,6 +75,8 @@ class History(Turns):
                 return self._unread(kind, place)
             case Image() | File():
                 return self._media(part, place)
+            case Reasoning(encrypted=str(data)) if part.id == HOSTED:
+                return self._hosted_block(data, place)
             case Reasoning(encrypted=str()) | Reasoning(signature=str()):
                 block = _thinking(part)
                 self._traces[id(block)] = place, part.id
@@ -75,6 +93,17 @@ class History(Turns):
             case _:
                 self.reject(place, f"the Messages API cannot carry a {type(part).__name__}")
         return None
+
+    def _hosted_block(self, data: str, place: str) -> Json | None:
+        try:
+            block = msgspec.json.decode(data, type=Json)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            block = {}
+        if not isinstance(block.get("type"), str) or block["type"] == "text":
+            self.reject(place, "the trace does not hold a hosted tool's block")
+            return None
+        self._hosted[id(block)] = place
+        return block
 
     def _result(self, result: ToolResult, place: str) -> Json:
         content = self.blocks(result.content, place)
@@ -119,6 +148,30 @@ class History(Turns):
         else:
             self.reject(place, "the Messages API takes a file as a PDF, or as UTF-8 text in data=")
         return None
+
+
+def preceding_in(body: Json, rules: ClaudeRules) -> Preceding:
+    """What precedes the answer to this request, which may go on with the last turn."""
+    system = body.get("system", "")
+    if not isinstance(system, str):
+        system = "\n\n".join(block["text"] for block in system)
+    turns, begun = body.get("messages", []), []
+    if turns and turns[-1]["role"] == "assistant":
+        turns, begun = turns[:-1], turns[-1]["content"]
+    if prefix := rules.binding({"system": system, "tools": body.get("tools", [])}):
+        for turn in unmarked(turns):
+            prefix.add(turn)
+    preceding = rules.preceding(prefix)
+    for block in begun:
+        _note(block, preceding)
+    return preceding
+
+
+def _note(block: Json, preceding: Preceding) -> None:
+    if block["type"] == "text":
+        preceding.text(block["text"])
+    else:
+        preceding.block(block["type"].removeprefix("redacted_"))
 
 
 def _block_type(media: Image | File) -> str:

@@ -3,7 +3,6 @@
 from spectre import Decision, Disposition, Model, Tool
 from spectre.adapter import Descriptor, Request
 from spectre_adapters._lowering import (
-    NO_PREFIX,
     NOT_ENFORCED,
     Json,
     cached_prefix,
@@ -11,9 +10,10 @@ from spectre_adapters._lowering import (
     marked,
     schema_rule,
 )
-from spectre_adapters._schema import SchemaSubset
+from spectre_adapters._schema import SchemaSubset, without_top_choice
 from spectre_adapters._traits import traits_of
 from spectre_adapters.anthropic._history import History
+from spectre_adapters.anthropic._marks import MARK, with_marks
 from spectre_adapters.anthropic._rules import ClaudeRules
 from spectre_adapters.anthropic._schema import ENFORCED
 from spectre_adapters.anthropic._settings import Settings
@@ -23,6 +23,11 @@ RESERVED = frozenset(
     {"model", "messages", "system", "stream", "max_tokens", "tools", "tool_choice", "metadata"}
     | {"temperature", "top_p", "top_k", "stop_sequences", "thinking.type", "thinking.budget_tokens"}
     | {"output_config.effort", "output_config.format", "service_tier", "speed"}
+)
+_UNMARKED = Decision(
+    "cache_history",
+    Disposition.DROPPED,
+    "this model is not known to take a cache mark, unless it declares explicit_cache",
 )
 
 
@@ -40,22 +45,28 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
     enforces = rules.enforces_schemas if declared is None else declared == "json_schema"
     subset = ENFORCED if enforces else None
     if (schema := request.output_schema) is not None:
-        output_format = _format(schema, subset, settings, decisions)
+        # Another server may hold the whole reply to the schema, so that no tool can be called.
+        blocks_tools = request.tools and declared is None and not traits.is_claude
+        output_format = _format(schema, None if blocks_tools else subset, settings, decisions)
         if output_format is None:
             system.append(schema_rule(schema))
     options = rules.options(request, decisions, settings.default_max_tokens)
     output_config = options.get("output_config", {}) | given({"format": output_format})
     tools = [_tool(tool, n, subset, decisions) for n, tool in enumerate(request.tools)]
     user = request.safety_identifier
+    messages = history.messages(rules.binding({"system": "\n\n".join(system), "tools": tools}))
+    # Another server gets no mark unasked, since it may refuse one.
+    takes_marks = traits.is_claude or (model is not None and model.explicit_cache)
+    if request.cache_prefix or (request.cache_history and takes_marks):
+        messages = with_marks(messages)
+    elif request.cache_history:
+        decisions.append(_UNMARKED)
     body = {
         "model": request.model,
         "max_tokens": options["max_tokens"],
         "stream": True,
-        "system": _system(request, system, decisions),
-        "messages": history.messages(
-            rules.binding({"system": "\n\n".join(system), "tools": tools})
-        ),
-        # Older Claudes and compatible servers sample as told. Newer Claudes refuse these three.
+        "system": marked(system, MARK) if cached_prefix(request) else "\n\n".join(system) or None,
+        "messages": messages,
         "temperature": request.temperature,
         "top_p": request.top_p,
         "top_k": request.top_k,
@@ -75,19 +86,10 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
     )
 
 
-def _system(
-    request: Request, texts: list[str], decisions: list[Decision]
-) -> str | list[Json] | None:
-    if cached_prefix(request):
-        return marked(texts, {"cache_control": {"type": "ephemeral"}})
-    if request.cache_prefix:
-        decisions.append(NO_PREFIX)
-    return "\n\n".join(texts) or None
-
-
 def _tool(
     tool: Tool, position: int, subset: SchemaSubset | None, decisions: list[Decision]
 ) -> Json:
+    tool = without_top_choice(tool, position, decisions)
     strict = subset.tool(tool, position, decisions) if subset else None
     return given(
         {

@@ -1,25 +1,25 @@
-"""Thinking blocks that are bound to their conversation.
+"""Thinking blocks that are bound to what came before them.
 
 Recent Claudes refuse a whole request if one of its thinking blocks was made under another system
-prompt, other tools or other earlier turns. They accept the request without that block. So a trace
-gets a digest of the request that produced it as its `id`, which this API has no other use for,
-and is replayed only where the conversation up to it has the same digest.
+prompt, other tools or other earlier turns, or if anything before it in its own turn has changed.
+Every Claude refuses two thinking blocks that have come together because what lay between them is
+gone. They all accept the request without the later block. So a trace's `id`, which this API has no
+other use for, records what preceded it, and the trace is replayed only behind the same.
 """
 
 import hashlib
-from collections.abc import Sequence
 
-import attrs
-import msgspec
-
-from spectre.adapter import Decoder, ProviderCompleted, ProviderEvent
 from spectre_adapters._lowering import Json, json_text
 
-_MARK = "after:"
+HOSTED = "hosted"
+"""The `id` of a trace that holds a hosted tool's block, which a paused turn needs to go on."""
+
+_AFTER = "after:"
+_APART = "apart"
 
 
 class Prefix:
-    """The running digest of a conversation."""
+    """The running digest of a conversation's whole turns."""
 
     def __init__(self, head: Json) -> None:
         self._hash = hashlib.sha256()
@@ -29,38 +29,54 @@ class Prefix:
         self._hash.update(json_text(turn, sort_keys=True).encode("utf-8", "surrogatepass"))
 
     def stamp(self) -> str:
-        return _MARK + self._hash.hexdigest()[:24]
-
-    def has_changed_since(self, trace_id: str | None) -> bool:
-        """A trace with no stamp is given the benefit of the doubt."""
-        return trace_id is not None and trace_id.startswith(_MARK) and trace_id != self.stamp()
+        return _AFTER + self._hash.hexdigest()[:24]
 
 
-class StampingDecoder(Decoder):
-    """Passes on what `inner` decodes, and stamps the traces of its completion."""
+class Preceding:
+    """Follows one assistant turn, as it is decoded or as it is sent back.
 
-    def __init__(self, inner: Decoder, body: Json) -> None:
-        self._inner = inner
-        self._body = body
+    `stamp` is that of the `Prefix` of the earlier turns, for a model that binds its thinking to
+    them. Report each piece of text and each other block in order. A decoder then asks `new_trace`
+    for a trace's `id`, and a history asks whether it `takes_back` a trace with that `id`.
+    """
 
-    def feed(self, item: bytes) -> Sequence[ProviderEvent]:
-        return self._stamped(self._inner.feed(item))
+    __slots__ = ("_hash", "_last", "_stamp")
 
-    def more(self) -> Sequence[ProviderEvent]:
-        return self._stamped(self._inner.more())
+    def __init__(self, stamp: str | None) -> None:
+        self._stamp = stamp
+        self._hash = hashlib.sha256() if stamp else None
+        self._last: str | None = None
 
-    def finish(self) -> Sequence[ProviderEvent]:
-        return self._stamped(self._inner.finish())
+    def text(self, text: str) -> None:
+        self._last = "text"
+        if self._hash:
+            self._hash.update(text.encode("utf-16-le", "surrogatepass"))
 
-    def _stamped(self, events: Sequence[ProviderEvent]) -> Sequence[ProviderEvent]:
-        self.finishing = self._inner.finishing
-        if not (events and isinstance(last := events[-1], ProviderCompleted) and last.traces):
-            return events
-        system = self._body.get("system", "")
-        if not isinstance(system, str):
-            system = "\n\n".join(block["text"] for block in system)
-        prefix = Prefix({"system": system, "tools": self._body.get("tools", [])})
-        for turn in self._body["messages"]:
-            prefix.add(turn)
-        traces = tuple(attrs.evolve(trace, id=prefix.stamp()) for trace in last.traces)
-        return [*events[:-1], msgspec.structs.replace(last, traces=traces)]
+    def block(self, kind: str) -> None:
+        """A block that is not text, such as a call or a hosted tool's."""
+        self.text(f"\0{kind}\0")
+        self._last = "thinking" if kind == "thinking" else "block"
+
+    def new_trace(self) -> str | None:
+        id = self._id()
+        self.block("thinking")
+        return id
+
+    def takes_back(self, id: str | None) -> bool:
+        """A trace with no record, or with none of its own turn, gets the benefit of the doubt."""
+        if self._stamp and id and id.startswith(_AFTER):
+            is_valid = id in (self._stamp, self._id()) and self._last != "dropped"
+        else:
+            is_valid = self._last != "dropped" and (id, self._last) != (_APART, "thinking")
+        if is_valid:
+            self.block("thinking")
+        else:
+            self._last = "dropped"
+        return is_valid
+
+    def _id(self) -> str | None:
+        if self._hash is None:
+            return _APART if self._last in ("text", "block") else None
+        if self._last is None:
+            return self._stamp
+        return f"{self._stamp}:{self._last}:{self._hash.hexdigest()[:16]}"

@@ -7,11 +7,12 @@ import httpx
 import trio
 
 from spectre import Credential, SpectreError, TokenCount
-from spectre.adapter import Bounds, Decoder, Descriptor, Endpoint, Request
+from spectre.adapter import Bounds, Decoder, Descriptor, Endpoint, Request, Transport
 from spectre_adapters.anthropic import ClaudeRules
 from spectre_adapters.bedrock import _aws
 from spectre_adapters.bedrock._decoding import ConverseDecoder
 from spectre_adapters.bedrock._errors import refusal
+from spectre_adapters.bedrock._families import family_of
 from spectre_adapters.bedrock._request import RESERVED, compile_request, count_request, model_of
 from spectre_adapters.bedrock._settings import Settings, address_of, region_of
 from spectre_adapters.http import HttpAdapter, wire_settings
@@ -20,6 +21,7 @@ from spectre_adapters.http import HttpAdapter, wire_settings
 _CANNOT_COUNT = (400, 403, 404)
 # Trio's own worker threads look host names up, so a search that hangs must not use them up.
 _SEARCHES = 4
+_SMALL_CAP = 4096
 
 
 class BedrockAdapter(HttpAdapter):
@@ -32,7 +34,7 @@ class BedrockAdapter(HttpAdapter):
     fields = frozenset(
         {"messages", "system", "tools", "tool_choice", "parallel_tool_calls", "output_schema"}
         | {"max_output_tokens", "temperature", "top_p", "top_k", "stop", "reasoning_effort"}
-        | {"cache_prefix", "prefill", "service_tier"}
+        | {"cache_prefix", "cache_history", "prefill", "service_tier"}
     )
     reserved = RESERVED
     headers_to_decoder = True
@@ -49,8 +51,21 @@ class BedrockAdapter(HttpAdapter):
 
     def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
         name = model_of(descriptor)
-        rules = ClaudeRules(name, self.endpoint.models.get(name))
-        return ConverseDecoder(descriptor, bounds, rules)
+        declared = self.endpoint.models.get(name)
+        rules, family = ClaudeRules(name, declared), family_of(name, declared)
+        return ConverseDecoder(descriptor, bounds, rules, family)
+
+    async def open(self, descriptor: Descriptor, bounds: Bounds) -> Transport:
+        try:
+            return await super().open(descriptor, bounds)
+        except SpectreError as error:
+            # Bedrock says only that the input is too long, even if a lower cap would let it pass.
+            name = model_of(descriptor)
+            shares = family_of(name, self.endpoint.models.get(name)).cap_shares_window
+            cap = descriptor.body.get("inferenceConfig", {}).get("maxTokens", 0)
+            if shares and cap > _SMALL_CAP and error.reason == "context_length_exceeded":
+                error.field = "max_output_tokens"
+            raise
 
     async def resolve_credential(self, given: Credential | None) -> Credential | None:
         if given is not None and given.key:

@@ -1,6 +1,5 @@
 """The events of a ConverseStream reply."""
 
-import functools
 import itertools
 from collections import Counter
 from typing import Any
@@ -10,7 +9,10 @@ from msgspec import Struct
 from spectre import Dispatch, Finish, SpectreError
 from spectre.adapter import Bounds, Descriptor
 from spectre_adapters.anthropic import ClaudeRules
+from spectre_adapters.bedrock._caching import without_cache_point
+from spectre_adapters.bedrock._families import Family
 from spectre_adapters.bedrock._framing import EventStream
+from spectre_adapters.bedrock._history import IN_TEXT
 from spectre_adapters.bedrock._request import head_of
 from spectre_adapters.http import (
     Counts,
@@ -85,10 +87,18 @@ class ConverseDecoder(TolerantDecoder[_Event]):
     frame_type = _Event
     framing = EventStream
 
-    def __init__(self, descriptor: Descriptor, bounds: Bounds, rules: ClaudeRules) -> None:
+    def __init__(
+        self, descriptor: Descriptor, bounds: Bounds, rules: ClaudeRules, family: Family
+    ) -> None:
         super().__init__(descriptor, bounds)
-        self._body = descriptor.body
-        self._rules = rules
+        body = descriptor.body
+        if binding := rules.binding(head_of(body)):
+            for message in body["messages"]:
+                binding.add(without_cache_point(message))
+        self._preceding = rules.preceding(binding) if family.is_claude else None
+        self._trace_id: str | None = None
+        # What Nova has written before its first call. The runtime bounds a reply's text.
+        self._text: list[str] | None = [] if family.is_nova and "toolConfig" in body else None
         self._trace_keys = itertools.count()
         # By the wire's index: a call's own index, or `None` for a block that goes into the details.
         self._open: dict[int | None, int | None] = {}
@@ -133,6 +143,10 @@ class ConverseDecoder(TolerantDecoder[_Event]):
         if not isinstance(text, str):
             raise protocol_error("text that is not a string")
         reply.text(text)
+        if self._preceding:
+            self._preceding.text(text)
+        elif self._text is not None:
+            self._text.append(text)
         if text.isascii():
             self._text_size += len(text)
         else:
@@ -152,6 +166,8 @@ class ConverseDecoder(TolerantDecoder[_Event]):
 
     def _start_block(self, index: int | None, start: dict[str, Any], reply: Reply) -> None:
         use = read_as(start["toolUse"], _ToolUse) if start.get("toolUse") else None
+        if self._preceding:
+            self._preceding.block("toolUse")
         if use is None or use.type == "server_tool_use":
             # Bedrock runs a hosted tool itself, so its block is no call.
             self._open[index] = None
@@ -159,6 +175,7 @@ class ConverseDecoder(TolerantDecoder[_Event]):
             if use and use.name in _PAID_TOOLS:
                 self._uses[_PAID_TOOLS[use.name]] += 1
         else:
+            self._keep_thoughts_in_text(reply)
             self._open[index] = call = reply.begin_call(index)
             self._place_text(reply)
             reply.place("tool_call", call)
@@ -177,6 +194,8 @@ class ConverseDecoder(TolerantDecoder[_Event]):
             self._think(index, read_as(reasoning, _Reasoning), reply)
         elif citation := delta.get("citation"):
             reply.detail("citations", citation)
+            if self._preceding:
+                self._preceding.block("citation")  # The text goes back without it.
         elif "toolUse" in delta and index not in self._open:
             raise protocol_error("tool arguments outside any block")
         elif "toolUse" in delta and (call := self._open[index]) is not None:
@@ -188,10 +207,11 @@ class ConverseDecoder(TolerantDecoder[_Event]):
         # Each redacted piece is base64 by itself, so it cannot be joined to another.
         if reasoning.redacted_content or not self._thought or self._thought[0] != index:
             self._thought = index, next(self._trace_keys)
+            self._trace_id = self._preceding.new_trace() if self._preceding else None
             self._place_text(reply)
             reply.place("reasoning", self._thought[1])
         signature, encrypted = reasoning.signature, reasoning.redacted_content
-        stamp = self._stamp if signature or encrypted else None
+        stamp = self._trace_id if signature or encrypted else None
         reply.reasoning(reasoning.text)
         reply.trace(
             self._thought[1], reasoning.text, id=stamp, signature=signature, encrypted=encrypted
@@ -199,13 +219,11 @@ class ConverseDecoder(TolerantDecoder[_Event]):
         if encrypted:
             self._thought = None
 
-    @functools.cached_property
-    def _stamp(self) -> str | None:
-        if (binding := self._rules.binding(head_of(self._body))) is None:
-            return None
-        for message in self._body["messages"]:
-            binding.add(message)
-        return binding.stamp()
+    def _keep_thoughts_in_text(self, reply: Reply) -> None:
+        """Before a call, Nova reasons in its text, and expects to be shown that again."""
+        text, self._text = "".join(self._text or ()).lstrip(), None
+        if text.startswith("<thinking>") and (end := text.find("</thinking>")) > len("<thinking>"):
+            reply.trace(IN_TEXT, text[len("<thinking>") : end], id=IN_TEXT)
 
     def _keep(self, index: int | None, field: str, value: dict[str, Any], reply: Reply) -> None:
         event = {"contentBlockIndex": index, field: value}

@@ -14,6 +14,7 @@ _STATUSES = {
     "accessDeniedException": 403,
     "modelTimeoutException": 408,
     "throttlingException": 429,
+    "serviceQuotaExceededException": 429,
     "internalServerException": 500,
     "modelStreamErrorException": 500,
     "serviceUnavailableException": 503,
@@ -48,6 +49,8 @@ def refusal(error: SpectreError, headers: Mapping[str, str], body: bytes) -> Spe
         like = original if isinstance(original, int) and 400 <= original < 600 else 500
     elif kind == "ModelNotReadyException":
         like = 503  # The status is 429, but no rate was too high: the model is being loaded.
+    elif kind == "ServiceQuotaExceededException":
+        like = 429  # The status is 400, but the same request may pass later, or elsewhere.
     error = provider_error(_report(words), like, headers)
     error.status = status
     error.message = error.message.replace(f"(HTTP {like})", f"(HTTP {status})", 1)

@@ -4,7 +4,9 @@ Every row that matches a model applies, in order. A declared model is looked up 
 it has one, which is how an ARN gets its treatment. Claude's further rules are `ClaudeRules`.
 """
 
+import functools
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -23,6 +25,19 @@ class Family:
     top_k_path: tuple[str, ...] = ()
     """Where it takes `top_k`."""
     cache_points: bool = False
+    """The system prompt can be marked for the cache."""
+    caches_turns: bool = False
+    """So can a user's turn."""
+    cap_shares_window: bool = False
+    """A request is refused if its prompt and its cap together exceed the context window."""
+    always_reasons: bool = False
+    refuses: tuple[str, ...] = ()
+    """Options for which Converse refuses the request."""
+    forces_tools: bool = True
+    leading_assistant: bool = False
+    """A conversation may begin with the assistant's turn."""
+    result_media: tuple[str, ...] = ()
+    """The kinds of block, besides text, that a tool's result may hold."""
     json_schema: bool = False
     """A schema for the reply, or for a tool's arguments, can be enforced."""
     results_alone: bool = False
@@ -31,10 +46,13 @@ class Family:
     """A tool's result can be marked as a failure."""
 
 
+_CACHES = {"cache_points": True, "caches_turns": True}
 _TABLE: tuple[tuple[str, dict[str, Any]], ...] = (
-    ("claude", {"is_claude": True, "top_k_path": ("top_k",), "cache_points": True}),
+    ("claude", {"is_claude": True, "top_k_path": ("top_k",)}),
+    (r"claude(?!-(3-[a-z]|3-5-sonnet|v2|instant))|nova", _CACHES),
+    (r"claude-(3|(opus|sonnet)-4(-20|-[01](?!\d)|$))", {"cap_shares_window": True}),
     (r"claude(?!-(opus-4[-.]1(?!\d)|fable-5))", {"json_schema": True}),
-    ("nova", {"is_nova": True, "top_k_path": ("inferenceConfig", "topK"), "cache_points": True}),
+    ("nova", {"is_nova": True, "top_k_path": ("inferenceConfig", "topK")}),
     ("nova-2", {"effort_path": ("reasoningConfig", "maxReasoningEffort")}),
     (r"gpt-oss|deepseek[.-]v3|glm-", {"effort_path": ("reasoning_effort",)}),
     (r"gpt-[5-9]|grok", {"effort_path": ("reasoning", "effort")}),
@@ -43,6 +61,15 @@ _TABLE: tuple[tuple[str, dict[str, Any]], ...] = (
     ("magistral-small|ministral-3|mistral-large-3|voxtral", {"json_schema": True}),
     ("llama|mistral|palmyra", {"results_alone": True}),
     ("palmyra", {"result_status": False}),
+    ("claude|qwen|glm-|kimi|ministral-3|mistral-large-3", {"leading_assistant": True}),
+    ("claude|llama", {"result_media": ("image", "document")}),
+    ("nova", {"result_media": ("image", "video")}),
+    ("mistral", {"result_media": ("document",)}),
+    ("llama", {"forces_tools": False}),
+    (r"qwen|glm-|kimi|minimax|nemotron|gemma|gpt-oss|deepseek[.-]v3\.2", {"refuses": ("stop",)}),
+    ("(dev|magi|mini)stral|mistral-large-3|voxtral|palmyra-vision", {"refuses": ("stop",)}),
+    (r"gpt-[5-9]|grok", {"refuses": ("stop", "temperature", "top_p")}),
+    (r"gpt-oss|grok|glm-5\.3|gpt-6(-astra|\.1-sol|\.[23])", {"always_reasons": True}),
     ("nova", {"max_output_tokens": 10_000}),
     ("nova-2", {"max_output_tokens": 64_000}),
     (r"llama-?4|deepseek[.-]r1", {"max_output_tokens": 8192}),
@@ -53,12 +80,17 @@ _TABLE: tuple[tuple[str, dict[str, Any]], ...] = (
 
 
 def family_of(name: str, declared: Model | None) -> Family:
-    facts: dict[str, Any] = {}
-    for names, row in _TABLE:
-        if re.search(names, (declared and declared.family) or name, re.IGNORECASE):
-            facts |= row
+    facts = dict(_look_up((declared and declared.family) or name))
     if declared and declared.explicit_cache:
         facts["cache_points"] = True
+    if declared and declared.reasoning:
+        facts["always_reasons"] = declared.reasoning == "always"
     if declared and declared.max_output_tokens:
         facts["max_output_tokens"] = declared.max_output_tokens
     return Family(**facts)
+
+
+@functools.lru_cache(256)
+def _look_up(name: str) -> Mapping[str, Any]:
+    rows = (row for names, row in _TABLE if re.search(names, name, re.IGNORECASE))
+    return {fact: value for row in rows for fact, value in row.items()}

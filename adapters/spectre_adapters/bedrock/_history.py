@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from spectre import File, Image, Part, Reasoning, SpectreError, Text, ToolCall, ToolResult
+from spectre import File, Image, Part, Reasoning, Role, SpectreError, Text, ToolCall, ToolResult
 from spectre.adapter import Request
 from spectre_adapters.anthropic import ClaudeRules
 from spectre_adapters.bedrock._families import Family
@@ -12,6 +12,9 @@ from spectre_adapters.bedrock._media import DocumentNames, form_of, source_of
 from spectre_adapters.http import Turn, Turns, call_id
 
 Json: TypeAlias = dict[str, Any]
+
+IN_TEXT = "in_text"
+"""The `id` of a trace that Nova wrote into its text, between `<thinking>` tags."""
 
 _CALL_ID = "[A-Za-z0-9_-]{1,64}"
 _NEEDS_TOOLS = "Bedrock takes calls and results only along with tools, so this was sent as text"
@@ -30,30 +33,46 @@ class History(Turns):
         """`head` is what comes before the messages, to which Claude may bind its thinking."""
         binding = claude and claude.binding(head)
         messages: list[Json] = []
+        opens_with_answer = self.turns and self.turns[0].role is Role.ASSISTANT
+        if opens_with_answer and not self._family.leading_assistant:
+            messages.append({"role": "user", "content": [{"text": "(The conversation begins.)"}]})
         for turn in self.turns:
-            blocks = []
-            for block in turn.blocks:
-                if "trace" in block and binding and binding.has_changed_since(block["trace"].id):
-                    reason = "the system prompt, the tools or an earlier turn has changed since"
-                    self.drop(block["place"], reason)
-                else:
-                    blocks.append(block)
-            while blocks and "trace" in blocks[-1]:
-                self.drop(blocks.pop()["place"], "Bedrock refuses a turn that ends in reasoning")
-            for message in self._split(Turn(turn.role, blocks)):
+            if turn.role is Role.ASSISTANT:
+                turn = Turn(turn.role, self._answer(turn.blocks, claude, binding))
+            for message in self._split(turn):
                 messages.append(message)
                 if binding:
                     binding.add(message)
         return messages
 
+    def _answer(self, blocks: list[Json], claude: ClaudeRules | None, binding: Any) -> list[Json]:
+        preceding, kept = ClaudeRules.preceding(binding), []
+        for block in blocks:
+            if "text" in block:
+                preceding.text(block["text"])
+            elif "thoughts" in block:
+                # The text still has them if no sanitizer took them out.
+                if any(block["thoughts"] in other.get("text", "") for other in blocks):
+                    continue
+                block = {"text": block["thoughts"]}
+            elif "trace" not in block:
+                preceding.block("toolUse")
+            elif claude and not preceding.takes_back(block["trace"].id):
+                self.drop(block["place"], "what came before it has changed since")
+                continue
+            kept.append(block)
+        while kept and "trace" in kept[-1]:
+            self.drop(kept.pop()["place"], "Bedrock refuses a turn that ends in reasoning")
+        return kept
+
     def _split(self, turn: Turn) -> list[Json]:
         """Results come first, and in a turn of their own if the model takes nothing beside them."""
-        results = [block for block in turn.blocks if "toolResult" in block]
+        results = [{"toolResult": one["toolResult"]} for one in turn.blocks if "toolResult" in one]
         others: list[Json] = []
         for block in turn.blocks:
             if "trace" in block:
                 others.append(_reasoning(block["trace"]))
-            elif "toolResult" not in block:
+            else:
                 others += block.get("told", [block])
         kinds = {kind for block in others for kind in block}
         if "document" in kinds and "text" not in kinds:
@@ -66,7 +85,7 @@ class History(Turns):
         return [{"role": role, "content": content} for role, content in turns if content]
 
     def block(self, part: Part, place: str) -> Json | None:
-        """`_split` gives a `trace`, and a result that is `told` in several blocks, their form."""
+        """A `trace`, `thoughts`, and what of a result is `told` outside it get their form later."""
         match part:
             case Text() if part.text.isspace():
                 self.drop(place, "Bedrock refuses text that is only white space")
@@ -74,6 +93,10 @@ class History(Turns):
                 return {"text": part.text}
             case Image() | File():
                 return self._media(part, place)
+            case Reasoning() if part.id == IN_TEXT and self._family.is_nova:
+                return {"thoughts": f"<thinking>{part.text}</thinking>"}
+            case Reasoning(id="hosted"):
+                self.drop(place, "Bedrock takes no block of Anthropic's hosted tools")
             case Reasoning() if part.signature or part.encrypted:
                 return {"trace": part, "place": place}
             case Reasoning():
@@ -105,13 +128,19 @@ class History(Turns):
             self.drop(f"{place}.form", _NEEDS_TOOLS)
             verb = "failed" if result.is_error else "returned"
             return {"told": [{"text": f"Tool call {result.call_id} {verb}:"}, *content]}
+        # Media that the model refuses inside a result follow it, as the user's.
+        allowed = ("text", *self._family.result_media)
+        if told := [block for block in content if block.keys().isdisjoint(allowed)]:
+            content = [block for block in content if not block.keys().isdisjoint(allowed)]
+            content.append({"text": "The files that the tool returned follow."})
+            told.insert(0, {"text": f"Returned by tool call {call_id(result.call_id, _CALL_ID)}:"})
         block = {"toolUseId": call_id(result.call_id, _CALL_ID), "content": content}
         if result.is_error and self._family.result_status:
             # Claude refuses a failure that says nothing.
             block |= {"status": "error", "content": content or [{"text": "Error"}]}
         elif result.is_error:
             block["content"] = [{"text": "Error"}, *content]
-        return {"toolResult": block}
+        return {"toolResult": block, "told": told}
 
     def _media(self, media: Image | File, place: str) -> Json | None:
         if (source := source_of(media)) is None:

@@ -1,12 +1,14 @@
 """A request as a ConverseStream body."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, unquote
 
 from spectre import Decision, Disposition, Model, Tool
 from spectre.adapter import Descriptor, Request
 from spectre_adapters.anthropic import ClaudeRules
+from spectre_adapters.bedrock._caching import CACHE_POINT, with_cache_points
 from spectre_adapters.bedrock._families import Family, family_of
 from spectre_adapters.bedrock._history import History, Json, json_text
 from spectre_adapters.bedrock._settings import Settings
@@ -44,7 +46,9 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
 
     texts, schema = list(history.system), request.output_schema
     enforced = None
-    if schema is not None and enforces:
+    # An open model may be held to the schema so firmly that it can call no tool.
+    blocks_tools = tools and not claude and settings.structured_output is None
+    if schema is not None and enforces and not blocks_tools:
         enforced = ClaudeRules.output_schema(schema, decisions)
     elif schema is not None and settings.structured_output is None:
         reason = "this model is not known to enforce a schema, so it is told and the reply checked"
@@ -57,6 +61,7 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
     else:
         cap = _other_cap(request, family, decisions)
         own = _other_fields(request, family, decisions)
+    decisions += _refusals(request, family)
     if request.top_k is not None and family.top_k_path:
         own |= _nested(family.top_k_path, request.top_k)
     elif request.top_k is not None:
@@ -65,7 +70,7 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
     specs = [_tool(tool, n, decisions, can_be_strict=enforces) for n, tool in enumerate(tools)]
     choice = None if "tool_choice" in own else _tool_choice(request.tool_choice)
     body = _given(
-        system=_system(request, texts, family, decisions) or None,
+        system=_system(request, texts, family) or None,
         toolConfig=_given(tools=specs, toolChoice=choice) if specs else None,
     )
     sampling = _given(
@@ -74,8 +79,13 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
         topP=request.top_p,
         stopSequences=list(request.stop) or None,
     )
+    messages = history.messages(claude, head_of(body))
+    if family.caches_turns and (request.cache_history or request.cache_prefix):
+        messages = with_cache_points(messages, family)
+    elif not family.caches_turns:
+        decisions += _uncached(request, family)
     body |= _given(
-        messages=history.messages(claude, head_of(body)),
+        messages=messages,
         inferenceConfig=sampling or None,
         outputConfig=_output_config(enforced) if enforced else None,
         serviceTier=request.service_tier and {"type": request.service_tier},
@@ -111,20 +121,32 @@ def _path(model: str, action: str) -> str:
     return f"/model/{quote(model, safe='', errors='surrogatepass')}/{action}"
 
 
-def _system(
-    request: Request, texts: list[str], family: Family, decisions: list[Decision]
-) -> list[Json]:
+def _system(request: Request, texts: list[str], family: Family) -> list[Json]:
     blocks: list[Json] = [{"text": text} for text in texts if text.strip()]
-    if not request.cache_prefix:
-        return blocks
-    if not (request.system or "").strip():
-        reason = "there is no system prompt to cache"
-    elif not family.cache_points:
-        reason = "this model is not known to take a cache point, unless it declares explicit_cache"
-    else:
-        return [blocks[0], {"cachePoint": {"type": "default"}}, *blocks[1:]]
-    decisions.append(Decision("cache_prefix", Disposition.DROPPED, reason))
+    if request.cache_prefix and family.cache_points and (request.system or "").strip():
+        blocks.insert(1, CACHE_POINT)
     return blocks
+
+
+def _uncached(request: Request, family: Family) -> Iterator[Decision]:
+    """For a model whose turns take no cache point."""
+    if request.cache_history:
+        reason = "this model is not known to take a cache point in a turn"
+        yield Decision("cache_history", Disposition.DROPPED, reason)
+    if request.cache_prefix and not (request.system or "").strip():
+        yield Decision("cache_prefix", Disposition.DROPPED, "there is no system prompt to cache")
+    elif request.cache_prefix and not family.cache_points:
+        reason = "this model is not known to take a cache point, unless it declares explicit_cache"
+        yield Decision("cache_prefix", Disposition.DROPPED, reason)
+
+
+def _refusals(request: Request, family: Family) -> Iterator[Decision]:
+    for option in family.refuses:
+        if getattr(request, option) not in (None, ()):
+            yield Decision(option, Disposition.REJECTED, "Bedrock refuses it for this model")
+    if not family.forces_tools and request.tool_choice not in (None, "auto", "none"):
+        reason = "this model cannot be made to call a tool"
+        yield Decision("tool_choice", Disposition.REJECTED, reason)
 
 
 def _claude_fields(
@@ -159,6 +181,9 @@ def _other_fields(request: Request, family: Family, decisions: list[Decision]) -
     if effort.isdigit():
         reason = 'this model takes a level, such as "low", and no budget'
         decisions.append(Decision("reasoning_effort", Disposition.REJECTED, reason))
+    elif effort == "none" and family.always_reasons:
+        reason = 'this model cannot turn reasoning off: ask for "low"'
+        decisions.append(Decision("reasoning_effort", Disposition.REJECTED, reason))
     if not family.is_nova:
         return _nested(family.effort_path, effort)
     table, level = family.effort_path
@@ -174,6 +199,7 @@ def _unknown_field(option: str) -> Decision:
 
 
 def _tool(tool: Tool, position: int, decisions: list[Decision], *, can_be_strict: bool) -> Json:
+    tool = ClaudeRules.plain_tool(tool, position, decisions)
     strict = ClaudeRules.strict_schema(tool, position, decisions) if can_be_strict else None
     spec = _given(
         name=tool.name,

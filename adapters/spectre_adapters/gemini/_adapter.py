@@ -1,5 +1,8 @@
+from collections.abc import Mapping
 from collections.abc import Set as AbstractSet
+from typing import ClassVar
 
+import attrs
 import msgspec
 
 from spectre import TokenCount
@@ -15,6 +18,7 @@ from spectre.adapter import (
 )
 from spectre_adapters._lowering import ALL_FIELDS, HeaderName, key_header
 from spectre_adapters._preflight import count
+from spectre_adapters._traits import Traits, traits_of
 from spectre_adapters.gemini._decoding import ContentDecoder
 from spectre_adapters.gemini._embedding import Embedder
 from spectre_adapters.gemini._request import RESERVED, compile_request, count_request
@@ -33,6 +37,8 @@ class GeminiAdapter(HttpAdapter):
 
     fields = ALL_FIELDS | {"prefill", "service_tier"}
     reserved = RESERVED
+    _successors: ClassVar[Mapping[str, str]] = {"gemini-2.5-flash": "gemini-3.5-flash-lite"}
+    """The models that answer in place of retired ones."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._settings = wire_settings(endpoint, _Settings)
@@ -48,7 +54,13 @@ class GeminiAdapter(HttpAdapter):
         return key_header(self._settings.auth_header, key)
 
     def compile(self, request: Request) -> Descriptor:
-        return compile_request(request, self.endpoint.models.get(request.model))
+        return compile_request(request, self._traits(request.model))
+
+    def _traits(self, model: str) -> Traits:
+        traits = traits_of(model, self.endpoint.models.get(model))
+        if successor := self._successors.get(model.removeprefix("models/")):
+            return attrs.evolve(traits, least_budget=traits_of(successor, None).least_budget)
+        return traits
 
     def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
         return ContentDecoder(descriptor, bounds)

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from spectre import Finish
 from spectre.adapter import Bounds, Descriptor
+from spectre_adapters.gemini._history import CONTINUATION
 from spectre_adapters.gemini._usage import Grounding, Report
 from spectre_adapters.http import (
     Frame,
@@ -46,6 +47,7 @@ class _Candidate(Struct, gc=False, rename="camel"):
     index: int | None = None
     content: _Content | None = None
     finish_reason: str | None = None
+    continuation_token: str | None = None
     citation_metadata: Any = None
     grounding_metadata: Any = None
     url_context_metadata: Any = None
@@ -72,6 +74,7 @@ class ContentDecoder(TolerantDecoder[_Chunk]):
         self._path = descriptor.path
         self._grounding: Grounding | None = None
         self._traces = 0
+        self._token: str | None = None
         self._has_output = False
         self._stop_is_final = False
 
@@ -115,7 +118,11 @@ class ContentDecoder(TolerantDecoder[_Chunk]):
             or candidate.url_context_metadata
         ):
             _keep_sources(candidate, reply)
-        if candidate.finish_reason and (finish := finish_of(candidate.finish_reason)):
+        self._token = candidate.continuation_token or self._token
+        if self._token and candidate.finish_reason == "CONTINUATION":
+            reply.trace(CONTINUATION, id=CONTINUATION, encrypted=self._token)
+            reply.stop(Finish.PAUSE)
+        elif candidate.finish_reason and (finish := finish_of(candidate.finish_reason)):
             # Some servers say STOP on every chunk. It is final only after one that did not.
             reply.stop(finish, final=self._stop_is_final or finish is not Finish.STOP)
             self._stop_is_final = False

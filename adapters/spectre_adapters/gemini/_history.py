@@ -1,11 +1,33 @@
 """A conversation as `contents`."""
 
-from spectre import File, Image, Part, Reasoning, Role, Text, ToolCall, ToolResult
+import attrs
+
+from spectre import File, Image, Message, Part, Reasoning, Role, Text, ToolCall, ToolResult
 from spectre.adapter import Request
 from spectre_adapters._lowering import UNSIGNED_CALL, Json, base64_of, given, placed
 from spectre_adapters.http import Turn, Turns
 
 _SIGNATURE = "thoughtSignature"
+CONTINUATION = "continuation"
+"""The `id` of a trace that holds the token with which a paused answer goes on."""
+
+
+def continued(request: Request) -> tuple[Request, str | None]:
+    """The request as it was before its answer was paused, and the latest token, if it was.
+
+    The token stands for all of the answer so far, which is therefore not sent.
+    """
+    end, token = len(request.messages), None
+    while end and (found := _token_in(request.messages[end - 1])):
+        end, token = end - 1, token or found
+    return (attrs.evolve(request, messages=request.messages[:end]) if token else request), token
+
+
+def _token_in(message: Message) -> str | None:
+    if message.role is not Role.ASSISTANT:
+        return None
+    traces = (part for part in message.content if isinstance(part, Reasoning))
+    return next((trace.encrypted for trace in traces if trace.id == CONTINUATION), None)
 
 
 class History(Turns):
@@ -35,6 +57,8 @@ class History(Turns):
                 return {"fileData": given({"fileUri": part.url, "mimeType": part.media_type})}
             case Image() | File():
                 return {"inlineData": {"mimeType": part.media_type, "data": base64_of(part)}}
+            case Reasoning() if part.id == CONTINUATION:
+                pass  # That answer has gone on since.
             case Reasoning() if part.text or part.signature:
                 thought = True if part.text else None
                 return given({"text": part.text, "thought": thought, _SIGNATURE: part.signature})

@@ -4,7 +4,7 @@ import itertools
 import re
 from urllib.parse import quote, unquote
 
-from spectre import Decision, Model, Tool
+from spectre import Decision, Disposition, Tool
 from spectre.adapter import Descriptor, Request
 from spectre_adapters._lowering import (
     ALWAYS_REASONS,
@@ -12,11 +12,12 @@ from spectre_adapters._lowering import (
     always_parallel,
     given,
     level_budget,
+    schema_rule,
     sent,
     token_budget,
 )
-from spectre_adapters._traits import NO_PREFILL, Traits, traits_of
-from spectre_adapters.gemini._history import History
+from spectre_adapters._traits import NO_PREFILL, Traits, level_for
+from spectre_adapters.gemini._history import History, continued
 from spectre_adapters.http import tool_schema
 
 _OWNED = (
@@ -39,15 +40,25 @@ def _spellings(path: str) -> set[str]:
 
 RESERVED = frozenset(spelling for path in _OWNED for spelling in _spellings(path))
 _TOOL_MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
+_SCHEMA_WITH_TOOLS = Decision(
+    "output_schema.enforcement",
+    Disposition.DROPPED,
+    "this model cannot be held to a schema beside tools, so it is told and the reply is checked",
+)
 
 
-def compile_request(request: Request, model: Model | None) -> Descriptor:
-    history, traits = History(request), traits_of(request.model, model)
+def compile_request(request: Request, traits: Traits) -> Descriptor:
+    request, token = continued(request)
+    history = History(request)
     decisions = [*history.decisions, *always_parallel(request)]
     if request.prefill and traits.prefill is None:
         decisions.append(NO_PREFILL)
     strict = [sent(f"tools[{n}].strict") for n, tool in enumerate(request.tools) if tool.strict]
-    system = [{"text": text} for text in history.system]
+    system, schema = [{"text": text} for text in history.system], request.output_schema
+    if schema is not None and request.tools and not traits.gemini_schema_with_tools:
+        system.append({"text": schema_rule(schema)})
+        decisions.append(_SCHEMA_WITH_TOOLS)
+        schema = None
     functions = [_function(tool) for tool in request.tools]
     config = {
         "maxOutputTokens": request.max_output_tokens,
@@ -56,8 +67,8 @@ def compile_request(request: Request, model: Model | None) -> Descriptor:
         "topK": request.top_k,
         "seed": request.seed,
         "stopSequences": list(request.stop) or None,
-        "responseMimeType": None if request.output_schema is None else "application/json",
-        "responseJsonSchema": request.output_schema,
+        "responseMimeType": None if schema is None else "application/json",
+        "responseJsonSchema": schema,
         "thinkingConfig": _thinking(request, traits, decisions),
     }
     body = {
@@ -67,6 +78,7 @@ def compile_request(request: Request, model: Model | None) -> Descriptor:
         "toolConfig": _tool_config(request.tool_choice, strict=bool(strict)),
         "generationConfig": given(config) or None,
         "serviceTier": request.service_tier,
+        "continuationToken": token,
     }
     path = method_path(request.model, "streamGenerateContent?alt=sse")
     return Descriptor(body=given(body), path=path, decisions=(*decisions, *strict))
@@ -117,8 +129,12 @@ def _thinking(request: Request, traits: Traits, decisions: list[Decision]) -> Js
     if effort == "none" or budget == 0:
         if traits.always_reasons:
             decisions.append(ALWAYS_REASONS)
-        return {"thinkingBudget": 0}
+        elif traits.least_budget:
+            reason = f"this model refuses a budget of 0, so it gets {traits.least_budget} tokens"
+            decisions.append(Decision("reasoning_effort.level", Disposition.DROPPED, reason))
+        return {"thinkingBudget": traits.least_budget}
     if budget is None and traits.only_budgets:
         budget = level_budget(effort, request.max_output_tokens)
-    amount: Json = {"thinkingBudget": budget} if budget else {"thinkingLevel": effort.upper()}
-    return amount | {"includeThoughts": True}
+    if budget:
+        return {"thinkingBudget": budget, "includeThoughts": True}
+    return {"thinkingLevel": level_for(effort, traits, decisions).upper(), "includeThoughts": True}

@@ -1,6 +1,7 @@
 """Gemini on Vertex AI, whose bodies differ a little from those of the Gemini API."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import ClassVar, Literal
 
 import attrs
 
@@ -41,6 +42,8 @@ class _Settings(Settings, frozen=True, kw_only=True):
 
 class VertexGeminiAdapter(VertexAdapter, GeminiAdapter):
     """Streams from `{base_url}/v1beta1/projects/…/models/{model}:streamGenerateContent`."""
+
+    _successors: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, endpoint: Endpoint) -> None:
         settings = wire_settings(endpoint, _Settings)

@@ -203,9 +203,7 @@ async def test_a_request_with_every_part_equals_botocores():
         "output_schema": None,
         "reasoning_effort": "2048",
         "max_output_tokens": 4000,
-        "temperature": 1,
         "top_p": 0.95,
-        "top_k": 4,
         "stop": "END",
         "service_tier": "flex",
     }
@@ -239,6 +237,7 @@ async def test_a_request_with_every_part_equals_botocores():
                         }
                     },
                     {"audio": {"format": "wav", "source": {"bytes": b"RIFF"}}},
+                    {"cachePoint": {"type": "default"}},
                 ],
             },
             {
@@ -258,7 +257,8 @@ async def test_a_request_with_every_part_equals_botocores():
                             "status": "error",
                             "content": [{"text": "No"}, image],
                         }
-                    }
+                    },
+                    {"cachePoint": {"type": "default"}},
                 ],
             },
         ],
@@ -283,7 +283,6 @@ async def test_a_request_with_every_part_equals_botocores():
         },
         inferenceConfig={
             "maxTokens": 4000,
-            "temperature": 1,
             "topP": 0.95,
             "stopSequences": ["END"],
         },
@@ -291,7 +290,6 @@ async def test_a_request_with_every_part_equals_botocores():
         serviceTier={"type": "flex"},
         additionalModelRequestFields={
             "thinking": {"type": "enabled", "budget_tokens": 2048},
-            "top_k": 4,
         },
     )
     assert json.loads(seen[1].content) == json.loads(theirs.body)

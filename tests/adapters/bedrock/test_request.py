@@ -142,7 +142,10 @@ def test_the_cache_point_follows_the_system_prompt_where_a_model_takes_one():
     assert lower(more, HELLO, **options).body["system"] == cached
     declared = adapter(Model(LLAMA, explicit_cache=True))
     assert lower(more, HELLO, model=LLAMA, using=declared, **options).body["system"] == cached
-    for dropped in lower(model=LLAMA, **options), lower(cache_prefix=True):
+    for dropped in (
+        lower(model=LLAMA, **options),
+        lower(model=LLAMA, using=declared, cache_prefix=True),
+    ):
         assert "cachePoint" not in str(dropped.body)
         assert fates(dropped) == [("cache_prefix", "dropped")]
 
