@@ -21,9 +21,6 @@ from spectre._values.result import Result, Timings
 from spectre._values.text import valid
 from spectre._values.usage import NOTHING, Usage, total
 
-# The first release had this limit for every provider. Its stored batches can still be joined.
-_FIRST_RELEASE_TOKENS = 75_000
-
 
 async def embed(
     requests: Requests, calls: Calls, texts: str | Sequence[str], given: dict[str, Any]
@@ -39,7 +36,8 @@ async def embed(
         try:
             left = _left(given, spent, trio.current_time() - began if done else 0)
             name = f"{run_id}.{len(done) + 1}" if done and run_id is not None else run_id
-            done.append(await _next_batch(requests, calls, waiting, tokens, left, name))
+            batch = await requests.check(_within(waiting, tokens), left)
+            done.append(await calls.result(batch, name))
             if len(done[-1].vectors[0]) != len(done[0].vectors[0]):
                 raise SpectreError(
                     "provider_protocol_error",
@@ -61,24 +59,6 @@ async def embed(
         attempts=tuple(attempt for result in done for attempt in result.attempts),
         timings=Timings(total=sum(result.timings.total or 0 for result in done)),
     )
-
-
-async def _next_batch(
-    requests: Requests,
-    calls: Calls,
-    waiting: tuple[Message, ...],
-    tokens: int,
-    given: Mapping[str, Any],
-    run_id: str | None,
-) -> Result:
-    """Embeds as many of the waiting texts as fit, or as the stored Run of this id holds."""
-    batch = _within(waiting, tokens)
-    try:
-        return await calls.result(await requests.check(batch, given), run_id)
-    except SpectreError as error:
-        if error.code != "run_exists" or (old := _within(waiting, _FIRST_RELEASE_TOKENS)) == batch:
-            raise
-    return await calls.result(await requests.check(old, given), run_id)
 
 
 def _inputs(texts: str | Sequence[str]) -> tuple[Message, ...]:

@@ -15,8 +15,6 @@ PRESETS = "spectre.presets"
 
 _NOUNS = {ADAPTERS: "adapter", PRESETS: "preset"}
 _OUR_MODULES = "spectre_adapters."
-# These names were free in the first release, so a plugin that has one keeps it.
-_LATER_ADAPTERS = frozenset({"bedrock", "vertex-anthropic", "vertex-gemini"})
 
 
 @functools.cache
@@ -24,18 +22,11 @@ def registered(group: str) -> Mapping[str, Collection[metadata.EntryPoint]]:
     found: dict[str, dict[str, metadata.EntryPoint]] = {}
     for entry in metadata.entry_points(group=group):
         found.setdefault(entry.name, {})[entry.value] = entry
-    owners = {name: [*entries.values()] for name, entries in found.items()}
-    for name in _LATER_ADAPTERS & owners.keys() if group == ADAPTERS else ():
-        owners[name] = _theirs(owners[name]) or owners[name]
-    return owners
+    return {name: [*entries.values()] for name, entries in found.items()}
 
 
 def _theirs(entries: Collection[metadata.EntryPoint]) -> list[metadata.EntryPoint]:
     return [entry for entry in entries if not entry.value.startswith(_OUR_MODULES)]
-
-
-def is_built_in(group: str, name: str) -> bool:
-    return not _theirs(registered(group)[name])
 
 
 def load(group: str, name: str, *, is_taken: bool = False) -> Any:

@@ -120,8 +120,7 @@ class Source:
 
         That is unknown for a cloud, since an identity holds neither its region nor its project.
         """
-        is_cloud = isinstance(self._api, str) and self._api in CLOUD_URL_VARIABLES
-        return not (is_cloud and plugins.is_built_in(plugins.ADAPTERS, str(self._api)))
+        return not (isinstance(self._api, str) and self._api in CLOUD_URL_VARIABLES)
 
     def _invalid(self, problem: str) -> SpectreError:
         return SpectreError("invalid_provider", f'provider "{self.name}" {problem}')

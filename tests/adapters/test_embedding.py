@@ -317,18 +317,13 @@ async def test_a_batch_has_no_more_tokens_than_its_provider_takes():
     assert caught.value.code == "run_exists"
 
 
-@pytest.mark.parametrize(("stored", "sent"), [(140, []), (128, [10, 2]), (64, [10] * 7 + [6])])
-async def test_the_larger_batches_of_the_first_release_are_joined(
-    stored, sent, tmp_path, monkeypatch
-):
-    store, texts = tmp_path / "runs.db", numbers(64) + long_texts(140)[64:]
+async def test_batches_that_were_stored_at_another_size_are_not_paid_again(tmp_path, monkeypatch):
+    store, texts = tmp_path / "runs.db", long_texts(25)
     with monkeypatch.context() as patch:
         patch.setitem(PRESETS, "mistral", attrs.evolve(PRESETS["mistral"], batch_tokens=75_000))
         async with open_mistral(store) as (user, _):
-            await user.embed(texts[:stored], model="mistral/m", run_id="r")
+            await user.embed(texts, model="mistral/m", run_id="r")
     async with open_mistral(store) as (user, requests):
-        for _ in range(2):
-            result = await user.embed(texts, model="mistral/m", run_id="r")
-    assert [len(texts_of(request)) for request in requests] == sent
-    assert [vector[0] for vector in result.vectors] == list(range(140))
-    assert result.usage.input_tokens == 1400
+        with pytest.raises(spectre.SpectreError) as caught:
+            await user.embed(texts, model="mistral/m", run_id="r")
+    assert (caught.value.code, requests) == ("run_exists", [])

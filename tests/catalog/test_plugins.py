@@ -75,15 +75,11 @@ async def test_two_plugins_with_one_name_are_both_named(install):
     assert "of zed (zed:it) and zoo (zoo:it) is registered more than once" in error.message
 
 
-@pytest.mark.parametrize("name", ["bedrock", "vertex-anthropic", "vertex-gemini"])
-async def test_a_plugin_keeps_a_name_that_was_free_in_the_first_release(install, name):
-    source = "from spectre_adapters.openai_chat import OpenAIChatAdapter as it"
-    install("zed", "adapters", name, source)
-    async with serve(answer("ok")) as server:
-        provider = spectre.Provider(name, api=name, base_url=server.url)
-        async with spectre.open_runtime(providers=[provider]) as runtime:
-            assert (await runtime.instance().generate("hi", model=f"{name}/m")).text == "ok"
-    assert server.requests[0].path == "/chat/completions"
+async def test_a_plugin_cannot_take_the_place_of_a_cloud_adapter(install):
+    install("zed", "adapters", "bedrock", "it = 1")
+    async with spectre.open_runtime() as runtime:
+        error = await raised(runtime.instance().generate("hi", model="bedrock/m"))
+    assert "of zed (zed:it) takes the name of a built-in one" in error.message
 
 
 def test_a_preset_with_an_unusable_batch_size_is_refused():
