@@ -37,7 +37,8 @@ def address_of(provider: Provider, preset: Preset, api: object) -> Address:
     vendor = preset if isinstance(preset, Vendor) else Vendor(preset.api)
     declared = provider.base_url and _checked(provider.name, provider.base_url)
     if variable := _first_set(preset.url_variable, *_cloud_variables(api)):
-        root = _checked(provider.name, vendor.read_url(_read(variable)), variable)
+        url = vendor.read_url(_read(variable))
+        root = url.rstrip("/") if declared else _checked(provider.name, url, variable)
         usual: str | None = root.removesuffix(vendor.url_path) + vendor.url_path
     else:
         usual = preset.base_url and _checked(provider.name, preset.base_url)

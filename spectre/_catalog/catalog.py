@@ -154,11 +154,10 @@ class Catalog:
                 field="model",
             )
         if (source := self._source(provider)) is None:
-            raise SpectreError(
-                "unknown_provider",
-                f'no provider is named "{provider}": declare it with Provider(...), or '
-                + checks.suggest(provider, {*self.sources, *preset_names()}),
-            )
+            hint = "declare it with Provider(...)"
+            others = checks.suggest(provider, {*self.sources, *preset_names()})
+            message = f'no provider is named "{provider}": {hint}, or {others}'
+            raise SpectreError("unknown_provider", message, field="model", hint=hint)
         source.check_model(name)
         self.in_use.add(source.identity)
         return source, name

@@ -8,13 +8,13 @@ from urllib.parse import parse_qsl, urlsplit
 
 from spectre._catalog import patch, plugins
 from spectre._catalog.address import CLOUD_URL_VARIABLES, address_of
-from spectre._catalog.credential import Headers, KeySource, Resolve, is_loopback, key_of
+from spectre._catalog.credential import Headers, KeySource, Resolve, key_of
 from spectre._catalog.presets import BEARER_VARIABLE, Vendor, preset_for, wire_for
 from spectre._values import checks
 from spectre._values.errors import SpectreError
 from spectre._values.model import Model, ModelKind
 from spectre._values.provider import Provider
-from spectre.adapter import Adapter, Endpoint, Preset
+from spectre.adapter import Adapter, Endpoint, Preset, is_loopback
 
 if TYPE_CHECKING:
     import httpx
@@ -22,9 +22,7 @@ if TYPE_CHECKING:
 DEFAULT_PROFILE = "default"
 
 _SECRET_NAME = re.compile("auth|key|token|secret|sig|cookie|password", re.IGNORECASE)
-_OUR_SETTINGS = ("allow_unpriced", "extra_body", "metadata_envelope", "reasoning_scope")
 _SETTING_KINDS: Mapping[object, str] = {str: "a string", Mapping: "a table of fields"}
-_UNKNOWN_SETTING = re.compile(r'no wire setting "([^"]+)"(?:: did you mean "([^"]+)")?')
 
 
 class Source:
@@ -34,15 +32,17 @@ class Source:
         self.name = provider.name
         self.models = {model.name: model for model in provider.models}
         if len(self.models) < len(provider.models):
-            raise self._invalid("declares a model twice: remove one")
+            raise self._invalid("models", "declares a model twice: remove one")
         preset = preset_for(provider.name) or Preset("")
         adapters = plugins.registered(plugins.ADAPTERS)
         self._api = provider.api or preset.api
         if not self._api:
-            raise self._invalid(f"needs api=: {checks.suggest('', adapters)}")
+            raise self._invalid(None, f"needs api=: {checks.suggest('', adapters)}")
         if isinstance(self._api, str) and self._api not in adapters:
             cure = checks.suggest(self._api, adapters)
-            raise self._invalid(f'has api "{self._api}", which no installed adapter serves: {cure}')
+            raise self._invalid(
+                "api", f'has api "{self._api}", which no installed adapter serves: {cure}'
+            )
 
         address = address_of(provider, preset, self._api)
         base_url = address.base_url
@@ -59,7 +59,9 @@ class Source:
             if _SECRET_NAME.search(name)
         ]
         if provider.api_key is not None and DEFAULT_PROFILE in provider.profiles:
-            raise self._invalid(f'has both api_key and a profile "{DEFAULT_PROFILE}": remove one')
+            raise self._invalid(
+                "profiles", f'has both api_key and a profile "{DEFAULT_PROFILE}": remove one'
+            )
         cleartext_url = None if provider.allow_http else base_url
         headers = Headers(provider.name, given, cleartext_url)
         keys = {DEFAULT_PROFILE: provider.api_key, **provider.profiles}
@@ -122,14 +124,16 @@ class Source:
         """
         return not (isinstance(self._api, str) and self._api in CLOUD_URL_VARIABLES)
 
-    def _invalid(self, problem: str) -> SpectreError:
-        return SpectreError("invalid_provider", f'provider "{self.name}" {problem}')
+    def _invalid(self, field: str | None, problem: str) -> SpectreError:
+        return SpectreError("invalid_provider", f'provider "{self.name}" {problem}', field=field)
 
     def _setting(self, wire: dict[str, Any], name: str, kind: type | UnionType) -> Any:
         """Take out a wire setting that the runtime applies itself, whatever the adapter."""
         if (value := wire.pop(name, None)) is not None and not isinstance(value, kind):
             expected = _SETTING_KINDS.get(kind, "a list of fields' names")
-            raise self._invalid(f'has an invalid wire setting "{name}": use {expected}')
+            raise self._invalid(
+                f"wire.{name}", f'has an invalid wire setting "{name}": use {expected}'
+            )
         return value
 
     @property
@@ -139,23 +143,12 @@ class Source:
             build = plugins.load(plugins.ADAPTERS, api) if isinstance(api, str) else api
             if isinstance(api, str) and not callable(build):
                 raise plugins.fault(plugins.ADAPTERS, api, "is not an Adapter class: make it one")
-            try:
-                self._adapter = build(self._endpoint)
-            except SpectreError as error:
-                raise self._with_our_settings(error) from None
+            self._adapter = build(self._endpoint)
             # An adapter from before this hook may be a wrapper that does not inherit it.
             resolve = getattr(self._adapter, "resolve_credential", None)
             if getattr(resolve, "__func__", None) is not Adapter.resolve_credential:
                 self._resolve_credential = resolve
         return self._adapter
-
-    def _with_our_settings(self, error: SpectreError) -> SpectreError:
-        """An adapter that meets a misspelt setting can suggest only its own."""
-        if (unknown := _UNKNOWN_SETTING.search(error.message)) is not None:
-            meant = checks.nearest(unknown[1], filter(None, (*_OUR_SETTINGS, unknown[2])))
-            if meant in _OUR_SETTINGS:
-                return self._invalid(f'has no wire setting "{unknown[1]}": did you mean "{meant}"?')
-        return error
 
     def _check_extra_body(self) -> None:
         if self.models and all(m.kind is not ModelKind.GENERATE for m in self.models.values()):
@@ -163,7 +156,9 @@ class Source:
         else:
             fault = patch.fault(self.extra_body, self.adapter.reserved)
         if fault is not None:
-            raise self._invalid(f'has an invalid wire setting "extra_body": it {fault}')
+            raise self._invalid(
+                "wire.extra_body", f'has an invalid wire setting "extra_body": it {fault}'
+            )
 
     def credential(self, profile: str | None) -> KeySource:
         if (credential := self._credentials.get(profile or DEFAULT_PROFILE)) is None:
@@ -171,6 +166,7 @@ class Source:
                 "unknown_profile",
                 f'provider "{self.name}" has no profile "{profile}": '
                 + checks.suggest(profile, self._credentials),
+                field="profile",
             )
         return credential
 
@@ -178,12 +174,13 @@ class Source:
         return self.models.get(name)
 
     def check_model(self, name: str) -> None:
-        """With declared models, the catalog fails closed."""
+        """A provider that declares any models refuses all others."""
         if self.models and name not in self.models:
             raise SpectreError(
                 "unknown_model",
                 f'provider "{self.name}" does not declare model "{name}": '
                 + checks.suggest(name, self.models),
+                field="model",
             )
 
     async def aclose(self) -> None:

@@ -1,9 +1,6 @@
 """What only the catalog can judge: adapters' settings, and the names that routes use."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-import attrs
+from collections.abc import Sequence
 
 from spectre._catalog.catalog import Catalog
 from spectre._catalog.source import Source
@@ -15,37 +12,14 @@ from spectre._values.route import Route
 
 
 def check_provider(provider: Provider, key: Key) -> None:
-    """A fault is laid on the first key with which it appears."""
-    if (fault := _fault(provider)) is not None:
-        problem = fault.removeprefix(f'provider "{provider.name}" ')
-        if "base_url" in problem.partition('"')[0]:
-            raise (key / "endpoint" / "base_url").mistake(problem)
-        culprit = next(
-            (at for at, so_far in _growing(provider, key) if _fault(so_far) == fault), key
-        )
-        raise culprit.mistake(problem)
-
-
-def _fault(provider: Provider) -> str | None:
     try:
-        assert Source(provider, None).adapter is not None
+        _ = Source(provider, None).adapter
     except SpectreError as error:
-        return error.message
-    return None
-
-
-def _growing(provider: Provider, key: Key) -> Iterator[tuple[Key, Provider]]:
-    given: dict[str, Any] = {}
-    if provider.api is None:
-        yield key, Provider(provider.name)
-    for name, value in attrs.asdict(provider, recurse=False).items():
-        if name not in ("name", "wire"):
-            given[name] = value
-            at = key / "endpoint" / name if name in ENDPOINT else key / name
-            yield at, Provider(provider.name, **given)
-    wire = {}
-    for name, wire[name] in provider.wire.items():
-        yield key / "wire" / name, attrs.evolve(provider, wire=dict(wire))
+        if error.field in ENDPOINT:
+            key /= "endpoint"
+        for name in error.field.split(".", 1) if error.field else ():
+            key /= name
+        raise key.mistake(error.message) from None
 
 
 def check_routes(routes: Sequence[Route], providers: Sequence[Provider], key: Key) -> None:
@@ -53,10 +27,11 @@ def check_routes(routes: Sequence[Route], providers: Sequence[Provider], key: Ke
     for route in routes:
         for t, tier in enumerate(route.tiers):
             for n, target in enumerate(tier.targets):
-                at = key / route.name / "tiers" / t / "targets" / n
-                for name, profile in (("model", None), ("profile", target.profile)):
-                    try:
-                        catalog.check_address(target.model, profile)
-                    except SpectreError as error:
-                        problem = error.message.replace("with Provider(...)", "under [providers]")
-                        raise (at / name).mistake(problem) from None
+                try:
+                    catalog.check_address(target.model, target.profile)
+                except SpectreError as error:
+                    problem = error.message
+                    if error.code == "unknown_provider" and error.hint:
+                        problem = problem.replace(error.hint, "declare it under [providers]")
+                    at = key / route.name / "tiers" / t / "targets" / n
+                    raise (at / (error.field or "model")).mistake(problem) from None

@@ -105,9 +105,8 @@ def _field(field: "attrs.Attribute[Any]", hint: Any, written: Any, key: Key) -> 
         if field.validator is not None:
             field.validator(None, field, converted)
     except SpectreError as error:
-        expected = error.message.partition(" must be ")[2].rpartition(", not ")[0]
-        expected = expected.replace("True or False", "true or false").replace("a dict", "a table")
-        raise key.mistake(f"must be {expected}") from None
+        # The message quotes the value, which may be a misplaced secret. The hint does not.
+        raise key.mistake(error.hint or "is not valid") from None
     return value
 
 
@@ -120,6 +119,10 @@ def _value(hint: Any, written: Any, key: Key) -> Any:
         return _objects(item, written, key)
     if hint is Decimal and isinstance(written, Decimal):
         return written
+    if hint is bool and not isinstance(written, bool):
+        raise key.mistake("must be true or false")
+    if typing.get_origin(hint) is Mapping:
+        _table(written, key)
     if hint is int:
         return checks.whole(_plain(written, key))
     return _plain(written, key)

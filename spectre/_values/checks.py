@@ -27,7 +27,9 @@ def invalid(field: str, expected: str, value: object) -> SpectreError:
     shown = repr(value)
     if len(shown) > 40:
         shown = f"a {type(value).__name__}"
-    return SpectreError("invalid_request", f"{field} must be {expected}, not {shown}")
+    hint = f"must be {expected}"
+    name = None if " " in field else field  # Some callers describe a value that has no name.
+    return SpectreError("invalid_request", f"{field} {hint}, not {shown}", field=name, hint=hint)
 
 
 def nearest(word: object, known: Iterable[str]) -> str | None:

@@ -33,7 +33,9 @@ class SpectreError(Exception):
     provider's. `retryable` says that the cause may pass by itself, not that trying again is free:
     for that, see `dispatch`. `reason` is a finer cause under the `code`, where one is known, such
     as `context_length_exceeded` under `provider_rejected`. `field` names the option that the error
-    is about, if it is about one. A job's error has a `measurement`.
+    is about, if it is about one. `hint` is the part of the message that says what to do, where a
+    program with other names for its options may want to put its own. A job's error has a
+    `measurement`.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class SpectreError(Exception):
         retry_after: float | None = None,
         reason: str | None = None,
         field: str | None = None,
+        hint: str | None = None,
     ) -> None:
         super().__init__(message)
         self.code = code
@@ -59,6 +62,7 @@ class SpectreError(Exception):
         self.retry_after = retry_after
         self.reason = reason
         self.field = field
+        self.hint = hint
         self.kind: EventKind | None = None
         self.usage: Usage | None = None
         self.partial_text = ""

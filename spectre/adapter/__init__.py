@@ -22,6 +22,7 @@ from spectre.adapter._contract import (
     Endpoint,
     Transport,
 )
+from spectre.adapter._hosts import is_loopback
 from spectre.adapter._preset import Preset
 from spectre.adapter._push import PushTransport
 
@@ -47,4 +48,5 @@ __all__ = [
     "PushTransport",
     "Request",
     "Transport",
+    "is_loopback",
 ]

@@ -188,6 +188,8 @@ async def test_mistyped_variable_is_named_and_nothing_is_sent(env):
     requests, error = await call("openai")
     assert (requests, error.code) == ([], "invalid_provider")
     assert "OPENAI_BASE_URL" in error.message
+    [request], _ = await call("openai", Provider("openai", base_url=OTHER, api_key="theirs"))
+    assert request.url.host == "other-company.example"
 
 
 @pytest.mark.parametrize(

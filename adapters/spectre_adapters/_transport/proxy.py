@@ -9,6 +9,7 @@ from typing import Any
 import httpx
 import trio
 
+from spectre.adapter import is_loopback
 from spectre_adapters._transport.keepalive import keep_alive_on_connect
 from spectre_adapters._transport.pool import IDLE_SECONDS, MAX_IDLE
 from spectre_adapters._transport.tls import default_context
@@ -26,7 +27,7 @@ def proxy_for(url: httpx.URL) -> httpx.Proxy | None:
     if not address or any(_exempts(entry, url) for entry in exemptions):
         return None
     address = address if "://" in address else f"http://{address}"
-    if not _is_loopback(url.host):
+    if not is_loopback(url.host):
         # Desktops write a SOCKS proxy with no version.
         return httpx.Proxy(re.sub(r"(?i)\Asocks:", "socks5:", address))
     try:
@@ -34,7 +35,7 @@ def proxy_for(url: httpx.URL) -> httpx.Proxy | None:
     except (ValueError, httpx.InvalidURL):
         return None
     # Another machine cannot reach our loopback, and would see a key that was meant to stay here.
-    return proxy if _is_loopback(proxy.url.host) else None
+    return proxy if is_loopback(proxy.url.host) else None
 
 
 def _exempts(entry: str, url: httpx.URL) -> bool:
@@ -57,10 +58,6 @@ def _is_within(host: str, network: str) -> bool:
         return ipaddress.ip_address(host) in ipaddress.ip_network(network, strict=False)
     except ValueError:
         return False
-
-
-def _is_loopback(host: str) -> bool:
-    return host == "localhost" or _is_within(host, "127.0.0.0/8") or _is_within(host, "::1")
 
 
 class ProxyTransport(httpx.AsyncBaseTransport):

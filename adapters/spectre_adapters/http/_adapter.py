@@ -63,6 +63,7 @@ class HttpAdapter(Adapter):
                 "invalid_provider",
                 f'provider "{endpoint.name}" has an api that cannot run in the background: '
                 'remove background, or use the api "openai-responses"',
+                field="background",
             )
         self.__client = Client(endpoint)
 

@@ -33,7 +33,8 @@ class Client:
             self._base = httpx.URL()
         base = self._base
         if base.scheme not in ("http", "https") or not base.host or (base.port or 0) > 65_535:
-            raise self._invalid("needs an address: set base_url to an http:// or https:// URL")
+            problem = "needs an address: set base_url to an http:// or https:// URL"
+            raise self._invalid(problem, field="base_url")
         try:
             self._proxy = proxy_for(base) if self._users is None else None
         except (ValueError, httpx.InvalidURL):
@@ -128,7 +129,6 @@ class Client:
             return next(httpx.BasicAuth(url.username, url.password).auth_flow(request))
         return request
 
-    def _invalid(self, problem: str) -> SpectreError:
-        return SpectreError(
-            "invalid_provider", f'provider "{self._provider}" {problem}', dispatch=Dispatch.NOT_SENT
-        )
+    def _invalid(self, problem: str, field: str | None = None) -> SpectreError:
+        message = f'provider "{self._provider}" {problem}'
+        return SpectreError("invalid_provider", message, dispatch=Dispatch.NOT_SENT, field=field)

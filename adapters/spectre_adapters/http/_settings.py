@@ -12,6 +12,9 @@ from spectre_adapters._lowering import HeaderName
 
 _S = TypeVar("_S", bound=msgspec.Struct)
 
+# The runtime takes these out before an adapter sees them, but a misspelt one gets this far.
+_RUNTIME_SETTINGS = ("allow_unpriced", "extra_body", "metadata_envelope", "reasoning_scope")
+
 
 def wire_settings(endpoint: Endpoint, settings: type[_S]) -> _S:
     """Read `endpoint.wire` into a struct, or raise `invalid_provider`."""
@@ -19,12 +22,13 @@ def wire_settings(endpoint: Endpoint, settings: type[_S]) -> _S:
     values = {}
     for key, value in endpoint.wire.items():
         if key not in kinds:
-            close = difflib.get_close_matches(str(key), kinds, n=1)
+            close = difflib.get_close_matches(str(key), [*kinds, *_RUNTIME_SETTINGS], n=1)
             cure = f'did you mean "{close[0]}"?' if close else f"use one of {', '.join(kinds)}"
             raise SpectreError(
                 "invalid_provider",
                 f'provider "{endpoint.name}" has no wire setting "{key}": '
-                + (cure if kinds else "its adapter takes none"),
+                + (cure if kinds or close else "its adapter takes none"),
+                field=f"wire.{key}",
             )
         try:
             values[key] = msgspec.convert(value, kinds[key])
@@ -33,6 +37,7 @@ def wire_settings(endpoint: Endpoint, settings: type[_S]) -> _S:
             raise SpectreError(
                 "invalid_provider",
                 f'provider "{endpoint.name}" has an invalid wire setting "{key}": {cure}',
+                field=f"wire.{key}",
             ) from None
     return settings(**values)
 

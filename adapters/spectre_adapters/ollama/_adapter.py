@@ -1,4 +1,3 @@
-import ipaddress
 from collections.abc import Mapping
 from collections.abc import Set as AbstractSet
 from urllib.parse import urlsplit
@@ -14,6 +13,7 @@ from spectre.adapter import (
     Operation,
     Request,
     Transport,
+    is_loopback,
 )
 from spectre_adapters._lowering import ALL_FIELDS
 from spectre_adapters.http import HttpAdapter, wire_settings
@@ -36,7 +36,8 @@ class OllamaAdapter(HttpAdapter):
         super().__init__(endpoint)
         host = urlsplit(endpoint.base_url or "").hostname or ""
         self._in_cloud = f".{host.rstrip('.')}".endswith(".ollama.com")
-        if self._settings.local_only and not _is_loopback(host):
+        # A name will not do, since a resolver could lead it to another machine.
+        if self._settings.local_only and (host == "localhost" or not is_loopback(host)):
             raise SpectreError(
                 "invalid_provider",
                 f'provider "{endpoint.name}" has the wire setting "local_only", so its base_url '
@@ -79,10 +80,3 @@ class OllamaAdapter(HttpAdapter):
     async def identify(self, model: str, bounds: Bounds) -> Mapping[str, str]:
         installed = await look_up(self, model, self._settings, bounds)
         return {} if installed is None else {"digest": installed.digest}
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
