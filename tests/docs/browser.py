@@ -11,7 +11,7 @@ from tests.cli.test_ask import serving
 from tests.docs.manual import ANSWER, any_provider, written_in
 from tests.web.clients.test_chat_example import page  # noqa: F401
 
-PAGE = """<p id=answer></p><p id=notice></p><script type=module>
+PAGE = """<div id=answer></div><p id=notice></p><script type=module>
 const headers = {"content-type": "application/json"};
 await fetch("/answers/message-7", {method: "POST", headers, body: '{"text": "Hi"}'});
 %s</script>"""

@@ -31,7 +31,7 @@ LOOKUP = spectre.ToolCall("c1", "lookup", {"order": 7})
 REFUND, SECOND, THIRD = (spectre.ToolCall(f"r{n}", "refund", {"order": n}) for n in (1, 2, 3))
 THOUGHT = spectre.Reasoning(text="Hm")
 TURNS = {
-    "lookup": [[THOUGHT, "Looking. ", LOOKUP], [THOUGHT, "Hello, world"]],
+    "lookup": [[THOUGHT, "Looking.", LOOKUP], [THOUGHT, "Hello, world"]],
     "approved": [["First", REFUND, LOOKUP], "Done"],
     "twice": [[REFUND, SECOND], ["More", THIRD], "Done"],
     "denied": [[REFUND], "Fine"],
@@ -166,7 +166,7 @@ def test_the_sdk_ends_with_the_committed_message(package, reset_step):
     def replaced(old, new):
         return [new] if reset_step else [old, "data-reset", new]
 
-    assert (parts("plain"), chats["plain"]["finish"]) == ([f"{TRICKY}!"], "stop")
+    assert (parts("plain"), chats["plain"]["finish"]) == ([f"\n{TRICKY}!\n"], "stop")
     assert answers["plain"]["metadata"]["usage"]["output_tokens"] == 30
     assert (parts("tool"), chats["tool"]["finish"]) == (["tool-weather"], "tool-calls")
     assert answers["tool"]["parts"][1]["input"] == {"city": "Oslo"}

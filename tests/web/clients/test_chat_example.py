@@ -430,7 +430,7 @@ def test_a_conversation_that_moves_between_two_workers(page, tmp_path):
         model.say(1, " so blue light reaches you from every part of the sky.\n", usage=(14, 26))
         page.shows(".cost", "14 tokens in, 26 out · $0.0003")
         first = "Air scatters short wavelengths most, so blue light reaches you from every part of"
-        assert page.texts(".answer") == [f"{first} the sky."]
+        assert page.texts(".answer") == [f"{first} the sky.\n"]
         assert len(model.prompts) == 1
 
         # Steer and Stop reach the worker that does not own the Run.
@@ -444,7 +444,7 @@ def test_a_conversation_that_moves_between_two_workers(page, tmp_path):
         model.say(3, f"{simple} on the way, and the red")
         page.shows(".answer", f"{simple} on the way, and the red")
         assert model.prompts[2] == [
-            *["Why is the sky blue?", f"{first} the sky."],
+            *["Why is the sky blue?", f"{first} the sky.\n"],
             *["And sunsets?", "The optical path", "Tell it to a five-year-old"],
         ]
         page.driver.find_element("id", "stop").click()
