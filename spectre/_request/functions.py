@@ -1,27 +1,31 @@
 """Typed functions as tools: what the model is told of one, and how its arguments are checked."""
 
 import contextlib
-import copy
 import functools
 import inspect
 import re
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar, cast, overload
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 import attrs
 import msgspec
 
+from spectre._request import signatures, slips
 from spectre._threads import Threads, is_async
-from spectre._values import checks, shapes
+from spectre._values import checks, records, shapes
 from spectre._values.errors import SpectreError
+from spectre._values.patterns import Deadline
 from spectre._values.request import Tool
+
+if TYPE_CHECKING:
+    from spectre._values.typed import Shape
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _THREADS_PER_TOOL = 256
-_MOST_WRAPPERS = 32
+_SECONDS_TO_READ_AGAIN = 60
 _name = checks.rule(
     "1 to 64 ASCII letters, digits, _ or -",
     lambda name: isinstance(name, str) and _NAME.fullmatch(name),
@@ -113,22 +117,15 @@ def tool(
     return decorate if function is None else decorate(function)
 
 
-def _inner(function: Any) -> Any:
-    return function.func if isinstance(function, functools.partial) else function
-
-
 def _own_name(function: object) -> str:
-    return getattr(_inner(function), "__name__", type(function).__name__)
+    inner = function.func if isinstance(function, functools.partial) else function
+    return getattr(inner, "__name__", type(function).__name__)
 
 
 def _terms(function: object) -> _Terms:
     """Those of the nearest function that has any, under partials, wrappers and `__call__`."""
-    for _ in range(_MOST_WRAPPERS):
-        for place in (function, type(function).__call__):
-            if isinstance(terms := getattr(place, "_spectre_terms", None), _Terms):
-                return terms
-        function = getattr(function, "__wrapped__", None) or _inner(function)
-    return _Terms()
+    found = (getattr(layer, "_spectre_terms", None) for layer in signatures.layers(function))
+    return next((terms for terms in found if isinstance(terms, _Terms)), _Terms())
 
 
 def name_of(function: object) -> str:
@@ -159,73 +156,120 @@ class FunctionTool:
         self.host: Host = _on_trio if self.is_async else Threads(_THREADS_PER_TOOL).run
         if not _NAME.fullmatch(self.name):
             raise self._invalid("has a name that models refuse: use spectre.tool(name=...)")
-        inner = inspect.unwrap(_inner(function))
+        inner = signatures.layers(function)[-1]
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise self._invalid("is a generator: return its result instead")
         if inspect.iscoroutinefunction(inner) and not self.is_async:
             raise self._invalid("is async under a plain wrapper: make the wrapper async too")
         self._contexts: list[str] = []
-        self._signature = inspect.signature(function)
-        fixed = function.keywords if isinstance(function, functools.partial) else {}
-        asked = [p for p in self._signature.parameters.values() if p.name not in fixed]
-        fields = [field for one in asked if (field := self._field(one, inner)) is not None]
-        self._arguments = msgspec.defstruct(
-            "arguments", fields, kw_only=True, forbid_unknown_fields=True
-        )
-        self.definition = Tool(self.name, inspect.getdoc(inner) or "", self._schema(asked))
+        self._parameters = signatures.open_parameters(function)
+        description, notes = signatures.documentation(function)
+        scope = getattr(inner, "__globals__", {})
+        read = (self._field(one, scope, notes.get(one.name)) for one in self._parameters)
+        fields = [field for field in read if field is not None]
+        self._shape, schema = self._described(fields)
+        self._lenient_schema = self._shape.lenient_schema()
+        self.definition = Tool(self.name, description, schema)
 
     def _invalid(self, problem: str) -> SpectreError:
         return SpectreError("invalid_request", f'tool "{self.name}" {problem}')
 
-    def _field(self, parameter: inspect.Parameter, owner: object) -> Any:
-        name, kind = parameter.name, parameter.annotation
+    def _undescribed(self, name: str, error: Exception) -> SpectreError:
+        cause = str(error).partition("\n")[0].partition(". Set `")[0]
+        problem = f'has a parameter "{name}" that cannot be described ({cause}): change its type'
+        return self._invalid(problem)
+
+    def _field(
+        self, parameter: inspect.Parameter, scope: dict[str, Any], note: str | None
+    ) -> records.Field | None:
+        from spectre._values import typed
+
+        name, hint = parameter.name, parameter.annotation
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise self._invalid(f'cannot take "{parameter}": name each parameter')
-        if kind is parameter.empty:
+        if hint is parameter.empty:
             raise self._invalid(f'has no type for its parameter "{name}": annotate it')
         try:
-            scope = getattr(owner, "__globals__", None) or vars(inspect.getmodule(owner))
-            kind = shapes.resolved(kind, scope)
-            if kind is ToolContext or kind == ToolContext | None:
+            hint = shapes.resolved(hint, scope)
+            bare = hint.__origin__ if records.marks(hint) else hint
+            if bare in (ToolContext, ToolContext | None):
                 self._contexts.append(name)
                 return None
-            shapes.schema_of(kind)
+            if ToolContext in records.reachable(bare):
+                raise TypeError("a ToolContext must be a parameter by itself")
         except Exception as error:  # noqa: BLE001 - annotations are the user's code
-            problem = (
-                f'has a parameter "{name}" that cannot be described ({error}): change its type'
-            )
-            raise self._invalid(problem) from None
-        return (name, kind) if parameter.default is parameter.empty else (name, kind, msgspec.UNSET)
+            raise self._undescribed(name, error) from None
+        default = records.NO_DEFAULT if parameter.default is parameter.empty else parameter.default
+        return records.field(name, typed.described(hint, note) if note else hint, default)
 
-    def _schema(self, parameters: Iterable[inspect.Parameter]) -> dict[str, Any]:
+    def _described(self, fields: list[records.Field]) -> "tuple[Shape, dict[str, Any]]":
+        from spectre._values.typed import Shape
+
         try:
-            schema = shapes.schema_of(self._arguments)
-        except TypeError as error:
+            shape = Shape.of_fields(fields)
+            schema = shapes.portable(shape.schema(titles=False))
+        except Exception as error:  # noqa: BLE001 - annotations are the user's code
+            if len(fields) == 1:
+                raise self._undescribed(fields[0].name, error) from None
+            for field in fields:  # pydantic's error does not say which it is.
+                self._described([field])
             raise self._invalid(f"cannot be described: {error}") from None
         del schema["title"]
-        for one in parameters:
-            if type(one.default) in (str, int, float, bool) and one.name in schema["properties"]:
-                schema["properties"][one.name]["default"] = one.default
-        return schema
+        return shape, {"required": [], **schema}
+
+    def check(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's arguments as typed values. Raises `ToolError` if they do not fit.
+
+        It can take long, so call it through `structured.bounded`.
+        """
+        from spectre._request import validator
+
+        text = self._as_meant(given)
+        values = self._read(text)
+        # The schema can say more than the type enforces, such as the format of a string.
+        if (fault := validator.fault_in(text, self._lenient_schema)) is not None:
+            raise ToolError(f"The arguments are wrong. {fault.details}")
+        return values
+
+    def _as_meant(self, given: Mapping[str, Any]) -> str:
+        return msgspec.json.encode(slips.mended(given, self.definition.parameters)).decode()
+
+    def _read(self, text: str) -> dict[str, Any]:
+        try:
+            values: dict[str, Any] = self._shape.read(text)
+        except msgspec.ValidationError as error:
+            raise ToolError(f"The arguments are wrong. {error}") from None
+        return values
 
     def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The model's arguments as typed values. Raises `ToolError` if they do not fit."""
-        try:
-            typed = msgspec.structs.asdict(shapes.value_of(self._arguments, given))
-        except msgspec.ValidationError as error:
-            raise ToolError(f"The arguments are wrong: {error}") from None
-        return {name: value for name, value in typed.items() if value is not msgspec.UNSET}
+        """Fresh typed values for arguments that have passed `check`."""
+        with Deadline(_SECONDS_TO_READ_AGAIN).applied():
+            return self._read(self._as_meant(given))
 
     def call(self, given: Mapping[str, Any], context: ToolContext) -> Any:
-        values = self.arguments(copy.deepcopy(given)) | dict.fromkeys(self._contexts, context)
+        if self.is_async:
+            return self._awaited(given, context)
+        with _no_exit():
+            return self._apply(self.arguments(given), context)
+
+    async def _awaited(self, given: Mapping[str, Any], context: ToolContext) -> Any:
+        with _no_exit():
+            if self._shape.may_be_slow:
+                from anyio import to_thread
+
+                values = await to_thread.run_sync(self.arguments, given, abandon_on_cancel=True)
+            else:
+                values = self.arguments(given)
+            return await self._apply(values, context)
+
+    def _apply(self, values: dict[str, Any], context: ToolContext) -> Any:
+        values |= dict.fromkeys(self._contexts, context)
         positional = [
-            values.pop(name, parameter.default)
-            for name, parameter in self._signature.parameters.items()
+            values.pop(parameter.name, parameter.default)
+            for parameter in self._parameters
             if parameter.kind is parameter.POSITIONAL_ONLY
         ]
-        with _no_exit():
-            value = self.function(*positional, **values)
-        return _awaited(value) if self.is_async else value
+        return self.function(*positional, **values)
 
 
 @contextlib.contextmanager
@@ -235,11 +279,6 @@ def _no_exit() -> Iterator[None]:
         yield
     except SystemExit as order:
         raise RuntimeError("a tool called sys.exit") from order
-
-
-async def _awaited(value: Awaitable[Any]) -> Any:
-    with _no_exit():
-        return await value
 
 
 async def _on_trio(function: Callable[[], Any]) -> Any:

@@ -73,6 +73,6 @@ async def bounded(check: Callable[[], _T], key: str, seconds: float) -> _T:
                     deadline.expire()
     raise SpectreError(
         "commit_timeout",
-        f"the reply could not be checked against its schema in {seconds:g} s: simplify the schema, "
-        "or raise commit_timeout",
+        f"what the model wrote could not be checked against its schema in {seconds:g} s: simplify "
+        "the schema, or raise commit_timeout",
     )

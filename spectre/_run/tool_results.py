@@ -1,22 +1,55 @@
-"""What a tool returned or raised, as the result that the model reads."""
+"""What a tool returned or raised, as the result that the model reads.
+
+Nothing here raises, whatever the value does. The tool has had its effect, and an error would cut
+off the calls that run beside it.
+"""
 
 import logging
 from collections.abc import Iterable
 from typing import Any
 
-from spectre import _threads
-from spectre._request.functions import ToolError
-from spectre._values import shapes
+import attrs
+import trio
+
+from spectre._request.functions import FunctionTool, ToolContext, ToolError
+from spectre._threads import Threads
+from spectre._values.any_json import text_of
 from spectre._values.crashes import frames
 from spectre._values.messages import Data, File, Image, Part, Text, ToolCall, ToolResult
 from spectre._values.text import pieces, valid
 from spectre._values.turn import refusal
 
+_SECONDS_TO_READ = 30
+_LOST = "The tool ran, but its result could not be passed on."
+
+_READERS = Threads(32)
 _log = logging.getLogger("spectre")
 
 
+@attrs.frozen
+class _Read:
+    result: ToolResult
+
+
+def called(tool: FunctionTool, call: ToolCall, context: ToolContext, most_bytes: int) -> Any:
+    """Call a tool, for its host. Pass what the host gives back to `returned`.
+
+    A plain tool's value is read at once, because a lazy one, such as a database's cursor or a
+    translated string, belongs to the tool's own thread and context.
+    """
+    value = tool.call(call.arguments, context)
+    return value if tool.is_async else _Read(_result_of(call, value, most_bytes))
+
+
 async def returned(call: ToolCall, value: Any, most_bytes: int) -> ToolResult:
-    return await _threads.by_size(value, _result_of, call, value, most_bytes)
+    if type(value) is _Read:
+        return value.result
+    if value is None or type(value) in (str, int, float, bool):
+        return _result_of(call, value, most_bytes)
+    with trio.move_on_after(_SECONDS_TO_READ):
+        return await _READERS.run(_result_of, call, value, most_bytes)
+    _log.error('tool "%s" returned a value that took too long to read', call.name)
+    return refusal(call.id, _LOST)
 
 
 def raised(call: ToolCall, error: BaseException, most_bytes: int) -> ToolResult:
@@ -27,32 +60,35 @@ def raised(call: ToolCall, error: BaseException, most_bytes: int) -> ToolResult:
 def explained(tool: str, error: BaseException) -> str:
     """Only a `ToolError` is meant for the model. Any other is logged, without its message."""
     if isinstance(error, ToolError):
-        return str(error)
+        try:
+            return str.__str__(str(error))
+        except Exception as other:  # noqa: BLE001 - its message is any object of the user's
+            error = other
     _log.error('tool "%s" raised %s\n%s', tool, type(error).__name__, frames(error))
     return "The tool failed with an internal error."
 
 
 def _result_of(call: ToolCall, value: Any, most_bytes: int) -> ToolResult:
-    items = value if isinstance(value, list | tuple) else [value]
     try:
-        if isinstance(value, str) or any(isinstance(item, Part) for item in items):
-            parts = [_part(item) for item in items]
-        else:
-            parts = [Text(shapes.as_json(value))]
-    except Exception as error:  # noqa: BLE001 - a value's own way to dump itself is users' code
-        _log.error(
-            'tool "%s" returned a value that is not JSON: %s', call.name, type(error).__name__
-        )
-        return refusal(call.id, "The tool ran, but its result could not be passed on.")
-    return ToolResult(call.id, _bounded(parts, most_bytes))
+        has_parts = isinstance(value, list | tuple) and any(isinstance(i, Part) for i in value)
+        parts = (_part(item, most_bytes) for item in (value if has_parts else [value]))
+        return ToolResult(call.id, _bounded(parts, most_bytes))
+    except ToolError as error:  # A generator does its work only now.
+        return raised(call, error, most_bytes)
+    except BaseException as error:  # noqa: BLE001 - reading a value runs users' code
+        problem = 'tool "%s" returned a value that could not be read: %s\n%s'
+        _log.error(problem, call.name, type(error).__name__, frames(error))
+        return refusal(call.id, _LOST)
 
 
-def _part(item: object) -> Text | Image | File:
-    if isinstance(item, Text | Data):
-        return Text(item.text)
+def _part(item: object, most_bytes: int) -> Text | Image | File:
     if isinstance(item, Image | File):
-        return item
-    return Text(item if isinstance(item, str) else shapes.as_json(item))
+        # A copy of exactly these types, since the store could refuse a subclass or a broken name.
+        kind = Image if isinstance(item, Image) else File
+        names = (field.name for field in attrs.fields(kind) if field.init and field.name != "data")
+        said = {name: text_of(one, most_bytes) for name in names if (one := getattr(item, name))}
+        return kind(data=None if item.data is None else bytes(item.data), **said)
+    return Text(text_of(item.text if isinstance(item, Text | Data) else item, most_bytes))
 
 
 def _bounded(parts: Iterable[Text | Image | File], room: int) -> list[Part]:

@@ -110,7 +110,7 @@ class ToolRunner:
         def run() -> Any:
             # The wait for a free thread does not count against the tool's timeout.
             token.run_sync_soon(start_clock)
-            return tool.call(call.arguments, context)
+            return tool_results.called(tool, call, context, self._most_bytes)
 
         with timeout:
             try:

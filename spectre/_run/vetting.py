@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from spectre import _threads
 from spectre._request import structured
 from spectre._request.functions import FunctionTool
 from spectre._request.spec import Spec
 from spectre._run.tool_results import explained
-from spectre._values import shapes
 from spectre._values.messages import ToolCall
+from spectre._values.patterns import OutOfTime
+from spectre._values.request import Request
 from spectre._values.text import valid
 from spectre._values.turn import Asked, Called, Item, Returned, refusal
 
@@ -33,7 +33,9 @@ async def vet(
             known = ", ".join(tool.name for tool in spec.request.tools)
             problem = f"There is no such tool. The tools are: {known}."
         else:
-            problem = await _complaint(call, tools[call.name], key, spec.limits.commit_timeout)
+            problem = _forbidden(call, number, spec.request) or await complaint(
+                call, tools[call.name], key, spec.limits.commit_timeout
+            )
         if problem is not None:
             items.append(Returned(refusal(call.id, valid(problem)[:_LONGEST_COMPLAINT])))
         elif tools[call.name].approval and may_ask:
@@ -41,13 +43,27 @@ async def vet(
     return items
 
 
-async def _complaint(call: ToolCall, tool: FunctionTool, key: str, seconds: float) -> str | None:
-    schema = tool.definition.parameters
-    fault = await structured.fault_in(shapes.as_json(call.arguments), schema, key, seconds)
-    if fault is not None:
-        return f"The arguments are wrong. {fault.details}"
-    try:
-        await _threads.by_size(call.arguments, tool.arguments, call.arguments)
-    except Exception as error:  # noqa: BLE001 - a type's validators are the user's code
-        return explained(tool.name, error)
+def _forbidden(call: ToolCall, number: int, request: Request) -> str | None:
+    """Not every server holds the model to what the request allows."""
+    if request.tool_choice == "none":
+        return "No tool may be called now. Answer without one."
+    if request.tool_choice not in (None, "auto", "required", call.name):
+        return f"Only {request.tool_choice} may be called now."
+    if request.parallel_tool_calls is False and number > 1:
+        return "Make one call at a time. This one was not run."
     return None
+
+
+async def complaint(call: ToolCall, tool: FunctionTool, key: str, seconds: float) -> str | None:
+    """What is wrong with a call's arguments. Raises `commit_timeout` if the check is slow."""
+
+    def check() -> str | None:
+        try:
+            tool.check(call.arguments)
+        except OutOfTime:
+            raise
+        except BaseException as error:  # noqa: BLE001 - a type's validators are the user's code
+            return explained(tool.name, error)
+        return None
+
+    return await structured.bounded(check, key, seconds)

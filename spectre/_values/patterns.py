@@ -54,7 +54,7 @@ def time_left() -> float:
     return deadline._ends - now
 
 
-def matches(pattern: str, text: str, flags: int = 0) -> bool:
+def matches(pattern: str, text: str) -> bool:
     """Whether the pattern is found in the text. Raises `OutOfTime`."""
     import regex
 
@@ -64,6 +64,6 @@ def matches(pattern: str, text: str, flags: int = 0) -> bool:
     while True:
         try:
             timeout = max(min(seconds, time_left()), 0)
-            return bool(regex.search(pattern, text, flags, concurrent=True, timeout=timeout))
+            return bool(regex.search(pattern, text, concurrent=True, timeout=timeout))
         except TimeoutError:
             seconds *= 2

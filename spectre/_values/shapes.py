@@ -1,6 +1,8 @@
-"""Python types as JSON Schemas, and JSON as values of those types. msgspec does both.
+"""A class as the JSON Schema of an answer, and an answer as a value of that class.
 
-A type of pydantic's is left to describe and to check itself, so pydantic is never imported here.
+A Run's digest covers its schema, so a class must keep the schema that earlier releases made of it.
+msgspec therefore describes each class whose rules it can express, and it reads those whose rules
+it can enforce. Any other goes to pydantic, which is imported only then.
 """
 
 import contextlib
@@ -14,11 +16,20 @@ from typing import Any
 
 import msgspec
 
-from spectre._values import checks
+from spectre._values import checks, records
 from spectre._values.errors import SpectreError
+from spectre._values.patterns import Deadline, OutOfTime
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _DEEPEST_FIELD = 16
+_SECONDS_TO_MATCH = 5
+_CONFIG_IN_SCHEMAS = (
+    "alias_generator",
+    "extra",
+    "json_schema_extra",
+    "str_max_length",
+    "str_min_length",
+)
 
 
 def output_schema(given: object) -> dict[str, Any] | None:
@@ -35,7 +46,7 @@ def output_schema(given: object) -> dict[str, Any] | None:
 def _encoded_schema(kind: Any) -> bytes:
     name = getattr(kind, "__name__", kind)
     try:
-        schema = schema_of(kind)
+        schema = _schema_of(kind)
     except Exception as error:  # noqa: BLE001 - annotations are the user's code
         place = ".".join(_faulty_field(kind, _DEEPEST_FIELD))
         whose = f'the field "{place}" of {name}' if place else name
@@ -48,17 +59,13 @@ def _encoded_schema(kind: Any) -> bytes:
     return msgspec.json.encode(schema)
 
 
-def _faulty_field(kind: Any, depth: int, *, in_pydantic: bool = False) -> list[str]:
+def _faulty_field(kind: Any, depth: int) -> list[str]:
     """The path to a field that cannot be described. Neither library's error gives it."""
-    in_pydantic |= hasattr(kind, "__pydantic_validator__")
     for name, inner in _parts(kind) if depth else ():
         try:
-            if in_pydantic:
-                sys.modules["pydantic"].TypeAdapter(inner).json_schema()
-            else:
-                schema_of(inner)
+            _schema_of(inner)
         except Exception:  # noqa: BLE001 - annotations are the user's code
-            return [*name, *_faulty_field(inner, depth - 1, in_pydantic=in_pydantic)]
+            return [*name, *_faulty_field(inner, depth - 1)]
     return []
 
 
@@ -88,8 +95,38 @@ def resolved(hint: object, scope: dict[str, Any]) -> Any:
     return typing.get_type_hints(holder, scope, scope, include_extras=True)["it"]
 
 
-def schema_of(kind: object) -> dict[str, Any]:
-    """Raises `TypeError` if the type cannot be described."""
+def _schema_of(kind: Any) -> dict[str, Any]:
+    if not _is_pydantic_dataclass(kind) and not any(map(_msgspec_omits, records.reachable(kind))):
+        with contextlib.suppress(TypeError):
+            schema = _described_by_msgspec(kind)
+            if any(map(records.has_pydantic_rules, records.reachable(kind))):
+                _reader(kind)  # It refuses a rule that would not be enforced.
+            return schema
+    from spectre._values.typed import Shape
+
+    return portable(Shape.of(kind).schema())
+
+
+def _is_pydantic_dataclass(kind: object) -> bool:
+    return dataclasses.is_dataclass(kind) and hasattr(kind, "__pydantic_validator__")
+
+
+def _msgspec_omits(hint: Any) -> bool:
+    """Whether a type has a rule or a description for pydantic, which belongs in its schema."""
+    if _has_pydantic_marks(hint):
+        from spectre._values.typed import shows_in_schema
+
+        return shows_in_schema(hint)
+    config = getattr(records.class_of(hint), "__pydantic_config__", None) or {}
+    return any(config.get(key) not in (None, "ignore", "allow") for key in _CONFIG_IN_SCHEMAS)
+
+
+def _has_pydantic_marks(hint: Any) -> bool:
+    return any(not isinstance(mark, str | msgspec.Meta) for mark in records.marks(hint))
+
+
+def _described_by_msgspec(kind: object) -> dict[str, Any]:
+    """Raises `TypeError` if it cannot. A pydantic model inside the class describes itself."""
     foreign: dict[str, Any] = {}
 
     def describe(model: type) -> dict[str, Any]:
@@ -99,29 +136,24 @@ def schema_of(kind: object) -> dict[str, Any]:
         foreign.update(schema.pop("$defs", {}))
         return schema
 
-    if adapter := _pydantic_dataclass(kind):
-        root = adapter.json_schema()
-        definitions = root.pop("$defs", {})
-    else:
-        (root,), definitions = msgspec.json.schema_components([kind], schema_hook=describe)
-        _name_formats(msgspec.inspect.type_info(kind), root, dict(definitions))
+    (root,), definitions = msgspec.json.schema_components([kind], schema_hook=describe)
+    _name_formats(msgspec.inspect.type_info(kind), root, dict(definitions))
     for name in definitions.keys() & foreign.keys():
         if _differ(definitions[name], foreign[name]):
             raise TypeError(f"two of its types are named {name}")
-    definitions |= foreign
+    return portable({**root, "$defs": definitions | foreign})
+
+
+def portable(schema: dict[str, Any]) -> dict[str, Any]:
+    """A schema that a library made, in the form that most vendors take."""
+    root = dict(schema)
+    definitions = dict(root.pop("$defs", {}))
     # Vendors want an object at the top, not a reference to one.
     if (name := root.get("$ref", "").removeprefix("#/$defs/")) in definitions:
         root = definitions[name]
         if f'"#/$defs/{name}"'.encode() not in msgspec.json.encode(definitions):
             del definitions[name]
     return dict(_portable({**root, "$defs": definitions} if definitions else root))
-
-
-def _pydantic_dataclass(kind: object) -> Any:
-    """Its `TypeAdapter`, or `None`. msgspec would take it for a plain one, and skip its rules."""
-    if dataclasses.is_dataclass(kind) and hasattr(kind, "__pydantic_validator__"):
-        return sys.modules["pydantic"].TypeAdapter(kind)
-    return None
 
 
 def _name_formats(kind: msgspec.inspect.Type, schema: Any, unvisited: dict[str, Any]) -> None:
@@ -191,47 +223,37 @@ def _differ(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
     )
 
 
-def value_of(kind: Any, data: object) -> Any:
-    """Raises `msgspec.ValidationError`, which says what is wrong and where."""
-    return msgspec.convert(data, kind, dec_hook=_foreign_value)
-
-
 def parsed(kind: Any, text: str) -> Any:
     """Raises `msgspec.DecodeError`. Like JSON Schema, it takes `2.0` as a whole number."""
+    read = _reader(kind)
     try:
-        if adapter := _pydantic_dataclass(kind):
-            return _validated(adapter.validate_json, text)
-        return msgspec.json.decode(text, type=kind, strict=False, dec_hook=_foreign_value)
+        with Deadline(_SECONDS_TO_MATCH).applied():
+            return read(text)
     except msgspec.DecodeError:
         raise
+    except OutOfTime:
+        problem = f"its patterns could not be matched in {_SECONDS_TO_MATCH} s"
+        raise msgspec.ValidationError(problem) from None
     except (ValueError, AssertionError) as error:  # pydantic, too, takes an assert for a refusal.
         raise msgspec.ValidationError(str(error) or "one of its assertions failed") from None
 
 
-def _foreign_value(model: Any, data: object) -> object:
-    if model is object:
-        return data
-    if not hasattr(model, "model_validate_json"):
-        raise TypeError(f"{model.__name__} has no form in JSON")
-    return _validated(model.model_validate_json, msgspec.json.encode(data))
+@functools.lru_cache(128)
+def _reader(kind: Any) -> Callable[[str], Any]:
+    if not any(map(_msgspec_misreads, records.reachable(kind))):
+        with contextlib.suppress(TypeError):
+            msgspec.json.schema(kind)  # Unlike a decoder, it refuses a class that it does not know.
+            return msgspec.json.Decoder(kind, strict=False).decode
+    from spectre._values.typed import Shape
+
+    return Shape.of(kind).read
 
 
-def _validated(validate: Callable[[Any], object], text: str | bytes) -> object:
-    try:
-        return validate(text)
-    except ValueError as error:
-        # pydantic's own message quotes the input, which errors here never do.
-        faults: list[Any] = getattr(error, "errors", list)()[:5]
-        told = "; ".join(f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in faults)
-        raise ValueError(told or error) from None
-
-
-def as_json(value: object) -> str:
-    """Raises `TypeError` if the value has no form in JSON."""
-
-    def lower(model: Any) -> object:
-        if not hasattr(model, "model_dump"):
-            raise TypeError(f"a {type(model).__name__} has no form in JSON")
-        return model.model_dump(mode="json")
-
-    return msgspec.json.encode(value, enc_hook=lower).decode()
+def _msgspec_misreads(hint: Any) -> bool:
+    """It matches a pattern with no time limit, and finds that 19.99 is no multiple of 0.01."""
+    metas = (mark for mark in records.marks(hint) if isinstance(mark, msgspec.Meta))
+    return (
+        _has_pydantic_marks(hint)
+        or records.has_pydantic_rules(hint)
+        or any(meta.pattern or meta.multiple_of for meta in metas)
+    )

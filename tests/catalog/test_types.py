@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Literal, NotRequired, TypedDict
 
 import attrs
@@ -20,6 +21,9 @@ from anthropic import transform_schema
 from openai.lib._pydantic import _ensure_strict_json_schema
 
 import spectre
+from spectre._values import shapes, typed
+from spectre._values.patterns import Deadline
+from tests.catalog import released_types
 from tests.support.fake import DONE, MODEL, open_lab
 
 pytestmark = pytest.mark.mock_clock
@@ -300,7 +304,46 @@ async def test_each_vendor_gets_a_schema_that_it_takes(kind):
             assert "const" not in part
 
 
-def test_pydantic_is_never_imported():
+@pytest.mark.parametrize("kind", released_types.KINDS)
+def test_a_class_keeps_the_schema_that_stored_digests_cover(kind):
+    released = json.loads(Path(released_types.__file__).with_suffix(".json").read_text())
+    assert shapes.output_schema(kind) == released[kind.__name__]
+
+
+@pytest.mark.parametrize(("kind", "value"), released_types.PLAIN.items())
+def test_pydantic_reads_a_plain_class_as_msgspec_does(kind, value):
+    text = json.dumps(value)
+    with Deadline(30).applied():
+        assert typed.Shape.of(kind).read(text) == msgspec.json.decode(text, type=kind)
+
+
+def test_validators_run_though_the_schema_cannot_show_them():
+    value = {"name": "ada", "even": 2, "exact": 1, "inner": {"count": 1}}
+    for kind in (released_types.Validated, released_types.Decorated):
+        assert shapes.parsed(kind, json.dumps(value)).name == "Ada"
+
+
+async def test_pydantics_rules_and_types_count_in_any_class():
+    @attrs.frozen
+    class Review:
+        file: Path
+        by: AsModel | Order
+        order: Order | None = None
+        stars: int = pydantic.Field(3, ge=1, le=5)
+
+    @dataclasses.dataclass
+    class Basket:
+        order: Order
+
+    text = '{"file": "a.txt", "by": {"n": 2}, "stars": 5}'
+    async with open_lab([text, DONE], [text.replace("5", "11"), DONE]) as lab:
+        result = await lab.generate(output_schema=Review)
+        assert (await lab.failure(output_schema=Review)).code == "invalid_output"
+    assert result.parse(Review) == Review(Path("a.txt"), Order(n=2), stars=5)
+    assert shapes.output_schema(Basket)["$defs"]["Order"]["required"] == ["n"]
+
+
+def test_pydantic_is_not_imported_for_a_plain_class():
     program = """
 import dataclasses, sys, spectre
 kind = dataclasses.make_dataclass("A", [("a", int)])
