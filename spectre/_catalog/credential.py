@@ -7,6 +7,7 @@ an adapter can ask for it without waiting.
 """
 
 import contextlib
+import contextvars
 import copy
 import functools
 import inspect
@@ -17,15 +18,14 @@ import re
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextvars import ContextVar
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 import attrs
 import trio
 
-from spectre._catalog.key_function import Turnstile
-from spectre._catalog.refresh import Cache, may_pass
+from spectre._catalog.key_cache import KeyCache, Serves
+from spectre._catalog.key_function import KeyCaller, is_transient
 from spectre._threads import is_async
 from spectre._values.credential import Credential
 from spectre._values.errors import Dispatch, SpectreError
@@ -39,12 +39,10 @@ _HEADER_SAFE = re.compile(r"[ -~]+")
 # Replacing a shorter string would mangle ordinary words, and protect nothing.
 _SHORTEST_SECRET = 6
 _KEYS_REMEMBERED = 16
-_RESOLUTIONS_KEPT = 256
-_SECONDS_TO_BIND = 0.1
 _SECONDS_TO_SEND = 5.0
 
 # One adapter, and so one connection pool, serves every profile and binding of a provider.
-_IN_USE: ContextVar["CallKey | None"] = ContextVar("spectre_credential", default=None)
+_IN_USE = contextvars.ContextVar["CallKey | None"]("spectre_credential", default=None)
 
 
 def is_loopback(host: str) -> bool:
@@ -94,11 +92,9 @@ class KeySource:
         self._required = required
         self._exposed_to = _exposed_host(cleartext_url)
         self._resolver = resolver
-        self._given = Cache()
-        self._resolved: Callable[[object], Cache] = functools.lru_cache(_RESOLUTIONS_KEPT)(
-            lambda _secrets: Cache(shares=True)
-        )
-        self._turnstile = Turnstile()
+        self._given = KeyCache()
+        self._resolved = KeyCache(Serves.ONE_OWNER)  # Its owners are the given credentials.
+        self._caller = KeyCaller()
         declared = Credential(key.strip()) if isinstance(key, str) else key
         self._other_secrets = [
             *other_secrets,
@@ -118,36 +114,35 @@ class KeySource:
             self.read()
 
     def read(self) -> Credential | None:
-        """The given credential, for a caller that cannot wait. A function is called right here."""
-        if self._function is None:
-            given = self._checked(self._read_plain())
-        elif (given := self._given.valid) is None:
-            with self._blaming("its function"):
-                value = self._function()
-            if inspect.iscoroutine(value):
-                value.close()
-                raise self._refuse(
-                    "missing_api_key",
-                    "has an async key function, which only a call can await: have the adapter "
-                    "ask for the key when it opens",
-                )
-            self._given.keep(given := self._checked(value))
+        """The given credential, where that takes no function."""
+        if self._function is not None:
+            raise self._refuse(
+                "missing_api_key",
+                "has a key function, which only a call can wait for: have the adapter ask for the "
+                "key when it opens",
+            )
+        given = self._checked(self._read_plain())
         return given if given or self._resolver() else self._none()
 
     def pinned(self) -> "KeySource":
         """A copy that keeps the key as it is now, unless that expires.
 
-        Nothing can be awaited here. So a plain function that is slow is left running for the first
-        call to wait for, and an async function's key is kept from the first call on.
+        Nothing can be awaited here, so an async function's key is kept from the first call on.
         """
         pinned = copy.copy(self)
-        pinned._pins = True
-        if self._function is None or self._given.valid:
+        pinned._pins, pinned._given = True, KeyCache()
+        if (function := self._function) is None:
             pinned._pin(self.read())
-        elif not is_async(self._function):
-            begun = pinned._function = self._turnstile.begin(self._function, _SECONDS_TO_BIND)
-            if begun.is_ready:
-                pinned._pin(pinned.read())
+        elif not is_async(function):
+            context = contextvars.copy_context()
+            pinned._function = lambda: context.copy().run(function)
+            with self._blaming("its function"):
+                value = function()
+            if inspect.iscoroutine(value):
+                value.close()
+            else:
+                pinned._pin(given := self._checked(value))
+                pinned._given.keep(Serves.EVERYONE, given)
         return pinned
 
     def _pin(self, given: Credential | None) -> None:
@@ -162,7 +157,7 @@ class KeySource:
         call = _IN_USE.get()
         return call._fetched.sent if call and call._is_open and call._fetched else self.read()
 
-    async def _fetch(self, seconds: float, refused: _Fetched | None) -> _Fetched:
+    async def _fetch(self, owner: str, seconds: float, refused: _Fetched | None) -> _Fetched:
         if not self.waits:
             return _Fetched(given := self.read(), given)
         deadline = trio.current_time() + seconds
@@ -172,11 +167,11 @@ class KeySource:
             retryable=True,
         )
         if refused is not None:
-            self._given.drop(refused.given)
-            self._resolved(_identity(refused.given)).drop(refused.sent)
+            self._given.drop(owner, refused.given)
+            self._resolved.drop(_identity(refused.given), refused.sent)
         if (function := self._function) is not None:
             call = functools.partial(self._call, function, deadline)
-            given = await self._given.get(call, deadline, too_slow)
+            given = await self._given.get(owner, call, deadline, too_slow)
         # Another of a Binding's first calls may have fixed its key meanwhile.
         if self._function is None:
             given = self.read()
@@ -184,26 +179,26 @@ class KeySource:
             self._pin(given)
         sent = given
         if (resolve := self._resolver()) is not None:
-            cache = self._resolved(_identity(given))
-            sent = await cache.get(lambda: self._resolve(resolve, given), deadline, too_slow)
+            exchange = functools.partial(self._resolve, resolve, owner, given)
+            sent = await self._resolved.get(_identity(given), exchange, deadline, too_slow)
         return _Fetched(given, sent or self._none())
 
     async def _call(self, function: Callable[[], Any], deadline: float) -> Credential | None:
         with self._blaming("its function"):
-            if is_async(function):
-                value = function()
-            else:
-                value = await self._turnstile.run(function, deadline)
-            if inspect.isawaitable(value):
-                value = await value
+            value = await self._caller.call(function, deadline)
         return self._checked(value)
 
-    async def _resolve(self, resolve: Resolve, given: Credential | None) -> Credential | None:
+    async def _resolve(
+        self, resolve: Resolve, owner: str, given: Credential | None
+    ) -> Credential | None:
         """A request that the adapter makes meanwhile carries the given credential."""
-        exchange = CallKey(self, _Fetched(given, given))
+        exchange = CallKey(self, owner, _Fetched(given, given))
         with self._blaming("its adapter", trusted=True), exchange.in_use():
             sent = await resolve(given)
-        return self._checked("" if sent is None else sent)
+        # What one given credential was exchanged for never stands in for another.
+        return (sent := self._checked("" if sent is None else sent)) and attrs.evolve(
+            sent, shared=False
+        )
 
     @contextlib.contextmanager
     def _blaming(self, culprit: str, *, trusted: bool = False) -> Iterator[None]:
@@ -214,7 +209,7 @@ class KeySource:
             if trusted and isinstance(error, SpectreError):
                 error.dispatch = Dispatch.NOT_SENT
                 raise
-            passing = may_pass(error)
+            passing = is_transient(error)
             problem = f"has no key, since {culprit} raised {type(error).__name__}: "
             refusal = self._refuse(
                 "missing_api_key",
@@ -282,9 +277,13 @@ class KeySource:
 
 @attrs.define(eq=False)
 class CallKey:
-    """One call's key. Owns what was last fetched for it, which is what its adapter is given."""
+    """One call's key. Owns what was last fetched for it, which is what its adapter is given.
+
+    `_owner` is the Instance key for which the call is made.
+    """
 
     _source: KeySource
+    _owner: str
     _fetched: _Fetched | None = None
     _is_open: bool = attrs.field(default=False, init=False)
     _is_ahead: bool = attrs.field(default=False, init=False)
@@ -311,7 +310,7 @@ class CallKey:
         if failure is not None:
             raise failure
         if not (was_ahead and self._fetched and not self._fetched.is_expiring):
-            self._hold(await self._source._fetch(seconds, None))
+            self._hold(await self._source._fetch(self._owner, seconds, None))
 
     def is_refused_by(self, error: SpectreError) -> bool:
         denied = error.status == 401 or error.reason == "invalid_api_key"
@@ -320,7 +319,7 @@ class CallKey:
     async def replace(self, seconds: float) -> bool:
         """Refresh a key that was refused. Returns whether that gave another one."""
         refused = self._fetched
-        self._hold(fresh := await self._source._fetch(seconds, refused))
+        self._hold(fresh := await self._source._fetch(self._owner, seconds, refused))
         return refused is not None and _identity(fresh.sent) != _identity(refused.sent)
 
     def _hold(self, fetched: _Fetched) -> None:

@@ -1,108 +1,89 @@
-"""A key function that may block, and that need not be safe for threads."""
+"""Calling a user's key function, which may block, fail, or be unsafe for threads."""
 
-import contextvars
+import errno
 import inspect
+import socket
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import outcome
 import trio
 
-from spectre._threads import Threads
-from spectre._values.credential import Credential
+from spectre._threads import Threads, is_async
+from spectre._values.errors import SpectreError
 
-_THREADS = 4  # One at work, and those whose callers gave up.
-# How Trio and sqlite3 refuse another thread. Version 0.1.0 ran key functions on the loop.
-_WRONG_THREAD = ("must be called from async context", "can only be used in that same thread")
+_THREADS = 4  # One is at work, and the others are left with calls that hung.
+_PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+_NO_ROUTE = frozenset({errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH})
+_MOST_CAUSES = 64
 
 
-class Turnstile:
-    """Runs a function in worker threads, one call at a time.
+class KeyCaller:
+    """Awaits an async function, and runs a plain one in a worker thread, one call at a time.
 
-    A thread cannot be stopped, so the call of a cancelled caller keeps its turn. Only one that has
-    outlasted a caller's deadline is taken to hang, and holds up nobody after that. A call that
-    fails for being in a worker thread is made again in the caller's.
+    A thread cannot be stopped, so the call of a cancelled caller still holds up the next. Only one
+    that has outlasted its caller's deadline is taken to hang, and holds up nobody after that.
     """
 
     def __init__(self) -> None:
         self._threads = Threads(_THREADS)
         self._queue = trio.Lock()
-        self._turn = threading.Lock()
+        self._running = threading.Lock()
 
-    async def run(self, function: Callable[[], Any], deadline: float) -> Any:
+    async def call(self, function: Callable[[], Any], deadline: float) -> Any:
+        value = function() if is_async(function) else await self._in_thread(function, deadline)
+        return await value if inspect.isawaitable(value) else value
+
+    async def _in_thread(self, function: Callable[[], Any], deadline: float) -> Any:
         async with self._queue:
             seconds = min(max(deadline - trio.current_time(), 0), threading.TIMEOUT_MAX)
             try:
-                return await self._threads.run(_in_turn, self._turn, seconds, function)
-            except Exception as error:
-                if not _is_wrong_thread(error):
-                    raise
-                return function()
+                return await self._threads.run(_holding, self._running, seconds, function)
             finally:
                 if trio.current_time() >= deadline:
-                    self._turn = threading.Lock()
-
-    def begin(self, function: Callable[[], Any], seconds: float) -> "Begun":
-        """Start a call for a caller that cannot await, and block for at most `seconds`."""
-        begun, turn, done = Begun(function), self._turn, threading.Event()
-        deadline = time.monotonic() + seconds
-
-        def deliver(result: outcome.Outcome[Any]) -> None:
-            begun.keep(result)
-            turn.release()
-            done.set()
-
-        if turn.acquire(timeout=seconds):
-            trio.lowlevel.start_thread_soon(begun, deliver)
-            if done.wait(deadline - time.monotonic()):
-                begun.repeat_if_in_wrong_thread()
-        return begun
+                    self._running = threading.Lock()
 
 
-def _is_wrong_thread(error: BaseException) -> bool:
-    return any(words in str(error) for words in _WRONG_THREAD)
-
-
-def _in_turn(turn: threading.Lock, seconds: float, function: Callable[[], Any]) -> Any:
-    if not turn.acquire(timeout=seconds):
+def _holding(lock: threading.Lock, seconds: float, function: Callable[[], Any]) -> Any:
+    if not lock.acquire(timeout=seconds):
         raise TimeoutError
     try:
         return function()
     finally:
-        turn.release()
+        lock.release()
 
 
-class Begun:
-    """Stands for a function that was called ahead, and gives that call's outcome first.
+def is_transient(error: BaseException) -> bool:
+    """Whether a failure to fetch a credential is the network's, or a busy server's.
 
-    It always sees the context variables of the caller that began it.
+    Every SDK has its own exceptions, but raises them from these.
     """
+    import httpx
 
-    def __init__(self, function: Callable[[], Any]) -> None:
-        self._function = function
-        self._context = contextvars.copy_context()
-        self._early: outcome.Outcome[Any] | None = None
+    passing = (ConnectionError, TimeoutError, socket.gaierror, trio.TooSlowError)
+    broken = (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError)
+    for cause in _causes(error):
+        if isinstance(cause, SpectreError):
+            return cause.retryable
+        if isinstance(cause, (*passing, *broken)):
+            return True
+        if isinstance(cause, OSError) and cause.errno in _NO_ROUTE:
+            return True
+        # httpx and requests keep the status in a response, and urllib and aiohttp on the error.
+        response = getattr(cause, "response", None)
+        status = getattr(response, "status_code", None) or getattr(cause, "status", None)
+        if isinstance(status, int):
+            return status in _PASSING_STATUSES
+    return False
 
-    @property
-    def is_ready(self) -> bool:
-        """Whether calling it now would not call the function."""
-        value = self._early.value if isinstance(self._early, outcome.Value) else None
-        ends = value.expires_at if isinstance(value, Credential) else None
-        return self._early is not None and (ends is None or time.time() < ends)
 
-    def keep(self, result: outcome.Outcome[Any]) -> None:
-        if isinstance(result, outcome.Value) and inspect.iscoroutine(result.value):
-            result.value.close()  # The Binding may never be used, and so never await it.
-        else:
-            self._early = result
-
-    def repeat_if_in_wrong_thread(self) -> None:
-        if isinstance(self._early, outcome.Error) and _is_wrong_thread(self._early.error):
-            self._early = None
-            self.keep(outcome.capture(self))
-
-    def __call__(self) -> Any:
-        early, self._early = self._early if self.is_ready else None, None
-        return self._context.copy().run(self._function) if early is None else early.unwrap()
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    todo = [error]
+    for _ in range(_MOST_CAUSES):
+        if not todo:
+            return
+        yield (error := todo.pop())
+        if cause := error.__cause__ or error.__context__:
+            todo.append(cause)
+        if isinstance(error, BaseExceptionGroup):
+            todo += error.exceptions

@@ -18,31 +18,35 @@ from spectre.adapter import Bounds
 _T = TypeVar("_T")
 
 
-async def identity(target: Target, limits: Limits) -> dict[str, str]:
+async def identity(key: str, target: Target, limits: Limits) -> dict[str, str]:
     name = target.model.name
-    return dict(await _ask(target, limits, lambda bounds: target.adapter.identify(name, bounds)))
+    return dict(
+        await _ask(key, target, limits, lambda bounds: target.adapter.identify(name, bounds))
+    )
 
 
-async def is_same_server(target: Target, spec: Spec) -> bool:
+async def is_same_server(key: str, target: Target, spec: Spec) -> bool:
     """One that no longer answers may be restarting, so it does not count as the same."""
     try:
-        return await identity(target, spec.limits) == spec.identity
+        return await identity(key, target, spec.limits) == spec.identity
     except SpectreError:
         return False
 
 
-async def count(compiled: Compiled, limits: Limits) -> TokenCount | None:
+async def count(key: str, compiled: Compiled, limits: Limits) -> TokenCount | None:
     target, descriptor = compiled.target, compiled.descriptor
     return await _ask(
-        target, limits, lambda bounds: target.adapter.count_tokens(descriptor, bounds)
+        key, target, limits, lambda bounds: target.adapter.count_tokens(descriptor, bounds)
     )
 
 
-async def _ask(target: Target, limits: Limits, ask: Callable[[Bounds], Awaitable[_T]]) -> _T:
+async def _ask(
+    key: str, target: Target, limits: Limits, ask: Callable[[Bounds], Awaitable[_T]]
+) -> _T:
     with trio.move_on_after(limits.open_timeout):
         try:
-            key = CallKey(target.credential)
-            return await key.request(lambda: ask(bounds_of(limits)), limits.open_timeout)
+            call_key = CallKey(target.credential, key)
+            return await call_key.request(lambda: ask(bounds_of(limits)), limits.open_timeout)
         except SpectreError as error:
             # Whatever became of this request, it was not the one that is billed.
             told = scrubbed(error, target.credential)

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from spectre._values import checks
 from spectre._values.errors import SpectreError
 
 
@@ -29,8 +30,9 @@ class Credential:
     `key` goes where the adapter puts an API key. `parts` are further secrets, by the names that
     the adapter asks for. All of them are removed from errors.
 
-    `expires_at` is a time as `time.time()` gives it. Calls share a credential that has one, until
-    it nears that time or the provider refuses it. One that has none serves a single call.
+    `expires_at` is a time as `time.time()` gives it. A credential that has one serves the calls of
+    one Instance key, until it nears that time or the provider refuses it. If it is `shared`, it
+    serves those of every key. One with no expiry serves a single call.
     """
 
     key: str | None = attrs.field(default=None, repr=False)
@@ -38,6 +40,7 @@ class Credential:
         factory=dict, kw_only=True, converter=_parts, repr=False, hash=False
     )
     expires_at: float | None = attrs.field(default=None, kw_only=True)
+    shared: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)
 
     @key.validator
     def _check_key(self, _field: Any, key: object) -> None:

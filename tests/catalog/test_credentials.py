@@ -4,7 +4,6 @@ import errno
 import functools
 import itertools
 import math
-import sqlite3
 import threading
 import time
 import types
@@ -18,7 +17,7 @@ import trio.testing
 
 import spectre
 from spectre import Credential
-from spectre._catalog import refresh
+from spectre._catalog import key_cache
 from spectre._config import load
 from spectre.adapter import Bounds
 from spectre_adapters.openai_chat import OpenAIChatAdapter
@@ -38,7 +37,7 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(refresh, "time", clock := Clock())
+    monkeypatch.setattr(key_cache, "time", clock := Clock())
     return clock
 
 
@@ -105,36 +104,6 @@ async def test_a_plain_function_runs_once_a_call_off_the_loop_and_never_twice_at
     assert threading.get_ident() not in threads
 
 
-async def test_a_function_may_use_a_connection_of_the_loops_thread(monkeypatch):
-    monkeypatch.setattr("spectre._catalog.credential._SECONDS_TO_BIND", 5)
-    with contextlib.closing(sqlite3.connect(":memory:")) as keys:
-        keys.execute("CREATE TABLE keys AS SELECT 'old' AS key")
-        async with lab(lambda: keys.execute("SELECT key FROM keys").fetchone()[0]) as made:
-            ask, sent, runtime = made
-            bound = runtime.bind("lab/m")
-            keys.execute("UPDATE keys SET key = 'new'")
-            await ask()
-            await ask(model=bound)
-    assert sent == ["new", "old"]
-
-
-async def test_a_plain_function_may_read_trios_clock():
-    async with lab(lambda: "fresh" if trio.current_time() < math.inf else "") as (ask, sent, _):
-        await ask()
-    assert sent == ["fresh"]
-
-
-async def test_a_function_that_fails_for_another_reason_is_not_run_on_the_loop():
-    def key():
-        threads.append(threading.get_ident())
-        raise RuntimeError("the vault is sealed")
-
-    threads = []
-    async with lab(key) as (ask, _, _):
-        assert (await raised(ask())).code == "missing_api_key"
-    assert (len(threads), threading.get_ident() in threads) == (1, False)
-
-
 async def test_a_key_with_no_expiry_is_never_given_to_another_caller():
     async def call(name):
         tenant.set(name)
@@ -151,6 +120,40 @@ async def test_a_key_with_no_expiry_is_never_given_to_another_caller():
         for name in "nobody", *names:
             nursery.start_soon(call, name)
     assert sorted(sent) == names
+
+
+@pytest.mark.parametrize("shared", [False, True])
+async def test_an_expiring_credential_serves_one_key_unless_it_is_shared(shared):
+    signed_in, fetched = contextvars.ContextVar("signed_in"), []
+
+    async def key():
+        fetched.append(signed_in.get())
+        await trio.sleep(0.002)
+        return Credential(f"of-{signed_in.get()}", expires_at=time.time() + 3600, shared=shared)
+
+    async def ask(name):
+        signed_in.set(name)
+        await runtime.instance(name).generate("hi", model="lab/m")
+
+    async with lab(key) as (_, sent, runtime):
+        for _ in range(2):
+            async with trio.open_nursery() as nursery:
+                for name in "abab":
+                    nursery.start_soon(ask, name)
+    assert len(fetched) == (1 if shared else 2)
+    assert sorted(sent) == sorted(f"of-{name}" for name in fetched * (8 // len(fetched)))
+
+
+async def test_a_bindings_credential_never_serves_a_call_without_it():
+    tenant = contextvars.ContextVar("tenant")
+    key = lambda: Credential(tenant.get(), expires_at=time.time() + 3600)  # noqa: E731
+    async with lab(key) as (ask, sent, runtime):
+        tenant.set("binder")
+        bound = runtime.bind("lab/m")
+        tenant.set("caller")
+        for model in (bound, "lab/m", bound):
+            await ask(model=model)
+    assert sent == ["binder", "caller", "binder"]
 
 
 async def test_calls_share_a_credential_until_it_nears_its_expiry(clock):
@@ -388,16 +391,6 @@ async def test_a_plain_function_that_hangs_holds_up_nobody_after_its_timeout():
     assert ([a.dispatch for a in result.attempts], sent) == (["not_sent", "answered"], ["key-2"])
 
 
-async def test_bind_leaves_a_slow_function_running_and_all_its_calls_get_that_key():
-    async with lab(key := Gated()) as (ask, sent, runtime):
-        began = time.monotonic()
-        bound = runtime.bind("lab/m")
-        assert time.monotonic() - began < 2
-        key.gate.set()
-        await together(functools.partial(ask, model=bound), 3)
-    assert sent == ["key-1"] * 3
-
-
 @pytest.mark.parametrize("seconds", [0, 0.15])
 async def test_a_binding_has_the_key_of_whoever_bound_it(seconds):
     tenant, bindings = contextvars.ContextVar("tenant"), []
@@ -411,8 +404,7 @@ async def test_a_binding_has_the_key_of_whoever_bound_it(seconds):
     assert sent == ["a", "b"]
 
 
-async def test_bind_raises_for_a_function_that_fails_at_once(monkeypatch):
-    monkeypatch.setattr("spectre._catalog.credential._SECONDS_TO_BIND", 5)
+async def test_bind_raises_for_a_function_that_fails():
     async with lab(lambda: {}["key"]) as (_, _, runtime):
         with pytest.raises(spectre.SpectreError, match="its function raised KeyError"):
             runtime.bind("lab/m")
