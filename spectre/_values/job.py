@@ -110,21 +110,33 @@ class Job:
                 "raise it, or require fewer",
             )
         taken, used = [], 0
-        for chunk in sorted(self.context, key=lambda c: (not c.required, -c.priority, c.id)):
+        for chunk in sorted(
+            self.context, key=lambda c: (not c.required, -c.priority, _natural(c.id))
+        ):
             if used + sizes[chunk.id] <= room:
                 taken.append(chunk)
                 used += sizes[chunk.id]
         # In id order, so that a change of priorities does not disturb a cached prefix.
-        taken.sort(key=lambda chunk: chunk.id)
+        taken.sort(key=lambda chunk: _natural(chunk.id))
         stable = "".join(rendered[chunk.id] for chunk in taken if chunk.stable)[:-2]
         return Plan(
             prefix="\n\n".join(filter(None, (self.instructions, stable))),
             input="".join(rendered[chunk.id] for chunk in taken if not chunk.stable) + self.input,
             selected=tuple(chunk.id for chunk in taken),
-            omitted=tuple(sorted(rendered.keys() - {chunk.id for chunk in taken})),
+            omitted=tuple(sorted(rendered.keys() - {chunk.id for chunk in taken}, key=_natural)),
             context_bytes=used,
             total_context_bytes=whole,
         )
+
+
+def _natural(id: str) -> tuple[str, str]:
+    """Sorts as the id does, except that numbers go by their value: "page-2" before "page-10"."""
+
+    def by_length_first(number: re.Match[str]) -> str:
+        digits = number[0].lstrip("0")
+        return f"{len(digits):010}{digits}"
+
+    return re.sub("[0-9]+", by_length_first, id), id
 
 
 def _render(chunk: Chunk) -> str:

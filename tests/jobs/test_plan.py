@@ -64,3 +64,10 @@ def test_a_plan_fits_holds_whole_chunks_and_ignores_their_order(context, room):
 def test_a_bad_job_names_its_fault(fields, words):
     with pytest.raises(SpectreError, match=words):
         job(**fields).plan()
+
+
+def test_chunks_go_in_the_natural_order_of_their_ids():
+    ids = ["a-2", "a-10", "a-010b", "a-" + "9" * 5000, "b", "b1"]
+    chunks = [Chunk(id, "x") for id in ids[::-1]]
+    assert list(job(context=chunks).plan().selected) == ids
+    assert job(context=chunks, max_context_bytes=10).plan().selected == ("a-2",)
