@@ -66,7 +66,9 @@ async def test_reasoning_and_tool_calls_reach_the_result_and_the_next_turn():
     assert (first.reasoning, first.text, first.tool_calls) == ("Hm.", "Looking.", (call,))
     assert first.finish is Finish.TOOL_CALLS
     answer = spectre.Message("tool", spectre.ToolResult("1", "a cat"))
-    second = await generate(provider, [spectre.Message("user", "Hi"), first.message, answer])
+    second = await generate(
+        provider, [spectre.Message("user", "Hi"), first.message, answer], max_output_tokens=1
+    )
     assert (second.text, second.finish) == ("Seen", Finish.LENGTH)
     assert provider.requests[1].messages[1] == first.message
 

@@ -49,9 +49,8 @@ class Calls:
         """Cancelling this cancels the Run, unless it was there before."""
         admit = self._admission.admit
         ticket, outlet = await admit(self.key, request, run_id, detached=False, may_join=True)
-        run = self.run(ticket.run_id)
         if outlet is None:
-            return await run.result()
+            return await self.run(ticket.run_id).result()
         first = Stream(ticket, outlet, self._reading, self._commands, request.enumerable)
         try:
             try:
@@ -59,7 +58,7 @@ class Calls:
             except SpectreError as error:
                 if error.kind is not EventKind.SUPERSEDED:
                     raise
-            return await run.result()
+            return await self.run(ticket.run_id).result()
         except SpectreError:
             raise
         except BaseException:

@@ -46,6 +46,7 @@ from spectre._store.commands import FOR_OWNER
 from spectre._store.database import StoreError
 from spectre._store.opening import store_at
 from spectre._store.records import ReceiptPolicy, Sighting
+from spectre._store.schema import May
 from spectre._store.waiting import FOR_ANYONE
 from spectre._store.watches import Watches
 from spectre._values import checks
@@ -94,6 +95,7 @@ class Engine:
         prices: object = None,
         allowances: Mapping[str, Sequence[Allowance]] | None = None,
         adopts: bool = True,
+        may: May = May.MIGRATE,
     ) -> None:
         for name, value, kind, expected in (
             ("limits", limits, Limits, "a spectre.Limits"),
@@ -106,8 +108,9 @@ class Engine:
                 raise checks.invalid(name, expected, value)
         self._limits = limits = limits or Limits()
         self._allowances = allowances or {}
+        self._in_a_hurry = False  # The block was cancelled, or left by Ctrl-C.
         self.catalog = catalog = Catalog(providers, routes, http_client, prices)
-        self.store = store = store_at(store, limits)
+        self.store = store = store_at(store, limits, may)
         required = receipts is not None and receipts.mode is ReceiptMode.REQUIRED
         if required and not store.durable:
             problem = "required receipts need a durable store: pass store="
@@ -145,7 +148,9 @@ class Engine:
         )
         self.requests = Requests(limits, retry or Retry(), catalog, registry, lifecycle)
         self.admission = Admission(store, lease, policy, lifecycle, capacity, instances)
-        self.reading = Reading(limits, lifecycle, store, watches, instances, self.adoption)
+        self.reading = Reading(
+            limits, lifecycle, store, watches, instances, adoption, self._retention
+        )
         self.commands = Commands(
             store, lease, lifecycle, instances, self.reading, adoption, self._report
         )
@@ -163,9 +168,11 @@ class Engine:
         self._watches.wake(run.uid)
         if kind is ObservationKind.WAITING_COMMITTED:
             self.approvals.note_waiting()
+            self.adoption.keep_context(run.uid)
         elif run.ending is not None and run.ending.kind is not EventKind.SUPERSEDED:
             limits = run.spec.limits if isinstance(run, Snapshot) else self._limits
-            self._retention.keep(run.key, run.uid, limits.retention)
+            self._retention.keep(run, limits.retention)
+            self.adoption.forget_context(run.uid)
 
     def _hear(self, notices: list[str]) -> None:
         self._watches.note_notices()
@@ -197,6 +204,7 @@ class Engine:
                         yield self
                 except BaseException as error:  # noqa: BLE001 - raised below, outside the group
                     failure = error
+                    self._in_a_hurry = not isinstance(error, Exception | SystemExit)
                 finally:
                     self._close()
         except BaseExceptionGroup as group:
@@ -231,8 +239,7 @@ class Engine:
                         duties.cancel_scope.cancel()
                 self.observers.close()
                 if self._delivery is not None:
-                    with trio.move_on_after(limits.shutdown_grace), contextlib.suppress(StoreError):
-                        await self._delivery.deliver()
+                    await self._delivery.finish(in_a_hurry=self._in_a_hurry)
                 await self.keeper.resign()
                 for source in self.catalog.sources.values():
                     try:

@@ -64,6 +64,7 @@ class Follower:
         self._reading = reading
         self._key = key
         self._run_id = run_id
+        self._hold = reading.retention.hold(key, run_id)
         self._after = after
         self._first_epoch = only or 1
         # Cursors sit in browsers as event ids, so these three keep their meaning for good.

@@ -4,7 +4,7 @@ from typing import Any
 
 import jiter
 
-from spectre._values.events import Committed, Delta, Event, Terminal
+from spectre._values.events import Committed, Delta, Event, Terminal, ToolCalled
 from spectre._values.result import Finish
 
 # Each parse begins at the start. So past its first bytes, a reply is parsed only when it has grown
@@ -14,10 +14,10 @@ _SHARE = 16
 
 
 class Partials:
-    """Owns the text of the current step, and the last value that was made of it."""
+    """Owns the text since the last tool call, and the last value that was made of it."""
 
     def __init__(self) -> None:
-        self._step, self._text, self._due = 0, bytearray(), 0
+        self._text, self._due = bytearray(), 0
         self._last: object = None
 
     def after(self, event: Event) -> Any:
@@ -29,6 +29,8 @@ class Partials:
         elif isinstance(event, Terminal) and not isinstance(event, Committed):
             raise event.error
         else:
+            if isinstance(event, ToolCalled):
+                self._text, self._due = bytearray(), 0
             return None
         if value is None or value == self._last:
             return None
@@ -36,8 +38,6 @@ class Partials:
         return value
 
     def _grown(self, delta: Delta) -> object:
-        if delta.step != self._step:
-            self._step, self._text, self._due = delta.step, bytearray(), 0
         self._text += delta.text.encode()
         if (size := len(self._text)) < self._due:
             return None

@@ -20,7 +20,7 @@ _FIRST_LOOK = 1.0
 class Run:
     """Its methods cross epochs, and raise `run_not_found` if this key has no such Run."""
 
-    __slots__ = ("_accounts", "_approvals", "_commands", "_id", "_key", "_reading")
+    __slots__ = ("_accounts", "_approvals", "_commands", "_hold", "_id", "_key", "_reading")
 
     def __init__(
         self,
@@ -37,6 +37,7 @@ class Run:
         self._accounts = accounts
         self._key = key
         self._id = checks.name("run_id", run_id)
+        self._hold = reading.retention.hold(key, run_id)
 
     @property
     def id(self) -> str:
@@ -88,11 +89,14 @@ class Run:
         return begun
 
     async def approve(self, call_id: str) -> None:
-        """Let a tool call run. The first decision on a call stands, and a second does nothing."""
+        """Let a tool call run. Raises `already_decided` if it was denied first."""
         await self._approvals.decide(self._key, self._id, call_id, denied_for=None)
 
     async def deny(self, call_id: str, reason: str = "") -> None:
-        """Refuse a tool call. The model is told, with the reason, and the Run goes on."""
+        """Refuse a tool call. The model is told, with the reason, and the Run goes on.
+
+        Raises `already_decided` if the call was approved first.
+        """
         if not isinstance(reason, str):
             raise checks.invalid("reason", "a string", reason)
         await self._approvals.decide(self._key, self._id, call_id, denied_for=reason)

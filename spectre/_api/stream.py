@@ -24,6 +24,7 @@ from spectre._values.events import (
     Event,
     StreamExpired,
     Terminal,
+    ToolCalled,
 )
 from spectre._values.joined import JoinedText
 from spectre._values.result import Result
@@ -152,8 +153,6 @@ class Stream:
         """
         seconds, ticket = waiting.seconds(timeout), self._ticket
         self._reading.lifecycle.check_open()
-        if self._source.expired:
-            raise self._expired().error
         with self._reading.watch(ticket.uid, ticket.run_id, most=ticket.max_waiters):
             self._wanted = True
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -180,10 +179,6 @@ class Stream:
         )
         return Stream(ticket, outlet, self._reading, self._commands, self._enumerable)
 
-    def _expired(self) -> StreamExpired:
-        message = "this stream ended more than `retention` ago: read the Run instead"
-        return self._notice(StreamExpired, SpectreError("stream_expired", message))
-
     def _notice(self, kind: type[_Notice], error: SpectreError) -> _Notice:
         error.kind, error.run_id = kind.kind, self.run_id
         return kind(run_id=self.run_id, epoch=self.epoch, sequence=1, error=error)
@@ -197,7 +192,8 @@ class Stream:
                 "init_stream, sanitize_chunk and finish_stream",
             )
         if self._source.expired:
-            return self._expired()
+            message = "this stream ended more than `retention` ago: await its result() instead"
+            return self._notice(StreamExpired, SpectreError("stream_expired", message))
         if not self._source.claim(reading=True):
             message = "this stream already has its one consumer: follow the Run instead"
             return self._notice(AlreadyConsumed, SpectreError("already_consumed", message))
@@ -289,7 +285,9 @@ class Picked(Generic[_T]):
 
 def _text_of(joined: JoinedText, event: Event) -> str | None:
     if isinstance(event, Delta):
-        return joined.add(event.text, event.step) or None
+        return joined.add(event.text) or None
+    if isinstance(event, ToolCalled):
+        joined.note_tool_call(event.step)
     if isinstance(event, Committed):
         return joined.rest(event.result.text, event.step) or None
     if isinstance(event, Terminal) and not isinstance(event, Committed):

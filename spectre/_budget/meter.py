@@ -8,7 +8,7 @@ import attrs
 
 from spectre._budget.estimate import speech_tokens, tokens_in
 from spectre._budget.pricing import tier_named, to_nano
-from spectre._budget.reservation import Measure, Reservation
+from spectre._budget.reservation import HIGHEST_CAP, Measure, Reservation
 from spectre._values.errors import SpectreError
 from spectre._values.request import Operation
 from spectre._values.usage import FIGURES, UNAVAILABLE, Quality, Usage
@@ -17,6 +17,7 @@ from spectre._values.usage import FIGURES, UNAVAILABLE, Quality, Usage
 _MOST_BYTES_PER_TOKEN = 128
 _MOST_OF_ANYTHING = 10**10
 _MOST_PARTS = 32
+_LEAST_SILENCE = 0.1  # A shorter one is only the way there and back.
 _all_but_output = attrgetter(*attrs.fields_dict(Usage).keys() - {"output_tokens"})
 
 
@@ -32,6 +33,7 @@ class Meter:
     peak: Usage = attrs.Factory(Usage)  # the running usage at the last report
     overrun: str | None = None  # a limit that the provider's own counters have passed
     heard: float = 0  # seconds of live audio sent
+    silence: float = 0  # seconds from the dispatch to the first output
 
     def add(self, deltas: int, size: int) -> None:
         self.deltas += deltas
@@ -121,16 +123,38 @@ class Meter:
         costs = (usage.cost, peak.cost, None if exact else self._priced(usage))
         return attrs.evolve(usage, cost=max((c for c in costs if c is not None), default=None))
 
+    def stopped(self) -> Usage:
+        """For a call that ended before the provider's totals came.
+
+        The model may have reasoned unseen until its first output, and that is billed too.
+        """
+        usage, reservation = self.running(), self.reservation
+        rate = reservation.quote.reasoning_rate if self.silence >= _LEAST_SILENCE else 0
+        unseen = int(self.silence * rate)
+        # A count that came after the first output, or that names the reasoning, already has it.
+        if not unseen or self.reported_at or self.reported.reasoning_tokens:
+            return usage
+        most = reservation.cap or min(HIGHEST_CAP, reservation.sent_cap or HIGHEST_CAP)
+        output_tokens = max(min(tokens_in(self.size) + unseen, most), usage.output_tokens or 0)
+        more = self._usage(usage.input_tokens or 0, output_tokens, exact=False)
+        costs = (usage.cost, self._priced(more))
+        return attrs.evolve(more, cost=max((c for c in costs if c is not None), default=None))
+
+    @property
+    def has_totals(self) -> bool:
+        """Whether the provider has counted all the output so far."""
+        return self.reported_at == self.deltas and self.reported.output_tokens is not None
+
     def final(self) -> Usage:
         """For a call that the provider ended: its own totals, if it sent them."""
         if self.reservation.quote.is_speech:
             return self._of_speech(ended=True)
         reported = self.reported
-        if self.reported_at != self.deltas or reported.output_tokens is None:
+        if not self.has_totals:
             return self.running()
         return self._usage(
             reported.input_tokens or self.reservation.quote.input_tokens,
-            reported.output_tokens,
+            reported.output_tokens or 0,
             exact=reported.input_tokens is not None,
         )
 

@@ -25,7 +25,7 @@ _SHARE_OF = {
     "output_image": "output",
 }
 # Providers that list no price for these charge that of the input.
-_USUALLY_THE_SAME = frozenset({"cache_read", "cache_write", "input_image", "input_video"})
+_USUALLY_THE_SAME = frozenset({"input_image", "input_video"})
 _STANDARD_TIERS = ("auto", "default", "standard", "standard_only", "on_demand", "unspecified")
 _AMOUNTS = ("input", "output", "audio_minute", *_SHARE_OF)
 
@@ -95,7 +95,7 @@ def priced(usage: Usage, declared: Prices, *, speech: bool) -> Usage:
     nano, unpriced = nano_for_audio(usage.audio_seconds or 0, prices), []
     for kind, tokens in _tokens_by_kind(usage):
         nano += tokens * nano_per_token(prices, kind)
-        guessed = kind in usage.parts and getattr(prices, kind) is None
+        guessed = kind in _SHARE_OF and getattr(prices, kind) is None
         if guessed and kind not in _USUALLY_THE_SAME and not speech:
             unpriced.append(kind)
     for tool, uses in usage.parts.items():

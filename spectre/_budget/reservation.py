@@ -22,11 +22,13 @@ from spectre._values.money import Prices
 from spectre._values.request import Operation
 from spectre._values.usage import Usage
 
-DEFAULT_OUTPUT_CAP = 4096
-"""The most that is asked for, under a limit, when the caller names no `max_output_tokens`.
-
-A budget for thinking comes on top of it.
-"""
+# Under a limit, a call that names no `max_output_tokens` gets a cap from these. A budget for
+# thinking comes on top of each.
+HIGHEST_CAP = 32_768
+_CAP_FOR_AN_UNKNOWN_MODEL = 16_384
+USUAL_CAP = 4096
+"""What a call gets of an allowance, where that is more than its share and still fits."""
+_SHARES_OF_AN_ALLOWANCE = 4
 
 
 class Measure(StrEnum):
@@ -41,13 +43,23 @@ class Measure(StrEnum):
 
 @attrs.frozen
 class Ceiling:
-    """What one limit has left. `shared` limits are allowances, which other Runs also draw on."""
+    """What one limit has left. `shared` limits are allowances, which other Runs also draw on.
+
+    `left` counts what is spent and the unknown bills that are `held`. It does not count what calls
+    `in_flight` have reserved, since they will give most of that back.
+    """
 
     measure: Measure
     left: int
     name: str
     shared: bool = False
     held: int = 0
+    in_flight: int = 0
+
+    @property
+    def free(self) -> int:
+        """What can be reserved right now."""
+        return self.left - self.in_flight
 
 
 @attrs.frozen(kw_only=True)
@@ -57,7 +69,8 @@ class Quote:
     `thinking_tokens` is a budget that the cap has to hold, and `extra_tokens` one that the provider
     may spend beyond it. `more_tokens` and `other_prices` name fields whose cost cannot be reserved.
     `media` are the shares of `input_tokens` that have prices of their own, and `dearer` the other
-    kinds of token that the request asks for.
+    kinds of token that the request asks for. `reasoning_rate` is the tokens a second that the model
+    may spend unseen before its first output.
     """
 
     model: str
@@ -79,6 +92,9 @@ class Quote:
     service_tier: str | None = None
     media: Mapping[str, int] = attrs.field(factory=dict, hash=False)
     dearer: tuple[str, ...] = ()
+    takes_cap: bool = True  # Its adapter can send an output cap.
+    needs_cap: bool = False  # Its API wants one even with no limit, and gets the model's maximum.
+    reasoning_rate: float = 0
 
     @property
     def is_speech(self) -> bool:
@@ -125,6 +141,24 @@ class Reservation:
     ceilings: tuple[Ceiling, ...]
     most_audio: float | None = None
 
+    @property
+    def sent_cap(self) -> int | None:
+        """The `max_output_tokens` that the provider gets."""
+        quote = self.quote
+        if quote.operation is not Operation.GENERATE or not quote.takes_cap:
+            return None
+        if self.cap is not None:
+            return self.cap - quote.extra_tokens
+        return quote.model_max_output_tokens if quote.needs_cap else None
+
+    @property
+    def cap_is_callers(self) -> bool:
+        """Whether the caller asked for the answer to end at this cap, as an option or a budget."""
+        return self.quote.max_output_tokens is not None or any(
+            ceiling.measure is Measure.OUTPUT and ceiling.left == self.cap
+            for ceiling in self.ceilings
+        )
+
 
 def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
     """Raises `budget_exhausted` unless the attempt fits under every ceiling."""
@@ -151,17 +185,19 @@ def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
     limited = limited and quote.operation is Operation.GENERATE
     cap = None if quote.max_output_tokens is None else least_output
     if cap is None and limited:
-        wanted = DEFAULT_OUTPUT_CAP + quote.thinking_tokens
-        wanted = min(wanted, quote.model_max_output_tokens or wanted) + quote.extra_tokens
-        cap = min(wanted, *(_most_output(quote, ceiling) for ceiling in ceilings))
+        cap = _own_cap(quote, ceilings)
+    for ceiling in ceilings:
+        if (needed := _need(quote, ceiling.measure, cap or least_output)) > ceiling.free:
+            raise _crowded_out(ceiling, needed)
 
     own = [ceiling for ceiling in ceilings if not ceiling.shared]
     if quote.prices is not None:
         cost = _need(quote, Measure.COST, cap or 0)
     elif on_cost:
         # With no prices the worst case is unknown, so the call takes all that it could spend.
-        own.append(tightest := min(on_cost, key=lambda ceiling: ceiling.left))
-        cost = tightest.left
+        tightest = min(on_cost, key=lambda ceiling: ceiling.free)
+        cost = tightest.free
+        own.append(attrs.evolve(tightest, left=cost, in_flight=0))
     else:
         cost = 0
     if to_dollars(cost) > checks.MAX_DOLLARS:
@@ -177,6 +213,21 @@ def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
         ceilings=tuple(own),
         most_audio=quote.audio_seconds if metered else None,
     )
+
+
+def _own_cap(quote: Quote, ceilings: Sequence[Ceiling]) -> int:
+    """High enough for a long answer, and low enough to leave an allowance room for other calls."""
+    thinking, extra = quote.thinking_tokens, quote.extra_tokens
+    most = quote.model_max_output_tokens or _CAP_FOR_AN_UNKNOWN_MODEL + thinking
+    caps = [min(HIGHEST_CAP + thinking, most) + extra]
+    for ceiling in ceilings:
+        whole_input, each = _units(quote, ceiling.measure)
+        if each:
+            caps.append(int((ceiling.left - whole_input) / each))
+        if each and ceiling.shared:
+            share = int(ceiling.left / each / _SHARES_OF_AN_ALLOWANCE)
+            caps.append(max(share, USUAL_CAP + thinking + extra))
+    return min(caps)
 
 
 def _refuse_unreservable(quote: Quote, ceilings: Sequence[Ceiling]) -> None:
@@ -220,53 +271,59 @@ def _longest(quote: Quote, ceilings: Sequence[Ceiling]) -> Quote:
         unpriced = ceiling.measure is Measure.COST and quote.prices is None
         need = _need(second, ceiling.measure, second.max_output_tokens or 0)
         if need and not unpriced and ceiling.measure is not Measure.ATTEMPTS:
-            seconds = min(seconds, ceiling.left // need)
+            seconds = min(seconds, ceiling.free // need)
     return quote.lasting(max(seconds, 1))
 
 
-def _need(quote: Quote, measure: Measure, output_tokens: int) -> int:
+def _units(quote: Quote, measure: Measure) -> tuple[Decimal, Decimal]:
+    """What the call takes of a limit: for all but its output, and for each token of output."""
     match measure, quote.prices:
         case Measure.INPUT, _:
-            return quote.input_tokens
+            return Decimal(quote.input_tokens), Decimal(0)
         case Measure.OUTPUT, _:
-            return output_tokens
+            return Decimal(0), Decimal(1)
         case Measure.TOTAL, _:
-            return quote.input_tokens + output_tokens
+            return Decimal(quote.input_tokens), Decimal(1)
         case Measure.COST, Prices() as prices:
-            input_cost, each = _worst_case(quote, prices)
-            return math.ceil(input_cost + output_tokens * each)
-    return 1
+            return _worst_case(quote, prices)
+    return Decimal(1), Decimal(0)
 
 
-def _most_output(quote: Quote, ceiling: Ceiling) -> int:
-    match ceiling.measure, quote.prices:
-        case Measure.OUTPUT, _:
-            return ceiling.left
-        case Measure.TOTAL, _:
-            return ceiling.left - quote.input_tokens
-        case Measure.COST, Prices() as prices:
-            input_cost, each = _worst_case(quote, prices)
-            if each:
-                return int((ceiling.left - input_cost) / each)
-    return checks.MAX_COUNT
+def _need(quote: Quote, measure: Measure, output_tokens: int) -> int:
+    whole_input, each = _units(quote, measure)
+    return math.ceil(whole_input + output_tokens * each)
+
+
+def _amount(ceiling: Ceiling, figure: int) -> str:
+    figure = max(figure, 0)
+    on_cost = ceiling.measure is Measure.COST
+    return f"${to_dollars(figure):f}" if on_cost else f"{figure} {ceiling.measure}"
 
 
 def _exhausted(quote: Quote, ceiling: Ceiling, needed: int) -> SpectreError:
-    left = max(ceiling.left, 0)
-    if ceiling.measure is Measure.COST:
-        figures = f"${to_dollars(left):f} left, and this call needs ${to_dollars(needed):f}"
-    else:
-        figures = f"{left} {ceiling.measure} left, and this call needs {needed}"
     generates = quote.operation is Operation.GENERATE
-    smaller_would_fit = generates and _need(quote, ceiling.measure, 1) <= left
+    smaller_would_fit = generates and _need(quote, ceiling.measure, 1) <= ceiling.left
     cure = "raise it, or lower max_output_tokens" if smaller_would_fit else "raise it"
     if ceiling.held:
-        on_cost = ceiling.measure is Measure.COST
-        held = f"${to_dollars(ceiling.held):f}" if on_cost else f"{ceiling.held} tokens"
         cure += (
-            f". Calls that are under way, or that await `resolve`, hold {held}, which is not "
-            "spent: list those to resolve with runs(held=True)"
+            f". Calls that await `resolve` hold {_amount(ceiling, ceiling.held)}, which is not "
+            "spent: list them with runs(held=True)"
         )
     return SpectreError(
-        "budget_exhausted", f"{ceiling.name} has {figures}: {cure}", dispatch=Dispatch.NOT_SENT
+        "budget_exhausted",
+        f"{ceiling.name} has {_amount(ceiling, ceiling.left)} left, and this call needs "
+        f"{_amount(ceiling, needed).partition(' ')[0]}: {cure}",
+        dispatch=Dispatch.NOT_SENT,
+    )
+
+
+def _crowded_out(ceiling: Ceiling, needed: int) -> SpectreError:
+    return SpectreError(
+        "budget_exhausted",
+        f"{ceiling.name} has {_amount(ceiling, ceiling.left)} left, but calls in flight have "
+        f"reserved {_amount(ceiling, ceiling.in_flight)}, and this call needs "
+        f"{_amount(ceiling, needed)}: try again when they end, or set a lower max_output_tokens",
+        dispatch=Dispatch.NOT_SENT,
+        retryable=True,
+        reason="calls_in_flight",
     )

@@ -17,11 +17,25 @@ from spectre._cli.explain import explain
 from spectre._cli.job import job
 from spectre._cli.report import report
 from spectre._cli.runs import runs
+from spectre._cli.store import store_commands
 from spectre._cli.usage import usage
 
 
 @click.group(
-    commands=[allowance, ask, chat, check, conformance, explain, job, models, report, runs, usage],
+    commands=[
+        allowance,
+        ask,
+        chat,
+        check,
+        conformance,
+        explain,
+        job,
+        models,
+        report,
+        runs,
+        store_commands,
+        usage,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="spectre-runtime", prog_name="spectre")

@@ -9,6 +9,7 @@ from spectre._cli.exits import Exit
 from spectre._cli.store import store_option, visit_engine
 from spectre._cli.tables import Table, json_option
 from spectre._store import balances
+from spectre._store.schema import May
 from spectre._store.statements import WHOLE_STORE
 from spectre._values import checks
 
@@ -62,7 +63,7 @@ def allowance(
             await engine.store.write(balances.set_allowance, scope, Period(per), new)
         return await engine.store.read(balances.allowances, scope)
 
-    found = visit_engine(store, work, may_create=sets)
+    found = visit_engine(store, work, May.CREATE if sets else May.ONLY_OPEN)
     if as_json:
         return tables.show_json(
             [

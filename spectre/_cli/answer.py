@@ -9,7 +9,6 @@ from spectre import Finish, Message, Result, SpectreError, Usage
 from spectre._cli import exits, figures, terminal
 from spectre._cli.exits import Exit
 from spectre._cli.stdout import Stdout
-from spectre._values.joined import gap_between
 
 _LAST_WRITE = 0.2
 _REPLACED = "\n\n[spectre: the text above was cut off, and the text below replaces it]\n\n"
@@ -35,6 +34,7 @@ class Answer:
         self._stdout = Stdout(on_unwritable)
         self._began = time.monotonic()
         self._step = 1
+        self._paused = ""  # The text of earlier steps, which this one goes on with.
         self._deltas: list[str] = []  # Those of this step.
         self._ahead = io.StringIO()  # What is printed, and this try has yet to repeat.
         self._was_cut = False
@@ -42,19 +42,18 @@ class Answer:
         self._error: SpectreError | None = None
 
     def add(self, text: str, step: int = 1) -> None:
-        self._enter(step, text)
+        self._enter(step)
         self._deltas.append(text)
         if text.startswith(printed := self._ahead.read(len(text))):
             self._print(text[len(printed) :])
         else:
             self._replace()
 
-    def _enter(self, step: int, text: str) -> None:
-        """Set a later step, which begins with `text`, apart from what is printed."""
+    def _enter(self, step: int) -> None:
         if step != self._step:
             if self._ahead.read():
                 self._replace()
-            self._print(gap_between("".join(self._deltas), text))
+            self._paused += "".join(self._deltas)
             self._step, self._deltas = step, []
 
     def start_over(self, usage: Usage, step: int) -> None:
@@ -75,8 +74,8 @@ class Answer:
 
     def approve(self, result: Result, step: int = 1) -> None:
         self._result, self.usage = result, result.usage
-        self._enter(step, result.text)
-        if result.text.startswith(shown := "".join(self._deltas)):
+        self._enter(step)
+        if result.text.startswith(shown := self._paused + "".join(self._deltas)):
             self.add(result.text[len(shown) :], step)
         if self._ahead.read():
             self._replace()
@@ -122,7 +121,10 @@ class Answer:
         if self._error:
             return exits.for_error(self._error), exits.explain(self._error)
         assert self._result is not None
-        if not self._as_json and self._result.text.strip() != "".join(self._deltas).strip():
+        if (
+            not self._as_json
+            and self._result.text.strip() != (self._paused + "".join(self._deltas)).strip()
+        ):
             return Exit.OK, "the approved answer differs from what was streamed: use --json for it"
         return Exit.OK, _CUT.get(self._result.finish)
 

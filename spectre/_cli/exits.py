@@ -47,6 +47,7 @@ _CODES = {
         "provider_auth_failed",
         "store_corrupt",
         "store_invalid",
+        "store_outdated",
         "store_too_new",
         "store_unavailable",
         "tls_failed",
@@ -64,7 +65,7 @@ _CODES = {
         "provider_rejected",
     },
     Exit.NOT_FOUND: {"run_not_found", "unknown_call"},
-    Exit.CONFLICT: {"run_active", "run_finished"},
+    Exit.CONFLICT: {"already_decided", "run_active", "run_finished"},
 }
 
 # The runtime names its cures as Python arguments.
@@ -78,7 +79,7 @@ _AS_OPTIONS = {
     "runs(held=True)": "`spectre runs list --held`",
     "check the key and the id": "check --key and the id",
     "pass the `call.id` of an `approval_needed` event": "spectre runs show lists those that wait",
-    " or, without a store, dropped after `retention`": "",
+    " or, without a store, dropped after `retention` with no handle on it left": "",
 }
 
 

@@ -12,10 +12,10 @@ import click
 
 from spectre import Limits, Options, Provider, Retry, Route, Runtime, SpectreError
 from spectre._api.engine import Engine
-from spectre._cli import terminal
 from spectre._cli.deployment import config_option, store_of, store_over_file
 from spectre._cli.exits import Exit
 from spectre._config import Deployment, load
+from spectre._store.opening import is_url, path_of
 from spectre._values.limits import overlay
 
 DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -50,11 +50,12 @@ class Setup:
             raise click.UsageError('--model must be "provider/name", such as "openai/gpt-4o"')
         if self.base_url is not None and self._is_local:
             raise click.UsageError("a local model has no --base-url: add --model mine/NAME")
-        if self._store is not None and "://" not in self._store:
-            if terminal.without_passwords(self._store) != self._store:
-                raise click.UsageError("write --store as postgresql://user:password@host/database")
-            if os.path.expanduser(self._store).startswith("~"):
-                raise click.UsageError("--store names a home folder that does not exist: check it")
+        if (
+            self._store is not None
+            and not is_url(self._store)
+            and str(path_of(self._store)).startswith("~")
+        ):
+            raise click.UsageError("--store names a home folder that does not exist: check it")
         if self.api_key_env is not None and not re.fullmatch(r"\w+", self.api_key_env):
             raise click.UsageError("--api-key-env takes the name of a variable, not the key itself")
 

@@ -10,9 +10,12 @@ import trio
 
 from spectre import Runtime, SpectreError
 from spectre._api.engine import Engine
+from spectre._cli import terminal
 from spectre._cli.deployment import config_option, store_of, store_over_file
 from spectre._cli.exits import Exit
 from spectre._config import load
+from spectre._store.opening import is_url, path_of
+from spectre._store.schema import VERSION, May
 
 _T = TypeVar("_T")
 
@@ -41,37 +44,60 @@ def visit(store: str | None, work: Callable[[Runtime], Awaitable[_T]]) -> _T:
 
 
 def visit_engine(
-    store: str | None, work: Callable[[Engine], Awaitable[_T]], *, may_create: bool = False
+    store: str | None, work: Callable[[Engine], Awaitable[_T]], may: May = May.ONLY_OPEN
 ) -> _T:
-    path = store if store and may_create and "://" not in store else _existing(store)
-    if path == ":memory:":
+    if not store:
+        raise click.UsageError("there is no store to look in: pass --store, or set SPECTRE_STORE")
+    if store == ":memory:":
         raise click.UsageError("the memory store ends with this command: pass --store FILE")
+    if not (is_url(store) or may is May.CREATE):
+        _check_exists(path_of(store))
 
     async def run() -> _T:
-        async with Engine(store=path, adopts=False).running() as engine:
+        async with Engine(store=store, adopts=False, may=may).running() as engine:
             return await work(engine)
 
     return trio.run(run)
 
 
-def _existing(store: str | None) -> Path | str:
-    """`open_runtime` would make a store of a missing or empty file."""
-    if not store:
-        raise click.UsageError("there is no store to look in: pass --store, or set SPECTRE_STORE")
-    if store.startswith(("postgresql://", "postgres://")):
-        return store
-    if "://" in store:
-        # Not shown, since a URL may hold a password.
-        raise click.UsageError("a store is the path of a SQLite file, or a postgresql:// URL")
+def _check_exists(path: Path) -> None:
     try:
-        path = Path(store).expanduser()
         if path.stat().st_size and path.is_file():
-            return path
+            return
         why = "it is not a file" if path.is_dir() else "it is empty"
     except OSError as error:
         why = str(error.strerror).lower()
-    except RuntimeError:
-        why = "no such home folder"
-    raise SpectreError(
-        "store_unavailable", f'there is no store at "{store}" ({why}): check --store'
-    )
+    raise SpectreError("store_unavailable", f'there is no store at "{path}" ({why}): check --store')
+
+
+@click.group("store")
+def store_commands() -> None:
+    """Upgrade a store, or make a restored backup safe. Stop every program that uses it first."""
+
+
+@store_commands.command()
+@store_option
+def upgrade(*, store: str | None) -> Exit:
+    """Migrate a store to this version's format.
+
+    There is no way back, so take a backup first.
+    """
+
+    async def nothing_more(_engine: Engine) -> None:
+        """Opening it is what migrates it."""
+
+    visit_engine(store, nothing_more, May.MIGRATE)
+    terminal.aside(f"The store has format {VERSION}.")
+    return Exit.OK
+
+
+@store_commands.command()
+@store_option
+def restored(*, store: str | None) -> Exit:
+    """End the live Runs of a restored backup as in doubt.
+
+    They may have gone on after the backup was taken, so no program should go on with them again.
+    """
+    ended = visit_engine(store, lambda engine: engine.accounts.end_restored())
+    terminal.aside(f"Runs ended as in doubt: {ended:,}. See spectre runs list --state ambiguous.")
+    return Exit.OK

@@ -42,6 +42,8 @@ def status(error: SpectreError) -> int:
     """The provider's own, where it gave one. It decides which error the SDK raises."""
     if error.status is not None and error.status >= 400:
         return error.status
+    if error.reason == "calls_in_flight":
+        return 429
     return _STATUSES.get(error.code, 502 if error.code.startswith("provider_") else 500)
 
 
@@ -94,10 +96,10 @@ class Chunks:
         self._opening = f'data: {json.dumps(self._head)[:-1]}, "choices": [{{"index": 0, "delta": '
         self._wants_usage = usage
         self._owes_reasoning = reasoning
-        self._joined = JoinedText()
+        self.joined = JoinedText()
 
-    def text(self, text: str, step: int) -> bytes:
-        return self._delta("content", self._joined.add(text, step))
+    def text(self, text: str) -> bytes:
+        return self._delta("content", self.joined.add(text))
 
     def reasoning(self, text: str) -> bytes:
         self._owes_reasoning = False
@@ -115,7 +117,7 @@ class Chunks:
         frames = []
         if self._owes_reasoning and result.reasoning:
             frames.append(self.reasoning(result.reasoning))
-        if (text := self._joined.rest(result.text, step)) or not self.begun:
+        if (text := self.joined.rest(result.text, step)) or not self.begun:
             frames.append(self._delta("content", text))
         rest = _calls(result)
         for index, call in enumerate(rest.pop("tool_calls", ())):

@@ -148,7 +148,9 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         while True:
             match next(self._events) if self._blocking else await anext(self._events):
                 case spectre.Delta() as delta:
-                    return self._chunks.text(delta.text, delta.step)
+                    return self._chunks.text(delta.text)
+                case spectre.ToolCalled(step=step):
+                    self._chunks.joined.note_tool_call(step)
                 case spectre.ReasoningDelta(text=text):
                     return self._chunks.reasoning(text)
                 case spectre.Committed(result=result, step=step):

@@ -12,6 +12,7 @@ import attrs
 from spectre._catalog import published
 from spectre._config import coherence, tables
 from spectre._config.keys import Key
+from spectre._store.opening import is_url, path_of
 from spectre._values import checks
 from spectre._values.limits import Limits, Retry
 from spectre._values.money import Allowance
@@ -41,9 +42,7 @@ class Deployment:
         if self._store is None:
             return None
         store = (self._file / "store").expanded(self._store)
-        if "://" in store or store == ":memory:":
-            return store
-        return str(self._folder / os.path.expanduser(store))
+        return store if is_url(store) or store == ":memory:" else str(self._folder / path_of(store))
 
     def check_store(self, store: object) -> None:
         """`store` is one that is given beside the file.

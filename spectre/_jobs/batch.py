@@ -58,6 +58,8 @@ class Outcome:
             if ending.result.finish is not Finish.STOP:
                 return Status.INCOMPLETE
             return Status.REUSED if ending.reused else Status.PAID
+        if ending.code == "incomplete_output":
+            return Status.INCOMPLETE
         if self.in_doubt:
             return Status.IN_DOUBT
         return Status.IN_FLIGHT if ending.code == "job_in_flight" else Status.FAILED
@@ -110,11 +112,11 @@ class Batch:
         request = await preflight.request_for(self._jobs.requests, job, job.plan())
         target = request.first().target
         if (job.model, job.profile) not in self._paces:
-            key = CallKey(target.credential)
+            key = CallKey(target.credential, self._key)
             await key.fetch_ahead(request.spec.limits.open_timeout)
             if key.refusal is not None:
                 raise key.refusal
-            await preflight.fingerprint(job, request)
+            await preflight.fingerprint(self._key, job, request)
             self._paces[job.model, job.profile] = Pace(job.model, self._say)
         self._twins.setdefault(await preflight.question(job, request), _Twins()).lines.append(line)
 
@@ -222,7 +224,7 @@ class Batch:
             return None
         if (standing := await identified.look()) is None or standing.live or standing.in_doubt:
             return None
-        if standing.status.result is None:
+        if standing.status.result is None and not standing.is_incomplete:
             return _Stored.FAILURE
         return _Stored.ANSWER if identified.is_reusable(standing) else None
 

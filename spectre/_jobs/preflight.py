@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from spectre._budget import estimate
-from spectre._budget.reservation import DEFAULT_OUTPUT_CAP
+from spectre._budget.reservation import USUAL_CAP
 from spectre._node.requests import CheckedRequest, Requests
 from spectre._request.compile import Compiled
 from spectre._session import preflight
@@ -49,23 +49,28 @@ async def question(job: Job, request: CheckedRequest) -> tuple[str, str, str]:
     return job.task, job.revision, await by_size(spec.request, format.request_digest, spec)
 
 
-async def fingerprint(job: Job, request: CheckedRequest) -> tuple[str, dict[str, str]]:
+async def fingerprint(key: str, job: Job, request: CheckedRequest) -> tuple[str, dict[str, str]]:
     """Covers whatever could change the answer. Prices, limits and keys could not.
 
     It comes with what the server said of itself.
     """
     target = request.first().target
-    facts, source = await preflight.identity(target, request.spec.limits), target.source
+    facts, source = await preflight.identity(key, target, request.spec.limits), target.source
     asked = await question(job, request)
     return format.digest(*asked, source.identity, source.extra_body, facts), facts
 
 
 async def counted(
-    requests: Requests, job: Job, plan: Plan, request: CheckedRequest, identity: dict[str, str]
+    requests: Requests,
+    key: str,
+    job: Job,
+    plan: Plan,
+    request: CheckedRequest,
+    identity: dict[str, str],
 ) -> tuple[CheckedRequest, TokenCount]:
     """The request with the best count of its prompt that can be had, which it reserves."""
     compiled = request.first()
-    count = await _count(compiled, request.spec.limits)
+    count = await _count(key, compiled, request.spec.limits)
     if job.max_input_tokens is not None and count.tokens > job.max_input_tokens:
         raise SpectreError(
             "budget_exhausted",
@@ -73,9 +78,7 @@ async def counted(
             f"max_input_tokens is {job.max_input_tokens}: raise it, or lower max_context_bytes",
             dispatch=Dispatch.NOT_SENT,
         )
-    window = min(
-        count.tokens + (job.max_output_tokens or DEFAULT_OUTPUT_CAP), _room(compiled, count)
-    )
+    window = min(count.tokens + (job.max_output_tokens or USUAL_CAP), _room(compiled, count))
     return await request_for(
         requests,
         job,
@@ -105,10 +108,10 @@ def _room(compiled: Compiled, count: TokenCount) -> int:
     return count.window
 
 
-async def _count(compiled: Compiled, limits: Limits) -> TokenCount:
+async def _count(key: str, compiled: Compiled, limits: Limits) -> TokenCount:
     target, count = compiled.target, None
     try:
-        count = await preflight.count(compiled, limits)
+        count = await preflight.count(key, compiled, limits)
     except SpectreError as error:
         if not error.retryable:
             raise

@@ -5,7 +5,7 @@
 | none                                          | it is created, by exactly one worker   |
 | live                                          | `job_in_flight`, or the caller waits   |
 | complete, and within both `reuse_for`s        | its answer is reused                   |
-| incomplete, and under the same limits         | its answer is returned as it is        |
+| incomplete, and under the same limits         | it ends as it did, without paying      |
 | may have been billed, and has no answer       | `job_in_flight`, until it is resolved  |
 | anything else                                 | it is set aside, and a new one created |
 """
@@ -96,7 +96,7 @@ class Jobs:
                 plan = await by_size(job, job.plan)
                 request = await preflight.request_for(self.requests, job, plan)
             with watch.phase("identify"):
-                fingerprint, identity = await preflight.fingerprint(job, request)
+                fingerprint, identity = await preflight.fingerprint(key, job, request)
         return IdentifiedJob(self, key, job, plan, fingerprint, identity, request, watch)
 
     async def run(self, key: str, job: Job, wait: float | bool) -> JobResult:
@@ -137,11 +137,13 @@ class IdentifiedJob:
     def is_reusable(self, standing: Standing) -> bool:
         """An incomplete answer would only come out the same, so it stands whatever its age."""
         result = standing.status.result
-        if result is None or SERVER_CHANGED in result.details:
+        if result is None and not standing.is_incomplete:
+            return False
+        if result is not None and SERVER_CHANGED in result.details:
             return False
         if standing.uid == self._awaited:
             return True
-        if result.finish is Finish.STOP:
+        if not standing.is_incomplete:
             return standing.age < self._lifetime(standing)
         return standing.budget == self._request.spec.budget and not standing.could_say_more
 
@@ -171,8 +173,12 @@ class IdentifiedJob:
                     raise self._in_flight(standing)
                 await self.jobs.store.write(housekeeping.resolve_ended, standing.uid, billed=True)
                 continue
-            elif (result := standing.status.result) is not None and self.is_reusable(standing):
-                return self._report(standing, result, reused=True)
+            elif self.is_reusable(standing):
+                if (error := standing.status.error) is not None:
+                    error.usage = NOTHING  # Its `attempts` have what the first caller paid.
+                    raise error
+                assert standing.status.result is not None
+                return self._report(standing, standing.status.result, reused=True)
             with _unless("run_exists"):
                 return await self._generate(standing)
 
@@ -181,7 +187,7 @@ class IdentifiedJob:
         if self._count is None:
             with self._watch.phase("count"):
                 self._request, self._count = await preflight.counted(
-                    requests, job, self.plan, self._request, self._identity
+                    requests, self.key, job, self.plan, self._request, self._identity
                 )
         terms = JobTerms(job.reuse_for or 0, old.uid if old else None)
         with self._watch.phase("generate"):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from datetime import date, datetime
 
 import attrs
+import trio
 
 from spectre._node.lifecycle import Lifecycle
 from spectre._store import balances, housekeeping, leases, reports, views
@@ -18,6 +19,7 @@ from spectre._values.usage import Usage
 
 # Short reads and writes, so that live Runs get their turn in between.
 _PAGE = 64
+_LONGEST_LEASE = 120  # that is worth waiting out
 
 
 def _day(name: str, given: date | str | None) -> date | None:
@@ -114,6 +116,18 @@ class Accounts:
             place = page[-1]
             self._lifecycle.check_open()
         return resolved
+
+    async def end_restored(self) -> int:
+        """End every live Run of a restored backup as in doubt, and return how many there were."""
+        # A fresh backup has leases that are not over yet. Only a Runtime that lives renews its own.
+        if seconds := await self._store.read(housekeeping.seconds_until_leases_lapse):
+            await trio.sleep(min(seconds, _LONGEST_LEASE) + 0.1)
+            if await self._store.read(housekeeping.seconds_until_leases_lapse):
+                raise housekeeping.store_in_use()
+        ended = 0
+        while page := await self._store.read(housekeeping.live, _PAGE):
+            ended += sum(await self._store.write_each(housekeeping.end_restored, page))
+        return ended
 
     async def prune(self, key: str | None, older_than: float | None) -> int:
         if older_than is not None and not (checks.is_number(older_than) and older_than >= 0):

@@ -93,7 +93,7 @@ class Admission:
             )
         self._lifecycle.check_open()
         patience = min(request.spec.limits.open_timeout, request.spec.duration)
-        request = attrs.evolve(request, targets=await request.targets.with_key(patience))
+        request = attrs.evolve(request, targets=await request.targets.with_key(key, patience))
         # Time first, so that new rows go to one end of the store's indexes.
         uid, limits = f"{time.time_ns() // 1000:013x}{secrets.token_hex(8)}", request.spec.limits
         wanted = detached or run_id is not None

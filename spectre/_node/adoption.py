@@ -1,5 +1,6 @@
 """Taking over Runs whose owner has gone. What becomes of each is for its plan to say."""
 
+import contextvars
 import functools
 import logging
 import math
@@ -29,6 +30,7 @@ from spectre._values.states import Phase
 from spectre._values.turn import Turn
 
 _MOST_PER_SWEEP = 1024
+_CONTEXTS_KEPT = 10_000
 _KEY_SECONDS = 15.0
 _SWEEP = 1.0
 _SECONDS_PER_REVIVAL = 0.01  # Runs that call again after adoption do so at about 100 a second.
@@ -41,6 +43,9 @@ class Adoption:
     """Owns the decision to take an orphan. With `enabled` off, it takes none.
 
     That is for a program that is about to exit, which would send another's Run only to cut it.
+
+    An adopted Run never gets the context variables of whoever drew attention to it, such as an
+    approver. It gets its own if it began to wait here, and otherwise those of `open_runtime`.
     """
 
     enabled: bool
@@ -54,6 +59,17 @@ class Adoption:
     _watches: Watches
     _sweep_due: trio.Event = attrs.Factory(trio.Event)
     _queue_ends: float = -math.inf
+    _context: contextvars.Context = attrs.Factory(contextvars.copy_context)
+    _contexts_of_runs: dict[str, contextvars.Context] = attrs.Factory(dict)
+
+    def keep_context(self, uid: str) -> None:
+        """Called in the task of a Run that is about to wait with no owner."""
+        self._contexts_of_runs[uid] = contextvars.copy_context()
+        if len(self._contexts_of_runs) > _CONTEXTS_KEPT:
+            del self._contexts_of_runs[next(iter(self._contexts_of_runs))]
+
+    def forget_context(self, uid: str) -> None:
+        self._contexts_of_runs.pop(uid, None)
 
     @property
     def _may_adopt(self) -> bool:
@@ -86,7 +102,9 @@ class Adoption:
             orphan.provider, orphan.model, orphan.profile, operation
         )
         if target is not None:
-            self._instances.post(orphan.key, functools.partial(self._adopt, orphan, target))
+            context = self._contexts_of_runs.get(orphan.uid, self._context)
+            adopt = functools.partial(self._adopt, orphan, target)
+            context.run(self._instances.post, orphan.key, adopt)
 
     def _wants(self, orphan: Orphan) -> bool:
         taken = orphan.uid in self._capacity.in_use
@@ -96,7 +114,7 @@ class Adoption:
 
     async def _adopt(self, orphan: Orphan, target: Target) -> None:
         try:
-            await CallKey(target.credential).fetch(_KEY_SECONDS)
+            await CallKey(target.credential, orphan.key).fetch(_KEY_SECONDS)
         except SpectreError:
             return  # Another Runtime may have the key, or this one at the next sweep.
         if not self._wants(orphan):
@@ -116,7 +134,7 @@ class Adoption:
         deadline = trio.current_time() + saved.seconds_left
         assert saved.spec is not None
         spec = await by_size(saved.spec, format.decode, Spec, saved.spec)
-        spec = spec.after(Turn(saved.entries).messages())
+        spec = spec.after(Turn(saved.entries).to_send())
         queue = 0.0
         if spec.retry.interrupted and saved.phase is Phase.DISPATCHED:
             queue = max(self._queue_ends - trio.current_time(), 0)

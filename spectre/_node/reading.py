@@ -9,6 +9,7 @@ import trio
 from spectre._instance.instances import Instances
 from spectre._node.adoption import Adoption
 from spectre._node.lifecycle import Lifecycle
+from spectre._node.retention import Retention
 from spectre._run.log import OutputLog
 from spectre._store import rows, views
 from spectre._store.store import Store
@@ -35,6 +36,7 @@ class Reading:
     _watches: Watches
     _instances: Instances
     _adoption: Adoption
+    retention: Retention
 
     @property
     def durable(self) -> bool:

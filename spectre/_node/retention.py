@@ -2,14 +2,23 @@
 
 import heapq
 import math
+import weakref
 from collections import OrderedDict
 
 import trio
 
 from spectre._store import balances, housekeeping
+from spectre._store.records import Sighting
 from spectre._store.store import Store
 
 _IDLE_KEYS_KEPT = 10_000
+_SECONDS_BETWEEN_LOOKS = 10.0  # at a Run that is due, but that a handle still keeps
+
+
+class Hold:
+    """Keeps a Run in the memory store for as long as anything refers to this."""
+
+    __slots__ = ("__weakref__",)
 
 
 class Retention:
@@ -17,14 +26,18 @@ class Retention:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._due: list[tuple[float, str, str]] = []
+        self._due: list[tuple[float, str, str, str]] = []
+        self._holds = weakref.WeakValueDictionary[tuple[str, str], Hold]()
         self._idle_keys: OrderedDict[str, None] = OrderedDict()
         self._sooner = trio.lowlevel.ParkingLot()
 
-    def keep(self, key: str, uid: str, seconds: float) -> None:
+    def hold(self, key: str, run_id: str) -> Hold | None:
+        return None if self._store.durable else self._holds.setdefault((key, run_id), Hold())
+
+    def keep(self, run: Sighting, seconds: float) -> None:
         if not self._store.durable:
-            heapq.heappush(self._due, (trio.current_time() + seconds, uid, key))
-            if self._due[0][1] == uid:
+            heapq.heappush(self._due, (trio.current_time() + seconds, run.uid, run.key, run.run_id))
+            if self._due[0][1] == run.uid:
                 self._sooner.unpark_all()
 
     async def expire_when_due(self) -> None:
@@ -32,12 +45,16 @@ class Retention:
         while not due or due[0][0] > trio.current_time():
             with trio.move_on_at(due[0][0] if due else math.inf):
                 await self._sooner.park()
-        while due and due[0][0] <= trio.current_time():
-            _, uid, key = heapq.heappop(due)
+        now = trio.current_time()
+        while due and due[0][0] <= now:
+            _, uid, key, run_id = heapq.heappop(due)
+            if (key, run_id) in self._holds:
+                heapq.heappush(due, (now + _SECONDS_BETWEEN_LOOKS, uid, key, run_id))
+                continue
             uids.append(uid)
             idle[key] = None
             idle.move_to_end(key)
-        # Their spending stays in the balances.
+        # Their spending stays in the balances, and in the sums that reports read.
         await housekeeping.delete(self._store, uids, housekeeping.if_expired, with_ledger=True)
         if oldest := [idle.popitem(last=False)[0] for _ in range(len(idle) - _IDLE_KEYS_KEPT)]:
             await self._store.write(balances.forget, oldest)

@@ -38,7 +38,7 @@ class Compiled:
     def quote(self, duration: float) -> Quote:
         """`duration` is the longest that live audio could last."""
         target, request = self.target, self.request
-        prices, extras = target.prices(), self.surcharges
+        prices, extras, default_cap = target.prices(), self.surcharges, self.descriptor.default_cap
         quote = Quote(
             model=target.address,
             profile=target.profile,
@@ -48,7 +48,10 @@ class Compiled:
             max_output_tokens=0
             if request.operation is Operation.EMBED
             else request.max_output_tokens,
-            model_max_output_tokens=target.model.max_output_tokens,
+            model_max_output_tokens=default_cap or target.model.max_output_tokens,
+            takes_cap="max_output_tokens" in target.adapter.fields,
+            needs_cap=default_cap is not None,
+            reasoning_rate=target.model.reasoning_rate if self._may_reason_unseen else 0,
             prices=prices,
             reports_cost=Capability.COST_USAGE in target.capabilities,
             self_hosted=target.self_hosted,
@@ -69,15 +72,20 @@ class Compiled:
             return quote
         return attrs.evolve(quote, media=media, audio_seconds=estimate.seconds_heard(request))
 
-    def capped(self, cap: int | None) -> "Compiled":
-        """With the output cap that a reservation chose, where the adapter can send one."""
+    @property
+    def _may_reason_unseen(self) -> bool:
+        """A server of one's own streams all that its model writes."""
+        target, request = self.target, self.request
+        return (
+            request.operation is Operation.GENERATE
+            and "none" not in (target.model.reasoning, request.reasoning_effort)
+            and Capability.SELF_HOSTED not in target.capabilities
+        )
+
+    def capped(self, cap: int) -> "Compiled":
+        """With the output cap that a reservation chose."""
         request, target = self.request, self.target
-        cap = cap and cap - self.surcharges.thinking_tokens
-        if (
-            cap == request.max_output_tokens
-            or request.operation is not Operation.GENERATE
-            or "max_output_tokens" not in target.adapter.fields
-        ):
+        if cap in (request.max_output_tokens, self.descriptor.default_cap):
             return self
         capped = compile_request(attrs.evolve(request, max_output_tokens=cap), target)
         return attrs.evolve(self, descriptor=capped.descriptor)

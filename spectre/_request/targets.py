@@ -46,6 +46,7 @@ class Targets:
     _reserved_at: int = -1
     _continuation: tuple[int, Compiled, str] | None = None
     _keys: Mapping[int, CallKey] = attrs.Factory(dict)
+    _lowered_caps: Mapping[int, int] = attrs.Factory(dict)
 
     @classmethod
     async def adopted(cls, catalog: Catalog, spec: Spec, target: Target) -> "Targets":
@@ -69,6 +70,7 @@ class Targets:
     async def asking(self, request: Request) -> "Targets":
         """For another request in the same Run, which starts from the target that was answering."""
         targets = Targets(self.catalog, request, self.route, self.choices, None, self._reserved_at)
+        targets._lowered_caps = self._lowered_caps
         await targets.compile_ahead()
         return targets
 
@@ -98,7 +100,7 @@ class Targets:
                     target = self.catalog.target(self.choices[position], self.request.operation)
                     await _threads.for_large(self._compile, position, target)
 
-    async def with_key(self, seconds: float) -> "Targets":
+    async def with_key(self, owner: str, seconds: float) -> "Targets":
         """A copy for one Run, whose first key has been fetched if that takes waiting.
 
         So a key function that fails refuses the call before there is a Run, or has its target
@@ -114,7 +116,7 @@ class Targets:
                     continue
                 if not source.waits:
                     break
-                key = keys[scout.position] = CallKey(source)
+                key = keys[scout.position] = CallKey(source, owner)
                 await key.fetch_ahead(seconds)
                 if key.refusal is None:
                     break
@@ -137,7 +139,15 @@ class Targets:
     def quote(self, duration: float) -> Quote:
         """The candidate's."""
         quote = self.candidate.quote(duration)
+        if (lowered := self._lowered_caps.get(self.position)) is not None:
+            quote = attrs.evolve(quote, model_max_output_tokens=lowered)
         return attrs.evolve(quote, prefix_bytes=len(self.prefix.encode())) if self.prefix else quote
+
+    def lower_cap(self, cap: int) -> None:
+        """The candidate refused a higher cap of Spectre's own, which does not count as a try."""
+        self._lowered_caps = {**self._lowered_caps, self.position: cap}
+        self.tries -= 1
+        self.tries_here -= 1
 
     async def capped(self, cap: int | None) -> Compiled:
         if cap is None:

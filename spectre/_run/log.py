@@ -46,6 +46,7 @@ class OutputLog:
         "_content_class",
         "_spec",
         "_wake",
+        "_withheld",
         "authoritative",
         "ending",
         "epoch",
@@ -77,6 +78,7 @@ class OutputLog:
         self._spec = spec
         self._wake = wake
         self._answered: Usage | None = None
+        self._withheld = False
         self._content_class = output.content_class(sanitized=spec.markup is not None)
         self.begin_step(step)
 
@@ -124,7 +126,12 @@ class OutputLog:
 
     @property
     def shown(self) -> Shown:
-        return Shown(bytes(self.text), bytes(self.reasoning))
+        return Shown(bytes(self.text), bytes(self.reasoning), self._withheld)
+
+    def withhold(self) -> None:
+        """Give no more readers the answer. One who is in the middle of it goes on at the ending."""
+        self.text, self.reasoning, self._withheld = bytearray(), bytearray(), True
+        self.turn.withhold_answer()
 
     @contextlib.contextmanager
     def freeze(self) -> Iterator[Shown]:

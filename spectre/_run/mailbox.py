@@ -134,7 +134,9 @@ class Mailbox:
         wait = self._wait
         if self._steer and wait and wait.weigh and not wait.weighing and wait.verdict is None:
             wait.weighing = True
-            wait.nursery.start_soon(self._weigh, wait, wait.weigh)
+            # It does the Run's work, so it gets the Run's context variables and not the sender's.
+            context = wait.nursery.parent_task.context.copy()
+            context.run(wait.nursery.start_soon, self._weigh, wait, wait.weigh)
 
     @trio.lowlevel.enable_ki_protection
     async def _weigh(self, wait: _Wait, weigh: _Weigh) -> None:

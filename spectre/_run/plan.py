@@ -63,6 +63,7 @@ class Move(Enum):
     AWAIT_READER = auto()
     CALL = auto()  # Commit the intent, send the request, and read the reply.
     RETRY = auto()
+    HALVE_CAP = auto()
     FALL_BACK = auto()
     CONTINUE = auto()  # Ask the same target for the rest of an answer that was cut off.
     DROP_PREFILL = auto()  # It refused that, so ask it for a whole one.
@@ -128,7 +129,7 @@ class Facts:
     # Steps and tools.
     step: int
     max_steps: int
-    asks_for_tools: bool  # The reply has calls that are the Run's to answer.
+    goes_on: bool  # The reply is paused, or has calls that are the Run's to answer.
     calls_due: bool
     calls_undecided: bool
     calls_in_doubt: bool  # A call was cut off, and its tool is not idempotent.
@@ -140,6 +141,7 @@ class Facts:
     tries_here: int
     has_fallback: bool
     circuit_open: bool
+    may_halve_cap: bool  # The call had an output cap of Spectre's own, which is not yet tiny.
     jitter: float  # From 0 to 1.
     replayable: bool  # The request can be sent again, which live audio cannot.
     continuable: bool  # The model takes a prefill, and the step has only plain text so far.
@@ -169,7 +171,7 @@ def plan(run: Facts, happened: Happened, error: SpectreError | None = None) -> M
         case Happened.RESERVED:
             return Move.AWAIT_READER if run.awaits_reader else Move.CALL
         case Happened.REPLIED:
-            return Move.STORE_STEP if run.asks_for_tools else Move.STORE_ANSWER
+            return Move.STORE_STEP if run.goes_on else Move.STORE_ANSWER
         case Happened.APPROVED:
             return Move.KEEP_ANSWER if run.phase is Phase.REVIEWING else Move.COMMIT
         case Happened.REJECTED:
@@ -290,6 +292,9 @@ def _end(run: Facts, error: SpectreError | None = None) -> Move:
 
 def _try_again(run: Facts, error: SpectreError) -> Move | None:
     """For a call that gave no output."""
+    refused_cap = error.field == "max_output_tokens" and run.dispatch is Dispatch.REFUSED
+    if refused_cap and run.may_halve_cap and not (run.inherited or run.circuit_open):
+        return Move.HALVE_CAP
     if run.inherited or not _has_tries_left(run):
         return None
     if run.prefilled and run.dispatch in UNBILLED and not error.retryable:

@@ -11,6 +11,7 @@ import attrs
 import trio
 
 from spectre import _threads
+from spectre._budget.reservation import Reservation
 from spectre._request import structured
 from spectre._request.functions import FunctionTool
 from spectre._request.spec import Named, Spec
@@ -33,18 +34,27 @@ _T = TypeVar("_T")
 _log = logging.getLogger("spectre")
 
 
-class Rejection(SpectreError):
-    """The answer was judged and found wanting. `feedback` tells the model why."""
+class NotApproved(SpectreError):
+    """The answer did not get through its review. If it is `withheld`, nobody may see its text."""
+
+    withheld = True
+
+
+class Rejection(NotApproved):
+    """The answer was judged and found wanting. A repair sends `answer` back, with `feedback`."""
 
     feedback: str
+    answer: str
 
     @classmethod
-    def of(cls, code: str, message: str, why: str) -> "Rejection":
+    def of(cls, code: str, message: str, why: str, answer: str = "") -> "Rejection":
         rejection = cls(code, message)
         why = valid(why)[:_LONGEST_FEEDBACK]
         rejection.feedback = (
             f"Your answer was rejected. {why}\nGive the whole answer again, corrected."
         )
+        rejection.answer = answer
+        rejection.withheld = code == "guard_rejected"
         return rejection
 
 
@@ -68,22 +78,44 @@ class Review:
             layout = refitted(layout, text, pieces)
         return attrs.evolve(result, text=text, _layout=layout)
 
-    async def approve(self, answer: Result, turn: Turn, key: str) -> Result:
+    async def approve(
+        self, answer: Result, turn: Turn, reservation: Reservation, key: str
+    ) -> Result:
         """From the provider's raw answer to the Result, or raise."""
-        result = await self.sanitized(answer)
+        result = last_step = await self.sanitized(answer)
         if turn.last_answer is not None:
             result = attrs.evolve(result, _turns=turn.messages(handing_back=True))
         elif earlier := turn.messages():
             result = attrs.evolve(result, _turns=(*earlier, result.message))
-        if self.schema is not None and result.finish not in (Finish.TOOL_CALLS, Finish.PAUSE):
-            await _hold_to_schema(result, self.schema, key, self.timeout)
+        if start := turn.paused_text:
+            whole = await self.sanitized(attrs.evolve(answer, text=start + answer.text, _layout=()))
+            result = attrs.evolve(result, text=whole.text)
+        incomplete = _incomplete(result, reservation)
+        try:
+            if self.schema is not None and result.finish is not Finish.TOOL_CALLS:
+                await _hold_to_schema(result, self.schema, key, self.timeout)
+        except Rejection as rejection:
+            if incomplete is None:
+                rejection.answer = last_step.text  # Any paused steps stay in the history.
+                raise
+            if self.guards:  # They expect an answer that fits the schema, so they cannot judge it.
+                raise incomplete from None
+        await self._consult_guards(result)
+        if incomplete is None:
+            return result
+        incomplete.withheld, incomplete.partial_text = False, result.text
+        if last_step.text.strip():
+            incomplete.messages = (attrs.evolve(last_step, tool_calls=()).message,)
+        raise incomplete
+
+    async def _consult_guards(self, result: Result) -> None:
         with trio.move_on_after(self.timeout):
             for name, guard, options in self.guards:
                 await _consult(name, guard, options, result)
                 # A plain function cannot be cut short, but its late approval does not count.
                 await trio.lowlevel.checkpoint()
-            return result
-        raise SpectreError(
+            return
+        raise NotApproved(
             "commit_timeout",
             f"a guard took over {self.timeout:g} s, so the answer was not approved: speed it up, "
             "or raise commit_timeout",
@@ -100,6 +132,23 @@ class Review:
         ]
         reasoning = "\n\n".join(filter(None, thoughts))
         return attrs.evolve(answer, text=text, reasoning=reasoning), pieces
+
+
+def _incomplete(result: Result, reservation: Reservation) -> NotApproved | None:
+    """An answer that was cut short is a success only at a cap that the caller asked for."""
+    field = None
+    if result.finish is Finish.CONTENT_FILTER:
+        problem = "by the provider's content filter: change the request"
+    elif result.finish is not Finish.LENGTH or reservation.cap_is_callers:
+        return None
+    elif (cap := reservation.sent_cap) is None:
+        problem = "at the provider's own limit: set max_output_tokens, or shorten the prompt"
+    else:
+        field = "max_output_tokens"
+        cure = "raise the limit on spending" if reservation.limited else "ask for less"
+        problem = f"at Spectre's cap of {cap:,} tokens: set max_output_tokens, or {cure}"
+    message = f"the answer was cut {problem}"
+    return NotApproved("incomplete_output", message, reason=result.finish.value, field=field)
 
 
 async def _hold_to_schema(result: Result, schema: dict[str, Any], key: str, seconds: float) -> None:
@@ -128,10 +177,10 @@ async def _consult(name: str, guard: Guard, options: Mapping[str, Any], result: 
     except Exception as error:  # noqa: BLE001 - users' code
         if isinstance(error, SpectreError) and error.code == "invalid_output":  # from `parse`
             problem = f'guard "{name}" rejected the answer: {error.message}'
-            raise Rejection.of("guard_rejected", problem, error.message) from None
+            raise Rejection.of("guard_rejected", problem, error.message, result.text) from None
         # Its message may quote the answer that was not approved.
         _log.error('guard "%s" raised %s', name, type(error).__name__)
-        raise SpectreError(
+        raise NotApproved(
             "guard_failed",
             f'guard "{name}" raised {type(error).__name__}, so the answer was not approved: '
             "fix the guard",
@@ -139,7 +188,9 @@ async def _consult(name: str, guard: Guard, options: Mapping[str, Any], result: 
     if verdict is not None and verdict is not True:
         why = verdict if isinstance(verdict, str) else ""
         problem = f'guard "{name}" rejected the answer' + (why and f": {why}")
-        raise Rejection.of("guard_rejected", problem, why or "It did not pass a check.")
+        raise Rejection.of(
+            "guard_rejected", problem, why or "It did not pass a check.", result.text
+        )
 
 
 @attrs.frozen

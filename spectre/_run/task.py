@@ -24,6 +24,7 @@ from spectre._budget import estimate
 from spectre._budget.meter import Meter
 from spectre._budget.progress import Progress
 from spectre._budget.reservation import Quote
+from spectre._catalog.credential import CallKey
 from spectre._request.functions import ToolContext
 from spectre._request.spec import Spec
 from spectre._request.targets import Targets
@@ -33,7 +34,7 @@ from spectre._run.log import OutputLog
 from spectre._run.mailbox import Interruption, Mailbox, News
 from spectre._run.outlet import End, Outlet
 from spectre._run.plan import Happened, Move
-from spectre._run.review import Registry, Rejection
+from spectre._run.review import NotApproved, Registry, Rejection
 from spectre._run.snapshot import Snapshot
 from spectre._run.spans import Spans
 from spectre._run.tools import ToolRunner
@@ -77,7 +78,7 @@ from spectre._values.output import Shown
 from spectre._values.request import Operation
 from spectre._values.result import Finish, Result
 from spectre._values.states import HAS_AN_ANSWER, Phase
-from spectre._values.turn import Returned, Started, StepEnded, Turn
+from spectre._values.turn import Returned, Said, Started, StepEnded, Turn
 from spectre._values.usage import NOTHING, total
 from spectre.adapter import ProviderCompleted, ProviderFailed
 
@@ -85,7 +86,8 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 _REMOTE_CANCEL_TIMEOUT = 5.0
-_WHOLE = (Finish.TOOL_CALLS, Finish.STOP)
+_WHOLE = (Finish.TOOL_CALLS, Finish.STOP, Finish.PAUSE)
+_LEAST_CAP_TO_HALVE = 512
 
 # Jitter must not be lost to a program that seeds `random` alike in every worker.
 _jitter = random.SystemRandom()
@@ -227,7 +229,9 @@ class RunTask:
         opened, sent = self._opened, progress is not None
         progress = progress or Progress(Meter(opened.reservation))
         reply = Reply(progress, opened.earlier, self._spec.limits, log, sent=sent)
-        session = Session(self._targets.current, reply, self._deadline, self._audio)
+        compiled = self._targets.current
+        key = CallKey(compiled.target.credential, self._key)
+        session = Session(compiled, key, reply, self._deadline, self._audio)
         return session, Backlog(session, log, opened.attempt)
 
     def _sanitizer(self, log: OutputLog) -> Incremental:
@@ -339,7 +343,7 @@ class RunTask:
             compiles=targets.rejection is None,
             step=self.log.step,
             max_steps=spec.max_steps,
-            asks_for_tools=bool(spec.tools) and self._asks_for_tools(),
+            goes_on=self._goes_on(),
             calls_due=between and bool(turn.due),
             calls_undecided=between and bool(turn.undecided),
             calls_in_doubt=between and bool(self._in_doubt()),
@@ -349,6 +353,8 @@ class RunTask:
             tries_here=targets.tries_here,
             has_fallback=targets.has_more,
             circuit_open=targets.circuit_open,
+            may_halve_cap=spec.request.max_output_tokens is None
+            and (self._opened.reservation.sent_cap or 0) >= _LEAST_CAP_TO_HALVE,
             jitter=_jitter.random() if retrying else 0,
             replayable=spec.request.operation is not Operation.LISTEN,
             continuable=retrying and spec.retry.interrupted and bool(self._prefix()),
@@ -364,6 +370,9 @@ class RunTask:
                 return self._call()
             case Move.RETRY:
                 return self._retry(news.detail, plan.pause(facts, news.detail))
+            case Move.HALVE_CAP:
+                self._targets.lower_cap((self._opened.reservation.sent_cap or 0) // 2)
+                return self._retry(news.detail, 0)
             case Move.FALL_BACK:
                 return self._fall_back(news.detail)
             case Move.DROP_PREFILL:
@@ -410,7 +419,7 @@ class RunTask:
                 assert error is not None
                 return self._fail(error)
             case Move.OUT_OF_STEPS:
-                problem = f"the model still asked for tools at step {facts.step}: raise max_steps"
+                problem = f"the model had not finished at step {facts.step}: raise max_steps"
                 return self._fail(SpectreError("too_many_steps", problem))
             case Move.OUT_OF_TIME:
                 return self._fail(deadline_exceeded())
@@ -440,7 +449,7 @@ class RunTask:
     async def _call(self) -> News:
         if trio.current_time() >= self._deadline:
             raise deadline_exceeded()
-        targets, cap = self._targets, self._opened.reservation.cap
+        targets, cap = self._targets, self._opened.reservation.sent_cap
         self._begin_step_span()
         sanitizer = self._sanitizer(self.log)
         compiled = await targets.capped(cap)
@@ -505,7 +514,9 @@ class RunTask:
 
     async def _vouch_for(self, answer: Result) -> Result:
         """A job's answer belongs to its fingerprint only if the server is still the same."""
-        ask = functools.partial(preflight.is_same_server, self._targets.current.target, self._spec)
+        ask = functools.partial(
+            preflight.is_same_server, self._key, self._targets.current.target, self._spec
+        )
         # The answer is paid for, so it is stored before a reason to stop is heeded.
         with contextlib.suppress(Interruption):
             if await self.mailbox.attend(ask, None, grace=self._spec.limits.shutdown_grace):
@@ -519,6 +530,8 @@ class RunTask:
 
     def _reply(self) -> Result:
         answer = self._session.answer(self._run_id)
+        if answer.finish is Finish.PAUSE and answer.tool_calls:
+            answer = attrs.evolve(answer, finish=Finish.TOOL_CALLS)
         if not self._spec.tools:
             return answer
         calls = tools.with_unique_ids(answer.tool_calls, self._spec.request.messages)
@@ -531,11 +544,17 @@ class RunTask:
         if self._phase is Phase.ANSWERED:
             self.log.mark_answered(self._answer.usage)
         review, grace = self._registry.review(self._spec), self._spec.limits.shutdown_grace
-        approve = functools.partial(review.approve, self._answer, self._turn, self._key)
+        approve = functools.partial(
+            review.approve, self._answer, self._turn, self._opened.reservation, self._key
+        )
         try:
             return News(Happened.APPROVED, await self.mailbox.attend(approve, None, grace=grace))
-        except Rejection as rejection:
-            return News(Happened.REJECTED, rejection)
+        except NotApproved as verdict:
+            if verdict.withheld:
+                self.log.withhold()
+            return News(
+                Happened.REJECTED if isinstance(verdict, Rejection) else Happened.FAILED, verdict
+            )
 
     async def _keep_answer(self, result: Result) -> News:
         assert self._answer is not None
@@ -544,10 +563,8 @@ class RunTask:
         return News(Happened.APPROVED, result)
 
     async def _repair(self, rejection: Rejection) -> News:
-        assert self._answer is not None
-        answer = await self._registry.review(self._spec).sanitized(self._answer)
-        said = _exchange(answer.text, rejection.feedback)
-        spec = self._spec.after((*self._turn.messages(), *said))
+        said = _exchange(rejection.answer, rejection.feedback, private=rejection.withheld)
+        spec = self._spec.after((*self._turn.to_send(), *(one.message for one in said)))
         cut = Cut(
             endings.superseded("the answer was rejected", RemoteStatus.CONFIRMED, REPAIR),
             self.log.shown,
@@ -569,11 +586,13 @@ class RunTask:
         declared = any(tool.name == call.name for tool in self._spec.request.tools)
         return declared and call.name not in self._spec.tools
 
-    def _asks_for_tools(self) -> bool:
+    def _goes_on(self) -> bool:
         last = self._session.reply.last
         if not isinstance(last, ProviderCompleted) or last.finish not in _WHOLE:
             return False
-        return not all(map(self._is_callers, last.tool_calls))
+        if not last.tool_calls:
+            return last.finish is Finish.PAUSE
+        return bool(self._spec.tools) and not all(map(self._is_callers, last.tool_calls))
 
     def _in_doubt(self) -> list[ToolCall]:
         """A call may run again only if its tool was idempotent then, and still is."""
@@ -600,7 +619,13 @@ class RunTask:
         theirs = tuple(filter(self._is_callers, answer.tool_calls))
         ours = [call for call in answer.tool_calls if not self._is_callers(call)]
         last = attrs.evolve(answer, tool_calls=theirs, finish=Finish.TOOL_CALLS) if theirs else None
-        ended = StepEnded(message, self.log.text.decode(), self.log.reasoning.decode(), last)
+        ended = StepEnded(
+            message,
+            self.log.text.decode(),
+            self.log.reasoning.decode(),
+            last,
+            "" if answer.tool_calls else answer.text,
+        )
         may_ask = bool(theirs) or self.log.step < spec.max_steps
         items = await vetting.vet(ours, spec, self._registry.tools, self._key, may_ask=may_ask)
         known = len(self._turn.entries)
@@ -660,7 +685,7 @@ class RunTask:
 
     async def _next_quote(self) -> Quote:
         """The least that the next step could reserve, whatever the calls' results."""
-        request = self._spec.after(self._turn.messages()).request
+        request = self._spec.after(self._turn.to_send()).request
         tokens = await _threads.by_size(request, estimate.input_tokens, request)
         quote = self._targets.current.quote(self._spec.duration)
         return attrs.evolve(quote, input_tokens=tokens)
@@ -681,7 +706,7 @@ class RunTask:
         return None
 
     async def _next_step(self) -> News:
-        spec = self._spec.after(self._turn.messages())
+        spec = self._spec.after(self._turn.to_send())
         targets = await self._targets.asking(spec.request)
         quote = targets.quote(spec.duration)
         opened = await self._commit(steps.next_step, quote, spec.budget)
@@ -910,7 +935,7 @@ class RunTask:
             begun = await self._write(steps.steer, known, steer)
             return _Steered(steer, begun, outlet, spec, None) if begun else None
         said = _exchange(shown.text.decode(), steer.text)
-        spec = spec.after((*self._turn.messages(), *said))
+        spec = spec.after((*self._turn.to_send(), *(one.message for one in said)))
         targets = await self._targets.asking(spec.request)
         cut = Cut(
             endings.superseded("the Run was steered", self._session.status_if_dropped()),
@@ -965,7 +990,10 @@ class RunTask:
         told = scrubbed(error, self._targets.current.target.credential)
         told.request_id = told.request_id or self._session.reply.progress.request_id
         status, settlement = await self._stop_call(self._settlement(error))
-        await self._end(Ending(EventKind.FAILED, told, status), settlement)
+        ending = Ending(EventKind.FAILED, told, status)
+        if isinstance(error, NotApproved):
+            ending = attrs.evolve(ending, partial_text=error.partial_text, messages=error.messages)
+        await self._end(ending, settlement)
 
     async def _cancel(self, reason: str) -> None:
         status, settlement = await self._stop_call(self._settlement(by_choice=True))
@@ -1039,7 +1067,7 @@ class RunTask:
         self.log.disown(error)
 
 
-def _exchange(answer: str, reply: str) -> list[Message]:
+def _exchange(answer: str, reply: str, *, private: bool = False) -> list[Said]:
     """Vendors refuse an empty turn, so an answer with no text is left out."""
     said = [Message(Role.ASSISTANT, answer)] if answer.strip() else []
-    return [*said, Message(Role.USER, reply)]
+    return [Said(message, private) for message in (*said, Message(Role.USER, reply))]

@@ -67,6 +67,7 @@ class Reply:
     limits: Limits
     output: Output
     sent: bool = False
+    sent_at: float | None = attrs.field(default=None, init=False)  # only if this Runtime sent it
     sanitizer: Incremental = attrs.field(factory=_BYPASS.incremental, init=False)
     prefix: str = attrs.field(default="", init=False)
     _seam: Seam | None = attrs.field(default=None, init=False)
@@ -296,6 +297,17 @@ class Reply:
         cut_short = meter.heard and not (counted and isinstance(self.last, ProviderCompleted))
         return meter.running() if self.last is None or cut_short else meter.final()
 
+    def _bill(self) -> Usage:
+        meter = self.progress.meter
+        ended = self.last is not None and (
+            meter.has_totals or isinstance(self.last, ProviderCompleted)
+        )
+        if ended or meter.reservation.quote.is_speech:
+            return self.usage()
+        if self.sent_at is not None and not meter.size:
+            meter = attrs.evolve(meter, silence=trio.current_time() - self.sent_at)
+        return meter.stopped()
+
     def dispatch(self, error: SpectreError | None = None) -> Dispatch:
         """How far the call is known to have got, if it ends now with this error."""
         if not self.sent:
@@ -318,7 +330,7 @@ class Reply:
         if dispatch in UNBILLED:
             bill = Settlement(dispatch, NOTHING, code)
         elif by_choice or dispatch is Dispatch.ANSWERED:
-            bill = Settlement(dispatch, self.usage(), code)
+            bill = Settlement(dispatch, self._bill(), code)
         else:
             bill = Settlement(dispatch, UNAVAILABLE, code, hold=True)
         progress = self.progress

@@ -10,6 +10,7 @@ Run's plan decides when. Only a connection that drops is picked up here, since t
 """
 
 import contextlib
+import contextvars
 import functools
 import logging
 from collections.abc import Awaitable, Callable, Sequence
@@ -86,21 +87,16 @@ class Session:
     """Owns one attempt's connection and its reply."""
 
     _compiled: Compiled
+    _key: CallKey
     reply: Reply
     _deadline: float
     _audio: AudioPipe | None
     unreachable: bool = attrs.field(default=False, init=False)  # the last resume failed
-    _began_at: float | None = attrs.field(default=None, init=False)
     _first_output_at: float | None = attrs.field(default=None, init=False)
     _last_output_at: float | None = attrs.field(default=None, init=False)
     _connected: bool = attrs.field(default=False, init=False)
     _decoder: Decoder | None = attrs.field(default=None, init=False)
     _stopped: tuple[RemoteStatus, Settlement] | None = attrs.field(default=None, init=False)
-    _key: CallKey = attrs.field(init=False)
-
-    @_key.default
-    def _unfetched_key(self) -> CallKey:
-        return CallKey(self._compiled.target.credential)
 
     def prepare(
         self,
@@ -152,7 +148,7 @@ class Session:
         with timer, self._key.in_use():
             if reply.progress.cursor is None:
                 await self._key.fetch(reply.limits.open_timeout)
-                self._began_at = trio.current_time()
+                reply.sent_at = trio.current_time()
             timer.expect("stall_timeout" if reply.has_output else "open_timeout")
             delays = iter(_RECONNECT_DELAYS)
             while reply.last is None:
@@ -274,6 +270,8 @@ class Session:
         Returns an item that came while nothing could be added to the output.
         """
         reply, output, untaken = self.reply, self.reply.output, None
+        # The task that calls `take` serves other Runs too, and extensions must see this one's.
+        context = contextvars.copy_context()
 
         def take(item: object) -> bool:
             nonlocal untaken
@@ -289,7 +287,7 @@ class Session:
                 events = decoder.more()
             return not decoder.finishing
 
-        await transport.relay_to(take)
+        await transport.relay_to(lambda item: context.run(take, item))
         return untaken
 
     def _advance(self, events: Sequence[ProviderEvent], decoder: Decoder) -> bool:
@@ -304,6 +302,8 @@ class Session:
         self._last_output_at = trio.current_time()
         if self._first_output_at is None:
             self._first_output_at = self._last_output_at
+            if reply.sent_at is not None:
+                reply.progress.meter.silence = self._first_output_at - reply.sent_at
         return True
 
     def _finish(self, decoder: Decoder) -> None:
@@ -333,7 +333,7 @@ class Session:
         return _Dropped(error) if can_resume else error
 
     def answer(self, run_id: str) -> Result:
-        began, timings = self._began_at, Timings()
+        began, timings = self.reply.sent_at, Timings()
         if began is not None:
             first, last = (
                 None if moment is None else moment - began

@@ -33,6 +33,9 @@ class Sum:
     def __add__(self, other: "Sum") -> "Sum":
         return Sum(self.cost + other.cost, self.tokens + other.tokens)
 
+    def __neg__(self) -> "Sum":
+        return Sum(-self.cost, -self.tokens)
+
     def amount(self) -> Amount:
         return Amount(cost=to_dollars(self.cost), total_tokens=self.tokens)
 
@@ -48,12 +51,15 @@ class _Limit:
 
 @attrs.define
 class _Balance:
+    """Of what is `reserved`, held bills have the part that is `unknown`."""
+
     spent: Sum = _ZERO
-    held: Sum = _ZERO
+    reserved: Sum = _ZERO
+    unknown: Sum = _ZERO
     unpriced: int = 0
 
     def left(self, limit: _Limit) -> _Limit:
-        used = self.spent + self.held
+        used = self.spent + self.reserved
         return _Limit(
             None if limit.cost is None else max(limit.cost - used.cost, 0),
             None if limit.tokens is None else max(limit.tokens - used.tokens, 0),
@@ -75,18 +81,19 @@ class Books:
             owner = "the store's" if scope == WHOLE_STORE else "this key's"
             for per, limit in limits.items():
                 balance = self._balance(scope, per)
-                left, held = balance.left(limit), balance.held
                 name = f"{owner} allowance" + ("" if per is Period.FOREVER else f" for the {per}")
-                if left.cost is not None:
-                    yield Ceiling(Measure.COST, left.cost, name, shared=True, held=held.cost)
-                if left.tokens is not None:
-                    yield Ceiling(Measure.TOTAL, left.tokens, name, shared=True, held=held.tokens)
+                for measure, unit in ((Measure.COST, "cost"), (Measure.TOTAL, "tokens")):
+                    if (most := getattr(limit, unit)) is not None:
+                        held = getattr(balance.unknown, unit)
+                        left = max(most - getattr(balance.spent, unit) - held, 0)
+                        in_flight = min(getattr(balance.reserved, unit) - held, left)
+                        yield Ceiling(measure, left, name, True, held, in_flight)
 
-    def hold(self, tx: Tx, amount: Sum) -> None:
+    def reserve(self, tx: Tx, amount: Sum) -> None:
         """Set an amount aside, if the allowances are still these and it still fits them."""
         add, exact = tx.change.add, bool(self._limits[WHOLE_STORE])
         add(statements.LIMITS_ARE_THE_SAME, "", scope=self.scope, stamp=self.stamp)
-        _add(tx, self.scope, self.day, _Balance(held=amount), exact=exact)
+        _add(tx, self.scope, self.day, _Balance(reserved=amount), exact=exact)
         for scope, limits in self._limits.items():
             fits = statements.STORE_FITS if scope == WHOLE_STORE else statements.KEY_FITS
             for per, limit in limits.items():
@@ -104,7 +111,7 @@ class Books:
         return Spending(
             per=per,
             spent=balance.spent.amount(),
-            held=balance.held.amount(),
+            held=balance.reserved.amount(),
             remaining=Amount(
                 cost=None if left.cost is None else to_dollars(left.cost), total_tokens=left.tokens
             ),
@@ -123,7 +130,7 @@ def _periods(day: str) -> dict[Period, str]:
     return {Period.DAY: day, Period.MONTH: day[:7], Period.FOREVER: ""}
 
 
-_SUMS = "spent_cost, spent_tokens, held_cost, held_tokens, unpriced"
+_SUMS = ", ".join(statements.SUMS)
 _SCOPES_OF_STORE = (WHOLE_STORE, *STRIPES)
 
 
@@ -152,7 +159,7 @@ async def books(tx: Tx, scope: str) -> Books:
         if cost is not None or tokens is not None:
             found[whose][Period(per)] = _Limit(cost, tokens)
     unwritten = [
-        (step.row, period, *(step.values[name] for name in _SUMS.split(", ")))
+        (step.row, period, *(step.values[name] for name in statements.SUMS))
         for step in tx.change.steps
         if step.statement in (statements.ADD_TO_KEY, statements.ADD_TO_STRIPE)
         for period in ("", step.values["month"], step.values["day"])
@@ -163,15 +170,23 @@ async def books(tx: Tx, scope: str) -> Books:
             (scope if whose == scope else WHOLE_STORE, period), _Balance()
         )
         balance.spent += Sum(*figures[:2])
-        balance.held += Sum(*figures[2:4])
-        balance.unpriced += figures[4]
+        balance.reserved += Sum(*figures[2:4])
+        balance.unknown += Sum(*figures[4:6])
+        balance.unpriced += figures[6]
     limits_now = {scope: found[scope] or found[EVERY_KEY], WHOLE_STORE: found[WHOLE_STORE]}
     return Books(scope, day, sum(row[4] for row in limits), limits_now, balances)
 
 
-def settle(tx: Tx, key: str, day: str, *, released: Sum, spent: Sum, unpriced: bool) -> None:
-    moved = _Balance(spent, Sum(-released.cost, -released.tokens), int(unpriced))
+def settle(
+    tx: Tx, key: str, day: str, *, released: Sum, spent: Sum, unpriced: bool, was_held: bool
+) -> None:
+    moved = _Balance(spent, -released, -released if was_held else _ZERO, int(unpriced))
     _add(tx, scope_of(key), day, moved, exact=False)
+
+
+def hold(tx: Tx, key: str, day: str, reserved: Sum) -> None:
+    """A call has ended with an unknown bill, so its reservation is no longer in flight."""
+    _add(tx, scope_of(key), day, _Balance(unknown=reserved), exact=False)
 
 
 def _add(tx: Tx, scope: str, day: str, moved: _Balance, *, exact: bool) -> None:
@@ -188,8 +203,10 @@ def _add(tx: Tx, scope: str, day: str, moved: _Balance, *, exact: bool) -> None:
             month=day[:7],
             spent_cost=moved.spent.cost,
             spent_tokens=moved.spent.tokens,
-            held_cost=moved.held.cost,
-            held_tokens=moved.held.tokens,
+            reserved_cost=moved.reserved.cost,
+            reserved_tokens=moved.reserved.tokens,
+            unknown_cost=moved.unknown.cost,
+            unknown_tokens=moved.unknown.tokens,
             unpriced=moved.unpriced,
         )
 
@@ -199,9 +216,13 @@ def lock_key(tx: Tx, key: str) -> None:
 
 
 async def forget(tx: Tx, keys: Sequence[str]) -> None:
-    """For the memory store: drop the sums of keys that have no allowance and nothing held."""
+    """For the memory store: drop the sums of keys that have no allowance and nothing held.
+
+    What they spent stays in the reports, under no name.
+    """
     for key in keys:
-        tx.change.add(statements.FORGET_BALANCE, scope_of(key), scope=scope_of(key), instance=key)
+        for statement in (statements.FORGET_BALANCE, *statements.FORGET_NAME):
+            tx.change.add(statement, scope_of(key), scope=scope_of(key), instance=key)
 
 
 async def set_allowances(tx: Tx, scope: str, allowances: Sequence[Allowance]) -> None:
@@ -212,18 +233,32 @@ async def set_allowances(tx: Tx, scope: str, allowances: Sequence[Allowance]) ->
 
 
 async def declare_allowances(tx: Tx, scope: str, allowances: Sequence[Allowance]) -> None:
-    """A deployment file's leave other periods alone, unless it declares that there are none."""
-    if not allowances:
-        await set_allowances(tx, scope, ())
-    for allowance in allowances:
-        await set_allowance(tx, scope, allowance.per, allowance)
+    """A deployment file's. They leave other periods alone, unless it says that there are none.
+
+    Each is set only if the file says something else than before. So a restart does not undo what an
+    operator has changed since.
+    """
+    given = {allowance.per: allowance for allowance in allowances}
+    for per in given or Period:
+        values = _limit_row(scope, per, given.get(per))
+        declared = f"{values['cost']} {values['tokens']}"
+        tx.change.add(statements.DECLARE_LIMIT, scope, **values, declared=declared)
 
 
 async def set_allowance(tx: Tx, scope: str, per: Period, allowance: Allowance | None) -> None:
+    tx.change.add(statements.SET_LIMIT, scope, **_limit_row(scope, per, allowance))
+
+
+def _limit_row(scope: str, per: Period, allowance: Allowance | None) -> dict[str, object]:
     cost, tokens = (allowance.cost, allowance.total_tokens) if allowance else (None, None)
     nano = None if cost is None else to_nano(cost)
-    values = {"scope": scope, "per": per, "cost": nano, "tokens": tokens}
-    tx.change.add(statements.SET_LIMIT, scope, **values, stamp=secrets.randbits(48))
+    return {
+        "scope": scope,
+        "per": per,
+        "cost": nano,
+        "tokens": tokens,
+        "stamp": secrets.randbits(48),
+    }
 
 
 async def allowances(tx: Tx, scope: str) -> list[Allowance]:

@@ -24,3 +24,11 @@ def append(tx: Tx, run: StoredRun, items: Iterable[Item]) -> None:
             body=format.encode(item),
         )
     tx.notify(run.uid)
+
+
+def withhold_answer(tx: Tx, run: StoredRun) -> None:
+    turn = run.turn
+    for logged in turn.withhold_answer():
+        body = format.encode(logged.item)
+        tx.add_to(run, statements.REPLACE_ENTRY, position=logged.position, body=body)
+    run.entries = tuple(turn.entries)

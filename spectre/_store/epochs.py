@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from spectre._store import format, ledger, statements
+from spectre._store import entries, format, ledger, statements
 from spectre._store.database import Change, Query, Row
 from spectre._store.records import Channel, Fenced, Steer, Tail
 from spectre._store.rows import StoredRun
@@ -79,6 +79,8 @@ def forget_chunks(tx: Tx, run: StoredRun) -> None:
 
 def end(tx: Tx, run: StoredRun, ending: Ending, shown: Shown) -> Ending:
     """Close the live epoch with the Run's usage so far, and fold its checkpoints into one text."""
+    if shown.withheld:
+        entries.withhold_answer(tx, run)
     attempts = ledger.attempts(run.attempts)
     usage = total(attempt.usage for attempt in attempts)
     result = ending.result and attrs.evolve(ending.result, usage=usage, attempts=attempts)
@@ -89,7 +91,7 @@ def end(tx: Tx, run: StoredRun, ending: Ending, shown: Shown) -> Ending:
         attempts=attempts,
         # Only a step that has not ended can be taken back.
         step=run.step + (run.phase in BETWEEN_STEPS),
-        messages=() if result else run.turn.messages(),
+        messages=() if result else (*run.turn.messages(), *ending.messages),
     )
     tx.add_to(
         run,
@@ -131,4 +133,6 @@ def parse_ending(ending: bytes, text: bytes) -> Ending:
 
 
 def _with_text(ending: Ending, text: bytes) -> Ending:
-    return ending if ending.result else attrs.evolve(ending, partial_text=text.decode())
+    if ending.result or ending.partial_text:
+        return ending
+    return attrs.evolve(ending, partial_text=text.decode())

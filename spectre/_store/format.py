@@ -170,13 +170,14 @@ _row(
     Quote,
     """model provider input_tokens max_output_tokens model_max_output_tokens prices reports_cost
     profile operation audio_seconds self_hosted thinking_tokens? extra_tokens? more_tokens?
-    other_prices? prefix_bytes? service_tier? media? dearer?""",
+    other_prices? prefix_bytes? service_tier? media? dearer? takes_cap? needs_cap?
+    reasoning_rate?""",
     prices=Prices,
 )
 _row(Reservation, "quote cap cost limited ceilings most_audio", quote=Quote, ceilings=Ceiling)
 _row(
     Meter,
-    "reservation deltas size reported reported_at peak overrun heard",
+    "reservation deltas size reported reported_at peak overrun heard silence?",
     reservation=Reservation,
     reported=Usage,
     peak=Usage,
@@ -194,7 +195,8 @@ _row(
 _row(SpectreError, "code message dispatch retryable status request_id retry_after reason? field?")
 _row(
     Attempt,
-    "number epoch model profile dispatch usage error held step? cause? response_id? served_model?",
+    """number epoch model profile dispatch usage error held step? cause? response_id? served_model?
+    max_output_tokens?""",
     usage=Usage,
 )
 _row(Timings, "first_token total last_token?")
@@ -225,13 +227,13 @@ _row(
 )
 
 # The entries of a turn, and the word that stands for each kind.
-_row(turn.StepEnded, "message text reasoning answer", message=Message, answer=Result)
+_row(turn.StepEnded, "message text reasoning answer paused?", message=Message, answer=Result)
 _row(turn.Called, "call", call=ToolCall)
 _row(turn.Asked, "call", call=ToolCall)
 _row(turn.Approved, "call_id")
 _row(turn.Started, "call_id idempotent")
 _row(turn.Returned, "result", result=ToolResult)
-_row(turn.Said, "message", message=Message)
+_row(turn.Said, "message private?", message=Message)
 ENTRY_KINDS: Mapping[str, type[turn.Item]] = {
     "step": turn.StepEnded,
     "called": turn.Called,

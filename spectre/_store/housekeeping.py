@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
-from spectre._store import jobs, leases, ledger, prompts, rows, runs, views
+from spectre._store import entries, jobs, leases, ledger, prompts, rows, runs, views
 from spectre._store.database import Query, among
 from spectre._store.rows import AttemptRow, Standing, StoredRun
 from spectre._store.store import Store
 from spectre._store.tx import Tx
+from spectre._values import ending as endings
 from spectre._values.errors import SpectreError
 from spectre._values.states import Phase, is_live
+from spectre._values.turn import Started
 from spectre._values.usage import Usage
 
 _AT_ONCE = 64
@@ -48,6 +50,37 @@ async def resolve_ended(tx: Tx, uid: str, *, billed: bool) -> bool:
 async def _end_orphan(tx: Tx, run: StoredRun) -> None:
     leases.seize(tx, run, rows.OPERATOR)
     await runs.end_as_stored(tx, run)
+
+
+async def seconds_until_leases_lapse(tx: Tx) -> float:
+    [(last,)] = await tx.all("SELECT MAX(expires_at) FROM leases")
+    return max((last or 0) - tx.now, 0.0)
+
+
+async def live(tx: Tx, most: int) -> list[str]:
+    found = await tx.all("SELECT uid FROM runs WHERE owner IS NOT NULL LIMIT ?", most)
+    return [uid for (uid,) in found]
+
+
+async def end_restored(tx: Tx, uid: str) -> bool:
+    """End a Run that a backup shows as live. All that it had yet to do may have been done since."""
+    if (run := await tx.run(rows.by_uid(uid))) is None or not is_live(run.phase):
+        return False
+    if run.lease_ends is not None and run.lease_ends >= tx.now:
+        raise store_in_use()
+    leases.seize(tx, run, rows.OPERATOR)
+    if run.phase is Phase.PENDING:
+        tx.move(run, Phase.DISPATCHED)
+        ledger.note(tx, run)
+    turn = run.turn
+    unstarted = [call for call in turn.unanswered if call not in turn.cut_off]
+    entries.append(tx, run, [Started(call.id, idempotent=False) for call in unstarted])
+    await runs.end_as_stored(tx, run, endings.restored())
+    return True
+
+
+def store_in_use() -> SpectreError:
+    return SpectreError("run_active", "a Runtime is using this store: stop every Runtime first")
 
 
 def _active(run: StoredRun) -> SpectreError:

@@ -2,6 +2,7 @@
 
 import attrs
 
+from spectre._budget.reservation import USUAL_CAP
 from spectre._request.spec import Spec
 from spectre._store import format, ledger, prompts, rows, views
 from spectre._store.database import Query
@@ -14,13 +15,15 @@ from spectre._values.result import Finish
 from spectre._values.states import Phase
 from spectre._values.status import RunStatus
 
+_INCOMPLETE = "incomplete_output"
+
 
 @attrs.frozen(kw_only=True)
 class Standing:
     """`age` is the seconds since the Run last moved, by the store's clock.
 
-    Only for an incomplete answer: `budget` is the one that it had, and `could_say_more` says that
-    a limit had lowered its output cap, and would now allow a higher one.
+    Only for an answer that was cut short: `budget` is the one that it had, and `could_say_more`
+    says that a limit had lowered its output cap, and would now allow a higher one.
     """
 
     uid: str
@@ -32,11 +35,20 @@ class Standing:
     budget: Budget | None = None
     could_say_more: bool = False
 
+    @property
+    def is_incomplete(self) -> bool:
+        """Whether it ended with an answer that was cut short, as a Result or as an error."""
+        result, error = self.status.result, self.status.error
+        if result is not None:
+            return result.finish is not Finish.STOP
+        return error is not None and error.code == _INCOMPLETE
+
 
 def in_doubt(run: StoredRun) -> bool:
     """Whether it is a job that may have been billed and has no answer. It must never expire."""
     unanswered = run.reuse_for is not None and not run.resolved and run.phase is not Phase.COMPLETED
-    return unanswered and any(row.dispatch not in UNBILLED for row in run.attempts)
+    billed = [row for row in run.attempts if row.dispatch not in UNBILLED]
+    return unanswered and bool(billed) and billed[-1].error != _INCOMPLETE
 
 
 async def standing(tx: Tx, key: str, run_id: str) -> Standing | None:
@@ -59,13 +71,17 @@ async def _standing(tx: Tx, uid: Query) -> Standing | None:
             age=tx.now - run.updated_at,
             reuse_for=run.reuse_for or 0,
         )
-        if status.result is None or status.result.finish is Finish.STOP:
-            return found
-        if (stored := await prompts.read(tx, run)) is None:
+        if not found.is_incomplete or (stored := await prompts.read(tx, run)) is None:
             return found
         budget = (await by_size(stored, format.decode, Spec, stored)).budget
-        was_cut = status.result.finish is Finish.LENGTH
-        more = was_cut and await ledger.allows_a_higher_cap(tx, run, budget)
+        if status.error is not None:
+            was_lowered = status.error.field == "max_output_tokens"
+        else:
+            # A store of format 1 or 2 can have a Result that was cut at Spectre's cap. That was at
+            # most `USUAL_CAP` then, and a higher default alone is no reason to pay again.
+            was_cut = status.result is not None and status.result.finish is Finish.LENGTH
+            was_lowered = was_cut and (ledger.opened(run).reservation.cap or 0) < USUAL_CAP
+        more = was_lowered and await ledger.allows_a_higher_cap(tx, run, budget)
         return attrs.evolve(found, budget=budget, could_say_more=more)
     return None
 

@@ -98,7 +98,7 @@ async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
         channels=await epochs.channels(tx, uid),
         answer=found[-1][2] if found else None,
         command=run.pending,
-        adoptions=run.adoptions,
+        adoptions=run.fruitless_adoptions,
         step=run.step,
         wanted=bool(run.wanted),
         handed_over=handed_over,
@@ -120,7 +120,8 @@ def seize(tx: Tx, run: StoredRun, owner: str) -> Claim:
     if run.owner is not None and run.lease_ends is not None:
         tx.change.add(statements.LEASE_HAS_LAPSED, run.owner, owner=run.owner)
     tx.add_to(run, statements.TAKE_PROGRESS, attempt=run.attempt, saved=run.current.saved)
-    run.owner, run.fence, run.adoptions = owner, run.fence + 1, run.adoptions + 1
+    run.owner, run.fence = owner, run.fence + 1
+    run.fruitless_adoptions += 1
     claim = Claim(run.uid, owner, run.fence)
     tx.owned[claim] = run
     return claim

@@ -36,7 +36,7 @@ async def reservation_for(
 async def allows_a_higher_cap(tx: Tx, run: StoredRun, budget: Budget) -> bool:
     """Whether a new Run that made this one's last call could write more than this one could."""
     then = opened(run).reservation
-    if then.cap is None or then.quote.max_output_tokens is not None:
+    if then.cap is None or then.cap_is_callers:
         return False
     try:
         now, _ = await reservation_for(tx, attrs.evolve(run, attempts=()), then.quote, budget)
@@ -59,7 +59,7 @@ async def open_attempt(
     pass_over(tx, run, passed)
     reservation, books = await reservation_for(tx, run, quote, budget)
     quote, output_tokens = reservation.quote, reservation.cap or 0
-    books.hold(tx, balances.Sum(reservation.cost, quote.input_tokens + output_tokens))
+    books.reserve(tx, balances.Sum(reservation.cost, quote.input_tokens + output_tokens))
     _insert(
         tx,
         run,
@@ -74,6 +74,7 @@ async def open_attempt(
         cost=reservation.cost,
         reservation=format.encode(reservation),
         cause=cause,
+        cap=reservation.sent_cap,
     )
     run.attempt = len(run.attempts)
     run.provider, run.model, run.profile = quote.provider, quote.model, quote.profile
@@ -206,6 +207,9 @@ def _close(tx: Tx, row: AttemptRow, settlement: Settlement) -> AttemptRow:
     usage, figures = settlement.usage, {}
     # Money was set aside and nobody has said how much of it went.
     held = settlement.hold or (row.cost and usage.cost is None)
+    reserved = balances.Sum(row.cost, row.input_tokens + row.output_tokens)
+    if held and row.standing is Standing.RESERVED:
+        balances.hold(tx, row.instance, row.day, reserved)
     if not held:
         figures = {
             "input_tokens": usage.input_tokens or 0,
@@ -218,9 +222,10 @@ def _close(tx: Tx, row: AttemptRow, settlement: Settlement) -> AttemptRow:
             tx,
             row.instance,
             row.day,
-            released=balances.Sum(row.cost, row.input_tokens + row.output_tokens),
+            released=reserved,
             spent=balances.Sum(figures["cost"], figures["input_tokens"] + figures["output_tokens"]),
             unpriced=usage.cost is None,
+            was_held=row.standing is Standing.HELD,
         )
     return _update(
         tx,
@@ -292,6 +297,7 @@ def attempts(ledger: Sequence[AttemptRow]) -> tuple[Attempt, ...]:
             cause=row.cause,
             response_id=row.response_id,
             served_model=row.served_model,
+            max_output_tokens=row.cap,
         )
         for row in ledger
     )

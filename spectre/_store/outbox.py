@@ -120,11 +120,11 @@ async def _text(
     if boundary.kind is ReceiptKind.ATTEMPT_STARTED:
         if (spec := await prompts.read(tx, run)) is None:
             return {}
-        return {"request": await _threads.by_size(spec, _request, spec, run.turn.messages())}
+        return {"request": await _threads.by_size(spec, _request, spec, run.turn.to_send())}
     if boundary.facts.get("dispatch") != Dispatch.ANSWERED:
         return {}
     if run.phase is Phase.TOOLS:
-        answer = run.turn.messages()[-2]
+        answer = run.turn.last_message
         return {"text": answer.text, "message": answer.to_dict()}
     if ending is None:
         return {"text": ""}

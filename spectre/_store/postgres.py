@@ -77,7 +77,15 @@ class PostgreSQL:
     durable = True
     errors: tuple[type[Exception], ...] = (psycopg.Error,)
 
-    def __init__(self, url: str, connections: int, clock: Callable[[], float] | None = None):
+    def __init__(
+        self,
+        url: str,
+        connections: int,
+        clock: Callable[[], float] | None = None,
+        *,
+        may: schema.May = schema.May.MIGRATE,
+    ):
+        self._may = may
         self.connections = connections
         self._options = {**_DEFAULTS, **_parse(url), "client_encoding": "utf8"}
         self._name = f'the PostgreSQL store "{self._options.get("dbname", "")}"'
@@ -121,7 +129,9 @@ class PostgreSQL:
             script = _Script(connection)
             with connection.transaction():
                 script.run("SET LOCAL search_path = spectre")
-                ready = self._version(script) == schema.VERSION and script.run(procedure.FIND)
+                current = self._version(script)
+                ready = current == schema.VERSION and script.run(procedure.FIND)
+            schema.check_allowed(current, self._may, self._name)
             if not ready:
                 self._upgrade(connection)
             # Behind a pooler, the process that answers is not the one that the handshake named.

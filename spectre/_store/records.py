@@ -12,12 +12,11 @@ from spectre._store.pieces import Piece
 from spectre._values.attempt import Attempt, Settlement
 from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
-from spectre._values.messages import Message
 from spectre._values.money import Budget
 from spectre._values.output import Shown
 from spectre._values.receipts import Receipt
 from spectre._values.states import Phase
-from spectre._values.turn import Logged
+from spectre._values.turn import Logged, Said
 from spectre._values.usage import Usage
 
 REPAIR = "repair"
@@ -215,7 +214,7 @@ class Cut:
     ending: Ending
     shown: Shown
     settlement: Settlement
-    said: Sequence[Message] = ()
+    said: Sequence[Said] = ()
 
 
 @attrs.frozen

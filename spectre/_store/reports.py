@@ -11,8 +11,15 @@ GROUPS = {"key": "instance", "model": "model", "day": "day"}
 """What a report can be grouped by, with its column."""
 
 _SETTLED, _TOKENS = "standing = 'settled'", "input_tokens + output_tokens"
+_FIGURES = "input_tokens, output_tokens, cost, estimated, unpriced"
+# Attempts that were refused or never sent are left out, once they are settled.
+_BILLS = f"""(
+    SELECT instance, model, day, standing, 1 AS attempts, {_FIGURES} FROM attempts
+    WHERE NOT ({_SETTLED} AND dispatch IN ('not_sent', 'refused'))
+    UNION ALL SELECT instance, model, day, 'settled', attempts, {_FIGURES} FROM past_attempts
+) AS bills"""
 _SUMS = [
-    ("1 = 1", "1"),
+    ("1 = 1", "attempts"),
     (_SETTLED, "input_tokens"),
     (_SETTLED, "output_tokens"),
     (_SETTLED, "unpriced"),
@@ -25,8 +32,7 @@ _SUMS = [
 
 
 def query(by: Collection[str], key: str | None, since: date | None, until: date | None) -> Query:
-    """Attempts that were refused or never sent are left out, once they are settled."""
-    conditions, parameters = [f"NOT ({_SETTLED} AND dispatch IN ('not_sent', 'refused'))"], []
+    conditions, parameters = ["1 = 1"], []
     for test, value in (("instance = ?", key), ("day >= ?", since), ("day <= ?", until)):
         if value is not None:
             conditions.append(test)
@@ -35,7 +41,7 @@ def query(by: Collection[str], key: str | None, since: date | None, until: date 
     sums = [f"SUM(CASE WHEN {which} THEN {figure} ELSE 0 END)" for which, figure in _SUMS]
     groups = ", ".join(GROUPS[name] for name in by)
     return Query(
-        f"""SELECT {", ".join([*columns, *sums])} FROM attempts WHERE {" AND ".join(conditions)}
+        f"""SELECT {", ".join([*columns, *sums])} FROM {_BILLS} WHERE {" AND ".join(conditions)}
         {groups and f"GROUP BY {groups} ORDER BY {groups}"}""",
         tuple(parameters),
     )
@@ -45,7 +51,7 @@ def parse(row: Row) -> SpendRow:
     key, model, day = row[:3]
     attempts, input_tokens, output_tokens, unpriced, *sums = (int(n or 0) for n in row[3:])
     return SpendRow(
-        key=key,
+        key=key or None,
         model=model,
         day=day and date.fromisoformat(day),
         attempts=attempts,

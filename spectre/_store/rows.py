@@ -63,6 +63,7 @@ class AttemptRow:
     unpriced: int = 0
     response_id: str | None = None
     served_model: str | None = None
+    cap: int | None = None
 
 
 @attrs.define(eq=False)
@@ -100,7 +101,7 @@ class StoredRun:
     version: int = 0
     joined: bool = False
     resolved: bool = False
-    adoptions: int = 0
+    fruitless_adoptions: int = 0
     due_at: float | None = None
     paused_at: float | None = None
     prompt: str | None = None
@@ -142,16 +143,17 @@ class StoredRun:
             values[flag] = int(values[flag])
         if self.before is None:
             return values | {"receipts": self.receipts and format.encode(self.receipts)}
-        # A checkpoint clears `adoptions` without its owner's copy knowing.
-        adoptions = None if self.adoptions == self.before.adoptions else self.adoptions
-        return values | {"uid": self.uid, "version": self.version, "adoptions": adoptions}
+        # A checkpoint clears this count without its owner's copy knowing.
+        count = self.fruitless_adoptions
+        changed = None if count == self.before.fruitless_adoptions else count
+        return values | {"uid": self.uid, "version": self.version, "fruitless_adoptions": changed}
 
 
 _FIELDS = attrgetter(*attrs.fields_dict(StoredRun))
 _CHANGING = RUN_CHANGING.split()
 _ALL = [*RUN_FIXED.split(), *_CHANGING]
 _FLAGS = frozenset({"detached", "sanitized", "wanted", "joined", "resolved"})
-_READ = [*(name for name in _ALL if name != "state"), "version", "adoptions"]
+_READ = [*(name for name in _ALL if name != "state"), "version", "fruitless_adoptions"]
 _ATTEMPT = [field.name for field in attrs.fields(AttemptRow)]
 
 SELECT_RUNS = f"""SELECT {", ".join(_READ)},
@@ -220,5 +222,5 @@ def not_found(run_id: str) -> SpectreError:
     return SpectreError(
         "run_not_found",
         f'this key has no Run "{run_id}": check the key and the id. It may have been deleted '
-        "or, without a store, dropped after `retention`",
+        "or, without a store, dropped after `retention` with no handle on it left",
     )

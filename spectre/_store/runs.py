@@ -51,7 +51,6 @@ from spectre._values.events import EventKind, RemoteStatus
 from spectre._values.money import Budget
 from spectre._values.output import Shown
 from spectre._values.states import Phase, is_live, outcome_of
-from spectre._values.turn import Said
 from spectre._values.usage import NOTHING, Usage
 
 _STATUS_WITH_NO_OWNER = {
@@ -144,7 +143,7 @@ async def withdraw(tx: Tx, claim: Claim) -> bool | None:
 
 def erase(tx: Tx, run: StoredRun, *, with_ledger: bool) -> None:
     """Delete a Run that has nothing of its own left in its prompt."""
-    of_ledger = [statements.DELETE_SETTLED_ATTEMPTS] if with_ledger else []
+    of_ledger = (statements.SUM_UP_ATTEMPTS, statements.DELETE_SETTLED_ATTEMPTS) * with_ledger
     for statement in (statements.DELETE_CHUNKS, *statements.DELETE_OTHER_PARTS, *of_ledger):
         tx.add_to(run, statement)
     tx.delete(run)
@@ -366,7 +365,7 @@ async def steer(
         return await begun_before(tx, run, known, command)
     ledger.close_attempt(tx, run, cut.settlement)
     ending = epochs.supersede(tx, run, cut.ending, cut.shown, command)
-    entries.append(tx, run, map(Said, cut.said))
+    entries.append(tx, run, cut.said)
     run.detached = command.detached
     opened = await next_attempt(tx, run, quote, budget)
     commands.decide(tx, run, command.id, Verdict(run.epoch))
@@ -401,7 +400,7 @@ async def start_again(
     assert cut.ending.error is not None
     ledger.close_attempt(tx, yield_to_command(run), cut.settlement)
     ending = epochs.supersede(tx, run, cut.ending, cut.shown)
-    entries.append(tx, run, map(Said, cut.said))
+    entries.append(tx, run, cut.said)
     run.detached = detached
     opened = await next_attempt(tx, run, quote, budget, passed, cut.ending.error.reason)
     await outbox.record(tx, run, claim.owner, ending)
@@ -436,6 +435,7 @@ async def release(tx: Tx, claim: Claim, point: Checkpoint | None, *, blameless: 
     run = await tx.claimed(claim, checkpoints=True)
     _save(tx, run, point)
     # If the Run is not why its owner leaves, that owner's turn does not count against it.
-    run.owner, run.adoptions = rows.RELEASED, max(run.adoptions - blameless, 0)
+    run.fruitless_adoptions = max(run.fruitless_adoptions - blameless, 0)
+    run.owner = rows.RELEASED
     tx.save(run)
     tx.notify(run.uid)

@@ -5,6 +5,7 @@ BLOB hold UTF-8 or the JSON of a value, so that any text, NUL included, is store
 """
 
 from collections.abc import Callable, Iterator
+from enum import Enum, auto
 
 from spectre._store import pieces
 from spectre._store.database import Script, StoreError, among
@@ -12,6 +13,15 @@ from spectre._store.database import Script, StoreError, among
 MIGRATION_SECONDS = 1800
 """How long a Runtime waits for another that is migrating the store."""
 _BATCH_RUNS, _BATCH_BYTES, _BATCH_ATTEMPTS = 500, 16_000_000, 5000
+
+
+class May(Enum):
+    """What opening may do to a store. Workers of an earlier version may still be using it."""
+
+    ONLY_OPEN = auto()
+    CREATE = auto()
+    MIGRATE = auto()  # or create
+
 
 _VERSION_1 = (
     "CREATE TABLE spectre_schema (version BIGINT NOT NULL)",
@@ -294,7 +304,53 @@ _VERSION_2: tuple[str | Callable[[Script], None], ...] = (
     )""",
 )
 
-_MIGRATIONS = (_VERSION_1, _VERSION_2)
+
+def _sum_held_bills(script: Script) -> None:
+    """A key's sums get its own held bills, and those of all keys go to the whole store's."""
+    for period in ("''", "substr(day, 1, 7)", "day"):
+        for scope in ("'key:' || instance", "'store'"):
+            script.run(
+                f"""INSERT INTO balances SELECT scope, period, 0, 0, 0, 0, 0, SUM(cost), SUM(tokens)
+                FROM (
+                    SELECT {scope} AS scope, {period} AS period, cost,
+                    input_tokens + output_tokens AS tokens FROM attempts WHERE standing = 'held'
+                ) AS bills WHERE 1 = 1 GROUP BY scope, period
+                ON CONFLICT (scope, period) DO UPDATE SET unknown_cost = excluded.unknown_cost,
+                unknown_tokens = excluded.unknown_tokens"""
+            )
+
+
+_VERSION_3: tuple[str | Callable[[Script], None], ...] = (
+    # A worker of version 2 checks the version only when it opens the store. Whatever it would do to
+    # a Run or a balance names one of these three columns, and so fails.
+    "ALTER TABLE runs RENAME COLUMN adoptions TO fruitless_adoptions",
+    "ALTER TABLE balances RENAME COLUMN held_cost TO reserved_cost",
+    "ALTER TABLE balances RENAME COLUMN held_tokens TO reserved_tokens",
+    # The part of what is reserved that belongs to held bills. The rest is for calls in flight.
+    "ALTER TABLE balances ADD COLUMN unknown_cost BIGINT NOT NULL DEFAULT 0",
+    "ALTER TABLE balances ADD COLUMN unknown_tokens BIGINT NOT NULL DEFAULT 0",
+    _sum_held_bills,
+    # The output cap that was sent.
+    "ALTER TABLE attempts ADD COLUMN cap BIGINT",
+    # What a deployment file last said of this allowance. It is set again only if that changes.
+    "ALTER TABLE spending_limits ADD COLUMN declared TEXT NOT NULL DEFAULT ''",
+    # The sums of settled attempts that have left the ledger, for reports. `instance` is '' for the
+    # keys that are forgotten.
+    """CREATE TABLE past_attempts (
+        instance TEXT NOT NULL,
+        model TEXT NOT NULL,
+        day TEXT NOT NULL,
+        estimated BIGINT NOT NULL,
+        attempts BIGINT NOT NULL,
+        input_tokens BIGINT NOT NULL,
+        output_tokens BIGINT NOT NULL,
+        cost BIGINT NOT NULL,
+        unpriced BIGINT NOT NULL,
+        PRIMARY KEY (instance, model, day, estimated)
+    )""",
+)
+
+_MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
 VERSION = len(_MIGRATIONS)
 
 
@@ -315,6 +371,17 @@ def version(script: Script, tables: list[str], name: str) -> int:
             "upgrade Spectre",
         )
     return current
+
+
+def check_allowed(current: int, may: May, name: str) -> None:
+    if not current and may is May.ONLY_OPEN:
+        raise StoreError("store_unavailable", f"{name} does not exist yet: check its address")
+    if 0 < current < VERSION and may is not May.MIGRATE:
+        raise StoreError(
+            "store_outdated",
+            f"{name} has format {current}, and this Spectre reads format {VERSION}: stop the older "
+            "workers, then run `spectre store upgrade`",
+        )
 
 
 def migrate(script: Script, current: int) -> None:

@@ -41,7 +41,14 @@ class SQLite:
     errors: tuple[type[Exception], ...] = (sqlite3.Error, OSError)
     _connection: sqlite3.Connection
 
-    def __init__(self, path: Path | None, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self,
+        path: Path | None,
+        clock: Callable[[], float] = time.time,
+        *,
+        may: schema.May = schema.May.MIGRATE,
+    ) -> None:
+        self._may = may
         self.durable = path is not None
         self._path = path
         self._name = f'the store "{path}"' if path else "the memory store"
@@ -67,6 +74,7 @@ class SQLite:
         with self._transaction("BEGIN") as script:
             current = self._version(script)
             self._check(script)
+        schema.check_allowed(current, self._may, self._name)
         if self.durable:
             self._use_wal()
             self._connection.execute("PRAGMA synchronous = FULL")

@@ -29,9 +29,9 @@ class Rank(IntEnum):
 
 _NAMES = {
     "bigint": """epoch step attempt fence version detached sanitized joined resolved wanted
-        adoptions receipt_count number started input_tokens output_tokens cost saved steered
-        kept_from position stop pending required tokens stamp spent_cost spent_tokens held_cost
-        held_tokens unpriced estimated""",
+        fruitless_adoptions receipt_count number started input_tokens output_tokens cost saved
+        steered kept_from position stop pending required tokens stamp spent_cost spent_tokens
+        reserved_cost reserved_tokens unknown_cost unknown_tokens unpriced estimated cap""",
     "float8": """now reuse_for deadline created_at run_created_at updated_at due_at paused_at
         seconds""",
     "bytea": """receipts usage reservation mark answered answer ending text reasoning body data
@@ -90,7 +90,8 @@ INSERT_RUN = _guard(
 )
 UPDATE_RUN = _guard(
     Rank.RUN,
-    f"""UPDATE runs {_set(RUN_CHANGING)}, adoptions = COALESCE(:adoptions, adoptions),
+    f"""UPDATE runs {_set(RUN_CHANGING)},
+    fruitless_adoptions = COALESCE(:fruitless_adoptions, fruitless_adoptions),
     version = version + 1 WHERE uid = :uid AND version = :version""",
 )
 DELETE_RUN = _guard(Rank.RUN, "DELETE FROM runs WHERE uid = :uid AND version = :version")
@@ -105,7 +106,7 @@ INSERT_ATTEMPT = _write(
     Rank.PART_OF_RUN,
     _insert(
         "attempts",
-        f"""uid number instance epoch step model profile day cause reservation run_created_at
+        f"""uid number instance epoch step model profile day cause reservation run_created_at cap
         {ATTEMPT_CHANGING}""",
     ),
 )
@@ -113,6 +114,17 @@ UPDATE_ATTEMPT = _guard(
     Rank.PART_OF_RUN,
     f"""UPDATE attempts {_set(ATTEMPT_CHANGING)}
     WHERE uid = :uid AND number = :number AND standing = :was""",
+)
+_PAST_SUMS = ("attempts", "input_tokens", "output_tokens", "cost", "unpriced")
+_ADD_TO_PAST = f"""INSERT INTO past_attempts {{}} ON CONFLICT (instance, model, day, estimated)
+    DO UPDATE SET {", ".join(f"{n} = past_attempts.{n} + excluded.{n}" for n in _PAST_SUMS)}"""
+SUM_UP_ATTEMPTS = _write(
+    Rank.PART_OF_RUN,
+    _ADD_TO_PAST.format(
+        """SELECT instance, model, day, estimated, COUNT(*), SUM(input_tokens), SUM(output_tokens),
+        SUM(cost), SUM(unpriced) FROM attempts WHERE uid = :uid AND standing = 'settled'
+        AND dispatch NOT IN ('not_sent', 'refused') GROUP BY instance, model, day, estimated"""
+    ),
 )
 DELETE_SETTLED_ATTEMPTS = _write(
     Rank.PART_OF_RUN, "DELETE FROM attempts WHERE uid = :uid AND standing = 'settled'"
@@ -135,7 +147,8 @@ TAKE_PROGRESS = _guard(
     "UPDATE attempts SET saved = 0 WHERE uid = :uid AND number = :attempt AND saved = :saved",
 )
 CLEAR_ADOPTIONS = _write(
-    Rank.PART_OF_RUN, "UPDATE runs SET adoptions = 0 WHERE uid = :uid AND adoptions > 0"
+    Rank.PART_OF_RUN,
+    "UPDATE runs SET fruitless_adoptions = 0 WHERE uid = :uid AND fruitless_adoptions > 0",
 )
 INSERT_CHUNK = _write(
     Rank.PART_OF_RUN, _insert("chunks", "uid lane stop data") + " ON CONFLICT DO NOTHING"
@@ -155,6 +168,9 @@ END_EPOCH = _write(
 )
 AMEND_ENDING = _write(Rank.PART_OF_RUN, f"UPDATE epochs {_set('ending')} {_EPOCH}")
 INSERT_ENTRY = _write(Rank.PART_OF_RUN, _insert("entries", "uid position epoch step kind body"))
+REPLACE_ENTRY = _write(
+    Rank.PART_OF_RUN, "UPDATE entries SET body = :body WHERE uid = :uid AND position = :position"
+)
 INSERT_COMMAND = _write(Rank.PART_OF_RUN, _insert("run_commands", "uid id pending command"))
 DECIDE_COMMAND = _write(
     Rank.PART_OF_RUN,
@@ -202,6 +218,13 @@ SET_LIMIT = _write(
     + """ ON CONFLICT (scope, per) DO UPDATE
     SET cost = excluded.cost, tokens = excluded.tokens, stamp = excluded.stamp""",
 )
+DECLARE_LIMIT = _write(
+    Rank.LIMIT,
+    _insert("spending_limits", "scope per cost tokens stamp declared")
+    + """ ON CONFLICT (scope, per) DO UPDATE SET cost = excluded.cost, tokens = excluded.tokens,
+    stamp = excluded.stamp, declared = excluded.declared
+    WHERE spending_limits.declared <> excluded.declared""",
+)
 LIMITS_ARE_THE_SAME = _guard(
     Rank.LIMIT,
     f"""SELECT 1 WHERE :stamp = (SELECT COALESCE(SUM(stamp), 0) FROM spending_limits
@@ -209,13 +232,17 @@ LIMITS_ARE_THE_SAME = _guard(
 )
 
 # Balances. A reservation is added first, which locks the rows, and then checked.
-_SUMS = ("spent_cost", "spent_tokens", "held_cost", "held_tokens", "unpriced")
-_ADD = f"""INSERT INTO balances (scope, period, {", ".join(_SUMS)}) VALUES
-    {", ".join(f"(:scope, {period}, :{', :'.join(_SUMS)})" for period in ("''", ":month", ":day"))}
+SUMS = (
+    *("spent_cost", "spent_tokens", "reserved_cost", "reserved_tokens"),
+    *("unknown_cost", "unknown_tokens", "unpriced"),
+)
+_ADD = f"""INSERT INTO balances (scope, period, {", ".join(SUMS)}) VALUES
+    {", ".join(f"(:scope, {period}, :{', :'.join(SUMS)})" for period in ("''", ":month", ":day"))}
     ON CONFLICT (scope, period) DO UPDATE
-    SET {", ".join(f"{name} = balances.{name} + excluded.{name}" for name in _SUMS)}"""
+    SET {", ".join(f"{name} = balances.{name} + excluded.{name}" for name in SUMS)}"""
 _FITS = """SELECT 1 FROM (
-        SELECT SUM(spent_cost + held_cost) AS cost, SUM(spent_tokens + held_tokens) AS tokens
+        SELECT SUM(spent_cost + reserved_cost) AS cost,
+        SUM(spent_tokens + reserved_tokens) AS tokens
         FROM balances WHERE scope IN ({}) AND period = :period
     ) AS used WHERE cost <= COALESCE(:cost, cost) AND tokens <= COALESCE(:tokens, tokens)"""
 ADD_TO_KEY = _write(Rank.KEY_BALANCE, _ADD)
@@ -233,6 +260,17 @@ FORGET_BALANCE = _write(
         WHERE scope IN (:scope, 'default') AND COALESCE(cost, tokens) IS NOT NULL)
     AND NOT EXISTS (SELECT 1 FROM runs WHERE instance = :instance)
     AND NOT EXISTS (SELECT 1 FROM attempts WHERE instance = :instance AND standing = 'held')""",
+)
+_OF_A_FORGOTTEN_KEY = """FROM past_attempts WHERE instance = :instance
+    AND NOT EXISTS (SELECT 1 FROM balances WHERE scope = :scope)"""
+FORGET_NAME = (
+    _write(
+        Rank.KEY_BALANCE,
+        _ADD_TO_PAST.format(
+            f"SELECT '', model, day, estimated, {', '.join(_PAST_SUMS)} {_OF_A_FORGOTTEN_KEY}"
+        ),
+    ),
+    _write(Rank.KEY_BALANCE, f"DELETE {_OF_A_FORGOTTEN_KEY}"),
 )
 
 # Prompts.

@@ -87,7 +87,7 @@ class Tx:
         assert phase in MOVES[run.phase], f"a Run cannot go from {run.phase} to {phase}"
         run.phase, run.updated_at = phase, max(self.now, run.updated_at)
         if further:
-            run.adoptions = 0
+            run.fruitless_adoptions = 0
         self.save(run)
         self.notify(run.uid)
 

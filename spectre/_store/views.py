@@ -64,7 +64,7 @@ async def excerpt(
     ending = stored and epochs.parse_ending(stored, text)
     logged, shown = tuple[Logged, ...](), Shown()
     if position is not None:
-        entries = map(rows.parse_entry, output[0] if run.tools is not None else ())
+        entries = map(rows.parse_entry, output[0])
         logged = tuple(one for one in entries if one.epoch <= number)
         at = in_current_step(position, logged)
         if ending:

@@ -24,7 +24,7 @@ FOR_ANYONE = "?"
 async def decide(
     tx: Tx, key: str, run_id: str, call_id: str, denied_for: str | None
 ) -> tuple[str, Orphan | None]:
-    """Approve or deny a call, unless that was done before.
+    """Approve or deny a call. Repeating the decision that stands does nothing.
 
     Returns the Run's uid, and its need of an owner.
     """
@@ -38,6 +38,11 @@ async def decide(
         )
     undecided = [call.id for call in turn.undecided]
     if call_id not in undecided:
+        if (approved := turn.was_approved(call_id)) != (denied_for is None):
+            decision = "approved" if approved else "denied"
+            cure = "cancel the Run, if the call has not run yet" if approved else "ask again"
+            problem = f"this call was already decided, and stays {decision}: {cure}"
+            raise SpectreError("already_decided", problem, reason=decision)
         return run.uid, None
     overdue = run.due_at is not None and run.due_at <= tx.now
     if overdue or not is_live(run.phase) or isinstance(run.pending, Cancel):

@@ -13,7 +13,7 @@ class Attempt:
     A target that a route passed over is an attempt too: `not_sent`, with the reason as its error.
     `cause` is set on one that takes over from an answer that was cut off: it is `provider_cut`,
     `runtime_closed` or `owner_lost`. `response_id` and `served_model` are in the provider's words,
-    to match the attempt to a line of its invoice.
+    to match the attempt to a line of its invoice. `max_output_tokens` is the cap that was sent.
     """
 
     number: int
@@ -28,6 +28,7 @@ class Attempt:
     cause: str | None = None
     response_id: str | None = None
     served_model: str | None = None
+    max_output_tokens: int | None = None
 
 
 @attrs.frozen

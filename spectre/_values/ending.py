@@ -95,6 +95,16 @@ def orphaned(cause: str, dispatch: Dispatch, remote_status: RemoteStatus) -> End
     return Ending(EventKind.INTERRUPTED, error, remote_status)
 
 
+def restored() -> Ending:
+    error = SpectreError(
+        "ambiguous",
+        "the store was restored from a backup in which this Run was live, so it may have gone on, "
+        "been billed and run its tools: check, then resolve it",
+        reason="store_restored",
+    )
+    return Ending(EventKind.AMBIGUOUS, error)
+
+
 def tool_in_doubt(call: ToolCall) -> Ending:
     error = SpectreError(
         "tool_in_doubt",

@@ -4,43 +4,40 @@ _BLANK_LINE = 2
 
 
 class JoinedText:
-    """Owns the deltas of the current step. Each method returns what the reader is to append."""
+    """Owns the deltas since the last tool call. Methods return what the reader is to append."""
 
-    __slots__ = ("_held", "_held_step", "_shown", "_step")
+    __slots__ = ("_before", "_called_in", "_shown")
 
     def __init__(self) -> None:
-        self._step = 1
         self._shown: list[str] = []
-        # White space that opens a later step waits, since it counts towards the blank line.
-        self._held_step = 1
-        self._held: list[str] = []
+        self._before: str | None = None  # The text before a tool call, until more follows it.
+        self._called_in = 0
 
-    def add(self, text: str, step: int) -> str:
-        """A delta, after a blank line if it begins another step."""
-        if step == self._step:
-            self._shown.append(text)
+    def note_tool_call(self, step: int) -> None:
+        """Text that follows is another answer. A step that was only paused has no such break."""
+        if self._before is None:
+            self._before = "".join(self._shown)
+        self._shown, self._called_in = [], step
+
+    def add(self, text: str) -> str:
+        self._shown.append(text)
+        if self._before is None:
             return text
-        if step != self._held_step:
-            self._held_step, self._held = step, []
-        self._held.append(text)
-        return "" if text.isspace() else self._begin("".join(self._held), step)
+        # White space that opens a later step waits, since it counts towards the blank line.
+        return "" if text.isspace() else self._after_gap("".join(self._shown))
 
     def rest(self, answer: str, step: int) -> str:
-        """What the Result's text has beyond the deltas of its step, if it begins with them."""
-        if step != self._step:
-            return self._begin(answer, step)
+        """What the Result's text has beyond the deltas, if it begins with them."""
+        if step == self._called_in:  # A step that calls tools has released all of its text.
+            return ""
+        if self._before is not None:
+            return self._after_gap(answer)
         shown = "".join(self._shown)
         return answer[len(shown) :] if answer.startswith(shown) else ""
 
-    def _begin(self, text: str, step: int) -> str:
-        gap = gap_between("".join(self._shown), text)
-        self._step, self._shown = step, [text]
-        return gap + text
-
-
-def gap_between(before: str, after: str) -> str:
-    """The line breaks that two steps' texts lack for a blank line to stand between them."""
-    if not (before.strip() and after):
-        return ""
-    space = before[len(before.rstrip()) :] + after[: len(after) - len(after.lstrip())]
-    return "\n" * (_BLANK_LINE - space.count("\n"))
+    def _after_gap(self, text: str) -> str:
+        before, self._before = self._before or "", None
+        if not (before.strip() and text):
+            return text
+        space = before[len(before.rstrip()) :] + text[: len(text) - len(text.lstrip())]
+        return "\n" * (_BLANK_LINE - space.count("\n")) + text

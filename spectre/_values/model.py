@@ -56,6 +56,7 @@ class Model:
     reasoning: str | None = attrs.field(
         default=None, validator=checks.one_of("none", "toggle", "always")
     )
+    reasoning_rate: float = attrs.field(default=200, validator=checks.measure)
     prefill: bool = attrs.field(default=False, validator=checks.flag)
     explicit_cache: bool = attrs.field(default=False, validator=checks.flag)
     custom_dimensions: bool = attrs.field(default=False, validator=checks.flag)

@@ -93,10 +93,14 @@ Entry: TypeAlias = TextEntry | AsideEntry | UsageEntry | ToolEntry | EndEntry
 
 @attrs.frozen
 class Shown:
-    """What readers have been shown of the current step, in UTF-8."""
+    """What readers have been shown of the current step, in UTF-8.
+
+    It is `withheld`, and empty, once a guard has rejected the answer.
+    """
 
     text: bytes = b""
     reasoning: bytes = b""
+    withheld: bool = False
 
 
 @attrs.frozen

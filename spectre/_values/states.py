@@ -35,7 +35,8 @@ class Phase(StrEnum):
     AMBIGUOUS = "ambiguous"
 
 
-_STOPPED = {Phase.FAILED, Phase.CANCELLED, Phase.INTERRUPTED}
+# A Run in a restored backup may have got further than any phase says, so each can be ambiguous.
+_STOPPED = {Phase.FAILED, Phase.CANCELLED, Phase.INTERRUPTED, Phase.AMBIGUOUS}
 
 MOVES: Mapping[Phase, frozenset[Phase]] = {
     Phase.PENDING: frozenset(
@@ -52,7 +53,6 @@ MOVES: Mapping[Phase, frozenset[Phase]] = {
             Phase.TOOLS,
             Phase.PENDING,  # a retry or a steer, with a new attempt
             Phase.DISPATCHED,  # a new epoch continues the same provider call
-            Phase.AMBIGUOUS,
             *_STOPPED,
         }
     ),
@@ -62,13 +62,12 @@ MOVES: Mapping[Phase, frozenset[Phase]] = {
             Phase.TOOLS,  # a result, or a steer
             Phase.WAITING,
             Phase.ANSWERED,  # the step has calls that are the caller's to run
-            Phase.AMBIGUOUS,
             *_STOPPED,
         }
     ),
-    Phase.WAITING: frozenset({Phase.TOOLS, Phase.WAITING, Phase.FAILED, Phase.CANCELLED}),
+    Phase.WAITING: frozenset({Phase.TOOLS, Phase.WAITING, *_STOPPED} - {Phase.INTERRUPTED}),
     Phase.REVIEWING: frozenset({Phase.ANSWERED, Phase.PENDING, *_STOPPED}),
-    Phase.ANSWERED: frozenset({Phase.COMPLETED, Phase.FAILED, Phase.INTERRUPTED}),
+    Phase.ANSWERED: frozenset({Phase.COMPLETED, *_STOPPED} - {Phase.CANCELLED}),
 }
 
 STEERABLE = frozenset({Phase.PENDING, Phase.DISPATCHED, Phase.TOOLS, Phase.WAITING})

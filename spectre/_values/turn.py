@@ -6,7 +6,8 @@ calls have run, which wait, and which are in doubt.
 
     StepEnded -> Called -> (Asked -> Approved ->) Started -> Returned
 
-A call that is denied, or whose arguments are wrong, goes straight to Returned.
+A call that is denied, or whose arguments are wrong, goes straight to Returned. A step that the
+provider paused has no calls, and the next one goes on with its answer.
 """
 
 from collections.abc import Iterable
@@ -20,15 +21,18 @@ from spectre._values.result import Result
 
 @attrs.frozen
 class StepEnded:
-    """An answer that asks for tools. `text` and `reasoning` are as readers were shown them.
+    """An answer that asks for tools, or that the provider paused.
 
-    `answer` is kept only if some of the calls are the caller's, since the Run then ends with it.
+    `text` and `reasoning` are as readers were shown them. `answer` is kept only if some of the
+    calls are the caller's, since the Run then ends with it. `paused` is the raw text of a step that
+    was paused, which is sanitized again together with the rest of its answer.
     """
 
     message: Message
     text: str
     reasoning: str
     answer: Result | None = None
+    paused: str = ""
 
 
 @attrs.frozen
@@ -61,9 +65,10 @@ class Returned:
 
 @attrs.frozen
 class Said:
-    """A turn that a steer added."""
+    """A turn that a steer or a repair added. A `private` one is only for the model."""
 
     message: Message
+    private: bool = False
 
 
 Item: TypeAlias = StepEnded | Called | Asked | Approved | Started | Returned | Said
@@ -101,13 +106,17 @@ class _Step:
 class Turn:
     """Owns a Run's entries. Its questions about calls are about those of the last step."""
 
-    __slots__ = ("_after", "_before", "_step", "entries")
+    __slots__ = ("_after", "_before", "_private", "_step", "entries")
 
     def __init__(self, entries: Iterable[Logged] = ()) -> None:
+        self._load(entries)
+
+    def _load(self, entries: Iterable[Logged]) -> None:
         self.entries: list[Logged] = []
         self._before: tuple[Message, ...] = ()
         self._step: _Step | None = None
         self._after: tuple[Message, ...] = ()
+        self._private: set[int] = set()  # the `id` of each private message
         for logged in entries:
             self.add(logged)
 
@@ -116,9 +125,11 @@ class Turn:
         self.entries.append(logged)
         match logged.item, self._step:
             case StepEnded() as ended, _:
-                self._before, self._step, self._after = self.messages(), _Step(ended), ()
-            case Said(message), _:
+                self._before, self._step, self._after = self.to_send(), _Step(ended), ()
+            case Said(message, private), _:
                 self._after += (message,)
+                if private:
+                    self._private.add(id(message))
             case Called(call), _Step() as step:
                 step.calls[call.id] = call
             case Asked(call), _Step() as step:
@@ -140,6 +151,14 @@ class Turn:
         items = (logged.item for logged in self.entries)
         return any(isinstance(item, Asked) and item.call.id == call_id for item in items)
 
+    def was_approved(self, call_id: str) -> bool:
+        return any(logged.item == Approved(call_id) for logged in self.entries)
+
+    @property
+    def unanswered(self) -> list[ToolCall]:
+        step = self._step
+        return [c for id, c in step.calls.items() if id not in step.results] if step else []
+
     @property
     def due(self) -> list[ToolCall]:
         """The calls that have no result and may run. Approved ones wait for the last decision."""
@@ -159,20 +178,60 @@ class Turn:
         return self._step is not None and self._step.started[call.id]
 
     @property
+    def last_message(self) -> Message:
+        """What the model said in the last step that has ended."""
+        assert self._step is not None
+        return self._step.ended.message
+
+    @property
     def last_answer(self) -> Result | None:
         """The answer with which the Run ends, because the caller has calls of its own to run."""
         return self._step.ended.answer if self._step and not self._after else None
 
+    def _steps_of_answer(self) -> list[tuple[Logged, StepEnded]]:
+        """The stored steps that are part of the Run's answer: paused ones, and one handed back."""
+        steps: list[tuple[Logged, StepEnded]] = []
+        for logged in self.entries:
+            if isinstance(ended := logged.item, StepEnded):
+                called = any(isinstance(part, ToolCall) for part in ended.message.content)
+                steps = [*steps, (logged, ended)] if ended.answer or not called else []
+            elif isinstance(logged.item, Said):
+                steps = []
+        return steps
+
+    @property
+    def paused_text(self) -> str:
+        """The raw start of the answer that the last step goes on with."""
+        return "".join(step.paused for _, step in self._steps_of_answer())
+
+    def withhold_answer(self) -> list[Logged]:
+        """Take an answer that was not approved out of the entries. Returns those that changed."""
+        changed = {}
+        for logged, step in self._steps_of_answer():
+            calls = [part for part in step.message.content if isinstance(part, ToolCall)]
+            empty = StepEnded(Message(Role.ASSISTANT, calls), "", "")
+            changed[logged.position] = attrs.evolve(logged, item=empty)
+        if changed:
+            self._load([changed.get(logged.position, logged) for logged in self.entries])
+        return list(changed.values())
+
     def messages(self, *, handing_back: bool = False) -> tuple[Message, ...]:
-        """The turns so far. Each call has a result, unless it is being handed to the caller."""
+        """The turns so far, for the caller's history."""
+        turns = self.to_send(handing_back=handing_back)
+        return tuple(turn for turn in turns if id(turn) not in self._private)
+
+    def to_send(self, *, handing_back: bool = False) -> tuple[Message, ...]:
+        """The turns for the model. Each call has a result, unless it is handed to the caller."""
         if (step := self._step) is None:
             return self._after
+        answer = step.ended.message
         results = [
             step.results.get(call.id) or _no_result(call.id, started=call.id in step.started)
-            for call in step.ended.message.content
+            for call in answer.content
             if isinstance(call, ToolCall) and (call.id in step.calls or not handing_back)
         ]
-        return (*self._before, step.ended.message, Message(Role.TOOL, results), *self._after)
+        turns = (answer, Message(Role.TOOL, results))
+        return (*self._before, *(turn for turn in turns if turn.content), *self._after)
 
 
 def _no_result(call_id: str, *, started: bool) -> ToolResult:

@@ -162,7 +162,9 @@ class UIMessage:
             yield {**_input(event.call), "providerExecuted": True}
 
     def _enter(self, step: int) -> Iterator[Json]:
-        if step > self._step:
+        if not self._has_calls:  # The step before was paused, and this one goes on with its text.
+            self._step = max(step, self._step)
+        elif step > self._step:
             yield from self._forget()
             self._step, self._has_calls = step, False
             yield {"type": "finish-step"}

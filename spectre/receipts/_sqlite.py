@@ -4,10 +4,10 @@ import contextlib
 import os
 import sqlite3
 from collections.abc import Iterator
-from pathlib import Path
 
 import trio
 
+from spectre._store.opening import path_of
 from spectre._store.sqlite import create_private
 from spectre._values.errors import SpectreError
 from spectre._values.receipts import Receipt
@@ -21,7 +21,7 @@ class SQLiteSink:
     `payloads (id, body)`. Any number of processes may share the file."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(os.path.expanduser(path)).absolute()
+        self._path = path_of(path, "a sink").absolute()
         # Threads that queue here are fairer than threads that poll SQLite's lock.
         self._turn = trio.CapacityLimiter(1)
 

@@ -81,7 +81,8 @@ async def test_a_provider_that_states_its_cost_needs_no_prices():
     [
         ({}, None, None),
         ({"budget": Budget(attempts=1)}, None, None),
-        ({"budget": Budget(cost=1000)}, None, 4096),
+        ({"budget": Budget(cost=1000)}, None, 16_384),
+        ({"budget": Budget(cost=1000)}, 128_000, 32_768),
         ({"budget": Budget(cost=1000)}, 100, 100),
         ({"budget": Budget(cost="0.5")}, None, 49),
         ({"budget": Budget(total_tokens=25)}, None, 20),
@@ -93,8 +94,9 @@ async def test_the_cap_that_is_sent(options, most, cap):
     async with open_lab(
         OK, models=[Model("m", prices=PRICED[0].prices, max_output_tokens=most)]
     ) as lab:
-        await lab.generate(**options)
+        result = await lab.generate(**options)
     assert lab.fake.calls[0].request.max_output_tokens == cap
+    assert result.attempts[0].max_output_tokens == cap
 
 
 @pytest.mark.parametrize(
@@ -118,7 +120,7 @@ async def test_a_callers_cap_is_refused_rather_than_lowered(budget):
 @pytest.mark.parametrize(
     ("script", "kept"),
     [
-        (["word "] * 50, 49),
+        (["word "] * 50, 50),
         (["x" * 700] * 3, 700),
         (["a", usage(5, 11), "b"], 1),
     ],
@@ -318,7 +320,7 @@ async def test_a_refusal_says_how_much_is_only_held():
     async with open_lab([reset()], OK, models=PRICED) as lab:
         await lab.user.set_allowance(Allowance(cost="1.5"))
         await lab.failure(max_output_tokens=100)
-        assert "await `resolve`, hold $1.005" in (await lab.failure(max_output_tokens=100)).message
+        assert "await `resolve` hold $1.005" in (await lab.failure(max_output_tokens=100)).message
 
 
 async def test_impossible_usage_is_estimated_and_an_impossible_cap_is_refused_by_name():

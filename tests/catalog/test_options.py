@@ -173,7 +173,7 @@ async def test_a_patched_thinking_budget_is_reserved_on_top_of_the_cap(patch):
     assert "max_tokens" not in body
 
 
-@pytest.mark.parametrize(("most", "cap"), [(None, 12_288), (10_000, 10_000)])
+@pytest.mark.parametrize(("most", "cap"), [(None, 16_384), (10_000, 10_000)])
 async def test_the_default_cap_makes_room_for_a_thinking_budget(most, cap):
     budget = Budget(cost=1, output_tokens=most, attempts=1)
     _, [body] = await attempt("anthropic", reasoning_effort="8192", budget=budget)

@@ -17,13 +17,13 @@ def test_the_result_completes_the_deltas_or_is_said_to_differ(approved, shown, w
     assert "tokens unknown" in err
 
 
-def test_steps_are_printed_with_a_blank_line_between_them(capfd):
+def test_a_paused_answer_is_printed_as_one_text(capfd):
     answer = Answer(as_json=False, on_unwritable=pytest.fail)
-    answer.add("  One.\n", 1)
+    answer.add("  One. ", 1)
     answer.start_over(Usage(), 2)
     answer.add("Two", 2)
-    result = Result(text="Two more.", finish=Finish.STOP, usage=Usage(), model="", run_id="")
+    result = Result(text="  One. Two more.", finish=Finish.STOP, usage=Usage(), model="", run_id="")
     answer.approve(result, 2)
     assert answer.conclude() == 0
     out, err = capfd.readouterr()
-    assert (out, "differs" in err) == ("  One.\n\nTwo more.\n", False)
+    assert (out, "differs" in err) == ("  One. Two more.\n", False)

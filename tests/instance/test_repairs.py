@@ -110,7 +110,7 @@ async def test_a_follower_takes_the_text_back_and_hears_of_one_answer(where, rep
         await owner.start(run_id="r", guard="slowly", repairs=repairs)
         events = await collect((other if where == "elsewhere" else owner).user.run("r").follow())
     assert kinds(events) == ["delta", "superseded", "delta", "inference_completed", "result"]
-    assert (events[1].partial_text, events[1].error.reason) == ("bad", "repair")
+    assert (events[1].partial_text, events[1].error.reason) == ("", "repair")
 
 
 async def test_a_stream_ends_superseded_and_its_repair_is_sent_when_it_is_read():
@@ -145,7 +145,7 @@ async def test_another_owner_goes_on_with_the_repairs_that_are_left(how, when):
         await trio.sleep(when)
         await getattr(owner, how)()
         error = await raised((await cluster.worker()).user.run("r").result())
-    assert (error.code, error.usage.cost, error.partial_text) == ("guard_rejected", 3 * BILL, "bad")
+    assert (error.code, error.usage.cost, error.partial_text) == ("guard_rejected", 3 * BILL, "")
     assert [len(call.request.messages) for call in cluster.fake.calls] == [1, 3, 5]
 
 

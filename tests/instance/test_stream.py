@@ -150,7 +150,7 @@ async def test_waiters_are_bounded():
             assert (await raised(stream.result())).code == "too_many_waiters"
 
 
-async def test_a_handle_and_its_run_expire_after_retention():
+async def test_a_stream_keeps_only_its_result_after_retention():
     async with open_lab(["a", DONE]) as lab:
         stream = await lab.stream()
         await stream.result()
@@ -158,7 +158,7 @@ async def test_a_handle_and_its_run_expire_after_retention():
         assert (await lab.user.run(stream.run_id).result()).text == "a"
         await trio.sleep(2)
         assert kinds(await collect(stream)) == ["stream_expired"]
-        assert (await raised(stream.result())).code == "stream_expired"
+        assert (await stream.result()).text == "a"
         assert (await raised(lab.user.run(stream.run_id).result())).code == "run_not_found"
 
 

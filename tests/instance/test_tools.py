@@ -1,5 +1,6 @@
 """A turn with tools, in one process."""
 
+import gc
 import json
 
 import pytest
@@ -292,11 +293,12 @@ async def test_waiting_is_free_and_its_deadline_stands_still(refund):
         assert (await lab.user.prune(), len(await lab.user.runs(state="waiting"))) == (0, 1)
         assert (await raised(run.approve("c3"))).code == "unknown_call"
         await run.approve("c1")
-        await run.deny("c1")
+        assert (await raised(run.deny("c1"))).code == "already_decided"
         await trio.sleep(5)
         assert refund.paid == []
         await run.deny("c2", "Too late")
-        await run.approve("c2")
+        await run.deny("c2", "Far too late")
+        assert (await raised(run.approve("c2"))).reason == "denied"
         await trio.sleep(1)
         assert (await run.status()).state == "completed"
         await run.approve("c1")
@@ -333,10 +335,13 @@ async def test_a_waiting_run_ends_with_no_owner(how, refund):
         error = await raised(run.result(timeout=0))
         assert (await raised(run.approve("c1"))).code == "run_finished"
         assert [(await anext(observer)).state for _ in range(3)][1:] == ["waiting", error.kind]
+        code, usage, messages = error.code, error.usage, error.messages
+        del run, error  # Its traceback refers to the handle.
+        gc.collect()
         await trio.sleep(61)
         assert await lab.user.runs() == []
-    assert error.code == {"timeout": "approval_timeout", "cancel": "cancelled"}[how]
-    assert (error.usage.total_tokens, len(error.messages[1].content), refund.paid) == (12, 2, [])
+    assert code == {"timeout": "approval_timeout", "cancel": "cancelled"}[how]
+    assert (usage.total_tokens, len(messages[1].content), refund.paid) == (12, 2, [])
 
 
 async def test_a_steer_denies_what_still_waits(refund):
@@ -372,7 +377,7 @@ async def test_a_tool_that_exits_fails_its_call_and_not_the_program():
 async def test_a_registered_call_is_never_left_to_the_caller(finish, turns):
     ending = ProviderCompleted(spectre.Finish(finish), LOOKUP[-1].tool_calls)
     async with open_lab(["Looking.", ending], ANSWER, tools=[lookup]) as lab:
-        result = await lab.generate(tools=[lookup])
+        result = await lab.generate(tools=[lookup], max_output_tokens=100)
     assert (result.tool_calls, len(result.messages), len(result.message.content)) == ((), turns, 1)
 
 

@@ -127,11 +127,11 @@ async def test_a_crash_leaves_the_job_in_doubt():
 CUT = [1, "cu", ProviderCompleted(spectre.Finish.LENGTH)]
 
 
-@pytest.mark.parametrize("finish", [spectre.Finish.LENGTH, spectre.Finish.CONTENT_FILTER])
 @pytest.mark.parametrize(
     "change", [{"revision": "2"}, {"max_output_tokens": 20}, {"max_cost": 5}], ids=str
 )
-async def test_an_incomplete_answer_stands_until_the_revision_or_a_limit_changes(finish, change):
+async def test_an_incomplete_answer_stands_until_the_revision_or_a_limit_changes(change):
+    finish = spectre.Finish.LENGTH
     script, job = [1, "cu", ProviderCompleted(finish)], attrs.evolve(JOB, reuse_for=None)
     async with open_cluster(Fake(script, OK, models=PRICED)) as cluster:
         runtime = (await cluster.worker()).runtime
@@ -145,12 +145,28 @@ async def test_an_incomplete_answer_stands_until_the_revision_or_a_limit_changes
         assert (await runtime.run_job(attrs.evolve(job, **change))).result.text == "ok"
 
 
+@pytest.mark.parametrize("change", [{"revision": "2"}, {"max_cost": 5}], ids=str)
+@pytest.mark.parametrize("finish", [spectre.Finish.LENGTH, spectre.Finish.CONTENT_FILTER])
+async def test_an_unasked_cut_raises_again_without_paying(finish, change):
+    job = attrs.evolve(JOB, max_output_tokens=None, reuse_for=None)
+    async with open_cluster(Fake(["cu", ProviderCompleted(finish)], OK, models=PRICED)) as cluster:
+        runtime = (await cluster.worker()).runtime
+        first = await raised(runtime.run_job(job))
+        await trio.sleep(1000)
+        again = await raised(runtime.run_job(job))
+        for error in (first, again):
+            assert (error.code, error.reason) == ("incomplete_output", finish)
+            assert (error.partial_text, error.attempts[0].usage) == ("cu", first.usage)
+        assert (len(cluster.fake.calls), again.usage.cost) == (1, 0)
+        assert (await runtime.run_job(attrs.evolve(job, **change))).result.text == "ok"
+
+
 async def test_an_answer_that_an_allowance_cut_short_is_replaced_once_there_is_room():
     job = attrs.evolve(JOB, max_output_tokens=None)
     async with open_lab(CUT, OK) as lab:
         await lab.runtime.set_allowance(Allowance(total_tokens=10))
-        await lab.runtime.run_job(job)
-        assert (await lab.runtime.run_job(job)).result.text == "cu"
+        for _ in range(2):
+            assert (await raised(lab.runtime.run_job(job))).partial_text == "cu"
         await lab.runtime.set_allowance(Allowance(total_tokens=1000))
         assert (await lab.runtime.run_job(job)).result.text == "ok"
 

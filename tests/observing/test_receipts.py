@@ -255,3 +255,31 @@ async def test_the_receipt_of_a_cancel_says_what_became_of_the_remote_call(statu
         await run.cancel()
     last = [*sink.receipts.values()][-1]
     assert (last.kind, last.payload["remote_status"]) == ("attempt_terminal", status)
+
+
+@mock_clock
+@pytest.mark.sqlite_only
+async def test_with_no_store_closing_waits_for_a_sink_that_keeps_taking_receipts():
+    one_at_a_time = trio.Lock()
+
+    async def slowly(receipt):
+        async with one_at_a_time:
+            await trio.sleep(0.1)
+
+    async with open_lab(OK, receipts=Receipts(sink := Sink(slowly))) as lab:
+        for _ in range(50):
+            await lab.generate()
+    assert len(sink.receipts) == 200
+
+
+@mock_clock
+@pytest.mark.sqlite_only
+async def test_closing_gives_up_on_a_sink_that_hangs_and_says_so(caplog):
+    async def hang(receipt):
+        await trio.sleep_forever()
+
+    began = trio.current_time()
+    async with open_lab(OK, receipts=Receipts(Sink(hang))) as lab:
+        await lab.generate()
+    assert trio.current_time() - began < 11
+    assert "the rest are lost" in caplog.text

@@ -12,6 +12,7 @@ from spectre._values.states import HAS_AN_ANSWER, Phase
 
 BUSY = SpectreError("provider_error", "", status=503, retryable=True)
 FINAL = SpectreError("provider_error", "", status=400)
+TOO_HIGH = SpectreError("provider_error", "", status=400, field="max_output_tokens")
 CUT = SpectreError("provider_truncated", "", retryable=True)
 PAYS_AGAIN = (Move.CONTINUE, Move.START_ELSEWHERE, Move.START_AGAIN)
 BOTH = (False, True)
@@ -34,7 +35,7 @@ QUIET = Facts(
     compiles=True,
     step=1,
     max_steps=25,
-    asks_for_tools=False,
+    goes_on=False,
     calls_due=False,
     calls_undecided=False,
     calls_in_doubt=False,
@@ -44,6 +45,7 @@ QUIET = Facts(
     tries_here=1,
     has_fallback=False,
     circuit_open=False,
+    may_halve_cap=False,
     jitter=1,
     replayable=True,
     continuable=False,
@@ -83,14 +85,14 @@ def of_failure():
                 for falls in BOTH
             ],
             **dict.fromkeys(("inherited", "unreachable", "reconcilable"), BOTH),
-            **dict.fromkeys(("has_fallback", "circuit_open"), BOTH),
+            **dict.fromkeys(("has_fallback", "circuit_open", "may_halve_cap"), BOTH),
         )
     ]
 
 
 @functools.cache
 def of_steps():
-    calls = ("asks_for_tools", "calls_due", "calls_undecided", "calls_in_doubt", "hands_back")
+    calls = ("goes_on", "calls_due", "calls_undecided", "calls_in_doubt", "hands_back")
     return [
         *every(
             phase=[Phase.TOOLS],
@@ -118,7 +120,7 @@ def of_cuts():
 
 def failures():
     for run in of_failure():
-        for error in (BUSY, FINAL):
+        for error in (BUSY, FINAL, TOO_HIGH):
             yield run, error, plan(run, Happened.CALL_FAILED, error)
 
 
@@ -127,7 +129,7 @@ def test_every_situation_has_a_move_and_every_move_a_situation():
         plan(run, happened, error)
         for run in (*of_ownership(), *of_failure(), *of_steps(), *of_cuts())
         for happened in Happened
-        for error in (BUSY, FINAL)
+        for error in (BUSY, FINAL, TOO_HIGH)
     }
     assert made == set(Move)
 
@@ -170,6 +172,7 @@ def test_a_run_is_handed_over_only_if_its_next_owner_would_not_just_end_it():
 
 def test_nothing_that_may_be_billed_is_tried_again_unless_the_caller_said_so():
     for run, _, move in failures():
+        assert move is not Move.HALVE_CAP or run.dispatch is Dispatch.REFUSED
         if move in (Move.RETRY, Move.FALL_BACK):
             assert not run.inherited
             assert run.tries < run.retry.max_total_attempts

@@ -93,7 +93,7 @@ async def test_the_providers_own_reasoning_comes_first_and_alone_is_a_trace():
 @mock_clock
 async def test_a_block_that_the_limit_cut_is_reasoning():
     async with open_lab(["Hi [THINK]Six", ProviderCompleted(spectre.Finish.LENGTH)]) as lab:
-        result = await lab.generate()
+        result = await lab.generate(max_output_tokens=5)
     assert (result.text, result.reasoning) == ("Hi ", "Six")
 
 

@@ -53,6 +53,8 @@ def test_every_field_of_a_stored_class_has_been_thought_about():
     }
     assert not_stored == {
         "Request.prefill",  # It belongs to one attempt.
+        "Request.cache_history",  # It follows from the Spec and the step.
+        "Ceiling.in_flight",  # Only a Run's own ceilings are stored, and no other call shares them.
         "Spec.turns",  # A Run's own turns are stored as its entries.
         "Limits.max_store_connections",  # It is the Runtime's.
     }

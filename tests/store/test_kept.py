@@ -132,3 +132,15 @@ async def test_turns_go_on_from_where_they_were(kept):
         [call] = (await user.run("to approve").status()).calls_to_approve
         await user.run("to approve").approve(call.id)
         assert ((await user.run("to approve").result()).text, effects) == ("Done.", [7])
+
+
+async def test_a_bill_that_was_held_before_the_upgrade_is_not_taken_for_a_call_in_flight(kept):
+    async with later(kept, guards={"gate": lambda result: True}) as (worker, _):
+        user = worker.user
+        await trio.sleep(60)
+        books = await user.spending()
+        await user.set_allowance(spectre.Allowance(cost=books.spent.cost + books.held.cost))
+        refusal = await raised(worker.generate("whole", **OPTIONS))
+        assert (refusal.retryable, "hold $0.206" in refusal.message) == (False, True)
+        await user.run("held").resolve(billed=False)
+        assert (await worker.generate("whole", **OPTIONS)).usage.cost == BILL

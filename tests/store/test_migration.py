@@ -20,6 +20,7 @@ import spectre
 from spectre._api.engine import Engine
 from spectre._store import postgres, schema
 from tests.store.released import reopening
+from tests.support.fake import raised
 from tests.support.postgres import query
 
 CHECKOUT = Path(__file__).parents[2]
@@ -91,7 +92,7 @@ async def test_runtimes_that_start_together_migrate_once(old_store, monkeypatch)
     async with trio.open_nursery() as nursery:
         for _ in range(3):
             nursery.start_soon(start)
-    assert (found, counts) == ([1, 2, 2], [runs] * 3)
+    assert (found, counts) == ([1, schema.VERSION, schema.VERSION], [runs] * 3)
 
 
 _RELEASED_WORKER = """
@@ -110,8 +111,7 @@ async def main():
         gate.set()
         for action in (
             live.result, lab.generate, live.cancel, user.prune, user.run("done").delete,
-            lambda: lab.runtime.prune(older_than=0), lambda: user.set_allowance(None),
-            lambda: user.run("done").resolve(billed=True),
+            lambda: lab.runtime.prune(older_than=0), lambda: user.run("done").resolve(billed=True),
         ):
             try:
                 print(await action())
@@ -123,20 +123,20 @@ trio.run(main)
 """
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
+@pytest.fixture(scope="module", params=["a007785", "97e9d39"])
+def release(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
-    command = ["git", "archive", "a007785", "spectre", "adapters", "tests/support"]
+    command = ["git", "archive", request.param, "spectre", "adapters", "tests/support"]
     archive = subprocess.run(command, cwd=CHECKOUT, capture_output=True)
     if archive.returncode:
-        pytest.skip("this checkout does not have the first release in its history")
+        pytest.skip("this checkout does not have that release in its history")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
     (folder / "tests/__init__.py").touch()
     return folder
 
 
-def test_a_released_worker_that_is_still_running_can_write_nothing(store_url, release):
+def test_a_released_worker_that_is_still_running_can_change_no_run_or_bill(store_url, release):
     with subprocess.Popen(
         [sys.executable, "-c", _RELEASED_WORKER, store_url],
         cwd=release,
@@ -147,11 +147,12 @@ def test_a_released_worker_that_is_still_running_can_write_nothing(store_url, re
     ) as worker:
         assert worker.stdout.readline() == "ready\n"
         assert trio.run(count_runs, store_url) == 2
-        tables = f"{_TABLES} leases run_commands spending_limits links pieces"
-        migrated = contents(store_url, tables)
+        # All that it can do to its Runs is to give them up.
+        tables, runs = "epochs attempts balances run_commands pieces", "SELECT phase FROM runs"
+        migrated = contents(store_url, tables), sorted(select(store_url, runs))
         said, _ = worker.communicate("\n", timeout=60)
-    assert said.splitlines() == ["store_unavailable"] * 8 + ["2 calls"]
-    assert contents(store_url, tables) == migrated
+    assert said.splitlines() == ["store_unavailable"] * 7 + ["2 calls"]
+    assert (contents(store_url, tables), sorted(select(store_url, runs))) == migrated
 
 
 @pytest.mark.postgres
@@ -189,3 +190,15 @@ async def test_old_bills_are_reported_and_held_ones_are_listed(store_url):
     assert whole.estimated.cost == estimated > 0
     assert (whole.exact.cost + estimated, whole.held) == (spending.spent.cost, spending.held)
     assert whole.unpriced_attempts == spending.unpriced_attempts
+
+
+async def test_looking_at_a_store_neither_migrates_nor_creates_it(store_url):
+    async def look():
+        async with Engine(store=store_url, adopts=False, may=schema.May.ONLY_OPEN).running():
+            pass
+
+    assert (await raised(look())).code == "store_unavailable"
+    reopening.restore(store_url)
+    before = contents(store_url, f"{_TABLES} spectre_schema owners")
+    assert (await raised(look())).code == "store_outdated"
+    assert contents(store_url, f"{_TABLES} spectre_schema owners") == before

@@ -1,12 +1,14 @@
 import contextlib
 import sqlite3
 import stat
+from pathlib import Path
 
 import pytest
 import trio
 
 import spectre
 from spectre._store import sqlite
+from spectre.receipts import SQLiteSink
 from tests.support.chat import answer, frame, open_chat
 from tests.support.fake import DONE, Fake, collect, open_lab, raised
 
@@ -161,3 +163,27 @@ async def test_runtimes_that_start_together_share_one_new_store(path):
         for _ in range(4):
             nursery.start_soon(filled, path)
     assert query(path, "SELECT COUNT(*) FROM attempts") == [(1,)]
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "host=db dbname=app password=hunter2",
+        " dbname = app password=hunter2",
+        "Server=db;Database=app;Pwd=hunter2",
+        "postgresql+psycopg://app:hunter2@db/app",
+        "jdbc:postgresql:app?password=hunter2",
+        "app:hunter2@db/app",
+        "${env:DATABASE_URL}",
+        Path("postgresql://app:hunter2@db/app"),
+    ],
+    ids=str,
+)
+async def test_a_connection_string_never_becomes_a_file(place, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(spectre.SpectreError, match="must be the path") as refusal:
+        async with spectre.open_runtime(store=place):
+            pass
+    with pytest.raises(spectre.SpectreError, match="must be the path"):
+        SQLiteSink(place)
+    assert ("hunter2" in str(refusal.value), list(tmp_path.iterdir())) == (False, [])

@@ -1,4 +1,4 @@
-"""The public surface as text. `python -m tests.surface.describe` adds what is new to the pin."""
+"""The public surface as text. `python -m tests.surface.describe` writes it to the pin."""
 
 import dis
 import enum
@@ -117,4 +117,4 @@ def pinned():
 
 
 if __name__ == "__main__":
-    PIN.write_text("".join(f"{line}\n" for line in sorted(pinned() | describe())))
+    PIN.write_text("".join(f"{line}\n" for line in sorted(describe())))

@@ -59,10 +59,23 @@ async def test_stream_gives_its_expected_outcome(dialect, recording):
             await reply.send(chunk)
 
     options = {"sanitizer": sanitizer_for(recording), "include_reasoning": True}
+    expected = label["expected"] | BILLED.get(recording.name, {})
+    if expected.get("finish") == "length":
+        options["max_output_tokens"] = 100_000
+    elif expected.get("finish") == "pause":
+        options["max_steps"] = 1
     async with open_user(dialect, handler) as user:
         events = await collect(await user.stream("Hello", model="lab/m", **options))
 
-    last, expected = events[-1], label["expected"] | BILLED.get(recording.name, {})
+    last = events[-1]
+    if expected.get("finish") == "content_filter":
+        assert (last.error.code, last.error.reason) == ("incomplete_output", "content_filter")
+        assert last.partial_text == expected.get("text", last.partial_text)
+        return
+    if expected.get("finish") == "pause":
+        assert last.error.code == "too_many_steps"
+        assert last.error.messages[0].text == expected["text"]
+        return
     if expected.pop("fails", False) or expected.get("finish") == "error":
         assert isinstance(last, spectre.Failed), last
         assert last.error.code.startswith(("provider_", "invalid_tool_call"))

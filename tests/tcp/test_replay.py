@@ -273,9 +273,9 @@ async def test_a_message_holds_just_the_sanitized_text(sanitizer, texts, kept):
 async def test_thinking_that_ends_a_cut_answer_is_not_replayed():
     body = claude(thinking(1), words("So"), thinking(2), reason="max_tokens")
     async with open_user("anthropic", body) as (user, sent):
-        cut = await user.generate("Tide?", model="anthropic/m")
+        cut = await user.generate("Tide?", model="anthropic/m", max_output_tokens=9)
         history = [Message("user", "Tide?"), cut.message, Message("user", "Go on")]
-        result = await user.generate(history, model="anthropic/m")
+        result = await user.generate(history, model="anthropic/m", max_output_tokens=9)
     assert sent[1]["messages"][1]["content"] == [thinking(1), words("So")]
     assert dropped(result.report) == ["messages[1].content[2]"]
 

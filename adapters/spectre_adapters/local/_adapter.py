@@ -26,6 +26,7 @@ from spectre_adapters.local._worker import Worker
 _EXTRA = ("ctranslate2", "filelock", "huggingface_hub", "jinja2", "numpy", "tokenizers")
 _CAPABILITIES = frozenset(
     {Capability.STREAM, Capability.PUSH_TRANSPORT, Capability.BOUNDED_PUSH_TRANSPORT}
+    | {Capability.SELF_HOSTED}
 )
 
 

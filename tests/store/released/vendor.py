@@ -69,7 +69,10 @@ _SCRIPTS = {
 _PRICES = spectre.Prices(input=1_000, output=2_000, cache_read=100, cache_write=Decimal("1250.5"))
 _CAPABILITIES = {"resumable": RESUMABLE, "reconcilable": RECONCILABLE}
 _MODELS = [
-    *(spectre.Model(name, prices=_PRICES) for name in ("m", "busy", "down", *_CAPABILITIES)),
+    *(
+        spectre.Model(name, prices=_PRICES, reasoning_rate=0)
+        for name in ("m", "busy", "down", *_CAPABILITIES)
+    ),
     spectre.Model("retired", lifecycle="retired"),
     spectre.Model("vectors", kind="embed", prices=spectre.Prices(input=10), custom_dimensions=True),
     spectre.Model("ears", kind="transcribe", prices=spectre.Prices(audio_minute=6)),
