@@ -7,7 +7,7 @@ from typing import NoReturn
 import click
 
 from spectre import SpectreError
-from spectre._cli import exits, terminal
+from spectre._cli import exits, stdout, terminal
 from spectre._cli.allowance import allowance
 from spectre._cli.ask import ask
 from spectre._cli.chat import chat
@@ -44,10 +44,10 @@ def spectre() -> None:
 
 
 def main() -> NoReturn:
-    """A subcommand returns its `Exit`, or raises `SpectreError`."""
+    """A subcommand that does not succeed returns its `Exit`, or raises."""
     logging.lastResort = terminal.Warnings(logging.WARNING)
     try:
-        code = spectre.main(prog_name="spectre", standalone_mode=False)
+        code = spectre.main(prog_name="spectre", standalone_mode=False) or exits.Exit.OK
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         code = exits.Exit.USAGE
@@ -57,8 +57,10 @@ def main() -> NoReturn:
     except SpectreError as error:
         terminal.say(exits.explain(error))
         code = exits.for_error(error)
+    except stdout.Unwritable as unwritable:
+        code = unwritable.report()
     except OSError as error:
-        # Such as help that cannot be written. What is left unflushed would fail again at exit.
+        # Click could not write its help, for example. Python would try again to flush it at exit.
         terminal.say(str(error))
         code, sys.stdout = exits.Exit.FAILED, None
     except (click.Abort, KeyboardInterrupt):

@@ -5,7 +5,6 @@ import click
 from spectre import Allowance, Period
 from spectre._api.engine import Engine
 from spectre._cli import figures, tables, terminal
-from spectre._cli.exits import Exit
 from spectre._cli.store import store_option, visit_engine
 from spectre._cli.tables import Table, json_option
 from spectre._store import balances
@@ -40,7 +39,7 @@ def allowance(
     per: str,
     remove: bool,
     as_json: bool,
-) -> Exit:
+) -> None:
     """Show, set or remove a limit on spending.
 
     It binds every program that uses the store. Setting one leaves those for other periods as they
@@ -65,12 +64,13 @@ def allowance(
 
     found = visit_engine(store, work, May.CREATE if sets else May.ONLY_OPEN)
     if as_json:
-        return tables.show_json(
+        tables.show_json(
             [
                 {"per": one.per, "cost": figures.exact(one.cost), "total_tokens": one.total_tokens}
                 for one in found
             ]
         )
+        return
     rows = [
         (
             one.per,
@@ -79,6 +79,5 @@ def allowance(
         )
         for one in found
     ]
-    code = tables.show(Table(rows, ("per", "cost", "tokens")))
+    tables.show(Table(rows, ("per", "cost", "tokens")))
     terminal.aside(f"{whose}." if found else f"{whose}: no allowance is set.")
-    return code

@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable
 
 from spectre import Finish, Message, Result, SpectreError, Usage
-from spectre._cli import exits, figures, terminal
+from spectre._cli import exits, figures, stdout, terminal
 from spectre._cli.exits import Exit
-from spectre._cli.stdout import Stdout
 
 _LAST_WRITE = 0.2
 _REPLACED = "\n\n[spectre: the text above was cut off, and the text below replaces it]\n\n"
@@ -31,7 +30,7 @@ class Answer:
         self.usage: Usage | None = None
         self.stopped: Exit | None = None
         self._as_json = as_json
-        self._stdout = Stdout(on_unwritable)
+        self._stdout = stdout.Writer(on_unwritable)
         self._began = time.monotonic()
         self._step = 1
         self._paused = ""  # The text of earlier steps, which this one goes on with.
@@ -117,7 +116,7 @@ class Answer:
         if self.stopped:
             return self.stopped, "stopped"
         if self._stdout.error:
-            return exits.for_unwritable(self._stdout.error)
+            return self._stdout.error.report(), None
         if self._error:
             return exits.for_error(self._error), exits.explain(self._error)
         assert self._result is not None

@@ -6,6 +6,7 @@ import click
 import trio
 
 from spectre import Options
+from spectre._cli import signals
 from spectre._cli.call import Call
 from spectre._cli.exits import Exit
 from spectre._cli.question import question_options
@@ -39,6 +40,6 @@ def ask(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> Exit:
     downloaded on first use.
     """
     call = Call(as_json=as_json, on_stuck=lambda answer: os._exit(answer.conclude()))
-    with call.stopped_by_signals():
+    with signals.handled_by(call.stop):
         trio.run(call.run, setup.open_alone(), prompt, setup.address | options)
     return call.answer.conclude()

@@ -2,10 +2,8 @@
 
 import json
 import shlex
-import signal
 import sys
 from collections import Counter
-from collections.abc import AsyncIterator
 from decimal import Decimal
 
 import attrs
@@ -14,29 +12,13 @@ import trio
 
 from spectre import JobResult, Runtime, SpectreError, Usage
 from spectre._api.engine import Engine
-from spectre._cli import exits, figures, terminal
+from spectre._cli import exits, figures, signals, stdout, terminal
 from spectre._cli.exits import Exit
 from spectre._cli.job_file import JobFile
 from spectre._cli.progress import Progress
 from spectre._cli.setup import Setup
 from spectre._jobs.batch import Batch, Outcome, Status
 from spectre._jobs.runner import IdentifiedJob
-
-_SIGNALS: dict[int, Exit] = {signal.SIGINT: Exit.INTERRUPTED, signal.SIGTERM: Exit.TERMINATED}
-
-
-def run(
-    file: JobFile,
-    setup: Setup,
-    key: str,
-    *,
-    concurrency: int,
-    wait: float,
-    retry_in_doubt: bool,
-    as_json: bool,
-) -> Exit:
-    foreground = _Foreground(file, key, concurrency, wait, retry_in_doubt, as_json or file.is_batch)
-    return trio.run(foreground.run, setup)
 
 
 def how_to_resolve(identified: IdentifiedJob) -> str:
@@ -65,7 +47,7 @@ class _Sum:
 
 
 @attrs.define
-class _Foreground:
+class Foreground:
     _file: JobFile
     _key: str
     _concurrency: int
@@ -83,15 +65,14 @@ class _Foreground:
 
     async def run(self, setup: Setup) -> Exit:
         failure = None
-        with trio.open_signal_receiver(*_SIGNALS) as signals:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._watch, signals, nursery.cancel_scope)
-                try:
+        token, everything = trio.lowlevel.current_trio_token(), trio.CancelScope()
+        with signals.handled_by(lambda code: token.run_sync_soon(self._stop, code, everything)):
+            try:
+                with everything:
                     async with setup.open() as engine:
                         await self._work(engine)
-                except SpectreError as error:
-                    failure = error
-                nursery.cancel_scope.cancel()
+            except SpectreError as error:
+                failure = error
         if failure is not None:
             terminal.say(exits.explain(failure))
             self._stopped = exits.for_error(failure)
@@ -129,12 +110,11 @@ class _Foreground:
         finally:
             self._progress.stop()
 
-    async def _watch(self, signals: AsyncIterator[int], everything: trio.CancelScope) -> None:
-        async for number in signals:
-            self._stopped = _SIGNALS[number]
-            if self._batch is None or self._batch.stopping:
-                everything.cancel()
-                return
+    def _stop(self, code: Exit, everything: trio.CancelScope) -> None:
+        self._stopped = code
+        if self._batch is None or self._batch.stopping:
+            everything.cancel()
+        else:
             self._batch.stopping = True
             self._say("finishing what is under way: stop again to leave it in doubt")
 
@@ -168,15 +148,10 @@ class _Foreground:
         try:
             with self._progress.hidden(only_if=sys.stdout.isatty()):
                 line = terminal.printable(text) + "\n"
-                await trio.to_thread.run_sync(
-                    terminal.write, sys.stdout, line, abandon_on_cancel=True
-                )
-        except OSError as error:
+                await trio.to_thread.run_sync(stdout.write, line, abandon_on_cancel=True)
+        except stdout.Unwritable as unwritable:
             if not self._batch.stopping:
-                self._batch.stopping = True
-                self._stopped, remark = exits.for_unwritable(error)
-                if remark:
-                    terminal.say(remark)
+                self._batch.stopping, self._stopped = True, unwritable.report()
 
     def _closing_line(self) -> str:
         counts, whole = self._counts, len(self._file.lines)

@@ -1,17 +1,16 @@
 """One call in the foreground, which a signal or a closed pipe stops promptly."""
 
 import contextlib
-import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
 import trio
 
 from spectre import (
-    AlreadyConsumed,
     Committed,
     Delta,
     InferenceCompleted,
+    Message,
     Options,
     Run,
     RunState,
@@ -19,23 +18,19 @@ from spectre import (
     Runtime,
     SpectreError,
     Stream,
-    StreamExpired,
     Superseded,
     UsageUpdate,
 )
 from spectre._cli.answer import Answer
 from spectre._cli.exits import Exit
-from spectre._values.chat import Prompt
-from spectre._values.events import Stopped
 
-_SIGNALS: dict[int, Exit] = {signal.SIGINT: Exit.INTERRUPTED, signal.SIGTERM: Exit.TERMINATED}
 _CANCEL_TIMEOUT = 5.0
 _GRACE = 0.5
 _CAUSES_OF_A_CUT = ("provider_cut", "runtime_closed", "owner_lost")
 
 
 class Call:
-    """`run` it on Trio, in any thread, inside `stopped_by_signals` in the main one.
+    """`run` it on Trio, in any thread, and `stop` it from any other.
 
     A local engine cannot be stopped while it reads a prompt, and both the Runtime and the
     interpreter would wait for its thread. `on_stuck` is then called, and the call is left behind.
@@ -49,21 +44,16 @@ class Call:
         self._admitted = trio.Event()
         self._run: Run | None = None
 
-    @contextlib.contextmanager
-    def stopped_by_signals(self) -> Iterator[None]:
-        def stop(number: int, _frame: object) -> None:
-            self.answer.stopped = _SIGNALS[number]
-            self._stop_from_anywhere()
-
-        before = {number: signal.signal(number, stop) for number in _SIGNALS}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def stop(self, code: Exit) -> None:
+        """For a signal handler."""
+        self.answer.stopped = code
+        self._stop_from_anywhere()
 
     async def run(
-        self, opening: AbstractAsyncContextManager[Runtime], prompt: Prompt, options: Options
+        self,
+        opening: AbstractAsyncContextManager[Runtime],
+        prompt: str | list[Message],
+        options: Options,
     ) -> None:
         self._token = trio.lowlevel.current_trio_token()
         if self.answer.stopped:
@@ -97,7 +87,7 @@ class Call:
                     case Superseded(error=error, usage=usage) if error.reason in _CAUSES_OF_A_CUT:
                         self.answer.start_over(usage, event.step)
                         return True
-                    case Stopped() | AlreadyConsumed() | StreamExpired():
+                    case _ if hasattr(event, "error"):
                         self.answer.fail(event.error)
         return False
 

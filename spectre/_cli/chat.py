@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import sys
 from collections.abc import Iterable
 from concurrent import futures
@@ -14,12 +13,11 @@ import attrs
 import click
 
 from spectre import Message, Options, Runtime, SpectreError
-from spectre._cli import exits, figures, keyboard, question, terminal
+from spectre._cli import exits, figures, keyboard, question, signals, terminal
 from spectre._cli.answer import Answer
 from spectre._cli.call import Call
 from spectre._cli.exits import Exit
 from spectre._cli.setup import Setup, finish_option, setup_options
-from spectre._faces.face import SIGNAL_CHECK
 
 if TYPE_CHECKING:
     from anyio.from_thread import BlockingPortal
@@ -60,18 +58,16 @@ def chat(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> Exit:
     ):
         portal.call(_check, runtime, options)
         conversation = _Conversation(portal, runtime, options, as_json)
-        before = signal.signal(signal.SIGTERM, _terminate)
         try:
-            if question.is_typed():
-                code = conversation.typed(prompt)
-            else:
-                code = conversation.piped(chain([prompt], question.piped_lines()))
+            with signals.handled_by(_unwind):
+                if question.is_typed():
+                    code = conversation.typed(prompt)
+                else:
+                    code = conversation.piped(chain([prompt], question.piped_lines()))
         except _Terminated:
             code = Exit.TERMINATED
         except KeyboardInterrupt:
             code = Exit.INTERRUPTED
-        finally:
-            signal.signal(signal.SIGTERM, before)
         if conversation.stuck:
             os._exit(code)
     return code
@@ -85,11 +81,11 @@ def _check(runtime: Runtime, options: Options) -> None:
 
 
 class _Terminated(BaseException):
-    """Unwinding, unlike dying, lets readline restore the terminal."""
+    """Raised for SIGTERM, so that readline can restore the terminal before the process ends."""
 
 
-def _terminate(_number: int, _frame: object) -> NoReturn:
-    raise _Terminated
+def _unwind(code: Exit) -> NoReturn:
+    raise _Terminated if code is Exit.TERMINATED else KeyboardInterrupt
 
 
 @attrs.define
@@ -144,10 +140,11 @@ class _Conversation:
             terminal.say(f"the conversation is over {_MAX_BYTES:,} bytes: start anew with /clear")
             return Exit.USAGE
         call = Call(as_json=self._as_json, on_stuck=self._note_stuck)
-        with call.stopped_by_signals():
+        with signals.handled_by(call.stop):
             opening = contextlib.nullcontext(self._runtime)
             running = self._portal.start_task_soon(call.run, opening, turns, self._options)
-            while futures.wait([running], SIGNAL_CHECK).not_done:
+            # A signal that lands on another thread is handled only once this one wakes.
+            while futures.wait([running], timeout=0.25).not_done:
                 pass
             running.result()
         answer = call.answer

@@ -7,9 +7,9 @@ import sys
 
 import click
 
-from spectre._cli import terminal
+from spectre import SpectreError
+from spectre._cli import tables
 from spectre._cli.exits import Exit
-from spectre._values.errors import SpectreError
 
 
 @click.command()
@@ -21,7 +21,7 @@ def conformance(name: str, checks: tuple[str, ...]) -> Exit:
     MODULE:SUBJECT names a Subject or a SinkSubject of spectre_conformance. The current folder is
     searched first. With no CHECK, every check is run.
     """
-    # The suite is built on the runtime, which therefore knows it by name alone.
+    # The suite imports the runtime, so an import statement here would make a circle.
     suite = importlib.import_module("spectre_conformance")
     subject = _load(name)
     if not isinstance(subject, suite.Subject | suite.SinkSubject):
@@ -32,10 +32,7 @@ def conformance(name: str, checks: tuple[str, ...]) -> Exit:
         report = suite.run(subject, *checks)
     except SpectreError as error:
         raise click.UsageError(error.message) from error
-    try:
-        terminal.write(sys.stdout, terminal.printable(f"{report}\n"))
-    except BrokenPipeError:
-        return Exit.PIPE_CLOSED
+    tables.show(str(report))
     return Exit.OK if report.ok else Exit.FAILED
 
 

@@ -10,7 +10,6 @@ from click.core import ParameterSource
 from spectre import Model, Prices, SpectreError
 from spectre._catalog.catalog import Binding, Catalog
 from spectre._cli import exits, figures, tables, terminal
-from spectre._cli.exits import Exit
 from spectre._cli.tables import Table, json_option
 from spectre._config import Deployment, load
 from spectre._values.request import Operation
@@ -46,7 +45,7 @@ def _required(config: str | None) -> str:
 @click.argument("file", required=False)
 @config_option
 @json_option
-def check(*, file: str | None, config: str | None, as_json: bool) -> Exit:
+def check(*, file: str | None, config: str | None, as_json: bool) -> None:
     """Check a deployment file.
 
     FILE stands in for --config. No key is needed, and neither a provider nor the store is opened.
@@ -65,15 +64,16 @@ def check(*, file: str | None, config: str | None, as_json: bool) -> Exit:
         "routes": [route.name for route in deployment.routes],
     }
     if as_json:
-        return tables.show_json({"ok": True, "error": None, **names})
-    counts = (f"{len(of)} {noun[:-1] if len(of) == 1 else noun}" for noun, of in names.items())
-    return tables.show(f"{path} is valid: {', '.join(counts)}")
+        tables.show_json({"ok": True, "error": None, **names})
+    else:
+        counts = (f"{len(of)} {noun[:-1] if len(of) == 1 else noun}" for noun, of in names.items())
+        tables.show(f"{path} is valid: {', '.join(counts)}")
 
 
 @click.command()
 @config_option
 @json_option
-def models(*, config: str | None, as_json: bool) -> Exit:
+def models(*, config: str | None, as_json: bool) -> None:
     """List the models that a deployment file declares.
 
     No key is needed, and no provider is asked. Prices are US dollars per million tokens.
@@ -85,12 +85,13 @@ def models(*, config: str | None, as_json: bool) -> Exit:
         for address, model in _declared(deployment).items()
     ]
     if as_json:
-        return tables.show_json(
+        tables.show_json(
             [
                 {"model": address, **attrs.asdict(model, value_serializer=_exact), "routes": routes}
                 for address, model, routes in listed
             ]
         )
+        return
     rows = [
         (
             address,
@@ -103,11 +104,10 @@ def models(*, config: str | None, as_json: bool) -> Exit:
         )
         for address, model, routes in listed
     ]
-    code = tables.show(Table(rows, _HEADINGS, spare=("max in", "routes", "lifecycle")))
+    tables.show(Table(rows, _HEADINGS, spare=("max in", "routes", "lifecycle")))
     for provider in deployment.providers:
         if not provider.models:
             terminal.aside(f'Provider "{provider.name}" declares no models, so any name passes.')
-    return code
 
 
 def _declared(deployment: Deployment) -> dict[str, Model]:

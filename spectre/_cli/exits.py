@@ -1,6 +1,8 @@
 """How a command ends: its exit code, and the sentence that explains a failure."""
 
+from collections.abc import Callable
 from enum import IntEnum
+from typing import TypeAlias
 
 from spectre import SpectreError
 from spectre._cli import terminal
@@ -21,6 +23,8 @@ class Exit(IntEnum):
     PIPE_CLOSED = 141
     TERMINATED = 143
 
+
+Command: TypeAlias = Callable[..., Exit | None]
 
 _CODES = {
     Exit.USAGE: {
@@ -85,12 +89,6 @@ _AS_OPTIONS = {
 
 def for_error(error: SpectreError) -> Exit:
     return next((exit for exit, codes in _CODES.items() if error.code in codes), Exit.FAILED)
-
-
-def for_unwritable(error: OSError) -> tuple[Exit, str | None]:
-    if isinstance(error, BrokenPipeError):
-        return Exit.PIPE_CLOSED, None
-    return Exit.FAILED, f"stdout cannot be written: {error.strerror}"
 
 
 def as_json(error: SpectreError) -> dict[str, object]:

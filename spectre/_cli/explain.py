@@ -8,7 +8,6 @@ import trio
 
 from spectre import Explanation, Options, Runtime
 from spectre._cli import exits, tables
-from spectre._cli.exits import Exit
 from spectre._cli.question import question_options
 from spectre._cli.setup import Setup, setup_options
 from spectre._cli.tables import Table, json_option
@@ -18,7 +17,7 @@ from spectre._cli.tables import Table, json_option
 @setup_options
 @question_options
 @json_option
-def explain(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> Exit:
+def explain(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> None:
     """Show what spectre ask would send, and send nothing.
 
     It lists what becomes of each field, and for a route the other targets in order. No key is
@@ -30,10 +29,9 @@ def explain(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> Ex
             return Runtime(engine).explain(prompt, **setup.address | options)
 
     found = trio.run(run)
-    code = tables.show_json(_document(found)) if as_json else tables.show(*_parts(found))
-    if code is Exit.OK and found.error is not None:
+    tables.show(*([json.dumps(_document(found))] if as_json else _parts(found)))
+    if found.error is not None:
         raise found.error
-    return code
 
 
 def _document(found: Explanation) -> dict[str, object]:

@@ -5,7 +5,6 @@ from decimal import Decimal
 import attrs
 
 from spectre import Quality, Usage
-from spectre._values.usage import FIGURES
 
 
 def summary(usage: Usage, seconds: float) -> str:
@@ -44,9 +43,7 @@ def exact(cost: Decimal | None) -> str | None:
 
 
 def as_json(usage: Usage) -> dict[str, object]:
-    """`parts`, `service_tier` and `unpriced` appear only in a usage that has them."""
-    fields = attrs.asdict(usage) | {"cost": exact(usage.cost)}
-    return {name: value for name, value in fields.items() if value or name in FIGURES}
+    return attrs.asdict(usage) | {"cost": exact(usage.cost)}
 
 
 def _count(tokens: int | None) -> str:

@@ -2,7 +2,6 @@
 
 import functools
 import json
-from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -12,7 +11,7 @@ import trio
 from spectre import Finish, SpectreError
 from spectre._api.engine import Engine
 from spectre._cli import batch, job_file, status, tables, terminal
-from spectre._cli.exits import Exit
+from spectre._cli.exits import Command, Exit
 from spectre._cli.job_file import JobFile
 from spectre._cli.setup import Setup, setup_options
 from spectre._cli.store import visit_engine
@@ -26,14 +25,14 @@ _CHOSEN_BY_THE_JOB = ("model", "route", "profile")
 _SERVER_OPTIONS = ("base_url", "api", "api_key_env", "allow_http")
 
 
-def _job_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
+def _job_options(command: Command) -> Command:
     """Add FILE, `--key` and the options of a Setup. The command gets `file`, `key` and `setup`."""
     with_setup = setup_options(command)
 
     @click.argument("file")
     @click.option("--key", default="default", metavar="KEY", help="Whose jobs and spending.")
     @functools.wraps(with_setup)
-    def with_file(*, file: str, key: str, **given: Any) -> Exit:
+    def with_file(*, file: str, key: str, **given: Any) -> Exit | None:
         jobs = job_file.read(file)
         providers = {line.job.model.partition("/")[0] for line in jobs.lines}
         if len(providers) > 1 and any(given[name] for name in _SERVER_OPTIONS):
@@ -50,11 +49,12 @@ def _job_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
     return with_file
 
 
-def _show_all(documents: list[dict[str, Any]], columns: tuple[str, ...], *, as_json: bool) -> Exit:
+def _show_all(documents: list[dict[str, Any]], columns: tuple[str, ...], *, as_json: bool) -> None:
     if as_json:
-        return tables.show("\n".join(map(json.dumps, documents)))
-    rows = [[_cell(document[column]) for column in columns] for document in documents]
-    return tables.show(Table(rows, [column.replace("_", " ") for column in columns]))
+        tables.show("\n".join(map(json.dumps, documents)))
+    else:
+        rows = [[_cell(document[column]) for column in columns] for document in documents]
+        tables.show(Table(rows, [column.replace("_", " ") for column in columns]))
 
 
 def _cell(value: object) -> str:
@@ -73,7 +73,7 @@ def job() -> None:
 @job.command()
 @click.argument("file")
 @json_option
-def plan(*, file: str, as_json: bool) -> Exit:
+def plan(*, file: str, as_json: bool) -> None:
     """Show what a job would send.
 
     No key is needed, and neither a provider nor a store is opened.
@@ -82,12 +82,13 @@ def plan(*, file: str, as_json: bool) -> Exit:
     plans = [_named(line) | attrs.asdict(line.job.plan(), recurse=False) for line in jobs.lines]
     if as_json or jobs.is_batch:
         columns = ("line", "task", "model", "context_bytes", "selected", "omitted")
-        return _show_all(plans, columns, as_json=as_json)
+        _show_all(plans, columns, as_json=as_json)
+        return
     [one] = plans
     facts = [(name, _cell(one[name])) for name in ("task", "model", "selected", "omitted")]
     facts.append(("context", f"{one['context_bytes']} of {one['total_context_bytes']} bytes"))
     texts = [f"--- {name} ---\n{one[name]}" for name in ("prefix", "input") if one[name]]
-    return tables.show(Table(facts), *texts)
+    tables.show(Table(facts), *texts)
 
 
 def _named(line: Line) -> dict[str, Any]:
@@ -137,21 +138,15 @@ def run(
             "a batch needs a store, so that running it again does not pay twice: "
             "pass --store jobs.db"
         )
-    return batch.run(
-        file,
-        setup,
-        key,
-        concurrency=concurrency,
-        wait=wait,
-        retry_in_doubt=retry_in_doubt,
-        as_json=as_json,
-    )
+    as_json = as_json or file.is_batch
+    foreground = batch.Foreground(file, key, concurrency, wait, retry_in_doubt, as_json)
+    return trio.run(foreground.run, setup)
 
 
 @job.command()
 @_job_options
 @json_option
-def show(*, file: JobFile, setup: Setup, key: str, as_json: bool) -> Exit:
+def show(*, file: JobFile, setup: Setup, key: str, as_json: bool) -> None:
     """Show what the store has for a job, and how to resolve one in doubt.
 
     Nothing is spent, though the provider may be asked which weights it serves.
@@ -180,15 +175,14 @@ def show(*, file: JobFile, setup: Setup, key: str, as_json: bool) -> Exit:
         for line, identified, standing in zip(file.lines, known_jobs, standings, strict=True)
     ]
     if as_json or file.is_batch:
-        code = _show_all(documents, ("line", "task", "status", "run_id"), as_json=as_json)
+        _show_all(documents, ("line", "task", "status", "run_id"), as_json=as_json)
     else:
         facts = Table([(name, documents[0][name]) for name in ("task", "status", "fingerprint")])
-        code = tables.show(facts, *(status.details(standings[0].status) if standings[0] else ()))
+        tables.show(facts, *(status.details(standings[0].status) if standings[0] else ()))
     if not as_json:
         for document in documents:
             if cure := document["cure"]:
                 terminal.say(file.at(document["line"], cure))
-    return code
 
 
 def _found(identified: IdentifiedJob, standing: Standing | None) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import click
 
 from spectre import Job, SpectreError
 from spectre._cli import exits, terminal
+from spectre._config.text import read_text
 from spectre._jobs.batch import Line
 from spectre._values import checks
 
@@ -48,7 +49,8 @@ class JobFile:
 
 def read(name: str) -> JobFile:
     """Every job of the result has a plan."""
-    suffix, text = Path(name).suffix.lower(), _text(name)
+    text = read_text(name, _MOST_BYTES, lambda why: click.UsageError(f"{name} {why}"))
+    suffix = Path(name).suffix.lower()
     file = JobFile(name, is_batch=suffix in (".jsonl", ".ndjson"))
     parse = tomllib.loads if suffix == ".toml" else _json_line if file.is_batch else _json
     sources = io.StringIO(text, newline=None) if file.is_batch else [text]
@@ -68,22 +70,6 @@ def read(name: str) -> JobFile:
     if not file.lines:
         raise click.UsageError(f"{name} has no job in it: write one with task, model and input")
     return file
-
-
-def _text(name: str) -> str:
-    try:
-        with open(name, "rb") as opened:
-            data = opened.read(_MOST_BYTES + 1)
-    except OSError as error:
-        why = str(error.strerror).lower()
-        raise click.UsageError(f"{name} cannot be read ({why}): check the path") from None
-    if len(data) > _MOST_BYTES:
-        raise click.UsageError(f"{name} is over {_MOST_BYTES:,} bytes: split it")
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise click.UsageError(f"{name}, line {number}: not UTF-8: save it as UTF-8") from None
 
 
 def _mistake(problem: str) -> SpectreError:

@@ -2,18 +2,19 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from spectre import Options
-from spectre._cli.exits import Exit
+from spectre._cli.exits import Command, Exit
+from spectre._config.text import read_text
 
 MAX_INPUT_BYTES = 8_000_000
 
 
-def answer_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
+def answer_options(command: Command) -> Command:
     """Add them to a command, which receives the argument as `prompt` and the rest as `options`."""
 
     @click.argument("words", metavar="[PROMPT]...", nargs=-1)
@@ -28,7 +29,7 @@ def answer_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
         max_output_tokens: int | None,
         temperature: float | None,
         **others: Any,
-    ) -> Exit:
+    ) -> Exit | None:
         options = Options(
             system=system, max_output_tokens=max_output_tokens, temperature=temperature
         )
@@ -37,12 +38,12 @@ def answer_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
     return with_options
 
 
-def question_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
+def question_options(command: Command) -> Command:
     """Like `answer_options`, with all the piped input before the prompt."""
 
     @answer_options
     @functools.wraps(command)
-    def with_question(*, prompt: str, **others: Any) -> Exit:
+    def with_question(*, prompt: str, **others: Any) -> Exit | None:
         piped = "" if is_typed() else _read(whole=True).rstrip("\r\n")
         prompt = "\n\n".join(part for part in (piped, prompt) if part.strip())
         if not prompt:
@@ -64,15 +65,12 @@ def piped_lines() -> Iterator[str]:
 
 
 def _read(*, whole: bool) -> str:
+    def take(size: int) -> bytes:
+        try:
+            return (sys.stdin.buffer.read if whole else sys.stdin.buffer.readline)(size)
+        except OSError:
+            return b""  # nohup leaves stdin open for writing only.
+
     if sys.stdin is None:
         return ""
-    try:
-        data = (sys.stdin.buffer.read if whole else sys.stdin.buffer.readline)(MAX_INPUT_BYTES + 1)
-    except OSError:
-        return ""  # nohup leaves stdin open for writing only.
-    if len(data) > MAX_INPUT_BYTES:
-        raise click.UsageError(f"the piped input is over {MAX_INPUT_BYTES:,} bytes: send less")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise click.UsageError("the piped input is not UTF-8 text: convert it first") from None
+    return read_text(take, MAX_INPUT_BYTES, lambda why: click.UsageError(f"the piped input {why}"))

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import re
-import sys
 from collections.abc import Sequence
 
 import attrs
@@ -12,8 +11,7 @@ import click
 
 from spectre import SpendRow
 from spectre._api.engine import Engine
-from spectre._cli import exits, figures, tables, terminal
-from spectre._cli.exits import Exit
+from spectre._cli import figures, stdout, tables, terminal
 from spectre._cli.store import store_option, visit_engine
 from spectre._cli.tables import Table, json_option
 from spectre._values import checks
@@ -59,7 +57,7 @@ def report(
     until: str | None,
     as_json: bool,
     as_csv: bool,
-) -> Exit:
+) -> None:
     """Report spending by key, model and day.
 
     Exact is what providers counted, at known prices, and estimated is the rest of what was spent.
@@ -77,14 +75,8 @@ def report(
     async def work(engine: Engine) -> None:
         await engine.accounts.scan_report(take, whose, groups, since, until)
 
-    try:
-        visit_engine(store, work)
-        return output.finish()
-    except _Unwritable as unwritable:
-        code, remark = exits.for_unwritable(unwritable.error)
-        if remark:
-            terminal.say(remark)
-        return code
+    visit_engine(store, work)
+    output.finish()
 
 
 def _record(row: SpendRow, groups: Sequence[str]) -> _Record:
@@ -100,32 +92,16 @@ def _record(row: SpendRow, groups: Sequence[str]) -> _Record:
 
 
 @attrs.define
-class _Unwritable(Exception):
-    """Stdout failed. As an `OSError`, that would pass for a fault of the store's file."""
-
-    error: OSError
-
-
-def _write(text: str) -> None:
-    try:
-        if sys.stdout is not None:
-            terminal.write(sys.stdout, text)
-    except OSError as error:
-        raise _Unwritable(error) from None
-
-
-@attrs.define
 class _Json:
     _groups: Sequence[str]
     _begun: bool = False
 
     def add(self, records: list[_Record]) -> None:
-        _write((",\n" if self._begun else "[") + ",\n".join(map(json.dumps, records)))
+        stdout.write((",\n" if self._begun else "[") + ",\n".join(map(json.dumps, records)))
         self._begun = True
 
-    def finish(self) -> Exit:
-        _write("]\n" if self._begun else "[]\n")
-        return Exit.OK
+    def finish(self) -> None:
+        stdout.write("]\n" if self._begun else "[]\n")
 
 
 @attrs.define
@@ -140,12 +116,11 @@ class _Csv:
         for record in records:
             names = record.keys() & {"key", "model"}
             writer.writerow(record | {name: _as_text(str(record[name])) for name in names})
-        _write(text.getvalue())
+        stdout.write(text.getvalue())
         self._begun = True
 
-    def finish(self) -> Exit:
+    def finish(self) -> None:
         self.add([])
-        return Exit.OK
 
 
 def _as_text(name: str) -> str:
@@ -174,13 +149,14 @@ class _Table:
     def _flush(self) -> None:
         headings = [*self._groups, "attempts", "in", "out", *_AMOUNTS]
         if self._rows:
-            _write(tables.text(Table(self._rows, headings, spare=("attempts", "in", "out"))) + "\n")
+            stdout.write(
+                tables.text(Table(self._rows, headings, spare=("attempts", "in", "out"))) + "\n"
+            )
         self._rows = []
 
-    def finish(self) -> Exit:
+    def finish(self) -> None:
         self._flush()
         if not self._any:
             terminal.aside("Nothing was spent.")
         if self._unpriced:
             terminal.say(figures.left_out(self._unpriced))
-        return Exit.OK

@@ -1,6 +1,6 @@
 """`spectre runs`."""
 
-import re
+import json
 from collections.abc import Awaitable, Callable
 
 import click
@@ -11,9 +11,9 @@ from spectre._cli import status, tables, terminal
 from spectre._cli.exits import Exit
 from spectre._cli.store import store_option, visit
 from spectre._cli.tables import json_option
+from spectre._config import durations
 
 _DEFAULT_KEY = "default"
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
 _COUNT = click.IntRange(0, 10**12)
 
 _EPILOG = """\b
@@ -66,7 +66,7 @@ def list_runs(
     held: bool,
     before: str | None,
     as_json: bool,
-) -> Exit:
+) -> None:
     """List Runs, newest first.
 
     A count that begins with ~ is an estimate. A cost of "held" is not known: see resolve.
@@ -78,15 +78,14 @@ def list_runs(
 
     found = visit(store, work)
     if as_json:
-        code = tables.show_json([status.as_json(run) for run in found[:limit]])
+        tables.show_json([status.as_json(run) for run in found[:limit]])
     else:
-        code = tables.show(status.listing(found[:limit]))
-    if len(found) > limit and code is Exit.OK:
+        tables.show(status.listing(found[:limit]))
+    if len(found) > limit:
         more = f"--before {found[limit - 1].position}"
         terminal.aside(f"There are more than {limit}: raise --limit, or add {more}")
     elif not (found or as_json):
         terminal.aside("No Runs match.")
-    return code
 
 
 @runs.command()
@@ -94,15 +93,16 @@ def list_runs(
 @store_option
 @_key_option
 @json_option
-def show(*, run_id: str, store: str | None, key: str, as_json: bool) -> Exit:
+def show(*, run_id: str, store: str | None, key: str, as_json: bool) -> None:
     """Show a Run, its attempts, and its answer or partial text.
 
     Tool calls that wait for approval, or are in doubt, are listed with their arguments.
     """
     run = visit(store, lambda runtime: runtime.instance(key).run(run_id).status())
     if as_json:
-        return tables.show_json(status.as_json(run, with_text=True))
-    return tables.show(*status.details(run))
+        tables.show_json(status.as_json(run, with_text=True))
+    else:
+        tables.show(*status.details(run))
 
 
 @runs.command()
@@ -151,7 +151,7 @@ def _decide(
         return before, await run.status()
 
     before, after = visit(store, work)
-    code = _show_one(after, as_json)
+    _show_one(after, as_json)
     if all(call.id != call_id for call in before.calls_to_approve):
         terminal.say("nothing has changed: this call was already decided, and that decision stands")
         return Exit.CONFLICT
@@ -159,7 +159,7 @@ def _decide(
         terminal.aside(f"The Run still waits for {left} more: spectre runs show lists them.")
     else:
         terminal.aside("The Run goes on in any program on this store that has its tools.")
-    return code
+    return Exit.OK
 
 
 @runs.command()
@@ -180,7 +180,7 @@ def cancel(*, run_id: str, store: str | None, key: str, reason: str, as_json: bo
         return await run.status()
 
     run = visit(store, work)
-    code = _show_one(run, as_json)
+    _show_one(run, as_json)
     if run.state is not RunState.CANCELLED:
         now = run.state if status.has_outcome(run) else "answered"
         terminal.say(f"it is too late to cancel: the Run is already {now}")
@@ -190,7 +190,7 @@ def cancel(*, run_id: str, store: str | None, key: str, reason: str, as_json: bo
             "the cancel is stored, but no owner has stopped the provider yet: restart the Run's "
             "program, or end the Run with spectre runs resolve"
         )
-    return code
+    return Exit.OK
 
 
 @runs.command()
@@ -218,7 +218,7 @@ def resolve(
     output_tokens: int | None,
     cost: str | None,
     as_json: bool,
-) -> Exit:
+) -> None:
     """State an unknown bill, and free what is held for it.
 
     Check the provider's records, then pass --billed, --not-billed, or the tokens, the cost or both.
@@ -236,9 +236,8 @@ def resolve(
         if itemized:
             raise click.UsageError("--held takes --billed or --not-billed: figures are for one Run")
         source = click.get_current_context().get_parameter_source("key")
-        return _resolve_held(
-            store, None if source is ParameterSource.DEFAULT else key, billed, as_json
-        )
+        _resolve_held(store, None if source is ParameterSource.DEFAULT else key, billed, as_json)
+        return
     if (input_tokens is None) != (output_tokens is None):
         raise click.UsageError("--input-tokens and --output-tokens go together: pass both")
     usage = Usage(input_tokens=input_tokens, output_tokens=output_tokens, cost=cost)
@@ -253,18 +252,16 @@ def resolve(
     if before is not None and status.has_outcome(before) and not status.is_held(before):
         terminal.say("nothing was held for this Run, so its bill is unchanged")
     if after is None:
-        return tables.show_json(None) if as_json else tables.show("Resolved a pruned Run's bill.")
-    return _show_one(after, as_json)
+        tables.show("null" if as_json else "Resolved a pruned Run's bill.")
+    else:
+        _show_one(after, as_json)
 
 
-def _resolve_held(store: str | None, key: str | None, billed: bool, as_json: bool) -> Exit:
+def _resolve_held(store: str | None, key: str | None, billed: bool, as_json: bool) -> None:
     async def work(runtime: Runtime) -> int:
         return await (runtime if key is None else runtime.instance(key)).resolve_held(billed=billed)
 
-    count = visit(store, work)
-    if as_json:
-        return tables.show_json({"resolved": count})
-    return tables.show(f"Resolved {count} {'Run' if count == 1 else 'Runs'}.")
+    _show_count("resolved", visit(store, work), as_json)
 
 
 async def _unless_pruned(run: Run) -> RunStatus | None:
@@ -277,8 +274,13 @@ async def _unless_pruned(run: Run) -> RunStatus | None:
         return None
 
 
-def _show_one(run: RunStatus, as_json: bool) -> Exit:
-    return tables.show_json(status.as_json(run)) if as_json else tables.show(status.listing([run]))
+def _show_count(done: str, count: int, as_json: bool) -> None:
+    sentence = f"{done.capitalize()} {count} {'Run' if count == 1 else 'Runs'}."
+    tables.show(json.dumps({done: count}) if as_json else sentence)
+
+
+def _show_one(run: RunStatus, as_json: bool) -> None:
+    tables.show(json.dumps(status.as_json(run)) if as_json else status.listing([run]))
 
 
 @runs.command()
@@ -289,7 +291,7 @@ def _show_one(run: RunStatus, as_json: bool) -> Exit:
 @json_option
 def prune(
     *, store: str | None, run_id: str | None, key: str | None, older_than: str | None, as_json: bool
-) -> Exit:
+) -> None:
     """Delete ended Runs, with their prompts and answers.
 
     What they spent stays in the ledger. --older-than spares a Run whose bill is still held.
@@ -298,7 +300,12 @@ def prune(
         raise click.UsageError("say what to delete: pass --id, --key or --older-than")
     if run_id is not None and older_than is not None:
         raise click.UsageError("--id names one Run, whatever its age: leave out --older-than")
-    age = None if older_than is None else _seconds(older_than)
+    age = None
+    # An age of zero is more likely a slip than a wish to delete everything.
+    if older_than is not None and not (age := durations.seconds_in(older_than)):
+        raise click.UsageError(
+            f"--older-than takes a number above 0 and a unit ({durations.UNITS}), such as 7d"
+        )
 
     async def work(runtime: Runtime) -> int:
         if key is None and age is not None:
@@ -309,16 +316,4 @@ def prune(
         await instance.run(run_id).delete()
         return 1
 
-    deleted = visit(store, work)
-    if as_json:
-        return tables.show_json({"deleted": deleted})
-    return tables.show(f"Deleted {deleted} {'Run' if deleted == 1 else 'Runs'}.")
-
-
-def _seconds(age: str) -> int:
-    """A bare number or a zero is more likely a slip than a wish to delete everything."""
-    if (match := re.fullmatch(r"([1-9][0-9]{0,8})([smhdw])", age)) is None:
-        raise click.UsageError(
-            "--older-than takes a whole number above 0 and a unit (s, m, h, d or w), such as 7d"
-        )
-    return int(match[1]) * _SECONDS[match[2]]
+    _show_count("deleted", visit(store, work), as_json)

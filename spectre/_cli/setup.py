@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
 import attrs
@@ -13,7 +13,7 @@ import click
 from spectre import Limits, Options, Provider, Retry, Route, Runtime, SpectreError
 from spectre._api.engine import Engine
 from spectre._cli.deployment import config_option, store_of, store_over_file
-from spectre._cli.exits import Exit
+from spectre._cli.exits import Command, Exit
 from spectre._config import Deployment, load
 from spectre._store.opening import is_url, path_of
 from spectre._values.limits import overlay
@@ -189,24 +189,24 @@ _OPTIONS = (
 )
 
 
-def setup_options(command: Callable[..., Exit]) -> Callable[..., Exit]:
+def setup_options(command: Command) -> Command:
     """Add the options to a command, which receives them as `setup`."""
 
     @functools.wraps(command)
-    def with_setup(*, config: str | None, **given: Any) -> Exit:
+    def with_setup(*, config: str | None, **given: Any) -> Exit | None:
         given["deployment"] = load(config) if config else None
         given["store"] = store_over_file(given["store"])
         names = [name.lstrip("_") for name in attrs.fields_dict(Setup)]
         setup = Setup(**{name: given.pop(name) for name in names})
         return command(setup=setup, **given)
 
-    decorated: Callable[..., Exit] = with_setup
+    decorated: Command = with_setup
     for option in reversed(_OPTIONS):
         decorated = option(decorated)
     return decorated
 
 
-def finish_option(command: Callable[..., Exit]) -> Callable[..., Exit]:
+def finish_option(command: Command) -> Command:
     """Add `--finish-interrupted` to a command that receives `setup` and `options`."""
 
     @click.option(
@@ -217,7 +217,7 @@ def finish_option(command: Callable[..., Exit]) -> Callable[..., Exit]:
     @functools.wraps(command)
     def with_retry(
         *, finish_interrupted: bool, setup: Setup, options: Options, **others: Any
-    ) -> Exit:
+    ) -> Exit | None:
         if finish_interrupted:
             options = options | Options(retry=attrs.evolve(setup.retry, interrupted=True))
         return command(setup=setup, options=options, **others)

@@ -35,7 +35,7 @@ def details(run: RunStatus) -> list[Table | str]:
         ("state", run.state),
         ("model", run.model),
         ("epoch", str(run.epoch)),
-        *([("step", str(run.step))] if _has_steps(run) else []),
+        ("step", str(run.step)),
         ("created", _time(run.created_at)),
         ("updated", _time(run.updated_at)),
         ("tokens", tokens),
@@ -62,19 +62,12 @@ def details(run: RunStatus) -> list[Table | str]:
 
 
 def _attempts(run: RunStatus) -> Table:
-    """Scripts read these fields by position, so a Run that needs no more gets no more."""
-    headings = ["attempt", "epoch", "model", "dispatch", "tokens", "cost", "error"]
-    if _has_steps(run) or any(a.cause for a in run.attempts):
-        headings += ["step", "cause"]
-    rows = []
-    for a in run.attempts:
-        row = [str(a.number), str(a.epoch), a.model, a.dispatch, *_bill(a), a.error or "-"]
-        rows.append([*row, str(a.step), a.cause or "-"][: len(headings)])
-    return Table(rows, headings, spare=("model",))
-
-
-def _has_steps(run: RunStatus) -> bool:
-    return run.step > 1 or bool(run.calls_to_approve or run.calls_in_doubt)
+    headings = ("attempt", "epoch", "model", "dispatch", "tokens", "cost", "error", "step", "cause")
+    rows = [
+        (a.number, a.epoch, a.model, a.dispatch, *_bill(a), a.error or "-", a.step, a.cause or "-")
+        for a in run.attempts
+    ]
+    return Table([[*map(str, row)] for row in rows], headings, spare=("model",))
 
 
 def _arguments(call: ToolCall) -> str:
@@ -84,7 +77,6 @@ def _arguments(call: ToolCall) -> str:
 
 
 def as_json(run: RunStatus, *, with_text: bool = False) -> dict[str, object]:
-    """The fields about steps, calls and causes appear only in a Run that has them."""
     result, error = run.result, run.error
     document: dict[str, object] = {
         "id": run.id,
@@ -92,47 +84,32 @@ def as_json(run: RunStatus, *, with_text: bool = False) -> dict[str, object]:
         "state": run.state,
         "model": run.model,
         "epoch": run.epoch,
+        "step": run.step,
         "created_at": run.created_at.isoformat(),
         "updated_at": run.updated_at.isoformat(),
         "usage": figures.as_json(run.usage),
         "held": is_held(run),
-        "attempts": [_attempt_as_json(a, with_step=_has_steps(run)) for a in run.attempts],
+        "attempts": [_attempt_as_json(attempt) for attempt in run.attempts],
         "finish": result and result.finish,
         "error": error and {"code": error.code, "message": error.message},
         "remote_status": run.remote_status,
         "position": run.position,
     }
-    if _has_steps(run):
-        document["step"] = run.step
     if not with_text:
         return document
-    if _has_steps(run):
-        document["calls_to_approve"] = _calls_as_json(run.calls_to_approve)
-        document["calls_in_doubt"] = _calls_as_json(run.calls_in_doubt)
     return document | {
+        "calls_to_approve": _calls_as_json(run.calls_to_approve),
+        "calls_in_doubt": _calls_as_json(run.calls_in_doubt),
         "text": result and result.text,
         "partial_text": error and error.partial_text,
         "tool_calls": _calls_as_json(result.tool_calls if result else ()),
     }
 
 
-def _attempt_as_json(attempt: Attempt, *, with_step: bool) -> dict[str, object]:
-    return {
-        "number": attempt.number,
-        "epoch": attempt.epoch,
-        "model": attempt.model,
-        "profile": attempt.profile,
-        "dispatch": attempt.dispatch,
-        "usage": figures.as_json(attempt.usage),
-        "error": attempt.error,
-        "held": attempt.held,
-        **({"step": attempt.step} if with_step else {}),
-        **{
-            name: value
-            for name in ("cause", "response_id", "served_model")
-            if (value := getattr(attempt, name))
-        },
-    }
+def _attempt_as_json(attempt: Attempt) -> dict[str, object]:
+    names = "number epoch step model profile dispatch error held cause response_id served_model"
+    fields = {name: getattr(attempt, name) for name in names.split()}
+    return fields | {"usage": figures.as_json(attempt.usage)}
 
 
 def _calls_as_json(calls: Sequence[ToolCall]) -> list[dict[str, object]]:

@@ -1,4 +1,4 @@
-"""Standard output that never makes the event loop wait."""
+"""Standard output, and what follows if it cannot be written."""
 
 import errno
 import queue
@@ -7,9 +7,34 @@ import threading
 from collections.abc import Callable
 
 from spectre._cli import terminal
+from spectre._cli.exits import Exit
 
 
-class Stdout:
+class Unwritable(Exception):
+    """It is not an `OSError`, which a store would take for a fault of its own file."""
+
+    def __init__(self, error: OSError) -> None:
+        self._error = error
+
+    def report(self) -> Exit:
+        """A reader that has had enough, such as `head`, needs no remark."""
+        if isinstance(self._error, BrokenPipeError):
+            return Exit.PIPE_CLOSED
+        terminal.say(f"stdout cannot be written: {self._error.strerror}")
+        return Exit.FAILED
+
+
+def write(text: str) -> None:
+    """Blocks until it is written, or raises `Unwritable`."""
+    try:
+        if sys.stdout is None:
+            raise OSError(errno.EBADF, "it is closed")
+        terminal.write(sys.stdout, text)
+    except OSError as error:
+        raise Unwritable(error) from None
+
+
+class Writer:
     """A thread does the writing, so a pager that stops reading does not stall or fail a call.
 
     The caller bounds what may wait here: for an answer, `max_reply_bytes` does. If a write fails,
@@ -17,7 +42,7 @@ class Stdout:
     """
 
     def __init__(self, on_error: Callable[[], None]) -> None:
-        self.error: OSError | None = None
+        self.error: Unwritable | None = None
         self._on_error = on_error
         self._queue: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._inside_line = False
@@ -40,9 +65,7 @@ class Stdout:
     def _drain(self) -> None:
         try:
             while (text := self._queue.get()) is not None:
-                if sys.stdout is None:
-                    raise OSError(errno.EBADF, "it is closed")
-                terminal.write(sys.stdout, text)
-        except OSError as error:
+                write(text)
+        except Unwritable as error:
             self.error = error
             self._on_error()

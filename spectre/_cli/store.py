@@ -12,7 +12,7 @@ from spectre import Runtime, SpectreError
 from spectre._api.engine import Engine
 from spectre._cli import terminal
 from spectre._cli.deployment import config_option, store_of, store_over_file
-from spectre._cli.exits import Exit
+from spectre._cli.exits import Command, Exit
 from spectre._config import load
 from spectre._store.opening import is_url, path_of
 from spectre._store.schema import VERSION, May
@@ -20,7 +20,7 @@ from spectre._store.schema import VERSION, May
 _T = TypeVar("_T")
 
 
-def store_option(command: Callable[..., Exit]) -> Callable[..., Exit]:
+def store_option(command: Command) -> Command:
     """Add `--store` and `--config` to a command, which receives `store`."""
 
     @click.option(
@@ -30,7 +30,7 @@ def store_option(command: Callable[..., Exit]) -> Callable[..., Exit]:
     )
     @config_option
     @functools.wraps(command)
-    def with_store(*, store: str | None, config: str | None, **others: Any) -> Exit:
+    def with_store(*, store: str | None, config: str | None, **others: Any) -> Exit | None:
         store = store_over_file(store) or store_of(load(config) if config else None)
         if store is None and config:
             raise click.UsageError(f"{config} names no store: add one to it, or pass --store")

@@ -9,9 +9,7 @@ from collections.abc import Sequence
 import attrs
 import click
 
-from spectre._cli import exits, terminal
-from spectre._cli.exits import Exit
-from spectre._cli.stdout import Stdout
+from spectre._cli import stdout, terminal
 
 _GAP = 2
 
@@ -31,21 +29,14 @@ def text(table: Table) -> str:
     return _drawn(table) if sys.stdout is not None and sys.stdout.isatty() else _plain(table)
 
 
-def show(*parts: Table | str) -> Exit:
-    texts = [text(part) if isinstance(part, Table) else part for part in parts]
-    stdout = Stdout(on_error=lambda: None)
-    stdout.write("\n\n".join(filter(None, texts)))
-    stdout.close(None)
-    if stdout.error is None:
-        return Exit.OK
-    code, remark = exits.for_unwritable(stdout.error)
-    if remark:
-        terminal.say(remark)
-    return code
+def show(*parts: Table | str) -> None:
+    texts = (text(part) if isinstance(part, Table) else part for part in parts)
+    if shown := terminal.printable("\n\n".join(filter(None, texts))):
+        stdout.write(shown.removesuffix("\n") + "\n")
 
 
-def show_json(document: object) -> Exit:
-    return show(json.dumps(document))
+def show_json(document: object) -> None:
+    show(json.dumps(document))
 
 
 def _plain(table: Table) -> str:

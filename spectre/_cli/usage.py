@@ -4,7 +4,6 @@ import click
 
 from spectre import Period, Runtime, Spending
 from spectre._cli import figures, tables, terminal
-from spectre._cli.exits import Exit
 from spectre._cli.store import store_option, visit
 from spectre._cli.tables import Table, json_option
 
@@ -20,7 +19,7 @@ _PERIODS = {Period.DAY: "today (UTC)", Period.MONTH: "this month (UTC)", Period.
     help="By default the shortest period that has an allowance, or else forever.",
 )
 @json_option
-def usage(*, store: str | None, key: str | None, per: str | None, as_json: bool) -> Exit:
+def usage(*, store: str | None, key: str | None, per: str | None, as_json: bool) -> None:
     """Show what is spent, held and remaining.
 
     Held is what is reserved for calls in flight, and for those whose bill is unknown: spectre runs
@@ -38,9 +37,8 @@ def usage(*, store: str | None, key: str | None, per: str | None, as_json: bool)
             name: {"cost": figures.exact(amount.cost), "total_tokens": amount.total_tokens}
             for name, amount in amounts.items()
         }
-        return tables.show_json(
-            {"key": key, "per": spending.per, **exact, "unpriced_attempts": unpriced}
-        )
+        tables.show_json({"key": key, "per": spending.per, **exact, "unpriced_attempts": unpriced})
+        return
     rows = [
         (
             name,
@@ -49,9 +47,8 @@ def usage(*, store: str | None, key: str | None, per: str | None, as_json: bool)
         )
         for name, amount in amounts.items()
     ]
-    code = tables.show(Table(rows, ("", "tokens", "cost")))
+    tables.show(Table(rows, ("", "tokens", "cost")))
     scope = "The whole store" if key is None else f'Key "{key}"'
     terminal.aside(f"{scope}, {_PERIODS[spending.per]}.")
     if unpriced:
         terminal.say(figures.left_out(unpriced))
-    return code

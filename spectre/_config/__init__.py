@@ -12,6 +12,7 @@ import attrs
 from spectre._catalog import published
 from spectre._config import coherence, tables
 from spectre._config.keys import Key
+from spectre._config.text import read_text
 from spectre._store.opening import is_url, path_of
 from spectre._values import checks
 from spectre._values.limits import Limits, Retry
@@ -73,15 +74,6 @@ def load(path: str | os.PathLike[str], *, beside: Iterable[Provider] = ()) -> De
 
 def _read(file: Path, root: Key) -> dict[str, Any]:
     try:
-        with file.open("rb") as opened:
-            data = opened.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
-            raise root.mistake(f"is over {_MOST_BYTES:,} bytes: check the path")
-        return tomllib.loads(data.decode("utf-8-sig"), parse_float=Decimal)
-    except OSError as error:
-        problem = f"cannot be read ({str(error.strerror).lower()}): check the path"
-    except UnicodeDecodeError:
-        problem = "is not UTF-8 text: save it as UTF-8"
+        return tomllib.loads(read_text(file, _MOST_BYTES, root.mistake), parse_float=Decimal)
     except (ValueError, ArithmeticError) as error:
-        problem = f"is not valid TOML: {error}"
-    raise root.mistake(problem)
+        raise root.mistake(f"is not valid TOML: {error}") from None

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import attrs
 
 from spectre._catalog.credential import REFERENCE
+from spectre._config import durations
 from spectre._config.keys import Key
 from spectre._store import balances
 from spectre._store.statements import WHOLE_STORE
@@ -28,16 +29,8 @@ ENDPOINT = ("base_url", "headers", "allow_http")
 
 _KEYED_BY_NAME = (Provider, Route, Model)
 _MAY_BE_A_STRING = (Model, RouteTarget)
-_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d)")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
-_UNITS: Mapping[str, Decimal | int] = {
-    "ms": Decimal("0.001"),
-    "s": 1,
-    "m": 60,
-    "h": 3600,
-    "d": 86_400,
-}
 
 
 def build(kind: type[_T], written: object, key: Key, **fixed: object) -> _T:
@@ -157,9 +150,9 @@ def _plain(written: Any, key: Key) -> Any:
 def _seconds(written: object, key: Key) -> object:
     if not isinstance(value := _plain(written, key), str):
         return value
-    if (duration := _DURATION.fullmatch(value.strip())) is None:
-        raise key.mistake('must be a duration, such as "30s": use ms, s, m, h or d')
-    return float(Decimal(duration[1]) * _UNITS[duration[2]])
+    if (seconds := durations.seconds_in(value)) is None:
+        raise key.mistake(f'must be a duration, such as "30s": use one of {durations.UNITS}')
+    return seconds
 
 
 def _text(written: object, key: Key) -> str:

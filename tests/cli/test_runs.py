@@ -67,7 +67,8 @@ def test_only_show_gives_the_text(filled, cli):
     assert (c["held"], c["attempts"][0]["dispatch"]) == (True, "unknown")
     assert (a["usage"]["cost"], a["finish"], "text" in a) == ("0.00002", "stop", False)
     shown = json.loads(cli("runs", "show", "a", "--json").out)
-    assert shown == a | {"text": "Hello", "partial_text": None, "tool_calls": []}
+    calls = {name: [] for name in ("tool_calls", "calls_to_approve", "calls_in_doubt")}
+    assert shown == a | {"text": "Hello", "partial_text": None} | calls
     rows = cli("runs", "show", "b", "--key", "ada").rows
     assert dict(row for row in rows if len(row) == 2)["error"].startswith("provider_truncated: ")
     assert rows[-1] == ["Half"]

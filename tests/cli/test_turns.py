@@ -134,15 +134,17 @@ def test_a_models_arguments_are_never_markup_an_escape_or_invisible(store, runs,
     assert safe in on_terminal("runs", "show", "order-18", "--key", "ada").out
 
 
-def test_a_plain_run_has_the_fields_of_the_first_release(store, runs):
+def test_a_plain_run_has_every_field(store, runs):
     fill(store, ("ada", "order-18", ANSWER))
     shown = json.loads(runs("show", "--json").out)
     assert " ".join(shown) == (
-        "id key state model epoch created_at updated_at usage held attempts finish error "
-        "remote_status position text partial_text tool_calls"
+        "id key state model epoch step created_at updated_at usage held attempts finish error "
+        "remote_status position calls_to_approve calls_in_doubt text partial_text tool_calls"
     )
-    assert " ".join(*shown["attempts"]) == "number epoch model profile dispatch usage error held"
-    assert [len(row) for row in runs("show").rows] == [2] * 10 + [1, 7, 1, 1]
+    assert " ".join(*shown["attempts"]) == (
+        "number epoch step model profile dispatch error held cause response_id served_model usage"
+    )
+    assert [len(row) for row in runs("show").rows] == [2] * 11 + [1, 9, 1, 1]
 
 
 def test_an_attempt_that_took_over_shows_its_cause(store, runs):
@@ -153,5 +155,5 @@ def test_an_attempt_that_took_over_shows_its_cause(store, runs):
 
     trio.run(cut_once)
     first, second = json.loads(runs("show", "--json").out)["attempts"]
-    assert ("cause" in first, second["cause"]) == (False, "provider_cut")
+    assert (first["cause"], second["cause"]) == (None, "provider_cut")
     assert [row[8] for row in runs("show").rows if len(row) > 7] == ["-", "provider_cut"]

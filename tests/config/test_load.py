@@ -64,7 +64,11 @@ def mistake(path):
     return caught.value.message.removeprefix(f"{path}: ")
 
 
-@pytest.mark.parametrize("saved", [FULL, "\ufeff" + FULL.replace("\n", "\r\n")], ids=["lf", "bom"])
+@pytest.mark.parametrize(
+    "saved",
+    [FULL, "\ufeff" + FULL.replace("\n", "\r\n"), FULL.encode("utf-16")],
+    ids=["lf", "bom", "utf-16"],
+)
 def test_a_file_gives_the_same_objects_as_python(write, saved):
     found = load(write(saved))
     prices = Prices(input=Decimal("0.123456789012345678901"), output=2)
@@ -170,11 +174,11 @@ def test_a_mistake_has_its_key_path_and_its_cure(write, text, key, words):
     ("content", "words"),
     [
         (f"a = 1\napi_key = {SECRET}", "line 2"),
-        (A.encode("utf-16"), "save it as UTF-8"),
+        (f"{A}# é".encode("cp1252"), "save it as UTF-8"),
         ("a = " + "[" * 5000, "too deeply"),
         (b"#" * 4_000_001, "bytes"),
     ],
-    ids=["syntax", "utf-16", "deep", "huge"],
+    ids=["syntax", "cp1252", "deep", "huge"],
 )
 def test_what_is_not_toml_is_named(write, content, words):
     assert words in mistake(write(content))
