@@ -11,11 +11,7 @@ from spectre._cli.exits import Exit
 
 _LAST_WRITE = 0.2
 _REPLACED = "\n\n[spectre: the text above was cut off, and the text below replaces it]\n\n"
-_CUT = {
-    Finish.LENGTH: "the answer was cut at the length limit: raise --max-output-tokens, or shorten "
-    "the prompt",
-    Finish.CONTENT_FILTER: "the answer was cut by the provider's content filter",
-}
+_AT_THE_CAP = "the answer was cut at the length limit: raise --max-output-tokens"
 
 
 class Answer:
@@ -73,25 +69,40 @@ class Answer:
 
     def approve(self, result: Result, step: int = 1) -> None:
         self._result, self.usage = result, result.usage
+        self._finish(result.text, step)
+
+    def fail(self, error: SpectreError, step: int = 1) -> None:
+        self._error, self.usage = error, error.usage or self.usage
+        if error.code == "incomplete_output":
+            self._finish(error.partial_text, step)
+
+    def _finish(self, text: str, step: int) -> None:
+        """Print what the final text has beyond the deltas."""
         self._enter(step)
-        if result.text.startswith(shown := self._paused + "".join(self._deltas)):
-            self.add(result.text[len(shown) :], step)
+        if text.startswith(shown := self._streamed):
+            self.add(text[len(shown) :], step)
         if self._ahead.read():
             self._replace()
 
-    def fail(self, error: SpectreError) -> None:
-        self._error, self.usage = error, error.usage or self.usage
+    @property
+    def _streamed(self) -> str:
+        return self._paused + "".join(self._deltas)
 
     @property
     def turn(self) -> Message | None:
-        """What a conversation keeps: the answer, or as much as was shown before a stop."""
+        """What a conversation keeps: the answer, or as much as came before a cut or a stop."""
         if self._result is not None:
             return self._result.message if self._result.text.strip() else None
-        shown = ("".join(self._deltas) + self._ahead.getvalue()[self._ahead.tell() :]).strip()
-        return Message("assistant", shown) if self.stopped and shown else None
+        if self._error is not None and self._error.code == "incomplete_output":
+            text = self._error.partial_text
+        elif self.stopped:
+            text = self._streamed + self._ahead.getvalue()[self._ahead.tell() :]
+        else:
+            return None
+        return Message("assistant", text.strip()) if text.strip() else None
 
     def conclude(self, *, footnote: str = "") -> Exit:
-        """Blocks while stdout is not read, unless a signal has asked for haste."""
+        """Waits until stdout's reader has taken all the text, but only briefly after a signal."""
         seconds = time.monotonic() - self._began
         if self._as_json:
             self._stdout.write(json.dumps(self._document(seconds)))
@@ -120,16 +131,14 @@ class Answer:
         if self._error:
             return exits.for_error(self._error), exits.explain(self._error)
         assert self._result is not None
-        if (
-            not self._as_json
-            and self._result.text.strip() != (self._paused + "".join(self._deltas)).strip()
-        ):
+        if not self._as_json and self._result.text.strip() != self._streamed.strip():
             return Exit.OK, "the approved answer differs from what was streamed: use --json for it"
-        return Exit.OK, _CUT.get(self._result.finish)
+        return Exit.OK, _AT_THE_CAP if self._result.finish is Finish.LENGTH else None
 
     def _document(self, seconds: float) -> dict[str, object]:
         result = self._result
         error = self._error or SpectreError("cancelled", "the command was stopped")
+        failure = {"reason": error.reason, "partial_text": error.partial_text or self._streamed}
         return {
             "text": result and result.text,
             "finish": result and result.finish,
@@ -137,10 +146,5 @@ class Answer:
             "run_id": self.run_id,
             "usage": self.usage and figures.as_json(self.usage),
             "seconds": round(seconds, 3),
-            "error": None
-            if result
-            else {
-                **exits.as_json(error),
-                "partial_text": error.partial_text or "".join(self._deltas),
-            },
+            "error": None if result else exits.as_json(error) | failure,
         }

@@ -136,6 +136,8 @@ class Foreground:
                 await self._print(json.dumps(_document(outcome, remark)))
             elif isinstance(ending, JobResult):
                 await self._print(ending.result.text)
+            elif outcome.status is Status.INCOMPLETE and ending.partial_text:
+                await self._print(ending.partial_text)
             if remark:
                 self._say(self._file.at(outcome.line.number, remark))
             self._progress.advance()
@@ -185,7 +187,11 @@ def _remark(outcome: Outcome) -> str | None:
 def _document(outcome: Outcome, remark: str | None) -> dict[str, object]:
     ending, identified = outcome.ending, outcome.identified
     done = ending if isinstance(ending, JobResult) else None
-    count = done.input_count if done else None
+    count, error = done.input_count if done else None, None
+    if isinstance(ending, SpectreError):
+        error = {"code": ending.code, "message": remark}
+        if outcome.status is Status.INCOMPLETE:
+            error |= {"reason": ending.reason, "partial_text": ending.partial_text}
     return {
         "line": outcome.line.number,
         "task": outcome.line.job.task,
@@ -202,7 +208,5 @@ def _document(outcome: Outcome, remark: str | None) -> dict[str, object]:
         "measurement": ending.measurement and msgspec.to_builtins(ending.measurement),
         "response_id": done and done.result.response_id,
         "served_model": done and done.result.served_model,
-        "error": {"code": ending.code, "message": remark}
-        if isinstance(ending, SpectreError)
-        else None,
+        "error": error,
     }

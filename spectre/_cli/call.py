@@ -88,7 +88,7 @@ class Call:
                         self.answer.start_over(usage, event.step)
                         return True
                     case _ if hasattr(event, "error"):
-                        self.answer.fail(event.error)
+                        self.answer.fail(event.error, event.step)
         return False
 
     def _stop_from_anywhere(self) -> None:

@@ -8,7 +8,7 @@ import attrs
 import click
 import trio
 
-from spectre import Finish, SpectreError
+from spectre import SpectreError
 from spectre._api.engine import Engine
 from spectre._cli import batch, job_file, status, tables, terminal
 from spectre._cli.exits import Command, Exit
@@ -203,8 +203,8 @@ def _status(identified: IdentifiedJob, standing: Standing | None) -> str:
         return "in_flight"
     if standing.in_doubt:
         return "in_doubt"
-    if (result := standing.status.result) is None:
+    if standing.status.result is None and not standing.is_incomplete:
         return "free"
     if not identified.is_reusable(standing):
         return "expired"
-    return "reusable" if result.finish is Finish.STOP else "incomplete"
+    return "incomplete" if standing.is_incomplete else "reusable"

@@ -26,7 +26,7 @@ _STATUSES = {
         " model_not_found",
         409: "run_exists cancelled superseded",
         413: "request_too_large",
-        422: "invalid_output guard_rejected",
+        422: "invalid_output guard_rejected incomplete_output",
         429: "provider_rate_limited provider_quota_exhausted stream_capacity_exhausted"
         " too_many_waiters",
         400: "invalid_request invalid_sanitizer request_rejected provider_rejected price_required"
@@ -62,12 +62,34 @@ def failure(error: SpectreError) -> Json:
     }
 
 
+def as_answer(error: SpectreError, options: Json) -> Result:
+    """OpenAI's API gives an answer that the provider cut short as a success. Raises any other.
+
+    That includes a cut at Spectre's own cap, of which a program written for the SDK knows nothing,
+    and a cut that broke a schema, if it kept the guards from seeing the text.
+    """
+    unguarded = options.get("guard") and options.get("output_schema") and not error.partial_text
+    if error.code != "incomplete_output" or error.field == "max_output_tokens" or unguarded:
+        raise error
+    assert error.usage is not None
+    assert error.run_id is not None
+    last = error.messages[-1].content if error.messages else ()
+    return Result(
+        text=error.partial_text,
+        finish=Finish(error.reason or Finish.LENGTH),
+        usage=error.usage,
+        model=error.attempts[-1].model,
+        run_id=error.run_id,
+        reasoning="\n\n".join(one.text for one in last if isinstance(one, Reasoning) and one.text),
+    )
+
+
 def completion(result: Result, *, reasoning: bool) -> Json:
     message = {"role": "assistant", "refusal": None, **_calls(result)}
     message["content"] = result.text or (None if result.tool_calls else "")
     if reasoning and result.reasoning:
         message["reasoning_content"] = result.reasoning
-    choice = {"index": 0, "message": message, "finish_reason": _finish(result), "logprobs": None}
+    choice = {"index": 0, "message": message, "finish_reason": result.finish, "logprobs": None}
     head = _head("chat.completion", result.run_id, result.model)
     return head | {"choices": [choice], "usage": _usage(result.usage), "spectre": _extras(result)}
 
@@ -106,7 +128,7 @@ class Chunks:
         return self._delta("reasoning_content", text)
 
     def _delta(self, field: str, value: object) -> bytes:
-        # Spelt out, since this is made for every token.
+        # This runs for every token, so only the value goes through the JSON encoder.
         role = "" if self.begun else '"role": "assistant", '
         self.begun = True
         delta = f'{{{role}"{field}": {json.dumps(value)}}}'
@@ -123,7 +145,7 @@ class Chunks:
         for index, call in enumerate(rest.pop("tool_calls", ())):
             frames.append(self._delta("tool_calls", [{"index": index, **call}]))
         head = self._head | {"model": result.model}
-        choice = {"index": 0, "delta": rest, "finish_reason": _finish(result)}
+        choice = {"index": 0, "delta": rest, "finish_reason": result.finish}
         frames.append(frame(head | {"choices": [choice], "spectre": _extras(result)}))
         if self._wants_usage:
             frames.append(frame(head | {"choices": [], "usage": _usage(result.usage)}))
@@ -136,11 +158,6 @@ def frame(data: Json) -> bytes:
 
 def _head(kind: str, run_id: str, model: str) -> Json:
     return {"id": run_id, "object": kind, "created": int(time.time()), "model": model}
-
-
-def _finish(result: Result) -> Finish:
-    """OpenAI has no word for a paused turn, and `length` at least says that it is unfinished."""
-    return Finish.LENGTH if result.finish is Finish.PAUSE else result.finish
 
 
 def _calls(result: Result) -> Json:
@@ -194,7 +211,8 @@ def _extras(result: Result) -> Json:
         for note in decision.components or [decision]
         if note.disposition is Disposition.DROPPED
     }
-    return {"run_id": result.run_id, "usage": _bill(result.usage), "dropped": dropped}
+    known = dropped if result.report else None  # An answer that was cut short has no report.
+    return {"run_id": result.run_id, "usage": _bill(result.usage), "dropped": known}
 
 
 def _packed(vector: tuple[float, ...]) -> str:

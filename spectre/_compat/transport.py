@@ -95,9 +95,16 @@ class _Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         call = requests.completion(fields, defaults, timeout)
         if call.stream:
             return await self._stream(call, request)
-        result = await _done(self._user.generate(call.prompt, **call.options))
+        result = await self._generate(call)
         reasoning = call.options["include_reasoning"]
         return _whole(replies.completion(result, reasoning=reasoning), result.run_id)
+
+    async def _generate(self, call: requests.Completion) -> spectre.Result:
+        try:
+            result: spectre.Result = await _done(self._user.generate(call.prompt, **call.options))
+        except SpectreError as error:
+            result = replies.as_answer(error, call.options)
+        return result
 
     async def _stream(self, call: requests.Completion, request: httpx2.Request) -> httpx2.Response:
         user, options = self._user, call.options
@@ -108,12 +115,12 @@ class _Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             if error.code != "run_exists":
                 raise
             # Only its first caller can stream a Run. Another gets the answer once it is whole.
-            result = await _done(user.generate(call.prompt, **options))
+            result = await self._generate(call)
             content = replies.Chunks(result.run_id, result.model, **shows).ending(result)
             return _events(httpx2.ByteStream(content), result.run_id)
         # Which of a route's models answers is known only with the Result.
         model = options.get("route") or binding_of(options).model
-        body = _Body(user, stream, replies.Chunks(stream.run_id, model, **shows), request)
+        body = _Body(user, stream, replies.Chunks(stream.run_id, model, **shows), request, options)
         await body.begin()
         return _events(body, stream.run_id)
 
@@ -122,12 +129,18 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     """Takes an event from its Stream only when the SDK asks for more, and so holds no buffer."""
 
     def __init__(
-        self, user: User, stream: Any, chunks: replies.Chunks, request: httpx2.Request
+        self,
+        user: User,
+        stream: Any,
+        chunks: replies.Chunks,
+        request: httpx2.Request,
+        options: requests.Options,
     ) -> None:
         self._user = user
         self._blocking = isinstance(user, spectre.sync.Instance)
         self._chunks = chunks
         self._request = request
+        self._options = options
         self._unread = b""
         self._over = False
         self._attach(stream)
@@ -156,6 +169,9 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
                 case spectre.Committed(result=result, step=step):
                     self._over = True
                     return self._chunks.ending(result, step)
+                case spectre.Failed(error=error, step=step):
+                    result, self._over = replies.as_answer(error, self._options), True
+                    return self._chunks.ending(result, step)
                 case spectre.Superseded(error=error):
                     await self._go_on_or_raise(error)
                 case event if hasattr(event, "error"):
@@ -164,7 +180,8 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     async def _go_on_or_raise(self, error: SpectreError) -> None:
         """A new epoch replaces the text, which the SDK's reader cannot give back."""
         if not self._chunks.begun:
-            with contextlib.suppress(SpectreError):  # as after a steer
+            # A Stream cannot be resumed if it was replaced by a steer.
+            with contextlib.suppress(SpectreError):
                 return self._attach(await _done(self._user.resume(self._stream)))
         reason = "its text was replaced after it had been streamed"
         await _done(self._user.run(self._stream.run_id).cancel(reason))
@@ -175,7 +192,7 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         raise error
 
     async def _read(self) -> bytes:
-        """Empty at the end."""
+        """The next bytes for the SDK, which are empty once the answer has ended."""
         unread, self._unread = self._unread, b""
         if unread or self._over:
             return unread

@@ -120,11 +120,21 @@ def test_options_and_piped_input_reach_the_server_and_stdout_is_the_answer(monke
     ]
 
 
-@pytest.mark.parametrize(("finish", "word"), [("length", "length"), ("content_filter", "filter")])
-def test_a_cut_answer_is_said_to_be_cut(finish, word, cli):
-    with serving(says("Half", finish=finish)) as server:
-        ended = cli("ask", *at(server), "Hi")
-    assert (ended.code, ended.out) == (0, "Half\n")
+@pytest.mark.parametrize(
+    ("finish", "cap", "code", "word"),
+    [
+        ("length", ["--max-output-tokens", "2"], 0, "length"),
+        ("length", [], 1, "own limit"),
+        ("content_filter", [], 1, "filter"),
+    ],
+)
+def test_a_cut_answer_is_printed_and_fails_unless_it_was_asked_for(finish, cap, code, word, cli):
+    with serving(says("Half <thi", finish=finish)) as server:
+        ended = cli("ask", *at(server), *cap, "Hi")
+        shown = json.loads(cli("ask", *at(server), *cap, "--json", "Hi").out)
+    text = shown["error"]["partial_text"] if code else shown["text"]
+    assert (ended.code, ended.out, text[:4]) == (code, f"{text}\n", "Half")
+    assert (shown["error"]["reason"] if code else shown["finish"]) == finish
     assert word in ended.err[0]
     assert CLOSING.fullmatch(ended.err[1])
 

@@ -69,7 +69,8 @@ async def test_a_completion_is_a_run_of_the_key_with_its_usage_and_cost(opened):
 async def test_a_stream_has_each_delta_then_the_finish_then_any_usage(opened, include_usage):
     script = ScriptedProvider([Reasoning(text="Hm."), 'Hel"', "lo\u2028ø", USED, Finish.LENGTH])
     async with opened(script) as bridge:
-        stream = await bridge.create(stream=True, stream_options={"include_usage": include_usage})
+        options = {"include_usage": include_usage}
+        stream = await bridge.create(stream=True, stream_options=options, max_tokens=4)
         chunks = [strictly(ChatCompletionChunk, chunk) for chunk in await read(stream)]
         assert await bridge.states() == ["completed"]
     if include_usage:
