@@ -304,16 +304,17 @@ def _exhausted(quote: Quote, ceiling: Ceiling, needed: int) -> SpectreError:
     generates = quote.operation is Operation.GENERATE
     smaller_would_fit = generates and _need(quote, ceiling.measure, 1) <= ceiling.left
     cure = "raise it, or lower max_output_tokens" if smaller_would_fit else "raise it"
-    if ceiling.held:
+    if hint := "list them with runs(held=True)" if ceiling.held else None:
         cure += (
             f". Calls that await `resolve` hold {_amount(ceiling, ceiling.held)}, which is not "
-            "spent: list them with runs(held=True)"
+            f"spent: {hint}"
         )
     return SpectreError(
         "budget_exhausted",
         f"{ceiling.name} has {_amount(ceiling, ceiling.left)} left, and this call needs "
         f"{_amount(ceiling, needed).partition(' ')[0]}: {cure}",
         dispatch=Dispatch.NOT_SENT,
+        hint=hint,
     )
 
 

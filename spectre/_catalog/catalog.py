@@ -65,7 +65,7 @@ class Catalog:
         }
         """The models of the user's own servers, whose names may look like `"preset/name"`."""
         self.in_use = {source.identity for source in self.sources.values()}
-        """The endpoints that were declared or called. Looking at a Run adds none."""
+        """The identities of the providers that were declared, or that a call has named."""
         self.routes = _by_name(routes, Route)
         for route in self.routes.values():
             for target in ranked(route):
@@ -82,9 +82,10 @@ class Catalog:
             checks.name("profile", profile)
         source = self._locate(address)[0]
         credential = source.credential(profile)
-        # Only a built adapter can say that it needs no key. Its faults are for a call to report.
+        # An adapter may find a key by itself, which is known only once it is built. If building
+        # it fails, the first call will report that.
         with contextlib.suppress(SpectreError):
-            assert source.adapter is not None
+            _ = source.adapter
         return Binding(address, profile, credential.pinned())
 
     def target(self, binding: Binding, operation: Operation) -> Target:
@@ -127,9 +128,9 @@ class Catalog:
     def same_endpoint(
         self, identity: str, address: str, profile: str | None, operation: Operation
     ) -> Target | None:
-        """What would carry on another Runtime's call: the same api at the same endpoint."""
+        """A target that can continue another Runtime's call: the same api at the same address."""
         provider, _, name = address.partition("/")
-        with contextlib.suppress(SpectreError):  # A broken plugin is for a call to report.
+        with contextlib.suppress(SpectreError):  # A broken plugin only means there is no match.
             self._source(provider)
         others = (source for source in self.sources.values() if source.is_interchangeable)
         for source in (self.sources.get(provider), *others):
@@ -169,7 +170,7 @@ class Catalog:
 
 
 def _named(profile: str | None) -> str | None:
-    """One spelling for the default, so that it has one circuit and one reasoning scope."""
+    """The default profile is always `None`, so that it has one circuit and reasoning scope."""
     return None if profile == DEFAULT_PROFILE else profile
 
 

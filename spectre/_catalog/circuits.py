@@ -28,7 +28,7 @@ class Circuits:
         if circuit is None or circuit.failures < policy.failure_threshold:
             return False
         now, window = trio.current_time(), policy.recovery_window
-        # A probe that never reports, such as a Stream that nobody reads, lapses.
+        # A probe may never end, as when nobody reads its Stream, so it counts for one window.
         probes = sum(now < at + window for at in circuit.probes)
         return now < circuit.failed_at + window or probes >= policy.half_open_max_probes
 
@@ -47,6 +47,6 @@ class Circuits:
         self._failing[key] = _Circuit(failures, trio.current_time())
 
     def abstained(self, key: Hashable) -> None:
-        """The call said nothing of the target's health."""
+        """A call ended without showing whether the target works, so another may probe it."""
         if (circuit := self._failing.get(key)) is not None and circuit.probes:
             circuit.probes.pop(0)

@@ -11,7 +11,6 @@ import contextvars
 import copy
 import functools
 import inspect
-import ipaddress
 import json
 import os
 import re
@@ -30,6 +29,7 @@ from spectre._threads import is_async
 from spectre._values.credential import Credential
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.provider import Key
+from spectre.adapter import is_loopback
 
 _T = TypeVar("_T")
 Resolve = Callable[[Credential | None], Awaitable[Credential | None]]
@@ -43,13 +43,6 @@ _SECONDS_TO_SEND = 5.0
 
 # One adapter, and so one connection pool, serves every profile and binding of a provider.
 _IN_USE = contextvars.ContextVar["CallKey | None"]("spectre_credential", default=None)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 @attrs.frozen
@@ -246,10 +239,11 @@ class KeySource:
                 "invalid_api_key", "has a key with a control or non-ASCII character: copy it again"
             )
         if self._exposed_to:
+            hint = "pass allow_http=True"
             raise self._refuse(
                 "insecure_endpoint",
-                f"would send its key unencrypted to {self._exposed_to}: use https, or pass "
-                "allow_http=True",
+                f"would send its key unencrypted to {self._exposed_to}: use https, or {hint}",
+                hint=hint,
             )
         if value not in self._recent:
             self._recent.append(value)
@@ -258,12 +252,16 @@ class KeySource:
     def _none(self) -> Credential | None:
         """The outcome where there is no key."""
         if self._required:
-            raise self._refuse("missing_api_key", f"has no key: {self._cure}")
+            raise self._refuse("missing_api_key", f"has no key: {self._cure}", hint="pass api_key=")
         return None
 
-    def _refuse(self, code: str, problem: str, *, retryable: bool = False) -> SpectreError:
+    def _refuse(
+        self, code: str, problem: str, *, retryable: bool = False, hint: str | None = None
+    ) -> SpectreError:
         message = f'provider "{self._provider}" {problem}'
-        return SpectreError(code, message, dispatch=Dispatch.NOT_SENT, retryable=retryable)
+        return SpectreError(
+            code, message, dispatch=Dispatch.NOT_SENT, retryable=retryable, hint=hint
+        )
 
     def scrub(self, text: str, held: Iterable[Credential | None] = ()) -> str:
         known = [*held, *self._recent, *(c for other in self._other_keys for c in other._recent)]

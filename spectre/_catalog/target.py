@@ -16,7 +16,7 @@ from spectre.adapter import Adapter, Capability
 
 @attrs.frozen(kw_only=True)
 class Target:
-    """`declared` says whether `model` is the deployment's word, or only a name."""
+    """`declared` is false if nobody declared `model`, so that only its name is known."""
 
     source: Source
     model: Model
@@ -28,7 +28,7 @@ class Target:
     published: PriceList | None = None
 
     def prices(self) -> Prices | None:
-        """Those that are in force now. Declared prices win over published ones."""
+        """The prices that apply now. Declared prices take precedence over published ones."""
         if self.model.prices is not None or self.published is None or self.self_hosted:
             return self.model.prices
         return self.published.prices_of(self.source, self.model)

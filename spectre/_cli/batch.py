@@ -99,7 +99,7 @@ class Foreground:
                 if exits.for_error(error) not in (Exit.USAGE, Exit.REJECTED):
                     break  # The next lines would wait for the same server, or lack the same key.
         file.raise_mistakes()
-        # Until every line has passed, not even a dead worker's job is adopted and sent.
+        # Adoption starts only here, so that a file with a mistake in it never spends anything.
         engine.adoption.enabled, self._batch = True, batch
         try:
             if file.is_batch:
@@ -143,7 +143,7 @@ class Foreground:
             self._progress.advance()
 
     async def _print(self, text: str) -> None:
-        """A slow reader holds back further jobs, and not those under way."""
+        """A slow reader of stdout delays the next jobs, while those under way go on."""
         assert self._batch is not None
         if sys.stdout is None:
             return
@@ -181,7 +181,7 @@ def _remark(outcome: Outcome) -> str | None:
         if not outcome.identified.jobs.store.durable:
             return f"{cause}the job may have been billed, and with no --store nothing records that"
         return cause + how_to_resolve(outcome.identified)
-    return exits.explain(ending).replace("pass wait=", "raise --wait")
+    return exits.explain(ending)
 
 
 def _document(outcome: Outcome, remark: str | None) -> dict[str, object]:

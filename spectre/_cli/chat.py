@@ -74,7 +74,7 @@ def chat(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> Exit:
 
 
 def _check(runtime: Runtime, options: Options) -> None:
-    """A wrong name or a missing key is better known before anything is typed."""
+    """Report a wrong name or a missing key before the user has typed anything."""
     runtime.prepare("Hello", **options)
     if isinstance(model := options.get("model"), str):
         runtime.bind(model, profile=options.get("profile"))

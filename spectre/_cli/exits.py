@@ -9,7 +9,7 @@ from spectre._cli import terminal
 
 
 class Exit(IntEnum):
-    """Scripts depend on these numbers. From 128 on, they are a shell's for the matching signal."""
+    """Scripts depend on these numbers. From 128 on, they are what shells give for a signal."""
 
     OK = 0
     FAILED = 1
@@ -72,18 +72,15 @@ _CODES = {
     Exit.CONFLICT: {"already_decided", "run_active", "run_finished"},
 }
 
-# The runtime names its cures as Python arguments.
-_AS_OPTIONS = {
-    "pass api_key=": "pass --api-key-env",
-    "allow_http=True": "--allow-http",
-    "declare it with Provider(...)": "give its --base-url",
-    "as base_url": "as --base-url",
-    "correct base_url": "correct its base URL",
-    "use api_key= or headers=": "use --api-key-env",
-    "runs(held=True)": "`spectre runs list --held`",
-    "check the key and the id": "check --key and the id",
-    "pass the `call.id` of an `approval_needed` event": "spectre runs show lists those that wait",
-    " or, without a store, dropped after `retention` with no handle on it left": "",
+# By an error's code, what to say in place of a hint that is written for Python programs.
+_HINTS = {
+    "budget_exhausted": "list them with `spectre runs list --held`",
+    "insecure_endpoint": "pass --allow-http",
+    "job_in_flight": "raise --wait",
+    "missing_api_key": "pass --api-key-env",
+    "run_not_found": "check --key and the id. It may have been deleted",
+    "unknown_call": "spectre runs show lists those that wait",
+    "unknown_provider": "give its --base-url",
 }
 
 
@@ -96,9 +93,7 @@ def as_json(error: SpectreError) -> dict[str, object]:
 
 
 def explain(error: SpectreError) -> str:
-    message = terminal.without_passwords(error.message)
-    if error.code == "invalid_config":
-        return message
-    for argument, option in _AS_OPTIONS.items():
-        message = message.replace(argument, option)
-    return message
+    message = error.message
+    if error.hint and error.code in _HINTS:
+        message = message.replace(error.hint, _HINTS[error.code])
+    return terminal.without_passwords(message)

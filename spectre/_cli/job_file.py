@@ -36,19 +36,19 @@ class JobFile:
 
     def blame(self, number: int, error: SpectreError) -> None:
         """Note a mistake, for `raise_mistakes`."""
-        self._mistakes.append(SpectreError(error.code, self.at(number, error.message)))
+        self._mistakes.append(SpectreError(error.code, self.at(number, exits.explain(error))))
         if len(self._mistakes) == _MOST_MISTAKES:
             self.raise_mistakes()
 
     def raise_mistakes(self) -> None:
         if self._mistakes:
             for mistake in self._mistakes[:-1]:
-                terminal.say(exits.explain(mistake))
+                terminal.say(mistake.message)
             raise self._mistakes[-1]
 
 
 def read(name: str) -> JobFile:
-    """Every job of the result has a plan."""
+    """Raises unless every job in the file is valid and can be planned."""
     text = read_text(name, _MOST_BYTES, lambda why: click.UsageError(f"{name} {why}"))
     suffix = Path(name).suffix.lower()
     file = JobFile(name, is_batch=suffix in (".jsonl", ".ndjson"))

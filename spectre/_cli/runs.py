@@ -265,7 +265,7 @@ def _resolve_held(store: str | None, key: str | None, billed: bool, as_json: boo
 
 
 async def _unless_pruned(run: Run) -> RunStatus | None:
-    """A held bill outlives its Run."""
+    """`None` if the Run was pruned, which leaves its held bill to be resolved."""
     try:
         return await run.status()
     except SpectreError as error:

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import click
 
-from spectre import Limits, Options, Provider, Retry, Route, Runtime, SpectreError
+from spectre import Limits, Options, Provider, Retry, Route, Runtime, SpectreError, open_runtime
 from spectre._api.engine import Engine
 from spectre._cli.deployment import config_option, store_of, store_over_file
 from spectre._cli.exits import Command, Exit
@@ -106,7 +106,7 @@ class Setup:
 
     @contextlib.asynccontextmanager
     async def open(self, *, stored: bool = True) -> AsyncIterator[Engine]:
-        """It adopts nothing until it is told to, or it would send a Run and cut it by exiting."""
+        """It does not adopt other programs' Runs, since the command would cut them by exiting."""
         file, store = self.deployment, self.store if stored else None
         if file and stored:
             file.check_store(None if store == ":memory:" else store)
@@ -136,7 +136,7 @@ class Setup:
         if (provider := providers.get(name)) is None:
             if self.api is None and not await _is_preset(name):
                 if self.base_url is None:
-                    # The call is then refused, with the names that would do.
+                    # The call will fail as `unknown_provider`, with the names that exist.
                     return list(providers.values())
                 changes["api"] = _DEFAULT_API
             provider = Provider(name)
@@ -150,10 +150,10 @@ class Setup:
 async def _is_preset(name: str) -> bool:
     """Only a preset is complete with its name alone. This reads no key and dials nothing."""
     try:
-        Engine(providers=[Provider(name)])
+        async with open_runtime(providers=[Provider(name)]):
+            return True
     except SpectreError:
         return False
-    return True
 
 
 _OPTIONS = (

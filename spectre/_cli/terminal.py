@@ -18,7 +18,7 @@ _VISIBLE: dict[int, int | None] = {
     **dict.fromkeys(range(0x80, 0xA0), ord("\N{REPLACEMENT CHARACTER}")),
 }
 _BREAKS = {0x09: 0x2409, 0x0A: 0x240A, 0x0D: 0x240D, 0x2028: 0x240A, 0x2029: 0x240A}
-# Loose, since a URL that is quoted in an error is often a mistyped or misplaced one.
+# This matches more than valid URLs, since one that an error quotes is often mistyped.
 _PASSWORD = re.compile(
     r"(postgres[\w+]{0,20}:?/+[^:\s]{0,200}:).*(?=@)|(password=)(?:'[^']*'|[^\s&]+)", re.I | re.S
 )
@@ -52,16 +52,17 @@ def write(file: TextIO, text: str) -> None:
 
 
 def say(sentence: str) -> None:
-    """An error or a warning."""
+    """Write an error or a warning to stderr."""
     _line(f"spectre: {sentence}", dim=False)
 
 
 def aside(text: str) -> None:
+    """Write a remark to stderr, dimmed on a terminal."""
     _line(text, dim=True)
 
 
 class Warnings(logging.Handler):
-    """What is logged goes through the same filters as what is said."""
+    """Writes log records with `say`, which hides passwords and control characters."""
 
     def emit(self, record: logging.LogRecord) -> None:
         for line in self.format(record).splitlines():

@@ -17,7 +17,7 @@ _OPTIONS = {
     **{name: name for name in ("temperature", "top_p", "top_k", "seed", "stop", "metadata")},
     **{name: name for name in ("reasoning_effort", "verbosity", "service_tier")},
     "parallel_tool_calls": "parallel_tool_calls",
-    # Where both names are given, the later one here is the API's newer, and counts.
+    # The second name of each pair is the API's newer one, and wins if both are given.
     **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_output_tokens"),
     **dict.fromkeys(("user", "safety_identifier"), "safety_identifier"),
 }
@@ -174,13 +174,13 @@ def _include_usage(options: object) -> bool:
 
 
 def _with_signatures(turn: Any) -> Any:
-    """An answer that comes back unedited is replaced by its own turn, which has the signatures."""
+    """If an earlier answer is sent back unedited, use its saved form, which has the signatures."""
     if not (isinstance(turn, dict) and (saved := turn.pop(SIGNED_TURN, None))):
         return turn
     try:
         signed, sent = chat.messages([json.loads(saved), turn])
     except (SpectreError, TypeError, ValueError):
-        return turn  # If the fault is its own, the call reports it by its place in the prompt.
+        return turn  # If the turn itself is invalid, the call will report that.
     return signed if _said(signed) == _said(sent) else turn
 
 
@@ -191,14 +191,15 @@ def _said(turn: Message) -> object:
 
 
 def _within(timeout: float | None, options: Options, stream: bool) -> Options:
-    """The SDK's timeout bounds a silence, and a reply that is not streamed is one silence."""
+    """The SDK's timeout limits the wait for the next bytes: without a stream, the whole call."""
     if timeout is None:
         return options
     if not stream:
         budget = options.get("budget", Budget())
         duration = min(timeout, budget.duration or timeout)
         return options | {"budget": attrs.evolve(budget, duration=duration)}
-    # Limits replace only the fields that they name, so the client's are named again, and no more.
+    # A call's Limits override only the fields that were passed to them, so the new ones are made
+    # from just those of the client's.
     limits = options.get("limits", Limits())
     named = {name: getattr(limits, name) for name in limits._given}
     for name in ("open_timeout", "stall_timeout"):

@@ -31,7 +31,7 @@ class Key:
         return SpectreError("invalid_config", f"{place}: {problem}")
 
     def expanded(self, text: str) -> str:
-        """With each `${env:NAME}` replaced."""
+        """The text, with each `${env:NAME}` replaced by that variable's value."""
 
         def read(reference: re.Match[str]) -> str:
             if not (value := os.environ.get(reference[1], "").strip()):

@@ -209,7 +209,7 @@ def _wire(written: object, key: Key) -> object:
 
 
 def _allowances(written: object, key: Key) -> dict[str, tuple[Allowance, ...]]:
-    """By scope, as the store knows them."""
+    """The allowances, keyed by the store's name for the scope that each applies to."""
     entries = _entries(written, key, ["store", "each_key", "keys"])
     scopes = {WHOLE_STORE: entries.get("store"), balances.EVERY_KEY: entries.get("each_key")}
     for name, own in _table(*entries.get("keys", ({}, key))).items():

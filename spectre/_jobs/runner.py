@@ -226,8 +226,8 @@ class IdentifiedJob:
         )
 
     def _in_flight(self, standing: Standing) -> SpectreError:
-        if standing.live:
-            problem = "is pending with another caller: try later, or pass wait="
+        if hint := "pass wait=" if standing.live else None:
+            problem = f"is pending with another caller: try later, or {hint}"
         else:
             problem = (
                 f"ended as {standing.status.state} and may have been billed: check the "
@@ -238,6 +238,7 @@ class IdentifiedJob:
             f"the job {problem}",
             dispatch=Dispatch.NOT_SENT,
             retryable=standing.live,
+            hint=hint,
         )
         error.run_id = self.run_id
         return error

@@ -68,6 +68,7 @@ def scrubbed(error: SpectreError, credential: KeySource) -> SpectreError:
         credential.scrub(valid(error.message))[:_LONGEST_MESSAGE],
         reason=error.reason,
         field=error.field,
+        hint=error.hint and credential.scrub(valid(error.hint))[:_LONGEST_MESSAGE],
         retryable=error.retryable,
         status=error.status,
         request_id=error.request_id,

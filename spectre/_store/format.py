@@ -192,7 +192,10 @@ _row(
 )
 
 # An outcome.
-_row(SpectreError, "code message dispatch retryable status request_id retry_after reason? field?")
+_row(
+    SpectreError,
+    "code message dispatch retryable status request_id retry_after reason? field? hint?",
+)
 _row(
     Attempt,
     """number epoch model profile dispatch usage error held step? cause? response_id? served_model?

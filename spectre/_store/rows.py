@@ -219,8 +219,8 @@ def by_address(key: str, run_id: str) -> Query:
 
 
 def not_found(run_id: str) -> SpectreError:
-    return SpectreError(
-        "run_not_found",
-        f'this key has no Run "{run_id}": check the key and the id. It may have been deleted '
-        "or, without a store, dropped after `retention` with no handle on it left",
+    hint = (
+        "check the key and the id. It may have been deleted or, without a store, dropped after "
+        "`retention` with no handle on it left"
     )
+    return SpectreError("run_not_found", f'this key has no Run "{run_id}": {hint}', hint=hint)

@@ -31,11 +31,9 @@ async def decide(
     run = await tx.find(key, run_id)
     turn = run.turn
     if not turn.was_asked(call_id):
-        raise SpectreError(
-            "unknown_call",
-            "no call of this Run has that id and needs approval: pass the `call.id` of an "
-            "`approval_needed` event",
-        )
+        hint = "pass the `call.id` of an `approval_needed` event"
+        message = f"no call of this Run has that id and needs approval: {hint}"
+        raise SpectreError("unknown_call", message, hint=hint)
     undecided = [call.id for call in turn.undecided]
     if call_id not in undecided:
         if (approved := turn.was_approved(call_id)) != (denied_for is None):
