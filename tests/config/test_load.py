@@ -222,7 +222,7 @@ async def test_a_runtime_calls_through_the_file(write, monkeypatch):
 
 
 def test_the_manuals_files_load(write):
-    assert load(write(re.findall(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[0])).routes
+    assert load(write("\n".join(re.findall(r"```toml\n(.*?)```", MANUAL, re.DOTALL)))).routes
 
 
 @pytest.mark.parametrize("kind", [Provider, Model, Prices, Route, Retry, CircuitBreaker])
