@@ -22,14 +22,15 @@ CLOUD_URL_VARIABLES: Mapping[object, tuple[str, ...]] = {
 
 @attrs.frozen
 class Address:
-    """`key_variable` and `headers` are the preset's, where they may be sent to `base_url`.
+    """`key_variable` is the preset's, if its key may be sent to `base_url`.
 
-    Where they may not, `withheld` names the key's variable if that is set.
+    If it may not, and is set, its variable is `withheld`. `headers` are the provider's own, and at
+    the preset's address also those from the environment.
     """
 
     base_url: str | None
+    headers: Mapping[str, str] = attrs.field(repr=False)
     key_variable: str | None = None
-    headers: Mapping[str, str] = attrs.field(factory=dict, repr=False)
     withheld: str | None = None
 
 
@@ -47,15 +48,20 @@ def address_of(provider: Provider, preset: Preset, api: object) -> Address:
     base_url = declared or usual
     keys = vendor.key_variables or (preset.key_variable,)
     if base_url and not f"{base_url.partition('?')[0]}/".startswith(f"{root.partition('?')[0]}/"):
-        return Address(base_url, withheld=_first_set(*keys))
-    headers = {
-        name: value for name, one in vendor.header_variables.items() if (value := _read(one))
-    }
+        return Address(base_url, provider.headers, withheld=_first_set(*keys))
+    return Address(base_url, _headers(provider, vendor), _first_set(*keys) or preset.key_variable)
+
+
+def _headers(provider: Provider, vendor: Vendor) -> dict[str, str]:
+    found = {name: _read(variable) for name, variable in vendor.header_variables.items()}
     for line in _read(vendor.custom_headers_variable).splitlines():
-        name, colon, value = line.partition(":")
-        if colon:
-            headers[name.strip()] = value
-    return Address(base_url, _first_set(*keys) or preset.key_variable, headers)
+        name, _, value = line.partition(":")
+        found[name.strip()] = value
+    declared = {name.lower() for name in provider.headers}
+    if provider.api_key is not None or provider.profiles:
+        declared |= {"authorization", "x-api-key"}
+    kept = {name: value for name, value in found.items() if value and name.lower() not in declared}
+    return {**kept, **provider.headers}
 
 
 def _read(variable: str | None) -> str:

@@ -49,10 +49,7 @@ class Source:
         wire = wire_for(preset, self._api, base_url)
         if address.key_variable == BEARER_VARIABLE and provider.api_key is None:
             wire["auth_header"] = "authorization"
-        own = {name.lower() for name in provider.headers}
-        given = {name: one for name, one in address.headers.items() if name.lower() not in own}
-        given.update(provider.headers)
-        named = [*given.items(), *parse_qsl(urlsplit(base_url or "").query)]
+        named = [*address.headers.items(), *parse_qsl(urlsplit(base_url or "").query)]
         secrets = [
             value.strip().removeprefix("Bearer ")
             for name, value in named
@@ -63,7 +60,7 @@ class Source:
                 "profiles", f'has both api_key and a profile "{DEFAULT_PROFILE}": remove one'
             )
         cleartext_url = None if provider.allow_http else base_url
-        headers = Headers(provider.name, given, cleartext_url)
+        headers = Headers(provider.name, address.headers, cleartext_url)
         keys = {DEFAULT_PROFILE: provider.api_key, **provider.profiles}
         no_key = None
         needs_key = address.key_variable is not None

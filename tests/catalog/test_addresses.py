@@ -77,6 +77,12 @@ async def test_declared_headers_take_precedence_and_the_variables_go_nowhere_els
     assert not {"openai-organization", "x-team"} & request.headers.keys()
 
 
+async def test_declared_key_is_not_replaced_by_a_header_from_the_environment(env):
+    env(OPENAI_CUSTOM_HEADERS="Authorization: Bearer the-teams")
+    [request], _ = await call("openai", Provider("openai", api_key="the-key"))
+    assert request.headers["authorization"] == "Bearer the-key"
+
+
 async def test_openrouter_is_told_which_application_calls(env):
     env(OPENROUTER_API_KEY="the-key", OPENROUTER_X_OPEN_ROUTER_TITLE="Notes")
     [request], _ = await call("openrouter")
