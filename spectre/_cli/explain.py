@@ -6,7 +6,7 @@ import attrs
 import click
 import trio
 
-from spectre import Explanation, Options, Runtime
+from spectre import Explanation, Options, open_runtime
 from spectre._cli import exits, tables
 from spectre._cli.question import question_options
 from spectre._cli.setup import Setup, setup_options
@@ -25,8 +25,8 @@ def explain(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> No
     """
 
     async def run() -> Explanation:
-        async with setup.open(stored=False) as engine:
-            return Runtime(engine).explain(prompt, **setup.address | options)
+        async with open_runtime(**await setup.declarations()) as runtime:
+            return runtime.explain(prompt, **setup.address | options)
 
     found = trio.run(run)
     tables.show(*([json.dumps(_document(found))] if as_json else _parts(found)))

@@ -154,7 +154,7 @@ def show(*, file: JobFile, setup: Setup, key: str, as_json: bool) -> None:
 
     async def identify() -> list[IdentifiedJob]:
         known_jobs = []
-        async with setup.open(stored=False) as engine:
+        async with Engine(**await setup.declarations()).running() as engine:
             for line in file.lines:
                 try:
                     known_jobs.append(await engine.jobs.identify(key, line.job))

@@ -8,7 +8,7 @@ from click.core import ParameterSource
 
 from spectre import Run, RunState, RunStatus, Runtime, SpectreError, Usage
 from spectre._cli import status, tables, terminal
-from spectre._cli.exits import Exit
+from spectre._cli.exits import Command, Exit
 from spectre._cli.store import store_option, visit
 from spectre._cli.tables import json_option
 from spectre._config import durations
@@ -31,10 +31,14 @@ Exit codes:
   130 Ctrl-C   141 pipe closed
 """
 
-_id_argument = click.argument("run_id", metavar="ID")
 _key_option = click.option(
     "--key", metavar="KEY", default=_DEFAULT_KEY, show_default=True, help="The Run's key."
 )
+
+
+def _one_run(command: Command) -> Command:
+    """Add ID, `--key` and the store's options. The command gets `run_id`, `key` and `store`."""
+    return click.argument("run_id", metavar="ID")(store_option(_key_option(command)))
 
 
 @click.group(epilog=_EPILOG)
@@ -89,9 +93,7 @@ def list_runs(
 
 
 @runs.command()
-@_id_argument
-@store_option
-@_key_option
+@_one_run
 @json_option
 def show(*, run_id: str, store: str | None, key: str, as_json: bool) -> None:
     """Show a Run, its attempts, and its answer or partial text.
@@ -106,10 +108,8 @@ def show(*, run_id: str, store: str | None, key: str, as_json: bool) -> None:
 
 
 @runs.command()
-@_id_argument
+@_one_run
 @click.argument("call_id")
-@store_option
-@_key_option
 @json_option
 def approve(*, run_id: str, call_id: str, store: str | None, key: str, as_json: bool) -> Exit:
     """Let a tool call run.
@@ -120,10 +120,8 @@ def approve(*, run_id: str, call_id: str, store: str | None, key: str, as_json: 
 
 
 @runs.command()
-@_id_argument
+@_one_run
 @click.argument("call_id")
-@store_option
-@_key_option
 @click.option("--reason", metavar="TEXT", default="", help="What the model is told.")
 @json_option
 def deny(
@@ -163,9 +161,7 @@ def _decide(
 
 
 @runs.command()
-@_id_argument
-@store_option
-@_key_option
+@_one_run
 @click.option("--reason", metavar="TEXT", default="an operator asked", help="Kept in its error.")
 @json_option
 def cancel(*, run_id: str, store: str | None, key: str, reason: str, as_json: bool) -> Exit:

@@ -104,23 +104,24 @@ class Setup:
         apis = {name: provider.api for name, provider in self._declared.items()}
         return any((self.api or apis.get(name) or name) == "local" for name in names)
 
+    async def declarations(self) -> dict[str, Any]:
+        """The arguments of `open_runtime`, but for the store."""
+        file, limits = self.deployment, _LOCAL_LIMITS if self._is_local else Limits()
+        return {
+            "providers": await self._providers(),
+            "routes": self._routes,
+            "limits": overlay(limits, file.limits) if file and file.limits else limits,
+            "retry": file and file.retry,
+            "prices": file and file.prices,
+        }
+
     @contextlib.asynccontextmanager
-    async def open(self, *, stored: bool = True) -> AsyncIterator[Engine]:
-        """It does not adopt other programs' Runs, since the command would cut them by exiting."""
-        file, store = self.deployment, self.store if stored else None
-        if file and stored:
-            file.check_store(None if store == ":memory:" else store)
-        limits = _LOCAL_LIMITS if self._is_local else Limits()
-        async with Engine(
-            providers=await self._providers(),
-            routes=self._routes,
-            store=store,
-            limits=overlay(limits, file.limits) if file and file.limits else limits,
-            retry=file.retry if file else None,
-            prices=file.prices if file else None,
-            allowances=file.allowances if file else None,
-            adopts=False,
-        ).running() as engine:
+    async def open(self) -> AsyncIterator[Engine]:
+        """`open_runtime` would adopt other programs' Runs, which a command cuts by exiting."""
+        if file := self.deployment:
+            file.check_store(None if self.store == ":memory:" else self.store)
+        books: dict[str, Any] = {"store": self.store, "allowances": file and file.allowances}
+        async with Engine(adopts=False, **books | await self.declarations()).running() as engine:
             yield engine
 
     @contextlib.asynccontextmanager
