@@ -164,7 +164,8 @@ def _calls(result: Result) -> Json:
     """The fields of a message that have its tool calls, and any signatures."""
     fields: Json = {}
     for call in result.tool_calls:
-        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        arguments = call.broken or json.dumps(call.arguments, ensure_ascii=False)
+        function = {"name": call.name, "arguments": arguments}
         listed = {"id": call.id, "type": "function", "function": function}
         fields.setdefault("tool_calls", []).append(listed)
     turn = result.message

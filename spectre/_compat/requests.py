@@ -10,6 +10,7 @@ from spectre import Binding, Budget, Limits, Message, SpectreError, ToolCall
 from spectre._compat.replies import SIGNED_TURN, Json
 from spectre._request.options import RunOptions, binding_of
 from spectre._values import chat
+from spectre._values.request import BrokenCalls
 
 Options: TypeAlias = dict[str, Any]
 
@@ -82,7 +83,8 @@ def completion(fields: Json, defaults: Options, timeout: float | None) -> Comple
     options: Options = {"include_reasoning": True} | _with_model(fields, defaults)
     options |= {option: fields.pop(name) for name, option in _OPTIONS.items() if name in fields}
     if declared := chat.tools(fields.pop("tools", ())):
-        options["tools"] = [*options.get("tools", ()), *declared]
+        theirs = (attrs.evolve(tool, _broken_calls=BrokenCalls.HAND_OVER) for tool in declared)
+        options["tools"] = [*options.get("tools", ()), *theirs]
     if "tool_choice" in fields:
         choice = _tool_choice(fields.pop("tool_choice"))
         if options.get("tools") or choice not in ("auto", "none"):

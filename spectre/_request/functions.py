@@ -16,7 +16,7 @@ from spectre._threads import Threads, is_async
 from spectre._values import checks, records, shapes
 from spectre._values.errors import SpectreError
 from spectre._values.patterns import Deadline
-from spectre._values.request import Tool
+from spectre._values.request import BrokenCalls, Tool
 
 if TYPE_CHECKING:
     from spectre._values.typed import Shape
@@ -169,13 +169,15 @@ class FunctionTool:
         fields = [field for field in read if field is not None]
         self._shape, schema = self._described(fields)
         self._lenient_schema = self._shape.lenient_schema()
-        self.definition = Tool(self.name, description, schema)
+        self.definition = Tool(self.name, description, schema, _broken_calls=BrokenCalls.ANSWER)
 
     def _invalid(self, problem: str) -> SpectreError:
         return SpectreError("invalid_request", f'tool "{self.name}" {problem}')
 
     def _undescribed(self, name: str, error: Exception) -> SpectreError:
-        cause = str(error).partition("\n")[0].partition(". Set `")[0]
+        lines = str(error).splitlines() or [type(error).__name__]
+        # pydantic's advice is for its own users, and its builder's errors end with their cause.
+        cause = (lines[-1] if lines[0].endswith(":") else lines[0]).partition(". Set `")[0]
         problem = f'has a parameter "{name}" that cannot be described ({cause}): change its type'
         return self._invalid(problem)
 

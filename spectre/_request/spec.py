@@ -8,7 +8,7 @@ import attrs
 from spectre._sanitize import Markup
 from spectre._values import checks
 from spectre._values.limits import Limits, Retry
-from spectre._values.messages import Message, Role
+from spectre._values.messages import Message, Role, ToolCall
 from spectre._values.money import Budget
 from spectre._values.request import Request
 
@@ -59,11 +59,14 @@ class Spec:
         if not turns:
             return self
         prompt = request.messages[: len(request.messages) - self.turns]
-        # A call that was forced at every step would leave the model no way to finish.
         called = any(turn.role is Role.TOOL for turn in turns)
-        choice = (
-            "auto" if called and request.tool_choice not in (None, "none") else request.tool_choice
-        )
+        # A call is forced only until it is made, or the model would have no way to finish.
+        choice = request.tool_choice
+        calls = (part for turn in turns for part in turn.content if isinstance(part, ToolCall))
+        if choice not in (None, "none") and any(
+            call.broken is None and choice in ("required", call.name) for call in calls
+        ):
+            choice = "auto"
         request = attrs.evolve(
             request,
             messages=(*prompt, *turns),

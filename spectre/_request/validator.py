@@ -7,9 +7,7 @@ keywords that match with `re`, or take quadratic time, are replaced here.
 import functools
 import itertools
 import json
-import math
 from collections.abc import Hashable, Iterator
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import attrs
@@ -21,7 +19,7 @@ import regex
 from jsonschema import ValidationError
 
 from spectre._request.formats import FORMATS
-from spectre._values.patterns import matches, time_left
+from spectre._values.patterns import is_multiple, matches, time_left
 
 # It holds the drafts themselves, and fetches nothing.
 _REGISTRY = jsonschema_specifications.REGISTRY
@@ -151,10 +149,7 @@ def _pattern(_validator: Any, pattern: str, value: Any, _schema: Any) -> _Errors
 
 
 def _multiple_of(validator: Any, step: float, value: Any, _schema: Any) -> _Errors:
-    """The numbers count as they were written, since in binary 19.99 is no multiple of 0.01."""
-    if validator.is_type(value, "number") and (
-        abs(value) == math.inf or Fraction(str(value)) % Fraction(str(step))
-    ):
+    if validator.is_type(value, "number") and not is_multiple(step, value):
         yield ValidationError(f"{value!r} is not a multiple of {step}")
 
 

@@ -14,6 +14,10 @@ from spectre._values.turn import Asked, Called, Item, Returned, refusal
 
 _MOST_CALLS_IN_A_STEP = 128
 _LONGEST_COMPLAINT = 2000
+_MALFORMED = (
+    "This call was malformed, so it was not run. Call the tool again by its name, with one JSON "
+    "object that fits its schema. This is what came instead:"
+)
 
 
 async def vet(
@@ -29,6 +33,10 @@ async def vet(
     for number, call in enumerate(calls, 1):
         if number > _MOST_CALLS_IN_A_STEP:
             problem: str | None = f"Make at most {_MOST_CALLS_IN_A_STEP} calls at a time."
+        elif spec.request.tool_choice == "none":
+            problem = "No tool may be called now. Answer without one."
+        elif call.broken is not None:
+            problem = f"{_MALFORMED}\n{call.broken}"
         elif call.name not in spec.tools:
             known = ", ".join(tool.name for tool in spec.request.tools)
             problem = f"There is no such tool. The tools are: {known}."
@@ -45,8 +53,6 @@ async def vet(
 
 def _forbidden(call: ToolCall, number: int, request: Request) -> str | None:
     """Not every server holds the model to what the request allows."""
-    if request.tool_choice == "none":
-        return "No tool may be called now. Answer without one."
     if request.tool_choice not in (None, "auto", "required", call.name):
         return f"Only {request.tool_choice} may be called now."
     if request.parallel_tool_calls is False and number > 1:

@@ -21,7 +21,7 @@ import trio
 from spectre._catalog.credential import CallKey, KeySource
 from spectre._request.compile import Compiled
 from spectre._sanitize import Incremental
-from spectre._session import audio
+from spectre._session import audio, broken_calls
 from spectre._session.answer import answer_of
 from spectre._session.audio import AudioPipe
 from spectre._session.reply import Output, Reply
@@ -163,6 +163,15 @@ class Session:
                     if delay is None or reply.progress.cursor is None:
                         raise dropped.error from None
                     await trio.sleep(delay)
+                except SpectreError as error:
+                    # Groq may refuse the request itself because of the call that the model wrote.
+                    if error.reason != broken_calls.MALFORMED:
+                        raise
+                    ending = self._ended([ProviderFailed(error)])
+                    if isinstance(ending[-1], ProviderFailed):
+                        raise
+                    await _thawed(reply.output)
+                    reply.advance(ending)
             if isinstance(reply.last, ProviderFailed):
                 raise reply.last.error
 
@@ -295,7 +304,7 @@ class Session:
         """Returns whether there was progress, which only output is."""
         reply = self.reply
         before = reply.progress.meter.size + reply.revisions
-        reply.advance(events)
+        reply.advance(self._ended(events))
         if reply.last is not None or not decoder.finishing:
             reply.publish_usage()
         if reply.progress.meter.size + reply.revisions == before:
@@ -306,6 +315,14 @@ class Session:
             if reply.sent_at is not None:
                 reply.progress.meter.silence = self._first_output_at - reply.sent_at
         return True
+
+    def _ended(self, events: Sequence[ProviderEvent]) -> Sequence[ProviderEvent]:
+        """The same events, unless they end with a broken tool call."""
+        if not events or not isinstance(last := events[-1], (ProviderCompleted, ProviderFailed)):
+            return events
+        if isinstance(last, ProviderFailed):
+            self._key.scrub(last.error)
+        return [*events[:-1], broken_calls.ending(last, self._compiled.request)]
 
     def _finish(self, decoder: Decoder) -> None:
         # Taken first: half an event at the end is not a place to resume from.
@@ -358,10 +375,10 @@ class Session:
                 if events is None:
                     await trio.sleep(pause)
                     pause = min(pause * 2, _SLOWEST_POLL)
+        events = self._ended(events or ())
         if not events or not isinstance(last := events[-1], ProviderCompleted | ProviderFailed):
             return ()
         if isinstance(last, ProviderFailed):
-            self._key.scrub(last.error)
             for usage in _usages(events):
                 self.reply.progress.meter.report(usage)
             self.reply.last = last

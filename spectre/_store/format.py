@@ -107,11 +107,11 @@ _row(Text, "kind text phase?")
 _row(Data, "kind value")
 _row(Image, "kind data media_type url detail~")
 _row(File, "kind name data media_type url")
-_row(ToolCall, "arguments id kind name signature source")
+_row(ToolCall, "arguments id kind name signature source broken?")
 _row(ToolResult, "call_id content is_error kind", content=Part)
 _row(Reasoning, "encrypted id kind signature source text")
 _row(Message, "content role name? unread:_unread~", content=Part)
-_row(Tool, "description name parameters strict? unread:_unread~")
+_row(Tool, "description name parameters strict? unread:_unread~ broken_calls:_broken_calls~")
 _row(
     Request,
     """model operation messages system max_output_tokens temperature top_p top_k seed stop tools

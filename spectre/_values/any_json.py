@@ -100,7 +100,7 @@ def _simpler(value: Any, room: int) -> Any:
         return {name: getattr(value, name) for name in _names(value) if not name.startswith("_")}
     if isinstance(value, str):
         return str.__str__(value) if issubclass(kind, str) else str(value)
-    if isinstance(value, numbers.Real):
+    if isinstance(value, numbers.Real) and issubclass(kind, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, types.SimpleNamespace):
         return vars(value)

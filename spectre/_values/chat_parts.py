@@ -5,6 +5,7 @@ OpenAI's two APIs, Anthropic and Mistral tag a part with its `type`. Gemini name
 
 import base64
 import binascii
+import contextlib
 import json
 from collections import defaultdict, deque
 from collections.abc import Mapping
@@ -145,13 +146,14 @@ class Content:
         self.add(Image(data=_decoded(encoded), media_type=kind))
 
     def _call(self, id: str | None, name: str, arguments: Any) -> ToolCall:
-        try:
-            parsed = (
-                json.loads(arguments) if arguments and isinstance(arguments, str) else arguments
-            )
-        except ValueError:
-            raise SpectreError("invalid_request", "a tool call's arguments are not JSON") from None
-        return ToolCall(self.ids.for_call(id, name), name, parsed or {})
+        id = self.ids.for_call(id, name)
+        if not (arguments and isinstance(arguments, str)):
+            return ToolCall(id, name, arguments or {})
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(parsed := json.loads(arguments) or {}, dict):
+                return ToolCall(id, name, parsed)
+        # A history has what the model wrote, and many servers would refuse that text.
+        return ToolCall(id, name, broken=arguments)
 
     def _read_one(self, part: Any) -> None:
         match part:

@@ -123,6 +123,9 @@ class ToolCall(Part):
     """A call that the model wants made.
 
     `signature` is proof that some providers want back. It goes only to its `source`.
+
+    `broken` is set on a call that the model wrote badly, and holds what is known of its text. Such
+    a call has no `arguments` and is never run. You meet one only in a history, beside its error.
     """
 
     id: str = attrs.field(validator=checks.word)
@@ -130,6 +133,7 @@ class ToolCall(Part):
     arguments: dict[str, Any] = attrs.field(factory=dict, validator=checks.a(dict), repr=False)
     signature: str | None = attrs.field(default=None, kw_only=True, repr=False)
     source: str | None = attrs.field(default=None, kw_only=True, repr=False)
+    broken: str | None = attrs.field(default=None, kw_only=True, validator=checks.text, repr=False)
     kind: str = _kind("tool_call")
 
 

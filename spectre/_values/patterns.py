@@ -1,4 +1,4 @@
-"""Matching a model's text against a pattern, within a time limit.
+"""Matching a model's text against a pattern within a time limit, and its numbers against a step.
 
 Python's `re` can backtrack for years, and holds the GIL while it does. `regex` reads the same
 patterns, releases the GIL, and takes a timeout.
@@ -6,8 +6,10 @@ patterns, releases the GIL, and takes a timeout.
 
 import contextlib
 import contextvars
+import math
 import time
 from collections.abc import Iterator
+from fractions import Fraction
 
 _FIRST_TRY = 0.1
 _PAUSE_EVERY = 0.0005
@@ -67,3 +69,8 @@ def matches(pattern: str, text: str) -> bool:
             return bool(regex.search(pattern, text, concurrent=True, timeout=timeout))
         except TimeoutError:
             seconds *= 2
+
+
+def is_multiple(step: float, value: float) -> bool:
+    """The numbers count as they were written, since in binary 19.99 is no multiple of 0.01."""
+    return abs(value) < math.inf and not Fraction(str(value)) % Fraction(str(step))

@@ -88,10 +88,15 @@ class ProviderCompleted(msgspec.Struct, frozen=True):
 
 
 class ProviderFailed(msgspec.Struct, frozen=True):
-    """Last: the call failed. Before any output, an error with no `dispatch` counts as `refused`."""
+    """Last: the call failed. Before any output, an error with no `dispatch` counts as `refused`.
+
+    If only a tool call was at fault, `answer` is the rest of the reply, with each such call marked
+    as `broken`. A Run that can tell the model so goes on with it.
+    """
 
     error: SpectreError
     sequence: int | None = None
+    answer: ProviderCompleted | None = None
 
 
 ProviderEvent: TypeAlias = (

@@ -22,6 +22,14 @@ class Operation(StrEnum):
     LISTEN = "listen"
 
 
+class BrokenCalls(StrEnum):
+    """What becomes of a call to a tool if its arguments are not a JSON object."""
+
+    FAIL = "fail"
+    ANSWER = "answer"  # The Runtime runs the tool, and gives the model an error result.
+    HAND_OVER = "hand_over"  # The caller parses the arguments itself, and gets them as they came.
+
+
 @attrs.frozen
 class Tool:
     """A function that the model may call. `parameters` is a JSON Schema of an object.
@@ -39,6 +47,9 @@ class Tool:
         default=(), kw_only=True, eq=False, repr=False, alias="_unread"
     )
     """The keys of the dict that this was read from which it has no place for."""
+    _broken_calls: BrokenCalls = attrs.field(
+        default=BrokenCalls.FAIL, kw_only=True, eq=False, repr=False, alias="_broken_calls"
+    )
 
 
 def _stops(stop: str | Iterable[str] | None) -> tuple[str, ...]:

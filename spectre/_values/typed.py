@@ -24,7 +24,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
 from spectre._values import records
-from spectre._values.patterns import matches
+from spectre._values.patterns import is_multiple, matches
 
 _MOST_FAULTS = 5
 _BOUNDS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length")
@@ -44,11 +44,11 @@ class Shape:
         self._adapter = adapter
         adapter.rebuild()  # It raises if a name in an annotation is not defined.
         self._validator: Any = adapter.validator
-        timed: list[str] = []
-        core = _with_timed_patterns(adapter.core_schema, timed, backtracks=False)
-        self.may_be_slow = bool(timed)
-        if timed:
-            # A model's own validator, which is otherwise reused, has the patterns as they were.
+        replaced: set[str] = set()
+        core = _with_our_checks(adapter.core_schema, replaced, backtracks=False)
+        self.may_be_slow = "pattern" in replaced
+        if replaced:
+            # A model's own validator, which is otherwise reused, has the checks as they were.
             self._validator = pydantic_core.SchemaValidator(core, _use_prebuilt=False)
 
     @classmethod
@@ -133,36 +133,45 @@ def _without(node: Any, *keys: str) -> Any:
     return {key: value for key, value in node.items() if key not in keys}
 
 
-def _with_timed_patterns(node: Any, timed: list[str], *, backtracks: bool) -> Any:
-    """A core schema in which no pattern is left to `re`. pydantic's default engine is linear."""
+def _with_our_checks(node: Any, replaced: set[str], *, backtracks: bool) -> Any:
+    """A core schema with two of pydantic's checks replaced.
+
+    One is a pattern that it would leave to `re`, and not to its default engine, which is linear.
+    The other is `multiple_of`, which it gets wrong for a large price.
+    """
     if type(node) in (list, tuple):
-        return type(node)(_with_timed_patterns(one, timed, backtracks=backtracks) for one in node)
+        return type(node)(_with_our_checks(one, replaced, backtracks=backtracks) for one in node)
     if type(node) is not dict:
         return node
-    is_schema = isinstance(node.get("type"), str)
-    if is_schema and "config" in node:
+    kind = node["type"] if isinstance(node.get("type"), str) else None
+    if kind and "config" in node:
         backtracks = node["config"].get("regex_engine") == "python-re"
-    pattern = node.get("pattern") if node.get("type") == "str" else None
-    if isinstance(pattern, re.Pattern):
-        flags = "".join(letter for flag, letter in _INLINE_FLAGS.items() if pattern.flags & flag)
-        pattern = f"(?{flags}){pattern.pattern}" if flags else pattern.pattern
-    elif pattern is None or not (backtracks or node.get("regex_engine") == "python-re"):
-        data = ("default", "metadata", "expected", "members") if is_schema else ()
-        return {
-            key: inner if key in data else _with_timed_patterns(inner, timed, backtracks=backtracks)
-            for key, inner in node.items()
-        }
-    timed.append(pattern)
+    if kind == "float" and "multiple_of" in node:
+        return _replacing(node, "multiple_of", is_multiple, replaced)
+    if kind == "str" and (pattern := node.get("pattern")):
+        if isinstance(pattern, re.Pattern):
+            flags = "".join(name for flag, name in _INLINE_FLAGS.items() if pattern.flags & flag)
+            node = node | {"pattern": (flags and f"(?{flags})") + pattern.pattern}
+        if backtracks or node["pattern"] is not pattern or node.get("regex_engine") == "python-re":
+            return _replacing(node, "pattern", matches, replaced)
+    data = ("default", "metadata", "expected", "members") if kind else ()
+    return {
+        key: inner if key in data else _with_our_checks(inner, replaced, backtracks=backtracks)
+        for key, inner in node.items()
+    }
 
-    def match(text: str) -> str:
-        if not matches(pattern, text):
-            raise ValueError(f"it should match the pattern {pattern!r}")
-        return text
 
+def _replacing(node: Any, rule: str, holds: Callable[[Any, Any], bool], replaced: set[str]) -> Any:
+    def check(value: Any) -> Any:
+        if not holds(node[rule], value):
+            raise ValueError(f"it breaks the rule {rule}={node[rule]!r}")
+        return value
+
+    replaced.add(rule)
     # pydantic changes the case of a string only after it has matched the pattern.
     case = {key: node[key] for key in ("to_lower", "to_upper") if key in node}
-    text = _without(node, "pattern", "ref", *case)
-    steps = [text, core_schema.no_info_plain_validator_function(match), {"type": "str", **case}]
+    first, last = _without(node, rule, "ref", *case), {"type": node["type"], **case}
+    steps = [first, core_schema.no_info_plain_validator_function(check), last]
     return core_schema.chain_schema(steps, ref=node.get("ref"))
 
 
@@ -177,6 +186,8 @@ class _Translation:
         if origin is Annotated:
             marks = [new for mark in inner[1:] for new in _marks(mark)]
             return Annotated[self.of(inner[0]), *marks]
+        if origin is typing.Final:
+            return self.of(inner[0])
         if origin in (typing.Union, types.UnionType):
             members = tuple(self.of(one) for one in inner if one is not msgspec.UnsetType)
             return typing.Union[members]  # noqa: UP007

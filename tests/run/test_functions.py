@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, NewType, TypedDict
+from typing import Annotated, Any, Final, Literal, NamedTuple, NewType, TypedDict
 
 import annotated_types
 import attrs
@@ -174,6 +174,7 @@ RULES = [
     (Annotated[str, msgspec.Meta(pattern=r"^(?=.*\d)\w+$")], "a1", "ab"),
     (Annotated[float, msgspec.Meta(multiple_of=0.01)], 19.99, 19.995),
     (Annotated[float, Field(multiple_of=0.01)], 19.99, 19.995),
+    (Annotated[float, Field(multiple_of=0.01)], 123456789.99, 0.001),
     (NewType("Small", Annotated[int, msgspec.Meta(le=3)]), 3, 4),
     (pydantic.HttpUrl, "https://x.example/Köln", "x.example"),
 ]
@@ -220,7 +221,7 @@ class Card(pydantic.BaseModel):
 
 @dataclasses.dataclass
 class Transfer:
-    bank: str
+    bank: Final[str]
     way: Literal["transfer"] = "transfer"
 
 

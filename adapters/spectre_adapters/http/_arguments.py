@@ -54,6 +54,7 @@ class Version:
     has_id: bool = False
     in_one_piece: bool = False
     signature: str | None = None
+    broken: str | None = None  # the text, if it is not one usable object
     _canonical: str = ""
 
     @property

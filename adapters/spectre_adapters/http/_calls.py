@@ -12,11 +12,12 @@ from typing import Any
 import attrs
 
 from spectre import Dispatch, ToolCall
-from spectre_adapters._json import bytes_of, one_line, valid_text
+from spectre_adapters._json import bytes_of, one_line, text_of, valid_text
 from spectre_adapters._room import Room
 from spectre_adapters._tool_calls import Listed, invalid_call, is_placeholder
 from spectre_adapters.http._arguments import Arguments, Unsettled, Version
 from spectre_adapters.http._assembly import ENTRY_BYTES
+from spectre_adapters.http._causes import Reason
 
 _NOTE_BYTES = 32
 _MAX_NAME = 512
@@ -229,7 +230,10 @@ class Calls:
         return frozenset(names)
 
     def finished(self, dispatch: Dispatch, *, cut_short: bool) -> tuple[ToolCall, ...]:
-        """With `cut_short`, a last call without arguments may simply have not reached them."""
+        """With `cut_short`, a last call without arguments may simply have not reached them.
+
+        A call whose arguments cannot be used is marked as `broken`.
+        """
         calls: dict[str, ToolCall] = {}
         seed = ""
         for number, (call, version) in enumerate(self._distinct(dispatch, cut_short)):
@@ -239,7 +243,8 @@ class Calls:
                 seed = seed or _digest(self._request)
                 id = f"call_{_digest((seed, number))}"
             signature = valid_text(version.signature or "") or None
-            calls[id] = ToolCall(id, valid_text(call.name), version.value, signature=signature)
+            name, broken = valid_text(call.name), version.broken
+            calls[id] = ToolCall(id, name, version.value, signature=signature, broken=broken)
             call.finished += 1
         return tuple(calls.values())
 
@@ -253,6 +258,9 @@ class Calls:
         stated: dict[tuple[str | None, str, str], Version] = {}
         for call in self._calls:
             for version in _settled(call, dispatch, cut_short and call is self._calls[-1]):
+                if version.broken is not None:
+                    found.append((call, version))
+                    continue
                 if call.id and (same := stated.get((call.id, call.name, version.canonical))):
                     same.signature = same.signature or version.signature
                     continue
@@ -301,12 +309,14 @@ def _is_sent_again(call: _Call, version: Version, first: _Call, original: Versio
 
 def _settled(call: _Call, dispatch: Dispatch, cut_short: bool) -> list[Version]:
     if not 0 < len(call.name) <= _MAX_NAME:
-        raise invalid_call("a tool without a usable name", dispatch)
+        error = invalid_call("a tool without a usable name", dispatch)
+        error.reason = Reason.MALFORMED_CALL.value
+        raise error
     try:
         return call.arguments.settle(call_has_id=bool(call.id), cut_short=cut_short)
     except Unsettled:
-        fault = f'"{one_line(call.name)}" with arguments that are not one usable JSON object'
-        raise invalid_call(fault, dispatch) from None
+        arguments = call.arguments
+        return [Version({}, signature=arguments.signature, broken=text_of(arguments.data))]
 
 
 def _digest(value: object) -> str:

@@ -19,6 +19,7 @@ class Reason(StrEnum):
     KEY = "invalid_api_key"
     OVERLOADED = "overloaded"
     GATEWAY = "gateway_failed"
+    MALFORMED_CALL = "malformed_call"
 
 
 GATEWAY_STATUSES = frozenset({502, 504, *range(520, 528), 530})
@@ -41,6 +42,7 @@ _LABELS = {
     "usage_limit_exceeded": Reason.CREDIT,
     "invalid_api_key": Reason.KEY,
     "api_key_invalid": Reason.KEY,  # Google
+    "tool_use_failed": Reason.MALFORMED_CALL,  # Groq
 }
 
 

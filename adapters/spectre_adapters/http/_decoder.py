@@ -270,7 +270,7 @@ class FrameDecoder(Decoder, Generic[_F]):
         self._reply._events.insert(0, started)
 
     def _complete(self) -> None:
-        self._close(self._reply._completed())
+        self._close(self._reply._ending())
 
     def _close(self, terminal: ProviderEvent) -> None:
         if not self._started:

@@ -18,6 +18,12 @@ _FINISHES = {
     for finish, words in _WORDS.items()
     for word in words.split()
 }
+# Gemini's and Bedrock's words for a tool call that they could not read, or did not allow.
+_MALFORMED_CALLS = ("malformedfunctioncall", "unexpectedtoolcall", "malformedtooluse")
+
+
+def blames_a_call(word: str) -> bool:
+    return word.lower().translate(_SEPARATORS) in _MALFORMED_CALLS
 
 
 def finish_of(word: str | None) -> Finish | str | None:

@@ -5,25 +5,30 @@ from decimal import Decimal
 from typing import Any, Literal
 
 import attrs
+import msgspec
 
-from spectre import Dispatch, Finish, Quality, SpectreError, Usage
+from spectre import Dispatch, Finish, Quality, SpectreError, ToolCall, Usage
 from spectre.adapter import (
     Bounds,
     ProviderArguments,
     ProviderCompleted,
     ProviderDelta,
     ProviderEvent,
+    ProviderFailed,
     ProviderReasoning,
     ProviderUsage,
 )
 from spectre_adapters._json import one_line, pieces, valid_text
 from spectre_adapters._room import Room
-from spectre_adapters._tool_calls import Listed, arguments_text
+from spectre_adapters._tool_calls import Listed, arguments_text, invalid_call
 from spectre_adapters.http._assembly import Traces
 from spectre_adapters.http._calls import Calls
+from spectre_adapters.http._causes import Reason
 from spectre_adapters.http._counts import token_count, usage_of
 from spectre_adapters.http._extras import Extras, Section
+from spectre_adapters.http._finishes import blames_a_call
 
+_CUT_SHORT = (Finish.LENGTH, Finish.CONTENT_FILTER)
 _USUAL_ORDER = ("reasoning", "text", "tool_call")
 _PLACE_BYTES = 64
 _MAX_PARTS = 32
@@ -305,18 +310,34 @@ class Reply:
         else:
             self._events += map(kind, pieces(text, self._bounds.max_delta_bytes))
 
-    def _completed(self) -> ProviderCompleted:
+    def _ending(self) -> ProviderCompleted | ProviderFailed:
         finish = self._finish or Finish.STOP
-        if not isinstance(finish, Finish):
-            raise SpectreError(
-                "provider_error",
-                f'the provider gave up on the answer with the reason "{one_line(finish)}": '
-                "try again, or check the server's log",
-                dispatch=self._dispatch,
-            )
+        if isinstance(finish, Finish):
+            answer = self._answer(finish)
+            if (call := next((c for c in answer.tool_calls if c.broken is not None), None)) is None:
+                return answer
+            fault = f'"{one_line(call.name)}" with arguments that are not one usable JSON object'
+            # A call that was cut off is no slip of the model's, and another try would be cut too.
+            rest = None if finish in _CUT_SHORT else answer
+            return ProviderFailed(invalid_call(fault, self._dispatch), answer=rest)
+        error = SpectreError(
+            "provider_error",
+            f'the provider gave up on the answer with the reason "{one_line(finish)}": '
+            "try again, or check the server's log",
+            dispatch=self._dispatch,
+        )
+        if not blames_a_call(finish):
+            return ProviderFailed(error)
+        error.reason = Reason.MALFORMED_CALL.value
+        # The provider does not say which call it means, so none of them may run.
+        answer = self._answer(Finish.STOP)
+        calls = tuple(map(_as_broken, answer.tool_calls))
+        rest = msgspec.structs.replace(answer, finish=Finish.TOOL_CALLS, tool_calls=calls)
+        return ProviderFailed(error, answer=rest)
+
+    def _answer(self, finish: Finish) -> ProviderCompleted:
         held = self._held
-        cut_short = finish in (Finish.LENGTH, Finish.CONTENT_FILTER)
-        calls = held.calls.finished(self._dispatch, cut_short=cut_short)
+        calls = held.calls.finished(self._dispatch, cut_short=finish in _CUT_SHORT)
         if finish in (Finish.STOP, Finish.TOOL_CALLS):
             finish = Finish.TOOL_CALLS if calls else Finish.STOP
         return ProviderCompleted(
@@ -327,3 +348,7 @@ class Reply:
             final_text=held.text,
             layout=held.layout(),
         )
+
+
+def _as_broken(call: ToolCall) -> ToolCall:
+    return attrs.evolve(call, arguments={}, broken=call.broken or arguments_text(call.arguments))
