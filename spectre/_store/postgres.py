@@ -39,6 +39,8 @@ _DEFAULTS = {
 }
 _POOL = "spectre"
 _POOL_PAUSE = 0.1
+# SQL_ASCII keeps whatever bytes it is sent, and a pooler may not report an encoding.
+_ENCODINGS = ("UTF8", "SQL_ASCII", None)
 _BEGIN_READING = b"""SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;
     SELECT extract(epoch FROM clock_timestamp())::float8,
     set_config('search_path', 'spectre', true), set_config('jit', 'off', true),
@@ -126,6 +128,12 @@ class PostgreSQL:
 
     def open(self, hear: Hear | None = None) -> None:
         with self._connect() as connection:
+            if (encoding := connection.info.parameter_status("server_encoding")) not in _ENCODINGS:
+                raise StoreError(
+                    "store_invalid",
+                    f"{self._name} has the encoding {encoding}, which cannot hold every "
+                    "character: use a database that was created with ENCODING 'UTF8'",
+                )
             script = _Script(connection)
             with connection.transaction():
                 script.run("SET LOCAL search_path = spectre")

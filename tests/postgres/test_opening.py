@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import spectre
-from tests.support.fake import DONE, open_lab
+from tests.support.fake import DONE, MODEL, open_lab
 from tests.support.postgres import query
 
 pytestmark = pytest.mark.postgres
@@ -62,6 +62,26 @@ async def test_another_programs_schema_of_that_name_is_refused_untouched(postgre
     query(postgres_url, "CREATE SCHEMA spectre CREATE TABLE ghosts (name text)")
     assert (await refusal_to_open(postgres_url)).code == "store_invalid"
     assert query(postgres_url, TABLES) == [("spectre", "ghosts")]
+
+
+def encoded(server, encoding):
+    name = f"in_{encoding.lower()}"
+    query(server.url(), f"CREATE DATABASE {name} TEMPLATE template0 ENCODING '{encoding}'")
+    return server.url(name)
+
+
+async def test_a_database_that_cannot_hold_every_character_is_refused_untouched(postgres_server):
+    error = await refusal_to_open(url := encoded(postgres_server, "LATIN1"))
+    assert (error.code, "LATIN1" in error.message) == ("store_invalid", True)
+    assert query(url, TABLES) == []
+
+
+async def test_a_database_with_no_encoding_holds_every_character(postgres_server):
+    async with open_lab(["🙂", DONE], store=encoded(postgres_server, "SQL_ASCII")) as lab:
+        user = lab.runtime.instance("zoë🙂")
+        await user.generate("🙂", model=MODEL, run_id="é🙂")
+        assert [status.id for status in await user.runs()] == ["é🙂"]
+        assert (await user.run("é🙂").result()).text == "🙂"
 
 
 async def test_a_role_needs_only_to_own_the_schema(postgres_url, as_role):
