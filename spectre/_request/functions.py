@@ -227,11 +227,10 @@ class FunctionTool:
         from spectre._request import validator
 
         text = self._as_meant(given)
-        values = self._read(text)
         # The schema can say more than the type enforces, such as the format of a string.
         if (fault := validator.fault_in(text, self._lenient_schema)) is not None:
             raise ToolError(f"The arguments are wrong. {fault.details}")
-        return values
+        return self._read(text)
 
     def _as_meant(self, given: Mapping[str, Any]) -> str:
         return msgspec.json.encode(slips.mended(given, self.definition.parameters)).decode()

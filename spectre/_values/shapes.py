@@ -232,7 +232,7 @@ def parsed(kind: Any, text: str) -> Any:
     except msgspec.DecodeError:
         raise
     except OutOfTime:
-        problem = f"its patterns could not be matched in {_SECONDS_TO_MATCH} s"
+        problem = f"it could not be matched with the type in {_SECONDS_TO_MATCH} s"
         raise msgspec.ValidationError(problem) from None
     except (ValueError, AssertionError) as error:  # pydantic, too, takes an assert for a refusal.
         raise msgspec.ValidationError(str(error) or "one of its assertions failed") from None

@@ -24,7 +24,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
 from spectre._values import records
-from spectre._values.patterns import is_multiple, matches
+from spectre._values.patterns import is_multiple, matches, time_left
 
 _MOST_FAULTS = 5
 _BOUNDS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length")
@@ -46,7 +46,7 @@ class Shape:
         self._validator: Any = adapter.validator
         replaced: set[str] = set()
         core = _with_our_checks(adapter.core_schema, replaced, backtracks=False)
-        self.may_be_slow = "pattern" in replaced
+        self.may_be_slow = bool(replaced & {"pattern", "union"})
         if replaced:
             # A model's own validator, which is otherwise reused, has the checks as they were.
             self._validator = pydantic_core.SchemaValidator(core, _use_prebuilt=False)
@@ -75,7 +75,8 @@ class Shape:
             return self._validator.validate_json(text)
         except pydantic.ValidationError as error:
             # pydantic's own message quotes the input, which errors here never do.
-            faults = error.errors(include_url=False, include_input=False)[:_MOST_FAULTS]
+            every = error.errors(include_url=False, include_input=False)
+            faults = [one for one in every if one["type"] != "watch"][:_MOST_FAULTS]
             raise msgspec.ValidationError("; ".join(map(_told, faults))) from None
 
 
@@ -133,11 +134,21 @@ def _without(node: Any, *keys: str) -> Any:
     return {key: value for key, value in node.items() if key not in keys}
 
 
-def _with_our_checks(node: Any, replaced: set[str], *, backtracks: bool) -> Any:
-    """A core schema with two of pydantic's checks replaced.
+def _watch(_value: Any) -> None:
+    time_left()
+    raise pydantic_core.PydanticCustomError("watch", "")
 
-    One is a pattern that it would leave to `re`, and not to its default engine, which is linear.
-    The other is `multiple_of`, which it gets wrong for a large price.
+
+# A member of a union that never fits. A validator around the union would turn its JSON input into
+# Python values, which strict types refuse.
+_WATCH = core_schema.no_info_plain_validator_function(_watch)
+
+
+def _with_our_checks(node: Any, replaced: set[str], *, backtracks: bool) -> Any:
+    """A core schema that stops at the deadline, and finds a large price a multiple of 0.01.
+
+    Two things can take exponential time: a union that holds itself, and a pattern that pydantic
+    leaves to `re`. Its default engine for patterns is linear.
     """
     if type(node) in (list, tuple):
         return type(node)(_with_our_checks(one, replaced, backtracks=backtracks) for one in node)
@@ -154,11 +165,20 @@ def _with_our_checks(node: Any, replaced: set[str], *, backtracks: bool) -> Any:
             node = node | {"pattern": (flags and f"(?{flags})") + pattern.pattern}
         if backtracks or node["pattern"] is not pattern or node.get("regex_engine") == "python-re":
             return _replacing(node, "pattern", matches, replaced)
+    if kind == "union" and _has_reference(node["choices"]):
+        replaced.add("union")
+        node = node | {"choices": [_WATCH, *node["choices"]]}
     data = ("default", "metadata", "expected", "members") if kind else ()
     return {
         key: inner if key in data else _with_our_checks(inner, replaced, backtracks=backtracks)
         for key, inner in node.items()
     }
+
+
+def _has_reference(node: Any) -> bool:
+    if type(node) is dict:
+        return node.get("type") == "definition-ref" or _has_reference([*node.values()])
+    return type(node) in (list, tuple) and any(map(_has_reference, node))
 
 
 def _replacing(node: Any, rule: str, holds: Callable[[Any, Any], bool], replaced: set[str]) -> Any:

@@ -137,8 +137,10 @@ async def test_broken_arguments_go_back_to_the_model_in_a_history_that_any_diale
         ("gemini", sse(gemini.chunk(finish="UNEXPECTED_TOOL_CALL"))),
         ("bedrock", in_bedrock("", "malformed_tool_use")),
         ("bedrock", in_bedrock('{"berth": "A1"}', "malformed_tool_use")),
+        ("bedrock", {"message": "Model produced invalid sequence as part of ToolUse."}),
+        ("ollama", ollama.ndjson({"error": "error parsing tool call: raw='{a}', err=invalid"})),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 async def test_a_call_that_the_provider_finds_malformed_goes_back_to_the_model(api, reply):
     lab = Lab(api, reply, CALLING[api](GOOD))

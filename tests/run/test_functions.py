@@ -324,6 +324,24 @@ def test_no_types_own_pattern_is_matched_without_a_time_limit(kind, monkeypatch)
         shapes.parsed(kind, json.dumps(bait))
 
 
+class Left(pydantic.BaseModel, strict=True):
+    next: "Left | Right | datetime"
+
+
+class Right(pydantic.BaseModel):
+    next: "Left | Right | datetime"
+
+
+def test_a_union_that_holds_itself_stops_at_the_deadline():
+    Left.model_rebuild()
+    tool, deep = FunctionTool(taking(Left)), f"{NOON}Z"
+    assert type(checked(taking(Left), it={"next": deep})) is dict
+    for _ in range(60):
+        deep = {"next": deep}
+    with pytest.raises(OutOfTime), Deadline(0.2).applied():
+        tool.check({"it": deep})
+
+
 def tide(key: str, harbour: str):
     """The next high tide.
 

@@ -76,6 +76,10 @@ _CONTEXT = _any_of(
     r"exceeded model token limit",  # Moonshot
     r"context[ _]length[ _]exceeded",
 )
+_MALFORMED_CALL = _any_of(
+    r"error parsing tool call: ",  # Ollama
+    r"invalid sequence as part of tooluse",  # Nova at Bedrock
+)
 _PER_DAY = _any_of(r"per[ _-]day", r"daily (quota|limit)")
 _PER_MINUTE = _any_of(r"per[ _-](min|sec)")
 _WAIT = re.compile(r"try again in (?:(\d{1,6})m)?(\d{1,6}(?:\.\d{1,12})?)(ms|s)\b")
@@ -90,6 +94,9 @@ def reason_of(
     words = words.lower()
     if reason := next(filter(None, map(_LABELS.get, labels)), None):
         return reason
+    # Ollama has the same words for a call that ran out of room, which another step would not cure.
+    if _MALFORMED_CALL.search(words) and "err=unexpected end of json" not in words:
+        return Reason.MALFORMED_CALL
     if status == 402 or _CREDIT.search(words):
         return Reason.CREDIT
     if status == 401 or _KEY.search(words):
