@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 import spectre
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCE = "".join(
     path.read_text() for folder in ("spectre", "adapters") for path in (ROOT / folder).rglob("*.py")
 )
