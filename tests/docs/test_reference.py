@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 import spectre
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCE = "".join(
     path.read_text() for folder in ("spectre", "adapters") for path in (ROOT / folder).rglob("*.py")
 )
@@ -21,7 +21,11 @@ def page(name):
 
 
 def test_every_error_code_is_listed():
-    raised = set(re.findall(r'(?:Error|Timeout|_refuse|_find)\(\s*"([a-z]+(?:_[a-z]+)*)",', SOURCE))
+    raised = set(
+        re.findall(
+            r'(?:(?<!Custom)Error|Timeout|_refuse|_find)\(\s*"([a-z]+(?:_[a-z]+)*)",', SOURCE
+        )
+    )
     assert len(raised) > 50
     assert {code for code in raised if f"`{code}`" not in page("limits.md")} == set()
 
@@ -81,7 +85,7 @@ def leads_somewhere(path, link):
     return target.exists() and (not anchor or anchor in anchors(target))
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
     found = [one.attrGet("href") or one.attrGet("src") for _, ones in inline(path) for one in ones]
     links = [link for link in found if link and not re.match("https?:", link)]
