@@ -43,6 +43,29 @@ async def test_claude_gets_its_paused_turn_back_as_it_came(model):
     assert (thought("two") in sent[3]["messages"][1]["content"]) == ("4-6" in model)
 
 
+async def test_claude_goes_on_from_a_pause_that_ends_in_white_space():
+    model = "anthropic/claude-sonnet-4-6"
+    replies = (
+        claude(search("s1"), found("s1"), text("High tide:\n\n"), reason="pause_turn"),
+        claude(text("At six.")),
+    )
+    async with answering(preset(model), *replies) as (user, sent):
+        result = await user.generate([ASK], model=model)
+    assert sent[1]["messages"][-1]["content"][-1] == text("High tide:")
+    assert result.text == "High tide:\n\nAt six."
+
+
+@pytest.mark.parametrize(
+    "model", ["anthropic/claude-sonnet-4-5", "bedrock/anthropic.claude-sonnet-4-5-20250929-v1:0"]
+)
+async def test_only_claudes_last_turn_loses_its_trailing_white_space(model):
+    history = [ASK, Message("assistant", "At six.\n"), ASK, Message("assistant", "At \n")]
+    explained = await explain(model, history, preset(model))
+    answers = explained.body["messages"][1::2]
+    assert [turn["content"][-1]["text"] for turn in answers] == ["At six.\n", "At"]
+    assert lines(explained, "dropped") == ["messages[3].trailing_space"]
+
+
 async def test_a_hosted_block_that_is_not_one_is_rejected():
     model = "anthropic/claude-opus-5"
     trace = Reasoning(id="hosted", encrypted="[1", source=model)

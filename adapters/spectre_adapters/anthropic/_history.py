@@ -32,6 +32,8 @@ class History(Turns):
             if turn.role is Role.ASSISTANT:
                 preceding = ClaudeRules.preceding(prefix)
                 blocks = self._answer(turn.blocks, preceding, goes_on=turn is self.turns[-1])
+                if turn is self.turns[-1]:
+                    self.trim_ending(blocks)
             else:
                 # The API looks for results at the head of a turn only.
                 blocks = sorted(turn.blocks, key=lambda block: block["type"] != "tool_result")

@@ -38,7 +38,10 @@ class History(Turns):
             messages.append({"role": "user", "content": [{"text": "(The conversation begins.)"}]})
         for turn in self.turns:
             if turn.role is Role.ASSISTANT:
-                turn = Turn(turn.role, self._answer(turn.blocks, claude, binding))
+                blocks = self._answer(turn.blocks, claude, binding)
+                if claude and turn is self.turns[-1]:
+                    self.trim_ending(blocks)
+                turn = Turn(turn.role, blocks)
             for message in self._split(turn):
                 messages.append(message)
                 if binding:

@@ -28,6 +28,7 @@ class Turns(ABC):
         self.system = [request.system] if request.system else []
         self.turns: list[Turn] = []
         self.decisions: list[Decision] = []
+        self._last_place = f"messages[{len(request.messages) - 1}]"
         speaker, empty = None, []
         for position, message in enumerate(request.messages):
             place = f"messages[{position}]"
@@ -56,6 +57,13 @@ class Turns(ABC):
             for where, part in placed(parts, place)
             if (not isinstance(part, Text) or part.text) and (block := self.block(part, where))
         ]
+
+    def trim_ending(self, blocks: list[Json]) -> None:
+        """For a server that cannot go on from white space. `blocks` are the last answer's."""
+        if blocks and (text := blocks[-1].get("text", "")) != text.rstrip():
+            blocks[-1] = blocks[-1] | {"text": text.rstrip()}
+            reason = "this server refuses a last assistant turn that ends in white space"
+            self.drop(f"{self._last_place}.trailing_space", reason)
 
     def drop(self, place: str, reason: str) -> None:
         self.decisions.append(Decision(place, Disposition.DROPPED, reason))
