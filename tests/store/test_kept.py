@@ -11,6 +11,7 @@ import trio
 
 import spectre
 from spectre.receipts import Receipts
+from spectre.testing import ScriptedProvider
 from tests.store.kept.provider import ANSWER, JOB, OPTIONS, Server, Sink, open_kept, turns
 from tests.support.fake import collect, raised, text_of
 from tests.support.postgres import query
@@ -18,6 +19,7 @@ from tests.support.postgres import query
 pytestmark = pytest.mark.mock_clock
 
 KEPT = sorted(Path(__file__).with_name("kept").glob("*.sql"))
+CUT = Path(__file__).with_name("kept") / "cut" / "0.2.0.sql"
 BILL = Decimal("0.018")
 
 
@@ -132,6 +134,23 @@ async def test_turns_go_on_from_where_they_were(kept):
         [call] = (await user.run("to approve").status()).calls_to_approve
         await user.run("to approve").approve(call.id)
         assert ((await user.run("to approve").result()).text, effects) == ("Done.", [7])
+
+
+@pytest.mark.parametrize("kept", [CUT], ids=["cut"], indirect=True)
+async def test_what_earlier_defaults_cut_or_altered_is_returned_as_it_was_and_not_paid_again(kept):
+    """Each reply but the filtered one was in a <reply> tag, and the cap of 4,096 was Spectre's."""
+    async with later(kept, providers=[provider := ScriptedProvider()]) as (worker, _):
+        results = [await worker.user.generate("Go on.", model="test/m", run_id="cut")]
+        for task in "cut", "filtered", "whole":
+            job = spectre.Job(task=task, model="test/m", input="Go on.", reuse_for=86_400)
+            results.append((await worker.runtime.run_job(job)).result)
+    assert [(result.text, result.finish) for result in results] == [
+        ("Once upon", "length"),
+        ("Once upon", "length"),
+        ("Once upon", "content_filter"),
+        ("Whole.", "stop"),
+    ]
+    assert not provider.requests
 
 
 async def test_a_bill_that_was_held_before_the_upgrade_is_not_taken_for_a_call_in_flight(kept):
