@@ -28,6 +28,12 @@ NOT_ENFORCED = Decision(
     Disposition.DROPPED,
     "this model cannot be held to a schema, so it is told and the reply is checked",
 )
+NOT_ENFORCED_WITH_TOOLS = Decision(
+    "output_schema.enforcement",
+    Disposition.DROPPED,
+    "a model that is held to a schema here could call no tool, so it is told and the reply is "
+    "checked",
+)
 ALWAYS_REASONS = Decision(
     "reasoning_effort",
     Disposition.REJECTED,
@@ -162,8 +168,13 @@ def json_text(value: Json, *, sort_keys: bool = False) -> str:
         ) from None
 
 
-def schema_rule(schema: Json) -> str:
+def schema_rule(schema: Json, *, after_tools: bool = False) -> str:
     """An instruction that stands in for a schema which the server cannot enforce."""
+    if after_tools:
+        return (
+            "Call tools as you need them. Your final reply must be only JSON, with no code fence, "
+            f"that satisfies this schema: {json_text(schema)}"
+        )
     return f"Reply with JSON that satisfies this schema: {json_text(schema)}"
 
 

@@ -53,6 +53,24 @@ class Traits:
     """What an assistant turn in a tool loop must carry as its reasoning, if it had none."""
     tools_need_responses: Literal["with_effort", "unless_off", None] = None
     """When Chat Completions refuses tools, which Responses at the same address takes."""
+    only_responses: bool = False
+    """Chat Completions does not serve the model, and Responses at the same address does."""
+    instructions_uncached: bool = False
+    """Responses puts `instructions` after the input, so that they are in no cached prefix."""
+    reasons_unasked: bool = False
+    """The model reasons unless it is told not to."""
+    sampling_with_reasoning: tuple[float, float] | None = None
+    """The only `temperature` and `top_p` that an OpenAI-compatible model takes while it reasons."""
+    sampling_without: tuple[float, float] | None = None
+    """The same, while it does not reason."""
+    choices_without_reasoning: tuple[Literal["required", "named"], ...] = ()
+    """The kinds of `tool_choice` that are refused while the model reasons."""
+    schema_with_tools: bool = False
+    """An OpenAI-compatible server lets a model that is held to a schema call tools."""
+    reasoning_field: str | None = None
+    """Where the model wants its earlier reasoning, if the wire's settings name no field."""
+    cuts_prompts: bool = False
+    """OpenRouter cuts the middle out of a prompt for a small context, unless told not to."""
     named_tool_choice: bool = True
     """`tool_choice` can name a tool."""
     call_id: str | None = None
@@ -62,8 +80,6 @@ class Traits:
     cache_control: bool = False
     """Nothing is cached unless the request has Anthropic's mark."""
     video: bool = True
-    empty_turns: bool = True
-    """An assistant turn may have neither text nor calls."""
     mistral_forms: bool = False
     """Documents, audio, the order of turns and `dimensions` are as in Mistral's own API."""
     prefill: Literal["last_turn", "prefix", "partial", "continue_final_message", None] = "last_turn"
@@ -80,6 +96,11 @@ def _row(vendor: Vendor | None, names: str, **facts: Any) -> tuple[Any, ...]:
 
 
 _OPENAI_ONLY = ("service_tier", "verbosity", "safety_identifier")
+_FORCED = ("required", "named")
+_ONLY_RESPONSES = (
+    r"^(gpt-[5-9]|o\d).*\b(pro|codex|deep-research|cyber|rosalind|law|healthcare)\b"
+    r"|^(gpt-daybreak|gpt-rosalind|codex-mini|computer-use)"
+)
 _MEDIA = ("image", "document")
 _CLAUDE_UP_TO_4_5 = r"claude-(3|4-|(opus|sonnet|haiku)-4([-.][015](?!\d)|[-@]20|$))"
 
@@ -87,27 +108,49 @@ _CLAUDE_FROM_4_7 = r"claude-(opus-4[-.][7-9](?!\d)|(opus|sonnet|haiku|fable|myth
 
 _TABLE = (
     # Servers, whatever the model.
-    _row("openai", "", call_id=".{1,40}", video=False, prefill=None),
+    _row("openai", "", call_id=".{1,40}", video=False, prefill=None, schema_with_tools=True),
     _row("deepseek", "", thinking_off="disabled", missing_reasoning="", video=False),
     _row("deepseek", "", unsupported=_OPENAI_ONLY, prefill="prefix", prefill_is_beta=True),
+    _row("deepseek", "", schema_with_tools=True),
     _row("groq", "", video=False, unsupported=("verbosity", "safety_identifier")),
-    _row("kimi", "", thinking_off="disabled", empty_turns=False, prefill="partial"),
+    _row("kimi", "", thinking_off="disabled", prefill="partial"),
     _row("kimi", "", unsupported=("service_tier", "verbosity")),
     _row("llamacpp", "", named_tool_choice=False, unsupported=_OPENAI_ONLY),
     _row("llamacpp", "", prefill="continue_final_message"),
     _row("mistral", "", prefill="prefix"),
-    _row("mistral", "", mistral_forms=True, call_id="[A-Za-z0-9]{9}", empty_turns=False),
+    _row("mistral", "", mistral_forms=True, call_id="[A-Za-z0-9]{9}"),
     _row("mistral", "", video=False, unsupported=("verbosity", "safety_identifier", "name")),
-    _row("openrouter", "", unsupported=("safety_identifier",)),
+    _row("openrouter", "", unsupported=("safety_identifier",), cuts_prompts=True),
     _row("vllm", "", unsupported=_OPENAI_ONLY, prefill="continue_final_message"),
     # Families, at one vendor's server.
     _row("openai", r"^gpt-5\.[45](?!\d)", tools_need_responses="with_effort"),
     _row("openai", r"^gpt-(5\.6|6)(?!\d)", tools_need_responses="unless_off"),
+    _row("openai", _ONLY_RESPONSES, only_responses=True),
+    _row("openai", r"^gpt-6\.[23](?!\d)", instructions_uncached=True),
+    _row("openai", r"^(o[134]|gpt-[56])(?!\d)", sampling_with_reasoning=(1, 1)),
+    _row("openai", r"^gpt-(5\.\d+|6)(?!\d)", lacks_levels=("minimal",)),
+    _row("openai", r"^o[134](-|$)", lacks_levels=("minimal", "xhigh", "max")),
+    _row("openai", r"^gpt-5(-|$)", lacks_levels=("xhigh", "max")),
+    _row("openai", r"^gpt-5-pro", lacks_levels=("minimal", "low", "medium", "xhigh", "max")),
+    _row("openai", r"^gpt-5\.[245]-pro", lacks_levels=("minimal", "low", "max")),
+    _row("openai", r"^gpt-5\.[123]-chat", lacks_levels=("minimal", "low", "high", "xhigh", "max")),
+    _row("openai", r"^gpt-(5\.[56]|6)(?!\d)", reasons_unasked=True),
+    _row("openai", r"^(o[134]|gpt-5(?!-chat))(-|$)", always_reasons=True),
+    _row("openai", r"^gpt-5\.(\d-pro|[123]-chat|1-codex)", always_reasons=True),
+    _row("openai", r"^gpt-6(-astra|\.[12]-sol|\.[23]-astra)", always_reasons=True),
     _row("deepseek", "^deepseek-reasoner", always_reasons=True),
+    _row("deepseek", "^deepseek-(v4|flash)", reasons_unasked=True),
+    _row("deepseek", "^deepseek-(v4|flash|reasoner)", choices_without_reasoning=_FORCED),
+    _row("generic", r"^glm-(4[-.][5-9](?![\db])|[5-9])", reasoning_field="reasoning_content"),
     _row("groq", "^llama-?3", json_schema=False),
     _row("kimi", r"^kimi-(k2\.[5-9]|k3|k2-thinking)", missing_reasoning=" "),
     _row("kimi", r"^kimi-(k2\.[78]|k3|k2-thinking)", always_reasons=True),
+    _row("kimi", r"^kimi-(k2\.[5-9]|k3)", reasons_unasked=True, sampling_with_reasoning=(1, 0.95)),
+    _row("kimi", r"^kimi-k2\.[56]", sampling_without=(0.6, 0.95)),
+    _row("kimi", r"^kimi-k2\.[5-9]", choices_without_reasoning=_FORCED),
+    _row("kimi", r"^kimi-k3", choices_without_reasoning=("named",)),
     _row("openrouter", "claude", cache_control=True),
+    _row("openrouter", r"claude|^openai/(?!gpt-oss)", schema_with_tools=True),
     # Families, in their maker's own dialect. A date after "claude-opus-4" is not a minor version.
     _row(None, "claude-", is_claude=True, prefill=None, max_output_tokens=128_000),
     _row(None, "claude-", lacks_levels=("minimal",)),
@@ -149,6 +192,8 @@ def traits_of(name: str, declared: Model | None, vendor: Vendor | None = None) -
     traits = _look_up(declared.family or name, vendor)
     if declared.reasoning is not None:
         traits = attrs.evolve(traits, always_reasons=declared.reasoning == "always")
+    if declared.reasoning == "none":
+        traits = attrs.evolve(traits, reasons_unasked=False)
     if "video" in (declared.inputs or ()):
         traits = attrs.evolve(traits, video=True)
     if declared.inputs is not None and traits.unread_blocks:
@@ -159,11 +204,11 @@ def traits_of(name: str, declared: Model | None, vendor: Vendor | None = None) -
 
 
 def level_for(effort: str, traits: Traits, decisions: list[Decision]) -> str:
-    """The level to send. A model that lacks "minimal" gets "low", which is then its least."""
+    """The level to send. A model that lacks "minimal" gets "low", if that is its least."""
     if effort.lower() not in traits.lacks_levels:
         return effort
     reason = f'this model has no level "{effort}"'
-    if effort.lower() == "minimal":
+    if effort.lower() == "minimal" and "low" not in traits.lacks_levels:
         reason += ', so it gets "low"'
         decisions.append(Decision("reasoning_effort.level", Disposition.DROPPED, reason))
         return "low"

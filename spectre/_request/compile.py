@@ -1,7 +1,7 @@
 """A request made ready for one target, with a report that accounts for every field in use."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -142,13 +142,14 @@ def examine(request: Request, target: Target) -> Compiled:
     descriptor = target.adapter.compile(request)
     decisions += history.notes(descriptor.decisions, screen.unsent(request, descriptor.decisions))
     body = _with_metadata(descriptor.body, request, target, decisions)
-    body, added = _patched(body, request, target, decisions)
+    body, added = _patched(body, descriptor.defaults, request, target, decisions)
     if body is not descriptor.body:
         descriptor = attrs.evolve(descriptor, body=body)
     billed = surcharges(
         {("service_tier",): request.service_tier} | added, target.source.allow_unpriced
     )
-    return Compiled(target, request, descriptor, _report(fields, decisions), surcharges=billed)
+    report = _report(fields, decisions)
+    return Compiled(target, request, descriptor, report, surcharges=billed)
 
 
 def _with_metadata(
@@ -170,9 +171,13 @@ def _with_metadata(
 
 
 def _patched(
-    body: dict[str, Any], request: Request, target: Target, decisions: list[Decision]
+    body: dict[str, Any],
+    defaults: Mapping[str, Any],
+    request: Request,
+    target: Target,
+    decisions: list[Decision],
 ) -> tuple[dict[str, Any], dict[patch.Path, Any]]:
-    """The body with the provider's and the call's own fields, and those that were written."""
+    """The body with its extra fields, and those that were written. A later source wins."""
     if request.operation is not Operation.GENERATE:
         return body, {}
     source, patches = target.source, {"json_set": request.json_set or {}}
@@ -190,7 +195,7 @@ def _patched(
         decisions += [Decision(f"{option}.{key}", Disposition.NATIVE) for key in fields]
         asked |= dict.fromkeys(patch.combine(fields), option)
     added = {}
-    for path, value in patch.combine(source.extra_body, *patches.values()).items():
+    for path, value in patch.combine(defaults, source.extra_body, *patches.values()).items():
         if (written := patch.write(body, path, value)) is not None:
             body, added[path] = written, value
         elif path in asked:

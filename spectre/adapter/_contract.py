@@ -85,12 +85,16 @@ class Descriptor:
 
     If the request has no `max_output_tokens` and the API needs one, `default_cap` is the number
     that `compile` put in the body. It should be the most that the model can write.
+
+    The runtime adds `defaults` to the body, unless the caller's `json_set` or `extra_body` sets
+    the same fields.
     """
 
     body: dict[str, Any] = attrs.field(repr=False)
     path: str = ""
     decisions: Sequence[Decision] = ()
     default_cap: int | None = None
+    defaults: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
 
 
 class Decoder(ABC):

@@ -137,9 +137,10 @@ def test_caching_without_a_prefix_is_reported_as_dropped(api):
 )
 def test_declared_explicit_cache_marks_the_end_of_the_prefix(api, turns, module, name):
     body = adapter(api, model=EXPLICIT, store=True).compile(ask(**FULL)).body
-    [block] = body[turns][0]["content"]
+    block, rule = body[turns][0]["content"]
+    assert (rule.keys(), "schema" in rule["text"]) == ({"type", "text"}, True)
     assert (block["text"], block["prompt_cache_breakpoint"]) == ("Be brief.", {"mode": "explicit"})
-    assert (body["prompt_cache_options"], body["store"]) == ({"mode": "explicit"}, True)
+    assert ("prompt_cache_options" in body, body["store"]) == (False, True)
     assert str(body).count("Be brief.") == 1
     assert "breakpoint" not in str(adapter(api).compile(ask(**FULL)).body)
     assert fits(body, getattr(pytest.importorskip(f"openai.types.{module}"), f"{name}Streaming"))

@@ -95,7 +95,7 @@ async def test_a_schema_that_would_rule_out_calls_is_an_instruction(model, field
     assert field in json.dumps((await explained(model, output_schema=SCHEMA)).body)
     found = await explained(model, output_schema=SCHEMA, tools=TOOLS)
     body = json.dumps(found.body)
-    assert (field not in body, "Reply with JSON" in body) == (is_told, is_told)
+    assert (field not in body, "satisfies this schema" in body) == (is_told, is_told)
     assert lines(found) == ["output_schema.enforcement"] * is_told
 
 

@@ -60,7 +60,7 @@ def sdk_type(path):
     ("model", "media", "options", "path"),
     [
         (
-            "openai/gpt-5.2",
+            "openai/m",
             [PDF, WAV],
             SAMPLING | SERIAL | {"verbosity": "low"},
             "openai.types.chat.completion_create_params:CompletionCreateParamsStreaming",

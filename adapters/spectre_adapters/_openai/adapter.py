@@ -13,7 +13,7 @@ RESERVED = frozenset(
     | {"max_tokens", "max_completion_tokens", "max_output_tokens", "temperature", "top_p"}
     | {"store", "metadata", "reasoning", "reasoning_effort", "service_tier", "verbosity"}
     | {"parallel_tool_calls", "max_tool_calls", "safety_identifier", "prompt_cache_key"}
-    | {"prompt_cache_options.mode", "modalities", "audio", "stream", "stream_options"}
+    | {"modalities", "audio", "stream", "stream_options"}
 )
 _AZURE_SCOPE = "https://cognitiveservices.azure.com/.default"
 # Trio's own worker threads look host names up, so a sign-in that hangs must not use them up.

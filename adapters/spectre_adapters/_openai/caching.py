@@ -1,4 +1,4 @@
-"""`cache_prefix`. OpenAI caches unasked, but finds a prefix again more often with a key."""
+"""Prompt caching. OpenAI caches unasked, but finds a prefix again more often with a key."""
 
 import hashlib
 
@@ -7,6 +7,7 @@ import attrs
 from spectre import Decision, Disposition, Model
 from spectre.adapter import Request
 from spectre_adapters._lowering import NO_PREFIX, Json, cached_prefix
+from spectre_adapters._marks import MARK
 from spectre_adapters._openai.settings import OpenAISettings
 from spectre_adapters._traits import Traits
 
@@ -26,18 +27,19 @@ def caching(
     if not request.cache_prefix:
         return Caching()
     if (prefix := cached_prefix(request)) is None:
-        return Caching(decisions=(NO_PREFIX,))
+        return Caching(decisions=() if traits.cache_control else (NO_PREFIX,))
     digest = hashlib.sha256(prefix.encode("utf-8", "surrogatepass")).hexdigest()
     key = {"prompt_cache_key": digest[:32]} if settings.cache_key else {}
     if model is not None and model.explicit_cache:
-        # In this mode what follows the prefix is not written, which would cost extra.
-        return Caching(
-            key | {"prompt_cache_options": {"mode": "explicit"}},
-            {"prompt_cache_breakpoint": {"mode": "explicit"}},
-        )
+        # OpenAI adds a breakpoint of its own at the end of the history.
+        return Caching(key, {"prompt_cache_breakpoint": {"mode": "explicit"}})
     if traits.cache_control:
-        return Caching(key, {"cache_control": {"type": "ephemeral"}})
+        return Caching(key, MARK)
     if key:
         return Caching(key)
     reason = "this server takes no cache key (see the wire's cache_key)"
     return Caching(decisions=(Decision("cache_prefix", Disposition.DROPPED, reason),))
+
+
+def marks_history(request: Request, traits: Traits) -> bool:
+    return traits.cache_control and bool(request.cache_history or request.cache_prefix)

@@ -3,10 +3,10 @@ from typing import Any
 from spectre import TokenCount
 from spectre.adapter import Bounds, Decoder, Descriptor, Endpoint, Request, Transport
 from spectre_adapters._lowering import ALL_FIELDS, key_header, only
+from spectre_adapters._marks import with_one_kind_of_mark
 from spectre_adapters._preflight import count
 from spectre_adapters.anthropic._decoding import MessagesDecoder
 from spectre_adapters.anthropic._history import preceding_in
-from spectre_adapters.anthropic._marks import unmarked
 from spectre_adapters.anthropic._request import RESERVED, compile_request
 from spectre_adapters.anthropic._rules import ClaudeRules
 from spectre_adapters.anthropic._settings import Settings
@@ -44,11 +44,7 @@ class AnthropicAdapter(HttpAdapter):
         return MessagesDecoder(descriptor, bounds, preceding_in(descriptor.body, rules))
 
     async def stream(self, method: str, path: str, body: Any, bounds: Bounds) -> Transport:
-        # The caller has marked the history with an extra field. The API would refuse that beside
-        # marks with another lifetime.
-        if isinstance(body, dict) and "cache_control" in body:
-            body = body | {"messages": unmarked(body["messages"])}
-        return await super().stream(method, path, body, bounds)
+        return await super().stream(method, path, with_one_kind_of_mark(body), bounds)
 
     async def count_tokens(self, descriptor: Descriptor, bounds: Bounds) -> TokenCount | None:
         body = only(descriptor.body, COUNTED)

@@ -5,8 +5,8 @@ import msgspec
 from spectre import File, Image, Part, Reasoning, Role, Text, ToolCall, ToolResult
 from spectre.adapter import Request
 from spectre_adapters._lowering import Json, base64_of, given
+from spectre_adapters._marks import unmarked
 from spectre_adapters._traits import Traits
-from spectre_adapters.anthropic._marks import unmarked
 from spectre_adapters.anthropic._rules import ClaudeRules
 from spectre_adapters.anthropic._traces import HOSTED, Preceding, Prefix
 from spectre_adapters.http import Turns, call_id

@@ -10,10 +10,10 @@ from spectre_adapters._lowering import (
     marked,
     schema_rule,
 )
+from spectre_adapters._marks import MARK, with_marks
 from spectre_adapters._schema import SchemaSubset, without_top_choice
 from spectre_adapters._traits import traits_of
 from spectre_adapters.anthropic._history import History
-from spectre_adapters.anthropic._marks import MARK, with_marks
 from spectre_adapters.anthropic._rules import ClaudeRules
 from spectre_adapters.anthropic._schema import ENFORCED
 from spectre_adapters.anthropic._settings import Settings
@@ -49,7 +49,7 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
         blocks_tools = request.tools and declared is None and not traits.is_claude
         output_format = _format(schema, None if blocks_tools else subset, settings, decisions)
         if output_format is None:
-            system.append(schema_rule(schema))
+            system.append(schema_rule(schema, after_tools=bool(request.tools)))
     options = rules.options(request, decisions, settings.default_max_tokens)
     output_config = options.get("output_config", {}) | given({"format": output_format})
     tools = [_tool(tool, n, subset, decisions) for n, tool in enumerate(request.tools)]

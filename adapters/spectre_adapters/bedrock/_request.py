@@ -54,7 +54,8 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
         reason = "this model is not known to enforce a schema, so it is told and the reply checked"
         decisions.append(Decision("output_schema.enforcement", Disposition.DROPPED, reason))
     if schema is not None and not enforced:
-        texts.append(f"Reply with JSON that satisfies this schema: {json_text(schema)}")
+        opening = "Call tools as you need them, and then reply" if tools else "Reply"
+        texts.append(f"{opening} with JSON that satisfies this schema: {json_text(schema)}")
 
     if claude:
         cap, own = _claude_fields(request, claude, decisions)

@@ -8,6 +8,7 @@ from spectre import Decision, Disposition, Tool
 from spectre.adapter import Descriptor, Request
 from spectre_adapters._lowering import (
     ALWAYS_REASONS,
+    NOT_ENFORCED_WITH_TOOLS,
     Json,
     always_parallel,
     given,
@@ -40,11 +41,6 @@ def _spellings(path: str) -> set[str]:
 
 RESERVED = frozenset(spelling for path in _OWNED for spelling in _spellings(path))
 _TOOL_MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
-_SCHEMA_WITH_TOOLS = Decision(
-    "output_schema.enforcement",
-    Disposition.DROPPED,
-    "this model cannot be held to a schema beside tools, so it is told and the reply is checked",
-)
 
 
 def compile_request(request: Request, traits: Traits) -> Descriptor:
@@ -56,8 +52,8 @@ def compile_request(request: Request, traits: Traits) -> Descriptor:
     strict = [sent(f"tools[{n}].strict") for n, tool in enumerate(request.tools) if tool.strict]
     system, schema = [{"text": text} for text in history.system], request.output_schema
     if schema is not None and request.tools and not traits.gemini_schema_with_tools:
-        system.append({"text": schema_rule(schema)})
-        decisions.append(_SCHEMA_WITH_TOOLS)
+        system.append({"text": schema_rule(schema, after_tools=True)})
+        decisions.append(NOT_ENFORCED_WITH_TOOLS)
         schema = None
     functions = [_function(tool) for tool in request.tools]
     config = {

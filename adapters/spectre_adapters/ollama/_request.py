@@ -18,11 +18,13 @@ from spectre import (
 )
 from spectre.adapter import Descriptor, Request
 from spectre_adapters._lowering import (
+    NOT_ENFORCED_WITH_TOOLS,
     Json,
     always_parallel,
     base64_of,
     given,
     placed,
+    schema_rule,
     text_of,
     tool_parameters,
 )
@@ -51,6 +53,11 @@ def compile_request(request: Request, settings: Settings) -> Descriptor:
         decisions.append(Decision("tool_choice", Disposition.REJECTED, reason))
     # The wire has no tool_choice, so the way to forbid calls is to offer no tools.
     tools = () if request.tool_choice == "none" else request.tools
+    schema = request.output_schema
+    if schema is not None and tools:
+        decisions.append(NOT_ENFORCED_WITH_TOOLS)
+        history.instruct(schema_rule(schema, after_tools=True))
+        schema = None
     window, needed = settings.num_ctx, request.context_tokens
     if needed and needed > (window or 0):
         window = math.ceil(needed / _WINDOW_STEP) * _WINDOW_STEP
@@ -72,7 +79,7 @@ def compile_request(request: Request, settings: Settings) -> Descriptor:
         "keep_alive": settings.keep_alive,
         "options": given(options) or None,
         "tools": [_tool(tool) for tool in tools] or None,
-        "format": request.output_schema,
+        "format": schema,
         "think": False if request.reasoning_effort == "none" else request.reasoning_effort,
     }
     return Descriptor(body=given(body), path="/api/chat", decisions=tuple(decisions))
@@ -104,6 +111,13 @@ class _History:
             # Most templates show the model the tool's name, and not the call's id.
             name = self._tool_names.get(result.call_id)
             self.messages.append(turn | given({"tool_call_id": result.call_id, "tool_name": name}))
+
+    def instruct(self, rule: str) -> None:
+        """Adds to the first turn, since a new system turn would replace the model's own."""
+        if self.messages and self.messages[0]["role"] in ("system", "user"):
+            self.messages[0]["content"] += f"\n\n{rule}"
+        else:
+            self.messages.insert(0, {"role": "system", "content": rule})
 
     def _turn(self, role: Role, parts: tuple[Part, ...], place: str) -> Json:
         turn: Json = {"role": role.value, "content": text_of(parts)}

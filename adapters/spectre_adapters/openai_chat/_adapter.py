@@ -1,8 +1,10 @@
 from collections.abc import Mapping
 from collections.abc import Set as AbstractSet
+from typing import Any
 
-from spectre.adapter import Bounds, Capability, Decoder, Descriptor, Endpoint, Request
+from spectre.adapter import Bounds, Capability, Decoder, Descriptor, Endpoint, Request, Transport
 from spectre_adapters._lowering import ALL_FIELDS, given
+from spectre_adapters._marks import with_one_kind_of_mark
 from spectre_adapters._openai.adapter import RESERVED, OpenAIAdapter
 from spectre_adapters._openai.options import OPTIONS
 from spectre_adapters._traits import traits_of
@@ -19,7 +21,7 @@ from spectre_adapters.openai_responses._request import OWN_RESERVED
 class OpenAIChatAdapter(OpenAIAdapter):
     """Streams from `{base_url}/chat/completions`, or from `/responses` where OpenAI insists."""
 
-    fields = ALL_FIELDS | {"cache_prefix", "prefill", *OPTIONS}
+    fields = ALL_FIELDS | {"cache_prefix", "cache_history", "prefill", *OPTIONS}
     # `models` is OpenRouter's list of substitutes, and `n_predict` outranks the cap in llama.cpp.
     reserved = RESERVED | {"functions", "function_call", "models", "n_predict"}
 
@@ -48,6 +50,9 @@ class OpenAIChatAdapter(OpenAIAdapter):
         if descriptor.path == "/responses":
             return ResponsesDecoder(descriptor, bounds, None, resumable=False)
         return ChatDecoder(descriptor, bounds, self._settings)
+
+    async def stream(self, method: str, path: str, body: Any, bounds: Bounds) -> Transport:
+        return await super().stream(method, path, with_one_kind_of_mark(body), bounds)
 
     async def identify(self, model: str, bounds: Bounds) -> Mapping[str, str]:
         return given({"upstream": self._settings.upstream})

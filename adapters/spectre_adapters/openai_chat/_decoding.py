@@ -68,6 +68,7 @@ class _Part(Struct, gc=False):
     type: str | None = None
     text: str | None = None
     thinking: str | list[_Text] | None = None
+    signature: str | None = None
 
 
 class _Delta(Struct, gc=False):
@@ -120,6 +121,7 @@ class ChatDecoder(TolerantDecoder[_Chunk]):
         self._settings = settings
         self._tally = Tally(settings)
         self._refused = False
+        self._signed_thoughts = 0
         self._details: Details | None = None
         self._sources: tuple[Any, Any] | None = None
         self._choices = 0
@@ -156,7 +158,7 @@ class ChatDecoder(TolerantDecoder[_Chunk]):
                 if type(content := delta.content) is str:
                     reply.text(content)
                 elif isinstance(content, list):
-                    _read_parts(content, reply)
+                    self._read_parts(content, reply)
                 if delta.refusal:
                     self._refused = True
                     reply.text(delta.refusal)
@@ -217,6 +219,24 @@ class ChatDecoder(TolerantDecoder[_Chunk]):
             self._details = self._details or Details()
             self._details.keep(detail, reply)
 
+    def _read_parts(self, parts: list[dict[str, Any]], reply: Reply) -> None:
+        for data in parts:
+            part = read_as(data, _Part)
+            if isinstance(part.thinking, list):
+                thought = "".join(piece.text or "" for piece in part.thinking)
+                reply.reasoning(thought)
+                # Mistral wants each thought back with its signature, which comes at its end.
+                reply.trace(("thought", self._signed_thoughts), thought, signature=part.signature)
+                self._signed_thoughts += bool(part.signature)
+            elif part.type == "thinking":
+                reply.reasoning(part.thinking or part.text)
+            elif part.type in ("text", "output_text", None):
+                reply.text(part.text)
+            elif part.type == "reference":
+                reply.detail("citations", data)
+            else:
+                reply.detail("media" if part.type in _MEDIA_PARTS else "blocks", data, repeats=True)
+
 
 def _reasoning_text(value: Any, depth: int = 4) -> str:
     """Gateways wrap reasoning in their upstream's objects, some of which hold no text."""
@@ -255,21 +275,6 @@ def _read_extras(delta: _Delta, reply: Reply) -> None:
     # Groq sends a tool that it runs twice: as it starts, and with its output.
     for tool in delta.executed_tools if isinstance(delta.executed_tools, list) else ():
         reply.detail("blocks", tool, tool.get("index") if isinstance(tool, dict) else None)
-
-
-def _read_parts(parts: list[dict[str, Any]], reply: Reply) -> None:
-    for data in parts:
-        part = read_as(data, _Part)
-        if isinstance(part.thinking, list):
-            reply.reasoning("".join(piece.text or "" for piece in part.thinking))
-        elif part.type == "thinking":
-            reply.reasoning(part.thinking or part.text)
-        elif part.type in ("text", "output_text", None):
-            reply.text(part.text)
-        elif part.type == "reference":
-            reply.detail("citations", data)
-        else:
-            reply.detail("media" if part.type in _MEDIA_PARTS else "blocks", data, repeats=True)
 
 
 def _older_call(delta: _Delta) -> list[_Call]:

@@ -34,6 +34,7 @@ from spectre_adapters.openai_chat._details import replay
 from spectre_adapters.openai_chat._settings import Settings
 
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
+_ANY_MODEL = "*"  # The source of reasoning that was read from a saved turn.
 _NAME = re.compile(r"[^\s<|\\/>]{1,64}")
 
 
@@ -108,7 +109,8 @@ class History:
 
     def _assistants_fields(self, text: str, parts: list[tuple[str, Part]]) -> Json:
         fields: Json = {}
-        field, reasoning = self._settings.reasoning_field, []
+        field = self._settings.reasoning_field or self._traits.reasoning_field
+        reasoning, chunks = [], []
         for where, part in parts:
             if isinstance(part, ToolCall):
                 calls = fields.setdefault("tool_calls", [])
@@ -120,9 +122,16 @@ class History:
                 fields.setdefault("reasoning_details", []).append(block)
             elif field and part.text:
                 reasoning.append(part.text)
+            # A model that does not reason refuses these, so another model's are not sent.
+            elif self._traits.mistral_forms and part.text and part.source != _ANY_MODEL:
+                thinking = [{"type": "text", "text": part.text}]
+                chunk = {"type": "thinking", "thinking": thinking, "signature": part.signature}
+                chunks.append(given(chunk))
             else:
                 reason = "this server takes no such reasoning back (see the wire's reasoning_field)"
                 self._drop(where, reason)
+        if chunks:
+            fields["content"] = chunks + ([{"type": "text", "text": text}] if text else [])
         stand_in = self._traits.missing_reasoning if self._in_tool_loop else None
         if field and (reasoning or stand_in is not None):
             fields[field] = "".join(reasoning) or stand_in

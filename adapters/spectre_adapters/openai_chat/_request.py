@@ -3,16 +3,17 @@
 from spectre import Decision, Disposition, Model, Tool
 from spectre.adapter import Descriptor, Request
 from spectre_adapters._lowering import (
-    ALWAYS_REASONS,
     NOT_ENFORCED,
+    NOT_ENFORCED_WITH_TOOLS,
     Json,
     given,
     marked,
     schema_rule,
     tool_parameters,
 )
-from spectre_adapters._openai.caching import caching
-from spectre_adapters._openai.options import options
+from spectre_adapters._marks import with_marks
+from spectre_adapters._openai.caching import caching, marks_history
+from spectre_adapters._openai.options import defaults, effort, options
 from spectre_adapters._openai.schema import STRICT
 from spectre_adapters._traits import Traits
 from spectre_adapters.openai_chat._history import History
@@ -31,31 +32,42 @@ def compile_request(
         reason = 'top_k is an extension: omit it, or set wire={"top_k": True} if this server has it'
         decisions.append(Decision("top_k", Disposition.REJECTED, reason))
     texts, response_format = [request.system] if request.system else [], None
-    if request.output_schema is not None:
-        response_format = _response_format(request.output_schema, settings, traits, decisions)
-        if response_format == _JSON_MODE:
-            texts.append(schema_rule(request.output_schema))
+    if (schema := request.output_schema) is not None:
+        if request.tools and not traits.schema_with_tools:
+            decisions.append(NOT_ENFORCED_WITH_TOOLS)
+        else:
+            response_format = _response_format(schema, settings, traits, decisions)
+        if response_format in (None, _JSON_MODE):
+            # Some chat templates refuse a second system message.
+            if not texts and history.messages and history.messages[0]["role"] == "system":
+                texts.append(history.messages.pop(0)["content"])
+            texts.append(schema_rule(schema, after_tools=bool(request.tools)))
     system = marked(texts, cache.mark) if cache.mark else "\n\n".join(texts)
+    # OpenRouter also takes one mark for the whole request, but then routes only to Anthropic.
+    turns = with_marks(history.messages) if marks_history(request, traits) else history.messages
     body = {
         "model": request.model,
-        "messages": ([{"role": "system", "content": system}] if system else []) + history.messages,
+        "messages": ([{"role": "system", "content": system}] if system else []) + turns,
         "stream": True,
         "stream_options": {"include_usage": True} if settings.stream_usage else None,
         settings.max_tokens_field: request.max_output_tokens,
-        "temperature": request.temperature,
-        "top_p": request.top_p,
         "top_k": request.top_k if settings.top_k else None,
         settings.seed_field: request.seed,
         "stop": list(request.stop) or None,
         **_tools(request, traits, decisions),
         "response_format": response_format,
-        **_reasoning(request.reasoning_effort, traits, decisions),
+        **_reasoning(effort(request, traits, decisions), traits),
         "store": None if settings.store == "omit" else settings.store,
         "provider": routing(settings),
         **options(request, traits, decisions),
         **cache.fields,
     }
-    return Descriptor(body=given(body), path="/chat/completions", decisions=tuple(decisions))
+    return Descriptor(
+        body=given(body),
+        path="/chat/completions",
+        decisions=tuple(decisions),
+        defaults=defaults(traits),
+    )
 
 
 def _tools(request: Request, traits: Traits, decisions: list[Decision]) -> Json:
@@ -99,9 +111,7 @@ def _response_format(
     return {"type": "json_schema", "json_schema": {"name": "output", **enforced}}
 
 
-def _reasoning(effort: str | None, traits: Traits, decisions: list[Decision]) -> Json:
-    if effort == "none" and traits.always_reasons:
-        decisions.append(ALWAYS_REASONS)
-    if effort == "none" and traits.thinking_off:
+def _reasoning(level: str | None, traits: Traits) -> Json:
+    if level == "none" and traits.thinking_off:
         return {"thinking": {"type": traits.thinking_off}}
-    return {"reasoning_effort": effort}
+    return {"reasoning_effort": level}

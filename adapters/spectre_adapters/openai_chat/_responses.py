@@ -1,4 +1,7 @@
-"""OpenAI's recent models take tools together with reasoning only in the Responses dialect."""
+"""Calls that OpenAI takes only in the Responses dialect.
+
+That is every call to some models, and for others one that has tools together with reasoning.
+"""
 
 import attrs
 
@@ -10,6 +13,8 @@ from spectre_adapters.openai_responses import _request, _settings
 
 
 def is_needed(request: Request, traits: Traits) -> bool:
+    if traits.only_responses:
+        return True
     if not request.tools or traits.tools_need_responses is None:
         return False
     if request.reasoning_effort is None:
@@ -26,7 +31,7 @@ def compile_request(request: Request, chat: Settings, model: Model | None) -> De
         structured_output="strict" if chat.structured_output == "strict" else "json_schema",
     )
     descriptor = _request.compile_request(request, settings, model, background=False)
-    reason = "this model takes tools only through the Responses API, which does not have it"
+    reason = "this call must go through the Responses API, which does not have it"
     refusals = [
         Decision(field, Disposition.REJECTED, reason)
         for field in ("stop", "seed", "top_k")

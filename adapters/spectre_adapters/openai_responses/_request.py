@@ -18,18 +18,22 @@ from spectre import (
 from spectre.adapter import Descriptor, Request
 from spectre_adapters._lowering import (
     ALL_FIELDS,
+    NOT_ENFORCED_WITH_TOOLS,
     Json,
     data_url,
     file_name,
     given,
     joined,
     json_text,
+    marked,
     placed,
+    schema_rule,
     sent,
     tool_parameters,
 )
-from spectre_adapters._openai.caching import Caching, caching
-from spectre_adapters._openai.options import OPTIONS, options
+from spectre_adapters._marks import MARK
+from spectre_adapters._openai.caching import caching, marks_history
+from spectre_adapters._openai.options import OPTIONS, defaults, effort, options
 from spectre_adapters._openai.schema import STRICT
 from spectre_adapters._traits import NO_PREFILL, traits_of
 from spectre_adapters.http import call_id
@@ -37,7 +41,7 @@ from spectre_adapters.openai_responses._settings import Settings
 from spectre_adapters.openai_responses._traces import BREAK, COMMENTARY, VERBATIM
 
 FIELDS = ALL_FIELDS - {"stop", "seed", "top_k"}
-FIELDS |= {"cache_prefix", "max_tool_calls", "prefill", *OPTIONS}
+FIELDS |= {"cache_prefix", "cache_history", "max_tool_calls", "prefill", *OPTIONS}
 # The last three add input that the provider holds, and that no budget has seen.
 OWN_RESERVED = frozenset(
     {"instructions", "background", "conversation", "previous_response_id", "prompt"}
@@ -50,39 +54,43 @@ def compile_request(
 ) -> Descriptor:
     traits = traits_of(request.model, model, settings.vendor)
     history, cache = _History(), caching(request, settings, model, traits)
-    if "cache_control" in cache.mark:
-        # OpenRouter takes this mark only for a whole request.
-        cache = Caching(cache.fields | cache.mark)
-    if cache.mark:
-        # `instructions` is a string, which has no place for a mark.
-        prefix = {"type": "input_text", "text": request.system, **cache.mark}
-        history.items.append(_message(Role.SYSTEM, [prefix]))
     for position, message in enumerate(request.messages):
         history.add(message, f"messages[{position}]")
-    reasoning = given({"effort": request.reasoning_effort, "summary": settings.reasoning_summary})
+    decisions = [*history.decisions, *cache.decisions]
+    texts, schema = [request.system] if request.system else [], request.output_schema
+    if schema is not None and request.tools and not traits.schema_with_tools:
+        decisions.append(NOT_ENFORCED_WITH_TOOLS)
+        texts.append(schema_rule(schema, after_tools=True))
+        schema = None
+    # OpenRouter takes `cache_control` only for a whole request.
+    mark = {} if "cache_control" in cache.mark else cache.mark
+    # `instructions` is a string with no place for a mark, and some models never cache it.
+    if texts and (mark or traits.instructions_uncached):
+        blocks = [block | {"type": "input_text"} for block in marked(texts, mark)]
+        history.items.insert(0, _message(Role.SYSTEM, blocks))
+        texts = []
+    level = effort(request, traits, decisions)
+    reasoning = given({"effort": level, "summary": settings.reasoning_summary})
     encrypted = settings.encrypted_reasoning
     if encrypted is None:
         # Asking a model that does not reason is an error.
         encrypted = bool(reasoning) or any("encrypted_content" in item for item in history.items)
-    decisions = [*history.decisions, *cache.decisions]
     if request.prefill:
         decisions.append(NO_PREFILL)
     shared = options(request, traits, decisions)
     text = {
-        "format": _text_format(request.output_schema, settings, decisions),
+        "format": _text_format(schema, settings, decisions),
         "verbosity": shared.pop("verbosity", None),
     }
     body = {
         "model": request.model,
-        "instructions": None if cache.mark else request.system or None,
+        "instructions": "\n\n".join(texts) or None,
         "input": history.items,
         "stream": True,
         "store": None if settings.store == "omit" else bool(settings.store or background),
         "background": background or None,
         "include": ["reasoning.encrypted_content"] if encrypted else None,
         "max_output_tokens": request.max_output_tokens,
-        "temperature": request.temperature,
-        "top_p": request.top_p,
         "tools": [_tool(tool, n, decisions) for n, tool in enumerate(request.tools)] or None,
         "tool_choice": _tool_choice(request.tool_choice),
         "text": given(text) or None,
@@ -91,7 +99,12 @@ def compile_request(
         **shared,
         **cache.fields,
     }
-    return Descriptor(body=given(body), path="/responses", decisions=tuple(decisions))
+    return Descriptor(
+        body=given(body),
+        path="/responses",
+        decisions=tuple(decisions),
+        defaults=defaults(traits) | (MARK if marks_history(request, traits) else {}),
+    )
 
 
 def _tool(tool: Tool, position: int, decisions: list[Decision]) -> Json:

@@ -23,6 +23,7 @@ from spectre_adapters.sglang._identity import Server, check, identity
 from spectre_adapters.sglang._request import extend, tokenize_body
 from spectre_adapters.sglang._settings import Settings
 
+_LACKING = {"service_tier", "verbosity", "safety_identifier", "cache_history"}
 _CHAT_WIRE = {"top_k": True, "reasoning_field": "reasoning_content"}
 
 _T = TypeVar("_T")
@@ -39,7 +40,7 @@ class SGLangAdapter(OpenAIChatAdapter):
     its frames hold either new text or all text so far, by a server flag that they do not show.
     """
 
-    fields = OpenAIChatAdapter.fields - {"service_tier", "verbosity", "safety_identifier"}
+    fields = OpenAIChatAdapter.fields - _LACKING
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.__settings = wire_settings(endpoint, Settings)

@@ -51,7 +51,8 @@ def test_plain_request_forbids_the_silent_loss_of_context():
 
 
 def test_every_request_field_and_setting_is_sent():
-    descriptor = lower(**EVERYTHING)
+    assert lower(**EVERYTHING | {"tool_choice": "none"}).body["format"] == SCHEMA
+    descriptor = lower(**EVERYTHING | {"output_schema": None})
     assert fates(descriptor) == []
     function = {"name": "f", "description": "Does it.", "parameters": SCHEMA}
     assert descriptor.body == {
@@ -74,7 +75,6 @@ def test_every_request_field_and_setting_is_sent():
             "stop": ["END"],
         },
         "tools": [{"type": "function", "function": function}],
-        "format": SCHEMA,
         "think": "low",
     }
 

@@ -145,7 +145,7 @@ def test_full_request_fits_the_openai_sdk_types(wire, choice):
         Message("assistant", ToolCall("a", "f", {"n": 1})),
         Message("tool", ToolResult("a", PNG)),
         Message("assistant", "Done."),
-        wire=wire,
+        wire=wire | {"vendor": "openai"},
         system="Be brief.",
         max_output_tokens=9,
         temperature=0.5,

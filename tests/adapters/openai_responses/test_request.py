@@ -151,7 +151,7 @@ def test_full_request_fits_the_openai_sdk_types(settings, choice):
         Message("user", ["Look", *media]),
         Message("assistant", [SEALED, "Checking.", ToolCall("a", "f", {"n": 1})]),
         Message("tool", ToolResult("a", ["Here", *media])),
-        by=adapter(**settings),
+        by=adapter(vendor="openai", **settings),
         system="Be brief.",
         max_output_tokens=100,
         temperature=0.5,
