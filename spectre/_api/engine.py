@@ -10,6 +10,7 @@ Each part is given the others that it uses, and none is given the Engine.
 """
 
 import contextlib
+import functools
 import logging
 import math
 import sys
@@ -36,6 +37,7 @@ from spectre._node.receipts import ReceiptDelivery
 from spectre._node.requests import Requests
 from spectre._node.retention import Retention
 from spectre._request import functions
+from spectre._run.live import Services
 from spectre._run.review import Guard, Registry
 from spectre._run.snapshot import Snapshot
 from spectre._run.spans import Spans
@@ -53,7 +55,7 @@ from spectre._values import checks
 from spectre._values.crashes import crash
 from spectre._values.errors import SpectreError
 from spectre._values.events import EventKind
-from spectre._values.limits import Limits, Retry
+from spectre._values.limits import DEFAULT_LIMITS, Limits, Retry, overlay
 from spectre._values.money import Allowance
 from spectre._values.observation import ObservationKind
 from spectre._values.provider import Provider
@@ -106,7 +108,7 @@ class Engine:
         ):
             if not (value is None or isinstance(value, kind)):
                 raise checks.invalid(name, expected, value)
-        self._limits = limits = limits or Limits()
+        self._limits = limits = overlay(DEFAULT_LIMITS, limits or Limits())
         self._allowances = allowances or {}
         self._in_a_hurry = False  # The block was cancelled, or left by Ctrl-C.
         self.catalog = catalog = Catalog(providers, routes, http_client, prices)
@@ -128,7 +130,9 @@ class Engine:
         self._retention = Retention(store)
         self.instances = instances = Instances(
             store,
-            lambda assignment: RunTask(assignment, store, watches, registry, spans, self._report),
+            functools.partial(
+                RunTask, services=Services(store, watches, registry, spans, self._report)
+            ),
             self._report,
             lambda: keeper.request_audit(),
             lifecycle.abort,
@@ -252,6 +256,7 @@ class Engine:
 
     def _start_duties(self, duties: trio.Nursery) -> None:
         limits = self._limits
+        self.adoption.wait_in(duties)
         duties.start_soon(_repeat, self._audit)
         duties.start_soon(_repeat, self._report_progress)
         duties.start_soon(_repeat, self.adoption.sweep_when_due)

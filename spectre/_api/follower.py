@@ -71,6 +71,7 @@ class Follower:
         self._epoch = only
         self._position = Position(reasoning=0 if reasoning else None)
         self._milestone = _Milestone.NONE
+        self._read_up_to = 0  # Unlike the position, this passes the entries that make no event.
         self._ready: deque[Event] = deque()
         self._sequence = 0
         self._run: RunWatch | None = None
@@ -135,16 +136,22 @@ class Follower:
         self._position = Position(entries, text, reasoning if wanted else None)
 
     async def _read(self, run: RunWatch) -> bool | None:
-        if not self._over:
-            excerpt = await run.look(self._epoch, self._position)
+        while not (self._over or self._ready):
+            place = attrs.evolve(
+                self._position, entries=max(self._position.entries, self._read_up_to)
+            )
+            excerpt = await run.look(self._epoch, place)
             if not self._over:
                 self._absorb(excerpt)
+            if not excerpt.more:
+                break
         return bool(self._ready) or self._over or None
 
     def _absorb(self, excerpt: Excerpt) -> None:
         self._epoch = epoch = excerpt.epoch
         for logged in excerpt.entries:
             item, place = logged.item, (logged.epoch, logged.step)
+            self._read_up_to = logged.position
             wanted = logged.epoch >= self._first_epoch
             if isinstance(item, StepEnded):
                 if wanted:

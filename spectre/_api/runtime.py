@@ -74,15 +74,18 @@ class Runtime:
     def bind(self, model: str, *, profile: str | None = None) -> Binding:
         """Fix a model and its key, to pass as `model=`. Binding again picks up a rotated key."""
         self._engine.lifecycle.check_open()
-        return self._engine.catalog.bind(model, profile)
+        with self._engine.keeper.renewing_from_a_thread():
+            return self._engine.catalog.bind(model, profile)
 
     def prepare(self, prompt: Prompt, **options: Unpack[Options]) -> Prepared:
         """Check and compile a request once, to pass in place of a prompt. Does no I/O."""
-        return self._engine.requests.prepare(prompt, options)
+        with self._engine.keeper.renewing_from_a_thread():
+            return self._engine.requests.prepare(prompt, options)
 
     def explain(self, prompt: Prompt, **options: Unpack[Options]) -> Explanation:
         """What a call would send, and what it would drop or reject. Needs no key, does no I/O."""
-        return self._engine.requests.explain(prompt, options)
+        with self._engine.keeper.renewing_from_a_thread():
+            return self._engine.requests.explain(prompt, options)
 
     def audio_pipe(self, *, sample_rate: int = 24_000, max_bytes: int = 256_000) -> AudioPipe:
         """A pipe for `listen`, which holds up to `max_bytes` of 16-bit mono PCM."""

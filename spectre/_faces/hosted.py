@@ -48,7 +48,7 @@ def hosted(
                     "make it a plain function, or use spectre.aio",
                 )
             if tool.is_async and loop is not None:
-                tool.host = loop
+                tool.loop = loop
     if isinstance(providers := options.get("providers"), Iterable):
         options["providers"] = [
             _with_hosted_keys(one, loop) if isinstance(one, Provider) else one for one in providers

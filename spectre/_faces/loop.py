@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import math
 import weakref
 from collections import deque
@@ -18,6 +19,13 @@ from spectre._faces.portal import Bell, Pending, Portal
 _T = TypeVar("_T")
 
 _GATHERING = 0.002
+_LOOK_EVERY, _LONGEST_IDLE = 0.5, 3.0
+_IDLE = (
+    "the event loop that opened this Runtime is not running, and async tools, guards and key "
+    "functions run there: open the Runtime in the loop that uses it"
+)
+
+_log = logging.getLogger("spectre")
 
 
 class _Waker:
@@ -114,20 +122,30 @@ async def wait_on(portal: Portal, work: Callable[[], Awaitable[_T]]) -> _T:
 async def on_loop(loop: asyncio.AbstractEventLoop, function: Callable[[], Any]) -> Any:
     """From Trio. Cancelling this cancels the asyncio task."""
 
+    token, done, has_begun = trio.lowlevel.current_trio_token(), trio.Event(), False
+
     async def call() -> Any:
+        nonlocal has_begun
+        has_begun = True
         return await settled(function())
 
     def announce(_future: object) -> None:
         with contextlib.suppress(trio.RunFinishedError):
             token.run_sync_soon(done.set)
 
-    token, done = trio.lowlevel.current_trio_token(), trio.Event()
     if loop.is_closed():
         raise RuntimeError("the event loop that opened this Runtime has closed")
     future = asyncio.run_coroutine_threadsafe(call(), loop)
     future.add_done_callback(announce)
     try:
-        await done.wait()
+        idle_for = 0.0
+        while not done.is_set():
+            with trio.move_on_after(_LOOK_EVERY):
+                await done.wait()
+            idle_for = 0 if has_begun or loop.is_running() else idle_for + _LOOK_EVERY
+            if idle_for >= _LONGEST_IDLE:
+                _log.error(_IDLE)
+                raise RuntimeError(_IDLE)
     finally:
         future.cancel()
     return future.result()

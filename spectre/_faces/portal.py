@@ -8,6 +8,8 @@ import atexit
 import contextlib
 import contextvars
 import os
+import select
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -78,6 +80,7 @@ class Pending(Generic[_T]):
 
 class Portal:
     def __init__(self, opening: AbstractAsyncContextManager[Runtime]) -> None:
+        _refuse_gevent()
         self.opened: Pending[Runtime] = Pending()
         self.closed: Pending[None] = Pending()
         self._opening = opening
@@ -190,6 +193,17 @@ class Portal:
             call.settle(outcome.Error(runtime_closed()))
         if (stream := call.orphan()) is not None and isinstance(stream._source, Outlet):
             stream._stop()
+
+
+def _refuse_gevent() -> None:
+    monkey = sys.modules.get("gevent.monkey")
+    is_patched = monkey is not None and monkey.is_module_patched("threading")
+    if is_patched or (sys.platform == "linux" and not hasattr(select, "epoll")):
+        raise SpectreError(
+            "invalid_request",
+            "gevent or eventlet has patched this process, and a Runtime needs a real thread and "
+            "the real `select`: use threads or asyncio, such as gunicorn's gthread workers",
+        )
 
 
 @atexit.register

@@ -19,18 +19,19 @@ from typing import TypeVar
 import trio
 
 from spectre._instance.supervisor import Caller, Supervisor, Work
+from spectre._run.live import Assignment
 from spectre._run.outlet import End
-from spectre._run.task import Assignment, RunTask
+from spectre._run.task import RunTask
 from spectre._session import audio
-from spectre._store import runs
+from spectre._store import epochs, runs
 from spectre._store.database import StoreError
 from spectre._store.records import Claim, Fenced, Saved, Sighting
 from spectre._store.store import Store
+from spectre._values import ending as endings
 from spectre._values.attempt import Settlement
 from spectre._values.crashes import crash, order_to_exit
 from spectre._values.ending import Ending
 from spectre._values.errors import SpectreError
-from spectre._values.events import EventKind
 from spectre._values.output import Shown
 
 _T = TypeVar("_T")
@@ -136,6 +137,11 @@ class Instances:
         else:
             try:
                 assignment = await restore()
+            except StoreError as trouble:
+                if trouble.retryable:
+                    self._lost_track()  # It is given up, for anyone to adopt.
+                    return
+                error = crash(trouble)
             except Exception as trouble:  # noqa: BLE001 - one Run's crash is no other's
                 error = crash(trouble)
             else:
@@ -187,9 +193,10 @@ class Instances:
                 goes_on = now.compiled.target.outlives_connection
                 known = None if goes_on else (run.log.shown, now.settlement)
         with contextlib.suppress(Fenced, StoreError):
-            ending = None if error is None else Ending(EventKind.FAILED, error)
+            ending = None if error is None else endings.failed(error)
             ended = await self._store.write(runs.finish_as_stored, claim, ending, known)
             self._report(ended)
-            return ended.ending
+            assert ended.ending is not None
+            return await self._store.read(epochs.with_messages, claim.uid, ended.ending)
         self._lost_track()
         return None

@@ -15,12 +15,12 @@ from spectre._node.capacity import Capacity, no_room
 from spectre._node.lifecycle import Lifecycle
 from spectre._node.requests import CheckedRequest
 from spectre._request.targets import Targets
+from spectre._run.live import Assignment
 from spectre._run.outlet import Outlet
-from spectre._run.task import Assignment
 from spectre._session.audio import AudioPipe
 from spectre._store import pieces, prompts, runs
 from spectre._store.pieces import Piece
-from spectre._store.records import Claim, JobTerms, Lease, NewRun, Opened, ReceiptPolicy
+from spectre._store.records import Claim, Fenced, JobTerms, Lease, NewRun, Opened, ReceiptPolicy
 from spectre._store.store import Store
 from spectre._values import checks
 from spectre._values.errors import SpectreError
@@ -48,7 +48,7 @@ class Ticket:
 
 @attrs.define
 class _Application:
-    """One caller's wish for a Run. With no `outlet`, the Run drains itself."""
+    """What one caller asks of admission. With no `outlet`, the Run drains itself."""
 
     request: CheckedRequest
     ticket: Ticket
@@ -100,25 +100,33 @@ class Admission:
         run_id = f"run_{uid}" if run_id is None else checks.name("run_id", run_id)
         ticket = Ticket(key, run_id, uid, 1, limits.max_waiters)
         outlet = None if detached else Outlet(run_id, 1, limits)
-        wish = _Application(request, ticket, outlet, may_join, audio, job, wanted)
+        application = _Application(request, ticket, outlet, may_join, audio, job, wanted)
         self._lifecycle.check_open()
-        created: bool = await self._instances.ask(key, lambda caller: self._create(wish, caller))
+        created: bool = await self._instances.ask(
+            key, lambda caller: self._create(application, caller)
+        )
         return ticket, outlet if created else None
 
-    async def _create(self, wish: _Application, caller: Caller[bool]) -> None:
-        spec, ticket, outlet = wish.request.spec, wish.ticket, wish.outlet
+    async def _create(self, application: _Application, caller: Caller[bool]) -> None:
+        spec, ticket, outlet = application.request.spec, application.ticket, application.outlet
         refusal = self._capacity.refusal(ticket.key)
         if self._lifecycle.draining:
             refusal = no_room("runtime_closed", "the Runtime is draining: send new calls elsewhere")
         if refusal is not None:
-            await self._join_or_raise(wish, refusal)
+            await self._join_or_raise(application, refusal)
             caller.answer(False)
             return
         with self._capacity.slot(ticket.key, ticket.uid):
             deadline = trio.current_time() + spec.duration
-            targets = attrs.evolve(wish.request.targets)
+            targets = attrs.evolve(application.request.targets)
             claim = Claim(ticket.uid, self._lease.owner, fence=1)
-            if (opened := await self._reserve(wish, claim, targets)) is None:
+            try:
+                opened = await self._reserve(application, claim, targets)
+            except Fenced:  # The same request came again while its long prompt was being stored.
+                problem = "another Runtime took the Run over while it was being stored: ask again"
+                await self._join_or_raise(application, SpectreError("ownership_lost", problem))
+                opened = None
+            if opened is None:
                 caller.answer(False)
                 return
             _log.debug("run %s: admitted for %s", ticket.uid, opened.reservation.quote.model)
@@ -128,7 +136,8 @@ class Admission:
                 if withdrawn:
                     return
                 outlet = None
-            del wish.request  # It holds the prompt a second time, encoded.
+            request_bytes = len(application.request.stored)
+            del application.request  # It holds the prompt a second time, encoded.
             caller.answer(True)
             await self._instances.drive(
                 Assignment(
@@ -137,22 +146,24 @@ class Admission:
                     run_id=ticket.run_id,
                     receipts=self._receipts,
                     deadline=deadline,
-                    spec=spec,
+                    request_bytes=request_bytes,
                     targets=targets,
                     opened=opened,
-                    wanted=wish.wanted,
-                    streamed=not wish.may_join,
+                    wanted=application.wanted,
+                    streamed=not application.may_join,
                     outlet=outlet,
-                    audio=wish.audio,
+                    audio=application.audio,
                 )
             )
 
-    async def _reserve(self, wish: _Application, claim: Claim, targets: Targets) -> Opened | None:
+    async def _reserve(
+        self, application: _Application, claim: Claim, targets: Targets
+    ) -> Opened | None:
         """Create the Run for the first target that fits. `None` if it was there already."""
-        stored = wish.request.stored
-        prompt = await _threads.by_size(stored, pieces.cut, wish.ticket.key, stored)
+        stored = application.request.stored
+        prompt = await _threads.by_size(stored, pieces.cut, application.ticket.key, stored)
         while targets.advance() is not None:
-            new, may_join = self._new_run(wish, claim, prompt, targets), wish.may_join
+            new, may_join = self._new_run(application, claim, prompt, targets), application.may_join
             try:
                 admitted = await self._store.write(runs.admit, self._lease, new, may_join=may_join)
             except SpectreError as refusal:
@@ -167,37 +178,37 @@ class Admission:
             while count < len(prompt):
                 count = await self._store.write(prompts.extend, claim, prompt, count)
             return opened
-        await self._join_or_raise(wish, targets.refusal())
+        await self._join_or_raise(application, targets.refusal())
         return None
 
-    async def _join_or_raise(self, wish: _Application, refusal: SpectreError) -> None:
+    async def _join_or_raise(self, application: _Application, refusal: SpectreError) -> None:
         """Joining needs neither room nor a provider."""
-        ticket = wish.ticket
-        named = wish.named and wish.job is None
-        digest = wish.request.digest if wish.may_join else None
+        ticket = application.ticket
+        named = application.named and application.job is None
+        digest = application.request.digest if application.may_join else None
         if not (named and await self._store.write(runs.join, ticket.key, ticket.run_id, digest)):
             raise refusal
 
     def _new_run(
-        self, wish: _Application, claim: Claim, prompt: list[Piece], targets: Targets
+        self, application: _Application, claim: Claim, prompt: list[Piece], targets: Targets
     ) -> NewRun:
-        spec, ticket = wish.request.spec, wish.ticket
+        spec, ticket = application.request.spec, application.ticket
         return NewRun(
             claim=claim,
-            named=wish.named,
+            named=application.named,
             prompt=prompt,
             key=ticket.key,
             run_id=ticket.run_id,
-            digest=wish.request.digest,
+            digest=application.request.digest,
             sanitized=spec.markup is not None,
             receipts=self._receipts,
             duration=spec.duration,
-            quote=targets.quote(spec.duration),
+            quote=targets.quote(),
             budget=spec.budget,
-            detached=wish.outlet is None,
-            token_digest=None if wish.outlet is None else ticket.token_digest,
+            detached=application.outlet is None,
+            token_digest=None if application.outlet is None else ticket.token_digest,
             passed=targets.passed,
-            job=wish.job,
-            wanted=wish.wanted,
+            job=application.job,
+            wanted=application.wanted,
             tools=spec.tools,
         )

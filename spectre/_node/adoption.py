@@ -1,9 +1,16 @@
-"""Taking over Runs whose owner has gone. What becomes of each is for its plan to say."""
+"""Taking over Runs whose owner has gone. What becomes of each is for its plan to say.
+
+A crash, or a burst of approvals, can leave thousands at once. Each waits in a task of its own for
+three things in turn: its key's share, its credential, and one of a few places at the store. So keys
+take turns, a key function that fails is not hammered, and new calls are not crowded out.
+"""
 
 import contextvars
 import functools
 import logging
 import math
+import weakref
+from collections import Counter
 
 import attrs
 import trio
@@ -17,8 +24,8 @@ from spectre._node.lease import LeaseKeeper
 from spectre._node.lifecycle import Lifecycle
 from spectre._request.spec import Spec
 from spectre._request.targets import Targets
-from spectre._run.task import Assignment
-from spectre._store import format, leases
+from spectre._run.live import Assignment
+from spectre._store import entries, format, leases
 from spectre._store.database import StoreError
 from spectre._store.records import Orphan, Saved
 from spectre._store.store import Store
@@ -29,10 +36,13 @@ from spectre._values.request import Operation
 from spectre._values.states import Phase
 from spectre._values.turn import Turn
 
-_MOST_PER_SWEEP = 1024
-_CONTEXTS_KEPT = 10_000
-_KEY_SECONDS = 15.0
 _SWEEP = 1.0
+_PAGE = 1024
+_REST_FOR_A_PAGE = 0.1  # between the pages of a sweep, and so between sweeps of a long backlog
+_MOST_WAITING, _MOST_WAITING_FOR_A_KEY = 4096, 64  # Later sweeps find the others.
+_AT_ONCE, _AT_ONCE_FOR_ONE = 16, 4  # in all, and for one key or one credential
+_KEY_SECONDS, _REST_WITH_NO_KEY = 15.0, 1.0
+_CONTEXTS_KEPT = 10_000
 _SECONDS_PER_REVIVAL = 0.01  # Runs that call again after adoption do so at about 100 a second.
 
 _log = logging.getLogger("spectre")
@@ -40,7 +50,7 @@ _log = logging.getLogger("spectre")
 
 @attrs.define(eq=False)
 class Adoption:
-    """Owns the decision to take an orphan. With `enabled` off, it takes none.
+    """Owns the orphans that wait to be taken. With `enabled` off, it takes none.
 
     That is for a program that is about to exit, which would send another's Run only to cut it.
 
@@ -57,10 +67,22 @@ class Adoption:
     _keeper: LeaseKeeper
     _instances: Instances
     _watches: Watches
+    _nursery: trio.Nursery | None = None
+    _waiting: dict[str, Orphan] = attrs.Factory(dict)  # by uid, as each was last seen
+    _waiting_by_key: Counter[str] = attrs.Factory(Counter)
+    _has_backlog: bool = False  # Some were left out for lack of room to wait.
+    _places: trio.Semaphore = attrs.Factory(lambda: trio.Semaphore(_AT_ONCE))
+    _shares: weakref.WeakValueDictionary[object, trio.Semaphore] = attrs.Factory(
+        weakref.WeakValueDictionary
+    )
     _sweep_due: trio.Event = attrs.Factory(trio.Event)
-    _queue_ends: float = -math.inf
+    _revivals_end: float = -math.inf
     _context: contextvars.Context = attrs.Factory(contextvars.copy_context)
     _contexts_of_runs: dict[str, contextvars.Context] = attrs.Factory(dict)
+
+    def wait_in(self, nursery: trio.Nursery) -> None:
+        """Orphans wait in this nursery, which is cancelled when the Runtime closes."""
+        self._nursery = nursery
 
     def keep_context(self, uid: str) -> None:
         """Called in the task of a Run that is about to wait with no owner."""
@@ -80,15 +102,19 @@ class Adoption:
 
     async def sweep_when_due(self) -> None:
         """A Runtime with no provider in use only looks at its store, and adopts nothing."""
-        self._sweep_due, found = trio.Event(), []
+        self._sweep_due, self._has_backlog, last = trio.Event(), False, ""
         due = trio.current_time() + min(_SWEEP, self._keeper.lease.seconds / 4)
-        if (providers := tuple(self._catalog.in_use)) and self._may_adopt:
-            me, tools = self._keeper.lease.owner, self._tools
-            found = await self._store.read(leases.orphans, me, providers, tools, _MOST_PER_SWEEP)
-            for orphan in found:
+        while (providers := tuple(self._catalog.in_use)) and self._may_adopt:
+            me = self._keeper.lease.owner
+            page = await self._store.read(leases.orphans, me, providers, last, _PAGE)
+            for orphan in page:
                 self.consider(orphan)
+                last = orphan.uid
+            if len(page) < _PAGE:
+                break
+            await trio.sleep(_REST_FOR_A_PAGE)
         # Nobody else writes to the memory store, so it needs a look only while something is left.
-        with trio.move_on_at(due if self._store.durable or found else math.inf):
+        with trio.move_on_at(due if self._store.durable or last else math.inf):
             await self._sweep_due.wait()
 
     def consider(self, orphan: Orphan) -> None:
@@ -97,14 +123,31 @@ class Adoption:
         just_back = trio.current_time() < self._store.unsteady_at + self._keeper.lease.seconds
         if not self._wants(orphan) or (just_back and orphan.lapsed_at is not None):
             return
+        if orphan.uid in self._waiting:
+            self._waiting[orphan.uid] = orphan
+            return
+        is_crowded = self._waiting_by_key[orphan.key] >= _MOST_WAITING_FOR_A_KEY
+        if is_crowded or len(self._waiting) >= _MOST_WAITING:
+            self._has_backlog = True
+            return
         operation = Operation(orphan.operation)
         target = self._catalog.same_endpoint(
             orphan.provider, orphan.model, orphan.profile, operation
         )
-        if target is not None:
+        if target is not None and self._nursery is not None:
+            self._waiting[orphan.uid] = orphan
+            self._waiting_by_key[orphan.key] += 1
             context = self._contexts_of_runs.get(orphan.uid, self._context)
-            adopt = functools.partial(self._adopt, orphan, target)
-            context.run(self._instances.post, orphan.key, adopt)
+            context.run(self._nursery.start_soon, self._wait_for_turn, orphan.uid, target)
+
+    def take_decided(self, orphan: Orphan) -> None:
+        """Its last call was decided here. If it cannot be taken now, sweeps go on trying."""
+        if self._tools and (missing := orphan.tools - self._tools):
+            problem = "run %s: it goes on only in a Runtime that also has the tools %s"
+            _log.warning(problem, orphan.uid, ", ".join(sorted(missing)))
+        self.consider(orphan)
+        if not self._store.durable:
+            self.sweep_soon()
 
     def _wants(self, orphan: Orphan) -> bool:
         taken = orphan.uid in self._capacity.in_use
@@ -112,12 +155,41 @@ class Adoption:
             return False
         return self._capacity.refusal(orphan.key) is None
 
-    async def _adopt(self, orphan: Orphan, target: Target) -> None:
+    def _share_of(self, user: object) -> trio.Semaphore:
+        return self._shares.setdefault(user, trio.Semaphore(_AT_ONCE_FOR_ONE))
+
+    @trio.lowlevel.enable_ki_protection
+    async def _wait_for_turn(self, uid: str, target: Target) -> None:
+        key = self._waiting[uid].key
         try:
-            await CallKey(target.credential, orphan.key).fetch(_KEY_SECONDS)
-        except SpectreError:
-            return  # Another Runtime may have the key, or this one at the next sweep.
+            async with self._share_of(key):
+                if await self._has_credential(key, target):
+                    async with self._places:
+                        claimed = trio.Event()
+                        adopt = functools.partial(self._adopt, self._waiting[uid], target, claimed)
+                        self._instances.post(key, adopt)
+                        await claimed.wait()
+        finally:
+            del self._waiting[uid]
+            self._waiting_by_key[key] -= 1
+            if not self._waiting_by_key[key]:
+                del self._waiting_by_key[key]
+                if self._has_backlog:
+                    self.sweep_soon()
+
+    async def _has_credential(self, key: str, target: Target) -> bool:
+        """If not, another Runtime may have it, or this one at a later sweep."""
+        async with self._share_of(target.credential):
+            try:
+                await CallKey(target.credential, key).fetch(_KEY_SECONDS)
+            except (SpectreError, SystemExit):
+                await trio.sleep(_REST_WITH_NO_KEY)
+                return False
+        return True
+
+    async def _adopt(self, orphan: Orphan, target: Target, claimed: trio.Event) -> None:
         if not self._wants(orphan):
+            claimed.set()
             return
         with self._capacity.slot(orphan.key, orphan.uid):
             try:
@@ -125,34 +197,38 @@ class Adoption:
             except StoreError:
                 self._keeper.request_audit()
                 return
+            finally:
+                claimed.set()
             if saved is not None:
                 _log.info("run %s: adopted while %s", orphan.uid, saved.phase)
                 await self._instances.recover(saved, lambda: self._restore(saved, target))
                 self._watches.wake(orphan.uid)
 
     async def _restore(self, saved: Saved, target: Target) -> Assignment:
-        deadline = trio.current_time() + saved.seconds_left
+        deadline, uid = trio.current_time() + saved.seconds_left, saved.claim.uid
         assert saved.spec is not None
+        logged = await self._store.read(entries.read, uid, 0, saved.entry_count)
         spec = await by_size(saved.spec, format.decode, Spec, saved.spec)
-        spec = spec.after(Turn(saved.entries).to_send())
-        queue = 0.0
+        spec = spec.after(Turn(logged).to_send())
+        spread = 0.0
         if spec.retry.interrupted and saved.phase is Phase.DISPATCHED:
-            queue = max(self._queue_ends - trio.current_time(), 0)
-            self._queue_ends = trio.current_time() + queue + _SECONDS_PER_REVIVAL
+            spread = max(self._revivals_end - trio.current_time(), 0)
+            self._revivals_end = trio.current_time() + spread + _SECONDS_PER_REVIVAL
         targets = await Targets.adopted(self._catalog, spec, target)
         if saved.prefix and target.model.prefill:
             await targets.continue_from(saved.prefix)
-        self._watches.wake(saved.claim.uid)
+        self._watches.wake(uid)
         return Assignment(
             claim=saved.claim,
             key=saved.key,
             run_id=saved.run_id,
             receipts=saved.receipts,
             deadline=deadline,
-            spec=spec,
             targets=targets,
+            request_bytes=len(saved.spec),
             opened=saved.opened,
             wanted=saved.wanted,
-            queue=queue,
+            spread_seconds=spread,
             saved=saved,
+            entries=logged,
         )

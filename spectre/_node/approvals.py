@@ -1,6 +1,7 @@
 """Deciding tool calls, and ending the Runs whose calls nobody decides."""
 
 import math
+import weakref
 from collections.abc import Callable
 
 import attrs
@@ -9,6 +10,7 @@ import trio
 from spectre._node.adoption import Adoption
 from spectre._node.lifecycle import Lifecycle
 from spectre._store import waiting
+from spectre._store.database import StoreError
 from spectre._store.records import Sighting
 from spectre._store.store import Store
 from spectre._store.watches import Watches
@@ -30,19 +32,25 @@ class Approvals:
     _adoption: Adoption
     _report: Callable[[Sighting], None]
     _another_waits: trio.Event = attrs.Factory(trio.Event)
+    _deciding: weakref.WeakValueDictionary[tuple[str, str], trio.Lock] = attrs.Factory(
+        weakref.WeakValueDictionary
+    )
 
     async def decide(self, key: str, run_id: str, call_id: str, *, denied_for: str | None) -> None:
         if not isinstance(call_id, str):
             raise checks.invalid("call_id", "the `id` of a ToolCall", call_id)
         reason = denied_for and valid(denied_for)[:_LONGEST_REASON]
         self._lifecycle.check_open()
-        try:
-            uid, orphan = await self._store.write(waiting.decide, key, run_id, call_id, reason)
-        finally:  # A write that is cancelled may still land.
-            self._adoption.sweep_soon()
+        # Decisions on one Run would spoil each other's writes, so they go one at a time.
+        async with self._deciding.setdefault((key, run_id), trio.Lock()):
+            try:
+                uid, orphan = await self._store.write(waiting.decide, key, run_id, call_id, reason)
+            except (StoreError, trio.Cancelled):  # The write may have landed all the same.
+                self._adoption.sweep_soon()
+                raise
         self._watches.wake(uid)
-        if orphan is not None:  # A sweep would miss it if its provider is a preset not yet in use.
-            self._adoption.consider(orphan)
+        if orphan is not None:
+            self._adoption.take_decided(orphan)
 
     def note_waiting(self) -> None:
         self._another_waits.set()

@@ -21,6 +21,6 @@ class Checkpoints:
         uids = list(live)
         for start in range(0, len(uids), _RUNS_PER_WRITE):
             runs = filter(None, map(live.get, uids[start : start + _RUNS_PER_WRITE]))
-            backlogs = {run.claim: run.backlog for run in runs if run.streaming}
+            backlogs = {run.claim: backlog for run in runs if (backlog := run.backlog)}
             if not await checkpoint.save(self._store, backlogs):
                 self._keeper.request_audit()

@@ -25,6 +25,7 @@ from spectre._values.states import Phase
 from spectre._values.text import valid
 
 _LONGEST_REASON = 500
+_LONGEST_STEER = 1_000_000
 # An owner acts within a second. If it has not by this time, the cancel stands all the same.
 _WAIT_FOR_OWNER = 2.0
 _POLL = 0.2
@@ -117,6 +118,9 @@ class Commands:
         """
         if not isinstance(text, str) or not text.strip():
             raise checks.invalid("a steer", "some text", text)
+        if len(text) > _LONGEST_STEER:
+            problem = f"a steer is over {_LONGEST_STEER:,} characters: shorten it, or ask anew"
+            raise SpectreError("request_too_large", problem)
         if (run := self._instances.live.get(uid)) is None:
             outlet = None
         command = Steer(

@@ -2,6 +2,8 @@
 
 import contextlib
 import secrets
+import threading
+from collections.abc import Iterator
 
 import attrs
 import trio
@@ -38,6 +40,22 @@ class LeaseKeeper:
             self.request_audit()
         with trio.move_on_at(due):
             await self._renewal_due.wait()
+
+    @contextlib.contextmanager
+    def renewing_from_a_thread(self) -> Iterator[None]:
+        """For a call that cannot await, and so blocks the loop for as long as it works."""
+        done, change = threading.Event(), leases.extension(self.lease)
+
+        def renew() -> None:
+            while not done.wait(self.lease.seconds / 6):
+                self._store.commit_from_a_thread(change)
+
+        if self._capacity.in_use and self._store.durable:
+            trio.lowlevel.start_thread_soon(renew, lambda _outcome: None)
+        try:
+            yield
+        finally:
+            done.set()
 
     def renew_soon(self) -> None:
         self._renewal_due.set()

@@ -102,7 +102,7 @@ class Observers:
         """Publish each Run's last committed checkpoint, unless that was done before."""
         told, self._told = self._told, {}
         for run in runs:
-            if (point := run.backlog.last) is not None:
+            if run.backlog is not None and (point := run.backlog.last) is not None:
                 self._told[run.claim.uid] = point
                 if told.get(run.claim.uid) is not point:
                     saved, now = format.decode(Progress, point.progress), run.snapshot()

@@ -61,7 +61,7 @@ class Reading:
         return attrs.evolve(status, attempts=attempts, usage=total(a.usage for a in attempts))
 
     async def has_epoch(self, uid: str, epoch: int) -> bool:
-        return await self._store.read(views.excerpt, uid, epoch, None) is not None
+        return await self._store.read(views.has_epoch, uid, epoch)
 
     async def vouches(self, key: str, uid: str, epoch: int, token_digest: str) -> bool:
         self.lifecycle.check_open()

@@ -17,7 +17,7 @@ from spectre._run.review import Registry
 from spectre._store import format
 from spectre._values import chat
 from spectre._values.chat import Prompt
-from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.errors import SpectreError
 from spectre._values.limits import Limits, Retry
 from spectre._values.report import Decision, Explanation
 from spectre._values.request import Operation
@@ -62,7 +62,9 @@ def storable(value: _V, encode: Callable[[_V], _T]) -> _T:
         return encode(value)
     except UnicodeEncodeError:
         problem = "holds a lone surrogate, which is not text: decode its source as UTF-8"
-    except (TypeError, OverflowError, RecursionError) as error:
+    except RecursionError:
+        problem = "refers to itself, or is nested too deeply: in a schema, use $ref"
+    except (TypeError, OverflowError) as error:
         problem = f"holds something that is not JSON ({error}): convert it"
     raise SpectreError("invalid_request", f"the request {problem}")
 
@@ -99,15 +101,10 @@ class Requests:
         route = self._catalog.route(given["route"]) if "route" in given else None
         retry = (route and route.retry) or self.retry
         spec = specify(messages, given, self.limits, retry, self._registry.tools)
-        most = spec.limits.max_request_bytes
-        # The first test spares a huge request its encoding, and cannot refuse one that would fit.
-        fits = _threads.fits(spec.request, most, per_value=0)
-        if not fits or len(stored := storable(spec, format.encode)) > most:
-            raise SpectreError(
-                "request_too_large",
-                f"the request is over {most:,} bytes: send less, or raise max_request_bytes",
-                dispatch=Dispatch.NOT_SENT,
-            )
+        # The first check spares a huge request its encoding, and cannot refuse one that would fit.
+        if not _threads.is_small(spec.request):
+            spec.check_size(storable(spec.request, _threads.size_of))
+        spec.check_size(len(stored := storable(spec, format.encode)))
         return spec, stored, storable(spec, format.request_digest)
 
     def _aim(
@@ -120,7 +117,7 @@ class Requests:
         else:
             choices = catalog.choices(route, operation)
         enumerable = self._registry.review(spec).sanitizer.streamable
-        targets = Targets(catalog, spec.request, route, choices, spec.input_tokens)
+        targets = Targets(catalog, spec, route, choices)
         asks = any(self._registry.tools[name].approval for name in spec.tools)
         return CheckedRequest(spec, stored, digest, enumerable, asks, targets)
 
@@ -149,9 +146,7 @@ class Requests:
         # What is sent must stay what was stored, whatever the caller later does to its own dicts.
         request = copy.deepcopy(checked.spec.request)
         spec = attrs.evolve(checked.spec, request=request)
-        own = attrs.evolve(
-            checked, spec=spec, targets=attrs.evolve(checked.targets, request=request)
-        )
+        own = attrs.evolve(checked, spec=spec, targets=attrs.evolve(checked.targets, spec=spec))
         first = own.first()
         return Prepared(first.target.address, first.report, own)
 

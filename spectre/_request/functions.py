@@ -1,11 +1,10 @@
 """Typed functions as tools: what the model is told of one, and how its arguments are checked."""
 
-import contextlib
 import functools
 import inspect
 import re
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 import attrs
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_THREADS_PER_TOOL = 256
+_THREADS_PER_TOOL, _THREADS_PER_KEY = 1024, 256
 _SECONDS_TO_READ_AGAIN = 60
 _name = checks.rule(
     "1 to 64 ASCII letters, digits, _ or -",
@@ -139,7 +138,7 @@ Host = Callable[[Callable[[], Any]], Awaitable[Any]]
 class FunctionTool:
     """A registered function. Raises `invalid_request` if its signature cannot be described.
 
-    `host` runs it: by default in a thread of this tool's own or, if it is async, on Trio.
+    A plain one runs in a thread of this tool's own. An async one runs on `loop`, by default Trio.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -153,7 +152,8 @@ class FunctionTool:
         self.approval = terms.approval
         self.timeout = terms.timeout
         self.is_async = is_async(function)
-        self.host: Host = _on_trio if self.is_async else Threads(_THREADS_PER_TOOL).run
+        self.loop: Host = _on_trio
+        self._threads = Threads(_THREADS_PER_TOOL, _THREADS_PER_KEY)
         if not _NAME.fullmatch(self.name):
             raise self._invalid("has a name that models refuse: use spectre.tool(name=...)")
         inner = signatures.layers(function)[-1]
@@ -247,14 +247,16 @@ class FunctionTool:
         with Deadline(_SECONDS_TO_READ_AGAIN).applied():
             return self._read(self._as_meant(given))
 
+    def run(self, call: Callable[[], Any], key: str) -> Awaitable[Any]:
+        return self.loop(call) if self.is_async else self._threads.run(call, key=key)
+
     def call(self, given: Mapping[str, Any], context: ToolContext) -> Any:
         if self.is_async:
             return self._awaited(given, context)
-        with _no_exit():
-            return self._apply(self.arguments(given), context)
+        return self._apply(self.arguments(given), context)
 
     async def _awaited(self, given: Mapping[str, Any], context: ToolContext) -> Any:
-        with _no_exit():
+        try:
             if self._shape.may_be_slow:
                 from anyio import to_thread
 
@@ -262,6 +264,9 @@ class FunctionTool:
             else:
                 values = self.arguments(given)
             return await self._apply(values, context)
+        except SystemExit as order:
+            # Argument parsers exit on bad input, and asyncio would stop its loop for that.
+            raise RuntimeError("a tool called sys.exit") from order
 
     def _apply(self, values: dict[str, Any], context: ToolContext) -> Any:
         values |= dict.fromkeys(self._contexts, context)
@@ -271,15 +276,6 @@ class FunctionTool:
             if parameter.kind is parameter.POSITIONAL_ONLY
         ]
         return self.function(*positional, **values)
-
-
-@contextlib.contextmanager
-def _no_exit() -> Iterator[None]:
-    """Argument parsers exit on bad input, which a model must not be able to turn on the program."""
-    try:
-        yield
-    except SystemExit as order:
-        raise RuntimeError("a tool called sys.exit") from order
 
 
 async def _on_trio(function: Callable[[], Any]) -> Any:

@@ -7,6 +7,7 @@ import attrs
 
 from spectre._sanitize import Markup
 from spectre._values import checks
+from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.limits import Limits, Retry
 from spectre._values.messages import Message, Role, ToolCall
 from spectre._values.money import Budget
@@ -52,6 +53,14 @@ class Spec:
     @property
     def duration(self) -> float:
         return min(self.limits.max_duration, self.budget.duration or self.limits.max_duration)
+
+    def check_size(self, size: int) -> None:
+        if size > (most := self.limits.max_request_bytes):
+            raise SpectreError(
+                "request_too_large",
+                f"the request is over {most:,} bytes: send less, or raise max_request_bytes",
+                dispatch=Dispatch.NOT_SENT,
+            )
 
     def after(self, turns: Sequence[Message]) -> "Spec":
         """For the step that follows these turns, which are all that the Run has added so far."""

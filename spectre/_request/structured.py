@@ -11,7 +11,6 @@ The validator is imported late, since most programs never need it.
 import contextlib
 import functools
 import json
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -27,10 +26,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 _A_MOMENT = 0.1
-_THREADS_FOR_A_KEY = 4
-
-_QUICK, _SLOW = Threads(32), Threads(32)
-_shares: weakref.WeakValueDictionary[object, trio.Semaphore] = weakref.WeakValueDictionary()
+_QUICK, _SLOW = Threads(32, for_a_key=4), Threads(32, for_a_key=4)
 
 
 def check_schema(schema: dict[str, Any]) -> None:
@@ -64,13 +60,11 @@ async def bounded(check: Callable[[], _T], key: str, seconds: float) -> _T:
     with trio.move_on_after(seconds):
         for threads, limit in ((_QUICK, min(_A_MOMENT, seconds)), (_SLOW, seconds)):
             deadline = Deadline(limit)
-            whose = (trio.lowlevel.current_trio_token(), threads, key)
-            async with _shares.setdefault(whose, trio.Semaphore(_THREADS_FOR_A_KEY)):
-                try:
-                    with contextlib.suppress(OutOfTime):
-                        return await threads.run(deadline.applied()(check))
-                finally:
-                    deadline.expire()
+            try:
+                with contextlib.suppress(OutOfTime):
+                    return await threads.run(deadline.applied()(check), key=key)
+            finally:
+                deadline.expire()
     raise SpectreError(
         "commit_timeout",
         f"what the model wrote could not be checked against its schema in {seconds:g} s: simplify "

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 
 import attrs
 
@@ -23,6 +24,16 @@ from spectre._values.usage import NOTHING
 from spectre.adapter import Descriptor
 
 
+class Way(Enum):
+    """How a step is tried again. All but the last ask the same target."""
+
+    AS_BEFORE = auto()
+    HALF_THE_CAP = auto()  # It refused an output cap of Spectre's own.
+    THE_REST = auto()  # It is to go on from the text of an answer that was cut off.
+    FROM_THE_START = auto()
+    NEXT_TARGET = auto()
+
+
 @attrs.define(eq=False)
 class Targets:
     """Owns a Run's place in its route, its count of tries, and its reports to the circuits.
@@ -32,10 +43,9 @@ class Targets:
     """
 
     catalog: Catalog
-    request: Request
+    spec: Spec
     route: Route | None
     choices: Sequence[Binding]
-    input_tokens: int | None = None
     position: int = -1
     tries: int = 0
     tries_here: int = 0
@@ -52,12 +62,12 @@ class Targets:
     async def adopted(cls, catalog: Catalog, spec: Spec, target: Target) -> "Targets":
         """From `target` on, with the rest of the Run's route if this Runtime has that route."""
         here, request = Binding(target.address, target.profile), spec.request
-        targets = cls(catalog, request, None, [here], spec.input_tokens, 0)
+        targets = cls(catalog, spec, None, [here], 0)
         if (route := catalog.routes.get(spec.route or "")) is not None:
             with contextlib.suppress(SpectreError, ValueError):
                 choices = catalog.choices(route, request.operation)
                 place = choices.index(here)
-                targets = cls(catalog, request, route, choices, spec.input_tokens, place)
+                targets = cls(catalog, spec, route, choices, place)
         await targets.compile_ahead()
         try:
             targets.compiled(targets.position)
@@ -67,9 +77,13 @@ class Targets:
             targets._compiled[targets.position] = Compiled(target, request, Descriptor(body={}), ())
         return targets
 
-    async def asking(self, request: Request) -> "Targets":
+    @property
+    def request(self) -> Request:
+        return self.spec.request
+
+    async def asking(self, spec: Spec) -> "Targets":
         """For another request in the same Run, which starts from the target that was answering."""
-        targets = Targets(self.catalog, request, self.route, self.choices, None, self._reserved_at)
+        targets = Targets(self.catalog, spec, self.route, self.choices, self._reserved_at)
         targets._lowered_caps = self._lowered_caps
         await targets.compile_ahead()
         return targets
@@ -87,7 +101,7 @@ class Targets:
     def _compile(self, position: int, target: Target) -> None:
         try:
             compiled = compile_request(self.request, target)
-            tokens = self.input_tokens or estimate.input_tokens(compiled.request)
+            tokens = self.spec.input_tokens or estimate.input_tokens(compiled.request)
             self._compiled[position] = attrs.evolve(compiled, input_tokens=tokens)
         except SpectreError as refusal:
             self._compiled[position] = refusal
@@ -112,7 +126,7 @@ class Targets:
             with contextlib.suppress(SpectreError):
                 source = self.catalog.target(choice, self.request.operation).credential
                 source.check()
-                if scout.circuit_open:
+                if scout._is_resting(scout.position):
                     continue
                 if not source.waits:
                     break
@@ -136,18 +150,12 @@ class Targets:
     def current(self) -> Compiled:
         return self.compiled(self._reserved_at)
 
-    def quote(self, duration: float) -> Quote:
+    def quote(self) -> Quote:
         """The candidate's."""
-        quote = self.candidate.quote(duration)
+        quote = self.candidate.quote(self.spec.duration)
         if (lowered := self._lowered_caps.get(self.position)) is not None:
             quote = attrs.evolve(quote, model_max_output_tokens=lowered)
         return attrs.evolve(quote, prefix_bytes=len(self.prefix.encode())) if self.prefix else quote
-
-    def lower_cap(self, cap: int) -> None:
-        """The candidate refused a higher cap of Spectre's own, which does not count as a try."""
-        self._lowered_caps = {**self._lowered_caps, self.position: cap}
-        self.tries -= 1
-        self.tries_here -= 1
 
     async def capped(self, cap: int | None) -> Compiled:
         if cap is None:
@@ -177,12 +185,26 @@ class Targets:
             return True
         return False
 
-    def start_over(self) -> None:
-        self._continuation = None
+    async def aim(self, way: Way, prefix: str, sent_cap: int | None) -> bool:
+        """Make a candidate for another try, after a call that had this cap and this text.
 
-    def stay(self, tries_here: int) -> None:
-        """Go back to the current target, since no later one could take over."""
-        self.position, self.tries_here = self._reserved_at, tries_here
+        Returns whether there is one.
+        """
+        if way is Way.NEXT_TARGET:
+            return self.advance() is not None
+        self.position = self._reserved_at
+        if way is Way.THE_REST and not await self.continue_from(prefix):
+            return False
+        if way is Way.FROM_THE_START:
+            self._continuation = None
+        if way is Way.HALF_THE_CAP:
+            self._lowered_caps = {**self._lowered_caps, self.position: (sent_cap or 0) // 2}
+            self.count_try(-1)
+        try:
+            self._admit()
+        except SpectreError:
+            return False
+        return True
 
     @property
     def has_more(self) -> bool:
@@ -192,14 +214,13 @@ class Targets:
         """Move to the next target that can take the request now."""
         while self.has_more:
             self.position += 1
-            self.tries_here = 0
             try:
                 compiled = self.candidate
                 if not only_compile:
                     compiled.target.credential.check()
                     if (key := self._keys.get(self.position)) and key.refusal:
                         raise key.refusal
-                    self.admit()
+                    self._admit()
                 return compiled
             except SpectreError as refusal:
                 self._passed += ((self.choices[self.position], refusal),)
@@ -227,11 +248,13 @@ class Targets:
         )
 
     def reserved(self) -> None:
+        if self.position != self._reserved_at:
+            self.tries_here = 0
         self._reserved_at, self._passed = self.position, ()
 
-    def dispatched(self) -> None:
-        self.tries += 1
-        self.tries_here += 1
+    def count_try(self, count: int = 1) -> None:
+        self.tries += count
+        self.tries_here += count
 
     def refusal(self) -> SpectreError:
         """Why no target could be tried."""
@@ -253,18 +276,25 @@ class Targets:
 
     @property
     def _circuit(self) -> tuple[str, str, str | None]:
-        choice = self.choices[self.position]
+        return self._circuit_at(self.position)
+
+    def _circuit_at(self, position: int) -> tuple[str, str, str | None]:
+        choice = self.choices[position]
         return self.request.operation, choice.model, choice.profile
+
+    def _is_resting(self, position: int) -> bool:
+        route, circuits = self.route, self.catalog.circuits
+        return route is not None and circuits.is_open(
+            self._circuit_at(position), route.circuit_breaker
+        )
 
     @property
     def circuit_open(self) -> bool:
-        route = self.route
-        return route is not None and self.catalog.circuits.is_open(
-            self._circuit, route.circuit_breaker
-        )
+        """The current target's."""
+        return self._is_resting(self._reserved_at)
 
-    def admit(self) -> None:
-        if self.circuit_open:
+    def _admit(self) -> None:
+        if self._is_resting(self.position):
             raise SpectreError(
                 "circuit_open",
                 f"{self.candidate.target.address} keeps failing, and is being rested: try later",

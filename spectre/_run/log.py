@@ -12,6 +12,7 @@ Usage reports and hypotheses are of use only at the moment, so only the outlet s
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 
 import trio
@@ -33,6 +34,8 @@ from spectre._values.output import (
 from spectre._values.text import pieces
 from spectre._values.turn import Logged, StepEnded, Turn
 from spectre._values.usage import Usage
+
+_ENTRIES_IN_A_PAGE = 16
 
 
 class OutputLog:
@@ -78,7 +81,7 @@ class OutputLog:
         self._spec = spec
         self._wake = wake
         self._answered: Usage | None = None
-        self._withheld = False
+        self._withheld: tuple[Logged, ...] = ()
         self._content_class = output.content_class(sanitized=spec.markup is not None)
         self.begin_step(step)
 
@@ -130,8 +133,8 @@ class OutputLog:
 
     def withhold(self) -> None:
         """Give no more readers the answer. One who is in the middle of it goes on at the ending."""
-        self.text, self.reasoning, self._withheld = bytearray(), bytearray(), True
-        self.turn.withhold_answer()
+        self.text, self.reasoning = bytearray(), bytearray()
+        self._withheld = self.turn.withhold_answer()
 
     @contextlib.contextmanager
     def freeze(self) -> Iterator[Shown]:
@@ -169,7 +172,9 @@ class OutputLog:
 
     def end(self, ending: Ending) -> None:
         """Publish an ending that is committed."""
-        self.ending = ending
+        # A call may have been denied elsewhere, in an entry that only the store has.
+        self.authoritative &= ending.entries <= len(self.turn.entries)
+        self.ending = ending = ending.with_messages(self.turn.entries)
         self._wake(False)
         if self.outlet is not None:
             self.outlet.end(ending)
@@ -184,20 +189,16 @@ class OutputLog:
     # A follower's side.
 
     def excerpt(self, position: Position | None) -> Excerpt:
+        page = functools.partial(
+            Excerpt, epoch=self.epoch, step=self.step, sanitized=self._spec.markup is not None
+        )
         entries, shown = tuple[Logged, ...](), Shown()
         # A reader that has seen a commit in the store can be ahead of this copy.
         if position is not None and position.entries <= len(self.turn.entries):
-            later = self.turn.entries[position.entries :]
+            later = self.turn.entries[position.entries : position.entries + _ENTRIES_IN_A_PAGE]
             entries = tuple(logged for logged in later if logged.epoch <= self.epoch)
-            shown = output.past(
-                output.in_current_step(position, entries), self.text, self.reasoning
-            )
-        return Excerpt(
-            epoch=self.epoch,
-            step=self.step,
-            sanitized=self._spec.markup is not None,
-            entries=entries,
-            shown=shown,
-            answered=self._answered,
-            ending=self.ending,
-        )
+            if len(entries) == _ENTRIES_IN_A_PAGE:
+                return page(entries=entries, more=True)
+            at = output.in_current_step(position, entries)
+            shown = output.past(at, self.text, self.reasoning)
+        return page(entries=entries, shown=shown, answered=self._answered, ending=self.ending)

@@ -7,31 +7,18 @@ wait, not instead of it, because a refused steer must leave the connection as it
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 import attrs
 import trio
 
+from spectre._run import news
+from spectre._run.news import Interruption, Stop
 from spectre._run.outlet import Outlet
-from spectre._run.plan import Happened
 from spectre._store.records import Cancel, Command, Steer
 
 _T = TypeVar("_T")
 _Weigh = Callable[[Steer], Awaitable[None]]
-
-
-class News(NamedTuple):
-    """What happened, with what the move that follows needs to know of it."""
-
-    happened: Happened
-    detail: Any = None
-
-
-class Interruption(Exception):
-    """Cuts the current move short. It is no `SpectreError`, so nothing takes it for a failure."""
-
-    def __init__(self, happened: Happened, detail: object = None) -> None:
-        self.news = News(happened, detail)
 
 
 @attrs.define
@@ -50,24 +37,24 @@ class Mailbox:
 
     def __init__(self) -> None:
         self.closing = False
-        self._stop: News | None = None
+        self._stop: Stop | None = None
         self._steer: Steer | None = None
         self._outlets: dict[str, Outlet] = {}
         self._wait: _Wait | None = None
 
     def deliver(self, command: Command) -> None:
         if isinstance(command, Cancel):
-            self._halt(News(Happened.CANCELLED, command.reason))
+            self._halt(news.Cancelled(command.reason))
         else:
             self._steer = command
             self._start_weighing()
 
     def close(self) -> None:
         self.closing = True
-        self._halt(News(Happened.CLOSING))
+        self._halt(news.Closing())
 
     def fence(self) -> None:
-        self._halt(News(Happened.FENCED))
+        self._halt(news.Fenced())
 
     @contextlib.contextmanager
     def offering(self, steer_id: str, outlet: Outlet) -> Iterator[None]:
@@ -83,9 +70,9 @@ class Mailbox:
             outlet.taken = True
         return outlet
 
-    def _halt(self, news: News) -> None:
+    def _halt(self, reason: Stop) -> None:
         """The first reason stands. It holds for the Run's later epochs too."""
-        self._stop = self._stop or news
+        self._stop = self._stop or reason
         if (wait := self._wait) is None:
             return
         scope = wait.nursery.cancel_scope
@@ -97,7 +84,7 @@ class Mailbox:
     def check(self) -> None:
         """Raise if there is a reason to stop."""
         if self._stop is not None:
-            raise Interruption(*self._stop)
+            raise Interruption(self._stop)
 
     async def attend(
         self, work: Callable[[], Awaitable[_T]], weigh: _Weigh | None, *, grace: float = 0
@@ -128,7 +115,7 @@ class Mailbox:
         if failure is not None:
             raise failure
         assert self._stop is not None, "a wait was cancelled for no reason"
-        raise Interruption(*self._stop)
+        raise Interruption(self._stop)
 
     def _start_weighing(self) -> None:
         wait = self._wait

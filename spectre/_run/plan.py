@@ -1,107 +1,58 @@
 """What a Run does next.
 
-A Run's task is a loop: it asks `plan` for a move, makes that move, and asks again with what came
-of it. `plan` is pure. All that it may know is in `Facts`, including the time that is left, the
-jitter and the state of the circuit. A Run that nothing disturbs goes:
+A Run's task is a loop: it asks `plan` for a move, makes that move, and asks again with the news of
+what came of it. `plan` is pure. All that it may know is in that news and in `Facts`, including the
+time that is left, the jitter and the state of the circuit. A Run that nothing disturbs goes:
 
-    RESERVED -> AWAIT_READER -> READY -> CALL -> REPLIED -> STORE_ANSWER -> ANSWER_STORED
-             -> REVIEW -> APPROVED -> COMMIT
+    Reserved -> Call -> Replied -> StoreAnswer -> AnswerStored -> Review -> Accepted -> Complete
 
-An answer that asks for tools takes a loop from REPLIED back to CALL:
+An answer that asks for tools takes a loop from Replied back to Reserved. Each of these moves but
+the last ends with CallsMoved:
 
-    REPLIED -> STORE_STEP -> CALLS_MOVED -> RUN_TOOLS -> CALLS_MOVED -> NEXT_STEP -> READY
+    Replied -> StoreStep -> StartCalls -> AwaitCalls -> StoreResults -> NextStep -> Reserved
 
 While repairs are left, an answer that its review rejects takes another:
 
-    REVIEW -> REJECTED -> REPAIR -> RESERVED
+    Review -> Rejected -> Repair -> Reserved
 
-An adopted Run enters the same table at ADOPTED. Three rules hold throughout. A request is sent
-only by CALL, and CALL follows only while the stored phase is `pending`, so nothing is sent twice.
-RUN_TOOLS never follows while a call is in doubt, so no tool runs twice by accident. And a call
+An adopted Run enters the same table at Adopted. Three rules hold throughout. A request is sent only
+by Call, and Call follows only while the stored phase is `pending`, so nothing is sent twice.
+StartCalls never follows while a call is in doubt, so no tool runs twice by accident. And a call
 that may have been billed is followed by another only if `Retry` or `repairs` says so.
 """
 
-from collections.abc import Mapping
-from enum import Enum, auto
+from typing import assert_never
 
 import attrs
 
+from spectre._request.targets import Way
+from spectre._run import moves, news
+from spectre._run.moves import Move, TryAgain
+from spectre._run.news import News
+from spectre._session.timer import deadline_exceeded
+from spectre._values.ending import OWNER_GONE, tool_in_doubt
 from spectre._values.errors import UNBILLED, Dispatch, SpectreError
 from spectre._values.limits import Retry
+from spectre._values.messages import ToolCall
 from spectre._values.states import HAS_AN_ANSWER, Phase
 
-
-class Happened(Enum):
-    RESERVED = auto()  # An admission or a steer has reserved an epoch's first attempt.
-    READY = auto()  # The reader has come, or the wait before a retry is over.
-    ADOPTED = auto()
-    CAUGHT_UP = auto()  # What the last owner left undone, a command or receipts, is done.
-    RESUMED = auto()  # A new epoch has replayed what was saved of the call.
-    REPLIED = auto()  # The provider has completed its answer.
-    CALL_FAILED = auto()
-    RETRY_REFUSED = auto()  # The ledger has no room for another try of this target.
-    ROUTE_EXHAUSTED = auto()
-    NOT_RECONCILED = auto()  # The provider would not say how the call ended.
-    CALL_HAD_FAILED = auto()  # That is what the provider said, when it was asked.
-    CANNOT_CONTINUE = auto()
-    NOWHERE_ELSE = auto()
-    CANNOT_START_AGAIN = auto()
-    CALLS_MOVED = auto()  # A step's tool calls are stored, or some have results or decisions.
-    ANSWER_STORED = auto()
-    APPROVED = auto()
-    REJECTED = auto()  # The answer breaks the schema, or a guard will not have it.
-    # These can cut any move short.
-    FAILED = auto()  # A limit, a guard or a bug. No other try could help.
-    STEERED = auto()  # The next epoch is committed.
-    CANCELLED = auto()
-    CLOSING = auto()  # The Runtime is closing.
-    FENCED = auto()  # Another Runtime owns the Run now.
-    STORE_LOST = auto()  # The store has been away for all of `commit_timeout`.
+_BUSY = frozenset({408, 429, 500, 503, 529})
+_CUTS = frozenset({"provider_truncated", "provider_stall_timeout", "provider_open_timeout"})
+_SHORTEST_SHARE = {"none": 1.0, "equal": 0.5, "full": 0.0}
 
 
-class Move(Enum):
-    AWAIT_READER = auto()
-    CALL = auto()  # Commit the intent, send the request, and read the reply.
-    RETRY = auto()
-    HALVE_CAP = auto()
-    FALL_BACK = auto()
-    CONTINUE = auto()  # Ask the same target for the rest of an answer that was cut off.
-    DROP_PREFILL = auto()  # It refused that, so ask it for a whole one.
-    START_ELSEWHERE = auto()  # Ask the route's next target for a whole one.
-    START_AGAIN = auto()
-    STORE_STEP = auto()
-    RUN_TOOLS = auto()
-    WAIT = auto()  # Give the Run up until its calls are approved or denied.
-    NEXT_STEP = auto()
-    CATCH_UP = auto()
-    DETACH = auto()  # Begin an epoch that needs no reader.
-    RESUME = auto()
-    LISTEN = auto()  # Read the rest of a resumed call.
-    RECONCILE = auto()  # Ask the provider how the call ended.
-    STORE_ANSWER = auto()
-    REVIEW = auto()
-    REPAIR = auto()  # Send a rejected answer back, with the reason.
-    KEEP_ANSWER = auto()  # Commit that no repair will replace it.
-    BEGIN_EPOCH = auto()
-    COMMIT = auto()
-    FAIL = auto()
-    OUT_OF_STEPS = auto()
-    OUT_OF_TIME = auto()
-    END_IN_DOUBT = auto()
-    CANCEL = auto()
-    INTERRUPT = auto()  # End a Run that no owner can go on with.
-    HAND_OVER = auto()
-    AWAIT_OUTCOME = auto()  # Pass the new owner's outcome on to the Stream.
-    GIVE_UP = auto()  # Tell the Stream that no outcome could be committed.
+@attrs.frozen(kw_only=True)
+class CallFacts:
+    """The tool calls of the step that has just ended."""
 
-
-LAST_MOVES = frozenset(
-    {
-        *(Move.FAIL, Move.OUT_OF_STEPS, Move.OUT_OF_TIME, Move.END_IN_DOUBT, Move.CANCEL),
-        *(Move.INTERRUPT, Move.HAND_OVER, Move.AWAIT_OUTCOME, Move.GIVE_UP),
-    }
-)
-"""If one of these crashes, the Run's supervisor takes over. A crash in any other is FAILED."""
+    due: bool = False  # Some may run, and are not running yet.
+    has_room: bool = True  # Fewer than `max_parallel_tools` are running.
+    running: bool = False
+    has_results: bool = False  # Some have ended, and their results are not stored.
+    undecided: bool = False
+    in_doubt: ToolCall | None = None  # It was cut off, and its tool is not idempotent.
+    refusal: SpectreError | None = None  # The ledger has no room for a step that uses the results.
+    hands_back: bool = False  # The step also has calls for the caller, so it is the last.
 
 
 @attrs.frozen(kw_only=True)
@@ -124,16 +75,13 @@ class Facts:
     reconcilable: bool  # It has a request id, and its adapter can reconcile.
     findable: bool  # It goes on without us, and another owner could find it.
     unreachable: bool  # The last try to resume it was refused.
-    compiles: bool  # This Runtime's adapter takes the stored request.
+    rejection: SpectreError | None  # This Runtime's adapter does not take the stored request.
 
     # Steps and tools.
     step: int
     max_steps: int
     goes_on: bool  # The reply is paused, or has calls that are the Run's to answer.
-    calls_due: bool
-    calls_undecided: bool
-    calls_in_doubt: bool  # A call was cut off, and its tool is not idempotent.
-    hands_back: bool  # The step also has calls for the caller, so it is the last.
+    calls: CallFacts
 
     # Trying again.
     retry: Retry
@@ -146,81 +94,94 @@ class Facts:
     replayable: bool  # The request can be sent again, which live audio cannot.
     continuable: bool  # The model takes a prefill, and the step has only plain text so far.
     prefilled: bool  # The current call is such a continuation.
-    queue: float  # The seconds over which the Runs that were adopted with it should be spread.
+    spread_seconds: float  # The time over which the Runs adopted with it should call again.
 
 
-_ALWAYS: Mapping[Happened, Move] = {
-    Happened.READY: Move.CALL,
-    Happened.ADOPTED: Move.CATCH_UP,
-    Happened.RESUMED: Move.LISTEN,
-    Happened.ANSWER_STORED: Move.REVIEW,
-    Happened.FAILED: Move.FAIL,
-    Happened.STEERED: Move.BEGIN_EPOCH,
-    Happened.CANCELLED: Move.CANCEL,
-    Happened.FENCED: Move.AWAIT_OUTCOME,
-    Happened.STORE_LOST: Move.GIVE_UP,
-}
-_BUSY = frozenset({408, 429, 500, 503, 529})
-_CUTS = frozenset({"provider_truncated", "provider_stall_timeout", "provider_open_timeout"})
-_SHORTEST_SHARE = {"none": 1.0, "equal": 0.5, "full": 0.0}
-
-
-def plan(run: Facts, happened: Happened, error: SpectreError | None = None) -> Move:
-    """`error` is the call's once it has failed, or the review's."""
-    match happened:
-        case Happened.RESERVED:
-            return Move.AWAIT_READER if run.awaits_reader else Move.CALL
-        case Happened.REPLIED:
-            return Move.STORE_STEP if run.goes_on else Move.STORE_ANSWER
-        case Happened.APPROVED:
-            return Move.KEEP_ANSWER if run.phase is Phase.REVIEWING else Move.COMMIT
-        case Happened.REJECTED:
-            has_a_taker = run.wanted or not run.adopted
-            may_repair = run.phase is Phase.REVIEWING and run.seconds_left > 0 and has_a_taker
-            return Move.REPAIR if may_repair else Move.FAIL
-        case Happened.CALLS_MOVED:
+def plan(run: Facts, last: News) -> Move:
+    if (run.calls.running or run.calls.has_results) and isinstance(last, news.Stop):
+        stores = not isinstance(last, news.Fenced | news.StoreLost)
+        return moves.StopCalls(last, may_finish=isinstance(last, news.Closing), stores=stores)
+    match last:
+        case news.Reserved():
+            return moves.AwaitReader() if run.awaits_reader else moves.Call()
+        case news.Replied():
+            return moves.StoreStep() if run.goes_on else moves.StoreAnswer()
+        case news.AnswerStored():
+            return moves.Review()
+        case news.Accepted(result):
+            is_final = run.phase is not Phase.REVIEWING
+            return moves.Complete(result) if is_final else moves.KeepAnswer(result)
+        case news.Rejected(rejection):
+            is_awaited = run.wanted or not run.adopted
+            may_repair = run.phase is Phase.REVIEWING and run.seconds_left > 0 and is_awaited
+            return moves.Repair(rejection) if may_repair else moves.Fail(rejection)
+        case news.CallsMoved():
             return _between_steps(run)
-        case Happened.CAUGHT_UP:
-            return _recover(run)
-        case Happened.CALL_FAILED:
-            assert error is not None
+        case news.CallFailed(error):
             return _try_again(run, error) or _ask_or_finish(run, error)
-        case Happened.RETRY_REFUSED:
-            return Move.FALL_BACK if _may_fall_back(run) else _ask_or_end(run)
-        case Happened.ROUTE_EXHAUSTED:
-            return _ask_or_end(run)
-        case Happened.NOT_RECONCILED:
+        case news.TryRefused():
+            return _try_otherwise(run, last)
+        case news.Adopted():
+            return moves.CatchUp()
+        case news.CaughtUp():
+            return _recover(run)
+        case news.Resumed():
+            return moves.Listen()
+        case news.NotReconciled(error):
             return _finish_cut(run, None) or _end(run, error)
-        case Happened.CALL_HAD_FAILED:
-            return _finish_cut(run, error) or Move.FAIL
-        case Happened.CANNOT_CONTINUE:
-            return Move.START_ELSEWHERE if _may_fall_back(run) else Move.START_AGAIN
-        case Happened.NOWHERE_ELSE:
-            return Move.START_AGAIN if _may_repeat(run, error) else _end(run, error)
-        case Happened.CANNOT_START_AGAIN:
-            return _end(run, error)
-        case Happened.CLOSING:
-            if run.calls_in_doubt:
-                return Move.END_IN_DOUBT
-            return Move.HAND_OVER if run.durable and _another_could_go_on(run) else Move.INTERRUPT
-    return _ALWAYS[happened]
+        case news.CallHadFailed(error):
+            return _finish_cut(run, error) or moves.Fail(error)
+        case news.Steered():
+            return moves.BeginEpoch(last)
+        case news.Failed(error):
+            return _if_in_doubt(run) or moves.Fail(error)
+        case news.Cancelled(reason):
+            return moves.Cancel(reason)
+        case news.Closing():
+            if run.durable and not run.calls.in_doubt and _another_could_go_on(run):
+                return moves.HandOver()
+            return _if_in_doubt(run) or moves.Interrupt("the Runtime closed")
+        case news.Fenced():
+            return moves.AwaitOutcome()
+        case news.StoreLost(error):
+            return moves.GiveUp(error)
+    assert_never(last)
 
 
 # Steps.
 
 
 def _between_steps(run: Facts) -> Move:
-    if run.calls_in_doubt:
-        return Move.END_IN_DOUBT
-    if run.step >= run.max_steps and not run.hands_back:
-        return Move.OUT_OF_STEPS
-    if run.hands_back and not (run.calls_due or run.calls_undecided):
-        return Move.STORE_ANSWER
-    if run.seconds_left <= 0:
-        return Move.OUT_OF_TIME
-    if run.calls_due:
-        return Move.RUN_TOOLS
-    return Move.WAIT if run.calls_undecided else Move.NEXT_STEP
+    """Whatever ends the Run here, calls that have begun may finish first."""
+    calls = run.calls
+    if calls.has_results:
+        return moves.StoreResults()
+    ending = _if_in_doubt(run) or _if_out_of_room(run)
+    if calls.due and calls.has_room and ending is None:
+        return moves.StartCalls()
+    if calls.running:
+        return moves.AwaitCalls()
+    if ending is not None:
+        return ending
+    if calls.undecided:
+        return moves.Wait()
+    return moves.StoreAnswer() if calls.hands_back else moves.NextStep()
+
+
+def _if_in_doubt(run: Facts) -> Move | None:
+    call = run.calls.in_doubt
+    return None if call is None else moves.Fail(tool_in_doubt(call))
+
+
+def _if_out_of_room(run: Facts) -> Move | None:
+    calls = run.calls
+    if calls.refusal is not None:
+        return moves.Fail(calls.refusal)
+    if run.step >= run.max_steps and not calls.hands_back:
+        problem = f"the model had not finished at step {run.step}: raise max_steps"
+        return moves.Fail(SpectreError("too_many_steps", problem))
+    is_done = calls.hands_back and not (calls.due or calls.undecided)
+    return moves.Fail(deadline_exceeded()) if run.seconds_left <= 0 and not is_done else None
 
 
 # A change of owner.
@@ -228,19 +189,21 @@ def _between_steps(run: Facts) -> Move:
 
 def _recover(run: Facts) -> Move:
     if run.phase in HAS_AN_ANSWER:
-        return Move.REVIEW
-    if run.calls_in_doubt:
-        return Move.END_IN_DOUBT
-    if not run.compiles:
-        return Move.FAIL
+        return moves.Review()
+    if (in_doubt := _if_in_doubt(run)) is not None:
+        return in_doubt
+    if run.rejection is not None:
+        return moves.Fail(run.rejection)
     if run.phase is not Phase.DISPATCHED:
         if not run.detached:
-            return Move.DETACH if _outlives_its_reader(run) else Move.INTERRUPT
-        return Move.CALL if run.phase is Phase.PENDING else _between_steps(run)
+            return moves.Detach() if _outlives_its_reader(run) else moves.Interrupt(OWNER_GONE)
+        return moves.Call() if run.phase is Phase.PENDING else _between_steps(run)
     # Past the deadline there is no time to listen, but the answer may be waiting whole.
     if run.resumable and (run.seconds_left > 0 or not run.reconcilable):
-        return Move.RESUME
-    return Move.RECONCILE if run.reconcilable else _finish_cut(run, None) or Move.INTERRUPT
+        return moves.Resume()
+    if run.reconcilable:
+        return moves.Reconcile(None)
+    return _finish_cut(run, None) or moves.Interrupt(OWNER_GONE)
 
 
 def _outlives_its_reader(run: Facts) -> bool:
@@ -258,6 +221,42 @@ def _another_could_go_on(run: Facts) -> bool:
     return (run.sent and run.findable) or _finish_cut(there, None) is not None
 
 
+# A call that failed before any output.
+
+
+def _try_again(run: Facts, error: SpectreError) -> Move | None:
+    if run.inherited:
+        return None
+    refused_cap = error.field == "max_output_tokens" and run.dispatch is Dispatch.REFUSED
+    if refused_cap and run.may_halve_cap and not run.circuit_open:
+        return TryAgain(Way.HALF_THE_CAP, error)
+    if not _has_tries_left(run):
+        return None
+    elsewhere = TryAgain(Way.NEXT_TARGET, error)
+    if run.prefilled and run.dispatch in UNBILLED and not error.retryable:
+        if run.tries_here < run.retry.max_attempts:
+            return TryAgain(Way.FROM_THE_START, error)
+        return elsewhere if _may_fall_back(run) else None
+    free = run.dispatch in UNBILLED or (run.dispatch is Dispatch.UNKNOWN and run.retry.unknown)
+    if not (free and _is_transient(run, error)):
+        # A target that refuses for good before anything is sent says nothing about the next.
+        local = run.dispatch is Dispatch.NOT_SENT and not error.retryable
+        # Nor does one whose quota is spent, or that asks not to be tried again.
+        spent = free and not error.retryable and error.status in _BUSY and _may_fall_back(run)
+        return elsewhere if (local or spent) and run.has_fallback else None
+    if _may_fall_back(run) and pause(run, error) > run.retry.max_delay:
+        return elsewhere
+    if _may_repeat(run, error):
+        return TryAgain(Way.AS_BEFORE, error, pause(run, error))
+    return elsewhere if _may_fall_back(run) else None
+
+
+def _ask_or_finish(run: Facts, error: SpectreError) -> Move:
+    if run.unreachable and run.reconcilable:
+        return moves.Reconcile(error)
+    return _finish_cut(run, None if run.unreachable else error) or _end(run, error)
+
+
 # An answer that was cut off.
 
 
@@ -270,59 +269,45 @@ def _finish_cut(run: Facts, error: SpectreError | None) -> Move | None:
     if error is not None and not _is_cut(run, error):
         return None
     if run.continuable and _may_repeat(run, error):
-        return Move.CONTINUE
+        return TryAgain(Way.THE_REST, error, pause(run, error), replaces_text=True)
+    return _start_over(run, error)
+
+
+def _start_over(run: Facts, error: SpectreError | None) -> Move | None:
     if _may_fall_back(run):
-        return Move.START_ELSEWHERE
-    return Move.START_AGAIN if _may_repeat(run, error) else None
+        return TryAgain(Way.NEXT_TARGET, error, _spread(run), replaces_text=True)
+    if _may_repeat(run, error):
+        return TryAgain(Way.FROM_THE_START, error, pause(run, error), replaces_text=True)
+    return None
 
 
 def _is_cut(run: Facts, error: SpectreError) -> bool:
     begun = run.inherited or run.dispatch is Dispatch.ANSWERED
     silent = run.dispatch is Dispatch.UNKNOWN and error.code in _CUTS
-    return (begun or silent) and _may_pass(run, error)
+    return (begun or silent) and _is_transient(run, error)
 
 
-def _end(run: Facts, error: SpectreError | None = None) -> Move:
-    lost = run.inherited and (error is None or run.unreachable)
-    return Move.INTERRUPT if lost else Move.FAIL
+def _end(run: Facts, error: SpectreError | None) -> Move:
+    if error is None or (run.inherited and run.unreachable):
+        return moves.Interrupt(OWNER_GONE)
+    return moves.Fail(error)
 
 
-# A call that failed.
+# Another try that was refused.
 
 
-def _try_again(run: Facts, error: SpectreError) -> Move | None:
-    """For a call that gave no output."""
-    refused_cap = error.field == "max_output_tokens" and run.dispatch is Dispatch.REFUSED
-    if refused_cap and run.may_halve_cap and not (run.inherited or run.circuit_open):
-        return Move.HALVE_CAP
-    if run.inherited or not _has_tries_left(run):
-        return None
-    if run.prefilled and run.dispatch in UNBILLED and not error.retryable:
-        if run.tries_here < run.retry.max_attempts:
-            return Move.DROP_PREFILL
-        return Move.FALL_BACK if _may_fall_back(run) else None
-    free = run.dispatch in UNBILLED or (run.dispatch is Dispatch.UNKNOWN and run.retry.unknown)
-    if not (free and _may_pass(run, error)):
-        # A target that refuses for good before anything is sent says nothing about the next.
-        local = run.dispatch is Dispatch.NOT_SENT and not error.retryable
-        # Nor does one whose quota is spent, or that asks not to be tried again.
-        spent = free and not error.retryable and error.status in _BUSY and _may_fall_back(run)
-        return Move.FALL_BACK if (local or spent) and run.has_fallback else None
-    if _may_fall_back(run) and pause(run, error) > run.retry.max_delay:
-        return Move.FALL_BACK
-    if _may_repeat(run, error):
-        return Move.RETRY
-    return Move.FALL_BACK if _may_fall_back(run) else None
+def _try_otherwise(run: Facts, refused: news.TryRefused) -> Move:
+    error = refused.error
+    if refused.replaces_text:
+        was_the_last_way = refused.way is Way.FROM_THE_START
+        return (None if was_the_last_way else _start_over(run, error)) or _end(run, error)
+    assert error is not None
+    if run.has_fallback if refused.way is Way.NEXT_TARGET else _may_fall_back(run):
+        return TryAgain(Way.NEXT_TARGET, error)
+    return moves.Reconcile(error) if run.unreachable and run.reconcilable else moves.Fail(error)
 
 
-def _ask_or_finish(run: Facts, error: SpectreError) -> Move:
-    if run.unreachable and run.reconcilable:
-        return Move.RECONCILE
-    return _finish_cut(run, None if run.unreachable else error) or _end(run, error)
-
-
-def _ask_or_end(run: Facts) -> Move:
-    return Move.RECONCILE if run.unreachable and run.reconcilable else Move.FAIL
+# The rules of `Retry`.
 
 
 def _has_tries_left(run: Facts) -> bool:
@@ -339,7 +324,7 @@ def _may_fall_back(run: Facts) -> bool:
     return run.has_fallback and run.retry.fallback_on_retry_exhausted
 
 
-def _may_pass(run: Facts, error: SpectreError) -> bool:
+def _is_transient(run: Facts, error: SpectreError) -> bool:
     if error.status == 429 or error.code == "provider_rate_limited":
         kind = "rate_limit"
     elif error.status in (408, 504, 522, 524) or error.code.endswith("_timeout"):
@@ -358,9 +343,9 @@ def pause(run: Facts, error: SpectreError | None) -> float:
     for _ in range(min(run.tries_here - 1, 1024)):
         longest *= policy.multiplier
     share = _SHORTEST_SHARE[policy.jitter]
-    return min(longest, policy.max_delay) * (share + (1 - share) * run.jitter) + spread(run)
+    return min(longest, policy.max_delay) * (share + (1 - share) * run.jitter) + _spread(run)
 
 
-def spread(run: Facts) -> float:
+def _spread(run: Facts) -> float:
     """The wait that keeps a dead worker's Runs from all calling at once, whatever their target."""
-    return min(run.queue, run.retry.max_delay) * run.jitter if run.inherited else 0
+    return min(run.spread_seconds, run.retry.max_delay) * run.jitter if run.inherited else 0

@@ -82,11 +82,8 @@ class Review:
         self, answer: Result, turn: Turn, reservation: Reservation, key: str
     ) -> Result:
         """From the provider's raw answer to the Result, or raise."""
-        result = last_step = await self.sanitized(answer)
-        if turn.last_answer is not None:
-            result = attrs.evolve(result, _turns=turn.messages(handing_back=True))
-        elif earlier := turn.messages():
-            result = attrs.evolve(result, _turns=(*earlier, result.message))
+        last_step = await self.sanitized(answer)
+        result = turn.before(last_step)
         if start := turn.paused_text:
             whole = await self.sanitized(attrs.evolve(answer, text=start + answer.text, _layout=()))
             result = attrs.evolve(result, text=whole.text)

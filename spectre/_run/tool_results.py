@@ -37,8 +37,12 @@ def called(tool: FunctionTool, call: ToolCall, context: ToolContext, most_bytes:
     A plain tool's value is read at once, because a lazy one, such as a database's cursor or a
     translated string, belongs to the tool's own thread and context.
     """
-    value = tool.call(call.arguments, context)
-    return value if tool.is_async else _Read(_result_of(call, value, most_bytes))
+    if tool.is_async:
+        return tool.call(call.arguments, context)
+    try:
+        return _Read(_result_of(call, tool.call(call.arguments, context), most_bytes))
+    except BaseException as error:  # noqa: BLE001 - in the tool's own thread, it is all the tool's
+        return _Read(raised(call, error, most_bytes))
 
 
 async def returned(call: ToolCall, value: Any, most_bytes: int) -> ToolResult:

@@ -11,13 +11,13 @@ from spectre._values.errors import SpectreError
 from spectre._values.layout import in_characters
 from spectre._values.messages import Reasoning
 from spectre._values.request import Operation, Request
-from spectre._values.result import Result, Timings
+from spectre._values.result import Result
 from spectre._values.text import valid
 from spectre._values.usage import total
 from spectre.adapter import ProviderCompleted
 
 
-def answer_of(reply: Reply, compiled: Compiled, run_id: str, timings: Timings) -> Result:
+def answer_of(reply: Reply, compiled: Compiled, run_id: str) -> Result:
     request, target = compiled.request, compiled.target
     last, scope = reply.last, target.reasoning_scope
     assert isinstance(last, ProviderCompleted)
@@ -38,7 +38,7 @@ def answer_of(reply: Reply, compiled: Compiled, run_id: str, timings: Timings) -
             attrs.evolve(call, source=scope) if call.signature else call for call in last.tool_calls
         ),
         reasoning=reasoning,
-        timings=timings,
+        timings=reply.timings(),
         report=compiled.report,
         traces=tuple(attrs.evolve(trace, source=scope) for trace in traces),
         vectors=last.vectors,

@@ -19,6 +19,7 @@ from spectre._values.attempt import Settlement
 from spectre._values.errors import UNBILLED, Dispatch, SpectreError
 from spectre._values.limits import Limits
 from spectre._values.request import Operation
+from spectre._values.result import Timings
 from spectre._values.text import pieces, valid
 from spectre._values.usage import NOTHING, UNAVAILABLE, Quality, Usage, total
 from spectre.adapter import (
@@ -70,6 +71,8 @@ class Reply:
     sent_at: float | None = attrs.field(default=None, init=False)  # only if this Runtime sent it
     sanitizer: Incremental = attrs.field(factory=_BYPASS.incremental, init=False)
     prefix: str = attrs.field(default="", init=False)
+    _first_output_at: float | None = attrs.field(default=None, init=False)
+    _last_output_at: float | None = attrs.field(default=None, init=False)
     _seam: Seam | None = attrs.field(default=None, init=False)
     raw: bytearray = attrs.field(factory=bytearray, init=False)
     reasoning: bytearray = attrs.field(factory=bytearray, init=False)
@@ -89,6 +92,26 @@ class Reply:
     def follow(self, prefix: str) -> None:
         """This reply goes on from the start of an answer, which comes out with its first text."""
         self.prefix, self._seam = prefix, Seam(prefix) if prefix else None
+
+    async def until_thawed(self) -> None:
+        """Wait while a steer is weighed, and go no further if one was accepted."""
+        while self.output.frozen is not None:
+            await self.output.frozen.wait()
+        await trio.lowlevel.checkpoint_if_cancelled()
+
+    def note_output(self, now: float) -> None:
+        self._last_output_at = now
+        if self._first_output_at is None:
+            self._first_output_at = now
+            if self.sent_at is not None:
+                self.progress.meter.silence = now - self.sent_at
+
+    def timings(self) -> Timings:
+        if (began := self.sent_at) is None:
+            return Timings()
+        moments = (self._first_output_at, self._last_output_at)
+        first, last = (None if moment is None else moment - began for moment in moments)
+        return Timings(first_token=first, last_token=last, total=trio.current_time() - began)
 
     async def replay(self, raw: bytes, reasoning: bytes) -> None:
         """Bring the sanitizer to where a checkpoint left it, letting other tasks run meanwhile."""

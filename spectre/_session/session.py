@@ -1,16 +1,10 @@
-"""One provider call on the wire: open it, read while there is credit, and hang up.
-
-`_read` is the path of a token. It reads one item, has the decoder turn that into a batch of
-events, and gives the batch to the reply. It runs in the Run's own task, under one timer for the
-whole call, so a token costs no task and no cancel scope. While items just flow, `_relay` lets the
-transport make those same calls, so that the task need not even wake.
+"""One provider call on the wire: open it, have it read, and hang up.
 
 A call that outlives its connection can also be resumed, asked how it ended, or told to stop. The
 Run's plan decides when. Only a connection that drops is picked up here, since that is free.
 """
 
 import contextlib
-import contextvars
 import functools
 import logging
 from collections.abc import Awaitable, Callable, Sequence
@@ -24,14 +18,15 @@ from spectre._sanitize import Incremental
 from spectre._session import audio, broken_calls
 from spectre._session.answer import answer_of
 from spectre._session.audio import AudioPipe
-from spectre._session.reply import Output, Reply
+from spectre._session.reader import Last, Reader
+from spectre._session.reply import Reply
 from spectre._session.timer import Timer
 from spectre._values.attempt import Settlement
 from spectre._values.crashes import label
 from spectre._values.errors import UNBILLED, Dispatch, SpectreError
 from spectre._values.events import RemoteStatus
 from spectre._values.limits import Limits
-from spectre._values.result import Result, Timings
+from spectre._values.result import Result
 from spectre._values.text import valid
 from spectre._values.usage import Usage
 from spectre.adapter import (
@@ -40,17 +35,14 @@ from spectre.adapter import (
     Capability,
     Decoder,
     ProviderCompleted,
-    ProviderDelta,
     ProviderEvent,
     ProviderFailed,
     ProviderUsage,
     Transport,
 )
 
-_LINGER = 2.0  # for usage that trails the finish reason
 _DRAIN = 0.1  # for the end of the body, which lets the connection be reused
 _RECONNECT_DELAYS = (0.0, 0.25, 1.0, 2.0, 4.0)
-_ITEMS_PER_TURN = 32
 _FIRST_POLL, _SLOWEST_POLL = 0.25, 10.0
 _LONGEST_MESSAGE = 2000
 
@@ -93,8 +85,6 @@ class Session:
     _deadline: float
     _audio: AudioPipe | None
     unreachable: bool = attrs.field(default=False, init=False)  # the last resume failed
-    _first_output_at: float | None = attrs.field(default=None, init=False)
-    _last_output_at: float | None = attrs.field(default=None, init=False)
     _connected: bool = attrs.field(default=False, init=False)
     _decoder: Decoder | None = attrs.field(default=None, init=False)
     _stopped: tuple[RemoteStatus, Settlement] | None = attrs.field(default=None, init=False)
@@ -138,6 +128,10 @@ class Session:
         self.reply.progress.cursor = cursor
         return True
 
+    async def fetch_key(self) -> None:
+        with Timer(self.reply.limits, self._deadline), self._key.in_use():
+            await self._key.fetch(self.reply.limits.open_timeout)
+
     async def run(self, identified: Callable[[], Awaitable[None]]) -> None:
         """Return once the provider has completed the answer, or raise.
 
@@ -148,7 +142,6 @@ class Session:
         reply, timer = self.reply, Timer(self.reply.limits, self._deadline)
         with timer, self._key.in_use():
             if reply.progress.cursor is None:
-                await self._key.fetch(reply.limits.open_timeout)
                 reply.sent_at = trio.current_time()
             timer.expect("stall_timeout" if reply.has_output else "open_timeout")
             delays = iter(_RECONNECT_DELAYS)
@@ -167,11 +160,10 @@ class Session:
                     # Groq may refuse the request itself because of the call that the model wrote.
                     if error.reason != broken_calls.MALFORMED:
                         raise
-                    ending = self._ended([ProviderFailed(error)])
-                    if isinstance(ending[-1], ProviderFailed):
+                    if isinstance(last := self._judge(ProviderFailed(error)), ProviderFailed):
                         raise
-                    await _thawed(reply.output)
-                    reply.advance(ending)
+                    await reply.until_thawed()
+                    reply.advance([last])
             if isinstance(reply.last, ProviderFailed):
                 raise reply.last.error
 
@@ -206,11 +198,19 @@ class Session:
                 error.dispatch, self.unreachable = None, True
                 raise (_Dropped(error) if error.retryable else error) from None
         self._decoder, self._connected, self.unreachable = decoder, True, False
+        reader = Reader(self.reply, decoder, timer, self._compiled.target, self._judge)
+
+        async def read() -> None:
+            if (error := await reader.read(transport, identified)) is not None:
+                can_resume = self.can_resume and error.retryable and self._settle_cursor()
+                raise _Dropped(error) if can_resume else error
+            if self.reply.last is None:
+                self._finish(decoder, reader)
+
         try:
             if (pipe := self._audio) is None:
-                await self._read(transport, decoder, timer, identified)
+                await read()
             else:
-                read = functools.partial(self._read, transport, decoder, timer, identified)
                 assert isinstance(transport, AudioTransport), "listening takes an AudioTransport"
                 await audio.feed_during(read, pipe, transport, self.reply.progress.meter)
             if isinstance(self.reply.last, ProviderCompleted):
@@ -218,114 +218,14 @@ class Session:
         finally:
             await _quietly(transport.aclose, self.reply.limits.shutdown_grace, shield=True)
 
-    async def _read(
-        self,
-        transport: Transport,
-        decoder: Decoder,
-        timer: Timer,
-        identified: Callable[[], Awaitable[None]],
-    ) -> None:
-        reply, output = self.reply, self.reply.output
-        pulls = Capability.PULL_TRANSPORT in self._compiled.target.capabilities
-        nameless = self._compiled.target.outlives_connection and reply.progress.request_id is None
-        relays = pulls and _has_a_shortcut(transport)
-        linger_until, untaken, is_flowing = None, None, False
-        turns = 0
-        while reply.last is None:
-            if pulls and output.full:
-                with timer.meanwhile("idle_timeout"):
-                    await output.wait_for_credit()
-                linger_until = None
-            await _thawed(output)
-            if not (events := decoder.more()):
-                if is_flowing and not (decoder.finishing or nameless):
-                    untaken, is_flowing = await self._relay(transport, decoder, timer), False
-                    continue
-                is_flowing = relays
-                try:
-                    if untaken is not None:
-                        item, untaken = untaken, None
-                    elif decoder.finishing:
-                        linger_until = linger_until or timer.within(_LINGER)
-                        item = await _receive_until(transport, linger_until)
-                    else:
-                        item = await transport.receive()
-                except SpectreError as error:
-                    if not decoder.finishing:
-                        raise self._drop(error) from None
-                    item = None
-                await _thawed(output)
-                if item is None:
-                    self._finish(decoder)
-                    return
-                events = decoder.feed(item)
-                del item
-            if not pulls and output.full:
-                _refuse_text(events)
-            if events and self._advance(events, decoder):
-                timer.progress()
-                linger_until = None
-            del events  # A stream that waits holds nothing of its last read.
-            if nameless and reply.progress.request_id is not None:
-                # Until its id is stored, a crash would orphan a call that goes on billing.
-                nameless = False
-                await identified()
-            turns += 1
-            if turns % _ITEMS_PER_TURN == 0:
-                await trio.lowlevel.checkpoint()
-
-    async def _relay(self, transport: Transport, decoder: Decoder, timer: Timer) -> object:
-        """Take items with this task asleep, for as long as there is no cause to wait.
-
-        Returns an item that came while nothing could be added to the output.
-        """
-        reply, output, untaken = self.reply, self.reply.output, None
-        # The task that calls `take` serves other Runs too, and extensions must see this one's.
-        context = contextvars.copy_context()
-
-        def take(item: object) -> bool:
-            nonlocal untaken
-            if output.frozen is not None:
-                untaken = item
-                return False
-            events = decoder.feed(item) or decoder.more()
-            while events:
-                if self._advance(events, decoder):
-                    timer.progress()
-                if reply.last is not None or output.full:
-                    return False
-                events = decoder.more()
-            return not decoder.finishing
-
-        await transport.relay_to(lambda item: context.run(take, item))
-        return untaken
-
-    def _advance(self, events: Sequence[ProviderEvent], decoder: Decoder) -> bool:
-        """Returns whether there was progress, which only output is."""
-        reply = self.reply
-        before = reply.progress.meter.size + reply.revisions
-        reply.advance(self._ended(events))
-        if reply.last is not None or not decoder.finishing:
-            reply.publish_usage()
-        if reply.progress.meter.size + reply.revisions == before:
-            return False
-        self._last_output_at = trio.current_time()
-        if self._first_output_at is None:
-            self._first_output_at = self._last_output_at
-            if reply.sent_at is not None:
-                reply.progress.meter.silence = self._first_output_at - reply.sent_at
-        return True
-
-    def _ended(self, events: Sequence[ProviderEvent]) -> Sequence[ProviderEvent]:
-        """The same events, unless they end with a broken tool call."""
-        if not events or not isinstance(last := events[-1], (ProviderCompleted, ProviderFailed)):
-            return events
+    def _judge(self, last: Last) -> Last:
+        """The same ending, unless it is one with a broken tool call."""
         if isinstance(last, ProviderFailed):
             self._key.scrub(last.error)
-        return [*events[:-1], broken_calls.ending(last, self._compiled.request)]
+        return broken_calls.ending(last, self._compiled.request)
 
-    def _finish(self, decoder: Decoder) -> None:
-        # Taken first: half an event at the end is not a place to resume from.
+    def _finish(self, decoder: Decoder, reader: Reader) -> None:
+        # The cursor is taken first, since half an event at the end is no place to resume from.
         can_resume = (
             self.can_resume and self._settle_cursor() and self.reply.progress.cursor is not None
         )
@@ -337,7 +237,7 @@ class Session:
         if not (can_resume and _is_cut(batches[-1])):
             for batch in batches:
                 if self.reply.last is None:
-                    self._advance(batch, decoder)
+                    reader.advance(batch)
         if self.reply.last is None:
             error = SpectreError(
                 "provider_truncated",
@@ -346,19 +246,8 @@ class Session:
             )
             raise _Dropped(error) if can_resume else error
 
-    def _drop(self, error: SpectreError) -> Exception:
-        can_resume = self.can_resume and error.retryable and self._settle_cursor()
-        return _Dropped(error) if can_resume else error
-
     def answer(self, run_id: str) -> Result:
-        began, timings = self.reply.sent_at, Timings()
-        if began is not None:
-            first, last = (
-                None if moment is None else moment - began
-                for moment in (self._first_output_at, self._last_output_at)
-            )
-            timings = Timings(first_token=first, last_token=last, total=trio.current_time() - began)
-        return answer_of(self.reply, self._compiled, run_id, timings)
+        return answer_of(self.reply, self._compiled, run_id)
 
     # Once the connection is closed.
 
@@ -375,14 +264,13 @@ class Session:
                 if events is None:
                     await trio.sleep(pause)
                     pause = min(pause * 2, _SLOWEST_POLL)
-        events = self._ended(events or ())
         if not events or not isinstance(last := events[-1], ProviderCompleted | ProviderFailed):
             return ()
-        if isinstance(last, ProviderFailed):
+        if isinstance(last := self._judge(last), ProviderFailed):
             for usage in _usages(events):
                 self.reply.progress.meter.report(usage)
             self.reply.last = last
-        return events
+        return [*events[:-1], last]
 
     async def _ask(self, seconds: float) -> Sequence[ProviderEvent] | None:
         target, request_id = self._compiled.target, self.reply.progress.request_id
@@ -455,20 +343,8 @@ class Session:
         return None if meter.reported_at is None else meter.final()
 
 
-def _has_a_shortcut(transport: Transport) -> bool:
-    """Its class is asked, since a wrapper that forwards unknown names would be bypassed."""
-    return getattr(type(transport), "relay_to", Transport.relay_to) is not Transport.relay_to
-
-
 def _usages(events: Sequence[ProviderEvent]) -> list[Usage]:
     return [event.usage for event in events if isinstance(event, ProviderUsage)]
-
-
-async def _thawed(output: Output) -> None:
-    """Wait while a steer is weighed, and go no further if one was accepted."""
-    while output.frozen is not None:
-        await output.frozen.wait()
-    await trio.lowlevel.checkpoint_if_cancelled()
 
 
 def _is_cut(events: Sequence[ProviderEvent]) -> bool:
@@ -478,21 +354,6 @@ def _is_cut(events: Sequence[ProviderEvent]) -> bool:
         case [*_, ProviderFailed(error=error)]:
             return error.code == "provider_truncated"
     return True
-
-
-def _refuse_text(events: Sequence[ProviderEvent]) -> None:
-    if any(isinstance(event, ProviderDelta) and event.text for event in events):
-        raise SpectreError(
-            "consumer_too_slow",
-            "the reader fell behind a provider that cannot pause: read faster, or raise "
-            "max_buffer_events and max_buffer_bytes",
-        )
-
-
-async def _receive_until(transport: Transport, deadline: float) -> object:
-    with trio.move_on_at(deadline):
-        return await transport.receive()
-    return None
 
 
 async def _quietly(tidy: Callable[[], Awaitable[None]], seconds: float, *, shield: bool) -> None:

@@ -79,8 +79,7 @@ def forget_chunks(tx: Tx, run: StoredRun) -> None:
 
 def end(tx: Tx, run: StoredRun, ending: Ending, shown: Shown) -> Ending:
     """Close the live epoch with the Run's usage so far, and fold its checkpoints into one text."""
-    if shown.withheld:
-        entries.withhold_answer(tx, run)
+    entries.replace(tx, run, shown.withheld)
     attempts = ledger.attempts(run.attempts)
     usage = total(attempt.usage for attempt in attempts)
     result = ending.result and attrs.evolve(ending.result, usage=usage, attempts=attempts)
@@ -91,22 +90,26 @@ def end(tx: Tx, run: StoredRun, ending: Ending, shown: Shown) -> Ending:
         attempts=attempts,
         # Only a step that has not ended can be taken back.
         step=run.step + (run.phase in BETWEEN_STEPS),
-        messages=() if result else (*run.turn.messages(), *ending.messages),
-    )
+    ).referring_to(run.entry_count)
     tx.add_to(
         run,
         statements.END_EPOCH,
         epoch=run.epoch,
         ending=format.encode(ending),
-        text=shown.text,
+        # What readers were shown is stored only where the Result does not have it.
+        text=None if result and shown.text == result.text.encode() else shown.text,
         reasoning=None if shown.reasoning == _reasoning_in(ending) else shown.reasoning,
     )
     forget_chunks(tx, run)
     return _with_text(ending, shown.text)
 
 
-def shown_at_end(ending: Ending, text: bytes, reasoning: bytes | None, position: Position) -> Shown:
-    return past(position, text, _reasoning_in(ending) if reasoning is None else reasoning)
+def shown_at_end(
+    ending: Ending, text: bytes | None, reasoning: bytes | None, position: Position
+) -> Shown:
+    if text is None and ending.result is not None:
+        text = ending.result.text.encode()
+    return past(position, text or b"", _reasoning_in(ending) if reasoning is None else reasoning)
 
 
 def _reasoning_in(ending: Ending) -> bytes:
@@ -128,11 +131,17 @@ async def ending_of(tx: Tx, uid: str, epoch: int) -> Ending:
     return parse_ending(*found[0])
 
 
-def parse_ending(ending: bytes, text: bytes) -> Ending:
+def parse_ending(ending: bytes, text: bytes | None) -> Ending:
     return _with_text(format.decode(Ending, ending), text)
 
 
-def _with_text(ending: Ending, text: bytes) -> Ending:
-    if ending.result or ending.partial_text:
+def _with_text(ending: Ending, text: bytes | None) -> Ending:
+    if ending.result or ending.partial_text or not text:
         return ending
     return attrs.evolve(ending, partial_text=text.decode())
+
+
+async def with_messages(tx: Tx, uid: str, ending: Ending) -> Ending | None:
+    """`None` if the Run is deleted meanwhile."""
+    found = await entries.read(tx, uid, 0, ending.entries)
+    return ending.with_messages(found) if len(found) == ending.entries else None

@@ -221,7 +221,7 @@ _row(
 )
 _row(
     Ending,
-    "kind error remote_status result usage attempts partial_text step? messages?",
+    "kind error remote_status result usage attempts partial_text step? messages? entries?",
     messages=Message,
     error=SpectreError,
     result=Result,
@@ -259,8 +259,17 @@ _row(
 )
 
 
+def _plain_number(value: object) -> float:
+    if not isinstance(value, int | float):
+        raise TypeError(f"a {type(value).__name__} cannot be stored")
+    return +value
+
+
+_ENCODER = msgspec.json.Encoder(enc_hook=_plain_number)
+
+
 def encode(value: object) -> bytes:
-    return msgspec.json.encode(_lower(value))
+    return _ENCODER.encode(_lower(value))
 
 
 def decode(kind: type[_T], stored: bytes) -> _T:

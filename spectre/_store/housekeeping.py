@@ -9,7 +9,7 @@ from spectre._store.store import Store
 from spectre._store.tx import Tx
 from spectre._values import ending as endings
 from spectre._values.errors import SpectreError
-from spectre._values.states import Phase, is_live
+from spectre._values.states import Phase, RunState, is_live
 from spectre._values.turn import Started
 from spectre._values.usage import Usage
 
@@ -72,8 +72,7 @@ async def end_restored(tx: Tx, uid: str) -> bool:
     if run.phase is Phase.PENDING:
         tx.move(run, Phase.DISPATCHED)
         ledger.note(tx, run)
-    turn = run.turn
-    unstarted = [call for call in turn.unanswered if call not in turn.cut_off]
+    unstarted = [call for call in run.calls.unanswered if call not in run.calls.cut_off]
     entries.append(tx, run, [Started(call.id, idempotent=False) for call in unstarted])
     await runs.end_as_stored(tx, run, endings.restored())
     return True
@@ -84,9 +83,8 @@ def store_in_use() -> SpectreError:
 
 
 def _active(run: StoredRun) -> SpectreError:
-    return SpectreError(
-        "run_active", f'Run "{run.run_id}" has not ended: cancel it or wait for its result first'
-    )
+    cure = "cancel it, or wait for its result"
+    return SpectreError("run_active", f'Run "{run.run_id}" has not ended: {cure}')
 
 
 Rule = Callable[[Tx, StoredRun], bool]
@@ -126,7 +124,9 @@ async def ended(
     if before is None:
         await tx.read()  # for the clock
         before = (tx.now - older_than, "g") if older_than else None  # Each uid is hexadecimal.
-    page = views.page(key, None, before, most, "created_at, uid", "owner IS NULL")
+    page = views.page(
+        key, None, before, most, "created_at, uid", "(owner IS NULL OR state = 'cancelled')"
+    )
     return [(created_at, uid) for created_at, uid in (await tx.read(page))[0]]
 
 
@@ -138,7 +138,12 @@ async def delete(
     async def delete_some(tx: Tx, uid: str) -> tuple[str, bool | None]:
         size = Query(_SIZE, (uid, uid))
         await tx.prefetch(*rows.queries(rows.by_uid(uid)), prompts.own_end(uid), size)
-        if (run := await tx.run(rows.by_uid(uid))) is None or not rule(tx, run):
+        if (run := await tx.run(rows.by_uid(uid))) is None:
+            return uid, None
+        if run.state is RunState.CANCELLED and leases.as_orphan(tx, run):
+            await _end_orphan(tx, run)  # No Runtime that could obey the cancel has come.
+            return uid, False
+        if not rule(tx, run):
             return uid, None
         if gone := await prompts.shorten(tx, run):
             tx.change.size += int((await tx.read(size))[0][0][0])

@@ -68,7 +68,7 @@ async def _standing(tx: Tx, uid: Query) -> Standing | None:
             status=status,
             live=run.owner is not None,
             in_doubt=in_doubt(run),
-            age=tx.now - run.updated_at,
+            age=max(tx.now - run.updated_at, 0),
             reuse_for=run.reuse_for or 0,
         )
         if not found.is_incomplete or (stored := await prompts.read(tx, run)) is None:
@@ -84,8 +84,3 @@ async def _standing(tx: Tx, uid: Query) -> Standing | None:
         more = was_lowered and await ledger.allows_a_higher_cap(tx, run, budget)
         return attrs.evolve(found, budget=budget, could_say_more=more)
     return None
-
-
-def set_aside(tx: Tx, run: StoredRun) -> None:
-    """Free a job's id. The old Run is kept under a new one."""
-    ledger.rename(tx, run, f"{run.run_id}.{run.uid}")

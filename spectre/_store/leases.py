@@ -1,10 +1,10 @@
 """Who owns which Run. A Runtime holds one lease, judged by the store's clock."""
 
 from collections.abc import Collection
-from collections.abc import Set as AbstractSet
+from typing import Any
 
 from spectre._store import epochs, format, ledger, prompts, rows, statements
-from spectre._store.database import among
+from spectre._store.database import Change, among
 from spectre._store.records import REPAIR, Claim, Lease, Orphan, Saved
 from spectre._store.rows import RELEASED, StoredRun
 from spectre._store.tx import Tx
@@ -12,8 +12,14 @@ from spectre._values.states import Phase
 from spectre._values.usage import Usage
 
 
+def extension(lease: Lease, change: Change | None = None) -> Change:
+    change = change or Change()
+    change.add(statements.EXTEND_LEASE, lease.owner, owner=lease.owner, seconds=lease.seconds)
+    return change
+
+
 async def extend(tx: Tx, lease: Lease) -> None:
-    tx.change.add(statements.EXTEND_LEASE, lease.owner, owner=lease.owner, seconds=lease.seconds)
+    extension(lease, tx.change)
 
 
 async def claims(tx: Tx, owner: str) -> set[Claim]:
@@ -39,28 +45,29 @@ def as_orphan(tx: Tx, run: StoredRun) -> Orphan | None:
     if run.owner != RELEASED and run.lease_ends is not None and run.lease_ends >= tx.now:
         return None
     facts = (run.uid, run.instance, run.provider, run.model, run.profile, run.operation)
-    tools = frozenset((run.tools or "").split())
-    return Orphan(*facts, tools, None if run.owner == RELEASED else tx.now)
+    return _orphan(tx, run.owner, run.tools, *facts)
+
+
+def _orphan(tx: Tx, owner: str | None, tools: str | None, *facts: Any) -> Orphan:
+    lapsed_at = None if owner == RELEASED else tx.now
+    return Orphan(frozenset((tools or "").split()), lapsed_at, *facts)
 
 
 async def orphans(
-    tx: Tx, me: str, providers: Collection[str], tools: AbstractSet[str], most: int
+    tx: Tx, me: str, providers: Collection[str], after: str, most: int
 ) -> list[Orphan]:
-    """Those that a Runtime with these providers and tools could drive."""
-    # `tx.now` is only an estimate until something is read, so `as_orphan` has the last word.
-    where = f"""owner IN (SELECT ? UNION SELECT id FROM leases WHERE expires_at < ? AND id <> ?)
-        AND provider IN {among(providers)}"""
-    parameters = (RELEASED, tx.now, me, *providers)
-    needs = await tx.all(
-        f"SELECT DISTINCT COALESCE(tools, '') FROM runs WHERE {where}", *parameters
-    )
-    if not (met := [names for (names,) in needs if set(names.split()) <= tools]):
-        return []
+    """A page of those with one of these providers, oldest first.
+
+    `tx.now` is only an estimate until something is read, so `adopt` has the last word.
+    """
+    # Adding '' keeps the database from walking the index of all uids, in place of that of owners.
     found = await tx.all(
-        f"{rows.SELECT_RUNS} WHERE {where} AND COALESCE(tools, '') IN {among(met)} LIMIT ?",
-        *(*parameters, *met, most),
+        f"""SELECT owner, tools, uid, instance, provider, model, profile, operation FROM runs
+        WHERE owner IN (SELECT ? UNION SELECT id FROM leases WHERE expires_at < ? AND id <> ?)
+        AND provider IN {among(providers)} AND uid || '' > ? ORDER BY uid || '' LIMIT ?""",
+        *(RELEASED, tx.now, me, *providers, after, most),
     )
-    return [orphan for row in found if (orphan := as_orphan(tx, rows.parse_row(row)))]
+    return [_orphan(tx, *row) for row in found]
 
 
 async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
@@ -103,7 +110,7 @@ async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
         wanted=bool(run.wanted),
         handed_over=handed_over,
         dispatch=run.current.dispatch,
-        entries=run.entries,
+        entry_count=run.entry_count,
         prefix=await epochs.last_text(tx, uid, opened.reservation.quote.prefix_bytes),
         tried=tuple(
             row.model

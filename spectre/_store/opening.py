@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import trio
-from trio.testing import MockClock
 
 from spectre._store.schema import May
 from spectre._store.sqlite import SQLite
@@ -38,6 +37,7 @@ def path_of(place: object, option: str = "store") -> Path:
         problem = f"{option} must be the path of a SQLite file{other}"
         raise SpectreError("invalid_request", problem, field=option)
     return Path(os.path.expanduser(text))
+_MOST_BEHIND = 60.0
 
 
 def store_at(place: object, limits: Limits, may: May = May.MIGRATE) -> Store:
@@ -60,8 +60,14 @@ def store_at(place: object, limits: Limits, may: May = May.MIGRATE) -> Store:
 
 
 def _clock() -> Callable[[], float]:
-    """Under a test's clock the memory store keeps that time, so that its timeouts can be tested."""
-    if not isinstance(trio.lowlevel.current_clock(), MockClock):
-        return time.time
+    """The time of day, as Trio's clock advances it, so that a test's clock moves the store too."""
     offset = time.time() - trio.current_time()
-    return lambda: offset + trio.current_time()
+
+    def now() -> float:
+        nonlocal offset
+        # Trio's clock stands still while the machine sleeps.
+        if (true_offset := time.time() - trio.current_time()) > offset + _MOST_BEHIND:
+            offset = true_offset
+        return offset + trio.current_time()
+
+    return now

@@ -15,7 +15,7 @@ import msgspec
 
 from spectre import _threads
 from spectre._request.spec import Spec
-from spectre._store import format, prompts, statements
+from spectre._store import entries, format, prompts, statements
 from spectre._store.database import Query
 from spectre._store.records import OutboxEntry
 from spectre._store.rows import Standing, StoredRun
@@ -24,7 +24,7 @@ from spectre._values.ending import Ending
 from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.messages import Message
 from spectre._values.receipts import Privacy, Receipt, ReceiptKind, digest
-from spectre._values.states import Phase
+from spectre._values.turn import StepEnded, Turn
 
 _VERSION = 1
 _MOST_PER_KEY = 4096  # a burst of `max_streams_per_instance` Runs fits several times over
@@ -120,12 +120,13 @@ async def _text(
     if boundary.kind is ReceiptKind.ATTEMPT_STARTED:
         if (spec := await prompts.read(tx, run)) is None:
             return {}
-        return {"request": await _threads.by_size(spec, _request, spec, run.turn.to_send())}
+        turns = Turn(await entries.since(tx, run, 0)).to_send()
+        return {"request": await _threads.by_size((spec, turns), _request, spec, turns)}
     if boundary.facts.get("dispatch") != Dispatch.ANSWERED:
         return {}
-    if run.phase is Phase.TOOLS:
-        answer = run.turn.last_message
-        return {"text": answer.text, "message": answer.to_dict()}
+    for logged in run.new_entries:
+        if isinstance(step := logged.item, StepEnded):
+            return {"text": step.message.text, "message": step.message.to_dict()}
     if ending is None:
         return {"text": ""}
     return {"text": ending.result.text if ending.result else ending.partial_text}
@@ -176,11 +177,11 @@ async def due(tx: Tx, me: str, most: int) -> list[OutboxEntry]:
 async def settle(
     tx: Tx, done: Sequence[OutboxEntry], failed: Sequence[OutboxEntry], pause: float
 ) -> None:
-    for statement, entries in (
+    for statement, batch in (
         (statements.DELETE_RECEIPT, done),
         (statements.PUT_OFF_RECEIPT, failed),
     ):
-        for one in entries:
+        for one in batch:
             tx.change.add(statement, one.uid, uid=one.uid, position=one.position, seconds=pause)
 
 

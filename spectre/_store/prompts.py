@@ -67,7 +67,7 @@ def _add(tx: Tx, run: StoredRun, prompt: Sequence[Piece], stored: int) -> int:
         add(statements.INSERT_PIECE, key, digest=piece.digest, data=piece.data)
         add(statements.INSERT_LINK, key, id=piece.link, parent=piece.parent, piece=piece.digest)
         stored += 1
-    run.prompt = prompt[stored - 1].link
+    run.prompt, run.has_whole_prompt = prompt[stored - 1].link, stored == len(prompt)
     tx.save(run)
     return stored
 

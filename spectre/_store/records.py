@@ -182,7 +182,7 @@ class Saved:
     wanted: bool
     handed_over: bool
     dispatch: Dispatch
-    entries: tuple[Logged, ...]
+    entry_count: int
     prefix: str
     """The start of an answer that the current attempt was to continue."""
     tried: tuple[str, ...]
@@ -194,14 +194,14 @@ class Saved:
 class Orphan:
     """`lapsed_at` is when its owner was seen to have no lease, or `None` if it was handed over."""
 
+    tools: frozenset[str]
+    lapsed_at: float | None
     uid: str
     key: str
     provider: str
     model: str
     profile: str | None
     operation: str
-    tools: frozenset[str]
-    lapsed_at: float | None
 
 
 @attrs.frozen
@@ -218,7 +218,7 @@ class Cut:
 
 
 @attrs.frozen
-class Begun:
+class NewEpoch:
     """A new epoch: how the last one ended, and the entries that its owner has not seen."""
 
     superseded: Ending

@@ -1,4 +1,4 @@
-"""A Run as the store has it: its row, its attempts, its entries and its commands."""
+"""A Run as the store has it: its row, its attempts, its current calls and its commands."""
 
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
@@ -11,8 +11,9 @@ from spectre._store.database import Query, Row
 from spectre._store.records import Cancel, Claim, Command, ReceiptPolicy, Steer, Verdict
 from spectre._store.statements import RUN_CHANGING, RUN_FIXED
 from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.messages import ToolResult
 from spectre._values.states import Phase, RunState, state_of
-from spectre._values.turn import Logged, Turn
+from spectre._values.turn import Approved, Asked, Item, Logged, Returned, StepCalls
 
 # What stands in `owner` for a live Run that no Runtime has.
 RELEASED = ""
@@ -21,6 +22,8 @@ OPERATOR = "operator"
 
 CANCEL = "cancel"
 """The id of a Run's one cancel among its commands."""
+
+_NO_CALLS = StepCalls()  # Whoever adds to a Run's calls copies them first.
 
 
 class Standing(StrEnum):
@@ -71,8 +74,8 @@ class StoredRun:
     """An operation changes its own copy, and `Tx.save` writes the row back.
 
     `lease_ends` is when its owner's lease ran to as it was read. `verdicts` are those of the
-    commands before the one that is `pending`. `before` is the Run as it was before this operation,
-    or `None` if the operation is creating it.
+    commands before the one that is `pending`. `new_entries` are those that this operation adds.
+    `before` is the Run as it was before this operation, or `None` if the operation is creating it.
     """
 
     uid: str
@@ -105,11 +108,14 @@ class StoredRun:
     due_at: float | None = None
     paused_at: float | None = None
     prompt: str | None = None
+    has_whole_prompt: bool = True
     receipt_count: int = 0
     receipt_id: str | None = None
     lease_ends: float | None = None
     attempts: tuple[AttemptRow, ...] = ()
-    entries: tuple[Logged, ...] = ()
+    entry_count: int = 0
+    new_entries: tuple[Logged, ...] = ()
+    calls: StepCalls = _NO_CALLS
     pending: Command | None = None
     verdicts: Mapping[str, Verdict] = attrs.Factory(dict)
     outbox_has_room: bool = False
@@ -127,10 +133,6 @@ class StoredRun:
     def state(self) -> RunState:
         """A cancel is the outcome from the moment when it is committed."""
         return RunState.CANCELLED if isinstance(self.pending, Cancel) else state_of(self.phase)
-
-    @property
-    def turn(self) -> Turn:
-        return Turn(self.entries)
 
     @property
     def current(self) -> AttemptRow:
@@ -152,25 +154,26 @@ class StoredRun:
 _FIELDS = attrgetter(*attrs.fields_dict(StoredRun))
 _CHANGING = RUN_CHANGING.split()
 _ALL = [*RUN_FIXED.split(), *_CHANGING]
-_FLAGS = frozenset({"detached", "sanitized", "wanted", "joined", "resolved"})
+_FLAGS = frozenset({"detached", "sanitized", "wanted", "joined", "resolved", "has_whole_prompt"})
 _READ = [*(name for name in _ALL if name != "state"), "version", "fruitless_adoptions"]
 _ATTEMPT = [field.name for field in attrs.fields(AttemptRow)]
 
 SELECT_RUNS = f"""SELECT {", ".join(_READ)},
-    (SELECT expires_at FROM leases WHERE id = runs.owner) FROM runs"""
+    (SELECT expires_at FROM leases WHERE id = runs.owner),
+    (SELECT COALESCE(MAX(position), 0) FROM entries WHERE uid = runs.uid) FROM runs"""
 SELECT_ATTEMPTS = f"SELECT {', '.join(_ATTEMPT)} FROM attempts"
-SELECT_ENTRIES = "SELECT uid, position, epoch, step, kind, body FROM entries"
+_SELECT_CALLS = """SELECT uid, kind, call_id, CASE WHEN kind IN ('called', 'started') THEN body END
+    FROM entries"""
+_OF_CURRENT_STEP = "call_id IS NOT NULL AND step = (SELECT step FROM runs WHERE uid = entries.uid)"
 
 
-def queries(uids: Query, *, with_finished_turns: bool = True) -> list[Query]:
+def queries(uids: Query) -> list[Query]:
     """All that `parse` needs of the Runs whose uids this selects."""
     where, parameters = f"WHERE uid IN ({uids.sql})", uids.parameters
-    unfinished = f"WHERE uid IN (SELECT uid FROM runs {where} AND phase <> 'completed')"
-    turns = where if with_finished_turns else unfinished
     return [
         Query(f"{SELECT_RUNS} {where}", parameters),
         Query(f"{SELECT_ATTEMPTS} {where} ORDER BY number", parameters),
-        Query(f"{SELECT_ENTRIES} {turns} ORDER BY position", parameters),
+        Query(f"{_SELECT_CALLS} {where} AND {_OF_CURRENT_STEP} ORDER BY position", parameters),
         Query(f"SELECT uid, id, command, verdict FROM run_commands {where}", parameters),
     ]
 
@@ -181,8 +184,10 @@ def parse(results: Sequence[list[Row]]) -> list[StoredRun]:
     for row in attempts:
         if row[0] in runs:  # The ledger outlives a deleted Run.
             runs[row[0]].attempts += (AttemptRow(*row),)
-    for row in entries:
-        runs[row[0]].entries += (parse_entry(row),)
+    for uid, kind, call_id, body in entries:
+        if runs[uid].calls is _NO_CALLS:
+            runs[uid].calls = StepCalls()
+        runs[uid].calls.add(_outline(runs[uid].calls, kind, call_id.decode(), body))
     for uid, command_id, command, verdict in commands:
         run = runs[uid]
         if verdict is None:
@@ -194,16 +199,20 @@ def parse(results: Sequence[list[Row]]) -> list[StoredRun]:
 
 def parse_row(row: Row) -> StoredRun:
     """The Run's own row, without its parts."""
-    run = StoredRun(**dict(zip((*_READ, "lease_ends"), row, strict=True)))
+    run = StoredRun(**dict(zip((*_READ, "lease_ends", "entry_count"), row, strict=True)))
     run.phase = Phase(run.phase)
     if isinstance(stored := row[_READ.index("receipts")], bytes):
         run.receipts = format.decode(ReceiptPolicy, stored)
     return run
 
 
-def parse_entry(row: Row) -> Logged:
-    _, position, epoch, step, kind, body = row
-    return Logged(position, epoch, step, format.decode(format.ENTRY_KINDS[kind], body))
+def _outline(calls: StepCalls, kind: str, call_id: str, body: bytes | None) -> Item:
+    """An entry about a call. A result is left empty, since it may be large."""
+    if body is not None:
+        return format.decode(format.ENTRY_KINDS[kind], body)
+    if kind == "asked":
+        return Asked(calls.all[call_id])
+    return Approved(call_id) if kind == "approved" else Returned(ToolResult(call_id, ()))
 
 
 def parse_command(command_id: str, stored: bytes) -> Command:

@@ -15,7 +15,6 @@ from spectre._store import (
     entries,
     epochs,
     format,
-    jobs,
     leases,
     ledger,
     outbox,
@@ -25,7 +24,6 @@ from spectre._store import (
 )
 from spectre._store.database import Change
 from spectre._store.records import (
-    Begun,
     Cancel,
     Channel,
     Checkpoint,
@@ -34,6 +32,7 @@ from spectre._store.records import (
     Cut,
     Fenced,
     Lease,
+    NewEpoch,
     NewRun,
     Opened,
     Sighting,
@@ -50,9 +49,11 @@ from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import EventKind, RemoteStatus
 from spectre._values.money import Budget
 from spectre._values.output import Shown
-from spectre._values.states import Phase, is_live, outcome_of
+from spectre._values.states import Phase, RunState, is_live, outcome_of
+from spectre._values.text import pieces
 from spectre._values.usage import NOTHING, Usage
 
+_MOST_SHOWN = 32_000_000  # So the last resort for ending a Run fits in one write on any store.
 _STATUS_WITH_NO_OWNER = {
     Phase.PENDING: RemoteStatus.NOT_STARTED,
     Phase.DISPATCHED: RemoteStatus.AMBIGUOUS,
@@ -72,10 +73,10 @@ async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[O
         *([outbox.fullness(new.key)] if new.receipts else []),
     )
     if new.named and (await tx.read(address))[0] and (other := await tx.run(address)):
-        if new.job is None or new.job.replaces != other.uid:
+        if not await _gives_way(tx, other, new):
             _join(tx, other, new.digest if may_join else None)
             return None
-        jobs.set_aside(tx, other)
+        ledger.rename(tx, other, f"{other.run_id}.{other.uid}")
     quote = new.quote
     run = tx.owned[new.claim] = StoredRun(
         uid=new.claim.uid,
@@ -103,6 +104,22 @@ async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[O
     epochs.begin(tx, run, new.token_digest)
     await outbox.record(tx, run, lease.owner)
     return opened, await prompts.begin(tx, run, new.prompt)
+
+
+async def _gives_way(tx: Tx, other: StoredRun, new: NewRun) -> bool:
+    """Whether the Run that has the id is of no more use, so that it is kept under another.
+
+    One whose prompt was never stored whole has sent nothing. If its admission is still under way,
+    ending it here makes that admission join the new Run.
+    """
+    if new.job is not None:
+        return new.job.replaces == other.uid
+    if other.has_whole_prompt or other.digest != new.digest or other.state is RunState.CANCELLED:
+        return False
+    if is_live(other.phase):
+        other.owner, other.fence = rows.OPERATOR, other.fence + 1
+        await end_as_stored(tx, other)
+    return True
 
 
 async def join(tx: Tx, key: str, run_id: str, digest: str | None) -> bool:
@@ -320,18 +337,21 @@ async def end_as_stored(
     A stored answer has its bill. Any other call that was sent may have gone on, so it is held,
     unless its output and its bill are `known` from a task that had received some.
     """
-    last, turn = ledger.attempts(run.attempts)[-1], run.turn
+    last = ledger.attempts(run.attempts)[-1]
     status = _STATUS_WITH_NO_OWNER.get(run.phase, RemoteStatus.CONFIRMED)
-    if ending is not None:
-        ending = attrs.evolve(ending, remote_status=status)
-    elif unsafe := [call for call in turn.cut_off if not turn.may_repeat(call)]:
-        ending = endings.tool_in_doubt(unsafe[0])
-    else:
+    in_doubt = [call for call in run.calls.cut_off if not run.calls.may_repeat(call)]
+    if in_doubt and (ending is None or ending.kind is EventKind.FAILED):
+        ending = endings.failed(endings.tool_in_doubt(in_doubt[0]))
+    elif ending is None:
         ending = endings.orphaned(endings.OWNER_GONE, last.dispatch, status)
+    ending = attrs.evolve(ending, remote_status=status)
     if known is None or known[1].dispatch is not Dispatch.ANSWERED:
         saved = await epochs.channels(tx, run.uid)
         settlement = Settlement(last.dispatch, last.usage, hold=run.phase is Phase.DISPATCHED)
         known = Shown(saved[Channel.TEXT], saved[Channel.THOUGHTS]), settlement
+    shown, settlement = known
+    text, reasoning = (next(pieces(one, _MOST_SHOWN), b"") for one in (shown.text, shown.reasoning))
+    known = attrs.evolve(shown, text=bytes(text), reasoning=bytes(reasoning)), settlement
     ending = await _end(tx, run, ending, *known)
     return Sighting(
         key=run.instance,
@@ -356,7 +376,7 @@ async def steer(
     cut: Cut,
     quote: Quote,
     budget: Budget,
-) -> Begun | None:
+) -> NewEpoch | None:
     """Settle the old attempt and reserve the new one, or raise and change nothing.
 
     Returns `None` if the command was withdrawn or overtaken.
@@ -370,15 +390,15 @@ async def steer(
     opened = await next_attempt(tx, run, quote, budget)
     commands.decide(tx, run, command.id, Verdict(run.epoch))
     await outbox.record(tx, run, claim.owner, ending)
-    return Begun(ending, opened, run.entries[known:])
+    return NewEpoch(ending, opened, await entries.since(tx, run, known))
 
 
-async def begun_before(tx: Tx, run: StoredRun, known: int, command: Steer) -> Begun | None:
+async def begun_before(tx: Tx, run: StoredRun, known: int, command: Steer) -> NewEpoch | None:
     """The epoch that this steer began, if the write that began it is being repeated."""
     if (verdict := run.verdicts.get(command.id)) is None or verdict.epoch != run.epoch:
         return None
     ending = await epochs.ending_of(tx, run.uid, run.epoch - 1)
-    return Begun(ending, ledger.opened(run), run.entries[known:])
+    return NewEpoch(ending, ledger.opened(run), await entries.since(tx, run, known))
 
 
 async def start_again(
@@ -392,11 +412,11 @@ async def start_again(
     passed: Sequence[Attempt],
     *,
     detached: bool,
-) -> Begun:
+) -> NewEpoch:
     """Settle an attempt that was cut off or rejected, and reserve another in a new epoch."""
     if (run := await tx.claimed(claim)).epoch != epoch:
         ending = await epochs.ending_of(tx, run.uid, epoch)
-        return Begun(ending, ledger.opened(run), run.entries[known:])
+        return NewEpoch(ending, ledger.opened(run), await entries.since(tx, run, known))
     assert cut.ending.error is not None
     ledger.close_attempt(tx, yield_to_command(run), cut.settlement)
     ending = epochs.supersede(tx, run, cut.ending, cut.shown)
@@ -404,7 +424,7 @@ async def start_again(
     run.detached = detached
     opened = await next_attempt(tx, run, quote, budget, passed, cut.ending.error.reason)
     await outbox.record(tx, run, claim.owner, ending)
-    return Begun(ending, opened, run.entries[known:])
+    return NewEpoch(ending, opened, await entries.since(tx, run, known))
 
 
 async def note_remote_status(tx: Tx, claim: Claim, epoch: int, status: RemoteStatus) -> None:

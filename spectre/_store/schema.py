@@ -4,6 +4,7 @@ A released version is never edited: a change is a new entry in `_MIGRATIONS`. Co
 BLOB hold UTF-8 or the JSON of a value, so that any text, NUL included, is stored as it is.
 """
 
+import json
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 
@@ -12,7 +13,7 @@ from spectre._store.database import Script, StoreError, among
 
 MIGRATION_SECONDS = 1800
 """How long a Runtime waits for another that is migrating the store."""
-_BATCH_RUNS, _BATCH_BYTES, _BATCH_ATTEMPTS = 500, 16_000_000, 5000
+_BATCH_RUNS, _BATCH_BYTES, _BATCH_ATTEMPTS, _BATCH_ENTRIES = 500, 16_000_000, 5000, 100
 
 
 class May(Enum):
@@ -320,6 +321,24 @@ def _sum_held_bills(script: Script) -> None:
             )
 
 
+def _name_calls(script: Script) -> None:
+    last = ("", 0)
+    while found := script.run(
+        f"""SELECT uid, position, body FROM entries WHERE (uid, position) > (?, ?)
+        AND kind NOT IN ('step', 'said') ORDER BY uid, position LIMIT {_BATCH_ENTRIES}""",
+        *last,
+    ):
+        named = []
+        for uid, position, body in found:
+            entry = json.loads(body)
+            call_id = (
+                entry["call"]["id"] if "call" in entry else entry.get("result", entry)["call_id"]
+            )
+            named.append((call_id.encode(), uid, position))
+        script.many("UPDATE entries SET call_id = ? WHERE uid = ? AND position = ?", named)
+        last = found[-1][:2]
+
+
 _VERSION_3: tuple[str | Callable[[Script], None], ...] = (
     # A worker of version 2 checks the version only when it opens the store. Whatever it would do to
     # a Run or a balance names one of these three columns, and so fails.
@@ -330,6 +349,15 @@ _VERSION_3: tuple[str | Callable[[Script], None], ...] = (
     "ALTER TABLE balances ADD COLUMN unknown_cost BIGINT NOT NULL DEFAULT 0",
     "ALTER TABLE balances ADD COLUMN unknown_tokens BIGINT NOT NULL DEFAULT 0",
     _sum_held_bills,
+    # PostgreSQL refuses to update a table that is published for replication and has no key.
+    "DROP TABLE spectre_schema",
+    "CREATE TABLE spectre_schema (version BIGINT PRIMARY KEY)",
+    "INSERT INTO spectre_schema VALUES (0)",
+    # The call that an entry is about, so that nobody reads a result to learn that it is there.
+    "ALTER TABLE entries ADD COLUMN call_id BLOB",
+    _name_calls,
+    # It is 0 until the last of the writes that a large request takes.
+    "ALTER TABLE runs ADD COLUMN has_whole_prompt BIGINT NOT NULL DEFAULT 1",
     # The output cap that was sent.
     "ALTER TABLE attempts ADD COLUMN cap BIGINT",
     # What a deployment file last said of this allowance. It is set again only if that changes.

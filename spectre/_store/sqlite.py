@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sqlite3
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
@@ -15,6 +16,8 @@ _BUSY_SECONDS = 5.0
 _JOURNAL_BYTES = 16_000_000  # what the journal shrinks back to after a large write
 # Checking every page takes about a second per gigabyte. Past this, damage shows when it is read.
 _CHECK_UP_TO_BYTES = 32_000_000
+# Even deleting writes to the journal first, and the file never shrinks by itself.
+_MAKE_ROOM = "free some space outside the store, about 20 MB, and then prune its Runs"
 
 
 def create_private(path: Path) -> None:
@@ -53,6 +56,7 @@ class SQLite:
         self._path = path
         self._name = f'the store "{path}"' if path else "the memory store"
         self._clock = clock
+        self._in_use = threading.Lock()
 
     def open(self, hear: Hear | None = None) -> None:
         if self._path is not None:
@@ -104,13 +108,14 @@ class SQLite:
     @contextlib.contextmanager
     def _transaction(self, begin: str) -> Iterator[_Script]:
         connection = self._connection
-        connection.execute(begin)
-        try:
-            yield _Script(connection)
-            connection.execute("COMMIT")
-        finally:
-            if connection.in_transaction:
-                connection.execute("ROLLBACK")
+        with self._in_use:
+            connection.execute(begin)
+            try:
+                yield _Script(connection)
+                connection.execute("COMMIT")
+            finally:
+                if connection.in_transaction:
+                    connection.execute("ROLLBACK")
 
     def read(self, queries: Sequence[Query]) -> tuple[float, list[list[Row]]]:
         execute = self._connection.execute
@@ -162,9 +167,9 @@ class SQLite:
             case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED:
                 cause = "is locked by another program: end that program's transaction"
             case sqlite3.SQLITE_FULL:
-                cause = "cannot grow because the disk is full: free some space"
+                cause = f"cannot grow because the disk is full: {_MAKE_ROOM}"
             case sqlite3.SQLITE_IOERR:
-                cause = "met a disk I/O error: check the disk, its free space and any quota"
+                cause = f"met a disk I/O error: check the disk and its quota. If full, {_MAKE_ROOM}"
             case _:
                 detail = error.strerror if isinstance(error, OSError) else error
                 cause = f"cannot be used ({detail}): check that its folder exists and is writable"

@@ -31,11 +31,12 @@ _NAMES = {
     "bigint": """epoch step attempt fence version detached sanitized joined resolved wanted
         fruitless_adoptions receipt_count number started input_tokens output_tokens cost saved
         steered kept_from position stop pending required tokens stamp spent_cost spent_tokens
-        reserved_cost reserved_tokens unknown_cost unknown_tokens unpriced estimated cap""",
+        reserved_cost reserved_tokens unknown_cost unknown_tokens unpriced estimated cap
+        has_whole_prompt""",
     "float8": """now reuse_for deadline created_at run_created_at updated_at due_at paused_at
         seconds""",
     "bytea": """receipts usage reservation mark answered answer ending text reasoning body data
-        command verdict receipt payload""",
+        command verdict receipt payload call_id""",
 }
 TYPES = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 """The type of each value that is not text."""
@@ -84,7 +85,8 @@ def _set(columns: str) -> str:
 # A Run. Every write but a checkpoint raises its version, so the version also holds the fence.
 RUN_FIXED = "uid instance digest operation reuse_for sanitized wanted tools receipts created_at"
 RUN_CHANGING = """run_id provider model profile phase state epoch step attempt owner fence detached
-    joined resolved deadline due_at paused_at prompt receipt_count receipt_id updated_at"""
+    joined resolved deadline due_at paused_at prompt has_whole_prompt receipt_count receipt_id
+    updated_at"""
 INSERT_RUN = _guard(
     Rank.NEW_RUN, _insert("runs", f"{RUN_FIXED} {RUN_CHANGING}") + " ON CONFLICT DO NOTHING"
 )
@@ -167,7 +169,9 @@ END_EPOCH = _write(
     Rank.PART_OF_RUN, f"UPDATE epochs {_set('ending text reasoning')}, answer = NULL {_EPOCH}"
 )
 AMEND_ENDING = _write(Rank.PART_OF_RUN, f"UPDATE epochs {_set('ending')} {_EPOCH}")
-INSERT_ENTRY = _write(Rank.PART_OF_RUN, _insert("entries", "uid position epoch step kind body"))
+INSERT_ENTRY = _write(
+    Rank.PART_OF_RUN, _insert("entries", "uid position epoch step kind call_id body")
+)
 REPLACE_ENTRY = _write(
     Rank.PART_OF_RUN, "UPDATE entries SET body = :body WHERE uid = :uid AND position = :position"
 )

@@ -7,8 +7,8 @@ time, so each is told how many entries are `known` to the owner, and returns the
 from collections.abc import Sequence
 
 from spectre._budget.reservation import Quote
-from spectre._store import commands, entries, epochs, format, ledger, outbox, rows, runs
-from spectre._store.records import Begun, Claim, Opened, Steer, Verdict
+from spectre._store import commands, entries, epochs, ledger, outbox, rows, runs
+from spectre._store.records import Claim, NewEpoch, Opened, Steer, Verdict
 from spectre._store.rows import StoredRun
 from spectre._store.tx import Tx
 from spectre._values import ending as endings
@@ -32,7 +32,7 @@ async def store_step(
         entries.append(tx, run, items)
         epochs.forget_chunks(tx, run)
         await outbox.record(tx, run, claim.owner)
-    return run.entries[known:]
+    return await entries.since(tx, run, known)
 
 
 async def start_calls(
@@ -44,12 +44,12 @@ async def start_calls(
 ) -> tuple[Logged, ...]:
     """The intent to run calls. Raises `budget_exhausted` if no step could use their results."""
     run = await tx.claimed(claim)
-    if not any(logged.item == calls[0] for logged in run.entries[known:]):
+    if not any(logged.item == calls[0] for logged in await entries.since(tx, run, known)):
         runs.yield_to_command(run)
         if next_step is not None:
             await ledger.reservation_for(tx, run, *next_step)
         entries.append(tx, run, calls)
-    return run.entries[known:]
+    return await entries.since(tx, run, known)
 
 
 async def store_results(
@@ -57,11 +57,10 @@ async def store_results(
 ) -> tuple[Logged, ...]:
     """No command outranks this, since the calls have had their effect."""
     run = await tx.claimed(claim)
-    stored = [format.encode(logged.item) for logged in run.entries[known:]]
-    if format.encode(results[0]) not in stored:
+    if results[0].result.call_id not in run.calls.answered:
         tx.move(run, Phase.TOOLS)
         entries.append(tx, run, results)
-    return run.entries[known:]
+    return await entries.since(tx, run, known)
 
 
 async def wait(tx: Tx, claim: Claim, known: int, seconds: float) -> tuple[Logged, ...] | None:
@@ -72,8 +71,8 @@ async def wait(tx: Tx, claim: Claim, known: int, seconds: float) -> tuple[Logged
     run = await tx.last_known(claim)
     if run is None or not run.honours(claim):
         return None
-    if not runs.yield_to_command(run).turn.undecided:
-        return run.entries[known:]
+    if not runs.yield_to_command(run).calls.undecided:
+        return await entries.since(tx, run, known)
     run.owner, run.due_at, run.paused_at = rows.WAITING, tx.now + seconds, tx.now
     tx.move(run, Phase.WAITING)
     return None
@@ -89,16 +88,18 @@ async def next_step(tx: Tx, claim: Claim, quote: Quote, budget: Budget) -> Opene
     return opened
 
 
-async def steer(tx: Tx, claim: Claim, known: int, command: Steer) -> Begun | None:
+async def steer(tx: Tx, claim: Claim, known: int, command: Steer) -> NewEpoch | None:
     """Returns `None` if the command was withdrawn or overtaken."""
     if (run := await tx.claimed(claim)).pending != command:
         return await runs.begun_before(tx, run, known, command)
-    return Begun(apply_steer(tx, run, command), ledger.opened(run), run.entries[known:])
+    return NewEpoch(
+        apply_steer(tx, run, command), ledger.opened(run), await entries.since(tx, run, known)
+    )
 
 
 def apply_steer(tx: Tx, run: StoredRun, command: Steer) -> Ending:
     """The next step will follow it. It takes no text back, and denies the calls that wait."""
-    undecided = run.turn.undecided
+    undecided = run.calls.undecided
     ending = endings.superseded("the Run was steered", RemoteStatus.CONFIRMED)
     ending = epochs.supersede(tx, run, ending, Shown(), command)
     run.detached = command.detached

@@ -136,6 +136,11 @@ class Store:
             if self._written is not None:
                 self._written.set()
 
+    def commit_from_a_thread(self, change: Change) -> None:
+        """Try a change that can be done without. It blocks, and needs nothing of the loop."""
+        with contextlib.suppress(*self._database.errors):
+            self._database.write([change])
+
     def next_write(self) -> trio.Event:
         """An event that this process's next write sets. Only the newest such event is kept."""
         self._written = trio.Event()
@@ -158,7 +163,7 @@ class Store:
     def _remember(self, tx: Tx) -> None:
         for claim, run in tx.owned.items():
             if run.honours(claim):
-                run.before = None
+                run.before, run.new_entries = None, ()
                 self._known[claim] = run
             else:
                 self._known.pop(claim, None)

@@ -5,7 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
-from spectre._store import epochs, format, leases, ledger, rows
+import attrs
+
+from spectre._store import entries, epochs, format, leases, ledger, rows
 from spectre._store.database import Query, among
 from spectre._store.records import Channel, Orphan
 from spectre._store.rows import AttemptRow, StoredRun
@@ -15,7 +17,7 @@ from spectre._values.ending import Ending
 from spectre._values.output import Excerpt, Position, Shown, in_current_step
 from spectre._values.states import Phase, RunState
 from spectre._values.status import RunStatus
-from spectre._values.turn import Logged, Turn
+from spectre._values.turn import Logged
 from spectre._values.usage import Usage, total
 
 Place = tuple[float, str]
@@ -50,36 +52,37 @@ async def excerpt(
     ]
     if position is not None:
         start = position.in_a_new_step(position.entries) if from_start else position
-        later = f"{rows.SELECT_ENTRIES} WHERE uid = ? AND position > ? ORDER BY position"
-        queries += [
-            Query(later, (uid, start.entries)),
-            epochs.chunks(uid, Channel.TEXT, start.text),
-        ]
+        queries += [entries.page(uid, start.entries), epochs.chunks(uid, Channel.TEXT, start.text)]
         if start.reasoning is not None:
             queries.append(epochs.chunks(uid, Channel.THOUGHTS, start.reasoning))
     found, of_epoch, *output = await tx.read(*queries)
     if not of_epoch:
         return None
     run, (number, answered, stored, text, reasoning) = rows.parse_row(found[0]), of_epoch[0]
-    ending = stored and epochs.parse_ending(stored, text)
+    seen = Excerpt(epoch=number, step=run.step, sanitized=bool(run.sanitized))
     logged, shown = tuple[Logged, ...](), Shown()
     if position is not None:
-        entries = map(rows.parse_entry, output[0])
-        logged = tuple(one for one in entries if one.epoch <= number)
+        logged = tuple(entries.parse(row) for row in output[0] if row[1] <= number)
+        if logged and len(logged) == len(output[0]) and logged[-1].position < run.entry_count:
+            return attrs.evolve(seen, entries=logged, more=True), None
+    if (ending := stored and epochs.parse_ending(stored, text)) and ending.entries:
+        if logged:  # A reader gets these before it has to hold the ending, which has them all.
+            return attrs.evolve(seen, entries=logged, more=True), None
+        if (ending := await epochs.with_messages(tx, uid, ending)) is None:
+            return None
+    if position is not None:
         at = in_current_step(position, logged)
         if ending:
             shown = epochs.shown_at_end(ending, text, reasoning, at)
-        elif (
-            at != position and not from_start
-        ):  # A step has ended, so those offsets were the last's.
+        elif at != position and not from_start:
+            # A step has ended, so the offsets that were asked for were those of the one before.
             return await excerpt(tx, uid, epoch, position, from_start=True)
         else:
             thoughts = b"" if at.reasoning is None else epochs.joined(output[2], at.reasoning)
             shown = Shown(epochs.joined(output[1], at.text), thoughts)
-    seen = Excerpt(
-        epoch=number,
+    seen = attrs.evolve(
+        seen,
         step=ending.step if ending else run.step,
-        sanitized=bool(run.sanitized),
         entries=logged,
         shown=shown,
         answered=answered and format.decode(Usage, answered),
@@ -87,6 +90,10 @@ async def excerpt(
         waiting=run.phase is Phase.WAITING,
     )
     return seen, None if ending else leases.as_orphan(tx, run)
+
+
+async def has_epoch(tx: Tx, uid: str, epoch: int) -> bool:
+    return bool(await tx.all("SELECT 1 FROM epochs WHERE uid = ? AND epoch = ?", uid, epoch))
 
 
 async def vouches(tx: Tx, key: str, uid: str, epoch: int, token_digest: str) -> bool:
@@ -216,22 +223,26 @@ def place_of(position: object) -> Place:
 
 async def statuses(tx: Tx, uids: Query) -> list[tuple[StoredRun, RunStatus]]:
     *parts, found = await tx.read(
-        *rows.queries(uids, with_finished_turns=False),
+        *rows.queries(uids),
         Query(
             f"""SELECT uid, ending, text FROM runs JOIN epochs USING (uid, epoch)
             WHERE uid IN ({uids.sql}) AND ending IS NOT NULL""",
             uids.parameters,
         ),
     )
-    endings = {uid: epochs.parse_ending(ending, text) for uid, ending, text in found}
-    return [(run, _status_of(tx, run, endings.get(run.uid))) for run in rows.parse(parts)]
+    endings = {
+        uid: await epochs.with_messages(tx, uid, epochs.parse_ending(ending, text))
+        for uid, ending, text in found
+    }
+    kept = [run for run in rows.parse(parts) if endings.get(run.uid, True) is not None]
+    return [(run, _status_of(tx, run, endings.get(run.uid))) for run in kept]
 
 
 def _status_of(tx: Tx, run: StoredRun, ending: Ending | None) -> RunStatus:
     attempts, state = ledger.attempts(run.attempts), run.state
     stopped = ending if ending and ending.error else None
-    turn = run.turn if run.tools else Turn()
-    driven = not ending and bool(turn.cut_off) and leases.as_orphan(tx, run) is None
+    calls = run.calls
+    driven = not ending and bool(calls.cut_off) and leases.as_orphan(tx, run) is None
     return RunStatus(
         key=run.instance,
         id=run.run_id,
@@ -246,7 +257,7 @@ def _status_of(tx: Tx, run: StoredRun, ending: Ending | None) -> RunStatus:
         error=stopped.failure(run.run_id) if stopped else None,
         remote_status=stopped.remote_status if stopped else None,
         step=run.step,
-        calls_to_approve=turn.undecided if state in (RunState.RUNNING, RunState.WAITING) else (),
-        calls_in_doubt=() if driven else turn.cut_off,
+        calls_to_approve=calls.undecided if state in (RunState.RUNNING, RunState.WAITING) else (),
+        calls_in_doubt=() if driven else calls.cut_off,
         position=_position((run.created_at, run.uid)),
     )

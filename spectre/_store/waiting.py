@@ -13,9 +13,9 @@ from spectre._store.tx import Tx
 from spectre._values import ending as endings
 from spectre._values.ending import Ending
 from spectre._values.errors import SpectreError
-from spectre._values.events import EventKind, RemoteStatus
+from spectre._values.events import RemoteStatus
 from spectre._values.states import Phase, is_live
-from spectre._values.turn import Approved, denial
+from spectre._values.turn import Approved, Asked, Item, denial
 
 FOR_ANYONE = "?"
 """Follows the uid of a Run in a notice that it can be adopted."""
@@ -29,18 +29,9 @@ async def decide(
     Returns the Run's uid, and its need of an owner.
     """
     run = await tx.find(key, run_id)
-    turn = run.turn
-    if not turn.was_asked(call_id):
-        hint = "pass the `call.id` of an `approval_needed` event"
-        message = f"no call of this Run has that id and needs approval: {hint}"
-        raise SpectreError("unknown_call", message, hint=hint)
-    undecided = [call.id for call in turn.undecided]
+    undecided = [call.id for call in run.calls.undecided]
     if call_id not in undecided:
-        if (approved := turn.was_approved(call_id)) != (denied_for is None):
-            decision = "approved" if approved else "denied"
-            cure = "cancel the Run, if the call has not run yet" if approved else "ask again"
-            problem = f"this call was already decided, and stays {decision}: {cure}"
-            raise SpectreError("already_decided", problem, reason=decision)
+        _check_repeated(await entries.kinds_for(tx, run, call_id), approves=denied_for is None)
         return run.uid, None
     overdue = run.due_at is not None and run.due_at <= tx.now
     if overdue or not is_live(run.phase) or isinstance(run.pending, Cancel):
@@ -51,6 +42,18 @@ async def decide(
     if run.phase is Phase.WAITING and undecided == [call_id]:
         _wake(tx, run)
     return run.uid, leases.as_orphan(tx, run)
+
+
+def _check_repeated(happened: set[type[Item]], *, approves: bool) -> None:
+    if Asked not in happened:
+        hint = "pass the `call.id` of an `approval_needed` event"
+        message = f"no call of this Run has that id and needs approval: {hint}"
+        raise SpectreError("unknown_call", message, hint=hint)
+    if (approved := Approved in happened) != approves:
+        decision = "approved" if approved else "denied"
+        cure = "cancel the Run, if the call has not run yet" if approved else "ask again"
+        problem = f"this call was already decided, and stays {decision}: {cure}"
+        raise SpectreError("already_decided", problem, reason=decision)
 
 
 def _wake(tx: Tx, run: StoredRun) -> None:
@@ -64,7 +67,9 @@ async def cancel(tx: Tx, uid: str, epoch: int | None, command: Cancel) -> Cancel
     if (run := await tx.run(rows.by_uid(uid))) is None:
         return None
     standing = commands.cancel(tx, run, epoch, command)
-    if standing is None or run.phase is not Phase.WAITING:
+    # With no owner and no call on the wire, there is nobody who has to hang up first.
+    is_idle = run.owner in (rows.WAITING, rows.RELEASED) and run.phase is not Phase.DISPATCHED
+    if standing is None or not is_idle:
         return standing
     return await _end(tx, run, endings.cancelled(standing.reason, RemoteStatus.CONFIRMED))
 
@@ -95,7 +100,7 @@ async def time_out(tx: Tx, uid: str) -> Sighting | None:
         "approval_timeout",
         "nobody approved or denied a tool call in time: ask again, or raise approval_timeout",
     )
-    return await _end(tx, run, Ending(EventKind.FAILED, error))
+    return await _end(tx, run, endings.failed(error))
 
 
 async def _end(tx: Tx, run: StoredRun, ending: Ending) -> Sighting:

@@ -1,7 +1,7 @@
 """How an epoch ended, and the two forms in which a reader learns of it."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,6 +12,7 @@ from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import Event, EventKind, RemoteStatus
 from spectre._values.messages import Message, ToolCall
 from spectre._values.result import Result
+from spectre._values.turn import Logged, Turn
 from spectre._values.usage import NOTHING, Usage
 
 OWNER_GONE = "the Run's owner went away"
@@ -28,7 +29,10 @@ _STOPPED: Mapping[
 
 @attrs.frozen
 class Ending:
-    """Holds a Result or an error. The store fills in the fields from `usage` on."""
+    """Holds a Result or an error. The store fills in the fields from `usage` on.
+
+    A stored ending does not copy the Run's messages. It says how many `entries` hold them.
+    """
 
     kind: EventKind
     error: SpectreError | None = None
@@ -39,6 +43,23 @@ class Ending:
     partial_text: str = attrs.field(default="", repr=False)
     step: int = 1
     messages: tuple[Message, ...] = ()
+    entries: int = 0
+
+    def referring_to(self, entries: int) -> "Ending":
+        """As it is stored. A Result keeps its last message only if its fields do not give that."""
+        if (result := self.result) is not None and entries:
+            last, result = result.message, attrs.evolve(result, _turns=())
+            result = result if result.message == last else attrs.evolve(result, _turns=(last,))
+        return attrs.evolve(self, result=result, entries=entries)
+
+    def with_messages(self, entries: Sequence[Logged]) -> "Ending":
+        """As readers get it, given at least the entries that it refers to."""
+        if not self.entries:
+            return self
+        turn = Turn(entries[: self.entries])
+        if self.result is not None:
+            return attrs.evolve(self, result=turn.before(self.result), entries=0)
+        return attrs.evolve(self, messages=(*turn.messages(), *self.messages), entries=0)
 
     def failure(self, run_id: str) -> SpectreError:
         """A copy for each reader, since raising an exception changes it."""
@@ -105,10 +126,14 @@ def restored() -> Ending:
     return Ending(EventKind.AMBIGUOUS, error)
 
 
-def tool_in_doubt(call: ToolCall) -> Ending:
-    error = SpectreError(
+def failed(error: SpectreError) -> Ending:
+    """Nobody knows what a Run with a call in doubt has done, so that one is ambiguous."""
+    return Ending(EventKind.AMBIGUOUS if error.code == "tool_in_doubt" else EventKind.FAILED, error)
+
+
+def tool_in_doubt(call: ToolCall) -> SpectreError:
+    return SpectreError(
         "tool_in_doubt",
         f'a call of tool "{call.name}" was cut off, and may have had its effect: find it in the '
         "Run's `status().calls_in_doubt`, and check",
     )
-    return Ending(EventKind.AMBIGUOUS, error)

@@ -1,32 +1,28 @@
 """The bounds on every wait, buffer and retry."""
 
-from typing import Any, Self
-
 import attrs
 
 from spectre._values import checks
 
 
+class _Unnamed(int):
+    """A limit that was left at its default. Its type says so, since that survives any copy."""
+
+
+class _UnnamedSeconds(float):
+    """The same, for a duration."""
+
+
 def _seconds(default: float) -> float:
-    return attrs.field(default=default, validator=checks.seconds)
+    return attrs.field(default=_UnnamedSeconds(default), validator=checks.seconds)
 
 
 def _count(default: int) -> int:
-    return attrs.field(default=default, validator=checks.positive_count)
-
-
-class _RemembersArguments:
-    __slots__ = ("_given",)
-    _given: frozenset[str]
-
-    def __new__(cls, **given: Any) -> Self:
-        self = super().__new__(cls)
-        object.__setattr__(self, "_given", frozenset(given))
-        return self
+    return attrs.field(default=_Unnamed(default), validator=checks.positive_count)
 
 
 @attrs.frozen(kw_only=True)
-class Limits(_RemembersArguments):
+class Limits:
     """Finite, positive bounds; durations are seconds. docs/limits.md explains each.
 
     Limits given to one call replace only the fields that they name. Capacity, the intervals, the
@@ -61,13 +57,13 @@ class Limits(_RemembersArguments):
     max_store_connections: int = _count(4)
 
 
+DEFAULT_LIMITS = Limits(**{name: +value for name, value in attrs.asdict(Limits()).items()})
+"""With every limit named, and so as a plain number that can be stored."""
+
+
 def overlay(base: Limits, changes: Limits) -> Limits:
-    given = getattr(changes, "_given", ())
-    named = {
-        field.name: value
-        for field in attrs.fields(Limits)
-        if (value := getattr(changes, field.name)) != field.default or field.name in given
-    }
+    given = attrs.asdict(changes).items()
+    named = {name: n for name, n in given if not isinstance(n, _Unnamed | _UnnamedSeconds)}
     return attrs.evolve(base, **named)
 
 
@@ -86,10 +82,10 @@ class Retry:
     that pays for another call to finish an answer that a provider, a deploy or a crash cut off.
     """
 
-    max_attempts: int = _count(3)
+    max_attempts: int = attrs.field(default=3, validator=checks.positive_count)
     max_total_attempts: int | None = attrs.field(default=None, validator=checks.positive_count)
-    initial_delay: float = _seconds(0.5)
-    max_delay: float = _seconds(8)
+    initial_delay: float = attrs.field(default=0.5, validator=checks.seconds)
+    max_delay: float = attrs.field(default=8, validator=checks.seconds)
     multiplier: float = attrs.field(default=2, validator=_growth)
     jitter: str = attrs.field(default="equal", validator=checks.one_of("none", "equal", "full"))
     retryable: tuple[str, ...] = attrs.field(

@@ -95,12 +95,13 @@ Entry: TypeAlias = TextEntry | AsideEntry | UsageEntry | ToolEntry | EndEntry
 class Shown:
     """What readers have been shown of the current step, in UTF-8.
 
-    It is `withheld`, and empty, once a guard has rejected the answer.
+    It is empty once a guard has rejected the answer. `withheld` are then the entries that held
+    earlier parts of that answer, with those taken out.
     """
 
     text: bytes = b""
     reasoning: bytes = b""
-    withheld: bool = False
+    withheld: tuple[Logged, ...] = ()
 
 
 @attrs.frozen
@@ -122,7 +123,8 @@ class Position:
 class Excerpt:
     """What a Run's log holds past a position, up to the end of one epoch.
 
-    First come the committed `entries`, and then what is `shown` of the current `step`.
+    First come the committed `entries`, and then what is `shown` of the current `step`. With `more`,
+    it is only a page of those entries, and has nothing of what follows them.
     """
 
     epoch: int
@@ -130,8 +132,9 @@ class Excerpt:
     sanitized: bool
     entries: tuple[Logged, ...] = ()
     shown: Shown = Shown()
-    answered: Usage | None
-    ending: Ending | None
+    answered: Usage | None = None
+    ending: Ending | None = None
+    more: bool = False
     waiting: bool = False
 
     @property

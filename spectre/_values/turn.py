@@ -1,8 +1,9 @@
 """What a Run has added to its conversation, as a list of committed entries.
 
-The list only grows, and `Turn` is what it adds up to. The Run's owner, an owner that adopts it and
-an operator who decides a call all read the same entries through this class, so they agree on which
-calls have run, which wait, and which are in doubt.
+`Turn` is what the whole list adds up to, and `StepCalls` is the small part of that which says where
+the current step's calls stand. The Run's owner, an owner that adopts it and an operator who decides
+a call all read the entries through these, so they agree on which calls have run, which wait, and
+which are in doubt.
 
     StepEnded -> Called -> (Asked -> Approved ->) Started -> Returned
 
@@ -93,100 +94,110 @@ def denial(call_id: str, reason: str) -> Returned:
     return Returned(refusal(call_id, f"{why} The reason: {reason}" if reason else why))
 
 
+def exchange(answer: str, reply: str, *, private: bool = False) -> list[Said]:
+    """An answer and the user's reply to it. Vendors refuse an empty turn, so that is left out."""
+    said = [Message(Role.ASSISTANT, answer)] if answer.strip() else []
+    return [Said(message, private) for message in (*said, Message(Role.USER, reply))]
+
+
+def call_id_of(item: Item) -> str | None:
+    match item:
+        case Called(call) | Asked(call):
+            return call.id
+        case Approved(call_id) | Started(call_id) | Returned(ToolResult(call_id=call_id)):
+            return call_id
+    return None
+
+
 @attrs.define
-class _Step:
-    ended: StepEnded
-    calls: dict[str, ToolCall] = attrs.Factory(dict)
-    undecided: dict[str, ToolCall] = attrs.Factory(dict)
-    approved: set[str] = attrs.Factory(set)
-    started: dict[str, bool] = attrs.Factory(dict)
-    results: dict[str, ToolResult] = attrs.Factory(dict)
+class StepCalls:
+    """The calls of one step, by id. `_started` says of each whether its tool was idempotent."""
+
+    all: dict[str, ToolCall] = attrs.Factory(dict)
+    answered: set[str] = attrs.Factory(set)
+    _undecided: set[str] = attrs.Factory(set)
+    _approved: set[str] = attrs.Factory(set)
+    _started: dict[str, bool] = attrs.Factory(dict)
+
+    def copy(self) -> "StepCalls":
+        return StepCalls(*(part.copy() for part in attrs.astuple(self, recurse=False)))
+
+    def add(self, item: Item) -> None:
+        match item:
+            case Called(call):
+                self.all[call.id] = call
+            case Asked(call):
+                self._undecided.add(call.id)
+            case Approved(call_id):
+                self._undecided.remove(call_id)
+                self._approved.add(call_id)
+            case Started(call_id, idempotent):
+                self._started[call_id] = idempotent
+            case Returned(result):
+                self._undecided.discard(result.call_id)
+                self.answered.add(result.call_id)
+
+    @property
+    def unanswered(self) -> list[ToolCall]:
+        return [call for call in self.all.values() if call.id not in self.answered]
+
+    @property
+    def undecided(self) -> tuple[ToolCall, ...]:
+        return tuple(call for call in self.unanswered if call.id in self._undecided)
+
+    @property
+    def due(self) -> list[ToolCall]:
+        """The calls that have no result and may run. Approved ones wait for the last decision."""
+        held = self._undecided | self._approved if self._undecided else ()
+        return [call for call in self.unanswered if call.id not in held]
+
+    @property
+    def cut_off(self) -> tuple[ToolCall, ...]:
+        """The calls that were started and have no result."""
+        return tuple(self.all[id] for id in self._started if id not in self.answered)
+
+    def may_repeat(self, call: ToolCall) -> bool:
+        return self._started[call.id]
 
 
 class Turn:
-    """Owns a Run's entries. Its questions about calls are about those of the last step."""
+    """Owns a Run's entries. `calls` are those of the last step that has ended."""
 
-    __slots__ = ("_after", "_before", "_private", "_step", "entries")
+    __slots__ = ("_after", "_before", "_private", "_results", "_step", "calls", "entries")
 
     def __init__(self, entries: Iterable[Logged] = ()) -> None:
         self._load(entries)
 
     def _load(self, entries: Iterable[Logged]) -> None:
         self.entries: list[Logged] = []
+        self.calls = StepCalls()
+        self._step: StepEnded | None = None
+        self._results: dict[str, ToolResult] = {}
         self._before: tuple[Message, ...] = ()
-        self._step: _Step | None = None
         self._after: tuple[Message, ...] = ()
-        self._private: set[int] = set()  # the `id` of each private message
+        self._private: frozenset[int] = frozenset()  # the `id` of each private message
         for logged in entries:
             self.add(logged)
 
     def add(self, logged: Logged) -> None:
         assert logged.position == len(self.entries) + 1, "entries are added in order, once"
         self.entries.append(logged)
-        match logged.item, self._step:
-            case StepEnded() as ended, _:
-                self._before, self._step, self._after = self.to_send(), _Step(ended), ()
-            case Said(message, private), _:
+        self.calls.add(logged.item)
+        match logged.item:
+            case StepEnded() as ended:
+                self._before, self._after = self.to_send(), ()
+                self._step, self.calls, self._results = ended, StepCalls(), {}
+            case Said(message, private):
                 self._after += (message,)
                 if private:
-                    self._private.add(id(message))
-            case Called(call), _Step() as step:
-                step.calls[call.id] = call
-            case Asked(call), _Step() as step:
-                step.undecided[call.id] = call
-            case Approved(call_id), _Step() as step:
-                step.approved.add(step.undecided.pop(call_id).id)
-            case Started(call_id, idempotent), _Step() as step:
-                step.started[call_id] = idempotent
-            case Returned(result), _Step() as step:
-                step.undecided.pop(result.call_id, None)
-                step.results[result.call_id] = result
-
-    @property
-    def undecided(self) -> tuple[ToolCall, ...]:
-        return tuple(self._step.undecided.values()) if self._step else ()
-
-    def was_asked(self, call_id: str) -> bool:
-        """Whether this call, of any step, needed approval."""
-        items = (logged.item for logged in self.entries)
-        return any(isinstance(item, Asked) and item.call.id == call_id for item in items)
-
-    def was_approved(self, call_id: str) -> bool:
-        return any(logged.item == Approved(call_id) for logged in self.entries)
-
-    @property
-    def unanswered(self) -> list[ToolCall]:
-        step = self._step
-        return [c for id, c in step.calls.items() if id not in step.results] if step else []
-
-    @property
-    def due(self) -> list[ToolCall]:
-        """The calls that have no result and may run. Approved ones wait for the last decision."""
-        if (step := self._step) is None:
-            return []
-        held = step.undecided.keys() | step.approved if step.undecided else set()
-        return [c for id, c in step.calls.items() if id not in step.results and id not in held]
-
-    @property
-    def cut_off(self) -> tuple[ToolCall, ...]:
-        """The calls that were started and have no result."""
-        if (step := self._step) is None:
-            return ()
-        return tuple(step.calls[id] for id in step.started if id not in step.results)
-
-    def may_repeat(self, call: ToolCall) -> bool:
-        return self._step is not None and self._step.started[call.id]
-
-    @property
-    def last_message(self) -> Message:
-        """What the model said in the last step that has ended."""
-        assert self._step is not None
-        return self._step.ended.message
+                    self._private |= {id(message)}
+            case Returned(result):
+                self._results[result.call_id] = result
 
     @property
     def last_answer(self) -> Result | None:
         """The answer with which the Run ends, because the caller has calls of its own to run."""
-        return self._step.ended.answer if self._step and not self._after else None
+        return self._step.answer if self._step and not self._after else None
 
     def _steps_of_answer(self) -> list[tuple[Logged, StepEnded]]:
         """The stored steps that are part of the Run's answer: paused ones, and one handed back."""
@@ -204,7 +215,7 @@ class Turn:
         """The raw start of the answer that the last step goes on with."""
         return "".join(step.paused for _, step in self._steps_of_answer())
 
-    def withhold_answer(self) -> list[Logged]:
+    def withhold_answer(self) -> tuple[Logged, ...]:
         """Take an answer that was not approved out of the entries. Returns those that changed."""
         changed = {}
         for logged, step in self._steps_of_answer():
@@ -213,7 +224,14 @@ class Turn:
             changed[logged.position] = attrs.evolve(logged, item=empty)
         if changed:
             self._load([changed.get(logged.position, logged) for logged in self.entries])
-        return list(changed.values())
+        return tuple(changed.values())
+
+    def before(self, result: Result) -> Result:
+        """The Result, with these turns in its `messages`."""
+        if self.last_answer is not None:
+            return attrs.evolve(result, _turns=self.messages(handing_back=True))
+        earlier = self.messages()
+        return attrs.evolve(result, _turns=(*earlier, result.message)) if earlier else result
 
     def messages(self, *, handing_back: bool = False) -> tuple[Message, ...]:
         """The turns so far, for the caller's history."""
@@ -222,13 +240,13 @@ class Turn:
 
     def to_send(self, *, handing_back: bool = False) -> tuple[Message, ...]:
         """The turns for the model. Each call has a result, unless it is handed to the caller."""
-        if (step := self._step) is None:
+        if self._step is None:
             return self._after
-        answer = step.ended.message
+        answer, cut_off = self._step.message, {call.id for call in self.calls.cut_off}
         results = [
-            step.results.get(call.id) or _no_result(call.id, started=call.id in step.started)
+            self._results.get(call.id) or _no_result(call.id, started=call.id in cut_off)
             for call in answer.content
-            if isinstance(call, ToolCall) and (call.id in step.calls or not handing_back)
+            if isinstance(call, ToolCall) and (call.id in self.calls.all or not handing_back)
         ]
         turns = (answer, Message(Role.TOOL, results))
         return (*self._before, *(turn for turn in turns if turn.content), *self._after)

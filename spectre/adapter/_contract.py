@@ -135,8 +135,8 @@ class Transport(ABC):
         If this is cancelled, only `aclose` follows.
         """
 
-    async def relay_to(self, take: Callable[[Any], bool]) -> None:  # noqa: B027
-        """A shortcut: call `take` with each item as it arrives, until that returns False.
+    async def _relay_to(self, take: Callable[[Any], bool]) -> None:  # noqa: B027
+        """The HTTP kit's shortcut: call `take` with each item as it arrives, until it gives False.
 
         Any task may make those calls, which spares waking this one. Raise only what `take` raises.
         Return at any time, and leave an ending or a failure for `receive` to report.

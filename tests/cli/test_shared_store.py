@@ -6,12 +6,12 @@ import pytest
 import trio
 
 import spectre
-from spectre._run import plan
+from spectre._run import moves, plan
 from tests.cli.test_ask import at, says, serving
 
 
 def hand_over_at_once(*_situation):
-    return plan.Move.HAND_OVER
+    return moves.HandOver()
 
 
 @pytest.mark.parametrize("name", ["ask", "chat"])

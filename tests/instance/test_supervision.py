@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import spectre
-from spectre._run import plan
+from spectre._run import news, plan
 from tests.support.cluster import open_cluster
 from tests.support.fake import (
     DONE,
@@ -30,11 +30,11 @@ def plant(monkeypatch, when):
     """Make the plan raise, once."""
     sound = plan.plan
 
-    def buggy(run, happened, error):
-        if happened is when:
+    def buggy(run, last):
+        if isinstance(last, when):
             monkeypatch.setattr(plan, "plan", sound)
             raise ZeroDivisionError
-        return sound(run, happened, error)
+        return sound(run, last)
 
     monkeypatch.setattr(plan, "plan", buggy)
 
@@ -45,7 +45,7 @@ async def stuck(result):
 
 @pytest.mark.parametrize(
     ("when", "tokens", "held"),
-    [("RESERVED", 0, False), ("REPLIED", 4, False), ("APPROVED", 4, False)],
+    [(news.Reserved, 0, False), (news.Replied, 4, False), (news.Accepted, 4, False)],
 )
 async def test_a_bug_in_the_core_ends_one_run_and_the_keys_others_go_on(
     when, tokens, held, monkeypatch
@@ -53,7 +53,7 @@ async def test_a_bug_in_the_core_ends_one_run_and_the_keys_others_go_on(
     async with open_lab([5, "fine", DONE], ANSWER, models=PRICED) as lab:
         bystander = await lab.start()
         await settle()
-        plant(monkeypatch, plan.Happened[when])
+        plant(monkeypatch, when)
         last = (await lab.events(run_id="r"))[-1]
         assert lab.slots == 1
         assert (await bystander.result()).text == "fine"
@@ -78,7 +78,7 @@ async def test_a_recovery_that_raises_ends_its_run(damage, monkeypatch):
         elif damage == "progress":
             cluster.tamper("UPDATE attempts SET mark = ?", b"{}")
         else:
-            plant(monkeypatch, plan.Happened.ADOPTED)
+            plant(monkeypatch, news.Adopted)
         adopter = await cluster.worker()
         error = await raised(adopter.user.run("r").result(timeout=60))
         assert (adopter.slots, cluster.query("SELECT owner FROM runs")) == (0, [(None,)])

@@ -121,7 +121,7 @@ def arena(postgres_url):
             query(postgres_url, _STALL)
             yield arena, *arena.labs.values()
         unbalanced = """SELECT 1 FROM balances WHERE period = '' AND scope NOT LIKE 'key:%'
-            HAVING sum(spent_tokens + held_tokens)
+            HAVING sum(spent_tokens + reserved_tokens)
                 <> (SELECT sum(input_tokens + output_tokens) FROM attempts)"""
         assert arena.query(unbalanced) == []
 

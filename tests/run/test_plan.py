@@ -2,19 +2,22 @@
 
 import functools
 import itertools
+import typing
 
 import attrs
 import pytest
 
-from spectre import Dispatch, Retry, SpectreError
-from spectre._run.plan import LAST_MOVES, Facts, Happened, Move, pause, plan
+from spectre import Dispatch, Retry, SpectreError, ToolCall
+from spectre._request.targets import Way
+from spectre._run import moves, news
+from spectre._run.plan import CallFacts, Facts, pause, plan
 from spectre._values.states import HAS_AN_ANSWER, Phase
 
 BUSY = SpectreError("provider_error", "", status=503, retryable=True)
 FINAL = SpectreError("provider_error", "", status=400)
 TOO_HIGH = SpectreError("provider_error", "", status=400, field="max_output_tokens")
 CUT = SpectreError("provider_truncated", "", retryable=True)
-PAYS_AGAIN = (Move.CONTINUE, Move.START_ELSEWHERE, Move.START_AGAIN)
+CALL = ToolCall("c1", "refund", {})
 BOTH = (False, True)
 
 QUIET = Facts(
@@ -32,14 +35,11 @@ QUIET = Facts(
     reconcilable=False,
     findable=False,
     unreachable=False,
-    compiles=True,
+    rejection=None,
     step=1,
     max_steps=25,
     goes_on=False,
-    calls_due=False,
-    calls_undecided=False,
-    calls_in_doubt=False,
-    hands_back=False,
+    calls=CallFacts(),
     retry=Retry(),
     tries=1,
     tries_here=1,
@@ -50,8 +50,33 @@ QUIET = Facts(
     replayable=True,
     continuable=False,
     prefilled=False,
-    queue=0,
+    spread_seconds=0,
 )
+STOPS = [
+    news.Failed(FINAL),
+    news.Cancelled("stop"),
+    news.Closing(),
+    news.Fenced(),
+    news.StoreLost(FINAL),
+]
+ALL_NEWS = [
+    *STOPS,
+    *(kind() for kind in (news.Reserved, news.Adopted, news.CaughtUp, news.Resumed, news.Replied)),
+    *(news.CallFailed(error) for error in (BUSY, FINAL, TOO_HIGH)),
+    *(news.TryRefused(way, BUSY, replaces) for way in Way for replaces in BOTH),
+    news.NotReconciled(BUSY),
+    news.CallHadFailed(BUSY),
+    news.CallsMoved(),
+    news.AnswerStored(),
+    news.Accepted(None),
+    news.Rejected(FINAL),
+    news.Steered(None, None, None, None),
+]
+
+
+def name(move):
+    """A move's class or, for another try, its way."""
+    return move.way if isinstance(move, moves.TryAgain) else type(move)
 
 
 def every(**choices):
@@ -66,7 +91,8 @@ def of_ownership():
             phase=(Phase.PENDING, Phase.DISPATCHED, Phase.REVIEWING, Phase.ANSWERED),
             seconds_left=(-1, 60),
             **dict.fromkeys(("durable", "detached", "awaits_reader", "inherited", "sent"), BOTH),
-            **dict.fromkeys(("resumable", "reconcilable", "findable", "compiles"), BOTH),
+            **dict.fromkeys(("resumable", "reconcilable", "findable"), BOTH),
+            rejection=(None, FINAL),
         )
     ]
 
@@ -92,13 +118,19 @@ def of_failure():
 
 @functools.cache
 def of_steps():
-    calls = ("goes_on", "calls_due", "calls_undecided", "calls_in_doubt", "hands_back")
+    flags = ("due", "has_room", "running", "has_results", "undecided", "hands_back")
+    calls = [
+        CallFacts(**dict(zip(flags, values, strict=True)), in_doubt=in_doubt, refusal=refusal)
+        for values in itertools.product(BOTH, repeat=len(flags))
+        for in_doubt, refusal in ((None, None), (CALL, None), (None, FINAL))
+    ]
     return [
         *every(
             phase=[Phase.TOOLS],
             step=(1, 25),
             seconds_left=(-1, 60),
-            **dict.fromkeys((*calls, "durable", "detached", "wanted"), BOTH),
+            calls=calls,
+            **dict.fromkeys(("durable", "detached", "wanted"), BOTH),
         )
     ]
 
@@ -118,62 +150,63 @@ def of_cuts():
     ]
 
 
+def at_rest():
+    return [run for run in of_steps() if not (run.calls.running or run.calls.has_results)]
+
+
 def failures():
     for run in of_failure():
         for error in (BUSY, FINAL, TOO_HIGH):
-            yield run, error, plan(run, Happened.CALL_FAILED, error)
+            yield run, error, plan(run, news.CallFailed(error))
 
 
 def test_every_situation_has_a_move_and_every_move_a_situation():
-    made = {
-        plan(run, happened, error)
-        for run in (*of_ownership(), *of_failure(), *of_steps(), *of_cuts())
-        for happened in Happened
-        for error in (BUSY, FINAL, TOO_HIGH)
-    }
-    assert made == set(Move)
+    assert set(map(type, ALL_NEWS)) == set(typing.get_args(news.News))
+    runs = (*of_ownership(), *of_failure(), *of_steps(), *of_cuts(), *every(goes_on=[True]))
+    made = {type(plan(run, last)) for run in runs for last in ALL_NEWS}
+    assert made == set(typing.get_args(moves.Move))
 
 
 def test_an_adopted_request_is_sent_only_if_no_intent_was_stored_and_somebody_wants_it():
     for run in of_ownership():
-        sends = plan(run, Happened.CAUGHT_UP) is Move.CALL
-        assert sends == (run.phase is Phase.PENDING and run.detached and run.compiles)
+        sends = name(plan(run, news.CaughtUp())) is moves.Call
+        assert sends == (run.phase is Phase.PENDING and run.detached and not run.rejection)
 
 
 def test_a_stored_answer_is_always_reviewed():
     for run in of_ownership():
-        assert (plan(run, Happened.CAUGHT_UP) is Move.REVIEW) == (run.phase in HAS_AN_ANSWER)
+        assert (name(plan(run, news.CaughtUp())) is moves.Review) == (run.phase in HAS_AN_ANSWER)
 
 
 def test_a_rejected_answer_is_repaired_only_while_repairs_time_and_a_taker_are_left():
     for run in every(phase=HAS_AN_ANSWER, seconds_left=(-1, 60), wanted=BOTH, adopted=BOTH):
         able = run.phase is Phase.REVIEWING and run.seconds_left > 0
-        move = Move.REPAIR if able and (run.wanted or not run.adopted) else Move.FAIL
-        assert plan(run, Happened.REJECTED) is move
+        move = moves.Repair if able and (run.wanted or not run.adopted) else moves.Fail
+        assert plan(run, news.Rejected(FINAL)) == move(FINAL)
 
 
 def test_a_call_that_can_be_continued_is_never_given_up():
     for run in of_ownership():
-        if run.phase is Phase.DISPATCHED and run.compiles:
-            move = plan(run, Happened.CAUGHT_UP)
-            allowed = {Move.RESUME: run.resumable, Move.RECONCILE: run.reconcilable}
-            assert allowed.get(move, move is Move.INTERRUPT and not any(allowed.values()))
+        if run.phase is Phase.DISPATCHED and not run.rejection:
+            move = name(plan(run, news.CaughtUp()))
+            allowed = {moves.Resume: run.resumable, moves.Reconcile: run.reconcilable}
+            assert allowed.get(move, move is moves.Interrupt and not any(allowed.values()))
 
 
 def test_a_run_is_handed_over_only_if_its_next_owner_would_not_just_end_it():
     for run in of_ownership():
-        move = plan(run, Happened.CLOSING)
-        assert move in (Move.HAND_OVER, Move.INTERRUPT)
-        if move is Move.HAND_OVER:
-            there = attrs.evolve(run, inherited=True, compiles=True, reconcilable=run.findable)
+        move = name(plan(run, news.Closing()))
+        assert move in (moves.HandOver, moves.Interrupt)
+        if move is moves.HandOver:
+            there = attrs.evolve(run, inherited=True, rejection=None, reconcilable=run.findable)
             assert run.durable
-            assert plan(there, Happened.CAUGHT_UP) not in LAST_MOVES
+            assert not isinstance(plan(there, news.CaughtUp()), moves.Last)
 
 
 def test_nothing_that_may_be_billed_is_tried_again_unless_the_caller_said_so():
     for run, _, move in failures():
-        assert move is not Move.HALVE_CAP or run.dispatch is Dispatch.REFUSED
-        if move in (Move.RETRY, Move.FALL_BACK):
+        assert name(move) is not Way.HALF_THE_CAP or run.dispatch is Dispatch.REFUSED
+        if name(move) in (Way.AS_BEFORE, Way.NEXT_TARGET):
             assert not run.inherited
             assert run.tries < run.retry.max_total_attempts
             assert run.dispatch is not Dispatch.ANSWERED
@@ -182,39 +215,40 @@ def test_nothing_that_may_be_billed_is_tried_again_unless_the_caller_said_so():
 
 def test_a_retry_fits_its_count_its_deadline_and_its_circuit():
     for run, error, move in failures():
-        if move is Move.RETRY:
+        if name(move) is Way.AS_BEFORE:
             assert error.retryable
             assert run.tries_here < run.retry.max_attempts
-            assert pause(run, error) < run.seconds_left
+            assert move.pause == pause(run, error) < run.seconds_left
             assert not run.circuit_open
-        assert move is not Move.FALL_BACK or run.has_fallback
+        assert name(move) is not Way.NEXT_TARGET or run.has_fallback
 
 
 def test_a_run_that_has_run_out_of_targets_comes_to_an_end():
     for run in of_failure():
-        move = plan(run, Happened.ROUTE_EXHAUSTED, BUSY)
-        if move is Move.RECONCILE:
-            move = plan(run, Happened.NOT_RECONCILED, BUSY)
-        assert move in LAST_MOVES
+        if not run.has_fallback:
+            move = plan(run, news.TryRefused(Way.NEXT_TARGET, BUSY, replaces_text=False))
+            if name(move) is moves.Reconcile:
+                move = plan(run, news.NotReconciled(BUSY))
+            assert isinstance(move, moves.Last)
 
 
 @pytest.mark.parametrize(
     ("changes", "error", "move"),
     [
-        ({}, BUSY, Move.RETRY),
-        ({}, FINAL, Move.FAIL),
-        ({"has_fallback": True}, FINAL, Move.FAIL),
-        ({"has_fallback": True, "dispatch": Dispatch.NOT_SENT}, FINAL, Move.FALL_BACK),
-        ({"has_fallback": True, "tries_here": 3}, BUSY, Move.FALL_BACK),
-        ({"has_fallback": True, "circuit_open": True}, BUSY, Move.FALL_BACK),
-        ({"retry": Retry(retryable=["timeout"])}, BUSY, Move.FAIL),
-        ({"dispatch": Dispatch.UNKNOWN, "retry": Retry(unknown=True)}, BUSY, Move.RETRY),
-        ({"unreachable": True, "reconcilable": True}, FINAL, Move.RECONCILE),
-        ({"unreachable": True, "inherited": True}, FINAL, Move.INTERRUPT),
+        ({}, BUSY, Way.AS_BEFORE),
+        ({}, FINAL, moves.Fail),
+        ({"has_fallback": True}, FINAL, moves.Fail),
+        ({"has_fallback": True, "dispatch": Dispatch.NOT_SENT}, FINAL, Way.NEXT_TARGET),
+        ({"has_fallback": True, "tries_here": 3}, BUSY, Way.NEXT_TARGET),
+        ({"has_fallback": True, "circuit_open": True}, BUSY, Way.NEXT_TARGET),
+        ({"retry": Retry(retryable=["timeout"])}, BUSY, moves.Fail),
+        ({"dispatch": Dispatch.UNKNOWN, "retry": Retry(unknown=True)}, BUSY, Way.AS_BEFORE),
+        ({"unreachable": True, "reconcilable": True}, FINAL, moves.Reconcile),
+        ({"unreachable": True, "inherited": True}, FINAL, moves.Interrupt),
     ],
 )
 def test_what_follows_a_failed_call(changes, error, move):
-    assert plan(attrs.evolve(QUIET, **changes), Happened.CALL_FAILED, error) is move
+    assert name(plan(attrs.evolve(QUIET, **changes), news.CallFailed(error))) is move
 
 
 def test_waits_grow_to_their_bound_within_their_jitter():
@@ -224,48 +258,63 @@ def test_waits_grow_to_their_bound_within_their_jitter():
 
 
 def test_no_tool_or_step_begins_while_a_call_is_in_doubt():
+    for run in at_rest():
+        for last in (news.CallsMoved(), news.CaughtUp(), news.Closing()):
+            move = plan(run, last)
+            in_doubt = name(move) is moves.Fail and move.error.code == "tool_in_doubt"
+            assert in_doubt == bool(run.calls.in_doubt)
+
+
+def test_a_run_never_ends_or_goes_on_past_a_call_that_is_running_or_a_result_that_is_not_stored():
     for run in of_steps():
-        for happened in (Happened.CALLS_MOVED, Happened.CAUGHT_UP, Happened.CLOSING):
-            assert (plan(run, happened) is Move.END_IN_DOUBT) == run.calls_in_doubt
+        if run.calls.running or run.calls.has_results:
+            move = name(plan(run, news.CallsMoved()))
+            assert move in (moves.StartCalls, moves.AwaitCalls, moves.StoreResults)
+            assert move is not moves.StartCalls or not (run.calls.in_doubt or run.calls.refusal)
+            assert [plan(run, stop).cause for stop in STOPS] == STOPS
 
 
 def test_a_step_follows_only_when_every_call_has_its_result_and_there_is_room():
-    for run in of_steps():
-        move = plan(run, Happened.CALLS_MOVED)
-        if move in (Move.NEXT_STEP, Move.STORE_ANSWER):
-            assert not run.calls_due
-            assert not run.calls_undecided
-            assert (move is Move.STORE_ANSWER) == run.hands_back
-        if move in (Move.NEXT_STEP, Move.RUN_TOOLS, Move.WAIT):
+    for run in at_rest():
+        if not run.calls.has_room:  # Only calls that are running can take the room.
+            continue
+        move = name(plan(run, news.CallsMoved()))
+        if move in (moves.NextStep, moves.StoreAnswer):
+            assert not run.calls.due
+            assert not run.calls.undecided
+            assert (move is moves.StoreAnswer) == run.calls.hands_back
+        if move in (moves.NextStep, moves.StartCalls, moves.Wait):
             assert run.seconds_left > 0
-            assert run.step < run.max_steps or run.hands_back
-        assert move is not Move.WAIT or not run.calls_due
+            assert run.step < run.max_steps or run.calls.hands_back
+        assert move is not moves.Wait or not run.calls.due
 
 
 def test_a_turn_that_somebody_wants_is_handed_over_between_its_steps():
-    for run in of_steps():
-        if run.durable and not run.calls_in_doubt:
-            assert (plan(run, Happened.CLOSING) is Move.HAND_OVER) == (run.detached or run.wanted)
+    for run in at_rest():
+        if run.durable and not run.calls.in_doubt:
+            hands_over = name(plan(run, news.Closing())) is moves.HandOver
+            assert hands_over == (run.detached or run.wanted)
 
 
 def test_a_cut_answer_is_paid_for_again_only_at_the_callers_word_and_within_its_limits():
     for run in of_cuts():
-        for happened, error in ((Happened.CAUGHT_UP, None), (Happened.CALL_FAILED, CUT)):
-            if (move := plan(run, happened, error)) in PAYS_AGAIN:
+        for last in (news.CaughtUp(), news.CallFailed(CUT)):
+            if isinstance(move := plan(run, last), moves.TryAgain) and move.replaces_text:
                 assert run.retry.interrupted
                 assert run.replayable
                 assert run.wanted or not run.inherited
                 assert run.seconds_left > 0
                 assert run.tries < run.retry.max_total_attempts
-                assert run.tries_here < run.retry.max_attempts or move is Move.START_ELSEWHERE
-                assert not (run.resumable and happened is Happened.CAUGHT_UP)
+                assert run.tries_here < run.retry.max_attempts or move.way is Way.NEXT_TARGET
+                assert not (run.resumable and isinstance(last, news.CaughtUp))
 
 
 def test_a_cut_answer_takes_the_first_way_that_applies():
     lost = attrs.evolve(QUIET, retry=Retry(interrupted=True), inherited=True)
     ways = {"resumable": True, "reconcilable": True, "continuable": True, "has_fallback": True}
-    moves = []
+    made = []
     for way in [*ways, None]:
-        moves.append(plan(attrs.evolve(lost, **ways), Happened.CAUGHT_UP))
+        made.append(name(plan(attrs.evolve(lost, **ways), news.CaughtUp())))
         ways.pop(way, None)
-    assert moves == [Move.RESUME, Move.RECONCILE, *PAYS_AGAIN]
+    paying = [Way.THE_REST, Way.NEXT_TARGET, Way.FROM_THE_START]
+    assert made == [moves.Resume, moves.Reconcile, *paying]

@@ -157,4 +157,7 @@ class Connection:
         if self.socket.fileno() != -1:
             trio.lowlevel.notify_closing(self.socket)
             poller.notify_closing(self.socket.fileno())
+            # A forked child may hold the socket too, and then closing it would not hang up.
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
             self.socket.close()

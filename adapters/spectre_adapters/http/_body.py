@@ -78,7 +78,7 @@ class Body(Transport):
             self._holding = True
             del chunk
 
-    async def relay_to(self, take: Callable[[bytes], bool]) -> None:
+    async def _relay_to(self, take: Callable[[bytes], bool]) -> None:
         is_as_it_came = self._plain and not self._holding and self._owed_headers is None
         if is_as_it_came and isinstance(self._chunks, Exchange):
             await self._chunks.relay_to(take, self._limit)

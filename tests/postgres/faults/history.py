@@ -25,7 +25,7 @@ CREATE FUNCTION public.note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
 CREATE FUNCTION public.account(scope text) RETURNS text
     RETURN CASE WHEN starts_with(scope, 'store') THEN 'store' ELSE scope END;
 CREATE FUNCTION public.note_sum() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-    INSERT INTO public.sums SELECT public.account(NEW.scope), sum(spent_cost + held_cost)
+    INSERT INTO public.sums SELECT public.account(NEW.scope), sum(spent_cost + reserved_cost)
     FROM spectre.balances WHERE public.account(scope) = public.account(NEW.scope) AND period = '';
     RETURN NULL; END $$;
 SET search_path = spectre, public;
@@ -173,7 +173,7 @@ class History:
                 (SELECT sum(cost) FROM spectre.attempts
                     WHERE b.scope IN ('store', 'key:' || instance))
             FROM (
-                SELECT account(scope) AS scope, sum(spent_cost + held_cost) AS balance
+                SELECT account(scope) AS scope, sum(spent_cost + reserved_cost) AS balance
                 FROM spectre.balances WHERE period = '' GROUP BY 1
             ) b""",
         ):

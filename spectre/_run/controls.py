@@ -1,0 +1,116 @@
+"""A Run's two ways to stand still, a commit and a wait, and how each heeds a cancel or a steer."""
+
+from collections.abc import Awaitable, Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+import attrs
+import trio
+
+from spectre._run import news
+from spectre._run.live import LiveRun
+from spectre._run.mailbox import Mailbox
+from spectre._run.news import Interruption
+from spectre._store import runs, steps
+from spectre._store.database import StoreError
+from spectre._store.records import Cancel, Claim, Command, CommandPending, Cut, Fenced, Steer
+from spectre._store.tx import Tx
+from spectre._values import ending as endings
+from spectre._values.errors import SpectreError
+from spectre._values.output import Shown
+from spectre._values.request import Operation
+from spectre._values.states import Phase
+from spectre._values.turn import exchange
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+_RETRY_PAUSE = 0.25
+
+
+@attrs.frozen
+class Controls:
+    """Trouble with the store leaves here only as an `Interruption`.
+
+    So a `SpectreError` from a write is always a rule's refusal, such as a spent budget.
+    """
+
+    _run: LiveRun
+    mailbox: Mailbox
+
+    def attend(self, wait: Callable[[], Awaitable[_T]]) -> Awaitable[_T]:
+        """A wait that ends at once for a reason to stop, or for a steer that is accepted."""
+        return self.mailbox.attend(wait, self._weigh)
+
+    def attend_to_paid_work(self, work: Callable[[], Awaitable[_T]]) -> Awaitable[_T]:
+        """Work on an answer that is paid for, which gets `shutdown_grace` after such a reason."""
+        return self.mailbox.attend(work, None, grace=self._run.spec.limits.shutdown_grace)
+
+    async def commit(
+        self,
+        operation: Callable[Concatenate[Tx, Claim, _P], Awaitable[_T]],
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> _T:
+        """A write, which the operation may put off for a pending command.
+
+        A paid answer is worth waiting for, so a short outage of the store is ridden out.
+        """
+        run = self._run
+        store, claim = run.services.store, run.assignment.claim
+        give_up = trio.current_time() + run.spec.limits.commit_timeout
+        while True:
+            try:
+                return await store.write(operation, claim, *args, **kwargs)
+            except CommandPending as pending:
+                await self.obey(pending.command)
+            except Fenced:
+                raise Interruption(news.Fenced()) from None
+            except StoreError as error:
+                late = trio.current_time() + _RETRY_PAUSE > give_up
+                if late or self.mailbox.closing or not error.retryable:
+                    raise Interruption(news.StoreLost(error)) from None
+                await trio.sleep(_RETRY_PAUSE)
+
+    async def obey(self, command: Command) -> None:
+        if isinstance(command, Cancel):
+            raise Interruption(news.Cancelled(command.reason))
+        await self._weigh(command)
+
+    async def _weigh(self, steer: Steer) -> None:
+        """Commit the steer and interrupt the move, or record why it does not fit.
+
+        This may run beside the Run's task, so it changes nothing but the store.
+        """
+        run = self._run
+        if steer.id == run.epoch.steer_id:
+            return
+        with run.log.freeze() as shown:
+            try:
+                steered = await self._commit_steer(steer, shown)
+            except SpectreError as refusal:
+                steered = None
+                await self.commit(runs.refuse_steer, steer, refusal)
+        run.services.watches.wake(run.assignment.claim.uid)
+        if steered is not None:
+            raise Interruption(steered)
+
+    async def _commit_steer(self, steer: Steer, shown: Shown) -> news.Steered | None:
+        """`None` if the steer was withdrawn or overtaken."""
+        run, spec, known = self._run, self._run.spec, len(self._run.turn.entries)
+        if spec.request.operation is not Operation.GENERATE:
+            raise SpectreError("invalid_request", "only a generation can be steered: cancel it")
+        # It is taken before the commit, which is when the caller can first learn the verdict.
+        outlet = self.mailbox.take_outlet(steer.id)
+        if run.attempt.phase is Phase.TOOLS:
+            epoch = await self.commit(steps.steer, known, steer)
+            return news.Steered(steer, epoch, outlet, None) if epoch else None
+        said = exchange(shown.text.decode(), steer.text)
+        targets = await run.targets_after(*(one.message for one in said))
+        cut = Cut(
+            endings.superseded("the Run was steered", run.attempt.session.status_if_dropped()),
+            shown,
+            attrs.evolve(run.attempt.settlement(by_choice=True), error="superseded"),
+            said,
+        )
+        epoch = await self.commit(runs.steer, known, steer, cut, targets.quote(), spec.budget)
+        return news.Steered(steer, epoch, outlet, targets) if epoch else None

@@ -1,0 +1,238 @@
+"""The state of a Run that this Runtime owns. Its epoch and its attempt are replaced whole."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import attrs
+import trio
+
+from spectre import _threads
+from spectre._budget.meter import Meter
+from spectre._budget.progress import Progress
+from spectre._catalog.credential import CallKey
+from spectre._request.spec import Spec
+from spectre._request.targets import Targets
+from spectre._run.checkpoint import Backlog
+from spectre._run.log import OutputLog
+from spectre._run.outlet import Outlet
+from spectre._run.review import Registry, Review
+from spectre._run.snapshot import Snapshot
+from spectre._run.spans import Spans
+from spectre._session.audio import AudioPipe
+from spectre._session.reply import Reply
+from spectre._session.session import Session
+from spectre._store import format
+from spectre._store.records import Channel, Claim, Opened, ReceiptPolicy, Saved
+from spectre._store.store import Store
+from spectre._store.watches import Watches
+from spectre._values.attempt import Settlement
+from spectre._values.ending import Ending
+from spectre._values.errors import Dispatch, SpectreError
+from spectre._values.events import RemoteStatus
+from spectre._values.messages import Message
+from spectre._values.observation import ObservationKind
+from spectre._values.result import Result
+from spectre._values.states import HAS_AN_ANSWER, Phase
+from spectre._values.turn import Logged, Turn
+from spectre._values.usage import total
+from spectre.adapter import ProviderCompleted
+
+
+@attrs.frozen
+class Services:
+    """What all the Runs of a Runtime use.
+
+    `report` is told of each commit that observers may see. With no kind, it is of an ending.
+    """
+
+    store: Store
+    watches: Watches
+    registry: Registry
+    spans: Spans
+    report: Callable[[Snapshot, ObservationKind | None], None]
+
+
+@attrs.frozen(kw_only=True)
+class Assignment:
+    """A Run that this Runtime has just admitted or, with `saved` and `entries`, adopted."""
+
+    claim: Claim
+    key: str
+    run_id: str
+    receipts: ReceiptPolicy | None
+    deadline: float
+    targets: Targets
+    request_bytes: int  # as it was stored, without what the Run has added
+    opened: Opened
+    wanted: bool
+    streamed: bool = False
+    spread_seconds: float = 0
+    outlet: Outlet | None = None
+    audio: AudioPipe | None = None
+    saved: Saved | None = None
+    entries: Sequence[Logged] = ()
+
+
+@attrs.frozen
+class Epoch:
+    """One version of the answer."""
+
+    log: OutputLog
+    detached: bool  # It drains itself, and another owner may go on with it.
+    streamed: bool  # Its caller holds a Stream, and so must ask for any later epoch's.
+    adopted: bool = False  # What it answers was asked of an earlier owner.
+    steer_id: str | None = None  # of the last steer that this owner applied
+
+
+@attrs.define(eq=False)
+class LiveAttempt:
+    """One request to a provider, from its reservation until the next attempt or the Run's end."""
+
+    opened: Opened
+    session: Session
+    backlog: Backlog
+    phase: Phase = Phase.PENDING
+    inherited: bool = False  # An earlier owner sent it.
+    stored_bill: Settlement | None = None  # once its whole answer is stored
+    answer: Result | None = None  # if that is the Run's last
+
+    def settlement(
+        self, error: SpectreError | None = None, *, by_choice: bool = False
+    ) -> Settlement:
+        """Its bill, if it ends now. `by_choice` says that we hang up."""
+        return self.stored_bill or self.session.reply.settlement(error, by_choice=by_choice)
+
+    async def stop(self, settlement: Settlement, seconds: float) -> tuple[RemoteStatus, Settlement]:
+        if self.stored_bill is not None:
+            return RemoteStatus.CONFIRMED, settlement
+        return await self.session.stop(settlement, seconds)
+
+
+class LiveRun:
+    """Owns the turn, the targets, the epoch and the attempt. Only the Run's task changes them."""
+
+    __slots__ = ("assignment", "attempt", "epoch", "services", "targets", "turn")
+
+    def __init__(self, assignment: Assignment, services: Services) -> None:
+        self.assignment = assignment
+        self.services = services
+        self.targets = assignment.targets
+        self.turn = Turn(assignment.entries)
+        saved, outlet = assignment.saved, assignment.outlet
+        log = self._new_log(*((saved.epoch, saved.step) if saved else (1, 1)), outlet)
+        detached = saved.detached if saved else outlet is None
+        self.epoch = Epoch(log, detached, assignment.streamed, adopted=saved is not None)
+        self.begin_attempt(assignment.targets, assignment.opened)
+        if saved is not None:
+            self._restore(saved)
+
+    def _restore(self, saved: Saved) -> None:
+        self.log.text += saved.channels[Channel.TEXT]
+        self.log.reasoning += saved.channels[Channel.THOUGHTS]
+        if self.spec.retry.interrupted:
+            self.targets.tries = len(saved.tried)
+            self.targets.tries_here = saved.tried.count(saved.opened.reservation.quote.model)
+        if saved.dispatch is not Dispatch.NOT_SENT:
+            self.attempt = self.new_attempt(saved.opened, self.log, self.saved_progress())
+        attempt = self.attempt
+        attempt.phase, attempt.inherited = saved.phase, saved.phase is Phase.DISPATCHED
+        if saved.phase in (Phase.TOOLS, *HAS_AN_ANSWER):
+            attempt.stored_bill = Settlement(Dispatch.ANSWERED, saved.usage)
+        if saved.answer is not None:
+            attempt.answer = format.decode(Result, saved.answer)
+
+    def saved_progress(self) -> Progress:
+        saved = self.assignment.saved
+        assert saved is not None
+        if saved.progress:
+            return format.decode(Progress, saved.progress)
+        return Progress(Meter(saved.opened.reservation))
+
+    @property
+    def spec(self) -> Spec:
+        return self.targets.spec
+
+    @property
+    def log(self) -> OutputLog:
+        return self.epoch.log
+
+    @property
+    def seconds_left(self) -> float:
+        return self.assignment.deadline - trio.current_time()
+
+    def review(self) -> Review:
+        return self.services.registry.review(self.spec)
+
+    async def targets_after(self, *more: Message) -> Targets:
+        """For a request with the turn so far, and `more`. Raises if that is too large."""
+        turns = (*self.turn.to_send(), *more)
+        size = len(await _threads.by_size(turns, format.encode, turns))
+        self.spec.check_size(self.assignment.request_bytes + size)
+        return await self.targets.asking(self.spec.after(turns))
+
+    # Attempts.
+
+    def begin_attempt(self, targets: Targets, opened: Opened) -> None:
+        self.targets = targets
+        targets.reserved()
+        self.attempt = self.new_attempt(opened, self.log)
+
+    def new_attempt(
+        self, opened: Opened, log: OutputLog, progress: Progress | None = None
+    ) -> LiveAttempt:
+        """With `progress`, it goes on with a call that was sent before."""
+        assignment, compiled, sent = self.assignment, self.targets.current, progress is not None
+        progress = progress or Progress(Meter(opened.reservation))
+        reply = Reply(progress, opened.earlier, self.spec.limits, log, sent=sent)
+        key = CallKey(compiled.target.credential, assignment.key)
+        session = Session(compiled, key, reply, assignment.deadline, assignment.audio)
+        phase = Phase.DISPATCHED if sent else Phase.PENDING
+        return LiveAttempt(opened, session, Backlog(session, log, opened.attempt), phase)
+
+    # Epochs.
+
+    def _new_log(self, epoch: int, step: int, outlet: Outlet | None) -> OutputLog:
+        wake = functools.partial(self.services.watches.wake, self.assignment.claim.uid)
+        return OutputLog(epoch, step, self.turn, self.spec, outlet, wake)
+
+    def next_log(self, outlet: Outlet | None = None) -> OutputLog:
+        return self._new_log(self.log.epoch + 1, self.log.step, outlet)
+
+    def begin_epoch(self, epoch: Epoch, superseded: Ending, entries: Sequence[Logged] = ()) -> None:
+        """`entries` are those that the commit showed, which may belong to either epoch."""
+        old = self.log
+        old.extend(logged for logged in entries if logged.epoch <= old.epoch)
+        self.publish(superseded)
+        self.epoch = epoch
+        self.log.extend(logged for logged in entries if logged.epoch > old.epoch)
+
+    # What others may see.
+
+    def publish(self, ending: Ending) -> None:
+        self.log.end(ending)
+        self.report(None)
+
+    def report(self, kind: ObservationKind | None) -> None:
+        self.services.report(self.snapshot(), kind)
+
+    def snapshot(self) -> Snapshot:
+        attempt, log = self.attempt, self.log
+        reply, settlement, ending = attempt.session.reply, attempt.settlement(), log.ending
+        return Snapshot(
+            key=self.assignment.key,
+            run_id=self.assignment.run_id,
+            uid=self.assignment.claim.uid,
+            epoch=log.epoch,
+            step=log.step,
+            usage=ending.usage if ending else total((attempt.opened.earlier, settlement.usage)),
+            ending=ending,
+            output_bytes=reply.progress.meter.size,
+            request_id=reply.progress.request_id,
+            cursor=reply.progress.cursor,
+            phase=attempt.phase,
+            spec=self.spec,
+            compiled=self.targets.current,
+            opened=attempt.opened,
+            settlement=settlement,
+            finish=reply.last.finish if isinstance(reply.last, ProviderCompleted) else None,
+        )

@@ -1,0 +1,243 @@
+"""The moves between a Run's steps: storing one, running its tool calls, and beginning the next."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Iterable
+
+import attrs
+import trio
+
+from spectre import _threads
+from spectre._budget import estimate
+from spectre._budget.reservation import Quote
+from spectre._request.functions import ToolContext
+from spectre._run import moves, news, vetting
+from spectre._run.controls import Controls
+from spectre._run.live import LiveRun
+from spectre._run.news import News
+from spectre._run.plan import CallFacts
+from spectre._run.tool_runner import ToolRunner
+from spectre._session.timer import Timer
+from spectre._store import format, steps
+from spectre._values.errors import SpectreError
+from spectre._values.messages import Message, ToolCall
+from spectre._values.observation import ObservationKind
+from spectre._values.result import Finish, Result
+from spectre._values.states import Phase
+from spectre._values.turn import Item, Returned, Started, StepEnded
+from spectre.adapter import ProviderCompleted
+
+_WHOLE = (Finish.TOOL_CALLS, Finish.STOP, Finish.PAUSE)
+_NO_CALLS = CallFacts()
+
+
+@attrs.define(eq=False)
+class ToolLoop:
+    """Owns the calls that are running, and the current step's span."""
+
+    _run: LiveRun
+    _controls: Controls
+    _runner: ToolRunner | None = None
+    _refusal: SpectreError | None = None
+    _span: contextlib.ExitStack | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._runner is not None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._runner is not None and bool(self._runner.running or self._runner.results)
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """Calls can run only inside this block."""
+        run = self._run
+        try:
+            async with trio.open_nursery() as nursery:
+                most_bytes = run.spec.limits.max_tool_result_bytes
+                self._runner = ToolRunner(nursery, run.assignment.deadline, most_bytes)
+                yield
+        finally:
+            self._runner = None
+
+    # What the plan needs to know.
+
+    def facts(self) -> CallFacts:
+        run, runner = self._run, self._runner
+        if run.attempt.phase is not Phase.TOOLS:
+            return _NO_CALLS
+        calls, tools = run.turn.calls, run.services.registry.tools
+        # A call may run again only if its tool was idempotent then, and still is.
+        in_doubt = (
+            call
+            for call in self._not_in_hand(calls.cut_off)
+            if not (calls.may_repeat(call) and tools[call.name].idempotent)
+        )
+        return CallFacts(
+            due=bool(self._not_in_hand(calls.due)),
+            has_room=self._room() > 0,
+            running=bool(runner and runner.running),
+            has_results=bool(runner and runner.results),
+            undecided=bool(calls.undecided),
+            in_doubt=next(in_doubt, None),
+            refusal=self._refusal,
+            hands_back=run.turn.last_answer is not None,
+        )
+
+    def _not_in_hand(self, calls: Iterable[ToolCall]) -> list[ToolCall]:
+        return [call for call in calls if not (self._runner and self._runner.has(call))]
+
+    def _room(self) -> int:
+        running = len(self._runner.running) if self._runner else 0
+        return self._run.spec.limits.max_parallel_tools - running
+
+    def goes_on(self) -> bool:
+        """Whether the reply calls for another step."""
+        last = self._run.attempt.session.reply.last
+        if not isinstance(last, ProviderCompleted) or last.finish not in _WHOLE:
+            return False
+        if not last.tool_calls:
+            return last.finish is Finish.PAUSE
+        return bool(self._run.spec.tools) and not all(map(self._is_callers, last.tool_calls))
+
+    def _is_callers(self, call: ToolCall) -> bool:
+        spec = self._run.spec
+        declared = any(tool.name == call.name for tool in spec.request.tools)
+        return declared and call.name not in spec.tools
+
+    # A step.
+
+    def begin_span(self) -> None:
+        run = self._run
+        if run.spec.tools and self._span is None:
+            self._span = contextlib.ExitStack()
+            self._span.enter_context(run.services.spans.step(run.snapshot))
+
+    def end_span(self) -> None:
+        if (span := self._span) is not None:
+            self._span = None
+            span.close()
+
+    def answer(self) -> Result:
+        """The reply that has just been completed, with only the calls that anyone may run."""
+        run = self._run
+        answer = run.attempt.session.answer(run.assignment.run_id)
+        if answer.finish is Finish.PAUSE and answer.tool_calls:
+            answer = attrs.evolve(answer, finish=Finish.TOOL_CALLS)
+        if not run.spec.tools:
+            return answer
+        calls = _with_unique_ids(answer.tool_calls, run.spec.request.messages)
+        if answer.finish not in _WHOLE:  # The answer was cut short, so none of ours will be run.
+            calls = tuple(filter(self._is_callers, calls))
+        return attrs.evolve(answer, tool_calls=calls)
+
+    async def store_step(self) -> News:
+        run, answer, review = self._run, self.answer(), self._run.review()
+        log, attempt, settlement = run.log, run.attempt, run.attempt.settlement()
+        clean = await review.sanitized(answer)
+        if review.sanitizer.streamable:
+            log.complete_text(clean.text)
+        theirs = tuple(filter(self._is_callers, answer.tool_calls))
+        ours = [call for call in answer.tool_calls if not self._is_callers(call)]
+        last = attrs.evolve(answer, tool_calls=theirs, finish=Finish.TOOL_CALLS) if theirs else None
+        paused = "" if answer.tool_calls else answer.text
+        ended = StepEnded(clean.message, log.text.decode(), log.reasoning.decode(), last, paused)
+        vet = functools.partial(
+            self._vet, ours, may_ask=bool(theirs) or log.step < run.spec.max_steps
+        )
+        items = [ended, *await self._controls.attend_to_paid_work(vet)]
+        known = len(run.turn.entries)
+        log.extend(await self._controls.commit(steps.store_step, known, items, settlement))
+        attempt.phase, attempt.stored_bill = Phase.TOOLS, settlement
+        self.end_span()
+        run.report(ObservationKind.STEP_COMMITTED)
+        return news.CallsMoved()
+
+    async def _vet(self, calls: list[ToolCall], *, may_ask: bool) -> list[Item]:
+        run, tools = self._run, self._run.services.registry.tools
+        with Timer(run.spec.limits, run.assignment.deadline):
+            return await vetting.vet(calls, run.spec, tools, run.assignment.key, may_ask=may_ask)
+
+    async def next_step(self) -> News:
+        run = self._run
+        targets = await run.targets_after()
+        opened = await self._controls.commit(steps.next_step, targets.quote(), run.spec.budget)
+        run.log.begin_step(run.log.step + 1)
+        run.begin_attempt(targets, opened)
+        # A closing Runtime leaves the step to the next owner, which costs nothing while unsent.
+        self._controls.mailbox.check()
+        return news.Reserved()
+
+    # Its calls.
+
+    async def start_calls(self) -> News:
+        run, tools, runner = self._run, self._run.services.registry.tools, self._runner
+        assert runner is not None
+        calls = self._not_in_hand(run.turn.calls.due)[: self._room()]
+        intents = [Started(call.id, tools[call.name].idempotent) for call in calls]
+        needs = None if run.turn.last_answer else (await self._least_quote(), run.spec.budget)
+        self._controls.mailbox.check()
+        try:
+            known = len(run.turn.entries)
+            run.log.extend(await self._controls.commit(steps.start_calls, known, intents, needs))
+        except SpectreError as refusal:
+            self._refusal = refusal
+            return news.CallsMoved()
+        key, run_id, uid = run.assignment.key, run.assignment.run_id, run.assignment.claim.uid
+        for call in calls:
+            once = format.digest(uid, call.id)[:32]
+            context = ToolContext(key=key, run_id=run_id, idempotency_key=once)
+            runner.start(call, tools[call.name], context, run.services.spans.tool(call))
+        return news.CallsMoved()
+
+    async def _least_quote(self) -> Quote:
+        """The least that the next step could reserve, whatever the calls' results."""
+        run = self._run
+        request = run.spec.after(run.turn.to_send()).request
+        tokens = await _threads.by_size(request, estimate.input_tokens, request)
+        return attrs.evolve(run.targets.quote(), input_tokens=tokens, prefix_bytes=0)
+
+    async def await_calls(self) -> News:
+        assert self._runner is not None
+        await self._controls.attend(self._runner.wait_for_one)
+        return news.CallsMoved()
+
+    async def store_results(self) -> News:
+        assert self._runner is not None
+        results, known = list(map(Returned, self._runner.take())), len(self._run.turn.entries)
+        self._run.log.extend(await self._controls.commit(steps.store_results, known, results))
+        return news.CallsMoved()
+
+    async def stop_calls(self, move: moves.StopCalls) -> News:
+        assert self._runner is not None
+        await self._runner.stop(self._run.spec.limits.shutdown_grace * move.may_finish)
+        if move.stores and self._runner.results:
+            await self.store_results()
+        self._runner.take()
+        return move.cause
+
+    async def wait(self) -> News | None:
+        run = self._run
+        known, seconds = len(run.turn.entries), run.spec.limits.approval_timeout
+        if (decided := await self._controls.commit(steps.wait, known, seconds)) is not None:
+            run.log.extend(decided)
+            return news.CallsMoved()
+        run.attempt.phase = Phase.WAITING
+        run.log.disown()
+        run.report(ObservationKind.WAITING_COMMITTED)
+        return None
+
+
+def _with_unique_ids(calls: Iterable[ToolCall], history: Iterable[Message]) -> tuple[ToolCall, ...]:
+    """Some providers number the calls of every answer from the start."""
+    parts = (part for message in history for part in message.content)
+    taken = {part.id for part in parts if isinstance(part, ToolCall)}
+    unique = []
+    for call in calls:
+        id = call.id
+        while id in taken:
+            id = f"{id}_{len(taken)}"
+        taken.add(id)
+        unique.append(attrs.evolve(call, id=id))
+    return tuple(unique)

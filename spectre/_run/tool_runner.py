@@ -1,0 +1,124 @@
+"""Running a step's tool calls, each in a task of its own. Nothing here knows of a store.
+
+A call either gives a result, which may be an error for the model to read, or is cut off: by a
+cancel, by the Run's deadline or by its own timeout. A thread cannot be stopped and a request cannot
+be taken back, so a call that was cut off may still have its effect. It gets no result, unless its
+function was never entered, or its tool is idempotent and the Run itself goes on.
+"""
+
+import concurrent.futures
+import math
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import trio
+
+from spectre._request.functions import FunctionTool, ToolContext
+from spectre._run import tool_results
+from spectre._values.messages import ToolCall, ToolResult
+from spectre._values.turn import refusal
+
+
+class ToolRunner:
+    """Owns the tasks of the calls that are `running`, and the `results` that nobody has taken."""
+
+    def __init__(self, nursery: trio.Nursery, deadline: float, most_bytes: int) -> None:
+        self.running: dict[str, trio.CancelScope] = {}
+        self.results: list[ToolResult] = []
+        self._nursery = nursery
+        self._deadline = deadline
+        self._most_bytes = most_bytes
+        self._ended = trio.lowlevel.ParkingLot()
+
+    def has(self, call: ToolCall) -> bool:
+        return call.id in self.running or any(one.call_id == call.id for one in self.results)
+
+    def start(
+        self,
+        call: ToolCall,
+        tool: FunctionTool,
+        context: ToolContext,
+        span: AbstractContextManager[Callable[[ToolResult], None]],
+    ) -> None:
+        self.running[call.id] = trio.CancelScope(deadline=self._deadline)
+        self._nursery.start_soon(self._run, call, tool, context, span)
+
+    async def wait_for_one(self) -> None:
+        if self.running and not self.results:
+            await self._ended.park()
+
+    async def stop(self, grace: float) -> None:
+        """Cut off the calls that are still running after `grace` seconds."""
+        for scope in self.running.values():
+            scope.deadline = min(scope.deadline, trio.current_time() + grace)
+        while self.running:
+            await self._ended.park()
+
+    def take(self) -> list[ToolResult]:
+        results, self.results = self.results, []
+        return results
+
+    async def _run(
+        self,
+        call: ToolCall,
+        tool: FunctionTool,
+        context: ToolContext,
+        span: AbstractContextManager[Callable[[ToolResult], None]],
+    ) -> None:
+        # Whoever takes this first has the say: the tool as it begins, or we as we give up on it.
+        entry, result = threading.Lock(), None
+        try:
+            with span as note:
+                with self.running[call.id]:
+                    result = await self._result(call, tool, context, entry)
+                if entry.acquire(blocking=False):
+                    result = refusal(call.id, "This call was not run, because it could not begin.")
+                if result is not None:
+                    note(result)
+                    self.results.append(result)
+        finally:
+            if result is None:
+                context._stop.set()
+            del self.running[call.id]
+            self._ended.unpark_all()
+
+    async def _result(
+        self, call: ToolCall, tool: FunctionTool, context: ToolContext, entry: threading.Lock
+    ) -> ToolResult | None:
+        token, seconds = trio.lowlevel.current_trio_token(), tool.timeout or math.inf
+        timeout = trio.move_on_after(seconds)
+
+        def restart_clock() -> None:
+            timeout.deadline = trio.current_time() + seconds
+
+        def run() -> Any:
+            if not entry.acquire(blocking=False):
+                return None
+            # The wait for a free thread is as long as the tool's timeout, and is no part of it.
+            token.run_sync_soon(restart_clock)
+            return tool_results.called(tool, call, context, self._most_bytes)
+
+        with timeout:
+            try:
+                value = await tool.run(run, context.key)
+            except concurrent.futures.CancelledError:  # Something cancelled its asyncio task.
+                return refusal(call.id, "The tool was stopped.") if tool.idempotent else None
+            except BaseException as error:
+                if _is_for_us(error):
+                    raise
+                return tool_results.raised(call, error, self._most_bytes)
+            with trio.CancelScope(shield=True):  # It has had its effect, so its result is kept.
+                return await tool_results.returned(call, value, self._most_bytes)
+        context._stop.set()
+        late = f"The tool gave no result in {seconds:g} s."
+        return refusal(call.id, late) if tool.idempotent else None
+
+
+def _is_for_us(error: BaseException) -> bool:
+    """A cancellation or a Ctrl-C only passes through an async tool. All else is the tool's own."""
+    passing = (trio.Cancelled, KeyboardInterrupt)
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(passing) is not None
+    return isinstance(error, passing)
