@@ -1,13 +1,14 @@
 """The names of the `spectre` package."""
 
+from spectre._admission.requests import Prepared
 from spectre._api.follower import Follower
 from spectre._api.instance import Instance
 from spectre._api.run import Run
 from spectre._api.runtime import Runtime, open_runtime
 from spectre._api.stream import Stream
 from spectre._catalog.catalog import Binding
-from spectre._node.observers import Observer
-from spectre._node.requests import Prepared
+from spectre._errors.error import Dispatch, SpectreError, WaitTimeout
+from spectre._observing.observers import Observer
 from spectre._request.functions import ToolContext, ToolError, tool
 from spectre._request.options import Options
 from spectre._sanitize import Extension, Markup
@@ -15,7 +16,6 @@ from spectre._session.audio import AudioPipe
 from spectre._values.attempt import Attempt
 from spectre._values.count import CountBasis, TokenCount
 from spectre._values.credential import Credential
-from spectre._values.errors import Dispatch, SpectreError, WaitTimeout
 from spectre._values.events import (
     AlreadyConsumed,
     Ambiguous,

@@ -22,7 +22,7 @@ from typing import (
 
 import spectre
 from spectre._faces import loop
-from spectre._faces.face import Face, Pipe, Reader, at_home, direct, returning, unless_closed
+from spectre._faces.face import Face, Pipe, Reader, direct, on_the_runtime, returning, unless_closed
 from spectre._faces.hosted import hosted
 from spectre._faces.portal import Portal
 from spectre._request.options import RunOptions
@@ -231,10 +231,10 @@ class Runtime(_Face[spectre.Runtime], of=spectre.Runtime):
     __slots__ = ()
 
     instance = direct(spectre.Runtime.instance, Instance)
-    models = at_home(spectre.Runtime.models)
-    bind = at_home(spectre.Runtime.bind)
-    prepare = at_home(spectre.Runtime.prepare)
-    explain = at_home(spectre.Runtime.explain)
+    models = on_the_runtime(spectre.Runtime.models)
+    bind = on_the_runtime(spectre.Runtime.bind)
+    prepare = on_the_runtime(spectre.Runtime.prepare)
+    explain = on_the_runtime(spectre.Runtime.explain)
     audio_pipe = direct(spectre.Runtime.audio_pipe, AudioPipe)
     run_job = _via(spectre.Runtime.run_job)
     drain = _via(spectre.Runtime.drain)

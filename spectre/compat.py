@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Unpack, overload
 import spectre
 import spectre.aio
 import spectre.sync
+from spectre._errors import checks
 from spectre._request.options import Options, checked
-from spectre._values import checks
 
 if TYPE_CHECKING:
     import openai

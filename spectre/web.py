@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import spectre
 import spectre.aio
-from spectre._values import checks
+from spectre._errors import checks
 from spectre._web import formats
 from spectre._web.response import RunResponse, Scope
 from spectre._web.ui_message import UIMessage

@@ -2,24 +2,24 @@
 
 import attrs
 
+from spectre._admission.admission import Admission
+from spectre._admission.requests import CheckedRequest
 from spectre._api.run import Run
 from spectre._api.stream import Stream
-from spectre._node import waiting
-from spectre._node.accounts import Accounts
-from spectre._node.admission import Admission
-from spectre._node.approvals import Approvals
-from spectre._node.commands import Commands
-from spectre._node.reading import Reading
-from spectre._node.requests import CheckedRequest
+from spectre._control import waiting
+from spectre._control.accounts import Accounts
+from spectre._control.approvals import Approvals
+from spectre._control.commands import Commands
+from spectre._control.reading import Reading
+from spectre._errors.error import SpectreError
 from spectre._run.outlet import Outlet
 from spectre._session.audio import AudioPipe
-from spectre._values.errors import SpectreError
 from spectre._values.events import EventKind
 from spectre._values.result import Result
 
 
 @attrs.frozen
-class Calls:
+class KeyCalls:
     """Makes one key's handles."""
 
     key: str

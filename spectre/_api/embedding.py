@@ -8,12 +8,12 @@ import attrs
 import trio
 
 from spectre import _threads
-from spectre._api.calls import Calls
+from spectre._admission.requests import CheckedRequest, Requests
+from spectre._api.calls import KeyCalls
 from spectre._budget.estimate import tokens_in
-from spectre._node.requests import CheckedRequest, Requests
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 from spectre._session.timer import deadline_exceeded
-from spectre._values import checks
-from spectre._values.errors import SpectreError
 from spectre._values.messages import Message, Role
 from spectre._values.money import Budget
 from spectre._values.request import Operation
@@ -23,7 +23,7 @@ from spectre._values.usage import NOTHING, Usage, total
 
 
 async def embed(
-    requests: Requests, calls: Calls, texts: str | Sequence[str], given: dict[str, Any]
+    requests: Requests, calls: KeyCalls, texts: str | Sequence[str], given: dict[str, Any]
 ) -> Result:
     inputs = await _threads.by_size(texts, _inputs, texts)
     given = {**given, "operation": Operation.EMBED}

@@ -19,23 +19,26 @@ from typing import TYPE_CHECKING, Self
 
 import trio
 
+from spectre._admission.admission import Admission
+from spectre._admission.requests import Requests
 from spectre._catalog.catalog import Catalog
+from spectre._control.accounts import Accounts
+from spectre._control.approvals import Approvals
+from spectre._control.commands import Commands
+from spectre._control.reading import Reading
+from spectre._control.retention import Retention
+from spectre._errors import checks
+from spectre._errors.crashes import crash
+from spectre._errors.error import SpectreError
 from spectre._instance.instances import Instances
 from spectre._jobs.runner import Jobs
-from spectre._node.accounts import Accounts
-from spectre._node.admission import Admission
-from spectre._node.adoption import Adoption
-from spectre._node.approvals import Approvals
-from spectre._node.capacity import Capacity
-from spectre._node.checkpoints import Checkpoints
-from spectre._node.commands import Commands
-from spectre._node.lease import LeaseKeeper, new_lease
-from spectre._node.lifecycle import Lifecycle
-from spectre._node.observers import Observers
-from spectre._node.reading import Reading
-from spectre._node.receipts import ReceiptDelivery
-from spectre._node.requests import Requests
-from spectre._node.retention import Retention
+from spectre._observing.observers import Observers
+from spectre._observing.receipts import ReceiptDelivery
+from spectre._ownership.adoption import Adoption
+from spectre._ownership.capacity import Capacity
+from spectre._ownership.checkpoints import Checkpoints
+from spectre._ownership.lease import LeaseKeeper, new_lease
+from spectre._ownership.lifecycle import Lifecycle
 from spectre._request import functions
 from spectre._run.live import Services
 from spectre._run.review import Guard, Registry
@@ -47,13 +50,10 @@ from spectre._store import balances
 from spectre._store.commands import FOR_OWNER
 from spectre._store.database import StoreError
 from spectre._store.opening import store_at
-from spectre._store.records import ReceiptPolicy, Sighting
+from spectre._store.records import ReceiptPolicy, RunSummary
 from spectre._store.schema import May
 from spectre._store.waiting import FOR_ANYONE
 from spectre._store.watches import Watches
-from spectre._values import checks
-from spectre._values.crashes import crash
-from spectre._values.errors import SpectreError
 from spectre._values.events import EventKind
 from spectre._values.limits import DEFAULT_LIMITS, Limits, Retry, overlay
 from spectre._values.money import Allowance
@@ -166,7 +166,7 @@ class Engine:
             ReceiptDelivery(receipts.sink, store, lease, limits, watches) if receipts else None
         )
 
-    def _report(self, run: Sighting, kind: ObservationKind | None = None) -> None:
+    def _report(self, run: RunSummary, kind: ObservationKind | None = None) -> None:
         """Pass a commit on to the parts that it concerns. With no `kind`, an epoch has ended."""
         self.observers.report(run, kind)
         self._watches.wake(run.uid)
@@ -307,6 +307,6 @@ def _spans(tracers: "TracerProvider | None", meters: "MeterProvider | None") -> 
     # A program that has not imported OpenTelemetry has nowhere to send spans.
     if "opentelemetry.trace" not in sys.modules and meters is None:
         return Spans()
-    from spectre._node.telemetry import Telemetry
+    from spectre._observing.telemetry import Telemetry
 
     return Telemetry(tracers, meters)

@@ -8,15 +8,15 @@ from typing import Self
 import attrs
 import trio
 
-from spectre._node.reading import Reading, RunWatch
-from spectre._values.errors import SpectreError
+from spectre._control.reading import Reading, RunWatch
+from spectre._errors.error import SpectreError
 from spectre._values.events import Event, InferenceCompleted, ReasoningDelta
 from spectre._values.output import (
     AsideEntry,
     EndEntry,
     Entry,
+    EventHeader,
     Excerpt,
-    Place,
     Position,
     Shown,
     TextEntry,
@@ -197,4 +197,4 @@ class Follower:
         if at.entries or at.reasoning:
             cursor += f".{at.entries}.{at.reasoning or 0}"
         self._sequence += 1
-        self._ready.append(entry.event(Place(self._run_id, *place, self._sequence, cursor)))
+        self._ready.append(entry.event(EventHeader(self._run_id, *place, self._sequence, cursor)))

@@ -5,19 +5,19 @@ from collections.abc import Iterable, Sequence
 from datetime import date
 from typing import Unpack
 
+from spectre._admission.requests import Prepared, Requests
 from spectre._api import embedding, transcription
-from spectre._api.calls import Calls
+from spectre._api.calls import KeyCalls
 from spectre._api.run import Run
 from spectre._api.stream import Stream
-from spectre._node.accounts import Accounts
-from spectre._node.observers import Observer, Observers
-from spectre._node.reading import Reading
-from spectre._node.requests import Prepared, Requests
+from spectre._control.accounts import Accounts
+from spectre._control.reading import Reading
+from spectre._errors import checks
+from spectre._observing.observers import Observer, Observers
+from spectre._request.chat import Prompt
 from spectre._request.options import Options, RunOptions, checked
 from spectre._session.audio import AudioPipe
 from spectre._store import balances
-from spectre._values import checks
-from spectre._values.chat import Prompt
 from spectre._values.messages import File
 from spectre._values.money import Allowance, Period, Spending, SpendRow
 from spectre._values.result import Result
@@ -32,7 +32,7 @@ class Instance:
 
     def __init__(
         self,
-        calls: Calls,
+        calls: KeyCalls,
         requests: Requests,
         reading: Reading,
         accounts: Accounts,

@@ -1,8 +1,8 @@
 """A Stream's source for an epoch that drains itself, such as a resumed one."""
 
+from spectre._admission.admission import Ticket
 from spectre._api.follower import Follower
-from spectre._node.admission import Ticket
-from spectre._node.reading import Reading
+from spectre._control.reading import Reading
 from spectre._values.ending import Ending
 from spectre._values.events import Event, Terminal
 

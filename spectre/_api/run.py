@@ -3,12 +3,12 @@
 import trio
 
 from spectre._api.follower import Follower
-from spectre._node import waiting
-from spectre._node.accounts import Accounts
-from spectre._node.approvals import Approvals
-from spectre._node.commands import Commands
-from spectre._node.reading import Reading
-from spectre._values import checks
+from spectre._control import waiting
+from spectre._control.accounts import Accounts
+from spectre._control.approvals import Approvals
+from spectre._control.commands import Commands
+from spectre._control.reading import Reading
+from spectre._errors import checks
 from spectre._values.result import Result
 from spectre._values.status import RunStatus
 from spectre._values.usage import Usage

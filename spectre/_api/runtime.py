@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import trio
 
-from spectre._api.calls import Calls
+from spectre._admission.requests import Prepared
+from spectre._api.calls import KeyCalls
 from spectre._api.engine import Engine
 from spectre._api.instance import Instance
 from spectre._catalog.catalog import Binding
-from spectre._node import waiting
-from spectre._node.observers import Observer
-from spectre._node.requests import Prepared
+from spectre._control import waiting
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
+from spectre._observing.observers import Observer
+from spectre._request.chat import Prompt
 from spectre._request.options import Options
 from spectre._run.review import Guard
 from spectre._sanitize import Extension
 from spectre._session.audio import AudioPipe
 from spectre._store import balances
 from spectre._store.statements import WHOLE_STORE
-from spectre._values import checks
-from spectre._values.chat import Prompt
-from spectre._values.errors import SpectreError
 from spectre._values.job import Job, JobResult
 from spectre._values.limits import Limits, Retry
 from spectre._values.model import Model
@@ -53,7 +53,7 @@ class Runtime:
         """The handle on a key. It is cheap, and does no I/O."""
         engine, key = self._engine, checks.name("an instance key", key)
         engine.lifecycle.check_open()
-        calls = Calls(
+        calls = KeyCalls(
             key,
             engine.admission,
             engine.reading,

@@ -9,14 +9,14 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 import attrs
 import trio
 
+from spectre._admission.admission import Ticket
 from spectre._api.partials import Partials
 from spectre._api.replay import Replay
-from spectre._node import waiting
-from spectre._node.admission import Ticket
-from spectre._node.commands import Commands
-from spectre._node.reading import Reading
+from spectre._control import waiting
+from spectre._control.commands import Commands
+from spectre._control.reading import Reading
+from spectre._errors.error import SpectreError
 from spectre._run.outlet import Outlet
-from spectre._values.errors import SpectreError
 from spectre._values.events import (
     AlreadyConsumed,
     Committed,

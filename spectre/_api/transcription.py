@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from spectre._api.calls import Calls
+from spectre._admission.requests import Requests
+from spectre._api.calls import KeyCalls
 from spectre._api.stream import Stream
-from spectre._node.requests import Requests
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 from spectre._session.audio import AudioPipe
 from spectre._threads import Threads
-from spectre._values import checks
-from spectre._values.errors import SpectreError
 from spectre._values.messages import File, Message, Role
 from spectre._values.request import Operation
 from spectre._values.result import Result
@@ -31,7 +31,7 @@ _SIGNATURES = (
 
 async def transcribe(
     requests: Requests,
-    calls: Calls,
+    calls: KeyCalls,
     audio: File | bytes | str | os.PathLike[str],
     given: dict[str, Any],
 ) -> Result:
@@ -43,7 +43,7 @@ async def transcribe(
 
 
 async def listen(
-    requests: Requests, calls: Calls, pipe: AudioPipe, given: dict[str, Any]
+    requests: Requests, calls: KeyCalls, pipe: AudioPipe, given: dict[str, Any]
 ) -> Stream:
     if not isinstance(pipe, AudioPipe):
         raise checks.invalid("the audio to listen to", "from runtime.audio_pipe()", pipe)

@@ -9,7 +9,7 @@ import attrs
 from spectre._budget.estimate import speech_tokens, tokens_in
 from spectre._budget.pricing import tier_named, to_nano
 from spectre._budget.reservation import HIGHEST_CAP, Measure, Reservation
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 from spectre._values.request import Operation
 from spectre._values.usage import FIGURES, UNAVAILABLE, Quality, Usage
 

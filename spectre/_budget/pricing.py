@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import attrs
 
-from spectre._values.checks import MAX_DOLLARS
+from spectre._errors.checks import MAX_DOLLARS
 from spectre._values.money import Prices
 from spectre._values.usage import Quality, Usage
 

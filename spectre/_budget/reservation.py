@@ -16,8 +16,8 @@ from spectre._budget.pricing import (
     priced,
     to_dollars,
 )
-from spectre._values import checks
-from spectre._values.errors import Dispatch, SpectreError
+from spectre._errors import checks
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._values.money import Prices
 from spectre._values.request import Operation
 from spectre._values.usage import Usage

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import attrs
 
 from spectre._catalog.presets import Vendor
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 from spectre._values.provider import Provider
 from spectre.adapter import Preset
 

@@ -14,8 +14,8 @@ from spectre._catalog.presets import preset_for, preset_names
 from spectre._catalog.published import PriceList, price_list
 from spectre._catalog.source import DEFAULT_PROFILE, Source
 from spectre._catalog.target import Target, kind_for, resolve
-from spectre._values import checks
-from spectre._values.errors import SpectreError
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 from spectre._values.provider import Provider
 from spectre._values.request import Operation
 from spectre._values.route import Route, ranked

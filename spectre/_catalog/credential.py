@@ -25,9 +25,9 @@ import trio
 
 from spectre._catalog.key_cache import KeyCache, Serves
 from spectre._catalog.key_function import KeyCaller, is_transient
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._threads import is_async
 from spectre._values.credential import Credential
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.provider import Key
 from spectre.adapter import is_loopback
 

@@ -17,8 +17,8 @@ from enum import Enum, auto
 import attrs
 import trio
 
+from spectre._errors.error import SpectreError
 from spectre._values.credential import Credential
-from spectre._values.errors import SpectreError
 
 # Cloud SDKs keep a token until a few minutes before its end, so they have a new one by now.
 _MARGIN = 60.0

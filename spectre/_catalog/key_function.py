@@ -9,8 +9,8 @@ from typing import Any
 
 import trio
 
+from spectre._errors.error import SpectreError
 from spectre._threads import Threads, is_async
-from spectre._values.errors import SpectreError
 
 _THREADS = 4  # One is at work, and the others are left with calls that hung.
 _PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from importlib import metadata
 from typing import Any
 
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 
 ADAPTERS = "spectre.adapters"
 PRESETS = "spectre.presets"

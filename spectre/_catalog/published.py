@@ -16,8 +16,8 @@ import attrs
 
 from spectre._budget.pricing import tier_named
 from spectre._catalog.source import Source
-from spectre._values import checks
-from spectre._values.errors import SpectreError
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 from spectre._values.model import Model, ModelKind
 from spectre._values.money import Prices, PriceTier
 

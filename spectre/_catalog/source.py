@@ -10,8 +10,8 @@ from spectre._catalog import patch, plugins
 from spectre._catalog.address import CLOUD_URL_VARIABLES, address_of
 from spectre._catalog.credential import Headers, KeySource, Resolve, key_of
 from spectre._catalog.presets import BEARER_VARIABLE, Vendor, preset_for, wire_for
-from spectre._values import checks
-from spectre._values.errors import SpectreError
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 from spectre._values.model import Model, ModelKind
 from spectre._values.provider import Provider
 from spectre.adapter import Adapter, Endpoint, Preset, is_loopback

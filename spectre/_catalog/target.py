@@ -7,7 +7,7 @@ import attrs
 from spectre._catalog.credential import KeySource
 from spectre._catalog.published import PriceList
 from spectre._catalog.source import Source
-from spectre._values.errors import Dispatch, SpectreError
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._values.model import Model, ModelKind
 from spectre._values.money import Prices
 from spectre._values.request import Operation

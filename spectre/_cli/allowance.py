@@ -7,10 +7,10 @@ from spectre._api.engine import Engine
 from spectre._cli import figures, tables, terminal
 from spectre._cli.store import store_option, visit_engine
 from spectre._cli.tables import Table, json_option
+from spectre._errors import checks
 from spectre._store import balances
 from spectre._store.schema import May
 from spectre._store.statements import WHOLE_STORE
-from spectre._values import checks
 
 
 @click.command()

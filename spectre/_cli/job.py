@@ -16,10 +16,10 @@ from spectre._cli.job_file import JobFile
 from spectre._cli.setup import Setup, setup_options
 from spectre._cli.store import visit_engine
 from spectre._cli.tables import Table, json_option
+from spectre._errors import checks
 from spectre._jobs.batch import Line
 from spectre._jobs.runner import IdentifiedJob
-from spectre._store.jobs import Standing
-from spectre._values import checks
+from spectre._store.jobs import StoredJob
 
 _CHOSEN_BY_THE_JOB = ("model", "route", "profile")
 _SERVER_OPTIONS = ("base_url", "api", "api_key_env", "allow_http")
@@ -163,7 +163,7 @@ def show(*, file: JobFile, setup: Setup, key: str, as_json: bool) -> None:
         file.raise_mistakes()
         return known_jobs
 
-    async def look(engine: Engine) -> list[Standing | None]:
+    async def look(engine: Engine) -> list[StoredJob | None]:
         return [
             await attrs.evolve(identified, jobs=engine.jobs).look() for identified in known_jobs
         ]
@@ -185,7 +185,7 @@ def show(*, file: JobFile, setup: Setup, key: str, as_json: bool) -> None:
                 terminal.say(file.at(document["line"], cure))
 
 
-def _found(identified: IdentifiedJob, standing: Standing | None) -> dict[str, Any]:
+def _found(identified: IdentifiedJob, standing: StoredJob | None) -> dict[str, Any]:
     word = _status(identified, standing)
     return {
         "status": word,
@@ -196,7 +196,7 @@ def _found(identified: IdentifiedJob, standing: Standing | None) -> dict[str, An
     }
 
 
-def _status(identified: IdentifiedJob, standing: Standing | None) -> str:
+def _status(identified: IdentifiedJob, standing: StoredJob | None) -> str:
     if standing is None:
         return "new"
     if standing.live:

@@ -14,8 +14,8 @@ import click
 from spectre import Job, SpectreError
 from spectre._cli import exits, terminal
 from spectre._config.text import read_text
+from spectre._errors import checks
 from spectre._jobs.batch import Line
-from spectre._values import checks
 
 _BATCH_REUSE = 7 * 86_400
 _MOST_BYTES = 64_000_000

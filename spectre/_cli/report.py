@@ -14,7 +14,7 @@ from spectre._api.engine import Engine
 from spectre._cli import figures, stdout, tables, terminal
 from spectre._cli.store import store_option, visit_engine
 from spectre._cli.tables import Table, json_option
-from spectre._values import checks
+from spectre._errors import checks
 
 _COUNTS = ("attempts", "input_tokens", "output_tokens")
 _AMOUNTS = ("exact", "estimated", "held")

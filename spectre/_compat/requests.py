@@ -8,8 +8,8 @@ import attrs
 
 from spectre import Binding, Budget, Limits, Message, SpectreError, ToolCall
 from spectre._compat.replies import SIGNED_TURN, Json
+from spectre._request import chat
 from spectre._request.options import RunOptions, binding_of
-from spectre._values import chat
 from spectre._values.request import BrokenCalls
 
 Options: TypeAlias = dict[str, Any]

@@ -13,8 +13,8 @@ from spectre._catalog import published
 from spectre._config import coherence, tables
 from spectre._config.keys import Key
 from spectre._config.text import read_text
+from spectre._errors import checks
 from spectre._store.opening import is_url, path_of
-from spectre._values import checks
 from spectre._values.limits import Limits, Retry
 from spectre._values.money import Allowance
 from spectre._values.provider import Provider

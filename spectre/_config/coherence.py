@@ -6,7 +6,7 @@ from spectre._catalog.catalog import Catalog
 from spectre._catalog.source import Source
 from spectre._config.keys import Key
 from spectre._config.tables import ENDPOINT
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 from spectre._values.provider import Provider
 from spectre._values.route import Route
 

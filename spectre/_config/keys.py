@@ -7,7 +7,7 @@ import re
 import attrs
 
 from spectre._catalog.credential import REFERENCE
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 
 _BARE = re.compile(r"[A-Za-z0-9_-]+")
 

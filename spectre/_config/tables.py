@@ -12,11 +12,11 @@ import attrs
 from spectre._catalog.credential import REFERENCE
 from spectre._config import durations
 from spectre._config.keys import Key
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 from spectre._store import balances
 from spectre._store.statements import WHOLE_STORE
-from spectre._values import checks
 from spectre._values.credential import Credential
-from spectre._values.errors import SpectreError
 from spectre._values.model import Model
 from spectre._values.money import Allowance
 from spectre._values.provider import Provider

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar
 
 from spectre._api.stream import Events, Picked
+from spectre._errors.error import SpectreError
 from spectre._faces.portal import Bell, Pending, Portal
 from spectre._run.outlet import Outlet
 from spectre._session.audio import AudioPipe
-from spectre._values.errors import SpectreError
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -129,7 +129,9 @@ def direct(
     return returning(call, returns)
 
 
-def at_home(method: Callable[Concatenate[Any, _P], _T]) -> Callable[Concatenate[Any, _P], _T]:
+def on_the_runtime(
+    method: Callable[Concatenate[Any, _P], _T],
+) -> Callable[Concatenate[Any, _P], _T]:
     """For a plain method that touches the Runtime's state. It does no I/O, so the wait is short."""
 
     @functools.wraps(method)

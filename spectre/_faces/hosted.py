@@ -9,9 +9,9 @@ from typing import Any, cast
 
 import attrs
 
+from spectre._errors.error import SpectreError
 from spectre._request.functions import Host, register
 from spectre._threads import is_async
-from spectre._values.errors import SpectreError
 from spectre._values.provider import Provider
 from spectre._values.receipts import Receipts, Sink
 from spectre.receipts import SQLiteSink
@@ -27,16 +27,16 @@ def hosted(
     `new_host` gives each callback its place. `loop` is the host's event loop, if it has one.
     """
 
-    def abroad(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+    def on_host(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
         host = new_host()
         return lambda *args, **kwargs: host(functools.partial(function, *args, **kwargs))
 
     options = dict(options)
     if isinstance(guards := options.get("guards"), Mapping):
-        options["guards"] = {name: abroad(guard) for name, guard in guards.items()}
+        options["guards"] = {name: on_host(guard) for name, guard in guards.items()}
     receipts = options.get("receipts")
     if isinstance(receipts, Receipts) and not isinstance(sink := receipts.sink, SQLiteSink):
-        methods = {name: abroad(m) for name in _SINK_METHODS if (m := getattr(sink, name, None))}
+        methods = {name: on_host(m) for name in _SINK_METHODS if (m := getattr(sink, name, None))}
         options["receipts"] = attrs.evolve(receipts, sink=cast(Sink, SimpleNamespace(**methods)))
     if options.get("tools") is not None:
         options["tools"] = tools = [*register(options["tools"]).values()]

@@ -21,9 +21,9 @@ import trio
 
 from spectre._api.runtime import Runtime
 from spectre._api.stream import Stream, foreign_caller
-from spectre._node.lifecycle import runtime_closed
+from spectre._errors.error import SpectreError
+from spectre._ownership.lifecycle import runtime_closed
 from spectre._run.outlet import Outlet
-from spectre._values.errors import SpectreError
 
 _T = TypeVar("_T")
 

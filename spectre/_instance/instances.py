@@ -18,6 +18,8 @@ from typing import TypeVar
 
 import trio
 
+from spectre._errors.crashes import crash, order_to_exit
+from spectre._errors.error import SpectreError
 from spectre._instance.supervisor import Caller, Supervisor, Work
 from spectre._run.live import Assignment
 from spectre._run.outlet import End
@@ -25,13 +27,11 @@ from spectre._run.task import RunTask
 from spectre._session import audio
 from spectre._store import epochs, runs
 from spectre._store.database import StoreError
-from spectre._store.records import Claim, Fenced, Saved, Sighting
+from spectre._store.records import Claim, Fenced, RunSummary, Saved
 from spectre._store.store import Store
 from spectre._values import ending as endings
 from spectre._values.attempt import Settlement
-from spectre._values.crashes import crash, order_to_exit
 from spectre._values.ending import Ending
-from spectre._values.errors import SpectreError
 from spectre._values.output import Shown
 
 _T = TypeVar("_T")
@@ -52,7 +52,7 @@ class Instances:
         self,
         store: Store,
         new_task: Callable[[Assignment], RunTask],
-        report: Callable[[Sighting], None],
+        report: Callable[[RunSummary], None],
         lost_track: Callable[[], None],
         abort: Callable[[BaseException], None],
     ) -> None:

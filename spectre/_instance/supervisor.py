@@ -12,7 +12,7 @@ from typing import Generic, TypeAlias, TypeVar
 import outcome
 import trio
 
-from spectre._values.crashes import crash
+from spectre._errors.crashes import crash
 
 _T = TypeVar("_T")
 

@@ -7,12 +7,12 @@ import attrs
 import trio
 
 from spectre._catalog.credential import CallKey
+from spectre._errors.error import SpectreError
 from spectre._jobs import preflight
 from spectre._jobs.pace import Pace
 from spectre._jobs.runner import IdentifiedJob, Jobs
-from spectre._node.observers import Observer
+from spectre._observing.observers import Observer
 from spectre._store.database import StoreError
-from spectre._values.errors import SpectreError
 from spectre._values.job import Job, JobResult
 from spectre._values.result import Finish
 from spectre._values.states import RunState

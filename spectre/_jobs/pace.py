@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 import attrs
 import trio
 
-from spectre._values.errors import UNBILLED, SpectreError
+from spectre._errors.error import UNBILLED, SpectreError
 
 _LEAST_FAILURES = 3
 _PAUSES = (2, 4, 8, 16)

@@ -5,16 +5,16 @@ from typing import Any
 
 import attrs
 
+from spectre._admission.requests import CheckedRequest, Requests
 from spectre._budget import estimate
 from spectre._budget.reservation import USUAL_CAP
-from spectre._node.requests import CheckedRequest, Requests
+from spectre._errors import checks
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._request.compile import Compiled
 from spectre._session import preflight
 from spectre._store import format
 from spectre._threads import by_size
-from spectre._values import checks
 from spectre._values.count import CountBasis, TokenCount
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.job import Job, Plan
 from spectre._values.limits import Limits
 from spectre._values.money import Budget

@@ -17,21 +17,21 @@ from datetime import UTC, datetime, timedelta
 import attrs
 import trio
 
+from spectre._admission.admission import Admission
+from spectre._admission.requests import CheckedRequest, Requests
+from spectre._control import waiting
+from spectre._control.reading import Reading
+from spectre._errors import checks
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._jobs import preflight
-from spectre._node import waiting
-from spectre._node.admission import Admission
-from spectre._node.observers import Observers
-from spectre._node.reading import Reading
-from spectre._node.requests import CheckedRequest, Requests
+from spectre._observing.observers import Observers
 from spectre._store import housekeeping, jobs
-from spectre._store.jobs import Standing
+from spectre._store.jobs import StoredJob
 from spectre._store.records import JobTerms
 from spectre._store.store import Store
 from spectre._threads import by_size
-from spectre._values import checks
 from spectre._values.count import TokenCount
 from spectre._values.ending import Ending
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.job import SERVER_CHANGED, Job, JobResult, Measurement, Plan
 from spectre._values.result import Finish, Result, Timings
 from spectre._values.usage import NOTHING
@@ -129,12 +129,12 @@ class IdentifiedJob:
     def run_id(self) -> str:
         return f"job_{self.fingerprint}"
 
-    async def look(self) -> Standing | None:
+    async def look(self) -> StoredJob | None:
         self.jobs.reading.lifecycle.check_open()
         with self._watch.phase("lookup"):
             return await self.jobs.store.read(jobs.standing, self.key, self.run_id)
 
-    def is_reusable(self, standing: Standing) -> bool:
+    def is_reusable(self, standing: StoredJob) -> bool:
         """An incomplete answer would only come out the same, so it stands whatever its age."""
         result = standing.status.result
         if result is None and not standing.is_incomplete:
@@ -182,7 +182,7 @@ class IdentifiedJob:
             with _unless("run_exists"):
                 return await self._generate(standing)
 
-    async def _generate(self, old: Standing | None) -> JobResult:
+    async def _generate(self, old: StoredJob | None) -> JobResult:
         requests, job = self.jobs.requests, self.job
         if self._count is None:
             with self._watch.phase("count"):
@@ -205,10 +205,10 @@ class IdentifiedJob:
         with self.jobs.reading.watch(uid, self.run_id) as run:
             return await run.ending()
 
-    def _lifetime(self, standing: Standing) -> float:
+    def _lifetime(self, standing: StoredJob) -> float:
         return min(standing.reuse_for, self.job.reuse_for or 0, _LONGEST_REUSE)
 
-    def _report(self, standing: Standing, result: Result, *, reused: bool) -> JobResult:
+    def _report(self, standing: StoredJob, result: Result, *, reused: bool) -> JobResult:
         created = standing.status.updated_at
         lasts = result.finish is Finish.STOP and SERVER_CHANGED not in result.details
         lifetime = self._lifetime(standing) if lasts else 0
@@ -225,7 +225,7 @@ class IdentifiedJob:
             expires_at=created + timedelta(seconds=lifetime) if lifetime else None,
         )
 
-    def _in_flight(self, standing: Standing) -> SpectreError:
+    def _in_flight(self, standing: StoredJob) -> SpectreError:
         if hint := "pass wait=" if standing.live else None:
             problem = f"is pending with another caller: try later, or {hint}"
         else:

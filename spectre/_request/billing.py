@@ -12,7 +12,7 @@ import attrs
 
 from spectre._budget.pricing import has_tier, tier_named
 from spectre._catalog.patch import Path, folded
-from spectre._values import checks
+from spectre._errors import checks
 from spectre._values.money import Prices
 
 

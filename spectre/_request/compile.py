@@ -10,9 +10,9 @@ from spectre._budget import estimate
 from spectre._budget.reservation import Quote
 from spectre._catalog import patch
 from spectre._catalog.target import Target
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._request import screen
 from spectre._request.billing import Surcharges, surcharges
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.messages import File
 from spectre._values.report import Decision, Disposition
 from spectre._values.request import Operation, Request, fields_in_use

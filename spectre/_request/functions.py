@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 import attrs
 import msgspec
 
-from spectre._request import signatures, slips
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
+from spectre._request import signatures
+from spectre._schemas import records, shapes, slips
+from spectre._schemas.patterns import Deadline
 from spectre._threads import Threads, is_async
-from spectre._values import checks, records, shapes
-from spectre._values.errors import SpectreError
-from spectre._values.patterns import Deadline
 from spectre._values.request import BrokenCalls, Tool
 
 if TYPE_CHECKING:
-    from spectre._values.typed import Shape
+    from spectre._schemas.typed import Shape
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -184,7 +185,7 @@ class FunctionTool:
     def _field(
         self, parameter: inspect.Parameter, scope: dict[str, Any], note: str | None
     ) -> records.Field | None:
-        from spectre._values import typed
+        from spectre._schemas import typed
 
         name, hint = parameter.name, parameter.annotation
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -205,7 +206,7 @@ class FunctionTool:
         return records.field(name, typed.described(hint, note) if note else hint, default)
 
     def _described(self, fields: list[records.Field]) -> "tuple[Shape, dict[str, Any]]":
-        from spectre._values.typed import Shape
+        from spectre._schemas.typed import Shape
 
         try:
             shape = Shape.of_fields(fields)
@@ -224,7 +225,7 @@ class FunctionTool:
 
         It can take long, so call it through `structured.bounded`.
         """
-        from spectre._request import validator
+        from spectre._schemas import validator
 
         text = self._as_meant(given)
         # The schema can say more than the type enforces, such as the format of a string.

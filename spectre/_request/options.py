@@ -6,12 +6,13 @@ from typing import Any, TypeAlias, TypedDict
 import attrs
 
 from spectre._catalog.catalog import Binding
-from spectre._request import structured
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
+from spectre._request import chat, structured
 from spectre._request.functions import FunctionTool, name_of
 from spectre._request.spec import Named, Spec
 from spectre._sanitize import Markup
-from spectre._values import chat, checks, shapes
-from spectre._values.errors import SpectreError
+from spectre._schemas import shapes
 from spectre._values.limits import Limits, Retry, overlay
 from spectre._values.messages import Message
 from spectre._values.money import Budget

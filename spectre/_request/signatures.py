@@ -11,7 +11,7 @@ import re
 from inspect import Parameter
 from typing import Any
 
-from spectre._values import records
+from spectre._schemas import records
 
 _MOST_LAYERS = 32
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)

@@ -5,9 +5,9 @@ from typing import Any
 
 import attrs
 
+from spectre._errors import checks
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._sanitize import Markup
-from spectre._values import checks
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.limits import Limits, Retry
 from spectre._values.messages import Message, Role, ToolCall
 from spectre._values.money import Budget

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
+from spectre._errors.error import SpectreError
+from spectre._schemas.patterns import Deadline, OutOfTime
 from spectre._threads import Threads
-from spectre._values.errors import SpectreError
-from spectre._values.patterns import Deadline, OutOfTime
 
 if TYPE_CHECKING:
-    from spectre._request.validator import Fault
+    from spectre._schemas.validator import Fault
 
 _T = TypeVar("_T")
 
@@ -41,14 +41,14 @@ def check_schema(schema: dict[str, Any]) -> None:
 
 @functools.lru_cache(32)
 def _schema_problem(text: str) -> str | None:
-    from spectre._request import validator
+    from spectre._schemas import validator
 
     return validator.schema_problem(json.loads(text))
 
 
 async def fault_in(text: str, schema: dict[str, Any], key: str, seconds: float) -> "Fault | None":
     def check() -> "Fault | None":
-        from spectre._request import validator
+        from spectre._schemas import validator
 
         return validator.fault_in(text, schema)
 

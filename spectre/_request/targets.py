@@ -13,10 +13,10 @@ from spectre._budget.reservation import Quote
 from spectre._catalog.catalog import Binding, Catalog
 from spectre._catalog.credential import CallKey
 from spectre._catalog.target import Target
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._request.compile import Compiled, compile_request
 from spectre._request.spec import Spec
 from spectre._values.attempt import Attempt
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.messages import Message, Role
 from spectre._values.request import Request
 from spectre._values.route import Route

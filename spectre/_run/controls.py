@@ -6,6 +6,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import attrs
 import trio
 
+from spectre._errors.error import SpectreError
 from spectre._run import news
 from spectre._run.live import LiveRun
 from spectre._run.mailbox import Mailbox
@@ -15,7 +16,6 @@ from spectre._store.database import StoreError
 from spectre._store.records import Cancel, Claim, Command, CommandPending, Cut, Fenced, Steer
 from spectre._store.tx import Tx
 from spectre._values import ending as endings
-from spectre._values.errors import SpectreError
 from spectre._values.output import Shown
 from spectre._values.request import Operation
 from spectre._values.states import Phase

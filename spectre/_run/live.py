@@ -10,6 +10,7 @@ from spectre import _threads
 from spectre._budget.meter import Meter
 from spectre._budget.progress import Progress
 from spectre._catalog.credential import CallKey
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._request.spec import Spec
 from spectre._request.targets import Targets
 from spectre._run.checkpoint import Backlog
@@ -27,7 +28,6 @@ from spectre._store.store import Store
 from spectre._store.watches import Watches
 from spectre._values.attempt import Settlement
 from spectre._values.ending import Ending
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import RemoteStatus
 from spectre._values.messages import Message
 from spectre._values.observation import ObservationKind

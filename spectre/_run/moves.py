@@ -4,10 +4,10 @@ from typing import TypeAlias
 
 import attrs
 
+from spectre._errors.error import SpectreError
 from spectre._request.targets import Way
 from spectre._run import news
 from spectre._run.review import Rejection
-from spectre._values.errors import SpectreError
 from spectre._values.result import Result
 
 

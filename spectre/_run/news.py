@@ -4,11 +4,11 @@ from typing import TypeAlias
 
 import attrs
 
+from spectre._errors.error import SpectreError
 from spectre._request.targets import Targets, Way
 from spectre._run.outlet import Outlet
 from spectre._run.review import Rejection
 from spectre._store.records import NewEpoch, Steer
-from spectre._values.errors import SpectreError
 from spectre._values.result import Result
 
 

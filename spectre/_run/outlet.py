@@ -6,11 +6,18 @@ from typing import TypeAlias
 
 import trio
 
+from spectre._errors.error import SpectreError
 from spectre._values.ending import Ending
-from spectre._values.errors import SpectreError
 from spectre._values.events import Event, EventKind
 from spectre._values.limits import Limits
-from spectre._values.output import AsideEntry, EndEntry, Place, TextEntry, ToolEntry, UsageEntry
+from spectre._values.output import (
+    AsideEntry,
+    EndEntry,
+    EventHeader,
+    TextEntry,
+    ToolEntry,
+    UsageEntry,
+)
 
 End: TypeAlias = Ending | SpectreError
 """An error here is no outcome: it says that the Run could not learn or commit one."""
@@ -55,7 +62,7 @@ class Outlet:
         self._starved = False
         self._token = trio.lowlevel.current_trio_token()
         self.bell: Callable[[], None] | None = None
-        self._place = Place(run_id, epoch)
+        self._place = EventHeader(run_id, epoch)
         self._end: End | None = None
         self._ended_at = 0.0
         self._credit = trio.lowlevel.ParkingLot()

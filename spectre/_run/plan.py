@@ -25,13 +25,13 @@ from typing import assert_never
 
 import attrs
 
+from spectre._errors.error import UNBILLED, Dispatch, SpectreError
 from spectre._request.targets import Way
 from spectre._run import moves, news
 from spectre._run.moves import Move, TryAgain
 from spectre._run.news import News
 from spectre._session.timer import deadline_exceeded
 from spectre._values.ending import OWNER_GONE, tool_in_doubt
-from spectre._values.errors import UNBILLED, Dispatch, SpectreError
 from spectre._values.limits import Retry
 from spectre._values.messages import ToolCall
 from spectre._values.states import HAS_AN_ANSWER, Phase

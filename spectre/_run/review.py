@@ -12,12 +12,12 @@ import trio
 
 from spectre import _threads
 from spectre._budget.reservation import Reservation
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 from spectre._request import structured
 from spectre._request.functions import FunctionTool
 from spectre._request.spec import Named, Spec
 from spectre._sanitize import Extension, Sanitizer
-from spectre._values import checks
-from spectre._values.errors import SpectreError
 from spectre._values.layout import refitted, texts_of
 from spectre._values.result import Finish, Result
 from spectre._values.text import valid

@@ -4,14 +4,14 @@ import attrs
 
 from spectre._request.compile import Compiled
 from spectre._request.spec import Spec
-from spectre._store.records import Opened, Sighting
+from spectre._store.records import Opened, RunSummary
 from spectre._values.attempt import Settlement
 from spectre._values.result import Finish
 from spectre._values.states import Phase
 
 
 @attrs.frozen(kw_only=True)
-class Snapshot(Sighting):
+class Snapshot(RunSummary):
     """`settlement` is what its attempt would be billed if it ended now."""
 
     phase: Phase

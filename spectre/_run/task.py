@@ -21,6 +21,8 @@ import trio
 
 from spectre._budget.meter import Meter
 from spectre._budget.progress import Progress
+from spectre._errors.crashes import crash, order_to_exit
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._request.targets import Targets, Way
 from spectre._run import checkpoint, moves, news, plan
 from spectre._run.checkpoint import Backlog
@@ -44,9 +46,7 @@ from spectre._store.database import StoreError
 from spectre._store.records import REPAIR, Cancel, Channel, Cut
 from spectre._values import ending as endings
 from spectre._values.attempt import Settlement
-from spectre._values.crashes import crash, order_to_exit
 from spectre._values.ending import Ending
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import EventKind, RemoteStatus
 from spectre._values.job import SERVER_CHANGED
 from spectre._values.observation import ObservationKind

@@ -10,6 +10,7 @@ import trio
 from spectre import _threads
 from spectre._budget import estimate
 from spectre._budget.reservation import Quote
+from spectre._errors.error import SpectreError
 from spectre._request.functions import ToolContext
 from spectre._run import moves, news, vetting
 from spectre._run.controls import Controls
@@ -19,7 +20,6 @@ from spectre._run.plan import CallFacts
 from spectre._run.tool_runner import ToolRunner
 from spectre._session.timer import Timer
 from spectre._store import format, steps
-from spectre._values.errors import SpectreError
 from spectre._values.messages import Message, ToolCall
 from spectre._values.observation import ObservationKind
 from spectre._values.result import Finish, Result

@@ -11,10 +11,10 @@ from typing import Any
 import attrs
 import trio
 
+from spectre._errors.crashes import frames
 from spectre._request.functions import FunctionTool, ToolContext, ToolError
+from spectre._run.any_json import text_of
 from spectre._threads import Threads
-from spectre._values.any_json import text_of
-from spectre._values.crashes import frames
 from spectre._values.messages import Data, File, Image, Part, Text, ToolCall, ToolResult
 from spectre._values.text import pieces, valid
 from spectre._values.turn import refusal

@@ -6,8 +6,8 @@ from spectre._request import structured
 from spectre._request.functions import FunctionTool
 from spectre._request.spec import Spec
 from spectre._run.tool_results import explained
+from spectre._schemas.patterns import OutOfTime
 from spectre._values.messages import ToolCall
-from spectre._values.patterns import OutOfTime
 from spectre._values.request import Request
 from spectre._values.text import valid
 from spectre._values.turn import Asked, Called, Item, Returned, refusal

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import attrs
 
+from spectre._errors.error import SpectreError
 from spectre._sanitize.incremental import Incremental
-from spectre._values.errors import SpectreError
 
 # Text that an extension has kept for longer than this may count as suppressed for good.
 MAX_HELD = 65_536

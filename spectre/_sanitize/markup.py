@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import attrs
 
-from spectre._values import checks
-from spectre._values.errors import SpectreError
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 
 _MAX_ENTRIES = 32
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_:.-]{0,63}")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import attrs
 
+from spectre._errors.error import SpectreError
 from spectre._request.compile import Compiled
 from spectre._session.reply import Reply
-from spectre._values.errors import SpectreError
 from spectre._values.layout import in_characters
 from spectre._values.messages import Reasoning
 from spectre._values.request import Operation, Request

@@ -9,8 +9,8 @@ from typing import Self
 import trio
 
 from spectre._budget.meter import Meter
-from spectre._values import checks
-from spectre._values.errors import SpectreError
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 from spectre.adapter import AudioTransport
 
 _SAMPLE_BYTES = 2

@@ -8,7 +8,7 @@ would take a broken call's empty `arguments` for real ones, so its Run fails.
 import attrs
 import msgspec
 
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 from spectre._values.messages import ToolCall
 from spectre._values.provider_events import ProviderCompleted, ProviderFailed
 from spectre._values.request import BrokenCalls, Request

@@ -7,11 +7,11 @@ import trio
 
 from spectre._catalog.credential import CallKey
 from spectre._catalog.target import Target
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._request.compile import Compiled
 from spectre._request.spec import Spec
 from spectre._session.session import bounds_of, scrubbed
 from spectre._values.count import TokenCount
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.limits import Limits
 from spectre.adapter import Bounds
 

@@ -12,9 +12,9 @@ from typing import TypeAlias
 import trio
 
 from spectre._catalog.target import Target
+from spectre._errors.error import SpectreError
 from spectre._session.reply import Reply
 from spectre._session.timer import Timer
-from spectre._values.errors import SpectreError
 from spectre.adapter import (
     Capability,
     Decoder,
@@ -31,7 +31,7 @@ _LINGER = 2.0  # for usage that trails the finish reason
 _ITEMS_PER_TURN = 32
 
 
-class Reader:
+class ReplyReader:
     """Owns the item that was received and is not decoded yet.
 
     `judge` gives the event with which the reply is to end, from the one that the decoder gave.

@@ -13,10 +13,10 @@ import trio
 
 from spectre._budget.estimate import tokens_in
 from spectre._budget.progress import Progress
+from spectre._errors.error import UNBILLED, Dispatch, SpectreError
 from spectre._sanitize import Incremental, Sanitizer
 from spectre._session.seam import Seam
 from spectre._values.attempt import Settlement
-from spectre._values.errors import UNBILLED, Dispatch, SpectreError
 from spectre._values.limits import Limits
 from spectre._values.request import Operation
 from spectre._values.result import Timings

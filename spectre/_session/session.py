@@ -13,17 +13,17 @@ import attrs
 import trio
 
 from spectre._catalog.credential import CallKey, KeySource
+from spectre._errors.crashes import label
+from spectre._errors.error import UNBILLED, Dispatch, SpectreError
 from spectre._request.compile import Compiled
 from spectre._sanitize import Incremental
 from spectre._session import audio, broken_calls
 from spectre._session.answer import answer_of
 from spectre._session.audio import AudioPipe
-from spectre._session.reader import Last, Reader
+from spectre._session.reader import Last, ReplyReader
 from spectre._session.reply import Reply
 from spectre._session.timer import Timer
 from spectre._values.attempt import Settlement
-from spectre._values.crashes import label
-from spectre._values.errors import UNBILLED, Dispatch, SpectreError
 from spectre._values.events import RemoteStatus
 from spectre._values.limits import Limits
 from spectre._values.result import Result
@@ -198,7 +198,7 @@ class Session:
                 error.dispatch, self.unreachable = None, True
                 raise (_Dropped(error) if error.retryable else error) from None
         self._decoder, self._connected, self.unreachable = decoder, True, False
-        reader = Reader(self.reply, decoder, timer, self._compiled.target, self._judge)
+        reader = ReplyReader(self.reply, decoder, timer, self._compiled.target, self._judge)
 
         async def read() -> None:
             if (error := await reader.read(transport, identified)) is not None:
@@ -224,7 +224,7 @@ class Session:
             self._key.scrub(last.error)
         return broken_calls.ending(last, self._compiled.request)
 
-    def _finish(self, decoder: Decoder, reader: Reader) -> None:
+    def _finish(self, decoder: Decoder, reader: ReplyReader) -> None:
         # The cursor is taken first, since half an event at the end is no place to resume from.
         can_resume = (
             self.can_resume and self._settle_cursor() and self.reply.progress.cursor is not None

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import trio
 
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 from spectre._values.limits import Limits
 
 _TIMEOUTS = {

@@ -1,10 +1,10 @@
 """Cancel and steer, committed from any process. A Run has one pending at a time."""
 
+from spectre._errors.error import SpectreError
 from spectre._store import format, rows, statements
 from spectre._store.records import Cancel, Command, Steer, Verdict
 from spectre._store.rows import StoredRun
 from spectre._store.tx import Tx
-from spectre._values.errors import SpectreError
 from spectre._values.states import CANCELLABLE, STEERABLE
 
 FOR_OWNER = "!"

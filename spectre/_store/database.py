@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import attrs
 
+from spectre._errors.error import SpectreError
 from spectre._store.statements import Statement
-from spectre._values.errors import SpectreError
 
 Row = tuple[Any, ...]
 Hear = Callable[[list[str]], None]

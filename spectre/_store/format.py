@@ -24,13 +24,13 @@ import msgspec
 from spectre._budget.meter import Meter
 from spectre._budget.progress import Progress
 from spectre._budget.reservation import Ceiling, Quote, Reservation
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._request.spec import Named, Spec
 from spectre._sanitize import Markup
 from spectre._store.records import Cancel, ReceiptPolicy, Steer, Verdict
 from spectre._values import turn
 from spectre._values.attempt import Attempt
 from spectre._values.ending import Ending
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.limits import Limits, Retry
 from spectre._values.messages import (
     PARTS,

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
+from spectre._errors.error import SpectreError
 from spectre._store import entries, jobs, leases, ledger, prompts, rows, runs, views
 from spectre._store.database import Query, among
-from spectre._store.rows import AttemptRow, Standing, StoredRun
+from spectre._store.rows import AttemptRow, BillState, StoredRun
 from spectre._store.store import Store
 from spectre._store.tx import Tx
 from spectre._values import ending as endings
-from spectre._values.errors import SpectreError
 from spectre._values.states import Phase, RunState, is_live
 from spectre._values.turn import Started
 from spectre._values.usage import Usage
@@ -105,7 +105,7 @@ def if_older_than(seconds: float) -> Rule:
     """Age alone never deletes a Run that awaits `resolve`."""
 
     def rule(tx: Tx, run: StoredRun) -> bool:
-        held = any(row.standing is Standing.HELD for row in run.attempts)
+        held = any(row.standing is BillState.HELD for row in run.attempts)
         tool_in_doubt = run.tools is not None and run.phase is Phase.AMBIGUOUS and not run.resolved
         old = not is_live(run.phase) and run.updated_at <= tx.now - seconds
         return old and not (held or tool_in_doubt or jobs.in_doubt(run))
@@ -118,8 +118,8 @@ def if_expired(tx: Tx, run: StoredRun) -> bool:
 
 
 async def ended(
-    tx: Tx, key: str | None, older_than: float, before: views.Place | None, most: int
-) -> list[views.Place]:
+    tx: Tx, key: str | None, older_than: float, before: views.ListPosition | None, most: int
+) -> list[views.ListPosition]:
     """The next page of Runs that a prune should look at, newest first."""
     if before is None:
         await tx.read()  # for the clock

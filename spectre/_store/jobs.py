@@ -3,13 +3,13 @@
 import attrs
 
 from spectre._budget.reservation import USUAL_CAP
+from spectre._errors.error import UNBILLED
 from spectre._request.spec import Spec
 from spectre._store import format, ledger, prompts, rows, views
 from spectre._store.database import Query
 from spectre._store.rows import StoredRun
 from spectre._store.tx import Tx
 from spectre._threads import by_size
-from spectre._values.errors import UNBILLED
 from spectre._values.money import Budget
 from spectre._values.result import Finish
 from spectre._values.states import Phase
@@ -19,7 +19,7 @@ _INCOMPLETE = "incomplete_output"
 
 
 @attrs.frozen(kw_only=True)
-class Standing:
+class StoredJob:
     """`age` is the seconds since the Run last moved, by the store's clock.
 
     Only for an answer that was cut short: `budget` is the one that it had, and `could_say_more`
@@ -51,19 +51,19 @@ def in_doubt(run: StoredRun) -> bool:
     return unanswered and bool(billed) and billed[-1].error != _INCOMPLETE
 
 
-async def standing(tx: Tx, key: str, run_id: str) -> Standing | None:
+async def standing(tx: Tx, key: str, run_id: str) -> StoredJob | None:
     return await _standing(tx, rows.by_address(key, run_id))
 
 
-async def standing_of(tx: Tx, uid: str) -> Standing:
+async def standing_of(tx: Tx, uid: str) -> StoredJob:
     if (found := await _standing(tx, rows.by_uid(uid))) is None:
         raise rows.not_found(uid)
     return found
 
 
-async def _standing(tx: Tx, uid: Query) -> Standing | None:
+async def _standing(tx: Tx, uid: Query) -> StoredJob | None:
     for run, status in await views.statuses(tx, uid):
-        found = Standing(
+        found = StoredJob(
             uid=run.uid,
             status=status,
             live=run.owner is not None,

@@ -11,13 +11,13 @@ import msgspec
 from spectre._budget.pricing import to_dollars, to_nano
 from spectre._budget.progress import Progress
 from spectre._budget.reservation import Ceiling, Measure, Quote, Reservation, reserve
+from spectre._errors.error import UNBILLED, Dispatch, SpectreError
 from spectre._store import balances, format, rows, statements
 from spectre._store.database import StoreError
 from spectre._store.records import Opened
-from spectre._store.rows import AttemptRow, Standing, StoredRun
+from spectre._store.rows import AttemptRow, BillState, StoredRun
 from spectre._store.tx import Tx
 from spectre._values.attempt import Attempt, Settlement
-from spectre._values.errors import UNBILLED, Dispatch, SpectreError
 from spectre._values.money import Budget
 from spectre._values.usage import NOTHING, UNAVAILABLE, Quality, Usage, total
 
@@ -66,7 +66,7 @@ async def open_attempt(
         model=quote.model,
         profile=quote.profile,
         day=books.day,
-        standing=Standing.RESERVED,
+        standing=BillState.RESERVED,
         dispatch=Dispatch.NOT_SENT,
         usage=_NOTHING,
         input_tokens=quote.input_tokens,
@@ -90,7 +90,7 @@ def pass_over(tx: Tx, run: StoredRun, passed: Sequence[Attempt]) -> None:
             model=one.model,
             profile=one.profile,
             day=balances.day_of(tx.now),
-            standing=Standing.SETTLED,
+            standing=BillState.SETTLED,
             dispatch=one.dispatch,
             usage=format.encode(one.usage),
             error=one.error,
@@ -203,12 +203,12 @@ def close_attempt(tx: Tx, run: StoredRun, settlement: Settlement) -> None:
 
 
 def _close(tx: Tx, row: AttemptRow, settlement: Settlement) -> AttemptRow:
-    assert row.standing is not Standing.SETTLED, "an attempt is settled once"
+    assert row.standing is not BillState.SETTLED, "an attempt is settled once"
     usage, figures = settlement.usage, {}
     # Money was set aside and nobody has said how much of it went.
     held = settlement.hold or (row.cost and usage.cost is None)
     reserved = balances.Sum(row.cost, row.input_tokens + row.output_tokens)
-    if held and row.standing is Standing.RESERVED:
+    if held and row.standing is BillState.RESERVED:
         balances.hold(tx, row.instance, row.day, reserved)
     if not held:
         figures = {
@@ -225,12 +225,12 @@ def _close(tx: Tx, row: AttemptRow, settlement: Settlement) -> AttemptRow:
             released=reserved,
             spent=balances.Sum(figures["cost"], figures["input_tokens"] + figures["output_tokens"]),
             unpriced=usage.cost is None,
-            was_held=row.standing is Standing.HELD,
+            was_held=row.standing is BillState.HELD,
         )
     return _update(
         tx,
         row,
-        standing=Standing.HELD if held else Standing.SETTLED,
+        standing=BillState.HELD if held else BillState.SETTLED,
         dispatch=settlement.dispatch,
         error=settlement.error,
         usage=format.encode(usage),
@@ -255,7 +255,7 @@ async def resolve(
 
 def settle_held(tx: Tx, among: Sequence[AttemptRow], billed: bool | Usage) -> int:
     """A stated usage is the bill for all of them together, so it goes on the last."""
-    held = [row for row in among if row.standing is Standing.HELD]
+    held = [row for row in among if row.standing is BillState.HELD]
     for row in sorted(held, key=lambda row: (row.uid, row.number), reverse=True):
         assert row.reservation is not None
         usage = _bill(format.decode(Reservation, row.reservation), billed)
@@ -292,7 +292,7 @@ def attempts(ledger: Sequence[AttemptRow]) -> tuple[Attempt, ...]:
             dispatch=row.dispatch,
             usage=format.decode(Usage, row.usage),
             error=row.error,
-            held=row.standing is Standing.HELD,
+            held=row.standing is BillState.HELD,
             step=row.step,
             cause=row.cause,
             response_id=row.response_id,

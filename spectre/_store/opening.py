@@ -8,10 +8,10 @@ from pathlib import Path
 
 import trio
 
+from spectre._errors.error import SpectreError
 from spectre._store.schema import May
 from spectre._store.sqlite import SQLite
 from spectre._store.store import Store
-from spectre._values.errors import SpectreError
 from spectre._values.limits import Limits
 
 _CONNECTION_STRING = re.compile(
@@ -37,6 +37,8 @@ def path_of(place: object, option: str = "store") -> Path:
         problem = f"{option} must be the path of a SQLite file{other}"
         raise SpectreError("invalid_request", problem, field=option)
     return Path(os.path.expanduser(text))
+
+
 _MOST_BEHIND = 60.0
 
 

@@ -14,14 +14,14 @@ import attrs
 import msgspec
 
 from spectre import _threads
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._request.spec import Spec
 from spectre._store import entries, format, prompts, statements
 from spectre._store.database import Query
 from spectre._store.records import OutboxEntry
-from spectre._store.rows import Standing, StoredRun
+from spectre._store.rows import BillState, StoredRun
 from spectre._store.tx import Tx
 from spectre._values.ending import Ending
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.messages import Message
 from spectre._values.receipts import Privacy, Receipt, ReceiptKind, digest
 from spectre._values.turn import StepEnded, Turn
@@ -106,7 +106,7 @@ def _boundaries(run: StoredRun, ending: Ending | None) -> Iterator[_Boundary]:
         yield _Boundary(ReceiptKind.MODEL_SELECTED, row.epoch, row.number, facts)
         if row.started:
             yield _Boundary(ReceiptKind.ATTEMPT_STARTED, row.epoch, row.number, facts)
-        if row.standing is not Standing.RESERVED:
+        if row.standing is not BillState.RESERVED:
             bill = {"dispatch": row.dispatch, "error": row.error, "usage": json.loads(row.usage)}
             if ending is not None and row.error == "cancelled":
                 bill["remote_status"] = ending.remote_status

@@ -20,10 +20,10 @@ from psycopg import errors
 from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
 
+from spectre._errors.error import SpectreError
 from spectre._store import procedure, schema
 from spectre._store.database import ROWS_PER_SCAN, Change, Hear, Query, Row, StoreError, Take
 from spectre._store.notices import Notices
-from spectre._values.errors import SpectreError
 
 _Connection = psycopg.Connection[Row]
 

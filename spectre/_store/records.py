@@ -8,10 +8,10 @@ from typing import TypeAlias
 import attrs
 
 from spectre._budget.reservation import Quote, Reservation
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._store.pieces import Piece
 from spectre._values.attempt import Attempt, Settlement
 from spectre._values.ending import Ending
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.money import Budget
 from spectre._values.output import Shown
 from spectre._values.receipts import Receipt
@@ -227,7 +227,7 @@ class NewEpoch:
 
 
 @attrs.frozen(kw_only=True)
-class Sighting:
+class RunSummary:
     """A Run at a moment that observers are told of. `usage` is the whole Run's."""
 
     key: str

@@ -6,11 +6,11 @@ from operator import attrgetter
 
 import attrs
 
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._store import format
 from spectre._store.database import Query, Row
 from spectre._store.records import Cancel, Claim, Command, ReceiptPolicy, Steer, Verdict
 from spectre._store.statements import RUN_CHANGING, RUN_FIXED
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.messages import ToolResult
 from spectre._values.states import Phase, RunState, state_of
 from spectre._values.turn import Approved, Asked, Item, Logged, Returned, StepCalls
@@ -26,7 +26,7 @@ CANCEL = "cancel"
 _NO_CALLS = StepCalls()  # Whoever adds to a Run's calls copies them first.
 
 
-class Standing(StrEnum):
+class BillState(StrEnum):
     RESERVED = "reserved"
     HELD = "held"
     SETTLED = "settled"
@@ -50,7 +50,7 @@ class AttemptRow:
     profile: str | None
     day: str
     usage: bytes
-    standing: Standing = attrs.field(converter=Standing)
+    standing: BillState = attrs.field(converter=BillState)
     dispatch: Dispatch = attrs.field(converter=Dispatch)
     started: int = 0
     input_tokens: int = 0

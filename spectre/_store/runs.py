@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import attrs
 
 from spectre._budget.reservation import Quote
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._store import (
     balances,
     commands,
@@ -35,17 +36,16 @@ from spectre._store.records import (
     NewEpoch,
     NewRun,
     Opened,
-    Sighting,
+    RunSummary,
     Steer,
     Tail,
     Verdict,
 )
-from spectre._store.rows import Standing, StoredRun
+from spectre._store.rows import BillState, StoredRun
 from spectre._store.tx import Tx
 from spectre._values import ending as endings
 from spectre._values.attempt import Attempt, Settlement
 from spectre._values.ending import Ending
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import EventKind, RemoteStatus
 from spectre._values.money import Budget
 from spectre._values.output import Shown
@@ -309,7 +309,7 @@ async def _end(
     if ending.error is not None:
         ending.error.dispatch = settlement.dispatch
         settlement = attrs.evolve(settlement, error=ending.error.code)
-    if run.current.standing is Standing.RESERVED:
+    if run.current.standing is BillState.RESERVED:
         ledger.close_attempt(tx, run, settlement)
     ledger.pass_over(tx, run, passed)
     owner, run.owner, run.due_at = run.owner, None, None
@@ -322,7 +322,7 @@ async def _end(
 
 async def finish_as_stored(
     tx: Tx, claim: Claim, ending: Ending | None, known: tuple[Shown, Settlement] | None
-) -> Sighting:
+) -> RunSummary:
     return await end_as_stored(tx, await tx.claimed(claim, checkpoints=True), ending, known)
 
 
@@ -331,7 +331,7 @@ async def end_as_stored(
     run: StoredRun,
     ending: Ending | None = None,
     known: tuple[Shown, Settlement] | None = None,
-) -> Sighting:
+) -> RunSummary:
     """End a Run that nobody drives: by default, as one that lost its owner.
 
     A stored answer has its bill. Any other call that was sent may have gone on, so it is held,
@@ -353,7 +353,7 @@ async def end_as_stored(
     text, reasoning = (next(pieces(one, _MOST_SHOWN), b"") for one in (shown.text, shown.reasoning))
     known = attrs.evolve(shown, text=bytes(text), reasoning=bytes(reasoning)), settlement
     ending = await _end(tx, run, ending, *known)
-    return Sighting(
+    return RunSummary(
         key=run.instance,
         run_id=run.run_id,
         uid=run.uid,

@@ -11,13 +11,13 @@ from typing import Concatenate, ParamSpec, TypeVar
 import msgspec
 import trio
 
+from spectre._errors.error import SpectreError
 from spectre._store.batches import Batches
 from spectre._store.database import Change, Database, Hear, Query, Row, StoreError, Take
 from spectre._store.records import Claim
 from spectre._store.rows import StoredRun
 from spectre._store.statements import STRIPES
 from spectre._store.tx import Tx
-from spectre._values.errors import SpectreError
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

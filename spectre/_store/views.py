@@ -7,12 +7,12 @@ from datetime import UTC, datetime
 
 import attrs
 
+from spectre._errors import checks
 from spectre._store import entries, epochs, format, leases, ledger, rows
 from spectre._store.database import Query, among
 from spectre._store.records import Channel, Orphan
 from spectre._store.rows import AttemptRow, StoredRun
 from spectre._store.tx import Tx
-from spectre._values import checks
 from spectre._values.ending import Ending
 from spectre._values.output import Excerpt, Position, Shown, in_current_step
 from spectre._values.states import Phase, RunState
@@ -20,7 +20,7 @@ from spectre._values.status import RunStatus
 from spectre._values.turn import Logged
 from spectre._values.usage import Usage, total
 
-Place = tuple[float, str]
+ListPosition = tuple[float, str]
 """Where a Run stands in a listing: its time of creation, and its uid."""
 
 _STATE_AFTER: Mapping[str | None, RunState] = {
@@ -121,7 +121,7 @@ async def status(tx: Tx, key: str, run_id: str) -> tuple[str, RunStatus]:
 def page(
     key: str | None,
     state: RunState | None,
-    before: Place | None,
+    before: ListPosition | None,
     most: int,
     columns: str = "uid",
     condition: str = "1 = 1",
@@ -144,14 +144,16 @@ def page(
 
 
 async def newest(
-    tx: Tx, key: str | None, state: RunState | None, before: Place | None, most: int
+    tx: Tx, key: str | None, state: RunState | None, before: ListPosition | None, most: int
 ) -> list[RunStatus]:
     found = await statuses(tx, page(key, state, before, most))
     found.sort(key=lambda pair: (pair[0].created_at, pair[0].uid), reverse=True)
     return [status for _, status in found]
 
 
-async def held_places(tx: Tx, key: str | None, before: Place | None, most: int) -> list[Place]:
+async def held_places(
+    tx: Tx, key: str | None, before: ListPosition | None, most: int
+) -> list[ListPosition]:
     """The newest Runs that have a held bill, or a call whose worker died with no heir.
 
     Held bills are found in the ledger, which outlives their Runs.
@@ -174,7 +176,7 @@ async def held_places(tx: Tx, key: str | None, before: Place | None, most: int) 
     return sorted(places, reverse=True)[:most]
 
 
-async def held(tx: Tx, key: str | None, before: Place | None, most: int) -> list[RunStatus]:
+async def held(tx: Tx, key: str | None, before: ListPosition | None, most: int) -> list[RunStatus]:
     if not (places := await held_places(tx, key, before, most)):
         return []
     uids = tuple(uid for _, uid in places)
@@ -188,7 +190,7 @@ async def held(tx: Tx, key: str | None, before: Place | None, most: int) -> list
     return [found[uid] for uid in uids if uid in found]
 
 
-def _status_of_deleted(place: Place, left: Sequence[AttemptRow]) -> RunStatus:
+def _status_of_deleted(place: ListPosition, left: Sequence[AttemptRow]) -> RunStatus:
     """As much as the ledger can tell."""
     attempts = ledger.attempts(left)
     last = next((row for row in reversed(left) if row.reservation is not None), left[-1])
@@ -210,11 +212,11 @@ def _status_of_deleted(place: Place, left: Sequence[AttemptRow]) -> RunStatus:
     )
 
 
-def _position(place: Place) -> str:
+def _position(place: ListPosition) -> str:
     return f"{float(place[0])!r}-{place[1]}"
 
 
-def place_of(position: object) -> Place:
+def place_of(position: object) -> ListPosition:
     """The inverse of `RunStatus.position`."""
     if isinstance(position, str) and (match := re.fullmatch(r"(\d{1,12}\.\d+)-(\w+)", position)):
         return float(match[1]), match[2]

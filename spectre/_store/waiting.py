@@ -6,13 +6,13 @@ change here. It costs nothing meanwhile: only an index of due times knows that i
 
 import attrs
 
+from spectre._errors.error import SpectreError
 from spectre._store import commands, entries, leases, rows, runs, steps
-from spectre._store.records import Cancel, Orphan, Sighting, Steer
+from spectre._store.records import Cancel, Orphan, RunSummary, Steer
 from spectre._store.rows import StoredRun
 from spectre._store.tx import Tx
 from spectre._values import ending as endings
 from spectre._values.ending import Ending
-from spectre._values.errors import SpectreError
 from spectre._values.events import RemoteStatus
 from spectre._values.states import Phase, is_live
 from spectre._values.turn import Approved, Asked, Item, denial
@@ -62,7 +62,9 @@ def _wake(tx: Tx, run: StoredRun) -> None:
     tx.notify(run.uid + FOR_ANYONE)
 
 
-async def cancel(tx: Tx, uid: str, epoch: int | None, command: Cancel) -> Cancel | Sighting | None:
+async def cancel(
+    tx: Tx, uid: str, epoch: int | None, command: Cancel
+) -> Cancel | RunSummary | None:
     """Returns the cancel that an owner is to obey, the Run if this ended it, or `None` if late."""
     if (run := await tx.run(rows.by_uid(uid))) is None:
         return None
@@ -92,7 +94,7 @@ async def next_timeouts(tx: Tx, most: int) -> list[tuple[str, float]]:
     return [(uid, due_at - tx.now) for uid, due_at in await tx.all(query, most)]
 
 
-async def time_out(tx: Tx, uid: str) -> Sighting | None:
+async def time_out(tx: Tx, uid: str) -> RunSummary | None:
     run = await tx.run(rows.by_uid(uid))
     if run is None or run.due_at is None or run.due_at > tx.now:
         return None
@@ -103,6 +105,6 @@ async def time_out(tx: Tx, uid: str) -> Sighting | None:
     return await _end(tx, run, endings.failed(error))
 
 
-async def _end(tx: Tx, run: StoredRun, ending: Ending) -> Sighting:
+async def _end(tx: Tx, run: StoredRun, ending: Ending) -> RunSummary:
     leases.seize(tx, run, rows.OPERATOR)
     return await runs.end_as_stored(tx, run, ending)

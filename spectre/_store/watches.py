@@ -10,8 +10,8 @@ from typing import Self, TypeVar
 
 import trio
 
+from spectre._errors.error import SpectreError
 from spectre._store.database import StoreError
-from spectre._values.errors import SpectreError
 
 _T = TypeVar("_T")
 

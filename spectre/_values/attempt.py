@@ -2,7 +2,7 @@
 
 import attrs
 
-from spectre._values.errors import Dispatch
+from spectre._errors.error import Dispatch
 from spectre._values.usage import Usage
 
 

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 import attrs
 
-from spectre._values import checks
+from spectre._errors import checks
 
 
 class CountBasis(StrEnum):

@@ -6,9 +6,9 @@ from typing import Any
 
 import attrs
 
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._values import events
 from spectre._values.attempt import Attempt
-from spectre._values.errors import Dispatch, SpectreError
 from spectre._values.events import Event, EventKind, RemoteStatus
 from spectre._values.messages import Message, ToolCall
 from spectre._values.result import Result

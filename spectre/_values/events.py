@@ -5,7 +5,7 @@ from typing import ClassVar, TypeAlias
 
 import attrs
 
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 from spectre._values.messages import ToolCall, ToolResult
 from spectre._values.result import Result
 from spectre._values.usage import Usage

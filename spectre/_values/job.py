@@ -8,9 +8,10 @@ from typing import Any
 
 import attrs
 
-from spectre._values import checks, shapes
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
+from spectre._schemas import shapes
 from spectre._values.count import TokenCount
-from spectre._values.errors import SpectreError
 from spectre._values.result import Result
 from spectre._values.usage import Usage
 

@@ -2,7 +2,7 @@
 
 import attrs
 
-from spectre._values import checks
+from spectre._errors import checks
 
 
 class _Unnamed(int):

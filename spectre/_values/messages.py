@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import attrs
 import msgspec
 
-from spectre._values import checks
-from spectre._values.errors import SpectreError
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 
 ANY_SCOPE = "*"
 """The `source` of reasoning that is plain text from a saved turn, which any model may be shown."""

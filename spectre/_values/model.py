@@ -5,8 +5,8 @@ from enum import StrEnum
 
 import attrs
 
-from spectre._values import checks
-from spectre._values.errors import SpectreError
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 from spectre._values.money import Prices
 
 

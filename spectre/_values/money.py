@@ -7,8 +7,8 @@ from enum import StrEnum
 
 import attrs
 
-from spectre._values import checks
-from spectre._values.errors import SpectreError
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 
 
 def _fees(given: Mapping[str, Decimal | str | float]) -> Mapping[str, Decimal]:

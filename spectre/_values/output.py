@@ -12,7 +12,7 @@ from spectre._values.turn import Asked, Called, Item, Logged, Returned, StepEnde
 from spectre._values.usage import Usage
 
 
-class Place(msgspec.Struct, gc=False):
+class EventHeader(msgspec.Struct, gc=False):
     """Where an entry stands for one reader. Its fields are those that every event has."""
 
     run_id: str
@@ -29,7 +29,7 @@ class TextEntry(msgspec.Struct, frozen=True, gc=False):
     size: int
     content_class: ContentClass
 
-    def event(self, at: Place) -> Event:
+    def event(self, at: EventHeader) -> Event:
         # Spelt out, since this is made for every token.
         return events.Delta(
             run_id=at.run_id,
@@ -49,7 +49,7 @@ class AsideEntry(msgspec.Struct, frozen=True, gc=False):
     text: str
     size: int
 
-    def event(self, at: Place) -> Event:
+    def event(self, at: EventHeader) -> Event:
         return self.kind(**msgspec.structs.asdict(at), text=self.text)
 
 
@@ -60,7 +60,7 @@ class UsageEntry(msgspec.Struct, frozen=True):
     usage: Usage
     size: int = 0
 
-    def event(self, at: Place) -> Event:
+    def event(self, at: EventHeader) -> Event:
         return self.kind(**msgspec.structs.asdict(at), usage=self.usage)
 
 
@@ -73,7 +73,7 @@ class ToolEntry(msgspec.Struct, frozen=True):
         """`None` for an item that readers are not told of."""
         return ToolEntry(item) if isinstance(item, Called | Asked | Returned) else None
 
-    def event(self, at: Place) -> Event:
+    def event(self, at: EventHeader) -> Event:
         place = msgspec.structs.asdict(at)
         if isinstance(self.item, Returned):
             return events.ToolReturned(**place, result=self.item.result)
@@ -84,7 +84,7 @@ class ToolEntry(msgspec.Struct, frozen=True):
 class EndEntry(msgspec.Struct, frozen=True):
     ending: Ending
 
-    def event(self, at: Place) -> Event:
+    def event(self, at: EventHeader) -> Event:
         return self.ending.event(at.run_id, at.epoch, at.sequence, at.cursor)
 
 

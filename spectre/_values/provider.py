@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from spectre._values import checks
+from spectre._errors import checks
 from spectre._values.credential import Credential
 from spectre._values.model import Model
 

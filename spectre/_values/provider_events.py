@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 from spectre._values.messages import Reasoning, ToolCall
 from spectre._values.result import Finish
 from spectre._values.speech import Speech

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import attrs
 import msgspec
 
-from spectre._values import checks
-from spectre._values.errors import SpectreError
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 
 
 class ReceiptKind(StrEnum):

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 
 
 class Disposition(StrEnum):

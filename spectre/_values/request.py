@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
-from spectre._values import checks
-from spectre._values.errors import SpectreError
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 from spectre._values.messages import Message
 
 _TOOL_MODES = ("auto", "none", "required")

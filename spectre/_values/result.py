@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import attrs
 import msgspec
 
-from spectre._values import shapes
+from spectre._errors.error import SpectreError
+from spectre._schemas import shapes
 from spectre._values.attempt import Attempt
-from spectre._values.errors import SpectreError
 from spectre._values.layout import Layout, arrange
 from spectre._values.messages import Message, Reasoning, Role, ToolCall
 from spectre._values.report import Decision

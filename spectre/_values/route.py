@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import attrs
 
-from spectre._values import checks
+from spectre._errors import checks
 from spectre._values.limits import Retry
 
 SIGNALS = ("quality", "economy", "speed", "reliability")

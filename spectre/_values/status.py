@@ -4,8 +4,8 @@ from datetime import datetime
 
 import attrs
 
+from spectre._errors.error import SpectreError
 from spectre._values.attempt import Attempt
-from spectre._values.errors import SpectreError
 from spectre._values.events import RemoteStatus
 from spectre._values.messages import ToolCall
 from spectre._values.result import Result

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from spectre._values import checks
+from spectre._errors import checks
 
 
 class Quality(StrEnum):

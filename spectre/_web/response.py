@@ -9,8 +9,8 @@ import anyio
 
 from spectre import aio
 from spectre._api.run import Run
-from spectre._values import checks
-from spectre._values.errors import SpectreError
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 from spectre._values.events import Event
 from spectre._values.states import RunState
 from spectre._web.formats import Disclosure, Format, dumps

@@ -12,7 +12,7 @@ Three facts about the SDK shape this:
 
 from collections.abc import Iterable, Iterator
 
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 from spectre._values.events import (
     ApprovalNeeded,
     Cancelled,

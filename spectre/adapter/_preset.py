@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from spectre._values import checks
+from spectre._errors import checks
 
 _mapping = checks.rule("a mapping", lambda value: isinstance(value, Mapping))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 from spectre.adapter._contract import Bounds, Transport
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import trio
 
+from spectre._errors.error import SpectreError
 from spectre._store.opening import path_of
 from spectre._store.sqlite import create_private
-from spectre._values.errors import SpectreError
 from spectre._values.receipts import Receipt
 
 _TABLES = ("receipts", "payloads")

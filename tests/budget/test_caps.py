@@ -127,7 +127,7 @@ async def test_cached_tokens_with_no_price_make_the_cost_an_estimate(kind):
 
 @pytest.mark.sqlite_only
 async def test_a_report_with_no_store_agrees_with_the_spending(monkeypatch):
-    monkeypatch.setattr("spectre._node.retention._IDLE_KEYS_KEPT", 1)
+    monkeypatch.setattr("spectre._control.retention._IDLE_KEYS_KEPT", 1)
     async with open_lab(refusal(), OK, models=LARGE) as lab:
         for key in ("ada", "bo", "bo"):
             await lab.runtime.instance(key).generate("hi", model="lab/m")

@@ -20,8 +20,8 @@ from spectre import (
     ToolCall,
     ToolResult,
 )
+from spectre._request import chat
 from spectre._store import format
-from spectre._values import chat
 from tests.support.explaining import APIS, explain, lab, lines
 from tests.support.fake import DONE, open_lab, raised
 

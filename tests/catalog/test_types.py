@@ -21,8 +21,8 @@ from anthropic import transform_schema
 from openai.lib._pydantic import _ensure_strict_json_schema
 
 import spectre
-from spectre._values import shapes, typed
-from spectre._values.patterns import Deadline
+from spectre._schemas import shapes, typed
+from spectre._schemas.patterns import Deadline
 from tests.catalog import released_types
 from tests.support.fake import DONE, MODEL, open_lab
 

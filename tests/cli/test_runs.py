@@ -227,8 +227,8 @@ async def test_no_command_sends_an_orphan_that_was_never_sent(store, cli, monkey
         await reply.whole(400, {})
 
     # Any adoption would come well within the cancel's wait for an owner.
-    monkeypatch.setattr("spectre._node.adoption._SWEEP", 0.02)
-    monkeypatch.setattr("spectre._node.commands._WAIT_FOR_OWNER", 0.2)
+    monkeypatch.setattr("spectre._ownership.adoption._SWEEP", 0.02)
+    monkeypatch.setattr("spectre._control.commands._WAIT_FOR_OWNER", 0.2)
     async with serve(refuse) as server:
         monkeypatch.setitem(PRESETS, "lab", Preset("openai-chat", base_url=server.url))
         async with (

@@ -7,7 +7,7 @@ from tests.support.fake import DONE, MODEL, open_lab, raised, reset, usage
 
 @pytest.mark.mock_clock
 async def test_the_memory_store_forgets_only_idle_keys_that_nothing_binds(monkeypatch):
-    monkeypatch.setattr("spectre._node.retention._IDLE_KEYS_KEPT", 1)
+    monkeypatch.setattr("spectre._control.retention._IDLE_KEYS_KEPT", 1)
     async with open_lab([reset()], ["a", usage(1, 1), DONE]) as lab:
         held, *others = users = [
             lab.runtime.instance(key) for key in ("held", "bound", "old", "new")

@@ -34,7 +34,7 @@ async def listening(url, runtimes):
 
 @pytest.fixture
 def no_polling(monkeypatch):
-    for name in ("_store.watches._POLL", "_store.watches._SLOW_POLL", "_node.commands._POLL"):
+    for name in ("_store.watches._POLL", "_store.watches._SLOW_POLL", "_control.commands._POLL"):
         monkeypatch.setattr(f"spectre.{name}", math.inf)
 
 

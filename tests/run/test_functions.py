@@ -20,8 +20,8 @@ from pydantic import Field
 
 import spectre
 from spectre._request.functions import FunctionTool
-from spectre._values import shapes
-from spectre._values.patterns import Deadline, OutOfTime
+from spectre._schemas import shapes
+from spectre._schemas.patterns import Deadline, OutOfTime
 
 NOON = "2027-01-05T12:00:00"
 CONTEXT = spectre.ToolContext(key="k", run_id="r", idempotency_key="i")

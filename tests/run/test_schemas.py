@@ -10,8 +10,9 @@ import pytest
 import trio
 
 import spectre
-from spectre._request import structured, validator
-from spectre._values.patterns import Deadline, OutOfTime, time_left
+from spectre._request import structured
+from spectre._schemas import validator
+from spectre._schemas.patterns import Deadline, OutOfTime, time_left
 from tests.support.fake import DONE, open_lab, raised, usage
 
 WORDS = {"type": "string", "pattern": r"^(\w+\s?)*$"}

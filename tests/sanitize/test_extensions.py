@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spectre._errors.error import SpectreError
 from spectre._sanitize import Markup, Sanitizer
 from spectre._sanitize.extensions import MAX_HELD
-from spectre._values.errors import SpectreError
 
 
 def extension(change=lambda text: text, **methods):

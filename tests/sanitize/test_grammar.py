@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from spectre._errors.error import SpectreError
 from spectre._sanitize import Markup, Sanitizer
 from spectre._sanitize.grammar import LOOKAHEAD, MAX_TAG
 from spectre._sanitize.incremental import MAX_HELD_REASONING
 from spectre._store import format
-from spectre._values.errors import SpectreError
 from tests.sanitize.examples import BY_DEFAULT, WITH_MARKUP
 
 ROOT = Path(__file__).parents[2]

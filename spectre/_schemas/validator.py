@@ -18,8 +18,8 @@ import referencing.jsonschema
 import regex
 from jsonschema import ValidationError
 
-from spectre._request.formats import FORMATS
-from spectre._values.patterns import is_multiple, matches, time_left
+from spectre._schemas.formats import FORMATS
+from spectre._schemas.patterns import is_multiple, matches, time_left
 
 # It holds the drafts themselves, and fetches nothing.
 _REGISTRY = jsonschema_specifications.REGISTRY

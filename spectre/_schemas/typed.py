@@ -23,8 +23,8 @@ import typing_extensions
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
-from spectre._values import records
-from spectre._values.patterns import is_multiple, matches, time_left
+from spectre._schemas import records
+from spectre._schemas.patterns import is_multiple, matches, time_left
 
 _MOST_FAULTS = 5
 _BOUNDS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length")

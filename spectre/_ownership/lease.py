@@ -9,7 +9,7 @@ import attrs
 import trio
 
 from spectre._instance.instances import Instances
-from spectre._node.capacity import Capacity
+from spectre._ownership.capacity import Capacity
 from spectre._store import leases
 from spectre._store.database import StoreError
 from spectre._store.records import Lease

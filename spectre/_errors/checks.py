@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 
 _E = TypeVar("_E", bound=StrEnum)
 _T = TypeVar("_T")

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 import attrs
 
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 from spectre._values.messages import (
     ANY_SCOPE,
     PARTS,

@@ -3,7 +3,7 @@
 import logging
 import traceback
 
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 
 _log = logging.getLogger("spectre")
 

@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 import trio
 from opentelemetry import metrics, trace
 
+from spectre._errors.crashes import crash
 from spectre._run.snapshot import Snapshot
 from spectre._run.spans import Spans
-from spectre._values.crashes import crash
 from spectre._values.events import EventKind
 from spectre._values.messages import ToolCall, ToolResult
 from spectre._values.request import Operation

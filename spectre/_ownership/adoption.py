@@ -18,10 +18,11 @@ import trio
 from spectre._catalog.catalog import Catalog
 from spectre._catalog.credential import CallKey
 from spectre._catalog.target import Target
+from spectre._errors.error import SpectreError
 from spectre._instance.instances import Instances
-from spectre._node.capacity import Capacity
-from spectre._node.lease import LeaseKeeper
-from spectre._node.lifecycle import Lifecycle
+from spectre._ownership.capacity import Capacity
+from spectre._ownership.lease import LeaseKeeper
+from spectre._ownership.lifecycle import Lifecycle
 from spectre._request.spec import Spec
 from spectre._request.targets import Targets
 from spectre._run.live import Assignment
@@ -31,7 +32,6 @@ from spectre._store.records import Orphan, Saved
 from spectre._store.store import Store
 from spectre._store.watches import Watches
 from spectre._threads import by_size
-from spectre._values.errors import SpectreError
 from spectre._values.request import Operation
 from spectre._values.states import Phase
 from spectre._values.turn import Turn

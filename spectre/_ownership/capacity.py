@@ -7,7 +7,7 @@ from collections.abc import Set as AbstractSet
 
 import trio
 
-from spectre._values.errors import Dispatch, SpectreError
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._values.limits import Limits
 
 

@@ -16,9 +16,10 @@ from typing import Any
 
 import msgspec
 
-from spectre._values import checks, records
-from spectre._values.errors import SpectreError
-from spectre._values.patterns import Deadline, OutOfTime
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
+from spectre._schemas import records
+from spectre._schemas.patterns import Deadline, OutOfTime
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _DEEPEST_FIELD = 16
@@ -102,7 +103,7 @@ def _schema_of(kind: Any) -> dict[str, Any]:
             if any(map(records.has_pydantic_rules, records.reachable(kind))):
                 _reader(kind)  # It refuses a rule that would not be enforced.
             return schema
-    from spectre._values.typed import Shape
+    from spectre._schemas.typed import Shape
 
     return portable(Shape.of(kind).schema())
 
@@ -114,7 +115,7 @@ def _is_pydantic_dataclass(kind: object) -> bool:
 def _msgspec_omits(hint: Any) -> bool:
     """Whether a type has a rule or a description for pydantic, which belongs in its schema."""
     if _has_pydantic_marks(hint):
-        from spectre._values.typed import shows_in_schema
+        from spectre._schemas.typed import shows_in_schema
 
         return shows_in_schema(hint)
     config = getattr(records.class_of(hint), "__pydantic_config__", None) or {}
@@ -244,7 +245,7 @@ def _reader(kind: Any) -> Callable[[str], Any]:
         with contextlib.suppress(TypeError):
             msgspec.json.schema(kind)  # Unlike a decoder, it refuses a class that it does not know.
             return msgspec.json.Decoder(kind, strict=False).decode
-    from spectre._values.typed import Shape
+    from spectre._schemas.typed import Shape
 
     return Shape.of(kind).read
 

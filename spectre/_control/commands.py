@@ -7,20 +7,20 @@ from collections.abc import Callable
 import attrs
 import trio
 
+from spectre._admission.admission import Ticket
+from spectre._admission.requests import storable
+from spectre._control.reading import Reading
+from spectre._errors import checks
+from spectre._errors.error import SpectreError, WaitTimeout
 from spectre._instance.instances import Instances
 from spectre._instance.supervisor import Caller
-from spectre._node.admission import Ticket
-from spectre._node.adoption import Adoption
-from spectre._node.lifecycle import Lifecycle
-from spectre._node.reading import Reading
-from spectre._node.requests import storable
+from spectre._ownership.adoption import Adoption
+from spectre._ownership.lifecycle import Lifecycle
 from spectre._run.outlet import Outlet
 from spectre._store import commands, format, waiting
 from spectre._store.database import StoreError
-from spectre._store.records import Cancel, Command, Lease, Sighting, Steer, Verdict
+from spectre._store.records import Cancel, Command, Lease, RunSummary, Steer, Verdict
 from spectre._store.store import Store
-from spectre._values import checks
-from spectre._values.errors import SpectreError, WaitTimeout
 from spectre._values.states import Phase
 from spectre._values.text import valid
 
@@ -41,7 +41,7 @@ class Commands:
     _instances: Instances
     _reading: Reading
     _adoption: Adoption
-    _report: Callable[[Sighting], None]
+    _report: Callable[[RunSummary], None]
     _noticed: trio.Event = attrs.Factory(trio.Event)
 
     def notice(self) -> None:
@@ -81,7 +81,7 @@ class Commands:
     async def _commit_cancel(self, uid: str, epoch: int | None, command: Cancel) -> bool:
         """Returns whether an owner has yet to obey it."""
         standing = await self._store.write(waiting.cancel, uid, epoch, command)
-        if isinstance(standing, Sighting):
+        if isinstance(standing, RunSummary):
             self._report(standing)
         elif standing is not None:
             self._deliver(uid, standing)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import trio
 
-from spectre._values.errors import SpectreError
+from spectre._errors.error import SpectreError
 
 
 def runtime_closed() -> SpectreError:

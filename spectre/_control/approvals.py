@@ -7,14 +7,14 @@ from collections.abc import Callable
 import attrs
 import trio
 
-from spectre._node.adoption import Adoption
-from spectre._node.lifecycle import Lifecycle
+from spectre._errors import checks
+from spectre._ownership.adoption import Adoption
+from spectre._ownership.lifecycle import Lifecycle
 from spectre._store import waiting
 from spectre._store.database import StoreError
-from spectre._store.records import Sighting
+from spectre._store.records import RunSummary
 from spectre._store.store import Store
 from spectre._store.watches import Watches
-from spectre._values import checks
 from spectre._values.text import valid
 
 _LONGEST_REASON = 4000
@@ -30,7 +30,7 @@ class Approvals:
     _lifecycle: Lifecycle
     _watches: Watches
     _adoption: Adoption
-    _report: Callable[[Sighting], None]
+    _report: Callable[[RunSummary], None]
     _another_waits: trio.Event = attrs.Factory(trio.Event)
     _deciding: weakref.WeakValueDictionary[tuple[str, str], trio.Lock] = attrs.Factory(
         weakref.WeakValueDictionary

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import trio
 
-from spectre._values import checks
-from spectre._values.errors import WaitTimeout
+from spectre._errors import checks
+from spectre._errors.error import WaitTimeout
 
 
 def seconds(timeout: float | None) -> float:

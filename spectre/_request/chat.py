@@ -6,9 +6,9 @@ A key that a value has no place for is named in its `_unread`, and so in the com
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from spectre._values import checks
-from spectre._values.chat_parts import CallIds, Content, keys_in_use, plain
-from spectre._values.errors import SpectreError
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
+from spectre._request.chat_parts import CallIds, Content, keys_in_use, plain
 from spectre._values.messages import ANY_SCOPE, Message, Reasoning, Role, Text, ToolResult
 from spectre._values.request import Tool
 

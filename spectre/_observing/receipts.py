@@ -9,12 +9,12 @@ from collections.abc import Callable
 import attrs
 import trio
 
+from spectre._errors.crashes import label
 from spectre._store import outbox
 from spectre._store.database import StoreError
 from spectre._store.records import Lease, OutboxEntry
 from spectre._store.store import Store
 from spectre._store.watches import Watches
-from spectre._values.crashes import label
 from spectre._values.limits import Limits
 from spectre._values.receipts import Sink
 

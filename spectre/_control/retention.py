@@ -8,7 +8,7 @@ from collections import OrderedDict
 import trio
 
 from spectre._store import balances, housekeeping
-from spectre._store.records import Sighting
+from spectre._store.records import RunSummary
 from spectre._store.store import Store
 
 _IDLE_KEYS_KEPT = 10_000
@@ -34,7 +34,7 @@ class Retention:
     def hold(self, key: str, run_id: str) -> Hold | None:
         return None if self._store.durable else self._holds.setdefault((key, run_id), Hold())
 
-    def keep(self, run: Sighting, seconds: float) -> None:
+    def keep(self, run: RunSummary, seconds: float) -> None:
         if not self._store.durable:
             heapq.heappush(self._due, (trio.current_time() + seconds, run.uid, run.key, run.run_id))
             if self._due[0][1] == run.uid:

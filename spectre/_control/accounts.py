@@ -7,11 +7,11 @@ from datetime import date, datetime
 import attrs
 import trio
 
-from spectre._node.lifecycle import Lifecycle
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
+from spectre._ownership.lifecycle import Lifecycle
 from spectre._store import balances, housekeeping, leases, reports, views
 from spectre._store.store import Store
-from spectre._values import checks
-from spectre._values.errors import SpectreError
 from spectre._values.money import Allowance, Period, Spending, SpendRow, period
 from spectre._values.states import RunState
 from spectre._values.status import RunStatus

@@ -3,7 +3,7 @@
 import attrs
 
 from spectre._instance.instances import Instances
-from spectre._node.lease import LeaseKeeper
+from spectre._ownership.lease import LeaseKeeper
 from spectre._run import checkpoint
 from spectre._store.store import Store
 

@@ -9,11 +9,13 @@ import attrs
 import trio
 
 from spectre import _threads
+from spectre._admission.requests import CheckedRequest
+from spectre._errors import checks
+from spectre._errors.error import SpectreError
 from spectre._instance.instances import Instances
 from spectre._instance.supervisor import Caller
-from spectre._node.capacity import Capacity, no_room
-from spectre._node.lifecycle import Lifecycle
-from spectre._node.requests import CheckedRequest
+from spectre._ownership.capacity import Capacity, no_room
+from spectre._ownership.lifecycle import Lifecycle
 from spectre._request.targets import Targets
 from spectre._run.live import Assignment
 from spectre._run.outlet import Outlet
@@ -22,8 +24,6 @@ from spectre._store import pieces, prompts, runs
 from spectre._store.pieces import Piece
 from spectre._store.records import Claim, Fenced, JobTerms, Lease, NewRun, Opened, ReceiptPolicy
 from spectre._store.store import Store
-from spectre._values import checks
-from spectre._values.errors import SpectreError
 
 _LEDGER_REFUSALS = frozenset({"budget_exhausted", "price_required"})
 

@@ -9,10 +9,10 @@ import attrs
 import trio
 
 from spectre._budget.progress import Progress
+from spectre._errors.error import SpectreError
 from spectre._run.task import RunTask
 from spectre._store import format
-from spectre._store.records import Checkpoint, Sighting
-from spectre._values.errors import SpectreError
+from spectre._store.records import Checkpoint, RunSummary
 from spectre._values.events import EventKind
 from spectre._values.observation import Observation, ObservationKind
 from spectre._values.states import RunState, outcome_of, state_of
@@ -114,7 +114,7 @@ class Observers:
                     )
                     self._publish(now, ObservationKind.PROGRESS_COMMITTED, RunState.RUNNING)
 
-    def report(self, run: Sighting, kind: ObservationKind | None) -> None:
+    def report(self, run: RunSummary, kind: ObservationKind | None) -> None:
         """With no `kind`, an epoch has ended."""
         interrupted = ObservationKind.STREAM_INTERRUPTED
         if not self._listening:
@@ -136,7 +136,7 @@ class Observers:
 
     def _publish(
         self,
-        run: Sighting,
+        run: RunSummary,
         kind: ObservationKind,
         state: RunState,
         error: str | None = None,

@@ -6,16 +6,16 @@ from typing import Self, TypeVar
 import attrs
 import trio
 
+from spectre._control.retention import Retention
+from spectre._errors.error import Dispatch
 from spectre._instance.instances import Instances
-from spectre._node.adoption import Adoption
-from spectre._node.lifecycle import Lifecycle
-from spectre._node.retention import Retention
+from spectre._ownership.adoption import Adoption
+from spectre._ownership.lifecycle import Lifecycle
 from spectre._run.log import OutputLog
 from spectre._store import rows, views
 from spectre._store.store import Store
 from spectre._store.watches import Watch, Watches
 from spectre._values.ending import Ending
-from spectre._values.errors import Dispatch
 from spectre._values.events import EventKind
 from spectre._values.limits import Limits
 from spectre._values.output import Excerpt, Position

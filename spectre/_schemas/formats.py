@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
-from spectre._values.patterns import matches
+from spectre._schemas.patterns import matches
 
 _NUMBER = r"[0-9]++(?:[.,][0-9]++)?"
 _DURATION = (

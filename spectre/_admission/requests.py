@@ -8,16 +8,16 @@ import attrs
 
 from spectre import _threads
 from spectre._catalog.catalog import Binding, Catalog
-from spectre._node.lifecycle import Lifecycle
+from spectre._errors.error import SpectreError
+from spectre._ownership.lifecycle import Lifecycle
+from spectre._request import chat
+from spectre._request.chat import Prompt
 from spectre._request.compile import Compiled, examine
 from spectre._request.options import Options, binding_of, checked, specify
 from spectre._request.spec import Spec
 from spectre._request.targets import Targets
 from spectre._run.review import Registry
 from spectre._store import format
-from spectre._values import chat
-from spectre._values.chat import Prompt
-from spectre._values.errors import SpectreError
 from spectre._values.limits import Limits, Retry
 from spectre._values.report import Decision, Explanation
 from spectre._values.request import Operation

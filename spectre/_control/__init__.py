@@ -1,0 +1,1 @@
+"""What callers do with Runs that exist: reading, steering, approving, settling and deleting."""

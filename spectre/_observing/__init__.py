@@ -1,0 +1,1 @@
+"""Telling others what Runs do: observers, OpenTelemetry and a sink's receipts."""
