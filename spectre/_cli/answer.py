@@ -89,17 +89,17 @@ class Answer:
         return self._paused + "".join(self._deltas)
 
     @property
-    def turn(self) -> Message | None:
+    def turns(self) -> tuple[Message, ...]:
         """What a conversation keeps: the answer, or as much as came before a cut or a stop."""
         if self._result is not None:
-            return self._result.message if self._result.text.strip() else None
+            return self._result.messages if self._result.text.strip() else ()
         if self._error is not None and self._error.code == "incomplete_output":
             text = self._error.partial_text
         elif self.stopped:
             text = self._streamed + self._ahead.getvalue()[self._ahead.tell() :]
         else:
-            return None
-        return Message("assistant", text.strip()) if text.strip() else None
+            return ()
+        return (Message("assistant", text),) if text.strip() else ()
 
     def conclude(self, *, footnote: str = "") -> Exit:
         """Waits until stdout's reader has taken all the text, but only briefly after a signal."""

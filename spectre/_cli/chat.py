@@ -148,8 +148,8 @@ class _Conversation:
                 pass
             running.result()
         answer = call.answer
-        if answer.turn is not None:
-            self._turns = [*turns, answer.turn]
+        if answer.turns:
+            self._turns = [*turns, *answer.turns]
         code = answer.conclude(footnote=self._add_cost(answer))
         self._over = answer.unwritable or code is Exit.TERMINATED
         return code

@@ -16,6 +16,7 @@ from spectre._cli.deployment import config_option, store_of, store_over_file
 from spectre._cli.exits import Command, Exit
 from spectre._config import Deployment, load
 from spectre._store.opening import is_url, path_of
+from spectre._store.schema import May
 from spectre._values.limits import overlay
 
 DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -117,11 +118,15 @@ class Setup:
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[Engine]:
-        """`open_runtime` would adopt other programs' Runs, which a command cuts by exiting."""
+        """`open_runtime` would adopt other programs' Runs, which a command cuts by exiting.
+
+        It would also migrate the store, under workers that may still be using it.
+        """
         if file := self.deployment:
             file.check_store(None if self.store == ":memory:" else self.store)
         books: dict[str, Any] = {"store": self.store, "allowances": file and file.allowances}
-        async with Engine(adopts=False, **books | await self.declarations()).running() as engine:
+        arguments = books | await self.declarations()
+        async with Engine(adopts=False, may=May.CREATE, **arguments).running() as engine:
             yield engine
 
     @contextlib.asynccontextmanager

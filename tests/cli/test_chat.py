@@ -114,7 +114,7 @@ def test_a_typed_conversation(tmp_path):
         assert "␛]0;title␇" in shown
         assert "\x1b]" not in shown
         assert said(server.requests[-1]) == [
-            *("héllo", "HÉLLO", "story", "Once upon a time", "escape")
+            *("héllo", "HÉLLO", "story", "Once upon a time ", "escape")
         ]
 
         screen.type("/clear\r")

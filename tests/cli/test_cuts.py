@@ -29,8 +29,16 @@ def test_text_beyond_the_deltas_is_printed_and_a_chat_keeps_it(capfd):
     answer = Answer(as_json=False, on_unwritable=pytest.fail)
     answer.add("Half")
     answer.fail(error)
-    assert (answer.turn.text, answer.conclude()) == ("Half of it", 1)
+    assert (answer.turns[0].text, answer.conclude()) == ("Half of it", 1)
     assert capfd.readouterr().out == "Half of it\n"
+
+
+def test_a_chat_keeps_the_whole_of_a_paused_answer(cli):
+    replies = iter([cut("pause_turn", "High "), cut("stop", "tide."), cut("stop", "Yes.")])
+    with serving(lambda request, reply: next(replies)(request, reply)) as server:
+        assert cli("chat", *at(server), stdin=b"One\nTwo\n").out == "High tide.\nYes.\n"
+    said = [turn["content"] for turn in server.requests[-1].json["messages"]]
+    assert said == ["One", "High ", "tide.", "Two"]
 
 
 def test_job_prints_the_text_and_fails_again_without_paying(cli, server, store, tmp_path):

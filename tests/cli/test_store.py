@@ -10,7 +10,11 @@ from tests.store.test_migration import select
 
 
 @pytest.mark.parametrize(
-    "command", ["runs list", "usage", "report", "allowance", "allowance --cost 5", "store restored"]
+    "command",
+    [
+        *("runs list", "usage", "report", "allowance", "allowance --cost 5", "store restored"),
+        *("ask Hi --model lab/m", "chat Hi --model lab/m"),
+    ],
 )
 def test_only_upgrade_migrates_a_store(cli, store, command):
     reopening.restore(store := str(store))
