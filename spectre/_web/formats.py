@@ -68,6 +68,7 @@ class Disclosure:
 _FAILED = "The answer could not be completed."
 _MESSAGES = {
     "cancelled": "The answer was stopped.",
+    "incomplete_output": "The answer was cut short.",
     "run_not_found": "There is no such answer.",
     "invalid_cursor": "That event id is not from this answer: connect again without it.",
     "too_many_waiters": "This answer has too many readers: try again shortly.",

@@ -31,6 +31,7 @@ from spectre._values.turn import denial
 from spectre._web.formats import Disclosure, Json, cause_of, dumps, text_of
 
 _DONE = b"data: [DONE]\n\n"
+_FAILED_A_GUARD = ("guard_rejected", "guard_failed", "commit_timeout")
 _FINISH_REASONS = {
     Finish.STOP: "stop",
     Finish.LENGTH: "length",
@@ -235,7 +236,7 @@ class UIMessage:
         for call_id in self._unanswered:
             why = "The answer ended before this call gave a result."
             yield {"type": "tool-output-error", "toolCallId": call_id, "errorText": why}
-        rejected = event.error.code == "guard_rejected" and event.step == self._step
+        rejected = event.error.code in _FAILED_A_GUARD and event.step == self._step
         yield from self._reset({}) if rejected else self._close()
         metadata = self._outcome(event.kind) | self._disclosure.usage(event.usage)
         yield {"type": "message-metadata", "messageMetadata": metadata}

@@ -285,3 +285,13 @@ async def test_wrong_arguments_are_refused_at_once(response):
         for name, value in wrong:
             with pytest.raises(spectre.SpectreError, match=f"{name} must be"):
                 response(runtime.instance().run("r"), **{name: value})
+
+
+@pytest.mark.parametrize("guard", [lambda result: False, lambda result: 1 / 0])
+async def test_the_ai_sdk_takes_back_a_text_that_failed_its_guard(guard):
+    provider = ScriptedProvider(["Rude", Stall(0.2)])
+    async with spectre.open_runtime(providers=[provider], guards={"polite": guard}) as runtime:
+        run = await runtime.instance().start("Hi", model="test/m", guard="polite")
+        async with visit(UIMessageStream(run)) as seen:
+            await seen.returned.wait()
+    assert seen.body.index(b"Rude") < seen.body.index(b"reset-step")

@@ -78,6 +78,10 @@ function listen(turn) {
     Object.assign(tool(call_id), { text, is_error, asking: false }));
   on("result", ({ step, text, usage, finish }) => {
     source.close();
+    // A paused answer takes several steps, and this text is that of them all.
+    const lastCall = turn.parts.findLastIndex((one) => one.kind === "tool");
+    turn.parts = turn.parts.filter(
+      (one, index) => index < lastCall || one.kind !== "answer" || one.key === step);
     part(step, "answer").text = text;
     if (finish !== "stop") turn.parts.push({ kind: "note", text: "The answer was cut short." });
     end(turn, { usage });
