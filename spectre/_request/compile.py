@@ -11,7 +11,7 @@ from spectre._budget.reservation import Quote
 from spectre._catalog import patch
 from spectre._catalog.target import Target
 from spectre._errors.error import Dispatch, SpectreError
-from spectre._request import screen
+from spectre._request import screen, tool_names
 from spectre._request.billing import Surcharges, surcharges
 from spectre._values.messages import File
 from spectre._values.report import Decision, Disposition
@@ -26,7 +26,10 @@ _HINTS = frozenset({"cache_prefix", "context_tokens", "safety_identifier"})
 
 @attrs.frozen
 class Compiled:
-    """`input_tokens` is a count that is better than the estimate, where one was made."""
+    """`input_tokens` is a count that is better than the estimate, where one was made.
+
+    `own_names` has each tool's own name under the one that is sent, where the two differ.
+    """
 
     target: Target
     request: Request
@@ -34,6 +37,7 @@ class Compiled:
     report: tuple[Decision, ...]
     input_tokens: int | None = None
     surcharges: Surcharges = attrs.field(factory=Surcharges, kw_only=True)
+    own_names: Mapping[str, str] = attrs.field(factory=dict, kw_only=True)
 
     def quote(self, duration: float) -> Quote:
         """`duration` is the longest that live audio could last."""
@@ -139,7 +143,8 @@ def examine(request: Request, target: Target) -> Compiled:
         if field not in target.adapter.fields and field not in _WRITTEN_HERE
     ]
     request = attrs.evolve(request, model=target.model.name, messages=history.messages)
-    descriptor = target.adapter.compile(request)
+    portable, own_names = tool_names.with_portable_names(request)
+    descriptor = target.adapter.compile(portable)
     decisions += history.notes(descriptor.decisions, screen.unsent(request, descriptor.decisions))
     body = _with_metadata(descriptor.body, request, target, decisions)
     body, added = _patched(body, descriptor.defaults, request, target, decisions)
@@ -149,7 +154,7 @@ def examine(request: Request, target: Target) -> Compiled:
         {("service_tier",): request.service_tier} | added, target.source.allow_unpriced
     )
     report = _report(fields, decisions)
-    return Compiled(target, request, descriptor, report, surcharges=billed)
+    return Compiled(target, request, descriptor, report, surcharges=billed, own_names=own_names)
 
 
 def _with_metadata(

@@ -16,6 +16,7 @@ from spectre._catalog.credential import CallKey, KeySource
 from spectre._errors.crashes import label
 from spectre._errors.error import UNBILLED, Dispatch, SpectreError
 from spectre._request.compile import Compiled
+from spectre._request.tool_names import with_own_names
 from spectre._sanitize import Incremental
 from spectre._session import audio, broken_calls
 from spectre._session.answer import answer_of
@@ -219,9 +220,10 @@ class Session:
             await _quietly(transport.aclose, self.reply.limits.shutdown_grace, shield=True)
 
     def _judge(self, last: Last) -> Last:
-        """The same ending, unless it is one with a broken tool call."""
+        """The same ending, but with tools under their own names, and broken calls dealt with."""
         if isinstance(last, ProviderFailed):
             self._key.scrub(last.error)
+        last = with_own_names(last, self._compiled.own_names)
         return broken_calls.ending(last, self._compiled.request)
 
     def _finish(self, decoder: Decoder, reader: ReplyReader) -> None:

@@ -1,14 +1,18 @@
 """Whatever history is given, what is sent is one that providers take, with its words unchanged."""
 
 import json
+import re
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spectre import Image, Message, Reasoning, Text, ToolCall, ToolResult
+import spectre
+from spectre import Image, Message, Reasoning, Text, Tool, ToolCall, ToolResult
 from spectre._request.mending import Placed, mended
 from tests.support.explaining import APIS, explain, lab, lines
+from tests.support.recordings import sse
 
 EVERY_API = pytest.mark.parametrize("api", [*APIS, "bedrock", "sglang"])
 PICTURE = Image(data=b"x", media_type="image/png")
@@ -123,3 +127,55 @@ def test_any_history_comes_out_paired_and_then_needs_no_mending(turns):
     assert mend(history) == (history, [])
     given_results = sum(len(turn.content) for turn in turns if turn.role == "tool")
     assert json.dumps([turn.to_dict() for turn in history]).count("At ") == given_results
+
+
+@pytest.mark.parametrize("api", [*APIS, "bedrock"])
+async def test_names_that_providers_refuse_are_replaced_in_tools_and_in_the_history(api):
+    names = ["diary.list", "diary/list", "diary_list", "7up", "n" * 65]
+    history = [ASK, Message("assistant", ToolCall("a", "made up!")), answering("a")]
+    provider = lab(api, wire={"region": "us-east-1"} if api == "bedrock" else {})
+    found = await explain("lab/m", history, provider, tools=list(map(Tool, names)))
+    written = re.findall(r'"name": "([^"]*)"', json.dumps(found.body))
+    assert len(set(written)) == len(names) + 1
+    assert "diary_list" in written
+    assert all(re.fullmatch(r"[A-Za-z_][\w-]{0,63}", name) for name in written)
+
+
+async def test_a_renamed_tool_is_chosen_and_called_under_its_own_name():
+    def answer(request):
+        name = json.loads(request.content)["tool_choice"]["function"]["name"]
+        assert name == "diary_list"
+        call = {"index": 0, "id": "a", "function": {"name": name, "arguments": "{}"}}
+        choice = {"delta": {"tool_calls": [call]}, "finish_reason": "tool_calls"}
+        return httpx.Response(200, content=sse({"choices": [choice]}, b"[DONE]"))
+
+    async with (
+        httpx.AsyncClient(transport=httpx.MockTransport(answer)) as client,
+        spectre.open_runtime(providers=[lab()], http_client=client) as runtime,
+    ):
+        result = await runtime.instance().generate(
+            "Today?", model="lab/m", tools=[Tool("diary.list")], tool_choice="diary.list"
+        )
+    assert [call.name for call in result.tool_calls] == ["diary.list"]
+
+
+async def test_a_renamed_tools_sound_call_keeps_its_name_beside_a_broken_call():
+    def tide() -> str:
+        return "six"
+
+    def answer(request):
+        functions = [
+            {"name": "diary_list", "arguments": "{}"},
+            {"name": "tide", "arguments": "{,}"},
+        ]
+        calls = [{"index": n, "id": f"c{n}", "function": one} for n, one in enumerate(functions)]
+        choice = {"delta": {"tool_calls": calls}, "finish_reason": "tool_calls"}
+        return httpx.Response(200, content=sse({"choices": [choice]}, b"[DONE]"))
+
+    async with (
+        httpx.AsyncClient(transport=httpx.MockTransport(answer)) as client,
+        spectre.open_runtime(providers=[lab()], http_client=client, tools=[tide]) as runtime,
+    ):
+        tools = [Tool("diary.list"), tide]
+        result = await runtime.instance().generate("Today?", model="lab/m", tools=tools)
+    assert [call.name for call in result.tool_calls] == ["diary.list"]

@@ -196,6 +196,9 @@ async def test_an_explicit_breakpoint_leaves_openais_own_in_place():
     found = await explain("openai/gpt-5.6", "hi", provider, system="Be brief.", cache_prefix=True)
     assert "prompt_cache_breakpoint" in found.body["messages"][0]["content"][0]
     assert "prompt_cache_options" not in found.body
+    only = {"prompt_cache_options.mode": "explicit"}
+    found = await explain("openai/gpt-5.6", "hi", provider, json_set=only)
+    assert found.body["prompt_cache_options"] == {"mode": "explicit"}
 
 
 async def test_mistral_gets_its_own_thinking_back():
