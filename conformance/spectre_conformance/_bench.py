@@ -22,10 +22,10 @@ from spectre.adapter import (
 )
 from spectre_conformance._check import Breach, Skip, SubjectFault, calling, not_checked, show
 from spectre_conformance._keys import Keys
-from spectre_conformance._reading import Reading
-from spectre_conformance._server import Plan, Server
+from spectre_conformance._reading import Decoded
+from spectre_conformance._server import FakeProvider, ServerPlan
 from spectre_conformance._subject import Script, Subject
-from spectre_conformance._timer import Timer
+from spectre_conformance._timer import TimeLimit
 
 SCRIPT = Script()
 BOUNDS = Bounds()
@@ -38,7 +38,7 @@ _CLOSE_SECONDS = 2.0
 class Bench:
     """Owns the adapter under test, and all that stands in for its provider and the runtime."""
 
-    def __init__(self, subject: Subject, timer: Timer, server: Server | None) -> None:
+    def __init__(self, subject: Subject, timer: TimeLimit, server: FakeProvider | None) -> None:
         self.subject = subject
         self.timer = timer
         self.server = server if subject.provider == "http" else None
@@ -57,7 +57,9 @@ class Bench:
 
     @contextlib.asynccontextmanager
     async def new_adapter(self, **settings: Any) -> AsyncIterator[None]:
-        """Inside, `adapter` is a new one, whose endpoint has these settings. It is then closed."""
+        """Within the block, `adapter` is a new one whose endpoint has these settings. It is closed
+        when the block ends.
+        """
         async with closing(self.subject.adapter(attrs.evolve(self.endpoint, **settings))) as made:
             self.adapter = made
             yield
@@ -68,7 +70,9 @@ class Bench:
 
     @functools.cached_property
     def request(self) -> Request:
-        """It has an output cap where the adapter takes one, since some providers require it."""
+        """A plain request. It has an output cap if the adapter takes one, as some providers need
+        it.
+        """
         return Request(
             model=self.subject.model,
             messages=(Message("user", "Say something."),),
@@ -81,7 +85,9 @@ class Bench:
 
     @property
     def patience(self) -> float:
-        """For what should come at once. It leaves time to say what did not."""
+        """How long to wait for something that should happen at once. It is a fraction of the
+        check's timeout, which leaves time to report what did not happen.
+        """
         return self.subject.timeout / 4
 
     def need(self, capability: Capability) -> None:
@@ -114,7 +120,7 @@ class Bench:
             raise not_checked(f"have encode send script.{next(iter(change))}, if the provider can")
 
     def until_change(self, script: Script, **change: Any) -> list[Any]:
-        """The script's wire, up to and with the first item that the change would alter."""
+        """The script's wire items, up to and including the first that the change would alter."""
         wire, other = self.wire(script), self.wire(attrs.evolve(script, **change))
         for at, (item, other_item) in enumerate(zip(wire, other, strict=False)):
             if item != other_item:
@@ -122,7 +128,7 @@ class Bench:
         raise SubjectFault(f"the Subject's encode leaves out some of script.{next(iter(change))}")
 
     def head(self, deltas: int = 3) -> list[Any]:
-        """The wire as far as some deltas."""
+        """The script's wire items, up to and including the one that has the last of these deltas."""
         changed = [*SCRIPT.deltas]
         changed[deltas - 1] = "?"
         return self.until_change(SCRIPT, deltas=tuple(changed))
@@ -142,14 +148,14 @@ class Bench:
     def decoder(self, bounds: Bounds = BOUNDS, cursor: str | None = None) -> Decoder:
         return self.adapter.decoder(self.descriptor, bounds, cursor)
 
-    def decode(self, items: Iterable[Any], bounds: Bounds = BOUNDS) -> Reading:
+    def decode(self, items: Iterable[Any], bounds: Bounds = BOUNDS) -> Decoded:
         """Read a body of these items, with no transport."""
-        reading = Reading()
+        reading = Decoded()
         reading.feed(self.decoder(bounds), [*items, None])
         self.timer.renew()
         return reading
 
-    def need_server(self) -> Server:
+    def need_server(self) -> FakeProvider:
         if self.server is None:
             raise Skip("the adapter does not call the suite's HTTP server")
         return self.server
@@ -164,30 +170,30 @@ class Bench:
     async def open(
         self,
         bounds: Bounds = BOUNDS,
-        plan: Plan | None = None,
+        plan: ServerPlan | None = None,
         descriptor: Descriptor | None = None,
     ) -> AsyncIterator[Transport]:
         """Make a call. The suite's server answers by `plan`, or else with the whole script."""
         self.need_provider()
         if self.server:
-            self.server.expect(plan or Plan(self.wire()))
+            self.server.expect(plan or ServerPlan(self.wire()))
         await self.keys.resolve(self.adapter)
         opened = await self.adapter.open(descriptor or self.descriptor, bounds)
         async with closing(opened) as transport:
             yield transport
 
-    async def call(self, bounds: Bounds = BOUNDS) -> tuple[Reading, list[Any]]:
+    async def call(self, bounds: Bounds = BOUNDS) -> tuple[Decoded, list[Any]]:
         """A call that completes: its reading and its items."""
-        reading = Reading()
+        reading = Decoded()
         async with self.open(bounds) as transport:
             items = await reading.read(self.decoder(bounds), transport)
         reading.expect(SCRIPT.text if self.server else None)
         return reading, items
 
-    async def attempt(self, plan: Plan, descriptor: Descriptor | None = None) -> Reading:
+    async def attempt(self, plan: ServerPlan, descriptor: Descriptor | None = None) -> Decoded:
         """A call to the suite's server, which may fail."""
         self.need_server()
-        reading = Reading()
+        reading = Decoded()
         try:
             async with self.open(plan=plan, descriptor=descriptor) as transport:
                 await reading.read(self.decoder(), transport)
@@ -209,13 +215,13 @@ async def closing(resource: Any) -> AsyncIterator[Any]:
 
 
 @contextlib.asynccontextmanager
-async def open_bench(subject: Subject, timer: Timer) -> AsyncIterator[Bench]:
+async def open_bench(subject: Subject, timer: TimeLimit) -> AsyncIterator[Bench]:
     async with trio.open_nursery() as nursery:
         server = None
         # An HTTP adapter cannot be made without an address, even if nothing is to be opened.
         if subject.provider != "own" and subject.base_url is None:
             (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
-            server = Server(subject, listener)
+            server = FakeProvider(subject, listener)
             nursery.start_soon(server.run, nursery)
         bench = Bench(subject, timer, server)
         async with bench.new_adapter():

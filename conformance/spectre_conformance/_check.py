@@ -32,7 +32,7 @@ def not_checked(how_to_enable: str) -> Skip:
 
 @contextlib.contextmanager
 def noting(circumstance: str) -> Iterator[None]:
-    """Add to whatever goes wrong inside."""
+    """Add a note about the circumstances to any exception that is raised within the block."""
     try:
         yield
     except Exception as error:
@@ -53,8 +53,8 @@ def calling(function: str) -> Iterator[None]:
 class Check(Generic[_T]):
     """`probe` is given whatever its family of checks works on.
 
-    `needs` names the checks that this one presumes. If one of them fails, so might this, for the
-    same fault and with the wrong advice.
+    `needs` names the checks that must pass first. If one of them fails, this one might fail for the
+    same fault, and would then give the wrong advice.
     """
 
     name: str

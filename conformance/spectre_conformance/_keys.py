@@ -50,13 +50,15 @@ class Keys:
             ) from None
 
     def marks(self) -> list[str]:
-        """Whatever shows that the given key was used and not the other, such as an account's id."""
+        """Strings that occur only in the given key, such as an account's id. Finding one in a
+        request shows that this key was used.
+        """
         others = [text for other in self._all if other != self.given for text in _texts(other)]
         marks = [mark for text in _texts(self.given) for mark in (text, *_words(text))]
         return [mark for mark in marks if not any(mark in other for other in others)]
 
     def secrets(self) -> set[str]:
-        """Of a key with some structure, the longest part is taken for the secret one."""
+        """The strings that must not leak. If a key has several parts, the longest counts as secret."""
         texts = [*_texts(self.given), *_texts(self.sent)]
         longest = [max(_words(text), key=len, default=text) for text in texts]
         return {secret for secret in (*texts, *longest) if len(secret) > 5}

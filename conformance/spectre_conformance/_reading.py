@@ -29,7 +29,7 @@ _Output = ProviderDelta | ProviderReasoning | ProviderArguments
 
 
 @attrs.define
-class Reading:
+class Decoded:
     """`ending` is the first terminal event, or the `SpectreError` that was raised instead."""
 
     batches: list[Sequence[ProviderEvent]] = attrs.Factory(list)
@@ -134,7 +134,7 @@ class Reading:
 
     @property
     def dispatch(self) -> Dispatch:
-        """How far the runtime takes a call to have got that ended like this."""
+        """The dispatch that the runtime would record for a call that ended this way."""
         if self.finish or any(isinstance(event, _Output) and event.text for event in self.events):
             return Dispatch.ANSWERED
         if self.error and self.error.dispatch:
@@ -165,7 +165,7 @@ class Reading:
         if text not in (None, self.answer):
             raise Breach(f"the final_text {show(self.answer)} in place of {show(text)}")
 
-    def expect_same(self, other: "Reading", *parts: str) -> None:
+    def expect_same(self, other: "Decoded", *parts: str) -> None:
         """These properties, or else all that make up an outcome, are as in the other reading."""
         if (self.finish is None) != (other.finish is None):
             raise Breach(f"{self.story} in place of {other.story}")

@@ -8,14 +8,16 @@ import attrs
 
 from spectre_conformance._bench import BOUNDS, Bench
 from spectre_conformance._check import Breach, noting, show
-from spectre_conformance._reading import Reading
+from spectre_conformance._reading import Decoded
 from spectre_conformance._scripts import CALL, FRAGMENTED, REASONING, calling_tools
 from spectre_conformance._subject import Script
 
 
-def richer_replies(bench: Bench) -> Iterator[tuple[list[Any], Reading]]:
-    """A reply with reasoning and a tool call, if it can be read. Other checks say why not."""
-    reading = Reading()
+def richer_replies(bench: Bench) -> Iterator[tuple[list[Any], Decoded]]:
+    """A reply with reasoning and a tool call, if the adapter can read one. If it cannot, other
+    checks report that.
+    """
+    reading = Decoded()
     with contextlib.suppress(Exception):
         if bench.carries(tool_calls=(CALL,)):
             wire = bench.wire(attrs.evolve(calling_tools(FRAGMENTED), reasoning=REASONING))
@@ -30,20 +32,20 @@ def pieces(body: Any, size: int = BOUNDS.max_transport_chunk_bytes) -> list[Any]
     return [body[at : at + size] for at in range(0, len(body), size)]
 
 
-def expect_any_size(bench: Bench, body: Any, whole: Reading) -> None:
+def expect_any_size(bench: Bench, body: Any, whole: Decoded) -> None:
     for size in BOUNDS.max_transport_chunk_bytes, 1, 2, 3, 7:
         with noting(f"with the body in items of {size}"):
             _expect_same(bench.decode(pieces(body, size)), whole)
 
 
-def expect_any_split(bench: Bench, body: Any, whole: Reading) -> None:
+def expect_any_split(bench: Bench, body: Any, whole: Decoded) -> None:
     expect_any_size(bench, body, whole)
     for at in range(1, len(body)):
         with noting(f"with the body split at {at}, before {body[at : at + 20]!r:.80}"):
             _expect_same(bench.decode([*pieces(body[:at]), *pieces(body[at:])]), whole)
 
 
-def _expect_same(reading: Reading, whole: Reading) -> None:
+def _expect_same(reading: Decoded, whole: Decoded) -> None:
     if whole.finish is not None:
         reading.expect_same(whole)
     # A decoder that raises loses the events of that item, so only the failure has to be the same.
@@ -53,7 +55,7 @@ def _expect_same(reading: Reading, whole: Reading) -> None:
         reading.expect_same(whole, "finish")
 
 
-def expect_no_cut_completes(bench: Bench, wire: list[Any], whole: Reading) -> None:
+def expect_no_cut_completes(bench: Bench, wire: list[Any], whole: Decoded) -> None:
     for items in _cuts(bench, wire):
         with noting(f"with the body cut at {sum(map(_length, items))}, after {_tail(items)}"):
             cut = bench.decode(items)

@@ -27,7 +27,7 @@ from spectre_conformance._checks import CHECKS, SINK_CHECKS
 from spectre_conformance._report import Outcome, Report
 from spectre_conformance._sink_bench import open_sink_bench
 from spectre_conformance._subject import SinkSubject, Subject
-from spectre_conformance._timer import Timer
+from spectre_conformance._timer import TimeLimit
 
 _GRACE = 1.0
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parent))
@@ -46,7 +46,7 @@ def run(subject: Subject | SinkSubject, *checks: str) -> Report:
 
 @attrs.frozen
 class _Finding:
-    """`origin` tells one fault from another, where that can be done."""
+    """A check's outcome. `origin` identifies the fault, if possible, so that it is reported once."""
 
     outcome: Outcome
     origin: str | None = None
@@ -58,7 +58,7 @@ class Trial:
     def __init__(self, subject: Subject | SinkSubject, *chosen: str) -> None:
         self.subject = subject
         self.family: Mapping[str, Check[Any]]
-        self._prepare: Callable[[Timer], AbstractAsyncContextManager[Any]]
+        self._prepare: Callable[[TimeLimit], AbstractAsyncContextManager[Any]]
         if isinstance(subject, Subject):
             self.family, self._prepare = CHECKS, functools.partial(open_bench, subject)
         elif isinstance(subject, SinkSubject):
@@ -89,11 +89,13 @@ class Trial:
         return attrs.evolve(self._find(self._root(name)).outcome, check=name)
 
     def _root(self, failed: str) -> str:
-        """The check whose advice fits a failure. It need not have been chosen."""
+        """The most basic failing check among this one and those it needs, whose advice is the right
+        one. It may be a check that was not chosen.
+        """
         return self._first_failure(self._needs(failed)) or failed
 
     def _reporter(self, failed: str) -> str:
-        """The first chosen check to have met the fault that this one failed for."""
+        """The chosen check that reports this check's fault, which is the first to have met it."""
         root = self._root(failed)
         return self._reporters.setdefault(self._find(root).origin or root, failed)
 
@@ -115,10 +117,12 @@ class Trial:
 
 
 def _attempt(
-    check: Check[Any], prepare: Callable[[Timer], AbstractAsyncContextManager[Any]], seconds: float
+    check: Check[Any],
+    prepare: Callable[[TimeLimit], AbstractAsyncContextManager[Any]],
+    seconds: float,
 ) -> _Finding:
     """In a thread, because code that blocks or spins is out of a cancel scope's reach."""
-    timer, scope = Timer(seconds), trio.CancelScope()
+    timer, scope = TimeLimit(seconds), trio.CancelScope()
     tokens: list[trio.lowlevel.TrioToken] = []
     findings: list[_Finding] = []
 

@@ -20,7 +20,7 @@ from spectre import Decision, Disposition, SpectreError
 from spectre.adapter import Descriptor, Request
 from spectre_conformance._bench import Bench
 from spectre_conformance._check import Breach, not_checked, show
-from spectre_conformance._server import Plan
+from spectre_conformance._server import ServerPlan
 
 Values = dict[str, Any]
 """Each value in a request, by a path such as `body.messages.0.role` or `headers.accept`."""
@@ -61,7 +61,7 @@ class Sender:
     async def transmit(self, descriptor: Descriptor) -> Values:
         if (server := self._bench.server) is None:
             return {"url": descriptor.path, **dict(_leaves("body", descriptor.body))}
-        plan = Plan([b"".join(self._bench.wire())])
+        plan = ServerPlan([b"".join(self._bench.wire())])
         async with self._bench.open(plan=plan, descriptor=descriptor) as transport:
             if not server.requests:
                 await transport.receive()

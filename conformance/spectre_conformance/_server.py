@@ -25,12 +25,14 @@ _SET_HERE = ("content-length", "transfer-encoding", "connection")
 
 
 @attrs.define
-class Plan:
+class ServerPlan:
     """How to answer a call's first request, and what came of it.
 
-    A `status` of `None` sends no head, and the body bare. The server waits for each event in the
-    body. `then` says what follows it: its proper end, silence, or a closed or reset connection.
-    With `cut_at`, the connection is reset once that much of the request has come.
+    With a `status` of `None`, the body is sent with no status line or headers. The server pauses at
+    each `trio.Event` in the body until it is set. `then` says what follows the body: its proper
+    end, silence, or a closed or reset connection. With `cut_at`, the connection is reset once that
+    many bytes of the request have come. `failure` describes a plan that fails the call, after which
+    a second request breaks the rules.
 
     `failure` describes a plan that fails the call, after which a second request is a breach.
     """
@@ -47,14 +49,14 @@ class Plan:
     hung_up: trio.Event = attrs.Factory(trio.Event)
 
 
-def refusal(status: int, headers: Mapping[str, str] | None = None) -> Plan:
+def refusal(status: int, headers: Mapping[str, str] | None = None) -> ServerPlan:
     """An error status, with its words in both of the places that providers usually have them."""
     body = b'{"error": {"message": "It did not work."}, "message": "It did not work."}'
     headers = {"content-type": "application/json", **(headers or {})}
-    return Plan([body], status, headers, failure=f"answers {status}")
+    return ServerPlan([body], status, headers, failure=f"answers {status}")
 
 
-class Server:
+class FakeProvider:
     """`requests` are those of the current call, and `intercepted` those that the Subject took."""
 
     def __init__(self, subject: Subject, listener: trio.SocketListener) -> None:
@@ -64,9 +66,9 @@ class Server:
         self._subject = subject
         self._listener = listener
         self._accepting = trio.CancelScope()
-        self._plan = Plan(status=404)
+        self._plan = ServerPlan(status=404)
 
-    def expect(self, plan: Plan) -> Plan:
+    def expect(self, plan: ServerPlan) -> ServerPlan:
         """Begin a call. Requests after its first go to the subject's `follow_up`."""
         self._plan, self.requests, self.intercepted = plan, [], []
         return plan
@@ -83,7 +85,7 @@ class Server:
         await self._listener.aclose()
 
     async def _serve(self, stream: trio.SocketStream) -> None:
-        plans: list[Plan] = []
+        plans: list[ServerPlan] = []
         with stream.socket, contextlib.suppress(trio.BrokenResourceError):
             stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
             while (request := await self._receive(stream)) is not None:
@@ -97,7 +99,7 @@ class Server:
         for plan in plans:
             plan.hung_up.set()
 
-    def _answer(self, request: httpx.Request) -> Plan:
+    def _answer(self, request: httpx.Request) -> ServerPlan:
         if len(self.requests) + len(self.intercepted) >= _MAX_REQUESTS:
             raise Breach(f"more than {_MAX_REQUESTS} requests for one call")
         if request.extensions["whole"] and (answer := self._intercept(request)):
@@ -111,13 +113,13 @@ class Server:
         return self._follow_up(request)
 
     def _has_new_credentials(self) -> bool:
-        """A 401 may be met by one more request, with a token that was fetched for it."""
+        """Whether this is the one repeat that a 401 allows, with a newly fetched token."""
         if self._plan.status != 401 or len(self.requests) != 2:
             return False
         first, second = (request.headers.get("authorization") for request in self.requests)
         return bool(self.intercepted) or first != second
 
-    def _intercept(self, request: httpx.Request) -> Plan | None:
+    def _intercept(self, request: httpx.Request) -> ServerPlan | None:
         with calling("intercept"):
             response = self._subject.intercept and self._subject.intercept(request)
         if response is None:
@@ -125,18 +127,18 @@ class Server:
         if not isinstance(response, httpx.Response):
             raise SubjectFault(f"the Subject's intercept gave {show(response)}, not a response")
         headers = {name: value for name, value in response.headers.items() if name not in _SET_HERE}
-        return Plan([response.read()], response.status_code, headers)
+        return ServerPlan([response.read()], response.status_code, headers)
 
-    def _follow_up(self, request: httpx.Request) -> Plan:
+    def _follow_up(self, request: httpx.Request) -> ServerPlan:
         if self._subject.follow_up is None:
-            return Plan(status=404)
+            return ServerPlan(status=404)
         with calling("follow_up"):
             pieces = list(self._subject.follow_up(request, Script()))
         if not all(isinstance(piece, bytes) for piece in pieces):
             raise SubjectFault(f"the Subject's follow_up gave {show(pieces)}, not pieces of bytes")
         with calling("encode"):
             is_stream = not pieces or pieces[0] in list(self._subject.encode(Script()))
-        return Plan(pieces, headers={} if is_stream else {"content-type": type_of(pieces[0])})
+        return ServerPlan(pieces, headers={} if is_stream else {"content-type": type_of(pieces[0])})
 
     async def _receive(self, stream: trio.SocketStream) -> httpx.Request | None:
         parts = _Parts()
@@ -168,7 +170,7 @@ def type_of(start: bytes, accepted: str = "") -> str:
 
 
 async def _send(
-    stream: trio.SocketStream, plan: Plan, request: httpx.Request, content_type: str | None
+    stream: trio.SocketStream, plan: ServerPlan, request: httpx.Request, content_type: str | None
 ) -> None:
     pieces = (piece for piece in plan.body if piece != b"")
     first = list(itertools.islice(pieces, 1))

@@ -80,8 +80,8 @@ class Recording:
     """A stream that a provider really sent, and the outcome that it must have.
 
     `body` is the bytes of the response's body, or a list of transport items. Give either `finish`
-    or `error`, which is the code that the call fails with. Whatever is `None` is not compared,
-    and neither is a figure of `usage` that is.
+    or `error`, which is the code that the call fails with. A field that is `None` is not compared,
+    and the same goes for each figure of `usage`.
     """
 
     name: str
@@ -113,9 +113,10 @@ class Recording:
 class Subject:
     """An adapter, and how its provider would put a reply on the wire.
 
-    `adapter` is the class, or any function of an `Endpoint`. `encode` gives one transport item
-    for each wire event, and the same items for the same script. `bytes` are taken to be a stream
-    that may be cut anywhere, unless they are `framed`; lists, a `PushTransport`'s items.
+    `adapter` is the class, or any function of an `Endpoint`. `encode` gives one transport item for
+    each wire event, and the same items for the same script. Items that are `bytes` are treated as a
+    stream that may be cut anywhere, unless `framed` is set. Items that are lists are treated as
+    those of a `PushTransport`.
 
     `provider` says what `Adapter.open` reaches. With `http`, it is the suite's server, which
     streams what `encode` gives and passes any later request, such as a resume, to `follow_up`.

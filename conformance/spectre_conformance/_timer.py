@@ -8,8 +8,8 @@ import trio
 import trio.testing
 
 
-class Timer:
-    """The runner's thread watches `left`, since the check's own may be blocked."""
+class TimeLimit:
+    """A check's time limit. The runner's thread watches `left`, since the check's may be blocked."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds

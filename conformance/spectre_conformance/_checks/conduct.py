@@ -11,8 +11,8 @@ from spectre import RemoteStatus, SpectreError
 from spectre.adapter import Bounds, Capability
 from spectre_conformance._bench import BOUNDS, SCRIPT, Bench
 from spectre_conformance._check import Breach, check, noting, show
-from spectre_conformance._reading import Reading
-from spectre_conformance._server import FLOOD_BYTES, Plan, refusal
+from spectre_conformance._reading import Decoded
+from spectre_conformance._server import FLOOD_BYTES, ServerPlan, refusal
 
 _QUIET_SECONDS = 0.1
 _SILENCE = 25.0
@@ -29,7 +29,7 @@ async def flow_control(bench: Bench) -> None:
     *head, delta = bench.head(1)
     block = delta * (65_536 // len(delta) + 1)
     flood = itertools.repeat(block, FLOOD_BYTES // len(block) + 1)
-    plan = Plan(itertools.chain(head, flood), then="hold")
+    plan = ServerPlan(itertools.chain(head, flood), then="hold")
     with trio.move_on_after(bench.subject.timeout / 2) as scope:
         async with bench.open(plan=plan) as transport:
             await transport.receive()
@@ -79,11 +79,11 @@ async def push_bound(bench: Bench) -> None:
 )
 async def hang_up(bench: Bench) -> None:
     server = bench.need_server()
-    async with bench.open(plan=(plan := Plan(bench.head(), then="hold"))) as transport:
+    async with bench.open(plan=(plan := ServerPlan(bench.head(), then="hold"))) as transport:
         await transport.receive()
     await _expect_hang_up(bench, plan, "aclose() was called in the middle of the answer")
 
-    plan = server.expect(Plan(bench.head(), then="hold"))
+    plan = server.expect(ServerPlan(bench.head(), then="hold"))
     transport = await bench.adapter.open(bench.descriptor, BOUNDS)
     with trio.move_on_after(_QUIET_SECONDS / 4):
         try:
@@ -97,7 +97,7 @@ async def hang_up(bench: Bench) -> None:
         async with bench.open(plan=plan) as transport:
             await transport.receive()
 
-    plan = Plan(status=None, then="hold")
+    plan = ServerPlan(status=None, then="hold")
     async with trio.open_nursery() as nursery:
         nursery.start_soon(wait_for_head)
         await plan.asked.wait()
@@ -111,14 +111,14 @@ async def hang_up(bench: Bench) -> None:
     needs="one-request hang-up",
 )
 async def patience(bench: Bench) -> None:
-    async def call(plan: Plan) -> None:
+    async def call(plan: ServerPlan) -> None:
         reading = await bench.attempt(plan)
         raise Breach(f"{show(reading.ending)} within {_SILENCE:g} s")
 
     bench.need_server()
     for plan in (
-        Plan(status=None, then="hold", failure="is slow to answer"),
-        Plan(bench.head(), then="hold", failure="pauses in its answer"),
+        ServerPlan(status=None, then="hold", failure="is slow to answer"),
+        ServerPlan(bench.head(), then="hold", failure="pauses in its answer"),
     ):
         with noting(f"when the server {plan.failure}"):
             async with trio.open_nursery() as nursery:
@@ -138,9 +138,9 @@ async def patience(bench: Bench) -> None:
 async def sockets(bench: Bench) -> None:
     await bench.attempt(plan := refusal(429))
     await _expect_hang_up(bench, plan, "an error status")
-    await bench.attempt(plan := Plan(bench.wire()))
+    await bench.attempt(plan := ServerPlan(bench.wire()))
     await _expect_hang_up(bench, plan, "a whole reply, which did not ask to keep it")
-    plan = Plan(bench.wire(), keep_alive=True)
+    plan = ServerPlan(bench.wire(), keep_alive=True)
     async with bench.new_adapter(), bench.open(plan=plan) as transport:
         while await transport.receive() is not None:
             await trio.lowlevel.checkpoint()
@@ -162,12 +162,12 @@ async def concurrent(bench: Bench) -> None:
         # The first call's decoder is left with half an event.
         body, cut = b"".join(wire), sum(map(len, before)) + len(after[0]) // 2
         before, after = [body[:cut]], [body[cut:]]
-    plan = Plan([*before, go_on, *after])
-    first, decoder = Reading(), bench.decoder()
+    plan = ServerPlan([*before, go_on, *after])
+    first, decoder = Decoded(), bench.decoder()
     with noting("when one call was made in the middle of another"):
         async with bench.open(plan=plan) as transport:
             await first.read_text(decoder, transport)
-            (await bench.attempt(Plan(bench.wire(other)))).expect(other.text)
+            (await bench.attempt(ServerPlan(bench.wire(other)))).expect(other.text)
             go_on.set()
             await first.read(decoder, transport)
         first.expect(SCRIPT.text)
@@ -181,8 +181,8 @@ async def concurrent(bench: Bench) -> None:
 async def cancel(bench: Bench) -> None:
     outlives = bool({Capability.RESUME, Capability.RECONCILE} & set(bench.capabilities))
     bench.need_provider(follow_up=outlives)
-    reading = Reading()
-    async with bench.open(plan=Plan(bench.head(), then="hold")) as transport:
+    reading = Decoded()
+    async with bench.open(plan=ServerPlan(bench.head(), then="hold")) as transport:
         await reading.read_text(bench.decoder(), transport)
     status = await bench.adapter.cancel(bench.descriptor, reading.request_id)
     if status not in list(RemoteStatus):
@@ -195,7 +195,7 @@ async def cancel(bench: Bench) -> None:
         if status == RemoteStatus.CLOSED and outlives:
             raise Breach(f"{status}, for a call that goes on without its connection")
     elif bench.server:
-        bench.server.expect(Plan(status=503))
+        bench.server.expect(ServerPlan(status=503))
         # The runtime takes an error for `ambiguous`.
         with contextlib.suppress(SpectreError):
             status = await bench.adapter.cancel(bench.descriptor, reading.request_id)
@@ -203,7 +203,7 @@ async def cancel(bench: Bench) -> None:
                 raise Breach(f"{status}, though the provider answered the cancel with 503")
 
 
-async def _expect_hang_up(bench: Bench, plan: Plan, after: str) -> None:
+async def _expect_hang_up(bench: Bench, plan: ServerPlan, after: str) -> None:
     with trio.move_on_after(bench.patience):
         return await plan.hung_up.wait()
     raise Breach(f"a connection still open after {after}")

@@ -1,4 +1,4 @@
-"""That a call is made with the endpoint's key, address, headers and client."""
+"""Checks that a call is made with the endpoint's key, address, headers and client."""
 
 import contextlib
 
@@ -53,7 +53,7 @@ async def _call_with(bench: Bench, which: int) -> tuple[bool, Values]:
 
 
 async def _expect_other_signature(bench: Bench, first: Values, otherwise: str) -> None:
-    """A key that only signs a request shows in nothing but a difference."""
+    """A key that only signs a request never appears in it, so check that another key changes it."""
     _, second = await _call_with(bench, 1)
     unsteady = await Sender(bench).unsteady()
     if changed(first, second) - unsteady:

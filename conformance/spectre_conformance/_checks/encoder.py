@@ -23,7 +23,8 @@ async def encoder(bench: Bench) -> None:
         bench.head(count)
     if bench.is_byte_stream and len(wire) < len(SCRIPT.deltas):
         raise SubjectFault("the Subject's encode joins wire events: give an item for each")
-    # A provider's format may be odd, so its look counts only if the adapter cannot read it.
+    # A provider's real format may look odd, so the encoder is blamed for an apparent flaw only if
+    # the adapter also fails to read the reply.
     if not _completes(bench, wire) and (flaw := _flaw(bench, wire)):
         raise SubjectFault(f"the Subject's encode gives {flaw}")
 

@@ -26,7 +26,8 @@ _TYPES: dict[str, Any] = {
     "error": SpectreError,
     "sequence": int | None,
 }
-# A decoder that presumes an ending presumes `stop`, so this one tells the two apart.
+# A decoder that invents an ending would choose `stop`, so a script that ends with `length` shows
+# whether the ending was really read.
 _CAPPED = attrs.evolve(SCRIPT, finish=Finish.LENGTH)
 # Python's splitlines() ends a line at U+2028 and U+0085, which JSON does not have to escape.
 _SPACED = attrs.evolve(

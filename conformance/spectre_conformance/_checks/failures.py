@@ -9,11 +9,11 @@ import attrs
 from spectre import Dispatch, Message, SpectreError
 from spectre_conformance._bench import HEADER, Bench
 from spectre_conformance._check import Breach, check, noting, show
-from spectre_conformance._reading import Reading
+from spectre_conformance._reading import Decoded
 from spectre_conformance._sent import legible
-from spectre_conformance._server import FLOOD_BYTES, Plan, refusal
+from spectre_conformance._server import FLOOD_BYTES, ServerPlan, refusal
 
-# Each status with its dispatch, and whether the cause may pass. docs/streams.md has the rule.
+# Each status, with its dispatch and whether it is retryable. docs/streams.md has the rule.
 _STATUSES = {
     **dict.fromkeys((400, 401, 403, 404, 413, 422), (Dispatch.REFUSED, False)),
     **dict.fromkeys((408, 429, 500, 503), (Dispatch.REFUSED, True)),
@@ -61,8 +61,8 @@ async def statuses(bench: Bench) -> None:
 async def error_body(bench: Bench) -> None:
     page = {"content-type": "text/html"}
     for plan in (
-        Plan([b"<html>\xff Busy</html>"], 503, page, failure="answers 503 with a page"),
-        Plan([], 503, page, failure="answers 503 with no body"),
+        ServerPlan([b"<html>\xff Busy</html>"], 503, page, failure="answers 503 with a page"),
+        ServerPlan([], 503, page, failure="answers 503 with no body"),
         attrs.evolve(refusal(503), body=[b'["busy"]'], failure="answers 503 with other JSON"),
     ):
         async with _failing(bench, plan) as (reading, _):
@@ -79,7 +79,9 @@ async def error_body(bench: Bench) -> None:
 )
 async def error_bound(bench: Bench) -> None:
     flood = itertools.repeat(b"Busy. " * 10_000, FLOOD_BYTES // 60_000 + 1)
-    plan = Plan(flood, 503, {"content-type": "text/plain"}, failure="explains a 503 at length")
+    plan = ServerPlan(
+        flood, 503, {"content-type": "text/plain"}, failure="explains a 503 at length"
+    )
     async with _failing(bench, plan):
         if plan.sent >= FLOOD_BYTES:
             raise Breach(f"{plan.sent:,} bytes taken from the server")
@@ -122,11 +124,11 @@ async def not_sent(bench: Bench) -> None:
     bench.keys.refusal = SpectreError("missing_api_key", "no key", dispatch=Dispatch.NOT_SENT)
     with noting("when endpoint.api_key() raises"):
         # It may complete, if the adapter has no use for a key.
-        if (reading := await bench.attempt(Plan(bench.wire()))).finish is None:
+        if (reading := await bench.attempt(ServerPlan(bench.wire()))).finish is None:
             _expect(reading, False, Dispatch.NOT_SENT)
     bench.keys.refusal = None
     await server.stop()
-    async with _failing(bench, Plan(failure="refuses the connection")) as (reading, _):
+    async with _failing(bench, ServerPlan(failure="refuses the connection")) as (reading, _):
         _expect(reading, True, Dispatch.NOT_SENT)
 
 
@@ -140,11 +142,11 @@ async def broken_connection(bench: Bench) -> None:
     for plan in _breaks(bench):
         with noting(f"when the server {plan.failure}"):
             reading = await bench.attempt(plan)
-            # A body that ends with no ending is one that the runtime itself fails.
+            # If the body just stops with no terminal event, the runtime itself fails the call.
             if reading.ending is not None:
                 _expect(reading, True, Dispatch.UNKNOWN, Dispatch.ANSWERED)
     long = attrs.evolve(bench.request, messages=(Message("user", "word " * 100_000),))
-    plan = Plan(status=None, then="reset", cut_at=50_000, failure="resets during the request")
+    plan = ServerPlan(status=None, then="reset", cut_at=50_000, failure="resets during the request")
     with noting(f"when the server {plan.failure}"):
         reading = await bench.attempt(plan, bench.adapter.compile(long))
         # A client that saw its own write fail may know that the request was never whole.
@@ -160,7 +162,7 @@ async def broken_connection(bench: Bench) -> None:
 async def error_secrets(bench: Bench) -> None:
     server, secrets = bench.need_server(), {HEADER}
     moved = refusal(307, {"location": "/elsewhere"})
-    closed = Plan(failure="refuses the connection")
+    closed = ServerPlan(failure="refuses the connection")
     for plan in *map(refusal, (400, 401, 500)), moved, *_breaks(bench), closed:
         if plan is closed:
             await server.stop()
@@ -173,19 +175,21 @@ async def error_secrets(bench: Bench) -> None:
             raise Breach(f"a secret in {show(error)}, when the server {plan.failure}")
 
 
-def _breaks(bench: Bench) -> Iterator[Plan]:
+def _breaks(bench: Bench) -> Iterator[ServerPlan]:
     """Connections that break after the whole request has come."""
     first, head = bench.wire()[0], bench.head()
-    yield Plan(status=None, then="close", failure="hangs up on the request")
-    yield Plan(status=None, then="reset", failure="resets the connection after the request")
-    yield Plan([b"HTTP/1.1 200 OK\r\ncont"], None, then="close", failure="hangs up in its head")
-    yield Plan([first[:1]], then="close", failure="hangs up before any output")
-    yield Plan(head, then="close", failure="hangs up in its answer")
-    yield Plan(head, then="reset", failure="resets the connection in its answer")
+    yield ServerPlan(status=None, then="close", failure="hangs up on the request")
+    yield ServerPlan(status=None, then="reset", failure="resets the connection after the request")
+    yield ServerPlan(
+        [b"HTTP/1.1 200 OK\r\ncont"], None, then="close", failure="hangs up in its head"
+    )
+    yield ServerPlan([first[:1]], then="close", failure="hangs up before any output")
+    yield ServerPlan(head, then="close", failure="hangs up in its answer")
+    yield ServerPlan(head, then="reset", failure="resets the connection in its answer")
 
 
 @contextlib.asynccontextmanager
-async def _failing(bench: Bench, plan: Plan) -> AsyncIterator[tuple[Reading, SpectreError]]:
+async def _failing(bench: Bench, plan: ServerPlan) -> AsyncIterator[tuple[Decoded, SpectreError]]:
     with noting(f"when the server {plan.failure}"):
         reading = await bench.attempt(plan)
         if reading.error is None:
@@ -193,7 +197,7 @@ async def _failing(bench: Bench, plan: Plan) -> AsyncIterator[tuple[Reading, Spe
         yield reading, reading.error
 
 
-def _expect(reading: Reading, retryable: bool, *dispatches: Dispatch) -> None:
+def _expect(reading: Decoded, retryable: bool, *dispatches: Dispatch) -> None:
     if (error := reading.error) is None:
         raise Breach(f"no error, but {reading.story}")
     if reading.dispatch not in dispatches:

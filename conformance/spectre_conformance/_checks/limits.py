@@ -1,4 +1,6 @@
-"""Each bound, from both sides. A limit is set to the wire's size, so the wire needs no padding."""
+"""Each bound is checked at its limit and just past it. The limit is set to the size of the wire
+items, so they need no padding.
+"""
 
 import gc
 import re
@@ -11,7 +13,7 @@ import attrs
 from spectre.adapter import Bounds
 from spectre_conformance._bench import SCRIPT, Bench
 from spectre_conformance._check import Breach, Skip, check, not_checked, noting, show
-from spectre_conformance._reading import Reading, utf8
+from spectre_conformance._reading import Decoded, utf8
 from spectre_conformance._replays import richer_replies
 
 _LONG = attrs.evolve(SCRIPT, deltas=("short ", "long " * 120 + "日本語🙂" * 4, " short"))
@@ -116,7 +118,7 @@ async def event_past_limit(bench: Bench) -> None:
         limit, unended = size // 2, wire[at][:-1]
     for how, items in (_deliveries(wire) | {"without its end": [*wire[:at], unended]}).items():
         with noting(f"with event {at} of {size} bytes and a limit of {limit}, sent {how}"):
-            reading = Reading()
+            reading = Decoded()
             reading.feed(bench.decoder(Bounds(max_parser_residual_bytes=limit)), items)
             _expect_overflow(reading)
 
@@ -130,11 +132,11 @@ async def memory(bench: Bench) -> None:
     wire = bench.wire(attrs.evolve(SCRIPT, deltas=("a", *[""] * _EMPTY_EVENTS, "z")))
     if len(wire) < _EMPTY_EVENTS:
         raise not_checked("have encode give an item for an empty delta too")
-    reading, decoder, third = Reading(), bench.decoder(), _EMPTY_EVENTS // 3
+    reading, decoder, third = Decoded(), bench.decoder(), _EMPTY_EVENTS // 3
     reading.feed(decoder, wire[:third])
     before = _footprint(decoder)
     reading.feed(decoder, wire[third : 2 * third])
-    # A list of the deltas' texts is fair, and takes a pointer for each.
+    # A decoder may keep a list of the deltas' texts, which costs one pointer for each.
     if (growth := _footprint(decoder) - before) > 16 * third:
         raise Breach(f"{growth:,} more bytes held after {third} empty deltas")
 
@@ -178,7 +180,7 @@ def _largest_event(bench: Bench) -> tuple[list[bytes], int]:
 
 
 def _is_lines(wire: list[bytes]) -> bool:
-    """Whether line ends part the events. In a binary frame they are bytes like any other."""
+    """Whether line ends separate the events. In a binary frame they are ordinary bytes."""
     return all(
         event.endswith((b"\n", b"\r")) and not re.search(rb"[\0-\x08]", event)
         for event in wire[:-1]
@@ -198,6 +200,6 @@ def _deliveries(wire: list[bytes]) -> dict[str, list[bytes]]:
     }
 
 
-def _expect_overflow(reading: Reading) -> None:
+def _expect_overflow(reading: Decoded) -> None:
     if not reading.overflowed:
         raise Breach(f"the ending {show(reading.ending)} in place of provider_stream_overflow")

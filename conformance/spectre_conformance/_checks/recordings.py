@@ -2,7 +2,7 @@
 
 from spectre_conformance._bench import Bench
 from spectre_conformance._check import Breach, SubjectFault, check, not_checked, noting, show
-from spectre_conformance._reading import Reading, describe_calls, figures
+from spectre_conformance._reading import Decoded, describe_calls, figures
 from spectre_conformance._replays import expect_any_split, expect_no_cut_completes, pieces
 from spectre_conformance._subject import Recording
 
@@ -32,7 +32,7 @@ async def recordings(bench: Bench) -> None:
             expect_no_cut_completes(bench, items, whole)
 
 
-def _expect_outcome(reading: Reading, recording: Recording) -> None:
+def _expect_outcome(reading: Decoded, recording: Recording) -> None:
     code = reading.error.code if reading.error else None if reading.finish else "provider_truncated"
     if (reading.finish, code) != (recording.finish, recording.error):
         wanted = recording.finish or recording.error

@@ -5,7 +5,7 @@ from typing import Any
 from spectre.adapter import Capability
 from spectre_conformance._bench import BOUNDS, Bench, closing
 from spectre_conformance._check import Breach, check, noting, show
-from spectre_conformance._reading import Reading
+from spectre_conformance._reading import Decoded
 
 
 @check(
@@ -19,7 +19,7 @@ async def resume(bench: Bench) -> None:
     whole, items = await bench.call()
     resumed = False
     for head in _heads(bench, bench.wire() if bench.server else items):
-        reading, decoder = Reading(), bench.decoder()
+        reading, decoder = Decoded(), bench.decoder()
         reading.feed(decoder, head)
         if reading.ending is not None or decoder.finishing or (cursor := decoder.cursor()) is None:
             continue
@@ -61,7 +61,7 @@ async def reconcile(bench: Bench) -> None:
     events = await bench.adapter.reconcile(bench.descriptor, BOUNDS, whole.request_id)
     if events is None:
         raise Breach("None, for a call that had ended")
-    reading = Reading()
+    reading = Decoded()
     reading.add(events)
     reading.expect_one_start()
     reading.expect_one_ending()

@@ -1,4 +1,4 @@
-"""That what a caller asks for reaches the provider, or is reported as unsent."""
+"""Checks that what a caller asks for reaches the provider, or is reported as not sent."""
 
 import itertools
 import re
@@ -38,7 +38,7 @@ def _schema(name: str) -> dict[str, Any]:
 _WEATHER = Tool("weather", "Tells the weather.", _schema("city"))
 _CLOCK = Tool("clock", "Tells the time.", _schema("zone"))
 
-# For each field, values of which no two may be sent alike.
+# Values to try for each field. Each must give a different request on the wire.
 _OPTIONS: dict[str, tuple[Any, ...]] = {
     "system": ("Be brief.", "Be kind."),
     "max_output_tokens": (201, 202),
@@ -136,7 +136,7 @@ async def options(bench: Bench) -> None:
     with noting("with no output cap"):
         await sender.send(max_output_tokens=None)
     if Capability.SELF_HOSTED in bench.capabilities:
-        # Such a server caches unasked, and no bill depends on it.
+        # A self-hosted server caches prompts without being asked, and no bill depends on it.
         claimed = claimed - {"cache_prefix"}
     for name in filter(claimed.__contains__, _OPTIONS):
         setting = {key: value for key, value in _SETTINGS.get(name, {}).items() if key in claimed}

@@ -8,7 +8,7 @@ from spectre import Finish
 from spectre.adapter import ProviderArguments
 from spectre_conformance._bench import Bench
 from spectre_conformance._check import Breach, SubjectFault, check, not_checked, show
-from spectre_conformance._reading import Reading, describe_calls
+from spectre_conformance._reading import Decoded, describe_calls
 from spectre_conformance._scripts import CALL, FRAGMENTED, PARALLEL, calling_tools
 from spectre_conformance._subject import ScriptedCall
 
@@ -63,7 +63,7 @@ async def tool_progress(bench: Bench) -> None:
     _need_fragments(bench)
     *first, last = FRAGMENTED.fragments
     other = attrs.evolve(FRAGMENTED, fragments=(*first, last.replace("2", "3")))
-    reading = Reading()
+    reading = Decoded()
     reading.feed(
         bench.decoder(), bench.until_change(calling_tools(FRAGMENTED), tool_calls=(other,))
     )

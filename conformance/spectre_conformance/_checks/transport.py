@@ -1,4 +1,4 @@
-"""That a call works at all on a real connection, and streams."""
+"""Checks that a call works on a real connection, and that it streams."""
 
 import copy
 import gzip
@@ -8,9 +8,9 @@ import trio
 from spectre.adapter import Bounds, Capability
 from spectre_conformance._bench import SCRIPT, Bench
 from spectre_conformance._check import Breach, Skip, check, noting, show
-from spectre_conformance._reading import Reading
+from spectre_conformance._reading import Decoded
 from spectre_conformance._sent import changed
-from spectre_conformance._server import Plan, type_of
+from spectre_conformance._server import ServerPlan, type_of
 from spectre_conformance._timer import timing_steps
 
 _LONGEST_STEP = 0.1
@@ -63,7 +63,9 @@ async def compression(bench: Bench) -> None:
     body = b"".join(bench.wire())
     accepted = server.requests[0].headers.get("accept", "")
     kind = bench.subject.content_type or type_of(body, accepted)
-    plan = Plan([gzip.compress(body)], headers={"content-encoding": "gzip", "content-type": kind})
+    plan = ServerPlan(
+        [gzip.compress(body)], headers={"content-encoding": "gzip", "content-type": kind}
+    )
     (await bench.attempt(plan)).expect(SCRIPT.text)
 
 
@@ -90,7 +92,7 @@ async def item_size(bench: Bench) -> None:
 )
 async def streaming(bench: Bench) -> None:
     bench.need_server()
-    plan, reading, decoder = Plan(bench.head(), then="hold"), Reading(), bench.decoder()
+    plan, reading, decoder = ServerPlan(bench.head(), then="hold"), Decoded(), bench.decoder()
     # The last delta may be held back, by a decoder that looks for a tag for example.
     wanted = "".join(SCRIPT.deltas[:2]).rstrip().encode()
     with trio.move_on_after(bench.patience):
@@ -107,7 +109,7 @@ async def streaming(bench: Bench) -> None:
 )
 async def non_blocking(bench: Bench) -> None:
     longest = []
-    # A busy machine can hold up any one call, so it takes the same from all of them.
+    # A busy machine can delay any one call, so the check fails only if every try is slow.
     for _ in range(_TRIES):
         with timing_steps() as steps:
             await bench.call()

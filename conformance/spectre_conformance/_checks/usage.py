@@ -8,7 +8,7 @@ import attrs
 from spectre.adapter import Capability, ProviderDelta, ProviderUsage
 from spectre_conformance._bench import SCRIPT, Bench
 from spectre_conformance._check import Breach, check, show
-from spectre_conformance._reading import Reading, figures
+from spectre_conformance._reading import Decoded, figures
 
 _TOTALS = ("input_tokens", "output_tokens")
 
@@ -98,10 +98,10 @@ async def cost_usage(bench: Bench) -> None:
         raise Breach(f"a cost of {cost} in place of {SCRIPT.cost}")
 
 
-def _places(reading: Reading, kind: type) -> list[int]:
+def _places(reading: Decoded, kind: type) -> list[int]:
     return [at for at, event in enumerate(reading.events) if isinstance(event, kind)]
 
 
-def _last_delta(reading: Reading) -> int:
+def _last_delta(reading: Decoded) -> int:
     reading.expect()
     return _places(reading, ProviderDelta)[-1]
