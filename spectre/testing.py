@@ -230,7 +230,7 @@ def _play(parts: Sequence[_Part], most_bytes: int) -> Iterator[ProviderEvent | S
             case Cut():
                 return
     if usage is not None:
-        yield usage  # Only a report that no output follows is the bill.
+        yield usage  # Usage is final only if no output follows it, so it is reported once more.
     yield ProviderCompleted(finish, calls, traces)
 
 

@@ -1,4 +1,7 @@
-"""Token counts without a tokenizer. They are floors and reservations, never reasons to cut."""
+"""Token counts that are estimated without a tokenizer.
+
+They decide what is reserved, and the least that is billed. No call is ever cut because of one.
+"""
 
 import math
 import struct
@@ -70,7 +73,9 @@ def speech_tokens(seconds: float) -> tuple[int, int]:
 
 
 def audio_seconds(recording: bytes) -> float:
-    """A WAV file states its own rate. Any other is taken for compressed speech."""
+    """The length of a recording. A WAV file states its bytes per second, and any other format is
+    assumed to be compressed speech.
+    """
     rate = _COMPRESSED_BYTES_PER_SECOND
     if recording[:4] == b"RIFF" and (at := recording.find(b"fmt ", 12, 4096)) > 0:
         rate = struct.unpack("<I", recording[at + 16 : at + 20].ljust(4, b"\0"))[0] or rate

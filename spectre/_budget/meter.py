@@ -17,13 +17,17 @@ from spectre._values.usage import FIGURES, UNAVAILABLE, Quality, Usage
 _MOST_BYTES_PER_TOKEN = 128
 _MOST_OF_ANYTHING = 10**10
 _MOST_PARTS = 32
-_LEAST_SILENCE = 0.1  # A shorter one is only the way there and back.
+# A shorter wait for the first output is network latency, and is not billed as reasoning.
+_LEAST_SILENCE = 0.1
 _all_but_output = attrgetter(*attrs.fields_dict(Usage).keys() - {"output_tokens"})
 
 
 @attrs.define
 class Meter:
-    """Counts output, and merges it with the provider's reports. Checkpoints store it whole."""
+    """Counts an attempt's output, and merges that count with the usage that the provider reports.
+
+    Every field is stored in a checkpoint, so that a resumed attempt goes on counting.
+    """
 
     reservation: Reservation
     deltas: int = 0
@@ -50,10 +54,11 @@ class Meter:
         self.heard += seconds
 
     def refusal(self, deltas: int, size: int) -> SpectreError | None:
-        """Why this much more output may not be taken.
+        """The error that cuts the call if this much more output arrives, or `None` if that is
+        allowed.
 
-        A report that passes a limit cuts the call only when more output follows it: the totals
-        of an answer that is already whole are just its bill.
+        A usage report that exceeds a limit cuts the call only when more output follows it. If the
+        answer is already complete, cutting it would save nothing.
         """
         passed, cap = self.overrun, self.reservation.cap
         if cap is not None and self.reservation.limited:
@@ -75,7 +80,8 @@ class Meter:
         cached = max(usage.cache_read_tokens or 0, usage.cache_write_tokens or 0)
         doubtful = possible != figures or 0 < (usage.input_tokens or 0) < cached
         figures, quality = possible, Quality.ESTIMATED if doubtful else usage.quality
-        # Servers that do not count send zeros, and no prompt or visible text is free.
+        # Servers that do not count tokens report zeros. A prompt or visible text cannot have zero
+        # tokens, so such a figure is treated as missing.
         if not usage.input_tokens:
             figures.pop("input_tokens", None)
         if self.size and not usage.output_tokens:
@@ -94,7 +100,10 @@ class Meter:
         self.overrun = self.overrun or self._passed()
 
     def only_count_up(self, reports: Sequence[Usage]) -> bool:
-        """Whether these differ only in their output, which rises, and passes no limit."""
+        """Whether the reports differ only in a rising output count that stays within every limit.
+
+        If so, only the last of them needs to be applied.
+        """
         counts = [report.output_tokens or 0 for report in reports]
         rest = _all_but_output(reports[0])
         if not counts[0] or counts != sorted(counts) or counts[-1] > _MOST_OF_ANYTHING:
@@ -103,7 +112,9 @@ class Meter:
         return not trial.overrun and all(_all_but_output(one) == rest for one in reports)
 
     def running(self) -> Usage:
-        """Never falls, and stays `estimated` once a floor has raised it."""
+        """The usage so far. It never decreases, and once an estimate has raised it above the
+        provider's own figures, its quality stays `estimated`.
+        """
         if self.reservation.quote.is_speech:
             return self._of_speech(ended=False)
         reported, peak = self.reported, self.peak
@@ -119,7 +130,7 @@ class Meter:
             and (input_tokens, output_tokens) == (reported.input_tokens, reported.output_tokens)
         )
         usage = self._usage(input_tokens, output_tokens, exact=exact)
-        # A cost that the provider stated does not cover the output since.
+        # A cost that the provider reported earlier does not include the output that came after it.
         costs = (usage.cost, peak.cost, None if exact else self._priced(usage))
         return attrs.evolve(usage, cost=max((c for c in costs if c is not None), default=None))
 
@@ -131,7 +142,8 @@ class Meter:
         usage, reservation = self.running(), self.reservation
         rate = reservation.quote.reasoning_rate if self.silence >= _LEAST_SILENCE else 0
         unseen = int(self.silence * rate)
-        # A count that came after the first output, or that names the reasoning, already has it.
+        # The provider's count already includes the hidden reasoning if it came after the first
+        # output, or if it lists reasoning tokens.
         if not unseen or self.reported_at or self.reported.reasoning_tokens:
             return usage
         most = reservation.cap or min(HIGHEST_CAP, reservation.sent_cap or HIGHEST_CAP)
@@ -159,7 +171,11 @@ class Meter:
         )
 
     def _of_speech(self, *, ended: bool) -> Usage:
-        """Providers count tokens or seconds. Their count stands if it is the one with a price."""
+        """The usage of a transcription.
+
+        Providers count either tokens or seconds. Their count is used if the model has a price for
+        that unit, and otherwise the usage is estimated from the length of the audio.
+        """
         reported, quote = self.reported, self.reservation.quote
         audio_price = quote.prices and quote.prices.input_audio
         if audio_price and reported.input_tokens and "input_audio" not in reported.parts:

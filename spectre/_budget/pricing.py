@@ -12,7 +12,8 @@ from spectre._values.usage import Quality, Usage
 _NANO = 10**9
 _NANO_PER_TOKEN = 1000  # at a price of one dollar per million tokens
 
-# Each kind of token, and the kind that it is a share of, whose price stands in for its own.
+# Maps each kind of token to the broader kind that includes it. A kind with no price of its own is
+# charged at the broader kind's price.
 _SHARE_OF = {
     "cache_read": "input",
     "cache_write": "input",
@@ -24,7 +25,7 @@ _SHARE_OF = {
     "output_audio": "output",
     "output_image": "output",
 }
-# Providers that list no price for these charge that of the input.
+# A provider that lists no price for these charges the ordinary input price for them.
 _USUALLY_THE_SAME = frozenset({"input_image", "input_video"})
 _STANDARD_TIERS = ("auto", "default", "standard", "standard_only", "on_demand", "unspecified")
 _AMOUNTS = ("input", "output", "audio_minute", *_SHARE_OF)
@@ -49,7 +50,11 @@ def has_tier(prices: Prices, service_tier: str) -> bool:
 
 
 def in_force(prices: Prices, input_tokens: int, service_tier: str | None) -> Prices:
-    """The prices of one call. A service tier wins over a length, and a longer over a shorter."""
+    """The prices that apply to one call.
+
+    A service tier's prices override those for long inputs, and a higher length threshold overrides
+    a lower one.
+    """
     tiers = [
         tier
         for tier in prices.tiers
@@ -82,9 +87,9 @@ def nano_for_audio(seconds: float, prices: Prices) -> Decimal:
 
 
 def priced(usage: Usage, declared: Prices, *, speech: bool) -> Usage:
-    """With its cost, which is `None` if a figure that has a price is unknown.
+    """The usage with its cost filled in. The cost is `None` if a priced figure is unknown.
 
-    The prices of a model for `speech` are those of its audio, whether by the minute or the token.
+    `speech` marks a transcription model, whose prices are for audio, by the minute or by the token.
     """
     prices = in_force(declared, usage.input_tokens or 0, usage.service_tier)
     if (speech and prices.audio_minute is not None and usage.audio_seconds is None) or (
@@ -116,7 +121,10 @@ def priced(usage: Usage, declared: Prices, *, speech: bool) -> Usage:
 
 
 def _covers(prices: Prices, usage: Usage) -> bool:
-    """Whether the service tier has prices, and for a long input, prices for such a one."""
+    """Whether the declared prices cover the service tier that served the call.
+
+    If the input is long enough for a higher price, that tier needs its own price for long inputs.
+    """
     met = [
         (tier_named(tier.service_tier), tier.above is not None)
         for tier in prices.tiers

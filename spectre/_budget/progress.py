@@ -8,7 +8,8 @@ from spectre._values.text import Joiner
 
 @attrs.define
 class Progress:
-    """All of a reply but its text. A checkpoint stores it, so that a resume goes on exactly.
+    """The state of a reply in progress, except for its text. A checkpoint stores it, so that a
+    resumed attempt continues from exactly the same point.
 
     `cursor` is the adapter's place in the reply, and `sequence` the number of its last event.
     """

@@ -27,7 +27,7 @@ from spectre._values.usage import Usage
 HIGHEST_CAP = 32_768
 _CAP_FOR_AN_UNKNOWN_MODEL = 16_384
 USUAL_CAP = 4096
-"""What a call gets of an allowance, where that is more than its share and still fits."""
+"""The lowest cap that sharing an allowance imposes on a call, provided that this much is left."""
 _SHARES_OF_AN_ALLOWANCE = 4
 
 
@@ -66,11 +66,15 @@ class Ceiling:
 class Quote:
     """The facts about an attempt that decide its reservation.
 
-    `thinking_tokens` is a budget that the cap has to hold, and `extra_tokens` one that the provider
-    may spend beyond it. `more_tokens` and `other_prices` name fields whose cost cannot be reserved.
-    `media` are the shares of `input_tokens` that have prices of their own, and `dearer` the other
-    kinds of token that the request asks for. `reasoning_rate` is the tokens a second that the model
-    may spend unseen before its first output.
+    `thinking_tokens` is a thinking budget that must fit within the output cap, and `extra_tokens`
+    is one that the provider may spend on top of the cap.
+
+    `more_tokens` and `other_prices` name request fields that can raise the token count or the price
+    by an unknown amount, so that no reservation can cover them.
+
+    `media` gives the parts of `input_tokens` that have prices of their own, and `dearer` names the
+    other specially priced kinds of token that the request asks for. `reasoning_rate` is how many
+    tokens a second the model may spend on hidden reasoning before its first output.
     """
 
     model: str
@@ -93,7 +97,7 @@ class Quote:
     media: Mapping[str, int] = attrs.field(factory=dict, hash=False)
     dearer: tuple[str, ...] = ()
     takes_cap: bool = True  # Its adapter can send an output cap.
-    needs_cap: bool = False  # Its API wants one even with no limit, and gets the model's maximum.
+    needs_cap: bool = False  # Its API requires a cap, so with no limit it gets the model's maximum.
     reasoning_rate: float = 0
 
     @property
@@ -104,10 +108,11 @@ class Quote:
         return usage if self.prices is None else priced(usage, self.prices, speech=self.is_speech)
 
     def uncounted(self, usage: Usage) -> list[str]:
-        """The kinds of token with prices of their own that the call had, and its report lacks."""
+        """The specially priced kinds of token that the call used, but that `usage` does not count."""
         if self.prices is None or (self.reports_cost and usage.cost is not None):
             return []
-        kinds = {*self.media, *self.dearer} - {*usage.parts, "output_image"}  # It may draw none.
+        # A model that was allowed to make an image may not have made one.
+        kinds = {*self.media, *self.dearer} - {*usage.parts, "output_image"}
         if usage.audio_seconds or "cache_read_audio" in usage.parts:
             kinds.discard("input_audio")
         if not usage.cache_write_tokens:
@@ -115,6 +120,7 @@ class Quote:
         return [kind for kind in kinds if is_priced_apart(self.prices, kind)]
 
     def lasting(self, seconds: float) -> "Quote":
+        """The quote for a transcription of this many seconds of audio."""
         heard, spoken = speech_tokens(seconds)
         return attrs.evolve(
             self,
@@ -216,7 +222,10 @@ def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
 
 
 def _own_cap(quote: Quote, ceilings: Sequence[Ceiling]) -> int:
-    """High enough for a long answer, and low enough to leave an allowance room for other calls."""
+    """The output cap for a call that is under a limit and names no cap itself.
+
+    It is high enough for a long answer, and low enough to leave an allowance room for other calls.
+    """
     thinking, extra = quote.thinking_tokens, quote.extra_tokens
     most = quote.model_max_output_tokens or _CAP_FOR_AN_UNKNOWN_MODEL + thinking
     caps = [min(HIGHEST_CAP + thinking, most) + extra]
@@ -245,7 +254,7 @@ def _refuse_unreservable(quote: Quote, ceilings: Sequence[Ceiling]) -> None:
 
 
 def _worst_case(quote: Quote, declared: Prices) -> tuple[Decimal, Decimal]:
-    """In nano-dollars: the whole input, and one token of output."""
+    """The highest possible cost, in nano-dollars, of the whole input and of one output token."""
     # A call that asks for a cheaper tier may be served in the standard one.
     costs = [
         _cost_at(quote, in_force(declared, quote.input_tokens, tier))
@@ -276,7 +285,7 @@ def _longest(quote: Quote, ceilings: Sequence[Ceiling]) -> Quote:
 
 
 def _units(quote: Quote, measure: Measure) -> tuple[Decimal, Decimal]:
-    """What the call takes of a limit: for all but its output, and for each token of output."""
+    """How much of a limit the call uses: a fixed amount, and an amount for each output token."""
     match measure, quote.prices:
         case Measure.INPUT, _:
             return Decimal(quote.input_tokens), Decimal(0)

@@ -22,10 +22,11 @@ CLOUD_URL_VARIABLES: Mapping[object, tuple[str, ...]] = {
 
 @attrs.frozen
 class Address:
-    """`key_variable` is the preset's, if its key may be sent to `base_url`.
+    """Where one provider's requests go, and what goes with them.
 
-    If it may not, and is set, its variable is `withheld`. `headers` are the provider's own, and at
-    the preset's address also those from the environment.
+    `key_variable` names the preset's environment variable, if its key may be sent to `base_url`. If
+    it may not, and that variable is set, `withheld` names it instead. `headers` are the provider's
+    own. At the preset's address they also include those from the environment.
     """
 
     base_url: str | None
@@ -43,7 +44,7 @@ def address_of(provider: Provider, preset: Preset, api: object) -> Address:
         usual: str | None = root.removesuffix(vendor.url_path) + vendor.url_path
     else:
         usual = preset.base_url and _checked(provider.name, preset.base_url)
-        # A preset with no address, such as Azure's, is at the one that is declared.
+        # A preset such as Azure's has no address of its own, so the declared one counts as its own.
         root = _origin(usual or declared or "")
     base_url = declared or usual
     keys = vendor.key_variables or (preset.key_variable,)
@@ -83,7 +84,7 @@ def _origin(url: str) -> str:
 
 
 def _checked(provider: str, url: str, variable: str | None = None) -> str:
-    """The URL in the form that adapters get. It is never quoted, since it may hold a secret."""
+    """The URL in the form that adapters get. Errors never quote it, since it may hold a secret."""
 
     def invalid(problem: str) -> SpectreError:
         message = f'provider "{provider}" {problem}'

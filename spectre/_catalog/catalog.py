@@ -107,8 +107,8 @@ class Catalog:
     def choices(self, route: Route, operation: Operation) -> list[Binding]:
         """A route's targets for one operation, best first.
 
-        Vectors of different models cannot be compared, so to embed only those count that share
-        the first one's space.
+        Vectors from different models cannot be compared, so for embedding, only the targets with
+        the same vector space as the first are returned.
         """
         chosen, spaces = [], []
         for target in ranked(route):

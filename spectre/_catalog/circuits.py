@@ -1,6 +1,6 @@
 """Circuit breakers, one for each operation, model and profile that a route has called.
 
-Routes share what is known of a target, and each judges it by its own thresholds.
+All routes share a target's count of failures, and each applies its own thresholds to it.
 """
 
 from collections.abc import Hashable
@@ -28,7 +28,8 @@ class Circuits:
         if circuit is None or circuit.failures < policy.failure_threshold:
             return False
         now, window = trio.current_time(), policy.recovery_window
-        # A probe may never end, as when nobody reads its Stream, so it counts for one window.
+        # A probe may never end, for example if nobody reads its Stream. So it stops counting as
+        # under way after one recovery window.
         probes = sum(now < at + window for at in circuit.probes)
         return now < circuit.failed_at + window or probes >= policy.half_open_max_probes
 

@@ -86,7 +86,8 @@ class KeySource:
         self._exposed_to = _exposed_host(cleartext_url)
         self._resolver = resolver
         self._given = KeyCache()
-        self._resolved = KeyCache(Serves.ONE_OWNER)  # Its owners are the given credentials.
+        # This cache is keyed by the given credential, and not by an Instance key.
+        self._resolved = KeyCache(Serves.ONE_OWNER)
         self._caller = KeyCaller()
         declared = Credential(key.strip()) if isinstance(key, str) else key
         self._other_secrets = [
@@ -98,16 +99,16 @@ class KeySource:
 
     @property
     def waits(self) -> bool:
-        """Whether getting the key runs other people's code."""
+        """Whether getting the key calls a user's function or the adapter's `resolve_credential`."""
         return self._function is not None or self._resolver() is not None
 
     def check(self) -> None:
-        """Raise whatever is known to be wrong without running such code."""
+        """Raise any fault in the key that can be found without calling a function."""
         if self._function is None:
             self.read()
 
     def read(self) -> Credential | None:
-        """The given credential, where that takes no function."""
+        """The given credential. Raises if it comes from a function, which needs `_fetch`."""
         if self._function is not None:
             raise self._refuse(
                 "missing_api_key",
@@ -165,7 +166,7 @@ class KeySource:
         if (function := self._function) is not None:
             call = functools.partial(self._call, function, deadline)
             given = await self._given.get(owner, call, deadline, too_slow)
-        # Another of a Binding's first calls may have fixed its key meanwhile.
+        # For a Binding, another call that ran at the same time may have pinned the key by now.
         if self._function is None:
             given = self.read()
         else:
@@ -184,18 +185,22 @@ class KeySource:
     async def _resolve(
         self, resolve: Resolve, owner: str, given: Credential | None
     ) -> Credential | None:
-        """A request that the adapter makes meanwhile carries the given credential."""
+        """Have the adapter exchange the given credential. A request that it makes for that purpose
+        is sent with the given credential.
+        """
         exchange = CallKey(self, owner, _Fetched(given, given))
         with self._blaming("its adapter", trusted=True), exchange.in_use():
             sent = await resolve(given)
-        # What one given credential was exchanged for never stands in for another.
+        # The result belongs to this given credential alone, even if the adapter marked it shared.
         return (sent := self._checked("" if sent is None else sent)) and attrs.evolve(
             sent, shared=False
         )
 
     @contextlib.contextmanager
     def _blaming(self, culprit: str, *, trusted: bool = False) -> Iterator[None]:
-        """The words of an exception may hold a key, so only an adapter's own error is shown."""
+        """Turn an exception into `missing_api_key`. Its message may contain a key, so only its type
+        is shown, unless it is a `SpectreError` from a `trusted` source, which is the adapter.
+        """
         try:
             yield
         except Exception as error:
@@ -250,7 +255,7 @@ class KeySource:
         return value
 
     def _none(self) -> Credential | None:
-        """The outcome where there is no key."""
+        """Called when no key was found. Raises if the provider requires one."""
         if self._required:
             raise self._refuse("missing_api_key", f"has no key: {self._cure}", hint="pass api_key=")
         return None
@@ -289,7 +294,7 @@ class CallKey:
     _earlier: tuple[_Fetched, ...] = attrs.field(default=(), init=False)
 
     async def fetch_ahead(self, seconds: float) -> None:
-        """Fetch now what the next `fetch` is to give, be that a key or an error."""
+        """Fetch the key early. The next `fetch` then uses this key, or raises this error."""
         try:
             await self.fetch(seconds)
         except SpectreError as error:
@@ -298,7 +303,7 @@ class CallKey:
 
     @property
     def refusal(self) -> SpectreError | None:
-        """Why the key that was fetched ahead is not to be had, if trying again would not help."""
+        """The error of `fetch_ahead`, if it failed in a way that a retry would not fix."""
         return None if self._failure is None or self._failure.retryable else self._failure
 
     async def fetch(self, seconds: float) -> None:
@@ -351,7 +356,9 @@ class CallKey:
             _IN_USE.reset(token)
 
     def scrub(self, error: SpectreError) -> None:
-        """Its source forgets a key once enough other calls have fetched theirs."""
+        """Remove secrets from an error. This call's own keys are passed along, because the source
+        remembers only the keys that were fetched most recently.
+        """
         held = [c for f in (*self._earlier, self._fetched) if f for c in (f.given, f.sent)]
         error.message = self._source.scrub(error.message, held)
         error.args = (error.message,)
@@ -402,7 +409,9 @@ def _identity(credential: Credential | None) -> object:
 
 
 def _forms(secret: str) -> tuple[str, ...]:
-    """A secret as it may come back: in a URL, in JSON, or in a message made into one line."""
+    """The forms in which an error may echo a secret: as it is, in a URL, in JSON, or with its white
+    space collapsed.
+    """
     escaped = json.dumps(secret)[1:-1]
     in_url = quote(secret, safe="", errors="replace")
     return secret, in_url, escaped, escaped.replace("/", "\\/"), " ".join(secret.split()) or secret

@@ -20,7 +20,8 @@ import trio
 from spectre._errors.error import SpectreError
 from spectre._values.credential import Credential
 
-# Cloud SDKs keep a token until a few minutes before its end, so they have a new one by now.
+# A credential is refreshed this many seconds before it expires. Cloud SDKs renew a token a few
+# minutes before its expiry, so by then they return a new one.
 _MARGIN = 60.0
 _MOST_OWNERS = 10_000
 
@@ -49,14 +50,20 @@ class _Refresh:
 
 @attrs.define
 class KeyCache:
-    """`_serves` is whom the last credential served, which says who should wait for the next."""
+    """Cached credentials, by owner.
+
+    `_serves` records how widely the last credential could be shared. It decides which callers wait
+    for one refresh together, and which fetch their own.
+    """
 
     _serves: Serves = Serves.UNKNOWN
     _kept: OrderedDict[Hashable, _Kept] = attrs.Factory(OrderedDict)
     _refreshes: dict[Hashable, _Refresh] = attrs.Factory(dict)
 
     def _valid(self, owner: Hashable) -> _Kept | None:
-        """What has not expired, though it may be due for a refresh."""
+        """The owner's credential or the shared one, if it has not expired. It may be due for a
+        refresh.
+        """
         found = (self._kept.get(owner), self._kept.get(Serves.EVERYONE))
         return next((kept for kept in found if kept and time.time() < kept.expires_at), None)
 
@@ -74,7 +81,10 @@ class KeyCache:
             self._kept.popitem(last=False)
 
     def drop(self, owner: Hashable, refused: Credential | None) -> None:
-        """Of many calls that were refused together, only the first causes a refresh."""
+        """Forget a credential that the provider refused, unless it has already been replaced.
+
+        So when many calls are refused together, only the first causes a refresh.
+        """
         for whose in (owner, Serves.EVERYONE):
             if (kept := self._kept.get(whose)) and kept.credential is refused:
                 del self._kept[whose]
@@ -82,7 +92,10 @@ class KeyCache:
     async def get(
         self, owner: Hashable, fetch: Fetch, deadline: float, too_slow: SpectreError
     ) -> Credential | None:
-        """A refresh that fails for a passing cause is an error only once nothing valid is left."""
+        """The owner's credential, refreshed if that is due.
+
+        If the refresh fails with a retryable error, the old credential is used until it expires.
+        """
         error = too_slow
         with trio.move_on_at(deadline):
             try:
@@ -114,7 +127,9 @@ class KeyCache:
             self.keep(owner, credential := await fetch())
             return credential
         except SpectreError as error:
-            # Until a credential has been seen, a lasting failure may be only this caller's.
+            # Until one fetch has succeeded, it is unknown whether callers share a credential. A
+            # permanent failure may then concern this caller alone, so the others try for
+            # themselves.
             if error.retryable or self._serves is not Serves.UNKNOWN:
                 refresh.failure = error
             raise

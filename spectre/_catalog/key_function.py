@@ -12,7 +12,7 @@ import trio
 from spectre._errors.error import SpectreError
 from spectre._threads import Threads, is_async
 
-_THREADS = 4  # One is at work, and the others are left with calls that hung.
+_THREADS = 4  # One thread does the work. The others are spares, in case calls hang.
 _PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 _NO_ROUTE = frozenset({errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH})
 _MOST_CAUSES = 64
@@ -21,8 +21,9 @@ _MOST_CAUSES = 64
 class KeyCaller:
     """Awaits an async function, and runs a plain one in a worker thread, one call at a time.
 
-    A thread cannot be stopped, so the call of a cancelled caller still holds up the next. Only one
-    that has outlasted its caller's deadline is taken to hang, and holds up nobody after that.
+    A thread cannot be stopped, so the next call waits for the one before it even if that caller was
+    cancelled. A call that outlasts its caller's deadline is assumed to hang, and later calls no
+    longer wait for it.
     """
 
     def __init__(self) -> None:
@@ -56,7 +57,7 @@ def _holding(lock: threading.Lock, seconds: float, function: Callable[[], Any]) 
 def is_transient(error: BaseException) -> bool:
     """Whether a failure to fetch a credential is the network's, or a busy server's.
 
-    Every SDK has its own exceptions, but raises them from these.
+    Every SDK has its own exceptions, so this looks for standard ones in the chain of causes.
     """
     import httpx
 

@@ -104,7 +104,7 @@ PRESETS: Mapping[str, Preset] = {
             "max_tokens_field": "max_completion_tokens",
         },
     ),
-    # Its adapter finds the address and the credentials, as those of Vertex AI do.
+    # Its adapter finds the address and the credentials itself, as the Vertex AI adapters do.
     "bedrock": Preset("bedrock"),
     "deepseek": Preset(
         "openai-chat",

@@ -94,7 +94,8 @@ class PriceList:
         listed = _listed(info, now, {})
         if not listed.keys() <= _UNDERSTOOD or not _is_enough(listed, kind):
             return None
-        # One provider's tiers say nothing of another that resells its model.
+        # The package may find the model under another provider, whose model this one resells. That
+        # provider's service tiers do not apply here.
         own = any(info is model for model in provider.models)
         flat = functools.partial(_flat, audio_as_text=provider.id == "google")
         usual, tiers = flat(listed, 0), []
@@ -109,7 +110,9 @@ class PriceList:
         return attrs.evolve(usual, tiers=tuple(tiers))
 
     def _provider_of(self, source: Source) -> "Provider | None":
-        """By its address, or else by its name, as when it is reached through a gateway."""
+        """The package's entry for a provider. It is found by address, or else by name, which also
+        works for a provider that is reached through a gateway.
+        """
         for provider in self._providers:
             if source.base_url and re.match(provider.api_pattern, source.base_url):
                 return provider
@@ -119,9 +122,11 @@ class PriceList:
 
 
 def _priced_as(model: Model) -> tuple[str, ...]:
-    """The names to try. A deployment's own counts only if it spells out its family.
+    """The names under which to look up a model's prices, best first.
 
-    Such a name may say more: "gpt-5.6-luna" and "eu.anthropic.claude-opus-5" have their own prices.
+    A model with a declared `family` is priced as that family. Its own name is tried first only if
+    it contains the family's, since a variant such as "eu.anthropic.claude-opus-5" has its own
+    prices.
     """
     if model.family is None or model.family == "none":
         return (model.name,)
@@ -135,7 +140,7 @@ def _listed(info: "ModelInfo", now: datetime, context: Any) -> dict[str, Any]:
 
 
 def _is_enough(listed: Mapping[str, Any], kind: ModelKind) -> bool:
-    """The package lists nothing for a model that is free."""
+    """Whether these prices are enough to make a bill. A free model has none listed at all."""
     by_time = kind is ModelKind.TRANSCRIBE and "audio_hours" in listed
     return not listed or "input_mtok" in listed or by_time
 
@@ -153,7 +158,10 @@ def _steps(price: Any) -> list[Any]:
 
 
 def _flat(listed: Mapping[str, Any], input_tokens: int, *, audio_as_text: bool) -> Prices:
-    """`audio_as_text` is for Google, which lists a price for audio only where it differs."""
+    """The prices that apply to an input of this size.
+
+    `audio_as_text` is for Google, which lists a price for audio only where it differs from text.
+    """
     at: dict[str, Decimal] = {}
     for key, price in listed.items():
         reached = [step.price for step in _steps(price) if input_tokens > step.start]

@@ -26,7 +26,11 @@ _SETTING_KINDS: Mapping[object, str] = {str: "a string", Mapping: "a table of fi
 
 
 class Source:
-    """`identity` is what recovery compares: the api and the endpoint, without any secret."""
+    """A provider that is ready for calls.
+
+    `identity` is its api and its address, without any secret. A Runtime that adopts a Run uses it
+    to find the same provider.
+    """
 
     def __init__(self, provider: Provider, http_client: "httpx.AsyncClient | None") -> None:
         self.name = provider.name
@@ -115,9 +119,9 @@ class Source:
 
     @property
     def is_interchangeable(self) -> bool:
-        """Whether a provider of another name, but with this identity, is at the same place.
+        """Whether a provider with another name and the same `identity` is surely the same server.
 
-        That is unknown for a cloud, since an identity holds neither its region nor its project.
+        For a cloud it may not be, since an identity includes neither the region nor the project.
         """
         return not (isinstance(self._api, str) and self._api in CLOUD_URL_VARIABLES)
 

@@ -15,7 +15,7 @@ from spectre._api.engine import Engine
 from spectre._cli import exits, figures, signals, stdout, terminal
 from spectre._cli.exits import Exit
 from spectre._cli.job_file import JobFile
-from spectre._cli.progress import Progress
+from spectre._cli.progress import ProgressBar
 from spectre._cli.setup import Setup
 from spectre._jobs.batch import Batch, Outcome, Status
 from spectre._jobs.runner import IdentifiedJob
@@ -31,7 +31,7 @@ def how_to_resolve(identified: IdentifiedJob) -> str:
 
 
 @attrs.define
-class _Sum:
+class _CostTotal:
     cost: Decimal = Decimal(0)
     unknown: int = 0
 
@@ -55,11 +55,11 @@ class Foreground:
     _retry_in_doubt: bool
     _as_json: bool
     _batch: Batch | None = None
-    _progress: Progress = attrs.Factory(Progress)
+    _progress: ProgressBar = attrs.Factory(ProgressBar)
     _writing: trio.Lock = attrs.Factory(trio.Lock)
     _counts: Counter[Status] = attrs.Factory(Counter)
-    _spent: _Sum = attrs.Factory(_Sum)
-    _avoided: _Sum = attrs.Factory(_Sum)
+    _spent: _CostTotal = attrs.Factory(_CostTotal)
+    _avoided: _CostTotal = attrs.Factory(_CostTotal)
     _failures: set[Exit] = attrs.Factory(set)
     _stopped: Exit | None = None
 

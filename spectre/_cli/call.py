@@ -30,7 +30,7 @@ _CAUSES_OF_A_CUT = ("provider_cut", "runtime_closed", "owner_lost")
 
 
 class Call:
-    """`run` it on Trio, in any thread, and `stop` it from any other.
+    """One call. Await `run` under Trio in any thread, and call `stop` from any other thread.
 
     A local engine cannot be stopped while it reads a prompt, and both the Runtime and the
     interpreter would wait for its thread. `on_stuck` is then called, and the call is left behind.

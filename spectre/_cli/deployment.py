@@ -26,7 +26,11 @@ _HEADINGS = ("model", "kind", "lifecycle", "max in", "max out", "prices", "route
 
 
 def store_over_file(option: str | None) -> str | None:
-    """Stores rank as `--store`, `--config`, `$SPECTRE_STORE` and `$SPECTRE_CONFIG`."""
+    """The store that overrides the deployment file's, if there is one.
+
+    The order of precedence is `--store`, the file of `--config`, `$SPECTRE_STORE`, and the file of
+    `$SPECTRE_CONFIG`.
+    """
     source = click.get_current_context().get_parameter_source("config")
     return option or (None if source is ParameterSource.COMMANDLINE else store_of(None))
 

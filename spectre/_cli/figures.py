@@ -38,7 +38,7 @@ def left_out(unpriced: int) -> str:
 
 
 def exact(cost: Decimal | None) -> str | None:
-    """For JSON, whose numbers would round it."""
+    """The cost as a string, because a JSON number would be rounded."""
     return None if cost is None else f"{cost.normalize():f}"
 
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     import rich.progress
 
 
-class Progress:
+class ProgressBar:
     def __init__(self) -> None:
         self._bar: rich.progress.Progress | None = None
 

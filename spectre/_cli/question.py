@@ -15,7 +15,7 @@ MAX_INPUT_BYTES = 8_000_000
 
 
 def answer_options(command: Command) -> Command:
-    """Add them to a command, which receives the argument as `prompt` and the rest as `options`."""
+    """Add PROMPT and the answer's options to a command. It gets `prompt` and `options`."""
 
     @click.argument("words", metavar="[PROMPT]...", nargs=-1)
     @click.option("-s", "--system", metavar="TEXT", help="Instructions for the model.")
@@ -59,7 +59,7 @@ def is_typed() -> bool:
 
 
 def piped_lines() -> Iterator[str]:
-    """Each as soon as it arrives, so that a program can hold a conversation."""
+    """Yield each line as soon as it arrives, so that another program can hold a conversation."""
     while line := _read(whole=False):
         yield line
 

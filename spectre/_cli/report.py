@@ -67,7 +67,7 @@ def report(
         raise click.UsageError("choose one format: --json or --csv")
     groups = list(dict.fromkeys(by.replace(",", " ").split()))
     whose = None if key is None else checks.name("--key", key)
-    output = (_Json if as_json else _Csv if as_csv else _Table)(groups)
+    output = (_JsonOutput if as_json else _CsvOutput if as_csv else _TableOutput)(groups)
 
     def take(rows: list[SpendRow]) -> None:
         output.add([_record(row, groups) for row in rows])
@@ -92,7 +92,7 @@ def _record(row: SpendRow, groups: Sequence[str]) -> _Record:
 
 
 @attrs.define
-class _Json:
+class _JsonOutput:
     _groups: Sequence[str]
     _begun: bool = False
 
@@ -105,7 +105,7 @@ class _Json:
 
 
 @attrs.define
-class _Csv:
+class _CsvOutput:
     _groups: Sequence[str]
     _begun: bool = False
 
@@ -128,7 +128,7 @@ def _as_text(name: str) -> str:
 
 
 @attrs.define
-class _Table:
+class _TableOutput:
     """A long report comes as several tables, since each is laid out whole."""
 
     _groups: Sequence[str]

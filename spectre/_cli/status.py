@@ -14,7 +14,9 @@ def is_held(run: RunStatus) -> bool:
 
 
 def has_outcome(run: RunStatus) -> bool:
-    """A Run is `cancelled` as soon as that is asked, and has no outcome until its owner obeys."""
+    """Whether the Run has a result or an error. Its state is `cancelled` as soon as a cancel is
+    stored, but it has no outcome until its owner has stopped the provider.
+    """
     return run.result is not None or run.error is not None
 
 

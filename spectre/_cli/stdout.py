@@ -11,13 +11,17 @@ from spectre._cli.exits import Exit
 
 
 class Unwritable(Exception):
-    """It is not an `OSError`, which a store would take for a fault of its own file."""
+    """Stdout cannot be written. This is not an `OSError`, because the store would mistake one of
+    those for a fault of its own file.
+    """
 
     def __init__(self, error: OSError) -> None:
         self._error = error
 
     def report(self) -> Exit:
-        """A reader that has had enough, such as `head`, needs no remark."""
+        """Explain the failure and return its exit code. A closed pipe, as after `head`, is normal
+        and gets no message.
+        """
         if isinstance(self._error, BrokenPipeError):
             return Exit.PIPE_CLOSED
         terminal.say(f"stdout cannot be written: {self._error.strerror}")

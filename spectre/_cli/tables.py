@@ -18,7 +18,9 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 @attrs.frozen
 class Table:
-    """Only a terminal shows the `headings`. A narrow one drops `spare` columns, in order."""
+    """Rows of text. The `headings` are shown only on a terminal. If that is too narrow, the columns
+    named in `spare` are dropped, in that order.
+    """
 
     rows: Sequence[Sequence[str]]
     headings: Sequence[str] = ()

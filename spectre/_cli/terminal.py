@@ -34,7 +34,9 @@ def printable(text: str) -> str:
 
 
 def cell(text: str) -> str:
-    """Printable, and unable to pass for another column or row."""
+    """Text for one cell of a table. Tabs and line breaks become symbols, so that it cannot forge
+    another column or row.
+    """
     return printable(text.translate(_BREAKS))
 
 

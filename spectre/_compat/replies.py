@@ -39,7 +39,10 @@ _STATUSES = {
 
 
 def status(error: SpectreError) -> int:
-    """The provider's own, where it gave one. It decides which error the SDK raises."""
+    """The HTTP status for an error, which decides the exception that the SDK raises.
+
+    It is the provider's own status, if there was one.
+    """
     if error.status is not None and error.status >= 400:
         return error.status
     if error.reason == "calls_in_flight":
@@ -63,10 +66,12 @@ def failure(error: SpectreError) -> Json:
 
 
 def as_answer(error: SpectreError, options: Json) -> Result:
-    """OpenAI's API gives an answer that the provider cut short as a success. Raises any other.
+    """Turn an answer that the provider cut short into a Result, since OpenAI's API reports one as a
+    success. Any other error is raised again.
 
-    That includes a cut at Spectre's own cap, of which a program written for the SDK knows nothing,
-    and a cut that broke a schema, if it kept the guards from seeing the text.
+    Two kinds of cut answer are also raised. One was cut at Spectre's own cap, which a program
+    written for the SDK does not expect. The other no longer fit its schema, so the guards never saw
+    it.
     """
     unguarded = options.get("guard") and options.get("output_schema") and not error.partial_text
     if error.code != "incomplete_output" or error.field == "max_output_tokens" or unguarded:

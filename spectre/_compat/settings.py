@@ -23,7 +23,8 @@ FIXED: Mapping[str, Any] = {
 }
 
 _CURE = "set keys, addresses and headers on a spectre.Provider, and choose a key with profile="
-# These either work in the SDK itself, or show in each request, where `check` sees them.
+# The options that a copy of the client may set. Either the SDK applies one itself, or it shows in
+# each request, where `check` can refuse it.
 _COPY_OPTIONS = frozenset(
     {"timeout", "max_retries", "on_retry", "on_call_finished", "webhook_secret"}
     | {"api_key", "base_url", "organization", "project"}
@@ -50,7 +51,11 @@ def headers_of(client: openai.OpenAI | openai.AsyncOpenAI) -> dict[str, str]:
 
 
 def check(request: httpx2.Request, usual_headers: Mapping[str, str]) -> None:
-    """A setting shows in the request, whether a copy, an assignment or an argument changed it."""
+    """Refuse a request whose address, query or headers differ from a new client's.
+
+    Checking the request catches a change however it was made: by a copy, an assignment or an
+    argument.
+    """
     if not str(request.url).startswith(_BASE_URL):
         raise unsupported("base_url", _CURE)
     if request.url.params:
@@ -62,7 +67,9 @@ def check(request: httpx2.Request, usual_headers: Mapping[str, str]) -> None:
 
 
 def with_checked_copies(client: _Client) -> _Client:
-    """A copy with an option such as `http_client` would send requests that `check` never sees."""
+    """Make the client refuse copies with options such as `http_client`, whose requests would bypass
+    the transport, and so `check`.
+    """
 
     def copy(**options: Any) -> _Client:
         for name, value in options.items():

@@ -29,7 +29,7 @@ _T = TypeVar("_T")
 
 
 def client(user: User, defaults: requests.Options) -> openai.OpenAI | openai.AsyncOpenAI:
-    transport = _Transport(user, defaults)
+    transport = _InstanceTransport(user, defaults)
     made: openai.OpenAI | openai.AsyncOpenAI
     if isinstance(user, spectre.sync.Instance):
         http = httpx2.Client(transport=transport, trust_env=False)
@@ -42,7 +42,7 @@ def client(user: User, defaults: requests.Options) -> openai.OpenAI | openai.Asy
 
 
 async def _done(call: Any) -> Any:
-    """The value of a call on any face."""
+    """The result of a method of any Instance, whether that method blocks or must be awaited."""
     return await call if inspect.isawaitable(call) else call
 
 
@@ -55,7 +55,7 @@ def _at_once(work: Coroutine[Any, Any, _T]) -> _T:
     raise AssertionError("a call on a blocking Instance waited for an event loop")
 
 
-class _Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
+class _InstanceTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     def __init__(self, user: User, defaults: requests.Options) -> None:
         self._user = user
         self._defaults = defaults
@@ -120,12 +120,14 @@ class _Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             return _events(httpx2.ByteStream(content), result.run_id)
         # Which of a route's models answers is known only with the Result.
         model = options.get("route") or binding_of(options).model
-        body = _Body(user, stream, replies.Chunks(stream.run_id, model, **shows), request, options)
+        body = _StreamedBody(
+            user, stream, replies.Chunks(stream.run_id, model, **shows), request, options
+        )
         await body.begin()
         return _events(body, stream.run_id)
 
 
-class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+class _StreamedBody(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     """Takes an event from its Stream only when the SDK asks for more, and so holds no buffer."""
 
     def __init__(
@@ -178,7 +180,9 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
                     raise event.error
 
     async def _go_on_or_raise(self, error: SpectreError) -> None:
-        """A new epoch replaces the text, which the SDK's reader cannot give back."""
+        """Go on with the Run's next epoch if nothing has been streamed yet. Otherwise cancel the
+        Run, because the SDK has no way to take back text that its reader has seen.
+        """
         if not self._chunks.begun:
             # A Stream cannot be resumed if it was replaced by a steer.
             with contextlib.suppress(SpectreError):
@@ -233,7 +237,9 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
 
 def _raise_if_timeout(error: SpectreError, request: httpx2.Request) -> None:
-    """No status makes the SDK raise its timeout error. It never retries an error of its own."""
+    """Raise the SDK's timeout error directly, because no HTTP status makes the SDK raise it. The
+    SDK does not retry an error of one of its own classes.
+    """
     if error.code in replies.TIMEOUTS:
         timeout, body = openai.APITimeoutError(request), replies.failure(error)
         timeout.body, timeout.code, timeout.type = body, error.code, body["type"]

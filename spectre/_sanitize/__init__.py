@@ -1,8 +1,8 @@
 """Removes reasoning, and on request other markup, from a reply. docs/sanitizer.md has the rules.
 
-There are two lanes, which share the grammar's patterns and none of their logic: `terminal` sees
-the whole reply, and `incremental` sees it piece by piece and never releases a character that the
-terminal lane removes.
+There are two implementations, called lanes. They share the grammar's patterns and none of their
+logic. `terminal` sees the whole reply at once. `incremental` sees it piece by piece, and never
+releases a character that the terminal lane removes.
 """
 
 from spectre._sanitize.extensions import Extension

@@ -8,7 +8,7 @@ import attrs
 
 
 @attrs.frozen
-class Format:
+class Markers:
     """How one family of models writes a reasoning block, and what it puts around its answer."""
 
     openers: tuple[str, ...]
@@ -19,7 +19,9 @@ class Format:
 
 
 def _harmony_headers(channel: str) -> tuple[str, ...]:
-    """A header with a recipient (`to=`) fits neither, so a tool call is not lost without trace."""
+    """The two forms of a channel's header. One with a recipient (`to=`) is a tool call. It matches
+    neither form, so it stays in the text and does not silently vanish.
+    """
     return f"<|channel|>{channel}*<|message|>", f"<|channel|>{channel}*<|constrain|>*<|message|>"
 
 
@@ -34,23 +36,23 @@ _HARMONY_BOUNDARIES = (
 
 # The keys name groups in a pattern. Their capitals keep them apart from the names of tags.
 FORMATS = {
-    "Harmony": Format(_harmony_headers("analysis"), _HARMONY_BOUNDARIES, _HARMONY_BOUNDARIES),
-    "Gemma": Format(("<|channel>thought",), ("<channel|>",)),
-    "Mistral": Format(("[THINK]",), ("[/THINK]",)),
-    "KimiVL": Format(("◁think▷",), ("◁/think▷",)),
-    "KimiK3": Format(
+    "Harmony": Markers(_harmony_headers("analysis"), _HARMONY_BOUNDARIES, _HARMONY_BOUNDARIES),
+    "Gemma": Markers(("<|channel>thought",), ("<channel|>",)),
+    "Mistral": Markers(("[THINK]",), ("[/THINK]",)),
+    "KimiVL": Markers(("◁think▷",), ("◁/think▷",)),
+    "KimiK3": Markers(
         ("<|open|>think<|sep|>",),
         ("<|close|>think<|sep|>",),
         ("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
         opened_by_prompt=True,
     ),
-    "Cohere": Format(
+    "Cohere": Markers(
         ("<|START_THINKING|>",),
         ("<|END_THINKING|>",),
         ("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"),
         opened_by_prompt=True,
     ),
-    "Seed": Format(("<seed:think>",), ("</seed:think>",), opened_by_prompt=True),
-    "MiniMax": Format(("<mm:think>",), ("</mm:think>",), opened_by_prompt=True),
-    "Apertus": Format(("<|inner_prefix|>",), ("<|inner_suffix|>",)),
+    "Seed": Markers(("<seed:think>",), ("</seed:think>",), opened_by_prompt=True),
+    "MiniMax": Markers(("<mm:think>",), ("</mm:think>",), opened_by_prompt=True),
+    "Apertus": Markers(("<|inner_prefix|>",), ("<|inner_suffix|>",)),
 }

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
-from spectre._sanitize.formats import FORMATS, Format
+from spectre._sanitize.formats import FORMATS, Markers
 from spectre._sanitize.markup import Markup
 
 MAX_TAG = 256
@@ -29,7 +29,7 @@ LIST_MARKER = re.compile(r"(?:[-+*]|[0-9]{1,9}[.)]) {1,4}(?=\S)")
 FENCE_OPENER = re.compile(r"`{3,}(?=[^`]*\Z)|~{3,}")
 
 _REASONING_NAMES = frozenset({"think", "thinking", "thought", "reasoning"})
-# The block that a prompt template has opened, if it may be in one of several formats.
+# The name of a block that the prompt template opened, which any of several closers may end.
 _PROMPTED = "Prompted"
 _NOTHING = "(?!)"
 _NO_MARKUP = Markup(hidden=(), unwrap=())
@@ -52,13 +52,13 @@ class Tag:
     # The lower-case name of a tag, or the key of a marker's format.
     name: str
     opens_block: bool
-    # Whether it stays in a code span that began with a tag of the same name.
+    # Whether it is kept as text inside a code span that began with a tag of the same name.
     continues_quote: bool
     is_marker: bool
 
 
 @attrs.frozen
-class Ending:
+class Trailer:
     """What is removed from the end of structured output."""
 
     whole: re.Pattern[str]
@@ -72,12 +72,13 @@ class Grammar:
     tag: re.Pattern[str]
     # Text at the very end that more characters could turn into a `tag`.
     unfinished: re.Pattern[str]
-    # Starts of tags, one or several in a row, of which the group `last` is the last. A marker
-    # that holds a second `<` counts as two in a row.
+    # One or more incomplete tags in a row. The group `last` matches the last of them. A marker that
+    # contains a second `<` counts as two.
     partials: re.Pattern[str]
-    # The wrappers that end a reply, and the same after the end of a fence that opened it.
-    ending: Ending
-    fenced_ending: Ending
+    # What is removed from the end of structured output: closing wrappers, and in `fenced_ending`
+    # also the end of the code fence that the reply began with.
+    ending: Trailer
+    fenced_ending: Trailer
     # What ends each kind of hidden block, by name.
     closers: Mapping[str, re.Pattern[str]]
     # For each kind of block that holds reasoning, what is removed from that reasoning in turn.
@@ -85,8 +86,8 @@ class Grammar:
     starts_in: str | None
     control_prefixes: tuple[str, ...]
     leading_only: bool
-    # The default's rules: a named tag counts only where it opens a line, all of a code span is
-    # quoted, and white space is removed only after something else that is.
+    # Whether the default rules apply. A named tag then counts only at the start of a line, nothing
+    # inside a code span is removed, and white space is removed only where it follows removed text.
     reasoning_only: bool
 
     def identify(self, match: re.Match[str]) -> Tag:
@@ -216,7 +217,7 @@ def _partial(names: list[str], markers: list[str]) -> str:
     return _begun(names, f"{bracketed}|[^<>]", parts)
 
 
-def _endings(formats: Iterable[Format]) -> tuple[Ending, Ending]:
+def _endings(formats: Iterable[Markers]) -> tuple[Trailer, Trailer]:
     wrappers = [wrapper for each in formats for wrapper in each.wrappers]
     whole = f"(?:(?:{_one_of(wrappers)}){_SPACES})"
     begun = _beginnings(map(_spell, wrappers))
@@ -226,7 +227,7 @@ def _endings(formats: Iterable[Format]) -> tuple[Ending, Ending]:
     def at_end(*patterns: str) -> re.Pattern[str]:
         return re.compile(rf"(?:{'|'.join(patterns)})\Z")
 
-    return Ending(at_end(ended), at_end(unfinished)), Ending(
+    return Trailer(at_end(ended), at_end(unfinished)), Trailer(
         at_end(ended, f"{fence}(?:{ended})?"),
         at_end(unfinished, f"{fence}(?:{unfinished})?", "``?"),
     )

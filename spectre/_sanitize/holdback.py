@@ -4,11 +4,12 @@ from spectre._sanitize.grammar import LOOKAHEAD, Grammar, may_hold_tag
 from spectre._sanitize.quoting import Quoting
 
 
-class Seam:
-    """Holds trailing partial tags, because they go too if a removal comes next.
+class PartialTags:
+    """Holds back incomplete tags at the end of the text. If a tag or a block is removed right after
+    them, they are removed too, so that the text on both sides cannot join into a new tag.
 
-    A run of them longer than the lookahead can be neither held nor released, and leaving out
-    just the run would change how later steps read what follows. So nothing follows.
+    A run of them that is longer than the lookahead can be neither held nor released. Leaving out
+    just that run would change how later steps read the rest, so nothing more is streamed after it.
     """
 
     __slots__ = ("_earlier", "_grammar", "last", "overflowed")
@@ -49,12 +50,12 @@ class Seam:
 class ControlLines:
     """Holds the start of each line until it is known whether a control prefix begins it."""
 
-    __slots__ = ("_keep", "_prefixes", "_quoting", "_seam", "_start")
+    __slots__ = ("_keep", "_partials", "_prefixes", "_quoting", "_start")
 
     def __init__(self, grammar: Grammar) -> None:
         self._prefixes = grammar.control_prefixes
         self._quoting = Quoting(grammar)
-        self._seam = Seam(grammar)
+        self._partials = PartialTags(grammar)
         self._start = ""
         self._keep: bool | None = None
 
@@ -64,11 +65,11 @@ class ControlLines:
         return "".join([*released, self._take(rest, "")])
 
     def finish(self) -> str:
-        return self._seam.feed(self._start) + self._seam.finish()
+        return self._partials.feed(self._start) + self._partials.finish()
 
     def _take(self, part: str, newline: str) -> str:
         text = part if self._keep is not None else self._decide(part, bool(newline))
-        released = self._seam.feed(text + newline) if self._keep else ""
+        released = self._partials.feed(text + newline) if self._keep else ""
         self._quoting.see(part + newline)
         if newline:
             self._keep = None
@@ -81,7 +82,7 @@ class ControlLines:
         if content.startswith(self._prefixes):
             self._keep = self._quoting.in_fence(line)
             if not self._keep:
-                self._seam.cut()
+                self._partials.cut()
         elif ended or not any(prefix.startswith(content) for prefix in self._prefixes):
             self._keep = True
         else:

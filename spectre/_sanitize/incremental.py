@@ -18,12 +18,12 @@ from spectre._sanitize.grammar import (
     LOOKAHEAD,
     MAX_TAG,
     UNFINISHED_JSON_FENCE,
-    Ending,
     Grammar,
     Tag,
+    Trailer,
     may_hold_tag,
 )
-from spectre._sanitize.holdback import ControlLines, Seam
+from spectre._sanitize.holdback import ControlLines, PartialTags
 from spectre._sanitize.quoting import Quoting
 
 MAX_HELD_REASONING = 65_536
@@ -69,9 +69,9 @@ class Screen(Incremental):
         "_ending",
         "_grammar",
         "_leading",
+        "_partials",
         "_plain",
         "_quoting",
-        "_seam",
         "_skips_space",
         "_space",
         "_started",
@@ -85,13 +85,13 @@ class Screen(Incremental):
         self._block: str | None = None
         self._undecided = ""  # Source that may be the start of a tag.
         self._quoting = Quoting(grammar)
-        self._seam = Seam(grammar)
+        self._partials = PartialTags(grammar)
         self._control = ControlLines(grammar) if grammar.control_prefixes else None
         self._thoughts = None if on_reasoning is None else _Thoughts(on_reasoning)
-        self._ending: Ending | None = None  # Known once structured output has begun.
+        self._ending: Trailer | None = None  # Known once structured output has begun.
         self._trims = not grammar.reasoning_only
         self._space = ""
-        self._started = not self._trims  # Whether white space at the start is past being trimmed.
+        self._started = not self._trims  # Whether trimming at the start of the text is over.
         self._skips_space = False  # Whether white space that comes now follows removed reasoning.
         self._leading = True  # Whether a block that opens now is removed even if it never closes.
         self._plain = False  # Whether text without a special character can skip the steps.
@@ -129,7 +129,7 @@ class Screen(Incremental):
             self._started
             and not (self._leading or self._skips_space)
             and not (self._block or self._undecided or self._control)
-            and not (self._seam.last or self._seam.overflowed)
+            and not (self._partials.last or self._partials.overflowed)
             and self._quoting.settled
         )
         return released
@@ -140,10 +140,10 @@ class Screen(Incremental):
             rest = "" if self._block else ending.whole.sub("", self._undecided)
         else:
             # What looked like a tag's attributes may hold whole markers.
-            rest = self._remove_markup("", more_to_come=False) + self._seam.finish()
+            rest = self._remove_markup("", more_to_come=False) + self._partials.finish()
         if self._control:
             rest = self._control.feed(rest)
-            if not (self._block or self._seam.overflowed):
+            if not (self._block or self._partials.overflowed):
                 rest += self._control.finish()
         if self._block and self._thoughts:
             self._thoughts.end(self._undecided, closed=False)
@@ -161,7 +161,7 @@ class Screen(Incremental):
             shown, position = match.span()
             tag = self._grammar.identify(match)
             if not self._quoting.keeps(tag):
-                self._seam.cut()
+                self._partials.cut()
                 self._skips_space = self._grammar.reasoning_only
                 shown = position = self._pass_over(tag, text, position)
             if position > end:
@@ -192,7 +192,7 @@ class Screen(Incremental):
                 return text[fence.end() if fence else start :]
         return ""
 
-    def _hold_ending(self, ending: Ending, text: str) -> str:
+    def _hold_ending(self, ending: Trailer, text: str) -> str:
         text = self._undecided + text
         held = ending.unfinished.search(text, max(0, len(text) - LOOKAHEAD))
         end = held.start() if held else len(text)
@@ -207,7 +207,7 @@ class Screen(Incremental):
     def _enter_block(self, name: str) -> None:
         self._block = name
         if self._thoughts and (within := self._grammar.within(name)):
-            self._thoughts.begin(within, certain=self._leading and not self._seam.overflowed)
+            self._thoughts.begin(within, certain=self._leading and not self._partials.overflowed)
 
     def _leave_block(self, text: str, position: int) -> int:
         """Where visible text resumes: at the end of `text`, if the block goes on."""
@@ -234,7 +234,7 @@ class Screen(Incremental):
         if not text:
             return ""
         self._quoting.see(text)
-        text = self._seam.feed(text)
+        text = self._partials.feed(text)
         if self._leading and text.strip():
             self._leading = False
         return text
@@ -254,7 +254,8 @@ class Screen(Incremental):
 
 
 class _Thoughts:
-    """Takes the content of hidden blocks, and passes on that of the ones it was told to `begin`.
+    """Receives the content of every hidden block, and passes it on as reasoning if `begin` was
+    called for that block.
 
     A block that follows visible text turns out to be prose if it never closes, so its content
     waits for the closing tag. One too long to wait is left to the terminal lane.

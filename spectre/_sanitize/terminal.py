@@ -23,7 +23,7 @@ _SPACE = re.compile(r"\s*")
 
 
 @attrs.frozen
-class _Block:
+class _HiddenBlock:
     name: str
     content: str
     closed: bool
@@ -50,9 +50,9 @@ def reasoning(grammar: Grammar, raw: str, *, cut_short: bool) -> str:
     return BETWEEN_THOUGHTS.join(filter(None, thoughts))
 
 
-def _divide(grammar: Grammar, raw: str, cut_short: bool) -> tuple[list[str], list[_Block]]:
+def _divide(grammar: Grammar, raw: str, cut_short: bool) -> tuple[list[str], list[_HiddenBlock]]:
     """The text between one removal and the next, and the blocks that were removed."""
-    blocks: list[_Block] = []
+    blocks: list[_HiddenBlock] = []
     start = 0
     if grammar.starts_in:
         block, start = _read_block(grammar, grammar.starts_in, raw, 0)
@@ -64,14 +64,16 @@ def _divide(grammar: Grammar, raw: str, cut_short: bool) -> tuple[list[str], lis
     return _visible_stretches(grammar, raw, start, cut_short, blocks), blocks
 
 
-def _read_block(grammar: Grammar, name: str, raw: str, start: int) -> tuple[_Block, int]:
+def _read_block(grammar: Grammar, name: str, raw: str, start: int) -> tuple[_HiddenBlock, int]:
     """The block whose content begins at `start`, and where the text after it begins."""
     if closer := grammar.closers[name].search(raw, start):
-        return _Block(name, raw[start : closer.start()], closed=True), closer.end()
-    return _Block(name, raw[start:], closed=False), len(raw)
+        return _HiddenBlock(name, raw[start : closer.start()], closed=True), closer.end()
+    return _HiddenBlock(name, raw[start:], closed=False), len(raw)
 
 
-def _after_leading_blocks(grammar: Grammar, raw: str, position: int, blocks: list[_Block]) -> str:
+def _after_leading_blocks(
+    grammar: Grammar, raw: str, position: int, blocks: list[_HiddenBlock]
+) -> str:
     while (space := _SPACE.match(raw, position)) and (match := grammar.tag.match(raw, space.end())):
         tag, position = grammar.identify(match), match.end()
         if tag.opens_block:
@@ -81,7 +83,7 @@ def _after_leading_blocks(grammar: Grammar, raw: str, position: int, blocks: lis
 
 
 def _visible_stretches(
-    grammar: Grammar, raw: str, start: int, cut_short: bool, blocks: list[_Block]
+    grammar: Grammar, raw: str, start: int, cut_short: bool, blocks: list[_HiddenBlock]
 ) -> list[str]:
     stretches: list[str] = []
     page = _Page(grammar)
@@ -120,7 +122,9 @@ def _assemble(grammar: Grammar, stretches: list[str]) -> str:
 
 
 def _join(grammar: Grammar, stretches: list[str]) -> str:
-    """Close the gaps, less any partial tags that the text after a gap could complete."""
+    """Join the stretches. An incomplete tag at the end of one is removed, since the next stretch
+    could complete it.
+    """
     kept = []
     for stretch in stretches[:-1]:
         start = end = 0

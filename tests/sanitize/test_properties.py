@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 from spectre._sanitize import Markup, Sanitizer
 from spectre._sanitize.formats import FORMATS
-from spectre._sanitize.grammar import LOOKAHEAD, MAX_TAG, Ending, Grammar, compile_grammar
+from spectre._sanitize.grammar import LOOKAHEAD, MAX_TAG, Grammar, Trailer, compile_grammar
 
 # Stands for a letter that occurs nowhere else in the reply, and so gives away its position.
 MARK = "\0"
@@ -116,7 +116,7 @@ def both_streams(sanitizer, chunks):
 def held_characters(value):
     if isinstance(value, str):
         return len(value)
-    if callable(value) or isinstance(value, Grammar | Ending):
+    if callable(value) or isinstance(value, Grammar | Trailer):
         return 0
     return sum(map(held_characters, gc.get_referents(value)))
 
