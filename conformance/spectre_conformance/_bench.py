@@ -128,7 +128,9 @@ class Bench:
         raise SubjectFault(f"the Subject's encode leaves out some of script.{next(iter(change))}")
 
     def head(self, deltas: int = 3) -> list[Any]:
-        """The script's wire items, up to and including the one that has the last of these deltas."""
+        """The script's wire items, up to and including the one that has the last of
+        these deltas.
+        """
         changed = [*SCRIPT.deltas]
         changed[deltas - 1] = "?"
         return self.until_change(SCRIPT, deltas=tuple(changed))

@@ -58,7 +58,9 @@ class Keys:
         return [mark for mark in marks if not any(mark in other for other in others)]
 
     def secrets(self) -> set[str]:
-        """The strings that must not leak. If a key has several parts, the longest counts as secret."""
+        """The strings that must not leak. If a key has several parts, the longest counts
+        as secret.
+        """
         texts = [*_texts(self.given), *_texts(self.sent)]
         longest = [max(_words(text), key=len, default=text) for text in texts]
         return {secret for secret in (*texts, *longest) if len(secret) > 5}

@@ -46,7 +46,9 @@ def run(subject: Subject | SinkSubject, *checks: str) -> Report:
 
 @attrs.frozen
 class _Finding:
-    """A check's outcome. `origin` identifies the fault, if possible, so that it is reported once."""
+    """A check's outcome. `origin` identifies the fault, if possible, so that it is
+    reported once.
+    """
 
     outcome: Outcome
     origin: str | None = None

@@ -9,7 +9,9 @@ import trio.testing
 
 
 class TimeLimit:
-    """A check's time limit. The runner's thread watches `left`, since the check's may be blocked."""
+    """A check's time limit. The runner's thread watches `left`, since the check's may
+    be blocked.
+    """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds

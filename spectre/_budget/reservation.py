@@ -108,7 +108,9 @@ class Quote:
         return usage if self.prices is None else priced(usage, self.prices, speech=self.is_speech)
 
     def uncounted(self, usage: Usage) -> list[str]:
-        """The specially priced kinds of token that the call used, but that `usage` does not count."""
+        """The specially priced kinds of token that the call used, but that `usage` does
+        not count.
+        """
         if self.prices is None or (self.reports_cost and usage.cost is not None):
             return []
         # A model that was allowed to make an image may not have made one.
