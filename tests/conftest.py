@@ -12,7 +12,10 @@ from spectre._store.sqlite import SQLite
 from tests.support import postgres
 
 # Tests here that open a lab or a cluster run a second time, on PostgreSQL.
-ON_EVERY_STORE = ("tests/budget/", "tests/instance/", "tests/jobs/", "tests/observing/test_rec")
+ON_EVERY_STORE = (
+    *("tests/api/", "tests/budget/", "tests/control/", "tests/instance/", "tests/jobs/"),
+    *("tests/observing/test_receipts", "tests/ownership/", "tests/run/"),
+)
 
 # How the names begin of the variables that presets read, besides their keys.
 VENDORS_VARIABLES = (

@@ -7,7 +7,7 @@ import pytest
 
 import spectre
 from spectre import Message, Model, Provider, Tool, ToolCall, ToolResult
-from tests.catalog.test_sdk_types import MESSAGES, sdk_type, survives
+from tests.adapters.test_sdk_types import MESSAGES, sdk_type, survives
 from tests.support.chat import END, frame
 from tests.support.sdk_types import fits
 

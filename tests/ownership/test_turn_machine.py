@@ -17,7 +17,7 @@ from hypothesis.stateful import initialize, precondition, rule, run_state_machin
 
 import spectre
 from spectre.adapter import ProviderReasoning
-from tests.instance.test_state_machine import PICK, PRICES, WORKER, Machine, in_trio
+from tests.ownership.test_state_machine import PICK, PRICES, WORKER, Machine, in_trio
 from tests.support.fake import (
     DONE,
     HANG,

@@ -23,7 +23,7 @@ from openai.lib._pydantic import _ensure_strict_json_schema
 import spectre
 from spectre._schemas import shapes, typed
 from spectre._schemas.patterns import Deadline
-from tests.catalog import released_types
+from tests.schemas import released_types
 from tests.support.fake import DONE, MODEL, open_lab
 
 pytestmark = pytest.mark.mock_clock
