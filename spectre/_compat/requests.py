@@ -10,6 +10,7 @@ from spectre import Binding, Budget, Limits, Message, SpectreError, ToolCall
 from spectre._compat.replies import SIGNED_TURN, Json
 from spectre._request import chat
 from spectre._request.options import RunOptions, binding_of
+from spectre._values.limits import overlay
 from spectre._values.request import BrokenCalls
 
 Options: TypeAlias = dict[str, Any]
@@ -200,10 +201,8 @@ def _within(timeout: float | None, options: Options, stream: bool) -> Options:
         budget = options.get("budget", Budget())
         duration = min(timeout, budget.duration or timeout)
         return options | {"budget": attrs.evolve(budget, duration=duration)}
-    # A call's Limits override only the fields that were passed to them, so the new ones are made
-    # from just those of the client's.
+    # A call's Limits override only the fields that they name, and a copy names the same ones.
     limits = options.get("limits", Limits())
-    named = {name: getattr(limits, name) for name in limits._given}
-    for name in ("open_timeout", "stall_timeout"):
-        named[name] = min(timeout, named.get(name, timeout))
-    return options | {"limits": Limits(**named)}
+    most = overlay(Limits(open_timeout=timeout, stall_timeout=timeout), limits)
+    waits = {name: min(timeout, getattr(most, name)) for name in ("open_timeout", "stall_timeout")}
+    return options | {"limits": attrs.evolve(limits, **waits)}

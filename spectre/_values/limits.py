@@ -9,12 +9,13 @@ class _Unnamed(int):
     """A limit that was left at its default. Its type says so, since that survives any copy."""
 
 
-class _UnnamedSeconds(float):
-    """The same, for a duration."""
+class _UnnamedFraction(float):
+    """The same, for a default that is not a whole number."""
 
 
 def _seconds(default: float) -> float:
-    return attrs.field(default=_UnnamedSeconds(default), validator=checks.seconds)
+    unnamed = _Unnamed(default) if isinstance(default, int) else _UnnamedFraction(default)
+    return attrs.field(default=unnamed, validator=checks.seconds)
 
 
 def _count(default: int) -> int:
@@ -63,7 +64,7 @@ DEFAULT_LIMITS = Limits(**{name: +value for name, value in attrs.asdict(Limits()
 
 def overlay(base: Limits, changes: Limits) -> Limits:
     given = attrs.asdict(changes).items()
-    named = {name: n for name, n in given if not isinstance(n, _Unnamed | _UnnamedSeconds)}
+    named = {name: n for name, n in given if not isinstance(n, _Unnamed | _UnnamedFraction)}
     return attrs.evolve(base, **named)
 
 

@@ -219,6 +219,20 @@ async def test_a_live_run_can_be_cancelled_but_not_resolved_or_pruned(store, cli
             await run.result()
 
 
+async def test_cancel_says_when_no_owner_has_stopped_a_call(store, cli, monkeypatch, tmp_path):
+    monkeypatch.setattr("spectre._control.commands._WAIT_FOR_OWNER", 0.2)
+    monkeypatch.setitem(PRESETS, "lab", Preset("openai-chat", base_url="http://127.0.0.1:9"))
+    async with (
+        spectre.open_runtime(store=tmp_path / "live.db") as runtime,
+        await runtime.instance().stream("Hi", model="lab/m", run_id="a"),  # It is never read.
+    ):
+        sql(tmp_path / "live.db", f"VACUUM INTO '{store}'")
+    sql(store, "UPDATE runs SET owner = '', phase = 'dispatched'")
+    cancelled = await trio.to_thread.run_sync(cli, "runs", "cancel", "a")
+    assert cancelled.code == 0
+    assert "no owner has stopped" in cancelled.err[0]
+
+
 async def test_no_command_sends_an_orphan_that_was_never_sent(store, cli, monkeypatch, tmp_path):
     async def command(*arguments):
         return await trio.to_thread.run_sync(cli, *arguments)
@@ -241,7 +255,7 @@ async def test_no_command_sends_an_orphan_that_was_never_sent(store, cli, monkey
 
         cancelled = await command("runs", "cancel", "a")
         assert (cancelled.code, cancelled.rows[0][2]) == (0, "cancelled")
-        assert "no owner has stopped" in cancelled.err[0]
+        assert cancelled.err == []  # Nothing was sent, so it needs no owner to stop it.
         for rest in ("runs show b", "runs resolve a --not-billed", "runs prune --id a", "usage"):
             assert (await command(*rest.split())).code == 0
         [b] = (await command("runs", "list")).rows

@@ -52,9 +52,9 @@ async def owner_and_other(url):
             await lab.start("secret question", run_id="secret id")
             run = other.instance("user").run("secret id")
             async with run.follow() as events:
-                assert (await anext(events)).text == "secret"
+                assert (await anext(events)).text == "secret "
                 gate.set()
-                assert (await anext(events)).text == " answer"
+                assert (await anext(events)).text == "answer"
                 assert await run.steer("secret steer") == 2
                 assert (await anext(events)).kind == "superseded"
                 assert (await anext(events)).text == "second"

@@ -62,7 +62,7 @@ async def test_an_item_that_is_in_hand_when_a_steer_is_committed_is_not_shown(mo
             with trio.CancelScope(shield=True):
                 return await super().receive()
 
-        _relay_to = Transport.relay_to
+        _relay_to = Transport._relay_to
 
     fake = relaying(Fake([STARTED, "early", 1, "late", DONE], ["new", DONE]), monkeypatch, Late)
     async with open_lab(fake=fake) as lab:

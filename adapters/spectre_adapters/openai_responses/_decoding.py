@@ -7,6 +7,7 @@ import attrs
 
 from spectre import Finish
 from spectre.adapter import Bounds, Descriptor, ProviderEvent
+from spectre_adapters._lowering import NOT_ENFORCED_WITH_TOOLS
 from spectre_adapters.http import (
     Reply,
     TolerantDecoder,
@@ -60,7 +61,8 @@ class ResponsesDecoder(TolerantDecoder[Event]):
         self._cap = descriptor.body.get("max_output_tokens")
         self._place = Place() if cursor is None else Place.load(cursor)
         text = descriptor.body.get("text")
-        structured = isinstance(text, dict) and "format" in text
+        is_enforced = isinstance(text, dict) and "format" in text
+        structured = is_enforced or NOT_ENFORCED_WITH_TOOLS in descriptor.decisions
         self._outputs = Outputs(
             self._place, self.reply, bounds.max_reply_bytes, structured=structured
         )
