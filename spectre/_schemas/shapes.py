@@ -22,6 +22,13 @@ from spectre._schemas import records
 from spectre._schemas.patterns import Deadline, OutOfTime
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+_BOUND_KEYWORDS = {
+    "gt": "exclusiveMinimum",
+    "ge": "minimum",
+    "lt": "exclusiveMaximum",
+    "le": "maximum",
+    "multiple_of": "multipleOf",
+}
 _DEEPEST_FIELD = 16
 _SECONDS_TO_MATCH = 5
 _CONFIG_IN_SCHEMAS = (
@@ -205,6 +212,9 @@ def _portable(schema: Any) -> Any:
             new[keyword] = [_portable(inner) for inner in value]
         elif keyword in ("items", "additionalProperties"):
             new[keyword] = _portable(value)
+        elif keyword in _BOUND_KEYWORDS and "anyOf" in schema and type(value) in (int, float):
+            # pydantic gives a union's bound its own name, which no check of a reply would read.
+            new[_BOUND_KEYWORDS[keyword]] = new.pop(keyword)
     if "const" in new:
         new["enum"] = [new.pop("const")]
     if "enum" in new and "type" not in new:

@@ -8,9 +8,12 @@ whose values the real instance is built. A function's parameters get such a stan
 import dataclasses
 import datetime
 import functools
+import numbers
+import pathlib
 import re
 import types
 import typing
+import uuid
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
@@ -28,6 +31,8 @@ from spectre._schemas.patterns import is_multiple, matches, time_left
 
 _MOST_FAULTS = 5
 _BOUNDS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length")
+_CONTAINERS = (list, tuple, set, frozenset, dict)
+_UNSIZED = (numbers.Number, datetime.date, datetime.time, pathlib.PurePath, uuid.UUID)
 _INLINE_FLAGS = {re.ASCII: "a", re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.X: "x"}
 _UNKNOWN_TO_PYDANTIC: dict[type, Any] = {
     bytearray: Annotated[bytes, pydantic.AfterValidator(lambda data: bytearray(data))],
@@ -205,6 +210,7 @@ class _Translation:
         origin, inner = typing.get_origin(hint), typing.get_args(hint)
         if origin is Annotated:
             marks = [new for mark in inner[1:] for new in _marks(mark)]
+            _refuse_misplaced(inner[0], marks)
             return Annotated[self.of(inner[0]), *marks]
         if origin is typing.Final:
             return self.of(inner[0])
@@ -303,6 +309,27 @@ def _refuse_meta(kind: Any) -> None:
         ):
             name = records.class_of(kind).__name__
             raise TypeError(f"pydantic would ignore the msgspec.Meta in {name}, so use its Field")
+
+
+def _refuse_misplaced(hint: Any, marks: list[Any]) -> None:
+    """pydantic takes a rule that its type cannot have, and then raises on every value."""
+    if not isinstance(cls := records.class_of(hint), type):
+        return
+    for mark in (one for outer in marks for one in getattr(outer, "metadata", [outer])):
+        if hasattr(mark, "__get_pydantic_core_schema__"):
+            return  # A validator may give the rules after it a value of another type.
+        for rule in (*_BOUNDS, "pattern"):
+            if (bound := getattr(mark, rule, None)) is None:
+                continue
+            if rule == "pattern":
+                is_misplaced = issubclass(cls, (*_UNSIZED, *_CONTAINERS))
+            elif rule.endswith("_length"):
+                is_misplaced = issubclass(cls, _UNSIZED)
+            else:
+                is_number = isinstance(bound, numbers.Number)
+                is_misplaced = is_number and issubclass(cls, (str, bytes, *_CONTAINERS))
+            if is_misplaced:
+                raise TypeError(f"the rule {rule} does not apply to {cls.__name__}")
 
 
 def _marks(mark: Any) -> list[Any]:

@@ -298,6 +298,31 @@ def test_a_rule_that_pydantic_would_ignore_is_refused():
         shapes.output_schema(outer)
 
 
+@pytest.mark.parametrize(
+    ("kind", "rule"),
+    [
+        (int, {"max_length": 3}),
+        (str, {"le": 100}),
+        (list[int], {"gt": 0}),
+        (list[str], {"pattern": "^a"}),
+        (Path, {"pattern": "^a"}),
+    ],
+)
+def test_a_rule_that_its_type_cannot_have_is_refused(kind, rule):
+    hint, words = Annotated[kind, Field(**rule)], f"the rule {next(iter(rule))} does not apply"
+    for function in (taking(hint), taking(kind, Field(**rule))):
+        with pytest.raises(spectre.SpectreError, match=f'"it".*{words}'):
+            FunctionTool(function)
+    with pytest.raises(spectre.SpectreError, match=f'"it".*{words}'):
+        shapes.output_schema(dataclasses.make_dataclass("Answer", [("it", hint)]))
+
+
+def test_a_rule_after_a_validator_is_about_what_the_validator_returns():
+    function = taking(Annotated[str, pydantic.AfterValidator(lambda it: int(it)), Field(le=5)])
+    assert checked(function, it="5") == {"it": 5}
+    assert checked(function, it="6").startswith("The arguments are wrong.")
+
+
 SLOW = "^(a|aa)+$"
 
 

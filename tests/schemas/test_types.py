@@ -23,6 +23,7 @@ from openai.lib._pydantic import _ensure_strict_json_schema
 import spectre
 from spectre._schemas import shapes, typed
 from spectre._schemas.patterns import Deadline
+from spectre.testing import ScriptedProvider
 from tests.schemas import released_types
 from tests.support.fake import DONE, MODEL, open_lab
 
@@ -341,6 +342,23 @@ async def test_pydantics_rules_and_types_count_in_any_class():
         assert (await lab.failure(output_schema=Review)).code == "invalid_output"
     assert result.parse(Review) == Review(Path("a.txt"), Order(n=2), stars=5)
     assert shapes.output_schema(Basket)["$defs"]["Order"]["required"] == ["n"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "wrong"), [("le", 6), ("lt", 5), ("ge", 4), ("gt", 5), ("multiple_of", 6)]
+)
+async def test_a_reply_that_breaks_a_bound_on_a_union_is_repaired(rule, wrong):
+    hint = Annotated[int | float, pydantic.Field(**{rule: 5})]
+    right = 0 if rule in ("le", "lt") else 10
+    for kind in (
+        dataclasses.make_dataclass("Answer", [("n", hint)]),
+        pydantic.create_model("Answer", n=hint),
+    ):
+        provider = ScriptedProvider(json.dumps({"n": wrong}), json.dumps({"n": right}))
+        async with spectre.open_runtime(providers=[provider]) as runtime:
+            user = runtime.instance()
+            result = await user.generate("How many?", model="test/m", output_schema=kind, repairs=1)
+        assert result.parse(kind).n == right
 
 
 def test_pydantic_is_not_imported_for_a_plain_class():
