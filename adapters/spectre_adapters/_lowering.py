@@ -47,9 +47,14 @@ _LEVEL_BUDGETS |= dict.fromkeys(("xhigh", "max"), 24_576)
 _ID_CHARACTERS = string.ascii_letters + string.digits
 
 
-def sent(place: str) -> Decision:
-    """The runtime reports a `name`, `detail`, `phase` or `strict` as dropped unless told this."""
-    return Decision(place, Disposition.NATIVE)
+def dropped_phases(parts: tuple[Part, ...], place: str) -> list[Decision]:
+    """A decision for each text that has a `phase`, where the wire has no place for one."""
+    reason = "only an assistant's text in the Responses API has a phase"
+    return [
+        Decision(f"{where}.phase", Disposition.DROPPED, reason)
+        for where, part in placed(parts, place)
+        if isinstance(part, Text) and part.phase
+    ]
 
 
 def always_parallel(request: Request) -> list[Decision]:

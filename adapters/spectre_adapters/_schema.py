@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import attrs
 
 from spectre import Decision, Disposition, Tool
-from spectre_adapters._lowering import Json, json_text, sent, tool_parameters
+from spectre_adapters._lowering import Json, json_text, tool_parameters
 
 _ANNOTATIONS = frozenset({"$schema", "$id", "$comment", "default", "examples", "discriminator"})
 _SHAPES = frozenset({"type", "$ref", "enum", "const", "anyOf", "allOf"})
@@ -53,8 +53,9 @@ class SchemaSubset:
             return None
         schema, place = tool_parameters(tool), f"tools[{position}].strict"
         enforced, lost = self._enforceable({"additionalProperties": False} | schema)
-        reason = f"the API cannot enforce {lost}, so the model is only told"
-        decisions.append(Decision(place, Disposition.DROPPED, reason) if lost else sent(place))
+        if lost:
+            reason = f"the API cannot enforce {lost}, so the model is only told"
+            decisions.append(Decision(place, Disposition.DROPPED, reason))
         return enforced
 
     def _enforceable(self, schema: Json) -> tuple[Json | None, str]:

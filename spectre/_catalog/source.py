@@ -145,8 +145,8 @@ class Source:
             if isinstance(api, str) and not callable(build):
                 raise plugins.fault(plugins.ADAPTERS, api, "is not an Adapter class: make it one")
             self._adapter = build(self._endpoint)
-            # An adapter from before this hook may be a wrapper that does not inherit it.
-            resolve = getattr(self._adapter, "resolve_credential", None)
+            # The default hook changes nothing, so an adapter that keeps it is never asked.
+            resolve = self._adapter.resolve_credential
             if getattr(resolve, "__func__", None) is not Adapter.resolve_credential:
                 self._resolve_credential = resolve
         return self._adapter

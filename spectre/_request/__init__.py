@@ -1,1 +1,1 @@
-"""From what a caller asked for to what each target would be sent. Nothing here does I/O."""
+"""Turns what a caller asked for into what each target would be sent. Nothing here does I/O."""

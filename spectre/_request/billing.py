@@ -1,8 +1,9 @@
 """The fields of a request's body that are known to change its bill.
 
-A reservation rests on a model's declared prices, one answer and its cap. These fields, in whatever
-dialect, break one of the three. An extra budget for thinking can be counted, and so can a tier or a
-kind of token that has a price. The others cannot, so they are refused under a limit.
+A reservation assumes the model's declared prices, a single answer, and the output cap. Each field
+listed here breaks one of those assumptions. An extra thinking budget can be added to the
+reservation, and so can a service tier or a kind of token whose price is declared. The cost of the
+others cannot be bounded, so they are refused when a spending limit applies.
 """
 
 from collections.abc import Callable, Mapping
@@ -41,7 +42,7 @@ def _is_not(*usual: str) -> Callable[[Any], bool]:
 # OpenRouter's plugins that only repair the reply or shorten the prompt.
 _FREE_PLUGINS = ("response-healing", "context-compression")
 
-# Each rule judges every value at or below its path.
+# Maps a path in the body to a test, which is applied to every value at or below that path.
 _Rules = Mapping[str, Callable[[Any], bool]]
 
 _MORE_TOKENS: _Rules = {
@@ -81,10 +82,13 @@ _THINKING_BUDGETS = frozenset(
 
 @attrs.frozen
 class Surcharges:
-    """`more_tokens` and `other_prices` name fields. `thinking_tokens` may pass the cap.
+    """What a request's extra fields add to its bill.
 
-    `dearer` are kinds of token. Each field of `if_unpriced` asks for the `service_tier`, or for
-    one of those kinds.
+    `more_tokens` names the fields that can raise the number of tokens without bound, and
+    `other_prices` those that select prices that we cannot know. `thinking_tokens` is a budget that
+    is billed on top of the output cap. `dearer` names the kinds of token that cost more than usual.
+    `if_unpriced` pairs a field with the service tier or kind of token that it asks for, and matters
+    only if the model has no price for that.
     """
 
     more_tokens: tuple[str, ...] = ()
@@ -105,7 +109,7 @@ class Surcharges:
 
 
 def surcharges(given: Mapping[Path, Any], allowed: frozenset[str]) -> Surcharges:
-    """`allowed` are the top-level fields that the deployment answers for itself."""
+    """`allowed` names the top-level fields that the provider's `allow_unpriced` exempts."""
     everything = {folded(path): value for path, value in given.items()}
     leaves = {folded(path): value for path, value in given.items() if path[0] not in allowed}
     tiers = {

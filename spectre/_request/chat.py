@@ -1,6 +1,7 @@
-"""Messages and tools from what callers have at hand: our values, vendors' dicts, or SDK objects.
+"""Reads messages and tools from Spectre's values, vendors' dicts, or SDK objects.
 
-A key that a value has no place for is named in its `_unread`, and so in the compile report.
+A key that Spectre has no field for is recorded in the value's `_unread`, so that the compile report
+lists it as dropped.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -163,7 +164,8 @@ def _tool(tool: Tool | Mapping[str, Any]) -> Tool:
         case Tool():
             return tool
         case {"function": {"name": _} as function}:
-            # Stored digests were made without the keys beside "function", so those are not read.
+            # Chat Completions defines no keys beside "function", so any are reported as dropped.
+            # Reading them would change the digests of Runs that are already stored.
             return _function(dict(function), keys_in_use({**tool, "function": None}))
         case {"type": "custom", "name": _} if not tool.get("format"):
             # Anthropic's word for a function. With a format, it is OpenAI's tool for free text.

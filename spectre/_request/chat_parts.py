@@ -59,7 +59,7 @@ def plain(value: Any) -> Any:
 
 
 def keys_in_use(fields: Mapping[Any, Any], prefix: str = "") -> list[str]:
-    """The keys that say something. `type` and `index` only describe the dict itself."""
+    """The keys that have a value, except `type` and `index`, which describe only the dict."""
     return [
         prefix + str(key)[:_LONGEST_KEY]
         for key, value in fields.items()
@@ -68,7 +68,10 @@ def keys_in_use(fields: Mapping[Any, Any], prefix: str = "") -> list[str]:
 
 
 class CallIds:
-    """Makes up ids where a form has none. Such a result answers the oldest call of its tool."""
+    """Makes up ids for the formats in which tool calls have none.
+
+    A result with no id is matched with the oldest unanswered call of the same tool.
+    """
 
     def __init__(self) -> None:
         self._count = 0
@@ -107,7 +110,10 @@ class Content:
                 self._read_one(plain(part))
 
     def read_result(self, content: Any) -> None:
-        """A tool's JSON may have a `type` of its own."""
+        """Read a tool's output.
+
+        A dict whose `type` is no known kind of part is the tool's own data.
+        """
         is_data = isinstance(content, Mapping) and content.get("type") not in _RESULT_TYPES
         self.read(Data(dict(content)) if is_data else content)
 
@@ -152,7 +158,7 @@ class Content:
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(parsed := json.loads(arguments) or {}, dict):
                 return ToolCall(id, name, parsed)
-        # A history has what the model wrote, and many servers would refuse that text.
+        # The model wrote invalid JSON. It is kept as broken, since many servers refuse such text.
         return ToolCall(id, name, broken=arguments)
 
     def _read_one(self, part: Any) -> None:
@@ -212,7 +218,11 @@ def _snake_case(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _reasoning(block: Mapping[str, Any]) -> Reasoning:
-    """Nothing says which model and account a proof is from, so only plain text can go back."""
+    """Read a reasoning block.
+
+    A signature or encrypted content is valid only for the model and account that made it. The dict
+    names neither, so only plain text is marked as safe to send.
+    """
     words = block.get("thinking") or block.get("content") or block.get("summary") or ""
     text = words if isinstance(words, str) else "".join(piece["text"] for piece in words)
     signature = block.get("signature")
@@ -230,7 +240,8 @@ def _media(part: Mapping[str, Any]) -> tuple[Part, Mapping[str, Any]]:
     fields |= inner
     match kind:
         case "file" if "file_data" in inner and "filename" not in inner:
-            # Stored digests were made without a name beside "file", so it is not read.
+            # Chat Completions defines no name beside "file", so one there is reported as dropped.
+            # Reading it would change the digests of Runs that are already stored.
             return File(**_at_url(fields.pop("file_data"))), fields
         case "image_url" | "input_image":
             source = _at_url(_take(fields, "url", "image_url"))

@@ -20,15 +20,17 @@ from spectre.adapter import Capability, Descriptor
 
 _SEVERITY = list(Disposition)
 _WRITTEN_HERE = frozenset({"metadata", "json_set", "json_set_for"})
-# The answer is the same without these, so they do not cost a call its target.
+# These do not change the answer, so an adapter that lacks one drops it and does not reject the
+# call.
 _HINTS = frozenset({"cache_prefix", "context_tokens", "safety_identifier"})
 
 
 @attrs.frozen
 class Compiled:
-    """`input_tokens` is a count that is better than the estimate, where one was made.
+    """A request, its descriptor and its report, for one target.
 
-    `own_names` has each tool's own name under the one that is sent, where the two differ.
+    `input_tokens` is a real count of the prompt, if one was made, and replaces the estimate.
+    `own_names` maps the name under which a tool is sent to its declared name, where they differ.
     """
 
     target: Target
@@ -78,7 +80,7 @@ class Compiled:
 
     @property
     def _may_reason_unseen(self) -> bool:
-        """A server of one's own streams all that its model writes."""
+        """Whether the model may bill reasoning that it hides. A self-hosted server hides none."""
         target, request = self.target, self.request
         return (
             request.operation is Operation.GENERATE
@@ -131,7 +133,7 @@ def examine(request: Request, target: Target) -> Compiled:
     fields, history = fields_in_use(request), screen.History(request, target)
     decisions = list(screen.refusals(request, target))
     if target.model.reasoning == request.reasoning_effort == "none":
-        # It holds unsaid, and such a model may refuse the field.
+        # This model never reasons, so there is nothing to turn off, and it may refuse the field.
         request = attrs.evolve(request, reasoning_effort=None)
     decisions += [
         Decision(
@@ -145,7 +147,8 @@ def examine(request: Request, target: Target) -> Compiled:
     request = attrs.evolve(request, model=target.model.name, messages=history.messages)
     portable, own_names = tool_names.with_portable_names(request)
     descriptor = target.adapter.compile(portable)
-    decisions += history.notes(descriptor.decisions, screen.unsent(request, descriptor.decisions))
+    dropped = screen.unsupported_attributes(request, target.adapter.fields)
+    decisions += history.notes((*descriptor.decisions, *dropped))
     body = _with_metadata(descriptor.body, request, target, decisions)
     body, added = _patched(body, descriptor.defaults, request, target, decisions)
     if body is not descriptor.body:

@@ -89,11 +89,12 @@ def tool(
     approval: bool | None = None,
     timeout: float | None = None,
 ) -> _F | Callable[[_F], _F]:
-    """Say how a function may be run as a tool. It can still be called as before.
+    """Say how a function may be run as a tool. It can still be called directly.
 
-    An `idempotent` tool may be run again when nobody knows whether it finished. One with
-    `approval` runs only after `Run.approve`. `timeout` is in seconds. What is not said is as it
-    was for the function, so renaming a tool never drops its need for approval.
+    An `idempotent` tool may be run again when nobody knows whether it finished. One with `approval`
+    runs only after `Run.approve`. `timeout` is in seconds. An option that is left out keeps the
+    value from any earlier `tool()` on the function, so renaming a tool never drops its need for
+    approval.
     """
     given = {"name": name, "idempotent": idempotent, "approval": approval, "timeout": timeout}
     said: dict[str, Any] = {term: value for term, value in given.items() if value is not None}
@@ -123,7 +124,7 @@ def _own_name(function: object) -> str:
 
 
 def _terms(function: object) -> _Terms:
-    """Those of the nearest function that has any, under partials, wrappers and `__call__`."""
+    """The options from the nearest `tool()`, looking through partials, wrappers and `__call__`."""
     found = (getattr(layer, "_spectre_terms", None) for layer in signatures.layers(function))
     return next((terms for terms in found if isinstance(terms, _Terms)), _Terms())
 
@@ -133,7 +134,7 @@ def name_of(function: object) -> str:
 
 
 Host = Callable[[Callable[[], Any]], Awaitable[Any]]
-"""Called on Trio. Has a function called where it belongs, and gives back its result."""
+"""Awaited on Trio. Runs a function on the user's own event loop, and returns its result."""
 
 
 class FunctionTool:
@@ -177,7 +178,7 @@ class FunctionTool:
 
     def _undescribed(self, name: str, error: Exception) -> SpectreError:
         lines = str(error).splitlines() or [type(error).__name__]
-        # pydantic's advice is for its own users, and its builder's errors end with their cause.
+        # Keep only the cause. The rest of pydantic's message is advice about its own settings.
         cause = (lines[-1] if lines[0].endswith(":") else lines[0]).partition(". Set `")[0]
         problem = f'has a parameter "{name}" that cannot be described ({cause}): change its type'
         return self._invalid(problem)
@@ -214,7 +215,7 @@ class FunctionTool:
         except Exception as error:  # noqa: BLE001 - annotations are the user's code
             if len(fields) == 1:
                 raise self._undescribed(fields[0].name, error) from None
-            for field in fields:  # pydantic's error does not say which it is.
+            for field in fields:  # pydantic's error does not name the parameter.
                 self._described([field])
             raise self._invalid(f"cannot be described: {error}") from None
         del schema["title"]

@@ -1,7 +1,7 @@
-"""Making a history one that providers take.
+"""Repairs a history that providers would refuse.
 
-They refuse an assistant turn that says nothing, a call whose result does not follow it at once,
-and a result without its call. Such a history is refused on every later call too, so it is mended.
+They refuse an empty assistant turn, a tool call that is not followed at once by its result, and a
+result without its call. Left as it is, such a history would fail on every later call too.
 """
 
 import itertools

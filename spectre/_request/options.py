@@ -120,7 +120,7 @@ def specify(
     retry: Retry,
     registered: Mapping[str, FunctionTool],
 ) -> Spec:
-    """Put the Runtime's defaults under a call's options."""
+    """Make a Run's `Spec` from a call's options, with the Runtime's defaults for the rest."""
     binding = binding_of(given)
     tools, ours = _tools(given.get("tools", ()), registered)
     request = Request(
@@ -154,7 +154,7 @@ def specify(
 def _tools(
     given: object, registered: Mapping[str, FunctionTool]
 ) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
-    """What the model is told of, and the names of those that the Runtime runs."""
+    """The tools that are declared to the model, and the names of those that the Runtime runs."""
     if not isinstance(given, list | tuple):
         raise checks.invalid("tools", "a list of functions or of Tool", given)
     declared, names = [], []

@@ -1,7 +1,8 @@
-"""Holding a request against what its model is declared to take, before an adapter sees it."""
+"""Checks a request against its model's declaration, before an adapter sees it."""
 
 import re
 from collections.abc import Iterable, Iterator
+from collections.abc import Set as AbstractSet
 
 import attrs
 
@@ -66,15 +67,10 @@ def refusals(request: Request, target: Target) -> Iterator[Decision]:
             yield Decision(field, Disposition.REJECTED, reason)
 
 
-def unsent(request: Request, adapters: Iterable[Decision]) -> Iterator[Decision]:
-    """What the caller wrote on messages and tools that is not in the body.
-
-    An adapter may be older than `name`, `detail`, `phase` and `strict`, so each counts as sent only
-    if the adapter has a decision about it.
-    """
-    decided = {decision.field for decision in adapters}
-    for place in _refinements(request):
-        if place not in decided:
+def unsupported_attributes(request: Request, fields: AbstractSet[str]) -> Iterator[Decision]:
+    """Drop each optional attribute of a message or a tool that the adapter does not list."""
+    for attribute, place in _attributes_in_use(request):
+        if attribute not in fields:
             yield Decision(place, Disposition.DROPPED, "this provider does not take it")
 
 
@@ -91,27 +87,25 @@ def _unread(request: Request) -> Iterator[Decision]:
         yield Decision(place, Disposition.DROPPED, f"Spectre does not send this key{cure}")
 
 
-def _only_says_sent(decision: Decision) -> bool:
-    native = decision.disposition is Disposition.NATIVE
-    return native and decision.field.endswith((".name", ".detail", ".phase", ".strict"))
-
-
-def _refinements(request: Request) -> Iterator[str]:
-    yield from (f"tools[{n}].strict" for n, tool in enumerate(request.tools) if tool.strict)
+def _attributes_in_use(request: Request) -> Iterator[tuple[str, str]]:
+    """Each attribute's name in `Adapter.fields`, and its path in the request."""
+    for index, tool in enumerate(request.tools):
+        if tool.strict:
+            yield "Tool.strict", f"tools[{index}].strict"
     for index, message in enumerate(request.messages):
         if message.name:
-            yield f"messages[{index}].name"
-        yield from _details(message.content, f"messages[{index}]")
+            yield "Message.name", f"messages[{index}].name"
+        yield from _attributes_of(message.content, f"messages[{index}]")
 
 
-def _details(parts: tuple[Part, ...], place: str) -> Iterator[str]:
+def _attributes_of(parts: tuple[Part, ...], place: str) -> Iterator[tuple[str, str]]:
     for position, part in enumerate(parts):
         if isinstance(part, Image) and part.detail:
-            yield f"{place}.content[{position}].detail"
+            yield "Image.detail", f"{place}.content[{position}].detail"
         elif isinstance(part, Text) and part.phase:
-            yield f"{place}.content[{position}].phase"
+            yield "Text.phase", f"{place}.content[{position}].phase"
         elif isinstance(part, ToolResult):
-            yield from _details(part.content, f"{place}.content[{position}]")
+            yield from _attributes_of(part.content, f"{place}.content[{position}]")
 
 
 class History:
@@ -127,13 +121,12 @@ class History:
         self._history = mended(screened, self._decisions, prefill=request.prefill)
         self.messages = tuple(_with_texts_apart(one.message) for one in self._history)
 
-    def notes(self, adapters: Iterable[Decision], unsent: Iterable[Decision]) -> list[Decision]:
-        """Ours and the adapter's, in the order of the parts that the caller wrote.
+    def notes(self, later: Iterable[Decision]) -> list[Decision]:
+        """The decisions made here and the `later` ones, in the order of the caller's messages.
 
-        A tool result that lost a part has a note for each of its parts.
+        If one part of a tool result was dropped, each of its parts gets a decision.
         """
-        said = (one for one in adapters if not _only_says_sent(one))
-        notes = [*self._decisions, *map(self._as_asked, (*said, *unsent)), *self._unread]
+        notes = [*self._decisions, *map(self._as_asked, later), *self._unread]
         for place in {note.field.rpartition(".")[0] for note in notes}:
             notes += [
                 Decision(f"{place}.content[{position}]", Disposition.NATIVE)
@@ -163,7 +156,7 @@ class History:
         return Placed(attrs.evolve(message, content=list(parts.values())), place, list(parts))
 
     def _part(self, part: Part, path: str) -> Part | None:
-        # A provider rejects, for good, a conversation that holds a proof which it did not sign.
+        # A provider refuses a conversation that holds a signature made by another model or account.
         match part:
             case Reasoning(source=source) if source != self._scope and not _is_plain(part):
                 self._foreign(path, "trace", source)
@@ -182,7 +175,10 @@ class History:
         self._decisions.append(Decision(path, Disposition.DROPPED, reason))
 
     def _tool_result(self, result: ToolResult, place: str) -> ToolResult:
-        """The caller did not choose what a tool gave, so the call goes on without that part."""
+        """Replace output that the model cannot take with a note, and do not reject the call.
+
+        The caller has no control over what a tool returns.
+        """
         self._tool_results[place] = len(result.content)
         content: list[Part] = []
         for position, part in enumerate(_as_text(result.content)):

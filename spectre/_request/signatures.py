@@ -57,7 +57,7 @@ def _under(function: Any) -> Any:
 
 
 def open_parameters(function: Any) -> list[Parameter]:
-    """Those that no partial, method or wrapper has bound."""
+    """The parameters that no partial, method or wrapper has already bound."""
     innermost, *outer = reversed(layers(function))
     parameters = list(inspect.signature(innermost).parameters.values())
     bound: set[str] = set()
@@ -103,7 +103,10 @@ def documentation(function: Any) -> tuple[str, dict[str, str]]:
 
 
 def _docstring(found: list[Any]) -> str:
-    """The outermost that was written, and not copied. A callable object's class comes last."""
+    """The outermost docstring that is not a copy of an inner one.
+
+    For a callable object, its class's docstring is the last choice.
+    """
     for layer, under in itertools.pairwise(found):
         own = layer.__doc__
         if isinstance(own, str) and own not in (under.__doc__, type(layer).__doc__):

@@ -24,12 +24,13 @@ class Named:
 
 @attrs.frozen(kw_only=True)
 class Spec:
-    """Here `request.model` is the whole `provider/name`, or empty for a route.
+    """A Run's request and options.
 
-    `input_tokens` is a job's count of its prompt, and `identity` is who its server said that it
-    was. `tools` names those of the request's tools that the Runtime runs. The last `turns` of the
-    request's messages were added by the Run itself. `caches_history` says that its later steps ask
-    the provider to cache those before them.
+    Here `request.model` is the whole `provider/name`, or empty for a route. For a job,
+    `input_tokens` is the count of its prompt, and `identity` is what its server reported about the
+    model. `tools` names the tools that the Runtime runs itself. `turns` is the number of messages
+    at the end of the request that the Run added. With `caches_history`, each later step asks the
+    provider to cache the steps before it.
     """
 
     request: Request
@@ -63,7 +64,7 @@ class Spec:
             )
 
     def after(self, turns: Sequence[Message]) -> "Spec":
-        """For the step that follows these turns, which are all that the Run has added so far."""
+        """The spec of the next step, given every message that the Run has added so far."""
         request = self.request
         if not turns:
             return self

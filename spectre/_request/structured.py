@@ -1,9 +1,9 @@
-"""Checking a schema, and holding a model's JSON to one, off the event loop and in bounded time.
+"""Checks schemas, and a model's JSON against them, off the event loop and in bounded time.
 
 A pattern can backtrack, and a recursive `$ref` can make a check exponential in the depth of a
-reply. So every check runs in a thread, under a deadline that it looks at as it goes. One that is
-not done in a moment starts again among the slow ones, so that it holds up no quick check. Each key
-has only a share of either kind of thread.
+reply. So every check runs in a thread, and stops itself at a deadline. A check first gets a short
+deadline. If it misses that, it starts again in a separate set of threads for slow checks, so that
+it delays no quick one. Each key may use only a share of either set.
 
 The validator is imported late, since most programs never need it.
 """

@@ -36,10 +36,10 @@ class Way(Enum):
 
 @attrs.define(eq=False)
 class Targets:
-    """Owns a Run's place in its route, its count of tries, and its reports to the circuits.
+    """Owns a Run's position in its route, its count of tries, and its reports to circuit breakers.
 
-    `candidate` is the target at that place, and `current` the one with the Run's reservation.
-    Copies share what is compiled, so a prepared request is compiled once for each target.
+    `candidate` is the target at that position, and `current` is the one that has the Run's
+    reservation. Copies share compiled requests, so a prepared request is compiled once per target.
     """
 
     catalog: Catalog
@@ -72,7 +72,7 @@ class Targets:
         try:
             targets.compiled(targets.position)
         except SpectreError as error:
-            # Its call can still be cancelled, and its answer committed.
+            # The Run is adopted anyway, so that its call can be cancelled or its answer committed.
             targets.rejection = error
             targets._compiled[targets.position] = Compiled(target, request, Descriptor(body={}), ())
         return targets
@@ -151,7 +151,7 @@ class Targets:
         return self.compiled(self._reserved_at)
 
     def quote(self) -> Quote:
-        """The candidate's."""
+        """What a call to the candidate could cost."""
         quote = self.candidate.quote(self.spec.duration)
         if (lowered := self._lowered_caps.get(self.position)) is not None:
             quote = attrs.evolve(quote, model_max_output_tokens=lowered)
@@ -173,7 +173,7 @@ class Targets:
         request, target = self.request, self.candidate.target
         if (cap := request.max_output_tokens) is not None:
             cap -= estimate.tokens_in(len(prefix.encode()))
-        with contextlib.suppress(SpectreError):  # which is also what a cap below 1 raises
+        with contextlib.suppress(SpectreError):  # A cap below 1 raises this too.
             request = attrs.evolve(
                 request,
                 messages=(*request.messages, Message(Role.ASSISTANT, prefix)),
@@ -186,9 +186,9 @@ class Targets:
         return False
 
     async def aim(self, way: Way, prefix: str, sent_cap: int | None) -> bool:
-        """Make a candidate for another try, after a call that had this cap and this text.
+        """Choose the candidate for another try, and return whether there is one.
 
-        Returns whether there is one.
+        `prefix` is the text that the last call gave, and `sent_cap` is that call's output cap.
         """
         if way is Way.NEXT_TARGET:
             return self.advance() is not None
@@ -227,7 +227,7 @@ class Targets:
         return None
 
     def pass_over(self, refusal: SpectreError) -> None:
-        """The candidate was admitted here, but not by the ledger."""
+        """Skip the candidate, because the ledger refused its reservation."""
         self._passed += ((self.choices[self.position], refusal),)
         self.abstain()
 
@@ -272,7 +272,7 @@ class Targets:
         error.attempts = self.passed
         return error
 
-    # The candidate's circuit. Only a route has any.
+    # Circuit breakers, which only a route has.
 
     @property
     def _circuit(self) -> tuple[str, str, str | None]:
@@ -290,7 +290,7 @@ class Targets:
 
     @property
     def circuit_open(self) -> bool:
-        """The current target's."""
+        """Whether the current target's circuit is open."""
         return self._is_resting(self._reserved_at)
 
     def _admit(self) -> None:

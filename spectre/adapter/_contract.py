@@ -68,7 +68,7 @@ class Endpoint:
 
 @attrs.frozen(kw_only=True)
 class Bounds:
-    """The call's limits that concern an adapter. Only it can see the first two."""
+    """The call's limits that concern an adapter. Only the adapter can enforce the first two."""
 
     max_transport_chunk_bytes: int = _DEFAULT.max_transport_chunk_bytes
     max_parser_residual_bytes: int = _DEFAULT.max_parser_residual_bytes
@@ -170,7 +170,11 @@ class Adapter(ABC):
     """One provider's dialect. A Runtime makes one per provider and shares it among all calls."""
 
     fields: ClassVar[AbstractSet[str]] = frozenset({"messages"})
-    """The `Request` fields that `compile` handles. A request that uses another is rejected."""
+    """The `Request` fields that `compile` handles. A request that uses another is rejected.
+
+    Also list any of "Message.name", "Image.detail", "Text.phase" and "Tool.strict" that it handles.
+    Those that are not listed are reported as dropped, and the call goes on.
+    """
 
     reserved: ClassVar[AbstractSet[str] | None] = None
     """The dotted paths of a body that `json_set` and `extra_body` may not touch, besides those

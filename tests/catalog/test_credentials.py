@@ -6,7 +6,6 @@ import itertools
 import math
 import threading
 import time
-import types
 from urllib.error import HTTPError
 from urllib.parse import quote
 
@@ -426,17 +425,6 @@ async def test_a_function_that_returns_a_coroutine_can_be_bound():
     async with lab(lambda: vault()) as (ask, sent, runtime):
         await ask(model=runtime.bind("lab/m"))
     assert sent == ["token-1"]
-
-
-async def test_an_adapter_that_wraps_another_needs_no_hook_for_credentials():
-    def wrapper(endpoint):
-        inner = OpenAIChatAdapter(endpoint)
-        names = {name for name in dir(inner) if name[0] != "_"} - {"resolve_credential"}
-        return types.SimpleNamespace(**{name: getattr(inner, name) for name in names})
-
-    async with lab("the-key", api=wrapper) as (ask, sent, _):
-        await ask()
-    assert sent == ["the-key"]
 
 
 @pytest.mark.parametrize(

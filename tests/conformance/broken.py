@@ -116,11 +116,14 @@ def compile(self, request):
     return Descriptor(body={"turns": [turn.to_dict() for turn in reversed(request.messages)]})
 
 
-@breaks("parts", "a Decision says that messages[0].name was sent", Toy)
+class Naming(Toy):
+    fields = Toy.fields | {"Message.name"}
+
+
+@breaks("parts", "fields lists Message.name", Naming)
 def compile(self, request):
     turns = [turn.to_dict() | {"name": None} for turn in request.messages]
-    said = [Decision("messages[0].name", Disposition.NATIVE)]
-    return Descriptor(body={"model": request.model, "turns": turns}, decisions=said)
+    return Descriptor(body={"model": request.model, "turns": turns})
 
 
 @breaks("event-types", "the finish of")

@@ -26,7 +26,7 @@ class _Usage(Costed):
     total_tokens: Count | None = None
 
 
-class _Reply(msgspec.Struct):
+class _Embeddings(msgspec.Struct):
     data: list[_Item]
     usage: _Usage | None = None
 
@@ -54,7 +54,7 @@ class Embedder(SingleReplyAdapter):
         return Descriptor(body=given(body), path="/embeddings")
 
     def read(self, document: Any, descriptor: Descriptor, bounds: Bounds) -> list[ProviderEvent]:
-        reply = msgspec.convert(document, _Reply)
+        reply = msgspec.convert(document, _Embeddings)
         usage = reply.usage or _Usage()
         reports_cost = Capability.COST_USAGE in self.capabilities(descriptor.body["model"])
         cost = usage.total_cost() if reports_cost else None

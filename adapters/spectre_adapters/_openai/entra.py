@@ -11,20 +11,20 @@ from spectre import Credential, SpectreError
 
 _PRINCIPAL = ("tenant_id", "client_id", "client_secret")
 # A managed identity's endpoint answers 410 while it is being updated.
-_PASSING = frozenset({408, 410, 429, 500, 502, 503, 504})
+_TRANSIENT = frozenset({408, 410, 429, 500, 502, 503, 504})
 _CODE = re.compile(r"AADSTS\d{1,9}")
 
 
 class _Watched(RequestsTransport):  # type: ignore[misc]
-    """Notes whether the last request failed for a passing cause, which the SDK's error hides."""
+    """Notes whether the last request failed for a transient cause, which the SDK's error hides."""
 
-    may_pass = False
+    is_transient = False
 
     def send(self, request: Any, **options: Any) -> Any:
         # Only the probe for a managed identity is plain HTTP, and it fails wherever there is none.
-        self.may_pass = request.url.startswith("https:")
+        self.is_transient = request.url.startswith("https:")
         response = super().send(request, **options)
-        self.may_pass = response.status_code in _PASSING
+        self.is_transient = response.status_code in _TRANSIENT
         return response
 
 
@@ -54,7 +54,7 @@ def sign_in(provider: str, scope: str, given: Credential | None) -> Credential:
             "missing_api_key",
             f'provider "{provider}" got no token from Entra '
             f"({code[0] if code else type(error).__name__}): "
-            + ("try again" if transport.may_pass else cure),
-            retryable=transport.may_pass,
+            + ("try again" if transport.is_transient else cure),
+            retryable=transport.is_transient,
         ) from None
     return Credential(token.token, expires_at=token.expires_on)

@@ -47,7 +47,7 @@ class _Event(msgspec.Struct):
 
 
 @attrs.define
-class _Turn:
+class _Utterance:
     text: str = ""
     final: bool = False
     start: float | None = None
@@ -70,8 +70,8 @@ class TurnDecoder(Decoder):
         self._events: list[ProviderEvent] = []
         self._started = False
         self._all_announced = False
-        self._speaking = _Turn()
-        self._open: dict[str, _Turn] = {}
+        self._speaking = _Utterance()
+        self._open: dict[str, _Utterance] = {}
         self._released: deque[str] = deque(maxlen=_MOST_TURNS)
         self._segments: list[Segment] = []
         self._language: str | None = None
@@ -101,26 +101,26 @@ class TurnDecoder(Decoder):
     def _take(self, event: _Event) -> None:
         # Speech is no turn until it is committed, which may be under another id.
         if event.type == _STARTED:
-            self._speaking = _Turn(start=_seconds(event.audio_start_ms))
+            self._speaking = _Utterance(start=_seconds(event.audio_start_ms))
         elif event.type == _STOPPED:
             self._speaking.end = _seconds(event.audio_end_ms)
         elif event.item_id in self._released or (turn := self._turn(event.item_id)).final:
             return
         elif event.type == _COMMITTED:
             turn.start, turn.end = self._speaking.start, self._speaking.end
-            self._speaking = _Turn()
+            self._speaking = _Utterance()
         elif event.type == _DELTA:
             turn.text += event.delta or ""
             self._suppose()
         else:
             self._complete(turn, event)
 
-    def _turn(self, item_id: str) -> _Turn:
+    def _turn(self, item_id: str) -> _Utterance:
         if item_id not in self._open and len(self._open) >= _MOST_TURNS:
             raise protocol_error(f"more than {_MOST_TURNS:,} turns that it did not finish")
-        return self._open.setdefault(item_id, _Turn())
+        return self._open.setdefault(item_id, _Utterance())
 
-    def _complete(self, turn: _Turn, event: _Event) -> None:
+    def _complete(self, turn: _Utterance, event: _Event) -> None:
         if event.transcript is None:
             raise protocol_error("a finished turn with no transcript")
         turn.text, turn.final = event.transcript, True
@@ -135,7 +135,7 @@ class TurnDecoder(Decoder):
             bill.seconds = bill.seconds or None  # Speech takes time, so a zero is a placeholder.
         self._count(bill)
 
-    def _release(self, turn: _Turn) -> None:
+    def _release(self, turn: _Utterance) -> None:
         if text := valid_text(turn.text).strip():
             self._events += deltas(f" {text}" if self._segments else text, self._bounds)
             self._segments.append(Segment(text=text, start=turn.start, end=turn.end))

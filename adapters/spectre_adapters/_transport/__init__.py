@@ -7,16 +7,16 @@ proportion to the open connections for each request. So it serves only to go thr
 from spectre_adapters._transport.direct import CANCELLED_UNSENT, DirectTransport, Exchange
 from spectre_adapters._transport.keepalive import keep_alive_on_connect
 from spectre_adapters._transport.proxy import ProxyTransport, proxy_for
+from spectre_adapters._transport.request_body import RequestBody
 from spectre_adapters._transport.tls import UnreadableTrust
-from spectre_adapters._transport.upload import Upload
 
 __all__ = [
     "CANCELLED_UNSENT",
     "DirectTransport",
     "Exchange",
     "ProxyTransport",
+    "RequestBody",
     "UnreadableTrust",
-    "Upload",
     "keep_alive_on_connect",
     "proxy_for",
 ]

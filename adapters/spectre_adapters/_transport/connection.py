@@ -18,9 +18,9 @@ from spectre_adapters._transport import poller
 from spectre_adapters._transport.keepalive import keep_alive
 
 _READ_BYTES = 65_536
-# The largest TLS record, so OpenSSL never keeps bytes that the kernel would not wake us for.
+# A read has room for the largest TLS record. Bytes left inside OpenSSL would not wake us.
 _RECORD_BYTES = 16_384
-# At a model's own pace each wake-up finds one record, so a look for a second is nearly all waste.
+# At a model's own pace each wake-up finds one record, so we seldom check for a second.
 _READS_BETWEEN_LOOKS = 3
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
@@ -64,7 +64,7 @@ class Connection:
             await wait(tls)
 
     def readable(self) -> Awaitable[None]:
-        """Wait until `read` may have something to say. Not `async`, to spare a frame a token."""
+        """Wait until `read` may return data. It is not `async`, to save a stack frame per token."""
         return trio.lowlevel.checkpoint() if self.ended else wait_readable(self.socket)  # noqa: ASYNC105
 
     def while_readable(self, callback: Callable[[], bool]) -> Awaitable[None]:
@@ -75,7 +75,7 @@ class Connection:
 
     async def writable(self, *, or_readable: bool) -> None:
         async def wake_on(wait: Callable[[socket.socket], Awaitable[None]]) -> None:
-            # The next write reports a closed socket, and not in an exception group.
+            # If the socket was closed, the next write raises that, outside any exception group.
             with contextlib.suppress(trio.ClosedResourceError, OSError, ValueError):
                 await wait(self.socket)
             nursery.cancel_scope.cancel()
@@ -119,9 +119,10 @@ class Connection:
         return b"" if self.ended else None
 
     def _has_more(self, *, is_first: bool) -> bool:
-        """The kernel is asked, since OpenSSL keeps a 16 kB buffer after a read that finds nothing.
+        """Whether the socket has more to read.
 
-        A wrong "no" loses nothing: the socket stays readable.
+        This asks the kernel, since OpenSSL keeps a 16 kB buffer after a read that finds nothing. A
+        wrong "no" loses nothing, because the socket stays readable.
         """
         if self._unlooked:
             self._unlooked -= 1
@@ -147,7 +148,7 @@ class Connection:
                 self.socket.send(b"")
 
     def is_quiet(self) -> bool:
-        """False if the server has closed this idle connection, or has spoken out of turn."""
+        """False if the server has closed this idle connection, or has sent bytes unasked."""
         try:
             return self.read() is None
         except OSError:

@@ -135,7 +135,10 @@ class Exchange(httpx.AsyncByteStream):
         return item
 
     def relay_to(self, take: Callable[[bytes], bool], limit: int) -> Awaitable[None]:
-        """As a `Transport` does. The last item, and any that is over `limit`, is for `anext`."""
+        """Pass items to `take`, like `Transport._relay_to`.
+
+        The last item, and any that is over `limit`, is left for `anext`.
+        """
         if self._parser.body or self._released or self._timeout is not None:
             return trio.lowlevel.checkpoint()  # noqa: ASYNC105
         return self._connection.while_readable(functools.partial(self._pass_on, take, limit))

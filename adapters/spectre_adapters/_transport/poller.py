@@ -15,7 +15,7 @@ import outcome
 import trio
 from trio.lowlevel import Abort, RunVar, Task
 
-# With this many streams, a short pause lets one look serve many of them.
+# With this many streams, a short pause between polls lets each poll serve many of them.
 _MANY = 32
 _GATHERING = 0.01
 

@@ -9,8 +9,8 @@ from spectre_adapters._transport.connection import Connection
 Origin = tuple[str, bytes, int]
 
 MAX_IDLE = 256
-# Many servers hang up after five idle seconds. A request that crosses that cannot be sent again,
-# because nothing shows that it was not read, so we let go first.
+# Many servers hang up after five idle seconds. A request that is sent just then cannot be retried,
+# because nothing shows that it was not read. So we close idle connections sooner.
 IDLE_SECONDS = 4.0
 
 

@@ -5,7 +5,7 @@ import re
 import httptools
 import httpx
 
-# The most that may pass with no byte of body: heads, chunk extensions and trailers.
+# The most bytes that may arrive with no body among them: heads, chunk extensions and trailers.
 _MAX_FRAMING_BYTES = 100_000
 
 _is_token = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch

@@ -25,6 +25,7 @@ class AnthropicAdapter(HttpAdapter):
         "prefill",
         "service_tier",
         "safety_identifier",
+        "Tool.strict",
     }
     reserved = RESERVED
 

@@ -91,6 +91,9 @@ def _tool(
 ) -> Json:
     tool = without_top_choice(tool, position, decisions)
     strict = subset.tool(tool, position, decisions) if subset else None
+    if tool.strict and not subset:
+        reason = "this provider does not take it"
+        decisions.append(Decision(f"tools[{position}].strict", Disposition.DROPPED, reason))
     return given(
         {
             "name": tool.name,

@@ -34,7 +34,7 @@ class BedrockAdapter(HttpAdapter):
     fields = frozenset(
         {"messages", "system", "tools", "tool_choice", "parallel_tool_calls", "output_schema"}
         | {"max_output_tokens", "temperature", "top_p", "top_k", "stop", "reasoning_effort"}
-        | {"cache_prefix", "cache_history", "prefill", "service_tier"}
+        | {"cache_prefix", "cache_history", "prefill", "service_tier", "Tool.strict"}
     )
     reserved = RESERVED
     headers_to_decoder = True

@@ -154,10 +154,10 @@ class History(Turns):
             return None
         kind, format = form
         block = {"format": format, "source": source}
-        wish = media.name if isinstance(media, File) else None
+        wanted = media.name if isinstance(media, File) else None
         if kind == "document":
-            block["name"] = self._names.take(wish)
-        elif wish:
+            block["name"] = self._names.take(wanted)
+        elif wanted:
             self.drop(f"{place}.name", "Bedrock takes a name only with a document")
         return {kind: block}
 

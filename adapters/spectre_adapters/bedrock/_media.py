@@ -61,8 +61,8 @@ class DocumentNames:
         self._taken: set[str] = set()
         self._number = 1
 
-    def take(self, wish: str | None) -> str:
-        name = stem = _NOT_IN_A_NAME.sub(" ", (wish or "")[:_LONGEST_NAME]).strip() or "document"
+    def take(self, wanted: str | None) -> str:
+        name = stem = _NOT_IN_A_NAME.sub(" ", (wanted or "")[:_LONGEST_NAME]).strip() or "document"
         while name in self._taken:
             self._number += 1
             name = f"{stem} ({self._number})"

@@ -202,6 +202,9 @@ def _unknown_field(option: str) -> Decision:
 def _tool(tool: Tool, position: int, decisions: list[Decision], *, can_be_strict: bool) -> Json:
     tool = ClaudeRules.plain_tool(tool, position, decisions)
     strict = ClaudeRules.strict_schema(tool, position, decisions) if can_be_strict else None
+    if tool.strict and not can_be_strict:
+        reason = "this provider does not take it"
+        decisions.append(Decision(f"tools[{position}].strict", Disposition.DROPPED, reason))
     spec = _given(
         name=tool.name,
         description=tool.description or None,

@@ -35,7 +35,7 @@ class _Settings(msgspec.Struct, frozen=True, kw_only=True):
 class GeminiAdapter(HttpAdapter):
     """Streams from `{base_url}/v1beta/models/{model}:streamGenerateContent`."""
 
-    fields = ALL_FIELDS | {"prefill", "service_tier"}
+    fields = ALL_FIELDS | {"prefill", "service_tier", "Tool.strict"}
     reserved = RESERVED
     _successors: ClassVar[Mapping[str, str]] = {"gemini-2.5-flash": "gemini-3.5-flash-lite"}
     """The models that answer in place of retired ones."""

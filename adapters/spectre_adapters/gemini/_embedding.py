@@ -32,7 +32,7 @@ class _Usage(msgspec.Struct, rename="camel"):
     prompt_token_count: Count | None = None
 
 
-class _Reply(msgspec.Struct, rename="camel"):
+class _Embeddings(msgspec.Struct, rename="camel"):
     embeddings: list[_Embedding]
     usage_metadata: _Usage | None = None
 
@@ -89,7 +89,7 @@ class Embedder(SingleReplyAdapter):
             raise errors[0]
 
     def read(self, document: Any, descriptor: Descriptor, bounds: Bounds) -> list[ProviderEvent]:
-        reply = msgspec.convert(document, _Reply)
+        reply = msgspec.convert(document, _Embeddings)
         tokens = (reply.usage_metadata or _Usage()).prompt_token_count
         return [*billed(tokens), embedded(item.values for item in reply.embeddings)]
 

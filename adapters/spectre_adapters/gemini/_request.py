@@ -14,7 +14,6 @@ from spectre_adapters._lowering import (
     given,
     level_budget,
     schema_rule,
-    sent,
     token_budget,
 )
 from spectre_adapters._traits import NO_PREFILL, Traits, level_for
@@ -49,7 +48,7 @@ def compile_request(request: Request, traits: Traits) -> Descriptor:
     decisions = [*history.decisions, *always_parallel(request)]
     if request.prefill and traits.prefill is None:
         decisions.append(NO_PREFILL)
-    strict = [sent(f"tools[{n}].strict") for n, tool in enumerate(request.tools) if tool.strict]
+    strict = any(tool.strict for tool in request.tools)
     system, schema = [{"text": text} for text in history.system], request.output_schema
     if schema is not None and request.tools and not traits.gemini_schema_with_tools:
         system.append({"text": schema_rule(schema, after_tools=True)})
@@ -71,13 +70,13 @@ def compile_request(request: Request, traits: Traits) -> Descriptor:
         "systemInstruction": {"parts": system} if system else None,
         "contents": history.contents(),
         "tools": [{"functionDeclarations": functions}] if functions else None,
-        "toolConfig": _tool_config(request.tool_choice, strict=bool(strict)),
+        "toolConfig": _tool_config(request.tool_choice, strict=strict),
         "generationConfig": given(config) or None,
         "serviceTier": request.service_tier,
         "continuationToken": token,
     }
     path = method_path(request.model, "streamGenerateContent?alt=sse")
-    return Descriptor(body=given(body), path=path, decisions=(*decisions, *strict))
+    return Descriptor(body=given(body), path=path, decisions=tuple(decisions))
 
 
 def count_request(descriptor: Descriptor) -> tuple[str, Json]:

@@ -32,7 +32,7 @@ _UNSENT: ContextVar[Descriptor | None] = ContextVar("_UNSENT", default=None)
 
 
 def hung_up(descriptor: Descriptor) -> RemoteStatus:
-    """What became of this task's call, now that it is cancelled."""
+    """Whether the call that this task was cancelled in had been sent."""
     return RemoteStatus.NOT_STARTED if _UNSENT.get() is descriptor else RemoteStatus.CLOSED
 
 
@@ -153,7 +153,7 @@ class HttpAdapter(Adapter):
         try:
             return await self.fetch("GET" if body is None else "POST", path, body, bounds)
         except SpectreError as error:
-            # Whatever became of the question, the call itself has not left.
+            # Even if this request was sent, the call that generates was not, so nothing is billed.
             if error.dispatch is not Dispatch.REFUSED:
                 error.dispatch = Dispatch.NOT_SENT
             raise
@@ -215,7 +215,7 @@ class HttpAdapter(Adapter):
         ) as reply:
             if response.is_redirect:
                 raise self.map_error(redirected(response, url), response.headers, b"")
-            # The status stands, however little of the explanation arrives.
+            # The status is reported even if its body cannot be read.
             with trio.move_on_after(_ERROR_SECONDS), contextlib.suppress(SpectreError):
                 await reply.read_into(words, _MAX_ERROR_BYTES)
         said = bytes(words[:_MAX_ERROR_BYTES])

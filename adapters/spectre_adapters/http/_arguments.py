@@ -47,7 +47,7 @@ class _Start:
 
 @attrs.define
 class Version:
-    """One statement of a call's arguments, and how it came."""
+    """One complete version of a call's arguments, and the form in which it arrived."""
 
     value: dict[str, Any]
     has_name: bool = False
@@ -86,7 +86,7 @@ class Arguments:
 
     @property
     def notes(self) -> int:
-        """How many entries are kept beside the text."""
+        """How many records are kept besides the text. They count towards the size limit."""
         return len(self._starts) + len(self._signatures)
 
     def add(self, piece: bytes, *, has_name: bool, has_id: bool, signature: str | None) -> None:
@@ -167,8 +167,8 @@ class Arguments:
         last = starts[-1]
         whole = data[last.offset :].strip()
         is_final = last.has_id and last.end >= len(data) and self._has_bare_pieces
-        # Some servers send all the arguments so far each time. But in text that is only
-        # unfinished, the last fragment may as well be an inner object.
+        # Some servers send all the arguments so far in each fragment. But if the text is merely
+        # unfinished, the last fragment could also be an inner object.
         offsets = [0, *(start.offset for start in starts)]
         earlier = (data[a:b].strip() for a, b in itertools.pairwise(offsets))
         has_grown = not unfinished and (
@@ -194,7 +194,7 @@ class Arguments:
 
 
 def _is_another_call(earlier: Version, later: Version, call_has_id: bool) -> bool:
-    """The table at the top of this file."""
+    """Apply the table at the top of this file."""
     same_form = earlier.in_one_piece == later.in_one_piece
     if later.has_name and same_form and not call_has_id:
         # `{}` beside real arguments may be a placeholder, or a call that takes none.
@@ -204,7 +204,7 @@ def _is_another_call(earlier: Version, later: Version, call_has_id: bool) -> boo
     if not earlier.value or earlier.equals(later):
         return False
     if later.has_name and not later.has_id:
-        # This may as well be the earlier call, corrected.
+        # This could also be the earlier call, corrected, so nothing is certain.
         if call_has_id or later.in_one_piece or not later.value:
             raise Unsettled
         return True

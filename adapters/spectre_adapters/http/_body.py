@@ -14,7 +14,7 @@ from spectre_adapters.http._failures import truncated
 from spectre_adapters.http._inflate import Inflater, Slicer, compression_of
 
 _CLOSE_SECONDS = 1.0
-# More HTTP chunks than fit in one read of httpx's stock transport.
+# This is more HTTP chunks than fit in one read of httpx's stock transport.
 _MAX_BUFFERED_CHUNKS = 16_384
 
 
@@ -57,7 +57,7 @@ class Body(Transport):
 
     async def receive(self) -> bytes | None:
         while True:
-            # Our own transport always waits on its socket. Nothing else is sure to let others run.
+            # Our own transport yields to other tasks at each read. A user's transport may not.
             if self._holding or self._foreign:
                 await trio.lowlevel.checkpoint()
             if self._holding:

@@ -132,7 +132,10 @@ class Calls:
             call.arguments.replace(whole)
 
     def close(self, index: int | None = None) -> None:
-        """This call, or every call so far, is over. A fragment that spoils it is now a stray."""
+        """Mark this call, or every call so far, as complete.
+
+        A later fragment that would make its arguments invalid is ignored.
+        """
         if index is not None:
             self._by_index[index].arguments.closed = True
             return
@@ -161,7 +164,7 @@ class Calls:
         self._by_id[id] = call
 
     def _rename(self, call: _Call, name: str) -> None:
-        # One character too many is kept, so that the call fails for it.
+        # Keep one character over the limit, so that the call later fails as too long.
         name = name[: _MAX_NAME + 1]
         self._room.charge(labels=len(name) - len(call.name))
         call.name = name

@@ -23,7 +23,7 @@ class Reason(StrEnum):
 
 
 GATEWAY_STATUSES = frozenset({502, 504, *range(520, 528), 530})
-"""A gateway's own, Cloudflare's among them."""
+"""Statuses that come from a gateway, such as Cloudflare, and not from the model's server."""
 
 _LABELS = {
     "context_length_exceeded": Reason.CONTEXT,  # OpenAI, Groq, Cerebras
@@ -94,7 +94,7 @@ def reason_of(
     words = words.lower()
     if reason := next(filter(None, map(_LABELS.get, labels)), None):
         return reason
-    # Ollama has the same words for a call that ran out of room, which another step would not cure.
+    # Ollama uses the same words for a call that hit the output cap, which a retry would not cure.
     if _MALFORMED_CALL.search(words) and "err=unexpected end of json" not in words:
         return Reason.MALFORMED_CALL
     if status == 402 or _CREDIT.search(words):
@@ -102,7 +102,7 @@ def reason_of(
     if status == 401 or _KEY.search(words):
         return Reason.KEY
     everything = " ".join((*labels, words))
-    # A limit on tokens per minute also asks for a shorter prompt, and yet it passes.
+    # A limit on tokens per minute also asks for a shorter prompt, but that error is transient.
     if not _PER_MINUTE.search(words):
         if status == 429 and _PER_DAY.search(words) and not _passes_soon(words, wait):
             return Reason.DAILY_QUOTA
@@ -118,7 +118,7 @@ def reason_of(
 
 
 def _passes_soon(words: str, wait: float | None) -> bool:
-    """The daily limits of OpenAI and Groq are renewed bit by bit, so they may pass in seconds."""
+    """Whether a short wait lifts the limit. OpenAI and Groq renew daily limits gradually."""
     if wait is None and (stated := _WAIT.search(words)):
         minutes, number, unit = stated.groups()
         wait = 60 * int(minutes or 0) + float(number) / (1000 if unit == "ms" else 1)

@@ -10,7 +10,7 @@ from spectre_adapters._transport import (
     CANCELLED_UNSENT,
     DirectTransport,
     ProxyTransport,
-    Upload,
+    RequestBody,
     keep_alive_on_connect,
     proxy_for,
 )
@@ -21,7 +21,7 @@ _TIMEOUT = httpx.Timeout(None, connect=CONNECT_SECONDS).as_dict()
 
 
 class Client:
-    """Our own transports are called with no `httpx.AsyncClient`, so nothing keeps a cookie."""
+    """Calls our own transports without an `httpx.AsyncClient`, so that no cookie is kept."""
 
     def __init__(self, endpoint: Endpoint, direct: httpx.AsyncBaseTransport | None = None) -> None:
         """`direct` replaces the transport that is used where no proxy applies."""
@@ -81,12 +81,13 @@ class Client:
                 raise self._invalid("has a closed http_client: keep it open as long as the Runtime")
             return await self._users.send(request, stream=True, follow_redirects=False)
         except (httpx.LocalProtocolError, UnicodeEncodeError):
-            # Their messages quote the header, which may be a key.
+            # These errors' messages quote the header, which may hold a key, so they are not passed
+            # on.
             raise self._invalid(
                 "has a header that HTTP cannot carry: keep headers to printable ASCII"
             ) from None
         except httpx.HTTPStatusError as error:
-            # From a hook on the user's client, which has closed the body.
+            # An event hook on the user's client raised this, and httpx has closed the body.
             return httpx.Response(error.response.status_code, headers=error.response.headers)
         except (httpx.RequestError, OSError) as error:
             raise unanswered(self._provider, error, url, self._proxy) from error
@@ -124,7 +125,7 @@ class Client:
         request = httpx.Request(
             method, url, headers=headers, content=content, extensions=extensions
         )
-        request.stream = Upload(request.content)
+        request.stream = RequestBody(request.content)
         if url.userinfo:
             return next(httpx.BasicAuth(url.username, url.password).auth_flow(request))
         return request

@@ -76,7 +76,7 @@ class FrameDecoder(Decoder, Generic[_F]):
         self.event_name = MESSAGE
         """The name that the framing gave the frame being read."""
         self.place = cursor
-        """For a dialect that can resume to set: the cursor just after the frame being read."""
+        """A dialect that can resume sets this to the cursor just after the frame being read."""
         self.reply = self._reply = Reply(bounds)
         """What `read` is given, for a dialect that needs it outside `read`."""
         self._bounds = bounds
@@ -209,7 +209,7 @@ class FrameDecoder(Decoder, Generic[_F]):
             # Google breaks off a stream with an error that is spread over many bare lines.
             if is_error(parse(self._stray)):
                 raise self.__reported(bytes(self._stray))
-        # After a reason that was not final, half a frame may be half of more output.
+        # If the finish reason was not final, a partial frame may be more output that was cut off.
         if self._reply._finish is not None and (self._reply._finishing or uncut == events):
             self._complete()
 

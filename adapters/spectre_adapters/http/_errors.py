@@ -13,7 +13,7 @@ from spectre_adapters._json import MAX_WORDS, one_line, parse
 from spectre_adapters.http._caps import blames_cap
 from spectre_adapters.http._causes import GATEWAY_STATUSES, Reason, reason_of
 
-# 498 is Groq's "no capacity". Cloudflare's 526 is a bad certificate, which does not pass.
+# 498 is Groq's "no capacity". Cloudflare's 526 is a bad certificate, which is not transient.
 _TRANSIENT = frozenset({408, 429, 498, 500, 503, 529}) | GATEWAY_STATUSES - {526}
 # A gateway stopped waiting for the model server, which may still be doing the work.
 _TIMED_OUT = frozenset({504, 522, 524})
@@ -110,7 +110,7 @@ def status_error(status: int, headers: Mapping[str, str], body: bytes) -> Spectr
 def frame_error(frame: bytes, status: int | None = None) -> SpectreError:
     """The error that a provider reported under status 200.
 
-    Its dispatch is the runtime's to say, unless a gateway reports that it stopped waiting.
+    The runtime decides its `dispatch`, unless a gateway reports that it stopped waiting.
     """
     error = _read(frame, status)
     if error.status in _TIMED_OUT and error.reason not in _LASTING:

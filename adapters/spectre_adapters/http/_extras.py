@@ -49,7 +49,7 @@ class Extras:
             del self._kept[place]
 
     def append(self, section: Section, value: Any) -> None:
-        """For a wire that says each thing once, so that equal values are two."""
+        """Keep a value even if it equals an earlier one, for a wire that never repeats itself."""
         self.keep(section, value, ["appended", next(self._numbers)])
 
     def _fits(self, section: Section, size: int) -> bool:

@@ -82,7 +82,7 @@ def truncated(provider: str, why: Exception | str) -> SpectreError:
 
 
 def redirected(response: httpx.Response, url: httpx.URL) -> SpectreError:
-    """A redirect's words are where it points, less the query, which may hold a secret."""
+    """Describe a redirect by its address, without the query, which may hold a secret."""
     try:
         target = url.join(response.headers["location"])
         words = b"go to " + _address(target).encode() + target.raw_path.partition(b"?")[0]

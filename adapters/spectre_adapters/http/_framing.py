@@ -18,7 +18,7 @@ WireEvent: TypeAlias = tuple[str, bytes]
 
 MESSAGE = "message"
 ERROR = "error"
-# No name on the wire holds a line end.
+# These names hold a line end, so they cannot clash with a name from the wire.
 STRAY = "\nstray"
 """Lines that are no part of the format, such as a web page or bare JSON."""
 OVERFLOW = "\noverflow"
@@ -48,7 +48,10 @@ class Framing(ABC):
         """The events that this chunk completes."""
 
     def finish(self) -> Iterable[tuple[str, bytes]]:
-        """The body has ended. Give what is left as an event, and it is a cut unless it is JSON."""
+        """The body has ended. Return what is left as an event.
+
+        If that is not valid JSON, the reply counts as truncated.
+        """
         return ()
 
     def overflow(self) -> SpectreError:

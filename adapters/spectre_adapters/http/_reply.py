@@ -35,7 +35,10 @@ _MAX_PARTS = 32
 
 
 class Held:
-    """What a reply holds until it ends. A reply of text alone has none of it until then."""
+    """The parts of a reply that are held until it ends, such as tool calls and traces.
+
+    For a reply of only text, this is not made until the end.
+    """
 
     def __init__(self, limit: int, request: Mapping[str, Any]) -> None:
         self.room = Room(limit)
@@ -262,7 +265,7 @@ class Reply:
         else:
             return
         if parts:
-            # A part that has fallen to zero must be stated, or its last count would stand.
+            # A part that is now zero must be reported as zero, or its earlier count would be kept.
             if gone := {name: 0 for name in self._parts if token_count(parts.get(name)) == 0}:
                 usage = attrs.evolve(usage, parts={**usage.parts, **gone})
             self._parts = tuple(dict.fromkeys([*self._parts, *usage.parts]))[:_MAX_PARTS]
@@ -293,11 +296,13 @@ class Reply:
 
     @property
     def _dispatch(self) -> Dispatch:
-        """An answer that ended badly but was counted has a known bill, even with no output."""
+        """The bill is known if the provider reported usage, even for a failed answer with no
+        output.
+        """
         return Dispatch.ANSWERED if self._counted else Dispatch.UNKNOWN
 
     def _doubt_usage(self) -> None:
-        """The totals so far are not the bill, though no output has followed them."""
+        """Mark the usage so far as incomplete, although no output came after it."""
         if self._counted:
             self._events.append(ProviderUsage(Usage(quality=Quality.ESTIMATED)))
 
@@ -317,7 +322,7 @@ class Reply:
             if (call := next((c for c in answer.tool_calls if c.broken is not None), None)) is None:
                 return answer
             fault = f'"{one_line(call.name)}" with arguments that are not one usable JSON object'
-            # A call that was cut off is no slip of the model's, and another try would be cut too.
+            # A call that was cut off is not the model's mistake, and a retry would be cut off too.
             rest = None if finish in _CUT_SHORT else answer
             return ProviderFailed(invalid_call(fault, self._dispatch), answer=rest)
         error = SpectreError(

@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 
 
 class TolerantDecoder(FrameDecoder[_F]):
-    """Reads values of odd types, and takes no end marker for proof that the answer is whole."""
+    """Accepts values of odd types, and does not trust an end marker to mean a whole answer."""
 
     def is_answer_whole(self) -> bool:
         """Asked at the end marker, which a gateway also sends when its upstream has died."""

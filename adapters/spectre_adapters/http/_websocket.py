@@ -146,7 +146,10 @@ class WebSocket:
         self._frames.receive_data(data)
 
     async def _signal(self, control: Ping | Pong) -> None:
-        """Reading must not wait behind audio, so a writer at work takes the frame along."""
+        """Send a control frame.
+
+        If another task is writing, it sends the frame, so reading goes on.
+        """
         self._control = control
         if not self._writing.locked():
             with contextlib.suppress(SpectreError):  # The next read tells what happened.

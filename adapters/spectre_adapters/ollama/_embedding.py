@@ -13,7 +13,7 @@ from spectre_adapters.ollama._models import refusals
 from spectre_adapters.ollama._settings import Settings
 
 
-class _Reply(msgspec.Struct):
+class _Embeddings(msgspec.Struct):
     embeddings: list[Vector]
     prompt_eval_count: Count | None = None
 
@@ -41,5 +41,5 @@ class Embedder(SingleReplyAdapter):
         return Descriptor(body=given(body), path="/api/embed", decisions=decisions)
 
     def read(self, document: Any, descriptor: Descriptor, bounds: Bounds) -> list[ProviderEvent]:
-        reply = msgspec.convert(document, _Reply)
+        reply = msgspec.convert(document, _Embeddings)
         return [started(document), *billed(reply.prompt_eval_count), embedded(reply.embeddings)]

@@ -22,6 +22,7 @@ class OpenAIChatAdapter(OpenAIAdapter):
     """Streams from `{base_url}/chat/completions`, or from `/responses` where OpenAI insists."""
 
     fields = ALL_FIELDS | {"cache_prefix", "cache_history", "prefill", *OPTIONS}
+    fields |= {"Image.detail", "Message.name", "Text.phase", "Tool.strict"}
     # `models` is OpenRouter's list of substitutes, and `n_predict` outranks the cap in llama.cpp.
     reserved = RESERVED | {"functions", "function_call", "models", "n_predict"}
 

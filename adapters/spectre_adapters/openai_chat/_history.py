@@ -21,11 +21,11 @@ from spectre_adapters._lowering import (
     Json,
     base64_of,
     data_url,
+    dropped_phases,
     file_name,
     given,
     json_text,
     placed,
-    sent,
     text_of,
 )
 from spectre_adapters._traits import Traits
@@ -57,6 +57,8 @@ class History:
 
     def _add(self, message: Message, place: str) -> None:
         parts = placed(message.content, place)
+        name = self._name(message, f"{place}.name") if message.name else None
+        self.decisions += dropped_phases(message.content, place)
         if message.role is Role.TOOL:
             for where, part in parts:
                 assert isinstance(part, ToolResult)
@@ -70,12 +72,18 @@ class History:
         elif not all(isinstance(part, Text) for part in message.content):
             # Every server takes a string, and some take nothing else.
             turn["content"] = [block for at, part in parts if (block := self._block(part, at))]
-        if message.name and not _NAME.fullmatch(message.name):
-            self._drop(f"{place}.name", "the API takes only a short name with no spaces or slashes")
-        elif message.name and "name" not in self._traits.unsupported:
-            turn["name"] = message.name
-            self.decisions.append(sent(f"{place}.name"))
+        if name:
+            turn["name"] = name
         self._append(turn, place)
+
+    def _name(self, message: Message, place: str) -> str | None:
+        if message.role is Role.TOOL or "name" in self._traits.unsupported:
+            self._drop(place, "this provider does not take it")
+        elif not _NAME.fullmatch(message.name or ""):
+            self._drop(place, "the API takes only a short name with no spaces or slashes")
+        else:
+            return message.name
+        return None
 
     def _append(self, turn: Json, place: str) -> None:
         after_tool = self.messages and self.messages[-1]["role"] == "tool"
@@ -94,6 +102,7 @@ class History:
     def _add_result(self, result: ToolResult, place: str) -> None:
         id = call_id(result.call_id, self._traits.call_id)
         text = text_of(result.content)
+        self.decisions += dropped_phases(result.content, place)
         media = [
             block
             for where, part in placed(result.content, place)
@@ -154,8 +163,6 @@ class History:
             case Text():
                 return {"type": "text", "text": part.text}
             case Image():
-                if part.detail:
-                    self.decisions.append(sent(f"{place}.detail"))
                 image = {"url": part.url or data_url(part), "detail": part.detail}
                 return {"type": "image_url", "image_url": given(image)}
             case File():

@@ -37,4 +37,9 @@ def compile_request(request: Request, chat: Settings, model: Model | None) -> De
         for field in ("stop", "seed", "top_k")
         if getattr(request, field) not in (None, ())
     ]
-    return attrs.evolve(descriptor, decisions=(*descriptor.decisions, *refusals))
+    names = [
+        Decision(f"messages[{position}].name", Disposition.DROPPED, reason)
+        for position, message in enumerate(request.messages)
+        if message.name
+    ]
+    return attrs.evolve(descriptor, decisions=(*descriptor.decisions, *refusals, *names))

@@ -21,6 +21,7 @@ from spectre_adapters._lowering import (
     NOT_ENFORCED_WITH_TOOLS,
     Json,
     data_url,
+    dropped_phases,
     file_name,
     given,
     joined,
@@ -28,7 +29,6 @@ from spectre_adapters._lowering import (
     marked,
     placed,
     schema_rule,
-    sent,
     tool_parameters,
 )
 from spectre_adapters._marks import MARK
@@ -42,6 +42,7 @@ from spectre_adapters.openai_responses._traces import BREAK, COMMENTARY, VERBATI
 
 FIELDS = ALL_FIELDS - {"stop", "seed", "top_k"}
 FIELDS |= {"cache_prefix", "cache_history", "max_tool_calls", "prefill", *OPTIONS}
+FIELDS |= {"Image.detail", "Text.phase", "Tool.strict"}
 # The last three add input that the provider holds, and that no budget has seen.
 OWN_RESERVED = frozenset(
     {"instructions", "background", "conversation", "previous_response_id", "prompt"}
@@ -185,7 +186,6 @@ class _History:
                 case Text(phase=str()) if part.text:
                     text = part.text.removesuffix(BREAK)
                     items.append(_message(Role.ASSISTANT, text) | {"phase": part.phase})
-                    self.decisions.append(sent(f"{where}.phase"))
                 case Text() if items and "role" in items[-1] and items[-1].get("phase") == phase:
                     items[-1]["content"] = joined((items[-1]["content"], part.text))
                 case Text() if part.text:
@@ -193,6 +193,7 @@ class _History:
         self.items += items or [_message(Role.ASSISTANT, "")]
 
     def _content(self, parts: tuple[Part, ...], place: str) -> str | list[Json]:
+        self.decisions += dropped_phases(parts, place)
         texts = [part.text for part in parts if isinstance(part, Text)]
         if len(texts) == len(parts):
             return "".join(texts)
@@ -206,8 +207,6 @@ class _History:
                 return {"type": "input_text", "text": part.text}
             case Image():
                 url = part.url or data_url(part)
-                if part.detail:
-                    self.decisions.append(sent(f"{place}.detail"))
                 return {"type": "input_image", "image_url": url, "detail": part.detail or "auto"}
             case File(media_type=str(kind)) if kind.startswith("video/"):
                 reason = "Responses takes no video"

@@ -31,7 +31,7 @@ class _Usage(msgspec.Struct, rename="camel"):
     prompt_token_count: Count = None
 
 
-class _Reply(msgspec.Struct, rename="camel"):
+class _Embeddings(msgspec.Struct, rename="camel"):
     """Each method fills one of the first three fields."""
 
     embedding: _Embedding | None = None
@@ -65,7 +65,7 @@ class Embedder(SingleReplyAdapter):
         return Descriptor(body={"requests": each}, path=f"{path}:batchEmbedContents")
 
     def read(self, document: Any, descriptor: Descriptor, bounds: Bounds) -> list[ProviderEvent]:
-        reply = msgspec.convert(document, _Reply)
+        reply = msgspec.convert(document, _Embeddings)
         found = [reply.embedding] if reply.embedding else reply.embeddings
         found = found or [prediction.embeddings for prediction in reply.predictions]
         tokens = reply.usage_metadata.prompt_token_count

@@ -33,7 +33,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 @attrs.frozen
-class Place:
+class ProjectLocation:
     """`project` is `None` only with an API key, which belongs to a project by itself."""
 
     project: str | None
@@ -54,7 +54,7 @@ class Place:
 
 def place_of(
     provider: str, settings: Settings, variables: Mapping[str, str], *, needs_project: bool = True
-) -> Place:
+) -> ProjectLocation:
     """`variables` are those that the dialect's own SDK reads, by the name of their setting."""
 
     def read(name: str, pattern: re.Pattern[str], example: str, default: str = "") -> str:
@@ -73,7 +73,7 @@ def place_of(
         return value
 
     project = read("project", _PROJECT, "my-project") if needs_project or settings.project else None
-    return Place(project, read("location", _LOCATION, "europe-west4", "global"))
+    return ProjectLocation(project, read("location", _LOCATION, "europe-west4", "global"))
 
 
 def segment(name: str) -> str:
@@ -86,7 +86,12 @@ class VertexAdapter(HttpAdapter):
     """Comes before a dialect's adapter among the bases of a class."""
 
     def __init__(
-        self, endpoint: Endpoint, settings: Settings, place: Place, version: str, **wire: Any
+        self,
+        endpoint: Endpoint,
+        settings: Settings,
+        place: ProjectLocation,
+        version: str,
+        **wire: Any,
     ) -> None:
         """`version` ends the default address. `wire` holds the dialect's settings on Vertex AI."""
         self._place = place

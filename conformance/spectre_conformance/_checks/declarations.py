@@ -7,6 +7,8 @@ from spectre_conformance._bench import HEADER, Bench
 from spectre_conformance._check import Breach, check, show
 from spectre_conformance._sent import expect_plain, is_rejected, legible
 
+_ATTRIBUTES = ("Image.detail", "Message.name", "Text.phase", "Tool.strict")
+
 
 @check(
     "An adapter can be made from an Endpoint, and closed.",
@@ -36,7 +38,7 @@ async def capabilities(bench: Bench) -> None:
         if getattr(type(bench.adapter), name) is getattr(Adapter, name):
             raise Breach(f"the capability {name} without the method {name}()")
     fields = set(bench.adapter.fields)
-    if "messages" not in fields or not fields <= set(attrs.fields_dict(Request)):
+    if "messages" not in fields or not fields <= {*attrs.fields_dict(Request), *_ATTRIBUTES}:
         raise Breach(f"the fields {sorted(fields)}, which must be messages and others of Request")
 
 

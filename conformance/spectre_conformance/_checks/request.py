@@ -8,12 +8,12 @@ from typing import Any
 import attrs
 
 from spectre import (
-    Disposition,
     File,
     Image,
     Message,
     Part,
     Reasoning,
+    Text,
     Tool,
     ToolCall,
     ToolResult,
@@ -207,19 +207,25 @@ async def parts(bench: Bench) -> None:
     if any(value == "png" or "image/png" in str(value) for value in photo.values.values()):
         raise Breach("a JPEG image that is sent as a PNG")
     image = Image(data=_PNG, media_type="image/png")
-    for place, plain, refined in (
-        ("messages[0].name", _showing(), _chat(Message("user", "Look.", name="ada"))),
-        (
-            "messages[0].content[1].detail",
-            _showing(image),
-            _showing(attrs.evolve(image, detail="low")),
-        ),
-        ("tools[0].strict", offered, offered and {"tools": (_strict(_WEATHER), _CLOCK)}),
+    detailed, strict = attrs.evolve(image, detail="low"), {"tools": (_strict(_WEATHER), _CLOCK)}
+    for attribute, place, plain, refined in (
+        ("Message.name", "messages[0].name", _named(None), _named("ada")),
+        ("Image.detail", "messages[0].content[1].detail", _showing(image), _showing(detailed)),
+        ("Text.phase", "messages[1].content[0].phase", _phased(None), _phased("commentary")),
+        ("Tool.strict", "tools[0].strict", offered, strict),
     ):
-        sent = await sender.send(**refined)
-        if any((d.field, d.disposition) == (place, Disposition.NATIVE) for d in sent.decisions):
-            with noting(f"though a Decision says that {place} was sent"):
-                await sender.expect_difference(place, place, plain, refined)
+        if attribute in bench.adapter.fields:
+            with noting(f"though fields lists {attribute}"):
+                await sender.expect_difference(attribute, place, plain, refined)
+
+
+def _named(name: str | None) -> dict[str, Any]:
+    return _chat(Message("user", "Look.", name=name))
+
+
+def _phased(phase: str | None) -> dict[str, Any]:
+    answer = Message("assistant", [Text("Looking.", phase=phase)])
+    return _chat(Message("user", "Look."), answer, Message("user", "Go on."))
 
 
 def _strict(tool: Tool) -> Tool:

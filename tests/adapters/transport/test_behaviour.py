@@ -10,7 +10,7 @@ import trio
 import trio.testing
 import trustme
 
-from spectre_adapters._transport import DirectTransport, Upload
+from spectre_adapters._transport import DirectTransport, RequestBody
 from tests.support.server import serve
 
 CA = trustme.CA()
@@ -54,7 +54,7 @@ def saying(data):
 
 async def upload(client, url, size):
     request = client.build_request("POST", url, content=bytes(size))
-    request.stream = Upload(request.content)
+    request.stream = RequestBody(request.content)
     return await client.send(request)
 
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 import httpx
 
 
-class Upload(httpx.ByteStream):
+class RequestBody(httpx.ByteStream):
     """httpx's own is a generator, which a failed or cancelled write leaves unfinalized."""
 
     def __aiter__(self) -> AsyncIterator[bytes]:
@@ -13,8 +13,8 @@ class Upload(httpx.ByteStream):
 
 
 class _Pieces(AsyncIterator[bytes]):
-    def __init__(self, upload: Upload) -> None:
-        self._pieces = iter(upload)
+    def __init__(self, body: RequestBody) -> None:
+        self._pieces = iter(body)
 
     async def __anext__(self) -> bytes:
         for piece in self._pieces:
