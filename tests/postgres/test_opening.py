@@ -167,3 +167,15 @@ async def test_any_password_works_and_is_not_shown_when_the_store_goes(
         shown = repr([lab.runtime, lab.user, run, lab.engine.store])
     assert error.code == "store_unavailable"
     assert "hunter2" not in shown + all_that_shows(error) + caplog.text
+
+
+async def test_a_database_that_publishes_all_its_tables_takes_a_store(postgres_server):
+    url = postgres_server.url(postgres_server.new_database())
+    query(url, "CREATE PUBLICATION everything FOR ALL TABLES")
+    async with open_lab(["kept", DONE], store=url) as lab:
+        assert (await lab.generate()).text == "kept"
+        assert await lab.user.prune() == 1
+    keyless = """SELECT relname FROM pg_class WHERE relnamespace = 'spectre'::regnamespace
+        AND relkind = 'r' AND relreplident <> 'f'
+        AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = pg_class.oid AND indisprimary)"""
+    assert query(url, keyless) == []
