@@ -34,7 +34,7 @@ from spectre._store.watches import Watches
 from spectre._threads import by_size
 from spectre._values.request import Operation
 from spectre._values.states import Phase
-from spectre._values.turn import Turn
+from spectre._values.turn import TurnState
 
 _SWEEP = 1.0
 _PAGE = 1024
@@ -209,7 +209,7 @@ class Adoption:
         assert saved.spec is not None
         logged = await self._store.read(entries.read, uid, 0, saved.entry_count)
         spec = await by_size(saved.spec, format.decode, Spec, saved.spec)
-        spec = spec.after(Turn(logged).to_send())
+        spec = spec.after(TurnState(logged).to_send())
         spread = 0.0
         if spec.retry.interrupted and saved.phase is Phase.DISPATCHED:
             spread = max(self._revivals_end - trio.current_time(), 0)

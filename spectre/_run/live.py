@@ -20,7 +20,7 @@ from spectre._run.review import Registry, Review
 from spectre._run.snapshot import Snapshot
 from spectre._run.spans import Spans
 from spectre._session.audio import AudioPipe
-from spectre._session.reply import Reply
+from spectre._session.reply import ReplyState
 from spectre._session.session import Session
 from spectre._store import format
 from spectre._store.records import Channel, Claim, Opened, ReceiptPolicy, Saved
@@ -33,7 +33,7 @@ from spectre._values.messages import Message
 from spectre._values.observation import ObservationKind
 from spectre._values.result import Result
 from spectre._values.states import HAS_AN_ANSWER, Phase
-from spectre._values.turn import Logged, Turn
+from spectre._values.turn import Logged, TurnState
 from spectre._values.usage import total
 from spectre.adapter import ProviderCompleted
 
@@ -117,7 +117,7 @@ class LiveRun:
         self.assignment = assignment
         self.services = services
         self.targets = assignment.targets
-        self.turn = Turn(assignment.entries)
+        self.turn = TurnState(assignment.entries)
         saved, outlet = assignment.saved, assignment.outlet
         log = self._new_log(*((saved.epoch, saved.step) if saved else (1, 1)), outlet)
         detached = saved.detached if saved else outlet is None
@@ -183,7 +183,7 @@ class LiveRun:
         """With `progress`, it goes on with a call that was sent before."""
         assignment, compiled, sent = self.assignment, self.targets.current, progress is not None
         progress = progress or Progress(Meter(opened.reservation))
-        reply = Reply(progress, opened.earlier, self.spec.limits, log, sent=sent)
+        reply = ReplyState(progress, opened.earlier, self.spec.limits, log, sent=sent)
         key = CallKey(compiled.target.credential, assignment.key)
         session = Session(compiled, key, reply, assignment.deadline, assignment.audio)
         phase = Phase.DISPATCHED if sent else Phase.PENDING

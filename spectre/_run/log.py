@@ -32,7 +32,7 @@ from spectre._values.output import (
     UsageEntry,
 )
 from spectre._values.text import pieces
-from spectre._values.turn import Logged, StepEnded, Turn
+from spectre._values.turn import Logged, StepEnded, TurnState
 from spectre._values.usage import Usage
 
 _ENTRIES_IN_A_PAGE = 16
@@ -65,7 +65,7 @@ class OutputLog:
         self,
         epoch: int,
         step: int,
-        turn: Turn,
+        turn: TurnState,
         spec: Spec,
         outlet: Outlet | None,
         wake: Callable[[bool], None],

@@ -21,7 +21,7 @@ from spectre._sanitize import Extension, Sanitizer
 from spectre._values.layout import refitted, texts_of
 from spectre._values.result import Finish, Result
 from spectre._values.text import valid
-from spectre._values.turn import Turn
+from spectre._values.turn import TurnState
 
 Guard: TypeAlias = Callable[..., bool | str | Awaitable[bool | str | None] | None]
 """Takes a Result and its options. Accepts with `None` or `True`; rejects with `False` or why."""
@@ -79,7 +79,7 @@ class Review:
         return attrs.evolve(result, text=text, _layout=layout)
 
     async def approve(
-        self, answer: Result, turn: Turn, reservation: Reservation, key: str
+        self, answer: Result, turn: TurnState, reservation: Reservation, key: str
     ) -> Result:
         """From the provider's raw answer to the Result, or raise."""
         last_step = await self.sanitized(answer)

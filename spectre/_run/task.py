@@ -37,7 +37,7 @@ from spectre._run.review import NotApproved, Rejection
 from spectre._run.snapshot import Snapshot
 from spectre._run.tool_loop import ToolLoop
 from spectre._session import preflight
-from spectre._session.reply import Reply
+from spectre._session.reply import ReplyState
 from spectre._session.seam import whole_words
 from spectre._session.session import scrubbed
 from spectre._session.timer import Timer, deadline_exceeded
@@ -550,7 +550,7 @@ class RunTask:
         attempt.session.prepare(run.review().sanitizer.incremental(log.add_reasoning))
         return log, attempt
 
-    async def _read_again(self, log: OutputLog, attempt: LiveAttempt, known: Reply) -> None:
+    async def _read_again(self, log: OutputLog, attempt: LiveAttempt, known: ReplyState) -> None:
         """Commit the next epoch of the same provider call, with what is `known` of its bill."""
         run, bill = self._run, known.settlement()
         point = attempt.backlog.checkpoint(format.encode(known.progress))

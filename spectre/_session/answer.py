@@ -7,7 +7,7 @@ import attrs
 
 from spectre._errors.error import SpectreError
 from spectre._request.compile import Compiled
-from spectre._session.reply import Reply
+from spectre._session.reply import ReplyState
 from spectre._values.layout import in_characters
 from spectre._values.messages import Reasoning
 from spectre._values.request import Operation, Request
@@ -17,7 +17,7 @@ from spectre._values.usage import total
 from spectre.adapter import ProviderCompleted
 
 
-def answer_of(reply: Reply, compiled: Compiled, run_id: str) -> Result:
+def answer_of(reply: ReplyState, compiled: Compiled, run_id: str) -> Result:
     request, target = compiled.request, compiled.target
     last, scope = reply.last, target.reasoning_scope
     assert isinstance(last, ProviderCompleted)

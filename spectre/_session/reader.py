@@ -13,7 +13,7 @@ import trio
 
 from spectre._catalog.target import Target
 from spectre._errors.error import SpectreError
-from spectre._session.reply import Reply
+from spectre._session.reply import ReplyState
 from spectre._session.timer import Timer
 from spectre.adapter import (
     Capability,
@@ -51,7 +51,7 @@ class ReplyReader:
 
     def __init__(
         self,
-        reply: Reply,
+        reply: ReplyState,
         decoder: Decoder,
         timer: Timer,
         target: Target,

@@ -60,7 +60,7 @@ class Output(Protocol):
 
 
 @attrs.define(eq=False)
-class Reply:
+class ReplyState:
     """Owns what a provider has sent for one attempt. `earlier` is the Run's usage before it."""
 
     progress: Progress

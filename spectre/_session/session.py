@@ -22,7 +22,7 @@ from spectre._session import audio, broken_calls
 from spectre._session.answer import answer_of
 from spectre._session.audio import AudioPipe
 from spectre._session.reader import Last, ReplyReader
-from spectre._session.reply import Reply
+from spectre._session.reply import ReplyState
 from spectre._session.timer import Timer
 from spectre._values.attempt import Settlement
 from spectre._values.events import RemoteStatus
@@ -82,7 +82,7 @@ class Session:
 
     _compiled: Compiled
     _key: CallKey
-    reply: Reply
+    reply: ReplyState
     _deadline: float
     _audio: AudioPipe | None
     unreachable: bool = attrs.field(default=False, init=False)  # the last resume failed

@@ -24,7 +24,7 @@ from spectre._store.tx import Tx
 from spectre._values.ending import Ending
 from spectre._values.messages import Message
 from spectre._values.receipts import Privacy, Receipt, ReceiptKind, digest
-from spectre._values.turn import StepEnded, Turn
+from spectre._values.turn import StepEnded, TurnState
 
 _VERSION = 1
 _MOST_PER_KEY = 4096  # a burst of `max_streams_per_instance` Runs fits several times over
@@ -120,7 +120,7 @@ async def _text(
     if boundary.kind is ReceiptKind.ATTEMPT_STARTED:
         if (spec := await prompts.read(tx, run)) is None:
             return {}
-        turns = Turn(await entries.since(tx, run, 0)).to_send()
+        turns = TurnState(await entries.since(tx, run, 0)).to_send()
         return {"request": await _threads.by_size((spec, turns), _request, spec, turns)}
     if boundary.facts.get("dispatch") != Dispatch.ANSWERED:
         return {}

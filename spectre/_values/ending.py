@@ -12,7 +12,7 @@ from spectre._values.attempt import Attempt
 from spectre._values.events import Event, EventKind, RemoteStatus
 from spectre._values.messages import Message, ToolCall
 from spectre._values.result import Result
-from spectre._values.turn import Logged, Turn
+from spectre._values.turn import Logged, TurnState
 from spectre._values.usage import NOTHING, Usage
 
 OWNER_GONE = "the Run's owner went away"
@@ -56,7 +56,7 @@ class Ending:
         """As readers get it, given at least the entries that it refers to."""
         if not self.entries:
             return self
-        turn = Turn(entries[: self.entries])
+        turn = TurnState(entries[: self.entries])
         if self.result is not None:
             return attrs.evolve(self, result=turn.before(self.result), entries=0)
         return attrs.evolve(self, messages=(*turn.messages(), *self.messages), entries=0)

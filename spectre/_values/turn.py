@@ -1,6 +1,6 @@
 """What a Run has added to its conversation, as a list of committed entries.
 
-`Turn` is what the whole list adds up to, and `StepCalls` is the small part of that which says where
+`TurnState` is what the list adds up to, and `StepCalls` is the small part of that which says where
 the current step's calls stand. The Run's owner, an owner that adopts it and an operator who decides
 a call all read the entries through these, so they agree on which calls have run, which wait, and
 which are in doubt.
@@ -160,7 +160,7 @@ class StepCalls:
         return self._started[call.id]
 
 
-class Turn:
+class TurnState:
     """Owns a Run's entries. `calls` are those of the last step that has ended."""
 
     __slots__ = ("_after", "_before", "_private", "_results", "_step", "calls", "entries")
