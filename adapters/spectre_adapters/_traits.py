@@ -47,6 +47,8 @@ class Traits:
     """A Claude can be made to call a tool."""
     gemini_schema_with_tools: bool = True
     """A Gemini takes a schema for the reply together with tools."""
+    ignores_sampling_at: tuple[Literal["gemini", "vertex"], ...] = ()
+    """The services at which a Gemini takes `temperature`, `top_p` and `top_k` and applies none."""
     binds_traces: bool = False
     """A signed trace is accepted back only if all that came before it is unchanged."""
     missing_reasoning: str | None = None
@@ -67,6 +69,8 @@ class Traits:
     """The kinds of `tool_choice` that are refused while the model reasons."""
     schema_with_tools: bool = False
     """An OpenAI-compatible server lets a model that is held to a schema call tools."""
+    top_choice: bool = True
+    """An OpenAI-compatible server takes `anyOf`, `oneOf` or `allOf` at a tool schema's top."""
     reasoning_field: str | None = None
     """Where the model wants its earlier reasoning, if the wire's settings name no field."""
     cuts_prompts: bool = False
@@ -109,6 +113,7 @@ _CLAUDE_FROM_4_7 = r"claude-(opus-4[-.][7-9](?!\d)|(opus|sonnet|haiku|fable|myth
 _TABLE = (
     # Servers, whatever the model.
     _row("openai", "", call_id=".{1,40}", video=False, prefill=None, schema_with_tools=True),
+    _row("openai", "", top_choice=False),
     _row("deepseek", "", thinking_off="disabled", missing_reasoning="", video=False),
     _row("deepseek", "", unsupported=_OPENAI_ONLY, prefill="prefix", prefill_is_beta=True),
     _row("deepseek", "", schema_with_tools=True),
@@ -150,7 +155,7 @@ _TABLE = (
     _row("kimi", r"^kimi-k2\.[5-9]", choices_without_reasoning=_FORCED),
     _row("kimi", r"^kimi-k3", choices_without_reasoning=("named",)),
     _row("openrouter", "claude", cache_control=True),
-    _row("openrouter", r"claude|^openai/(?!gpt-oss)", schema_with_tools=True),
+    _row("openrouter", r"claude|^openai/(?!gpt-oss)", schema_with_tools=True, top_choice=False),
     # Families, in their maker's own dialect. A date after "claude-opus-4" is not a minor version.
     _row(None, "claude-", is_claude=True, prefill=None, max_output_tokens=128_000),
     _row(None, "claude-", lacks_levels=("minimal",)),
@@ -174,6 +179,8 @@ _TABLE = (
     _row(None, r"gemini-3", lacks_levels=("xhigh",)),
     _row(None, r"gemini-3((\.\d)?-pro|\.[78]-flash(?!-lite))", lacks_levels=("minimal", "xhigh")),
     _row(None, r"gemini-4-(argon|carbon|hydrogen|neon)", lacks_levels=("minimal",)),
+    _row(None, r"gemini-3\.5-flash", ignores_sampling_at=("gemini",)),
+    _row(None, r"gemini-(3\.[6-8]-flash|4)", ignores_sampling_at=("gemini", "vertex")),
     _row(None, r"gemini-3\.5-flash-lite", least_budget=128),
     _row(None, r"gemini-((2\.5|3(\.\d)?)-pro|pro-latest)", always_reasons=True),
     _row(None, r"gemini-(3\.5-flash-lite|3\.[6-9]|[4-9])", prefill=None),

@@ -107,6 +107,23 @@ async def test_a_schema_that_gemini_is_only_told_is_still_checked():
     assert caught.value.code == "invalid_output"
 
 
+@pytest.mark.parametrize(
+    ("model", "is_ignored"),
+    [
+        ("gemini/gemini-3.1-pro-preview", False),
+        ("gemini/gemini-3.5-flash-lite", True),
+        ("vertex/gemini-3.5-flash", False),
+        ("vertex/gemini-3.8-flash", True),
+        ("gemini/gemini-4-argon", True),
+    ],
+)
+async def test_sampling_options_that_a_gemini_ignores_are_reported_as_dropped(model, is_ignored):
+    found = await explained(model, temperature=0, top_k=4)
+    assert lines(found) == ["temperature", "top_k"] * is_ignored
+    sent = found.body.get("generationConfig", {})
+    assert sent == ({} if is_ignored else {"temperature": 0, "topK": 4})
+
+
 def by(kind, **properties):
     properties = {"kind": {"const": kind}, **properties}
     return {"type": "object", "properties": properties, "required": list(properties)}
@@ -144,6 +161,30 @@ async def test_a_choice_at_the_top_of_a_tools_schema_becomes_one_object(
     assert (keyword in sent, keyword in sent["description"]) == (False, True)
     assert (sent["type"], sent["properties"], sent["required"]) == ("object", properties, required)
     assert lines(found) == ["tools[0].parameters"]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("model", "is_refused"),
+    [
+        ("openai/gpt-4o", True),
+        ("openai/gpt-5.6-sol", True),
+        ("openrouter/openai/gpt-4o", True),
+        ("openrouter/anthropic/claude-sonnet-4.6", True),
+        ("vllm/m", False),
+    ],
+)
+async def test_the_openai_dialects_keep_a_choice_at_the_top_only_where_it_is_taken(
+    model, is_refused, strict
+):
+    schema = {"oneOf": [by("port", name={"type": "string"}), by("buoy", n={"type": "integer"})]}
+    found = await explained(model, tools=[Tool("find", parameters=schema, strict=strict)])
+    [tool] = found.body["tools"]
+    sent = tool.get("function", tool)["parameters"]
+    assert sent.keys().isdisjoint({"anyOf", "oneOf"}) == is_refused
+    assert ("tools[0].parameters" in lines(found)) == is_refused
+    if is_refused:
+        assert [*sent["properties"]] == ["kind", "name", "n"]
 
 
 def outline(body):

@@ -37,6 +37,7 @@ class GeminiAdapter(HttpAdapter):
 
     fields = ALL_FIELDS | {"prefill", "service_tier", "Tool.strict"}
     reserved = RESERVED
+    _service: ClassVar[str] = "gemini"
     _successors: ClassVar[Mapping[str, str]] = {"gemini-2.5-flash": "gemini-3.5-flash-lite"}
     """The models that answer in place of retired ones."""
 
@@ -54,7 +55,7 @@ class GeminiAdapter(HttpAdapter):
         return key_header(self._settings.auth_header, key)
 
     def compile(self, request: Request) -> Descriptor:
-        return compile_request(request, self._traits(request.model))
+        return compile_request(request, self._traits(request.model), self._service)
 
     def _traits(self, model: str) -> Traits:
         traits = traits_of(model, self.endpoint.models.get(model))

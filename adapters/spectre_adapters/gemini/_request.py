@@ -42,7 +42,7 @@ RESERVED = frozenset(spelling for path in _OWNED for spelling in _spellings(path
 _TOOL_MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
 
-def compile_request(request: Request, traits: Traits) -> Descriptor:
+def compile_request(request: Request, traits: Traits, service: str) -> Descriptor:
     request, token = continued(request)
     history = History(request)
     decisions = [*history.decisions, *always_parallel(request)]
@@ -57,9 +57,7 @@ def compile_request(request: Request, traits: Traits) -> Descriptor:
     functions = [_function(tool) for tool in request.tools]
     config = {
         "maxOutputTokens": request.max_output_tokens,
-        "temperature": request.temperature,
-        "topP": request.top_p,
-        "topK": request.top_k,
+        **_sampling(request, service in traits.ignores_sampling_at, decisions),
         "seed": request.seed,
         "stopSequences": list(request.stop) or None,
         "responseMimeType": None if schema is None else "application/json",
@@ -93,6 +91,17 @@ def resource(model: str) -> str:
 def method_path(model: str, method: str) -> str:
     collection, _, name = resource(model).partition("/")
     return f"/v1beta/{collection}/{quote(name, safe='', errors='surrogatepass')}:{method}"
+
+
+def _sampling(request: Request, is_ignored: bool, decisions: list[Decision]) -> Json:
+    if not is_ignored:
+        return {"temperature": request.temperature, "topP": request.top_p, "topK": request.top_k}
+    decisions += [
+        Decision(field, Disposition.DROPPED, "this model ignores it")
+        for field in ("temperature", "top_p", "top_k")
+        if getattr(request, field) is not None
+    ]
+    return {}
 
 
 def _function(tool: Tool) -> Json:

@@ -15,6 +15,7 @@ from spectre_adapters._marks import with_marks
 from spectre_adapters._openai.caching import caching, marks_history
 from spectre_adapters._openai.options import defaults, effort, options
 from spectre_adapters._openai.schema import STRICT
+from spectre_adapters._schema import without_top_choice
 from spectre_adapters._traits import Traits
 from spectre_adapters.openai_chat._history import History
 from spectre_adapters.openai_chat._settings import Settings
@@ -71,7 +72,7 @@ def compile_request(
 
 
 def _tools(request: Request, traits: Traits, decisions: list[Decision]) -> Json:
-    tools = {tool.name: _tool(tool, n, decisions) for n, tool in enumerate(request.tools)}
+    tools = {tool.name: _tool(tool, n, traits, decisions) for n, tool in enumerate(request.tools)}
     choice = request.tool_choice
     if choice is None or choice in ("auto", "none", "required"):
         return {"tools": list(tools.values()) or None, "tool_choice": choice}
@@ -87,7 +88,9 @@ def _tools(request: Request, traits: Traits, decisions: list[Decision]) -> Json:
     return {"tools": list(tools.values()), "tool_choice": named}
 
 
-def _tool(tool: Tool, position: int, decisions: list[Decision]) -> Json:
+def _tool(tool: Tool, position: int, traits: Traits, decisions: list[Decision]) -> Json:
+    if not traits.top_choice:
+        tool = without_top_choice(tool, position, decisions)
     strict = STRICT.tool(tool, position, decisions)
     function = {
         "name": tool.name,

@@ -35,7 +35,8 @@ from spectre_adapters._marks import MARK
 from spectre_adapters._openai.caching import caching, marks_history
 from spectre_adapters._openai.options import OPTIONS, defaults, effort, options
 from spectre_adapters._openai.schema import STRICT
-from spectre_adapters._traits import NO_PREFILL, traits_of
+from spectre_adapters._schema import without_top_choice
+from spectre_adapters._traits import NO_PREFILL, Traits, traits_of
 from spectre_adapters.http import call_id
 from spectre_adapters.openai_responses._settings import Settings
 from spectre_adapters.openai_responses._traces import BREAK, COMMENTARY, VERBATIM
@@ -83,6 +84,7 @@ def compile_request(
         "format": _text_format(schema, settings, decisions),
         "verbosity": shared.pop("verbosity", None),
     }
+    tools = [_tool(tool, n, traits, decisions) for n, tool in enumerate(request.tools)]
     body = {
         "model": request.model,
         "instructions": "\n\n".join(texts) or None,
@@ -92,7 +94,7 @@ def compile_request(
         "background": background or None,
         "include": ["reasoning.encrypted_content"] if encrypted else None,
         "max_output_tokens": request.max_output_tokens,
-        "tools": [_tool(tool, n, decisions) for n, tool in enumerate(request.tools)] or None,
+        "tools": tools or None,
         "tool_choice": _tool_choice(request.tool_choice),
         "text": given(text) or None,
         "max_tool_calls": request.max_tool_calls,
@@ -108,7 +110,9 @@ def compile_request(
     )
 
 
-def _tool(tool: Tool, position: int, decisions: list[Decision]) -> Json:
+def _tool(tool: Tool, position: int, traits: Traits, decisions: list[Decision]) -> Json:
+    if not traits.top_choice:
+        tool = without_top_choice(tool, position, decisions)
     strict = STRICT.tool(tool, position, decisions)
     return given(
         {

@@ -43,6 +43,7 @@ class _Settings(Settings, frozen=True, kw_only=True):
 class VertexGeminiAdapter(VertexAdapter, GeminiAdapter):
     """Streams from `{base_url}/v1beta1/projects/…/models/{model}:streamGenerateContent`."""
 
+    _service: ClassVar[str] = "vertex"
     _successors: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, endpoint: Endpoint) -> None:
