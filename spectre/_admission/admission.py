@@ -48,7 +48,7 @@ class Ticket:
 
 @attrs.define
 class _Application:
-    """What one caller asks of admission. With no `outlet`, the Run drains itself."""
+    """What one caller asks of admission. With no `outlet`, the Run needs no reader."""
 
     request: CheckedRequest
     ticket: Ticket
@@ -85,7 +85,10 @@ class Admission:
         audio: AudioPipe | None = None,
         job: JobTerms | None = None,
     ) -> tuple[Ticket, Outlet | None]:
-        """There is no outlet for a Run that drains itself, or that was there before."""
+        """Create or join a Run.
+
+        There is no outlet if it is `detached`, or if it existed already.
+        """
         if request.needs_approval and not detached:
             raise SpectreError(
                 "invalid_request",
@@ -182,7 +185,7 @@ class Admission:
         return None
 
     async def _join_or_raise(self, application: _Application, refusal: SpectreError) -> None:
-        """Joining needs neither room nor a provider."""
+        """Join the same request's Run, which needs no slot or provider, or else raise `refusal`."""
         ticket = application.ticket
         named = application.named and application.job is None
         digest = application.request.digest if application.may_join else None

@@ -28,7 +28,7 @@ _T = TypeVar("_T")
 
 @attrs.frozen(eq=False)
 class CheckedRequest:
-    """`stored` is the spec, encoded. `targets` never moves: each Run takes a copy."""
+    """`stored` is the encoded spec. `targets` is never advanced: each Run takes a copy."""
 
     spec: Spec
     stored: bytes
@@ -101,7 +101,8 @@ class Requests:
         route = self._catalog.route(given["route"]) if "route" in given else None
         retry = (route and route.retry) or self.retry
         spec = specify(messages, given, self.limits, retry, self._registry.tools)
-        # The first check spares a huge request its encoding, and cannot refuse one that would fit.
+        # Check a lower bound of the size first, so that a huge request is refused before it is
+        # encoded.
         if not _threads.is_small(spec.request):
             spec.check_size(storable(spec.request, _threads.size_of))
         spec.check_size(len(stored := storable(spec, format.encode)))

@@ -50,7 +50,8 @@ async def embed(
             raise
         start += len(done[-1].vectors)
         if run_id is None:
-            # Vectors would fill the memory store, and nobody else can name this Run.
+            # Drop the Run, or its vectors would fill the memory store. With no `run_id`, nobody can
+            # ask for it.
             await calls.discard(done[-1].run_id)
     return attrs.evolve(
         done[0],
@@ -73,7 +74,7 @@ def _inputs(texts: str | Sequence[str]) -> tuple[Message, ...]:
 
 
 def _batch_limits(request: CheckedRequest) -> tuple[int, int]:
-    """Texts and tokens: the fewest among the targets, since a batch may fall back on any."""
+    """A batch's most texts and tokens. It may fall back on any target, so these are the lowest."""
     sizes, tokens = [], []
     request.first()
     for position in range(len(request.targets.choices)):

@@ -68,7 +68,9 @@ if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
 _AFTER_FAILURE = 1.0
-_RENEW_AGAIN = 0.25  # A Runtime that opens after an outage does not know to leave our Runs alone.
+# Seconds before a failed renewal is retried. It is short, because a Runtime that opens just after
+# an outage does not know of it, and would adopt our Runs at once.
+_RENEW_AGAIN = 0.25
 
 _log = logging.getLogger("spectre")
 
@@ -230,7 +232,7 @@ class Engine:
 
     @trio.lowlevel.enable_ki_protection
     async def _serve(self, serving: trio.Event) -> None:
-        """Closes from the inside out, since Runs need the store and the pools to the last."""
+        """Run until closed. The store and the pools close last, since Runs need them to end."""
         limits = self._limits
         with trio.CancelScope(shield=True):
             try:
@@ -277,7 +279,7 @@ class Engine:
             self.adoption.sweep_soon()
 
     async def _report_progress(self) -> None:
-        """The only reason for which the memory store ever takes a checkpoint."""
+        """Checkpoint the live Runs for observers. The memory store takes no other checkpoints."""
         await self.observers.wait_for_any()
         await trio.sleep(self._limits.progress_interval)
         await self._checkpoints.save_all()

@@ -67,7 +67,7 @@ class Follower:
         self._hold = reading.retention.hold(key, run_id)
         self._after = after
         self._first_epoch = only or 1
-        # Cursors sit in browsers as event ids, so these three keep their meaning for good.
+        # Browsers keep cursors as event ids, so the meaning of these three must never change.
         self._epoch = only
         self._position = Position(reasoning=0 if reasoning else None)
         self._milestone = _Milestone.NONE

@@ -66,7 +66,7 @@ class Instance:
         return await self._calls.result(request, options.get("run_id"))
 
     async def start(self, prompt: Prompt | Prepared, **options: Unpack[Options]) -> Run:
-        """Begin a Run that drains itself and outlives its readers.
+        """Begin a Run that goes on by itself, whether or not anybody reads it.
 
         If `run_id` names a Run of the same request, no second call is made.
         """

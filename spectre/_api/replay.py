@@ -1,4 +1,4 @@
-"""A Stream's source for an epoch that drains itself, such as a resumed one."""
+"""A Stream's source for an epoch that runs on without a reader, such as a resumed one."""
 
 from spectre._admission.admission import Ticket
 from spectre._api.follower import Follower
@@ -30,7 +30,7 @@ class Replay:
         return True
 
     def ready(self) -> bool:
-        """Never: each `next` goes through its follower, which checks for cancellation itself."""
+        """Always false: each `next` goes through the follower, which checks for cancellation."""
         return False
 
     async def next(self) -> Event:

@@ -77,7 +77,7 @@ class Run:
         await self._commands.cancel(self._key, self._id, await self._locate(), None, reason)
 
     async def steer(self, text: str, epoch: int | None = None) -> int:
-        """Begin an epoch that also follows `text`, and return its number. It drains itself.
+        """Begin an epoch that also follows `text`, and return its number. It needs no reader.
 
         With `epoch`, only that one is replaced. If the steer is refused, the Run goes on as it was
         and this raises.
@@ -102,7 +102,7 @@ class Run:
         await self._approvals.decide(self._key, self._id, call_id, denied_for=reason)
 
     async def status(self) -> RunStatus:
-        """A look, which changes nothing and adopts nothing."""
+        """The Run as it is now. Asking changes nothing, and does not adopt it."""
         return await self._reading.status(self._key, self._id)
 
     async def resolve(self, *, billed: bool | Usage = True) -> None:

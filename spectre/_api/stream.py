@@ -219,7 +219,8 @@ class Events:
     @trio.lowlevel.enable_ki_protection
     async def __anext__(self) -> Event:
         source, self._begun = self._stream._source, self._stream._enumerable
-        if not self._attached or self._over or source.ready():  # Otherwise the wait is the check.
+        # If we are about to wait, that wait checks for cancellation.
+        if not self._attached or self._over or source.ready():
             await trio.lowlevel.checkpoint_if_cancelled()
         if self._over:
             raise StopAsyncIteration

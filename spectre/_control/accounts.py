@@ -19,7 +19,7 @@ from spectre._values.usage import Usage
 
 # Short reads and writes, so that live Runs get their turn in between.
 _PAGE = 64
-_LONGEST_LEASE = 120  # that is worth waiting out
+_LONGEST_LEASE = 120  # The most seconds that `end_restored` waits for leases to lapse.
 
 
 def _day(name: str, given: date | str | None) -> date | None:
@@ -119,7 +119,8 @@ class Accounts:
 
     async def end_restored(self) -> int:
         """End every live Run of a restored backup as in doubt, and return how many there were."""
-        # A fresh backup has leases that are not over yet. Only a Runtime that lives renews its own.
+        # A recent backup has leases that have not lapsed. Wait them out: only a live Runtime renews
+        # one.
         if seconds := await self._store.read(housekeeping.seconds_until_leases_lapse):
             await trio.sleep(min(seconds, _LONGEST_LEASE) + 0.1)
             if await self._store.read(housekeeping.seconds_until_leases_lapse):

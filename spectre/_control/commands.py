@@ -140,7 +140,8 @@ class Commands:
                 except StoreError as error:
                     if not error.retryable or caller.gone:
                         raise
-                    # If only the reply was lost, the owner would act on a steer that had raised.
+                    # The steer may be stored though the reply was lost. Repeat the write, or we
+                    # would report a failure for a steer that the owner then obeys.
                     woke = await self._store.write(waiting.steer, uid, epoch, command)
                 if woke:
                     self._adoption.sweep_soon()
@@ -169,7 +170,7 @@ class Commands:
                 wait.cancel()
             verdict = await self._store.read(commands.verdict, uid, steer.id)
             if verdict is None and not self._lifecycle.closing:
-                await run.look(None, None)  # which adopts an orphan
+                await run.look(None, None)  # If the Run has no owner, this look has it adopted.
                 run.watch.polls = True
             return verdict
 

@@ -81,7 +81,7 @@ class Reading:
     async def stored(
         self, uid: str, epoch: int | None, position: Position | None
     ) -> Excerpt | None:
-        """Waiting on an orphan is a reason to adopt it."""
+        """Read an excerpt from the store. If the Run has no owner, try to adopt it."""
         self.lifecycle.check_open()
         if (found := await self._store.read(views.excerpt, uid, epoch, position)) is None:
             return None
@@ -93,7 +93,7 @@ class Reading:
 
 @attrs.define(eq=False)
 class RunWatch:
-    """One reader's eye on one Run, for use in a `with` block."""
+    """One reader's subscription to one Run, for use in a `with` block."""
 
     _reading: Reading
     _run_id: str

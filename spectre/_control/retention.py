@@ -12,7 +12,8 @@ from spectre._store.records import RunSummary
 from spectre._store.store import Store
 
 _IDLE_KEYS_KEPT = 10_000
-_SECONDS_BETWEEN_LOOKS = 10.0  # at a Run that is due, but that a handle still keeps
+# How often to look again at a Run that is due to go, but that a handle still keeps.
+_SECONDS_BETWEEN_LOOKS = 10.0
 
 
 class Hold:

@@ -22,7 +22,7 @@ _F = TypeVar("_F", bound="Face[Any]")
 _ASYNC_NAMES = {"close": "aclose", "__iter__": "__aiter__"}
 
 SIGNAL_CHECK = 0.25
-"""The longest that the main thread sleeps. A signal that lands on another does not wake it."""
+"""The main thread's longest sleep. A signal that lands on another thread does not wake it."""
 
 
 class Face(Generic[_Core]):
@@ -109,7 +109,7 @@ def block_on(portal: Portal, work: Callable[[], Awaitable[_T]]) -> _T:
 
 @contextmanager
 def unless_closed() -> Iterator[None]:
-    """What is tidied up after its Runtime has closed has been tidied already."""
+    """Ignore `runtime_closed` during cleanup, since closing the Runtime has cleaned up already."""
     try:
         yield
     except SpectreError as error:
@@ -184,7 +184,7 @@ class Reader(Generic[_T]):
         self._turn = threading.Lock()
 
     def poll(self, whoami: Callable[[], int]) -> _T | None:
-        """The next item or, with `None`, wait until `ready`. Raises as the iterator does."""
+        """The next item, or `None` if one must wait until `ready`. Raises as the iterator does."""
         if (outlet := self._outlet) is not None:
             item: _T | None = self._items.take(outlet)
             return item

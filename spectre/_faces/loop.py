@@ -29,7 +29,7 @@ _log = logging.getLogger("spectre")
 
 
 class _Waker:
-    """Waking a loop from outside costs as much as a token does, so all who are due share one.
+    """Wakes an asyncio loop from another thread, once for all who are due, since that is costly.
 
     A `patient` wake is for a token, and comes from Trio. It waits until the tokens that arrived
     with it are read, or the two threads would pass the GIL back and forth for each. While such
@@ -101,7 +101,7 @@ async def until(bell: Bell, ready: Callable[[], bool], *, patient: bool = False)
 
 
 async def unwound(call: Pending[Any]) -> None:
-    """After a cancellation. A cancelled anyio scope repeats itself, which is not a second one."""
+    """Wait for a cancelled call to end. It is shielded, since anyio repeats its cancellation."""
     with anyio.CancelScope(shield=True):
         await until(call.bell, call.done)
 
@@ -120,7 +120,7 @@ async def wait_on(portal: Portal, work: Callable[[], Awaitable[_T]]) -> _T:
 
 
 async def on_loop(loop: asyncio.AbstractEventLoop, function: Callable[[], Any]) -> Any:
-    """From Trio. Cancelling this cancels the asyncio task."""
+    """From Trio, call a function on an asyncio loop. Cancelling this cancels the asyncio task."""
 
     token, done, has_begun = trio.lowlevel.current_trio_token(), trio.Event(), False
 

@@ -27,7 +27,8 @@ from spectre._run.outlet import Outlet
 
 _T = TypeVar("_T")
 
-# Calls end by themselves once the Runtime has closed. This is for one that waits on its caller.
+# Seconds that calls get to end after the Runtime has closed. Then those that are left are
+# cancelled.
 _STRAGGLERS = 1.0
 _AT_EXIT = 10.0
 
@@ -150,7 +151,7 @@ class Portal:
             call.settle(outcome.Error(runtime_closed()))
 
     def abandon(self, call: Pending[Any]) -> None:
-        """Cancel a call, and take back what it made if it is too late for that."""
+        """Cancel a call. If it has already made a Stream, stop that."""
         self._tell_of(call, self._abandon, call)
 
     def tell(self, function: Callable[..., object], *args: object) -> bool:

@@ -150,7 +150,10 @@ class Instances:
         await self._fail(saved.claim, error)
 
     async def drive(self, assignment: Assignment) -> None:
-        """Nothing is awaited after the Run's ending, so whoever sees it finds the slot free."""
+        """Run a Run's task.
+
+        Nothing is awaited after its ending, so a caller finds the slot free.
+        """
         claim = assignment.claim
         end: End | None = None
         try:
@@ -189,7 +192,8 @@ class Instances:
         if (run := self._live.get(claim.uid)) is not None:
             with contextlib.suppress(Exception):  # The bug may be in here.
                 now = run.snapshot()
-                # Such a call was not told to stop, so it may cost more than it has so far.
+                # A call that outlives its connection was not told to stop, so its bill may still
+                # grow.
                 goes_on = now.compiled.target.outlives_connection
                 known = None if goes_on else (run.log.shown, now.settlement)
         with contextlib.suppress(Fenced, StoreError):

@@ -49,7 +49,7 @@ class Caller(Generic[_T]):
 
     @trio.lowlevel.enable_ki_protection
     async def wait(self) -> _T:
-        # With an Event, a caller would be cancelled a turn before it could say so.
+        # With an Event, `gone` would become true one scheduler turn after the caller was cancelled.
         def leave(_raise_cancel: object) -> trio.lowlevel.Abort:
             self._task = None
             self.patience.cancel()

@@ -115,7 +115,7 @@ class Observers:
                     self._publish(now, ObservationKind.PROGRESS_COMMITTED, RunState.RUNNING)
 
     def report(self, run: RunSummary, kind: ObservationKind | None) -> None:
-        """With no `kind`, an epoch has ended."""
+        """Tell observers of a commit. A `kind` of `None` means that an epoch has ended."""
         interrupted = ObservationKind.STREAM_INTERRUPTED
         if not self._listening:
             return

@@ -166,7 +166,7 @@ def _one_step(first: Snapshot, last: Snapshot) -> _Measured:
 
 
 def _step_usage(first: Snapshot, last: Snapshot) -> Usage:
-    """What the Run's counts have grown by. One that no attempt of the step gave stays unknown."""
+    """The usage added in this step. A count that none of its attempts reported stays unknown."""
     counts: dict[str, Any] = {}
     for name in _COUNTS:
         grown = (getattr(last.usage, name) or 0) - (getattr(first.opened.earlier, name) or 0)
@@ -189,7 +189,7 @@ def _mark(span: trace.Span, error_type: str | None) -> None:
 
 @contextlib.contextmanager
 def _guarded(span: AbstractContextManager[None]) -> Iterator[None]:
-    """Samplers and processors are the user's code. What they raise costs only the span."""
+    """Samplers and processors are the user's code. If they raise, only the span is lost."""
     stack = contextlib.ExitStack()
     with _logged():
         stack.enter_context(span)

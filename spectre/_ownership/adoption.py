@@ -50,9 +50,10 @@ _log = logging.getLogger("spectre")
 
 @attrs.define(eq=False)
 class Adoption:
-    """Owns the orphans that wait to be taken. With `enabled` off, it takes none.
+    """Owns the orphans that wait to be adopted.
 
-    That is for a program that is about to exit, which would send another's Run only to cut it.
+    A program that is about to exit turns `enabled` off. It would otherwise send the request of
+    another's Run, only to cut it off.
 
     An adopted Run never gets the context variables of whoever drew attention to it, such as an
     approver. It gets its own if it began to wait here, and otherwise those of `open_runtime`.
@@ -101,7 +102,10 @@ class Adoption:
         self._sweep_due.set()
 
     async def sweep_when_due(self) -> None:
-        """A Runtime with no provider in use only looks at its store, and adopts nothing."""
+        """Look for orphans, then wait for the next sweep.
+
+        With no provider in use, adopt nothing.
+        """
         self._sweep_due, self._has_backlog, last = trio.Event(), False, ""
         due = trio.current_time() + min(_SWEEP, self._keeper.lease.seconds / 4)
         while (providers := tuple(self._catalog.in_use)) and self._may_adopt:
@@ -119,7 +123,8 @@ class Adoption:
 
     def consider(self, orphan: Orphan) -> None:
         """Adopt it soon, if this Runtime has room and the provider and tools that it takes."""
-        # An outage, or a jump of the clock, lapses every lease. Live owners get time to say so.
+        # An outage, or a jump of the clock, lapses every lease. Give live owners time to renew
+        # theirs.
         just_back = trio.current_time() < self._store.unsteady_at + self._keeper.lease.seconds
         if not self._wants(orphan) or (just_back and orphan.lapsed_at is not None):
             return
@@ -141,7 +146,7 @@ class Adoption:
             context.run(self._nursery.start_soon, self._wait_for_turn, orphan.uid, target)
 
     def take_decided(self, orphan: Orphan) -> None:
-        """Its last call was decided here. If it cannot be taken now, sweeps go on trying."""
+        """Adopt a Run whose last undecided call was just decided here, now or at a later sweep."""
         if self._tools and (missing := orphan.tools - self._tools):
             problem = "run %s: it goes on only in a Runtime that also has the tools %s"
             _log.warning(problem, orphan.uid, ", ".join(sorted(missing)))
@@ -178,7 +183,7 @@ class Adoption:
                     self.sweep_soon()
 
     async def _has_credential(self, key: str, target: Target) -> bool:
-        """If not, another Runtime may have it, or this one at a later sweep."""
+        """Whether the provider's key can be fetched. If not, the Run is left for a later sweep."""
         async with self._share_of(target.credential):
             try:
                 await CallKey(target.credential, key).fetch(_KEY_SECONDS)

@@ -32,7 +32,7 @@ class LeaseKeeper:
     _renewal_due: trio.Event = attrs.Factory(trio.Event)
 
     async def renew_when_due(self) -> None:
-        """A write that was given up on can land at any time, so each renewal brings an audit."""
+        """Renew the lease, and ask for an audit, since a write that timed out may land later."""
         self._renewal_due, due = trio.Event(), trio.current_time() + self.lease.seconds / 3
         if self._capacity.in_use:
             await self._store.write(leases.extend, self.lease)
@@ -43,7 +43,7 @@ class LeaseKeeper:
 
     @contextlib.contextmanager
     def renewing_from_a_thread(self) -> Iterator[None]:
-        """For a call that cannot await, and so blocks the loop for as long as it works."""
+        """Renew the lease from a thread, while a call that cannot await blocks the loop."""
         done, change = threading.Event(), leases.extension(self.lease)
 
         def renew() -> None:
@@ -71,7 +71,7 @@ class LeaseKeeper:
         """
         await self._audit_due.wait()
         self._audit_due = trio.Event()
-        # A Run counts only if it is in the same place both before the read and after it.
+        # Runs may begin or end during the read, so note which are ours both before it and after it.
         live, tended = dict(self._instances.live), set(self._capacity.in_use)
         try:
             owned = await self._store.read(leases.claims, self.lease.owner)

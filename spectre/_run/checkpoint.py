@@ -14,7 +14,7 @@ from spectre._store.store import Store
 
 @attrs.define(eq=False)
 class Backlog:
-    """Owns the knowledge of how much of one attempt's output, in one epoch, is stored."""
+    """Tracks how much of one attempt's output, in one epoch, has been stored."""
 
     _session: Session
     _log: OutputLog

@@ -1,4 +1,4 @@
-"""A Run's two ways to stand still, a commit and a wait, and how each heeds a cancel or a steer."""
+"""A Run's commits and waits, which are the two places where it obeys a cancel or a steer."""
 
 from collections.abc import Awaitable, Callable
 from typing import Concatenate, ParamSpec, TypeVar
@@ -29,7 +29,7 @@ _RETRY_PAUSE = 0.25
 
 @attrs.frozen
 class Controls:
-    """Trouble with the store leaves here only as an `Interruption`.
+    """Commits and waits for one Run. A failure of the store is raised as an `Interruption`.
 
     So a `SpectreError` from a write is always a rule's refusal, such as a spent budget.
     """
@@ -38,11 +38,11 @@ class Controls:
     mailbox: Mailbox
 
     def attend(self, wait: Callable[[], Awaitable[_T]]) -> Awaitable[_T]:
-        """A wait that ends at once for a reason to stop, or for a steer that is accepted."""
+        """Wait, but stop at once for a cancel, a shutdown, a new owner or an accepted steer."""
         return self.mailbox.attend(wait, self._weigh)
 
     def attend_to_paid_work(self, work: Callable[[], Awaitable[_T]]) -> Awaitable[_T]:
-        """Work on an answer that is paid for, which gets `shutdown_grace` after such a reason."""
+        """Work on an answer that is paid for. If the Run must stop, this gets `shutdown_grace`."""
         return self.mailbox.attend(work, None, grace=self._run.spec.limits.shutdown_grace)
 
     async def commit(
@@ -51,7 +51,7 @@ class Controls:
         *args: _P.args,
         **kwargs: _P.kwargs,
     ) -> _T:
-        """A write, which the operation may put off for a pending command.
+        """Make a write. If the store has a pending cancel or steer, that may be obeyed first.
 
         A paid answer is worth waiting for, so a short outage of the store is ridden out.
         """
@@ -99,7 +99,8 @@ class Controls:
         run, spec, known = self._run, self._run.spec, len(self._run.turn.entries)
         if spec.request.operation is not Operation.GENERATE:
             raise SpectreError("invalid_request", "only a generation can be steered: cancel it")
-        # It is taken before the commit, which is when the caller can first learn the verdict.
+        # Take the outlet before the commit, since the caller may learn of the new epoch right after
+        # it.
         outlet = self.mailbox.take_outlet(steer.id)
         if run.attempt.phase is Phase.TOOLS:
             epoch = await self.commit(steps.steer, known, steer)

@@ -62,7 +62,7 @@ class Assignment:
     receipts: ReceiptPolicy | None
     deadline: float
     targets: Targets
-    request_bytes: int  # as it was stored, without what the Run has added
+    request_bytes: int  # The size of the stored request, without the turns that the Run has added.
     opened: Opened
     wanted: bool
     streamed: bool = False
@@ -78,9 +78,9 @@ class Epoch:
     """One version of the answer."""
 
     log: OutputLog
-    detached: bool  # It drains itself, and another owner may go on with it.
-    streamed: bool  # Its caller holds a Stream, and so must ask for any later epoch's.
-    adopted: bool = False  # What it answers was asked of an earlier owner.
+    detached: bool  # It needs no reader, and another owner may go on with it.
+    streamed: bool  # Its caller reads a Stream, and must call `resume` to read a later epoch.
+    adopted: bool = False  # It answers a request that was made to an earlier owner.
     steer_id: str | None = None  # of the last steer that this owner applied
 
 
@@ -93,13 +93,13 @@ class LiveAttempt:
     backlog: Backlog
     phase: Phase = Phase.PENDING
     inherited: bool = False  # An earlier owner sent it.
-    stored_bill: Settlement | None = None  # once its whole answer is stored
-    answer: Result | None = None  # if that is the Run's last
+    stored_bill: Settlement | None = None  # Set once the provider's whole answer is stored.
+    answer: Result | None = None  # Set only if this is the Run's final answer.
 
     def settlement(
         self, error: SpectreError | None = None, *, by_choice: bool = False
     ) -> Settlement:
-        """Its bill, if it ends now. `by_choice` says that we hang up."""
+        """The attempt's bill if it ends now. `by_choice` means that we are the ones to hang up."""
         return self.stored_bill or self.session.reply.settlement(error, by_choice=by_choice)
 
     async def stop(self, settlement: Settlement, seconds: float) -> tuple[RemoteStatus, Settlement]:
@@ -164,7 +164,7 @@ class LiveRun:
         return self.services.registry.review(self.spec)
 
     async def targets_after(self, *more: Message) -> Targets:
-        """For a request with the turn so far, and `more`. Raises if that is too large."""
+        """The targets for a request with the turn so far and `more`. Raises if it is too large."""
         turns = (*self.turn.to_send(), *more)
         size = len(await _threads.by_size(turns, format.encode, turns))
         self.spec.check_size(self.assignment.request_bytes + size)
@@ -199,7 +199,7 @@ class LiveRun:
         return self._new_log(self.log.epoch + 1, self.log.step, outlet)
 
     def begin_epoch(self, epoch: Epoch, superseded: Ending, entries: Sequence[Logged] = ()) -> None:
-        """`entries` are those that the commit showed, which may belong to either epoch."""
+        """Replace the epoch. `entries` are newly committed, and may belong to either epoch."""
         old = self.log
         old.extend(logged for logged in entries if logged.epoch <= old.epoch)
         self.publish(superseded)

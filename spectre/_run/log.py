@@ -39,7 +39,10 @@ _ENTRIES_IN_A_PAGE = 16
 
 
 class OutputLog:
-    """Owns one epoch's output. `wake` tells followers of a change, and whether it is only output.
+    """Owns one epoch's output.
+
+    `wake` tells followers of a change. Its argument is false if the epoch has ended or is no longer
+    ours.
 
     The logs of a Run's epochs share one `turn`.
     """
@@ -77,7 +80,7 @@ class OutputLog:
         self.reasoning = bytearray()
         self.ending: Ending | None = None
         self.frozen: trio.Event | None = None
-        self.authoritative = True  # until the store knows better than this copy
+        self.authoritative = True  # False once the store may know more than this copy does.
         self._spec = spec
         self._wake = wake
         self._answered: Usage | None = None
@@ -132,13 +135,16 @@ class OutputLog:
         return Shown(bytes(self.text), bytes(self.reasoning), self._withheld)
 
     def withhold(self) -> None:
-        """Give no more readers the answer. One who is in the middle of it goes on at the ending."""
+        """Hide an answer that was not approved.
+
+        A follower partway through it skips to the ending.
+        """
         self.text, self.reasoning = bytearray(), bytearray()
         self._withheld = self.turn.withhold_answer()
 
     @contextlib.contextmanager
     def freeze(self) -> Iterator[Shown]:
-        """What is shown so far, to which the session adds nothing until the block is left."""
+        """Give the output so far, and keep the session from adding to it inside the block."""
         self.frozen = thawed = trio.Event()
         try:
             yield self.shown
@@ -147,7 +153,7 @@ class OutputLog:
             thawed.set()
 
     def complete_text(self, whole: str) -> None:
-        """Add what the deltas left out of a step's text, as they do after an unclosed block."""
+        """Add any end of a step's text that the deltas lacked, as after an unclosed block."""
         if whole.startswith(shown := self.text.decode()) and whole != shown:
             self.add_text(whole[len(shown) :])
 

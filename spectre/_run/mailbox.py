@@ -71,7 +71,7 @@ class Mailbox:
         return outlet
 
     def _halt(self, reason: Stop) -> None:
-        """The first reason stands. It holds for the Run's later epochs too."""
+        """Record a reason to stop, and end the current wait. Only the first reason is kept."""
         self._stop = self._stop or reason
         if (wait := self._wait) is None:
             return

@@ -84,11 +84,11 @@ class CatchUp:
 
 
 class Detach:
-    """Begin an epoch that needs no reader."""
+    """Begin an epoch that runs on without a reader, since its reader went with the last owner."""
 
 
 class Resume:
-    """Begin an epoch with what was saved of a call that goes on."""
+    """Begin an epoch that replays the saved output of a call that is still running."""
 
 
 class Listen:
@@ -97,7 +97,7 @@ class Listen:
 
 @attrs.frozen
 class Reconcile:
-    """Ask the provider how the call ended. `error` is how we lost it."""
+    """Ask the provider how the call ended. `error` is why we lost its connection."""
 
     error: SpectreError | None
 
@@ -122,7 +122,7 @@ class Repair:
 
 @attrs.frozen
 class KeepAnswer:
-    """Commit that no repair will replace it."""
+    """Commit that the answer passed its review, so that no repair will replace it."""
 
     result: Result
 

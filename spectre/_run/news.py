@@ -21,7 +21,7 @@ class Adopted:
 
 
 class CaughtUp:
-    """What the last owner left undone, a command or receipts, is done."""
+    """The Run has dealt with any command or receipts that its last owner left."""
 
 
 class Resumed:
@@ -48,14 +48,14 @@ class TryRefused:
 
 @attrs.frozen
 class NotReconciled:
-    """The provider would not say how the call ended. `error` is how we had lost it."""
+    """The provider would not say how the call ended. `error` is why we lost its connection."""
 
     error: SpectreError | None
 
 
 @attrs.frozen
 class CallHadFailed:
-    """That is what the provider said, when it was asked how the call ended."""
+    """We asked the provider how a lost call ended, and it said that the call failed."""
 
     error: SpectreError
 
@@ -77,7 +77,7 @@ class Accepted:
 
 @attrs.frozen
 class Rejected:
-    """The answer breaks the schema, or a guard will not have it."""
+    """The answer breaks the schema, or a guard rejected it."""
 
     rejection: Rejection
 
@@ -87,7 +87,7 @@ class Rejected:
 
 @attrs.frozen
 class Failed:
-    """A limit, a guard or a bug. No other try could help."""
+    """A limit, a guard or a bug has failed the Run, and a retry would not help."""
 
     error: SpectreError
 
@@ -141,7 +141,10 @@ News: TypeAlias = (
 
 
 class Interruption(Exception):
-    """Cuts the current move short. It is no `SpectreError`, so nothing takes it for a failure."""
+    """Cuts the current move short.
+
+    It is not a `SpectreError`, so no handler of those catches it.
+    """
 
     def __init__(self, news: Steered | Stop) -> None:
         self.news = news

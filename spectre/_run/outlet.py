@@ -20,7 +20,7 @@ from spectre._values.output import (
 )
 
 End: TypeAlias = Ending | SpectreError
-"""An error here is no outcome: it says that the Run could not learn or commit one."""
+"""How a Stream ends. An error means that the Run's outcome could not be learned or committed."""
 
 
 class Outlet:
@@ -52,12 +52,16 @@ class Outlet:
     )
 
     def __init__(self, run_id: str, epoch: int, limits: Limits) -> None:
-        self.taken = False  # by the Run if a steer made it, and by a Stream if it is a sequel
-        self.sequel: Outlet | None = None  # for the epoch that tries a cut answer again
+        # Whether an outlet that was made in advance is now in use. The Run takes one that a steer
+        # offered, and `resume` takes a `sequel`.
+        self.taken = False
+        # The outlet of the next epoch, if that epoch retries an answer that was cut off.
+        self.sequel: Outlet | None = None
         self.claimed = False
         self.reading = False
         self._limits = limits
-        self._events: list[tuple[Event, int]] = []  # It is short, and a deque takes 760 bytes.
+        # A list, since it stays short and even an empty deque takes 760 bytes.
+        self._events: list[tuple[Event, int]] = []
         self._bytes_put = self._bytes_taken = 0
         self._starved = False
         self._token = trio.lowlevel.current_trio_token()
@@ -85,7 +89,8 @@ class Outlet:
 
     async def wait_for_credit(self) -> None:
         while True:
-            self._starved = True  # before the look, or a take in another thread could miss it
+            # Set this before testing `full`, or a reader in another thread could fail to wake us.
+            self._starved = True
             if not self.full:
                 break
             await self._credit.park()
@@ -95,7 +100,7 @@ class Outlet:
         self._place.step = step
 
     def put(self, entry: TextEntry | AsideEntry | UsageEntry | ToolEntry) -> None:
-        # Tools go on through a steer, before the new Stream can have been read.
+        # Tools keep running through a steer, so keep their events until the new Stream is read.
         if self.reading or (not self.claimed and isinstance(entry, ToolEntry)):
             self._place.sequence += 1
             self._events.append((entry.event(self._place), entry.size))
@@ -134,7 +139,7 @@ class Outlet:
         return Outlet(self._place.run_id, self._place.epoch + 1, self._limits)
 
     def claim(self, *, reading: bool) -> bool:
-        """The first demand. Without `reading` nothing is buffered, so credit never runs out."""
+        """Become the one consumer. Without `reading`, no events are buffered, so it never fills."""
         if self.claimed:
             return False
         self.claimed, self.reading = True, reading
@@ -147,7 +152,7 @@ class Outlet:
         return self._end is not None or bool(self._events)
 
     def take(self) -> Event | None:
-        end = self._end  # first, since every event comes before it
+        end = self._end  # Read this first: if it is set, every event is in the list already.
         try:
             event, size = self._events.pop(0)
         except IndexError:
@@ -171,7 +176,7 @@ class Outlet:
 
     @trio.lowlevel.enable_ki_protection
     async def next(self) -> Event:
-        # Not a ParkingLot, which would be a tenth of the cost of a token.
+        # A ParkingLot would be simpler, but would add a tenth to the cost of each token.
         while not self._events and self._end is None:
             if self._reader is not None:
                 raise SpectreError("already_consumed", "another task is reading this iterator")

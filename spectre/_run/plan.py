@@ -61,7 +61,7 @@ class Facts:
 
     phase: Phase
     durable: bool  # The store outlives this process.
-    detached: bool  # The epoch drains itself, so it needs no reader.
+    detached: bool  # The epoch runs on without a reader.
     wanted: bool  # It was started or given a `run_id`, so somebody can ask for it again.
     adopted: bool  # This epoch was begun by an earlier owner.
     awaits_reader: bool
@@ -73,7 +73,7 @@ class Facts:
     dispatch: Dispatch
     resumable: bool  # It has a cursor, and its adapter can resume.
     reconcilable: bool  # It has a request id, and its adapter can reconcile.
-    findable: bool  # It goes on without us, and another owner could find it.
+    findable: bool  # It keeps running after we hang up, and another owner could find it.
     unreachable: bool  # The last try to resume it was refused.
     rejection: SpectreError | None  # This Runtime's adapter does not take the stored request.
 
@@ -152,7 +152,7 @@ def plan(run: Facts, last: News) -> Move:
 
 
 def _between_steps(run: Facts) -> Move:
-    """Whatever ends the Run here, calls that have begun may finish first."""
+    """Choose a move between steps. Running calls may finish before any ending chosen here."""
     calls = run.calls
     if calls.has_results:
         return moves.StoreResults()
@@ -198,7 +198,7 @@ def _recover(run: Facts) -> Move:
         if not run.detached:
             return moves.Detach() if _outlives_its_reader(run) else moves.Interrupt(OWNER_GONE)
         return moves.Call() if run.phase is Phase.PENDING else _between_steps(run)
-    # Past the deadline there is no time to listen, but the answer may be waiting whole.
+    # Past the deadline there is no time to stream, but the provider may have the whole answer.
     if run.resumable and (run.seconds_left > 0 or not run.reconcilable):
         return moves.Resume()
     if run.reconcilable:
@@ -207,7 +207,7 @@ def _recover(run: Facts) -> Move:
 
 
 def _outlives_its_reader(run: Facts) -> bool:
-    """For a Run with nothing on the wire, whose Stream or `generate` has gone with its owner."""
+    """Whether a Run with no request in flight goes on, though its caller went with its owner."""
     begun = run.phase is Phase.TOOLS or run.step > 1
     return run.wanted and (begun or (run.retry.interrupted and run.replayable))
 
@@ -239,9 +239,9 @@ def _try_again(run: Facts, error: SpectreError) -> Move | None:
         return elsewhere if _may_fall_back(run) else None
     free = run.dispatch in UNBILLED or (run.dispatch is Dispatch.UNKNOWN and run.retry.unknown)
     if not (free and _is_transient(run, error)):
-        # A target that refuses for good before anything is sent says nothing about the next.
+        # If this target failed for good before anything was sent, the next may still work.
         local = run.dispatch is Dispatch.NOT_SENT and not error.retryable
-        # Nor does one whose quota is spent, or that asks not to be tried again.
+        # So may the next if this one's quota is spent, or if it asks not to be tried again.
         spent = free and not error.retryable and error.status in _BUSY and _may_fall_back(run)
         return elsewhere if (local or spent) and run.has_fallback else None
     if _may_fall_back(run) and pause(run, error) > run.retry.max_delay:
@@ -261,7 +261,7 @@ def _ask_or_finish(run: Facts, error: SpectreError) -> Move:
 
 
 def _finish_cut(run: Facts, error: SpectreError | None) -> Move | None:
-    """With no `error`, the call was simply lost, with its owner or with its connection."""
+    """The move that retries a cut answer, if any. No `error` means that the call was lost."""
     if not (run.retry.interrupted and run.replayable and _has_tries_left(run)):
         return None
     if (run.inherited and not run.wanted) or run.seconds_left <= 0:

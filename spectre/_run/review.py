@@ -1,4 +1,4 @@
-"""Between the milestones: the stored answer is sanitized, validated and guarded."""
+"""Reviewing a stored answer before it is committed: it is sanitized, validated and guarded."""
 
 import contextlib
 import copy
@@ -41,7 +41,7 @@ class NotApproved(SpectreError):
 
 
 class Rejection(NotApproved):
-    """The answer was judged and found wanting. A repair sends `answer` back, with `feedback`."""
+    """The answer broke the schema or failed a guard. A repair sends it back with `feedback`."""
 
     feedback: str
     answer: str

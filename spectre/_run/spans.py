@@ -1,4 +1,4 @@
-"""What a Run offers for tracing. As it stands here, it traces nothing."""
+"""The hooks through which a Run is traced. These defaults do nothing."""
 
 import contextlib
 from collections.abc import Callable

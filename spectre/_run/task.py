@@ -60,7 +60,7 @@ from spectre.adapter import ProviderFailed
 _REMOTE_CANCEL_TIMEOUT = 5.0
 _LEAST_CAP_TO_HALVE = 512
 
-# Jitter must not be lost to a program that seeds `random` alike in every worker.
+# A program may seed `random` alike in every worker, and their retries would then coincide.
 _jitter = random.SystemRandom()
 _log = logging.getLogger("spectre")
 
@@ -103,7 +103,7 @@ class RunTask:
 
     @property
     def gave_back(self) -> bool:
-        """Whether the store knows that the Run is live, and no longer ours."""
+        """Whether the Run has not ended, and we have committed that it is no longer ours."""
         return self._handed_over or self._run.attempt.phase is Phase.WAITING
 
     def snapshot(self) -> Snapshot:
@@ -135,7 +135,7 @@ class RunTask:
         except Interruption as interruption:
             return interruption.news
         except BaseException as trouble:
-            # The tools' nursery cancels this task if one of theirs has crashed.
+            # If a tool's task crashes, its nursery cancels this one. The nursery must see that.
             is_ours = isinstance(trouble, trio.Cancelled) and self._tools.is_open
             if is_ours or isinstance(trouble, GeneratorExit) or isinstance(move, moves.Last):
                 raise
@@ -251,7 +251,7 @@ class RunTask:
                 last = await self._advance(last)
         return last
 
-    # From the first demand to the Result.
+    # From the first reader to the Result.
 
     async def _await_reader(self) -> News:
         run = self._run
@@ -270,7 +270,8 @@ class RunTask:
         sanitizer = run.review().sanitizer.incremental(run.log.add_reasoning)
         compiled = await targets.capped(attempt.opened.reservation.sent_cap)
         attempt.session.prepare(sanitizer, compiled, targets.prefix, targets.take_key())
-        # The key comes before the intent, or a crash while we wait for it would leave us in doubt.
+        # Fetch the key before committing the intent to send. Otherwise a crash during the fetch
+        # would look as if the request may have been sent.
         try:
             fetch = attempt.session.fetch_key
             await (controls.attend(fetch) if compiled.target.credential.waits else fetch())
@@ -335,7 +336,8 @@ class RunTask:
 
     async def _store_answer(self) -> News:
         run = self._run
-        # An answer that ends a step has had its other calls run, so it cannot be sent back.
+        # If the answer hands calls to the caller, our own calls from it have run already, so it
+        # cannot be repaired.
         may_repair = self._repairs_left > 0 and run.attempt.phase is Phase.DISPATCHED
         answer = run.turn.last_answer or self._tools.answer()
         if run.spec.identity is not None and not await self._is_same_server():
@@ -432,13 +434,14 @@ class RunTask:
         return is_ours and (reservation.sent_cap or 0) >= _LEAST_CAP_TO_HALVE
 
     def _prefix(self) -> str:
-        """The text from which the current target could go on, if it could."""
+        """The text so far, if the current target can continue it as a prefill, or else ""."""
         run, spec, target = self._run, self._run.spec, self._run.targets.current.target
         plain = not (run.log.reasoning or run.attempt.session.reply.progress.argument_bytes)
         # A call that is resumed or reconciled later would come back without its beginning.
         if not (target.model.prefill and plain) or target.outlives_connection:
             return ""
-        # The text is sanitized again with its continuation, which these might not leave as it is.
+        # The prefix is sanitized again with the new text, and these could change it the second
+        # time.
         changes = spec.extensions or (spec.markup and spec.markup.starts_hidden)
         if changes or spec.request.output_schema is not None:
             return ""
@@ -458,10 +461,11 @@ class RunTask:
         )
 
     async def _replace_text(self, cut: Cut, targets: Targets) -> None:
-        """Commit an epoch that nobody asked for, with its first attempt, or raise the refusal."""
+        """Commit the epoch of a retry or a repair, with its first attempt, or raise the refusal."""
         run, old = self._run, self._run.epoch
         outlet = old.log.outlet.successor() if old.log.outlet and old.streamed else None
-        # A `generate` goes on by itself, but another owner should not unless it has a `run_id`.
+        # A `generate` has no Stream to wait for. But another owner should go on with it only if it
+        # has a `run_id`, since nobody could get its result otherwise.
         detached = outlet is None and (run.assignment.wanted or old.detached)
         terms = (cut, targets.quote(), run.spec.budget, targets.passed)
         new = await self._controls.commit(
@@ -481,7 +485,7 @@ class RunTask:
             status = await run.attempt.session.tell_to_stop(settlement, self._patience())
             if status is not ending.remote_status:
                 ending = attrs.evolve(ending, remote_status=status)
-                # The next write will meet the same trouble, and is the one to report it.
+                # If this write fails, the next one will fail in the same way and report it.
                 with contextlib.suppress(Interruption):
                     await self._controls.commit(runs.note_remote_status, run.log.epoch, status)
         streamed = outlet is not None
@@ -506,7 +510,8 @@ class RunTask:
         if saved.command is not None:
             await self._controls.obey(saved.command)
         elif self._requires_receipts:
-            # Old receipts go first, but a sink that is down does not cost a paid answer.
+            # Deliver the last owner's receipts first, but do not fail a paid answer if the sink is
+            # down.
             with contextlib.suppress(SpectreError):
                 await self.mailbox.attend(self._await_receipts, None)
         return news.CaughtUp()
@@ -537,7 +542,8 @@ class RunTask:
             return news.CallHadFailed(last.error)
         known = old.session.reply
         fresh = Progress(Meter(old.opened.reservation), request_id=known.progress.request_id)
-        # What was known stays stored, so that a second crash reconciles again.
+        # Keep the stored request id but not the cursor, so that after another crash the next owner
+        # reconciles again.
         known.progress.cursor = None
         await self._read_again(*self._same_call(fresh), known)
         await self._run.attempt.session.reply.take_whole(events)
@@ -624,7 +630,7 @@ class RunTask:
         run.report(ObservationKind.STREAM_INTERRUPTED)
 
     async def _await_outcome(self) -> None:
-        """Another owner has the Run. Its word is the outcome, so the Stream waits for that."""
+        """Wait for the outcome that the Run's new owner commits, and give it to the Stream."""
         services, uid, log = self._run.services, self.claim.uid, self.log
         patience = self._run.spec.limits.commit_timeout
         end: End = SpectreError(

@@ -120,7 +120,7 @@ class ToolLoop:
             span.close()
 
     def answer(self) -> Result:
-        """The reply that has just been completed, with only the calls that anyone may run."""
+        """The completed reply as a Result, without the calls that must not be run."""
         run = self._run
         answer = run.attempt.session.answer(run.assignment.run_id)
         if answer.finish is Finish.PAUSE and answer.tool_calls:
@@ -165,7 +165,7 @@ class ToolLoop:
         opened = await self._controls.commit(steps.next_step, targets.quote(), run.spec.budget)
         run.log.begin_step(run.log.step + 1)
         run.begin_attempt(targets, opened)
-        # A closing Runtime leaves the step to the next owner, which costs nothing while unsent.
+        # If the Runtime is closing, stop here: the next owner can send this step at no extra cost.
         self._controls.mailbox.check()
         return news.Reserved()
 
@@ -230,7 +230,7 @@ class ToolLoop:
 
 
 def _with_unique_ids(calls: Iterable[ToolCall], history: Iterable[Message]) -> tuple[ToolCall, ...]:
-    """Some providers number the calls of every answer from the start."""
+    """Rename calls whose ids are taken, since some providers start again at 0 in every answer."""
     parts = (part for message in history for part in message.content)
     taken = {part.id for part in parts if isinstance(part, ToolCall)}
     unique = []

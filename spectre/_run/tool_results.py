@@ -32,7 +32,7 @@ class _Read:
 
 
 def called(tool: FunctionTool, call: ToolCall, context: ToolContext, most_bytes: int) -> Any:
-    """Call a tool, for its host. Pass what the host gives back to `returned`.
+    """Call a tool, in the thread or loop where it runs. Pass the awaited value to `returned`.
 
     A plain tool's value is read at once, because a lazy one, such as a database's cursor or a
     translated string, belongs to the tool's own thread and context.
@@ -87,7 +87,8 @@ def _result_of(call: ToolCall, value: Any, most_bytes: int) -> ToolResult:
 
 def _part(item: object, most_bytes: int) -> Text | Image | File:
     if isinstance(item, Image | File):
-        # A copy of exactly these types, since the store could refuse a subclass or a broken name.
+        # Make a plain copy, since the store could refuse a subclass or a name that is not valid
+        # text.
         kind = Image if isinstance(item, Image) else File
         names = (field.name for field in attrs.fields(kind) if field.init and field.name != "data")
         said = {name: text_of(one, most_bytes) for name in names if (one := getattr(item, name))}

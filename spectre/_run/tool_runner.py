@@ -67,7 +67,8 @@ class ToolRunner:
         context: ToolContext,
         span: AbstractContextManager[Callable[[ToolResult], None]],
     ) -> None:
-        # Whoever takes this first has the say: the tool as it begins, or we as we give up on it.
+        # The tool takes this lock as it begins. If we take it first, the tool is known never to
+        # run.
         entry, result = threading.Lock(), None
         try:
             with span as note:
@@ -96,7 +97,8 @@ class ToolRunner:
         def run() -> Any:
             if not entry.acquire(blocking=False):
                 return None
-            # The wait for a free thread is as long as the tool's timeout, and is no part of it.
+            # The timeout has so far bounded the wait for a thread. The call itself gets all of it
+            # again.
             token.run_sync_soon(restart_clock)
             return tool_results.called(tool, call, context, self._most_bytes)
 
@@ -117,7 +119,7 @@ class ToolRunner:
 
 
 def _is_for_us(error: BaseException) -> bool:
-    """A cancellation or a Ctrl-C only passes through an async tool. All else is the tool's own."""
+    """Whether this is a cancellation or a Ctrl-C, and so not an error of the tool's own."""
     passing = (trio.Cancelled, KeyboardInterrupt)
     if isinstance(error, BaseExceptionGroup):
         return error.subgroup(passing) is not None

@@ -28,7 +28,7 @@ async def vet(
     *,
     may_ask: bool,
 ) -> list[Item]:
-    """A step's first entries: each call, and then what holds any of them back."""
+    """The entries for a step's calls: each call, then any refusals and requests for approval."""
     items: list[Item] = [Called(call) for call in calls]
     for number, call in enumerate(calls, 1):
         if number > _MOST_CALLS_IN_A_STEP:
@@ -52,7 +52,7 @@ async def vet(
 
 
 def _forbidden(call: ToolCall, number: int, request: Request) -> str | None:
-    """Not every server holds the model to what the request allows."""
+    """Why the request forbids this call, if it does. Not every server enforces those rules."""
     if request.tool_choice not in (None, "auto", "required", call.name):
         return f"Only {request.tool_choice} may be called now."
     if request.parallel_tool_calls is False and number > 1:

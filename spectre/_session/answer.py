@@ -1,4 +1,4 @@
-"""From a completed reply to a Result in all but its text, which is still raw."""
+"""Making a Result from a completed reply. Its text is not sanitized yet."""
 
 import math
 from collections.abc import Sequence

@@ -93,7 +93,7 @@ class AudioPipe:
 
     @contextlib.contextmanager
     def _reserving(self) -> Iterator[None]:
-        """Around the admission of its Run. A refused call leaves the pipe for another."""
+        """Hold the pipe while its Run is admitted. If that is refused, another call may use it."""
         if self._broken or self._taken:
             raise _closed(self._broken or "another call has it")
         self._taken = True
@@ -151,14 +151,15 @@ async def feed_during(
                 await transport.send(paid)
             if len(paid) < len(piece):
                 try:
-                    meter.hear(math.inf)  # For its refusal, which names the limit.
+                    meter.hear(math.inf)  # This raises the error that names the limit.
                 except SpectreError as refusal:
                     failures.append(refusal)
                 break
         await transport.send_eof()
 
     async def pump() -> None:
-        # The reader gets the provider's own account of a broken connection.
+        # Ignore a failure to send. The reader will report the provider's own error, which says
+        # more.
         with contextlib.suppress(SpectreError):
             await send_all()
         await trio.sleep_forever()

@@ -45,7 +45,7 @@ def ending(
 
 
 def _renamed(call: ToolCall) -> ToolCall:
-    """The Run hands back each call that names a caller's tool, so a broken one loses that name."""
+    """Rename a broken call to a caller's tool, or the Run would hand it to the caller to run."""
     if call.broken is None:
         return call
     return attrs.evolve(call, name=MALFORMED, broken=f"{call.name}({call.broken})")

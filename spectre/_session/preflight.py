@@ -26,7 +26,7 @@ async def identity(key: str, target: Target, limits: Limits) -> dict[str, str]:
 
 
 async def is_same_server(key: str, target: Target, spec: Spec) -> bool:
-    """One that no longer answers may be restarting, so it does not count as the same."""
+    """Whether the server's identity is unchanged. One that does not answer counts as changed."""
     try:
         return await identity(key, target, spec.limits) == spec.identity
     except SpectreError:
@@ -48,7 +48,7 @@ async def _ask(
             call_key = CallKey(target.credential, key)
             return await call_key.request(lambda: ask(bounds_of(limits)), limits.open_timeout)
         except SpectreError as error:
-            # Whatever became of this request, it was not the one that is billed.
+            # This request is free, so its error must not suggest that a billed one was sent.
             told = scrubbed(error, target.credential)
             told.dispatch = Dispatch.NOT_SENT
             raise told from None

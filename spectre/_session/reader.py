@@ -27,7 +27,7 @@ from spectre.adapter import (
 
 Last: TypeAlias = ProviderCompleted | ProviderFailed
 
-_LINGER = 2.0  # for usage that trails the finish reason
+_LINGER = 2.0  # Seconds to wait for usage that comes after the finish reason.
 _ITEMS_PER_TURN = 32
 
 
@@ -117,7 +117,7 @@ class ReplyReader:
         if output.frozen is not None:
             self._item, self._is_drained = item, False
             return False
-        self._item = None  # A stream that waits holds nothing of its last read.
+        self._item = None  # Drop the item, so that a waiting stream does not keep it in memory.
         events = (item is not None and decoder.feed(item)) or decoder.more()
         while events:
             if not self._pulls and output.full:

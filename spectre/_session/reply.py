@@ -43,7 +43,7 @@ class Output(Protocol):
     """Where a reply's output goes. It is the Run's log, of which a session knows only this."""
 
     frozen: trio.Event | None
-    """While this is an event, nothing may be added. It is set when that is over."""
+    """While this is not `None`, no output may be added. The event is set when that ends."""
 
     @property
     def full(self) -> bool: ...
@@ -90,7 +90,7 @@ class ReplyState:
         return meter.size > 0 or meter.heard > 0 or isinstance(self.last, ProviderCompleted)
 
     def follow(self, prefix: str) -> None:
-        """This reply goes on from the start of an answer, which comes out with its first text."""
+        """Make this reply continue `prefix`, which is given out together with its first text."""
         self.prefix, self._seam = prefix, Seam(prefix) if prefix else None
 
     async def until_thawed(self) -> None:
@@ -165,7 +165,10 @@ class ReplyState:
         self._take(kind, run)
 
     def _without_idle_reports(self, events: Sequence[ProviderEvent]) -> Sequence[ProviderEvent]:
-        """Some providers count after every delta. Most of those counts would change nothing."""
+        """Drop usage reports that would change nothing.
+
+        Some providers send one after every delta.
+        """
         meter = self.progress.meter
         reports = [event.usage for event in events if type(event) is ProviderUsage]
         if len(reports) < _MANY_REPORTS or not meter.only_count_up(reports):
@@ -348,7 +351,7 @@ class ReplyState:
     def settlement(
         self, error: SpectreError | None = None, *, by_choice: bool = False
     ) -> Settlement:
-        """`by_choice` says that we hung up, so the silence is ours and not a mystery."""
+        """The bill. With `by_choice` we hung up, so a call with no reply is estimated, not held."""
         dispatch, code = self.dispatch(error), error.code if error else None
         if dispatch in UNBILLED:
             bill = Settlement(dispatch, NOTHING, code)

@@ -42,7 +42,7 @@ from spectre.adapter import (
     Transport,
 )
 
-_DRAIN = 0.1  # for the end of the body, which lets the connection be reused
+_DRAIN = 0.1  # Seconds to wait for the end of the body, so that the connection can be reused.
 _RECONNECT_DELAYS = (0.0, 0.25, 1.0, 2.0, 4.0)
 _FIRST_POLL, _SLOWEST_POLL = 0.25, 10.0
 _LONGEST_MESSAGE = 2000
@@ -97,7 +97,7 @@ class Session:
         prefix: str = "",
         key: CallKey | None = None,
     ) -> None:
-        """Supply what takes other people's code to make, and so may fail the attempt."""
+        """Set the parts that users' or adapters' code makes. Making them can fail the attempt."""
         self.reply.sanitizer, self._compiled = sanitizer, capped or self._compiled
         self._key = key or self._key
         self.reply.follow(prefix)
@@ -121,7 +121,7 @@ class Session:
         return self._connected and self.reply.last is None and self._settle_cursor()
 
     def _settle_cursor(self) -> bool:
-        """Match the cursor to the text taken so far. `False` if there is no such place."""
+        """Record the cursor that matches the text so far. Returns `False` if there is none."""
         if self._decoder is None or not self.can_resume:
             return True
         if (cursor := self._decoder.cursor()) is None:
@@ -195,7 +195,7 @@ class Session:
                 resume = functools.partial(adapter.resume, descriptor, bounds, cursor)
                 transport = await self._key.request(resume, self.reply.limits.open_timeout)
             except SpectreError as error:
-                # This was refused, but the call that it meant to continue was not.
+                # Only the request to resume was refused. The original call may still be billed.
                 error.dispatch, self.unreachable = None, True
                 raise (_Dropped(error) if error.retryable else error) from None
         self._decoder, self._connected, self.unreachable = decoder, True, False
@@ -256,7 +256,7 @@ class Session:
     async def reconcile(self) -> Sequence[ProviderEvent]:
         """Every event of the call, once it has ended, or none if that cannot be learned."""
         events, pause = None, _FIRST_POLL
-        # Even past its deadline, a Run is worth one look: the answer is paid for.
+        # Ask at least once even past the deadline, since the answer is paid for.
         with trio.move_on_at(max(self._deadline, trio.current_time() + _SLOWEST_POLL)):
             while events is None:
                 try:
@@ -284,7 +284,7 @@ class Session:
         return None
 
     def status_if_dropped(self) -> RemoteStatus:
-        """The provider's side, if we hang up and tell it nothing."""
+        """The call's remote status if we just hang up, without asking the provider to cancel."""
         if self.reply.dispatch() is Dispatch.NOT_SENT:
             return RemoteStatus.NOT_STARTED
         outlives = self._compiled.target.outlives_connection
@@ -312,14 +312,15 @@ class Session:
         if settlement.dispatch in UNBILLED:
             return RemoteStatus.NOT_STARTED
         last = self.reply.last
-        # A decoder marks the failures that are its own verdict, not the provider's word.
+        # A failure that the decoder inferred has a `dispatch`. One that the provider reported has
+        # none.
         said_so = isinstance(last, ProviderFailed) and last.error.dispatch is None
         if said_so or isinstance(last, ProviderCompleted):
             return RemoteStatus.CONFIRMED
         return await self.cancel(seconds)
 
     async def cancel(self, seconds: float) -> RemoteStatus:
-        """Never raises."""
+        """Ask the provider to stop the call. Never raises."""
         target, request_id = self._compiled.target, self.reply.progress.request_id
         with trio.move_on_after(seconds), self._key.in_use():
             try:

@@ -56,7 +56,7 @@ class Timer:
 
     @contextlib.contextmanager
     def meanwhile(self, limit: str) -> Iterator[None]:
-        """Time another wait, with the clock of the current one stopped."""
+        """Time another wait, and pause the timeout of the current one meanwhile."""
         interrupted, left = self._limit, self._due - trio.current_time()
         self.expect(limit)
         yield

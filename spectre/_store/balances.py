@@ -51,7 +51,7 @@ class _Limit:
 
 @attrs.define
 class _Balance:
-    """Of what is `reserved`, held bills have the part that is `unknown`."""
+    """A scope's sums. `unknown` is the part of `reserved` that belongs to held bills."""
 
     spent: Sum = _ZERO
     reserved: Sum = _ZERO
@@ -135,7 +135,7 @@ _SCOPES_OF_STORE = (WHOLE_STORE, *STRIPES)
 
 
 def queries(scope: str, day: str) -> list[Query]:
-    """The last is the same for every key, so the admissions in one batch share it."""
+    """The reads that `books` needs. The last is alike for every key, so a batch makes it once."""
     periods = tuple(_periods(day).values())
     sums = f"SELECT scope, period, {_SUMS} FROM balances WHERE period IN (?, ?, ?) AND scope"
     return [
@@ -190,7 +190,10 @@ def hold(tx: Tx, key: str, day: str, reserved: Sum) -> None:
 
 
 def _add(tx: Tx, scope: str, day: str, moved: _Balance, *, exact: bool) -> None:
-    """Reservations under the store's allowance take turns at one row, so that it stays `exact`."""
+    """Add to the key's balance and the store's. With `exact`, use the store's one shared row.
+
+    That is for reservations under the store's allowance, which must see each other.
+    """
     shared = (
         (statements.ADD_TO_STORE, WHOLE_STORE) if exact else (statements.ADD_TO_STRIPE, tx.stripe)
     )
@@ -226,14 +229,14 @@ async def forget(tx: Tx, keys: Sequence[str]) -> None:
 
 
 async def set_allowances(tx: Tx, scope: str, allowances: Sequence[Allowance]) -> None:
-    """Every period's row is written, so that of two settings at once one stands whole."""
+    """Write every period's row, so that two settings at once cannot be mixed."""
     given = {allowance.per: allowance for allowance in allowances}
     for per in Period:
         await set_allowance(tx, scope, per, given.get(per))
 
 
 async def declare_allowances(tx: Tx, scope: str, allowances: Sequence[Allowance]) -> None:
-    """A deployment file's. They leave other periods alone, unless it says that there are none.
+    """Store a deployment file's allowances. Other periods stay, unless the file's list is empty.
 
     Each is set only if the file says something else than before. So a restart does not undo what an
     operator has changed since.

@@ -35,7 +35,7 @@ class _Order:
 
 @attrs.define(eq=False)
 class _Lane:
-    """Each order has a task waiting on it, so the number of tasks bounds the queue."""
+    """The queue of reads, or of writes. A task waits on each order, which bounds its length."""
 
     call: Callable[[list[Any]], tuple[float, list[Any]]]
     waiting: deque[_Order] = attrs.Factory(deque)
@@ -204,7 +204,7 @@ class Batches:
             now, results = lane.call([item for order in batch for item in order.items])
         except Exception as error:  # noqa: BLE001 - raised again in the tasks that asked
             known = isinstance(error, self._database.errors)
-            # What the database will never take from one order is no reason to fail the others.
+            # One order may have caused this error, so try each alone and let the others succeed.
             apart = len(batch) > 1 and not (known and self._database.explain(error).retryable)
             for order in batch:
                 if apart:

@@ -8,7 +8,7 @@ from spectre._store.tx import Tx
 from spectre._values.states import CANCELLABLE, STEERABLE
 
 FOR_OWNER = "!"
-"""Follows the uid of a Run in a notice that it has a new command."""
+"""A notice that a Run has a new command is the Run's uid followed by this."""
 
 
 async def pending_for(tx: Tx, owner: str) -> dict[str, Command]:

@@ -49,7 +49,7 @@ def replace(tx: Tx, run: StoredRun, entries: Iterable[Logged]) -> None:
 
 
 def page(uid: str, after: int, most: int = _ENTRIES_IN_A_PAGE) -> Query:
-    """It has at least one entry, if there is any."""
+    """The query for the next page of entries. A page has at least one, however large it is."""
     last = after + min(most, _ENTRIES_IN_A_PAGE)
     return Query(_PAGE, (uid, after, uid, after, last, _BYTES_IN_A_PAGE))
 
@@ -60,7 +60,7 @@ def parse(row: Row) -> Logged:
 
 
 async def read(tx: Tx, uid: str, after: int, last: int) -> list[Logged]:
-    """It gives fewer only if the Run is deleted meanwhile."""
+    """Entries `after` + 1 to `last`. There are fewer only if the Run is deleted meanwhile."""
     found: list[Logged] = []
     while (left := last - after - len(found)) > 0:
         if not (rows := (await tx.read(page(uid, after + len(found), left)))[0]):

@@ -88,7 +88,8 @@ def end(tx: Tx, run: StoredRun, ending: Ending, shown: Shown) -> Ending:
         result=result,
         usage=usage,
         attempts=attempts,
-        # Only a step that has not ended can be taken back.
+        # Readers discard the text of this step, so between steps it is the next one, which has
+        # none.
         step=run.step + (run.phase in BETWEEN_STEPS),
     ).referring_to(run.entry_count)
     tx.add_to(
@@ -124,7 +125,7 @@ async def last_text(tx: Tx, uid: str, size: int) -> str:
 
 
 async def ending_of(tx: Tx, uid: str, epoch: int) -> Ending:
-    """Of an epoch that is known to have ended."""
+    """The stored ending of an epoch that is known to have ended."""
     query = "SELECT ending, text FROM epochs WHERE uid = ? AND epoch = ?"
     if not (found := await tx.all(query, uid, epoch)):
         raise Fenced
@@ -142,6 +143,6 @@ def _with_text(ending: Ending, text: bytes | None) -> Ending:
 
 
 async def with_messages(tx: Tx, uid: str, ending: Ending) -> Ending | None:
-    """`None` if the Run is deleted meanwhile."""
+    """The ending, with its messages read from the entries. `None` if the Run has been deleted."""
     found = await entries.read(tx, uid, 0, ending.entries)
     return ending.with_messages(found) if len(found) == ending.entries else None

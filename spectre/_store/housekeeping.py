@@ -38,7 +38,8 @@ async def resolve_ended(tx: Tx, uid: str, *, billed: bool) -> bool:
         return bool(ledger.settle_held(tx, [AttemptRow(*row) for row in left], billed))
     if is_live(run.phase):
         orphan = leases.as_orphan(tx, run)
-        # One that was handed over, or has nothing on the wire, is its heir's to finish.
+        # Leave a Run that was handed over, or has no request in flight, for its next owner to
+        # finish.
         if orphan is None or run.owner == rows.RELEASED or run.phase is not Phase.DISPATCHED:
             return False
         await _end_orphan(tx, run)
@@ -63,7 +64,7 @@ async def live(tx: Tx, most: int) -> list[str]:
 
 
 async def end_restored(tx: Tx, uid: str) -> bool:
-    """End a Run that a backup shows as live. All that it had yet to do may have been done since."""
+    """End a Run that a backup shows as live. Its remaining work may have been done since then."""
     if (run := await tx.run(rows.by_uid(uid))) is None or not is_live(run.phase):
         return False
     if run.lease_ends is not None and run.lease_ends >= tx.now:
@@ -123,7 +124,8 @@ async def ended(
     """The next page of Runs that a prune should look at, newest first."""
     if before is None:
         await tx.read()  # for the clock
-        before = (tx.now - older_than, "g") if older_than else None  # Each uid is hexadecimal.
+        # Uids are hexadecimal, so "g" sorts after all of them.
+        before = (tx.now - older_than, "g") if older_than else None
     page = views.page(
         key, None, before, most, "created_at, uid", "(owner IS NULL OR state = 'cancelled')"
     )
@@ -162,7 +164,10 @@ async def delete(
 
 
 async def _one_for_each_shared_prompt(tx: Tx, uids: Sequence[str]) -> list[str]:
-    """If all the Runs that have one prompt went at once, each would leave it to the others."""
+    """One Run of each group that shares a prompt, to delete after the others.
+
+    If they all went in one batch, each would see the prompt as still in use, and it would stay.
+    """
     sql = (
         f"SELECT MIN(uid) FROM runs WHERE uid IN {among(uids)} GROUP BY prompt HAVING COUNT(*) > 1"
     )

@@ -60,7 +60,7 @@ async def orphans(
 
     `tx.now` is only an estimate until something is read, so `adopt` has the last word.
     """
-    # Adding '' keeps the database from walking the index of all uids, in place of that of owners.
+    # The `|| ''` makes the database search the index of owners, and not that of every uid.
     found = await tx.all(
         f"""SELECT owner, tools, uid, instance, provider, model, profile, operation FROM runs
         WHERE owner IN (SELECT ? UNION SELECT id FROM leases WHERE expires_at < ? AND id <> ?)
@@ -76,7 +76,7 @@ async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
     if run is None or as_orphan(tx, run) is None:
         return None
     handed_over = run.owner == RELEASED
-    # Whatever held this up may be holding up the owner's renewal too.
+    # The lapse was seen too long ago. What delayed us may have delayed the owner's renewal too.
     if not handed_over and tx.now - (orphan.lapsed_at or 0) > max(lease.seconds / 5, 1):
         return None
     await extend(tx, lease)
@@ -123,7 +123,7 @@ async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
 
 
 def seize(tx: Tx, run: StoredRun, owner: str) -> Claim:
-    """It lands only if the old owner has neither renewed its lease nor saved more meanwhile."""
+    """Take the Run. The write fails if its old owner has since renewed its lease or saved more."""
     if run.owner is not None and run.lease_ends is not None:
         tx.change.add(statements.LEASE_HAS_LAPSED, run.owner, owner=run.owner)
     tx.add_to(run, statements.TAKE_PROGRESS, attempt=run.attempt, saved=run.current.saved)

@@ -158,7 +158,7 @@ def _budget_ceilings(run: StoredRun, budget: Budget) -> Iterator[Ceiling]:
 
 
 def start(tx: Tx, run: StoredRun) -> None:
-    """The point of an attempt's `attempt_started` receipt."""
+    """Mark the current attempt as started, which is what its `attempt_started` receipt records."""
     _replace_current(tx, run, _update(tx, run.current, started=1))
 
 
@@ -184,7 +184,7 @@ def note_answer(tx: Tx, run: StoredRun, bill: Settlement) -> None:
 
 
 def _names(row: AttemptRow, bill: Settlement) -> dict[str, str | None]:
-    """What the provider called the attempt. After a crash, only its last checkpoint knows."""
+    """The provider's response id and model. After a crash, they are only in the last checkpoint."""
     response_id, model = bill.response_id or row.response_id, bill.served_model or row.served_model
     if row.mark is not None and not (response_id or model):
         with contextlib.suppress(msgspec.DecodeError):  # A damaged one must not stop the ending.
@@ -205,7 +205,7 @@ def close_attempt(tx: Tx, run: StoredRun, settlement: Settlement) -> None:
 def _close(tx: Tx, row: AttemptRow, settlement: Settlement) -> AttemptRow:
     assert row.standing is not BillState.SETTLED, "an attempt is settled once"
     usage, figures = settlement.usage, {}
-    # Money was set aside and nobody has said how much of it went.
+    # The bill is also held if money was reserved and the usage gives no cost.
     held = settlement.hold or (row.cost and usage.cost is None)
     reserved = balances.Sum(row.cost, row.input_tokens + row.output_tokens)
     if held and row.standing is BillState.RESERVED:

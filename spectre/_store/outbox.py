@@ -54,7 +54,7 @@ def fullness(key: str) -> Query:
 
 
 async def _is_full(tx: Tx, run: StoredRun) -> bool:
-    """A Run that has found room goes on without asking, so its owner's writes need no read."""
+    """Once a Run has found room it does not look again, so its later writes need no read."""
     run.outbox_has_room = run.outbox_has_room or not (await tx.read(fullness(run.instance)))[0]
     return not run.outbox_has_room
 
@@ -160,7 +160,7 @@ def _seal(
 
 
 async def due(tx: Tx, me: str, most: int) -> list[OutboxEntry]:
-    """Ours, and those of owners that are gone, in order. A Run's later ones wait for its first."""
+    """The next receipts to deliver, in each Run's order: ours, and those of dead owners."""
     found = await tx.all(
         """SELECT uid, position, required, receipt, payload FROM outbox
         WHERE (owner = ? OR owner NOT IN (SELECT id FROM leases WHERE expires_at >= ?))

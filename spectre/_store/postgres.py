@@ -243,8 +243,9 @@ class PostgreSQL:
                     raise psycopg.OperationalError(str(self._refusal)) from None
                 continue
             try:
-                # This finds, with no round trip, one that the server has closed while it was idle.
-                # A pooler can also pass on another client's notices, which libpq would hoard.
+                # Without a round trip, this detects a connection that the server closed while it
+                # was idle. It also discards other clients' notices, which a pooler can pass on and
+                # libpq would keep.
                 for _ in range(2):
                     connection.pgconn.consume_input()
                 while connection.pgconn.notifies():

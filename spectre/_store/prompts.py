@@ -37,14 +37,14 @@ _OWN_END = _CHAIN.format(
 
 
 def stored_links(prompt: Sequence[Piece]) -> Query:
-    """Looks for a few links, most of them near the end, where a conversation's news begins."""
+    """The query for which links are stored. It samples a few, mostly near the chain's end."""
     back = (*range(1, 9), *(2**power for power in range(4, len(prompt).bit_length())))
     links = tuple(prompt[-distance].link for distance in back if distance <= len(prompt))
     return Query(f"SELECT id FROM links WHERE id IN {among(links)}", links)
 
 
 async def begin(tx: Tx, run: StoredRun, prompt: Sequence[Piece]) -> int:
-    """Refer to what the key has already, and store more. Returns how many pieces that makes."""
+    """Reuse the pieces that the key has, and store some more. Returns how many are now stored."""
     found = {link for (link,) in (await tx.read(stored_links(prompt)))[0]}
     shared = max((n for n, piece in enumerate(prompt, 1) if piece.link in found), default=0)
     return _add(tx, run, prompt, shared)
@@ -114,6 +114,6 @@ async def shorten(tx: Tx, run: StoredRun) -> bool:
         tx.save(run)
         return False
     if run.prompt is not None:
-        # If its other users went at the same time, each would leave the link to the other.
+        # If the link's other Runs were deleted at the same time, each would leave it for the other.
         tx.change.add(statements.LINK_IS_USED, run.instance, link=run.prompt)
     return True

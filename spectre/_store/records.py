@@ -80,7 +80,7 @@ class NewRun:
     quote: Quote
     budget: Budget
     detached: bool
-    """It drains itself, and may begin after a crash."""
+    """It runs on without a reader, and another owner may begin it after a crash."""
     token_digest: str | None
     passed: tuple[Attempt, ...] = ()
     job: JobTerms | None = None

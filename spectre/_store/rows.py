@@ -145,7 +145,7 @@ class StoredRun:
             values[flag] = int(values[flag])
         if self.before is None:
             return values | {"receipts": self.receipts and format.encode(self.receipts)}
-        # A checkpoint clears this count without its owner's copy knowing.
+        # A checkpoint can reset this count in the store, and the owner's copy does not see that.
         count = self.fruitless_adoptions
         changed = None if count == self.before.fruitless_adoptions else count
         return values | {"uid": self.uid, "version": self.version, "fruitless_adoptions": changed}

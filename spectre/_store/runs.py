@@ -53,7 +53,8 @@ from spectre._values.states import Phase, RunState, is_live, outcome_of
 from spectre._values.text import pieces
 from spectre._values.usage import NOTHING, Usage
 
-_MOST_SHOWN = 32_000_000  # So the last resort for ending a Run fits in one write on any store.
+# The most text that `end_as_stored` keeps, so that its one write fits on any store.
+_MOST_SHOWN = 32_000_000
 _STATUS_WITH_NO_OWNER = {
     Phase.PENDING: RemoteStatus.NOT_STARTED,
     Phase.DISPATCHED: RemoteStatus.AMBIGUOUS,
@@ -107,7 +108,7 @@ async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[O
 
 
 async def _gives_way(tx: Tx, other: StoredRun, new: NewRun) -> bool:
-    """Whether the Run that has the id is of no more use, so that it is kept under another.
+    """Whether the Run that has this id should be renamed, so that the new Run can take the id.
 
     One whose prompt was never stored whole has sent nothing. If its admission is still under way,
     ending it here makes that admission join the new Run.
@@ -159,7 +160,7 @@ async def withdraw(tx: Tx, claim: Claim) -> bool | None:
 
 
 def erase(tx: Tx, run: StoredRun, *, with_ledger: bool) -> None:
-    """Delete a Run that has nothing of its own left in its prompt."""
+    """Delete a Run, once `prompts.shorten` has deleted the pieces that only it used."""
     of_ledger = (statements.SUM_UP_ATTEMPTS, statements.DELETE_SETTLED_ATTEMPTS) * with_ledger
     for statement in (statements.DELETE_CHUNKS, *statements.DELETE_OTHER_PARTS, *of_ledger):
         tx.add_to(run, statement)
@@ -173,7 +174,10 @@ def yield_to_command(run: StoredRun) -> StoredRun:
 
 
 async def record_start(tx: Tx, claim: Claim) -> None:
-    """A required receipt goes ahead of the intent, so that waiting for the sink risks nothing."""
+    """Record a required receipt before the intent to send.
+
+    A crash in between then holds no bill.
+    """
     await _record_start(tx, yield_to_command(await tx.claimed(claim)), claim)
 
 
@@ -222,7 +226,7 @@ async def next_attempt(
 
 
 def checkpoint(claim: Claim, point: Checkpoint) -> Change:
-    """It needs no read. It does not land if the Run has moved on, or has another owner."""
+    """The write for a checkpoint. It does not land if the Run has moved on or has a new owner."""
     change, uid = Change(), claim.uid
     place = {"uid": uid, "attempt": point.attempt}
     change.add(
@@ -264,7 +268,7 @@ async def store_answer(
     bill: Settlement,
     run_usage: Usage,
 ) -> None:
-    """Milestone 1, if `phase` is `answered`. Readers are not told of one that is `reviewing`."""
+    """Store the provider's whole answer. Readers are told only once `phase` is `answered`."""
     run = yield_to_command(await tx.claimed(claim))
     if run.phase is phase:
         return
@@ -428,7 +432,7 @@ async def start_again(
 
 
 async def note_remote_status(tx: Tx, claim: Claim, epoch: int, status: RemoteStatus) -> None:
-    """A steer is committed before the provider hears of it, so this part comes later."""
+    """Add the remote status to a steered epoch's ending, which was committed without it."""
     run = await tx.claimed(claim)
     ending = await epochs.ending_of(tx, claim.uid, epoch)
     assert ending.kind is EventKind.SUPERSEDED
@@ -439,7 +443,7 @@ async def note_remote_status(tx: Tx, claim: Claim, epoch: int, status: RemoteSta
 async def recover(
     tx: Tx, claim: Claim, epoch: int, shown: Shown, replayed: Checkpoint | None
 ) -> Ending:
-    """Begin an epoch that drains itself, with the same attempt and what it has `replayed`."""
+    """Begin an epoch that needs no reader, with the same attempt and what it has `replayed`."""
     if (run := await tx.claimed(claim, checkpoints=True)).epoch != epoch:
         return await epochs.ending_of(tx, run.uid, epoch)
     ending = endings.superseded("the Run was recovered", RemoteStatus.CLOSED)
@@ -454,7 +458,7 @@ async def release(tx: Tx, claim: Claim, point: Checkpoint | None, *, blameless: 
     """Hand a Run over, without waiting for the lease to lapse."""
     run = await tx.claimed(claim, checkpoints=True)
     _save(tx, run, point)
-    # If the Run is not why its owner leaves, that owner's turn does not count against it.
+    # An orderly shutdown is not the Run's fault, so it does not count towards `too_many_adoptions`.
     run.fruitless_adoptions = max(run.fruitless_adoptions - blameless, 0)
     run.owner = rows.RELEASED
     tx.save(run)

@@ -65,7 +65,8 @@ _VERSION_1 = (
     )""",
     "CREATE INDEX runs_by_owner ON runs (owner) WHERE owner IS NOT NULL",
     "CREATE INDEX runs_by_age ON runs (created_at)",
-    # `answered` is the usage at milestone 1. `answer` is kept only between the milestones.
+    # `answered` is the usage when the answer was stored. `answer` is kept only until the epoch
+    # ends.
     """CREATE TABLE epochs (
         uid TEXT NOT NULL,
         epoch BIGINT NOT NULL,

@@ -154,7 +154,7 @@ class SQLite:
         return True
 
     def hang_up(self, after: float) -> None:
-        """Each call ends by itself, since it waits for a lock only so long."""
+        """Nothing to do: each call waits for a lock only so long, and then ends by itself."""
 
     def explain(self, error: Exception) -> StoreError:
         match _primary_code(error):

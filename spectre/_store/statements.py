@@ -82,7 +82,7 @@ def _set(columns: str) -> str:
     return "SET " + ", ".join(f"{name} = :{name}" for name in columns.split())
 
 
-# A Run. Every write but a checkpoint raises its version, so the version also holds the fence.
+# A Run. Every write but a checkpoint raises its version, so the version guards the fence too.
 RUN_FIXED = "uid instance digest operation reuse_for sanitized wanted tools receipts created_at"
 RUN_CHANGING = """run_id provider model profile phase state epoch step attempt owner fence detached
     joined resolved deadline due_at paused_at prompt has_whole_prompt receipt_count receipt_id

@@ -55,7 +55,7 @@ async def start_calls(
 async def store_results(
     tx: Tx, claim: Claim, known: int, results: Sequence[Returned]
 ) -> tuple[Logged, ...]:
-    """No command outranks this, since the calls have had their effect."""
+    """Store results even if a command is pending, since the calls have had their effect."""
     run = await tx.claimed(claim)
     if results[0].result.call_id not in run.calls.answered:
         tx.move(run, Phase.TOOLS)
@@ -98,7 +98,7 @@ async def steer(tx: Tx, claim: Claim, known: int, command: Steer) -> NewEpoch | 
 
 
 def apply_steer(tx: Tx, run: StoredRun, command: Steer) -> Ending:
-    """The next step will follow it. It takes no text back, and denies the calls that wait."""
+    """Add a steer between steps. It discards no text, and denies the calls that are undecided."""
     undecided = run.calls.undecided
     ending = endings.superseded("the Run was steered", RemoteStatus.CONFIRMED)
     ending = epochs.supersede(tx, run, ending, Shown(), command)

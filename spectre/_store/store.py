@@ -89,7 +89,8 @@ class Store:
                 try:
                     value = await operation(tx, *args, **kwargs)
                 except Exception as error:
-                    # Only a write can confirm what an owner assumed, so nothing else rests on it.
+                    # The error may come from a stale copy of the Run, so try again with a fresh
+                    # read.
                     if isinstance(error, StoreError) or not tx.assumed:
                         raise
                     continue
@@ -137,7 +138,10 @@ class Store:
                 self._written.set()
 
     def commit_from_a_thread(self, change: Change) -> None:
-        """Try a change that can be done without. It blocks, and needs nothing of the loop."""
+        """Try a write from any thread, and ignore a failure.
+
+        It blocks, and does not use the loop.
+        """
         with contextlib.suppress(*self._database.errors):
             self._database.write([change])
 

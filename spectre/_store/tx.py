@@ -57,7 +57,7 @@ class Tx:
         return run
 
     async def last_known(self, claim: Claim, *, checkpoints: bool = False) -> StoredRun | None:
-        """An owner's knowledge leaves `checkpoints` out, so asking for them is a read."""
+        """The Run as its owner last wrote it, or a fresh read if `checkpoints` are needed."""
         if not checkpoints and (known := self._known.get(claim)) is not None:
             self.assumed = True
             run: StoredRun | None = known.working_copy()
@@ -83,7 +83,7 @@ class Tx:
         self.change.add(statement, run.uid, **{**values, "uid": run.uid})
 
     def move(self, run: StoredRun, phase: Phase, *, further: bool = True) -> None:
-        """`further` says that this counts as progress."""
+        """Change the Run's phase. `further` also resets its count of fruitless adoptions."""
         assert phase in MOVES[run.phase], f"a Run cannot go from {run.phase} to {phase}"
         run.phase, run.updated_at = phase, max(self.now, run.updated_at)
         if further:

@@ -66,7 +66,7 @@ async def excerpt(
         if logged and len(logged) == len(output[0]) and logged[-1].position < run.entry_count:
             return attrs.evolve(seen, entries=logged, more=True), None
     if (ending := stored and epochs.parse_ending(stored, text)) and ending.entries:
-        if logged:  # A reader gets these before it has to hold the ending, which has them all.
+        if logged:  # Give these entries first, since the ending holds the whole turn in memory.
             return attrs.evolve(seen, entries=logged, more=True), None
         if (ending := await epochs.with_messages(tx, uid, ending)) is None:
             return None
@@ -154,7 +154,7 @@ async def newest(
 async def held_places(
     tx: Tx, key: str | None, before: ListPosition | None, most: int
 ) -> list[ListPosition]:
-    """The newest Runs that have a held bill, or a call whose worker died with no heir.
+    """The newest Runs that have a held bill, or whose worker died in a call and was not replaced.
 
     Held bills are found in the ledger, which outlives their Runs.
     """

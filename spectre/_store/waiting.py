@@ -18,7 +18,7 @@ from spectre._values.states import Phase, is_live
 from spectre._values.turn import Approved, Asked, Item, denial
 
 FOR_ANYONE = "?"
-"""Follows the uid of a Run in a notice that it can be adopted."""
+"""A notice that a Run can be adopted is the Run's uid followed by this."""
 
 
 async def decide(

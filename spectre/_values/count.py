@@ -15,7 +15,7 @@ class CountBasis(StrEnum):
 
 @attrs.frozen
 class TokenCount:
-    """`basis` says who vouches for it: the provider, the operator's declared bound, or nobody.
+    """`basis` says where the count is from: the provider, a declared bound, or an estimate.
 
     `window` is the most that the model can take, input and output together, if that is known.
     """

@@ -46,14 +46,14 @@ class Ending:
     entries: int = 0
 
     def referring_to(self, entries: int) -> "Ending":
-        """As it is stored. A Result keeps its last message only if its fields do not give that."""
+        """The ending as it is stored: with a count of entries in place of the Run's messages."""
         if (result := self.result) is not None and entries:
             last, result = result.message, attrs.evolve(result, _turns=())
             result = result if result.message == last else attrs.evolve(result, _turns=(last,))
         return attrs.evolve(self, result=result, entries=entries)
 
     def with_messages(self, entries: Sequence[Logged]) -> "Ending":
-        """As readers get it, given at least the entries that it refers to."""
+        """The ending as readers get it, with its messages rebuilt from the Run's entries."""
         if not self.entries:
             return self
         turn = TurnState(entries[: self.entries])
@@ -127,7 +127,7 @@ def restored() -> Ending:
 
 
 def failed(error: SpectreError) -> Ending:
-    """Nobody knows what a Run with a call in doubt has done, so that one is ambiguous."""
+    """The ending for an error. It is ambiguous if a tool call is in doubt, and otherwise failed."""
     return Ending(EventKind.AMBIGUOUS if error.code == "tool_in_doubt" else EventKind.FAILED, error)
 
 

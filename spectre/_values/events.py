@@ -113,7 +113,7 @@ class ToolReturned(BaseEvent):
 
 @attrs.frozen(kw_only=True)
 class InferenceCompleted(BaseEvent):
-    """Milestone 1: the provider's answer is stored, and a cancel no longer has any effect."""
+    """The provider's whole answer is stored, and a cancel no longer has any effect."""
 
     kind = EventKind.INFERENCE_COMPLETED
     usage: Usage
@@ -126,7 +126,7 @@ class Terminal(BaseEvent):
 
 @attrs.frozen(kw_only=True)
 class Committed(Terminal):
-    """Milestone 2, terminal: the answer is sanitized, guarded and committed."""
+    """Terminal: the answer is sanitized, guarded and committed."""
 
     kind = EventKind.RESULT
     result: Result

@@ -23,7 +23,8 @@ class JoinedText:
         self._shown.append(text)
         if self._before is None:
             return text
-        # White space that opens a later step waits, since it counts towards the blank line.
+        # Hold back white space at the start of a later step, since it is part of the blank line
+        # before it.
         return "" if text.isspace() else self._after_gap("".join(self._shown))
 
     def rest(self, answer: str, step: int) -> str:

@@ -59,7 +59,7 @@ class Limits:
 
 
 DEFAULT_LIMITS = Limits(**{name: +value for name, value in attrs.asdict(Limits()).items()})
-"""With every limit named, and so as a plain number that can be stored."""
+"""The defaults as plain numbers, which can be stored, and which all count as named."""
 
 
 def overlay(base: Limits, changes: Limits) -> Limits:

@@ -192,7 +192,7 @@ class Message:
     _unread: tuple[str, ...] = attrs.field(
         default=(), kw_only=True, eq=False, repr=False, alias="_unread"
     )
-    """The keys of the dict that this was read from which it has no place for."""
+    """Any keys of the dict that this was read from that Spectre does not know."""
 
     def __attrs_post_init__(self) -> None:
         allowed = _ALLOWED[self.role]

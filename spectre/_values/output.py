@@ -30,7 +30,7 @@ class TextEntry(msgspec.Struct, frozen=True, gc=False):
     content_class: ContentClass
 
     def event(self, at: EventHeader) -> Event:
-        # Spelt out, since this is made for every token.
+        # The arguments are written out for speed, since this runs for every token.
         return events.Delta(
             run_id=at.run_id,
             epoch=at.epoch,

@@ -46,7 +46,7 @@ class Tool:
     _unread: tuple[str, ...] = attrs.field(
         default=(), kw_only=True, eq=False, repr=False, alias="_unread"
     )
-    """The keys of the dict that this was read from which it has no place for."""
+    """Any keys of the dict that this was read from that Spectre does not know."""
     _broken_calls: BrokenCalls = attrs.field(
         default=BrokenCalls.FAIL, kw_only=True, eq=False, repr=False, alias="_broken_calls"
     )

@@ -59,7 +59,7 @@ class Result:
     speech: Speech | None = attrs.field(default=None, repr=False)
     details: dict[str, Any] = attrs.field(factory=dict, repr=False, hash=False)
     _turns: tuple[Message, ...] = attrs.field(default=(), repr=False, alias="_turns")
-    """Empty if the fields above say it all."""
+    """The Run's messages. It is empty if the other fields are enough to make them."""
     _layout: Layout = attrs.field(default=(), repr=False, alias="_layout")
 
     @property

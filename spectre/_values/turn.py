@@ -227,7 +227,7 @@ class TurnState:
         return tuple(changed.values())
 
     def before(self, result: Result) -> Result:
-        """The Result, with these turns in its `messages`."""
+        """A copy of the Result whose `messages` begin with the turns so far."""
         if self.last_answer is not None:
             return attrs.evolve(result, _turns=self.messages(handing_back=True))
         earlier = self.messages()
