@@ -14,7 +14,7 @@ Vector = tuple[float, ...]
 
 
 def billed(input_tokens: Count, cost: Decimal | None = None) -> list[ProviderEvent]:
-    """No text is embedded with no tokens, so a zero is a placeholder."""
+    """The usage of an embedding call. Any text has tokens, so a count of zero means unknown."""
     if not input_tokens and not cost:
         return []
     return [ProviderUsage(usage_of(cost, input_tokens=input_tokens, output_tokens=0))]

@@ -10,7 +10,8 @@ import msgspec
 
 # Deep enough for any schema, and shallow enough for whatever walks the value later.
 _MAX_DEPTH = 64
-# Far more than is shown: the runtime must see a key whole to scrub it, and clips afterwards.
+# This is far more than is shown. The runtime must see a whole key in order to remove it from a
+# message, and shortens the message afterwards.
 _MAX_LABEL = 512
 MAX_WORDS = 65_536
 
@@ -110,7 +111,8 @@ def label_of(value: Any) -> str | None:
 
 def pieces(text: str, limit: int) -> Iterator[str | bytes]:
     if limit < 4:
-        # Some code points do not fit, and half a surrogate pair has no bytes to be split into.
+        # A character may be longer than the limit, so it is sent a byte at a time. Half a surrogate
+        # pair has no UTF-8 form, so it is sent whole.
         for character in text:
             if "\ud800" <= character <= "\udfff":
                 yield character

@@ -39,7 +39,8 @@ ALWAYS_REASONS = Decision(
     Disposition.REJECTED,
     'this model cannot turn reasoning off: ask for "low", or declare it with reasoning="toggle"',
 )
-# Gemini 3 refuses a step with no signed call. Google names this value for calls made elsewhere.
+# Gemini 3 refuses a step with no signed call. Google documents this stand-in signature for calls
+# that another model made.
 UNSIGNED_CALL = "skip_thought_signature_validator"
 
 _LEVEL_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384}
@@ -149,7 +150,7 @@ def _standard(schema: Any) -> Any:
 
 
 def tool_parameters(tool: Tool) -> Json:
-    """Several servers refuse a schema that leaves out either of these."""
+    """A tool's schema with both `type` and `properties`, which several servers require."""
     schema = tool_schema(tool)
     return schema if schema.get("properties") is not None else schema | {"properties": {}}
 

@@ -1,4 +1,4 @@
-"""Cache marks in a conversation. Claude caches a prompt only up to a mark, and takes four.
+"""Cache marks in a conversation. Claude caches a prompt only up to a mark, and allows four marks.
 
 They have the same form in the Messages API and in OpenRouter's Chat Completions.
 """

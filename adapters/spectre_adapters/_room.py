@@ -4,7 +4,7 @@ import attrs
 
 from spectre import Dispatch, SpectreError
 
-# Ids, names and signatures are no part of the reply, so they have room of their own beyond it.
+# Ids, names and signatures do not count towards the reply's limit, so they have their own.
 _LABEL_ROOM = 1_000_000
 
 

@@ -159,7 +159,10 @@ def _part(schema: Json, keyword: str, kind: type[_T]) -> _T:
 
 
 def _can_be_closed(schema: Json) -> bool:
-    """Closing would rule out what a mapping, or an object of any shape, asks for."""
+    """Whether `additionalProperties: false` is safe to add.
+
+    It is not for a mapping, or for an object that may have any properties.
+    """
     properties, required = schema.get("properties", {}), schema.get("required", [])
     return (
         schema.get("additionalProperties", not properties) is False

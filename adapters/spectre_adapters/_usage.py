@@ -14,7 +14,10 @@ IMPOSSIBLE = token_count(-1)
 
 
 def output_within(total: Count, input_tokens: Count, output_tokens: Count) -> int | None:
-    """xAI, Gemini's OpenAI endpoint and others count reasoning in the total alone."""
+    """The output tokens, with any reasoning that the provider counted only in the total.
+
+    xAI, Gemini's OpenAI endpoint and others count in that way.
+    """
     whole, prompt, output = (
         token_count(total) or 0,
         token_count(input_tokens) or 0,

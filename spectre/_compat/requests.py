@@ -1,4 +1,4 @@
-"""The body of an SDK request, read as the arguments of a call. No parameter is passed over."""
+"""The body of an SDK request, read as a call's arguments. None is silently ignored."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Many jobs at once, such that running them again pays only for those that were not sent."""
+"""Runs many jobs at once. Running the batch again pays only for those that were not sent."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum, StrEnum, auto
@@ -44,7 +44,7 @@ class Line:
 
 @attrs.frozen
 class Outcome:
-    """`identified` is `None` if the provider would not say who it is."""
+    """`identified` is `None` if the provider could not be asked for the model's identity."""
 
     line: Line
     identified: IdentifiedJob | None
@@ -98,7 +98,7 @@ class Batch:
     _twins: dict[object, _Twins] = attrs.Factory(dict)
     _answered_here: set[str] = attrs.Factory(set)
     _paces: dict[tuple[str, str | None], Pace] = attrs.Factory(dict)
-    _unidentified: set[str] = attrs.Factory(set)  # models whose server would not say who it is
+    _unidentified: set[str] = attrs.Factory(set)  # models whose identity could not be fetched
 
     @property
     def outages(self) -> list[SpectreError]:
@@ -136,7 +136,8 @@ class Batch:
                 trio.open_nursery() as nursery,
             ):
                 nursery.start_soon(self._note_answers, seen)
-                # Waiting comes second, so that workers on one batch do not wait for each other.
+                # Jobs that another worker is running are waited for in a second round, so that
+                # workers on one batch first share out the rest.
                 todo = await self._round(todo, width, None, crowded | {"job_in_flight"})
                 deadline = trio.current_time() + patience
                 todo = await self._round(todo, width, deadline, crowded)
@@ -156,7 +157,7 @@ class Batch:
     async def _round(
         self, todo: Sequence[_Twins], width: int, deadline: float | None, put_off: frozenset[str]
     ) -> list[_Twins]:
-        """Returns those that were put off, for an error with one of those codes."""
+        """Try each job once, and return those that failed with a code in `put_off`."""
         remaining, later = iter(todo), []
 
         async def work() -> None:
@@ -212,7 +213,7 @@ class Batch:
         twins.identified = None
 
     async def _look(self, twins: _Twins) -> _Stored | None:
-        """What is known without a call, so that it need not wait for one's turn."""
+        """What the store already has for the job, so that it need not wait for its turn."""
         if (model := twins.lines[0].job.model) in self._unidentified:
             return None
         try:
@@ -220,7 +221,7 @@ class Batch:
         except StoreError:
             raise
         except SpectreError:
-            self._unidentified.add(model)  # From now on it is asked only in its turn.
+            self._unidentified.add(model)  # From now on, ask only when a job is about to be sent.
             return None
         if (standing := await identified.look()) is None or standing.live or standing.in_doubt:
             return None

@@ -1,9 +1,9 @@
 """How a batch backs off from a model that is failing.
 
-Each failure takes one place out of the window of jobs that may be under way, so an outage meets
-about one window of jobs. Then single jobs probe the model after growing pauses, and if those
-fail too, the batch gives it up. Each answer puts one place back, so a model that fails most of its
-jobs is given up as well.
+The window is the number of jobs that may be under way at once. Each failure shrinks it by one, so
+an outage fails about one window of jobs. Then single jobs probe the model after growing pauses, and
+if those fail too, the batch gives up on it. Each answer grows the window by one, so a model that
+fails most of its jobs is given up as well.
 """
 
 import contextlib
@@ -23,19 +23,19 @@ _LOOK_UP_EVERY = 0.25
 
 @attrs.define
 class Pace:
-    """One model's. `say` tells the user of a pause. `gave_up` is why no more jobs are sent."""
+    """One model's back-off. `say` tells the user of a pause, and `gave_up` is why sending ended."""
 
     _model: str
     _say: Callable[[str], None]
     window: int = 1
     gave_up: SpectreError | None = None
     _under_way: int = 0
-    _lost: int = 0  # places of the window
+    _lost: int = 0  # how far the window has shrunk
     _in_a_row: int = 0
     _probes: int = 0
     _failing_since: float = math.inf
     _not_before: float = -math.inf
-    _news: str | None = None  # told once a job has to wait
+    _news: str | None = None  # a message for the user, shown when a job has to wait
     _changed: trio.Event = attrs.Factory(trio.Event)
 
     async def wait_for_turn(self, is_stopping: Callable[[], bool]) -> bool:
@@ -103,6 +103,9 @@ class Pace:
 
 
 def _is_the_providers(error: SpectreError) -> bool:
-    """A refusal for good costs nothing, and may be of that job alone, so it does not count."""
+    """Whether an error suggests an outage.
+
+    A permanent refusal does not: it costs nothing, and may concern only that job.
+    """
     counts = error.retryable or error.dispatch not in (None, *UNBILLED)
     return error.code.startswith("provider_") and counts

@@ -50,9 +50,9 @@ async def question(job: Job, request: CheckedRequest) -> tuple[str, str, str]:
 
 
 async def fingerprint(key: str, job: Job, request: CheckedRequest) -> tuple[str, dict[str, str]]:
-    """Covers whatever could change the answer. Prices, limits and keys could not.
+    """The job's fingerprint, and the identity that the server reported.
 
-    It comes with what the server said of itself.
+    It covers whatever could change the answer, and so not prices, limits or keys.
     """
     target = request.first().target
     facts, source = await preflight.identity(key, target, request.spec.limits), target.source
@@ -119,7 +119,7 @@ async def _count(key: str, compiled: Compiled, limits: Limits) -> TokenCount:
     if count is not None and count.basis is not CountBasis.ESTIMATE:
         return count
     guess, bound = estimate.input_tokens(compiled.request), target.model.input_token_bound
-    # A bound that the prompt plainly passes would reserve too little.
+    # If the prompt is clearly larger than this bound, reserving the bound would be too little.
     if bound is not None and bound >= guess:
         return TokenCount(bound, CountBasis.BOUND, window=count.window if count else None)
     return count or TokenCount(guess, CountBasis.ESTIMATE)

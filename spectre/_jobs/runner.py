@@ -135,7 +135,10 @@ class IdentifiedJob:
             return await self.jobs.store.read(jobs.standing, self.key, self.run_id)
 
     def is_reusable(self, standing: StoredJob) -> bool:
-        """An incomplete answer would only come out the same, so it stands whatever its age."""
+        """Whether the stored ending is reused.
+
+        An incomplete answer is reused at any age, since a new call would be cut in the same way.
+        """
         result = standing.status.result
         if result is None and not standing.is_incomplete:
             return False
@@ -246,7 +249,7 @@ class IdentifiedJob:
 
 @contextlib.contextmanager
 def _unless(code: str) -> Iterator[None]:
-    """Another worker got there first, so the job is to be looked up again."""
+    """Ignore this error. It means that another worker acted first, and the caller looks again."""
     try:
         yield
     except SpectreError as error:

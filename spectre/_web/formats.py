@@ -99,7 +99,7 @@ class Format(Protocol):
     def closing(self) -> bytes: ...
 
     def broken(self, error: SpectreError) -> bytes:
-        """The following failed, which says nothing about the Run."""
+        """What to write when following the Run failed. The Run itself may be fine."""
 
 
 def _call(call: ToolCall) -> Json:

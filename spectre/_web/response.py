@@ -72,12 +72,12 @@ class _Client:
         try:
             with anyio.fail_after(_SEND_TIMEOUT):
                 await self._send(message)
-        except OSError:  # which a TimeoutError also is
+        except OSError:  # This includes TimeoutError.
             raise _Gone from None
 
 
 class RunResponse(Response):
-    """Keeps nothing of a request, so one may serve any number."""
+    """Keeps no state for a request, so one instance can serve any number of them."""
 
     media_type = "text/event-stream"
 
@@ -144,7 +144,8 @@ class RunResponse(Response):
         async with self._run.follow(cursor, reasoning=self._disclosure.reasoning) as events:
             if cursor is not None and await self._has_ended():
                 if (more := await self._next(events, body)) is None:
-                    # The one success after which an EventSource does not reconnect.
+                    # 204 is the only successful status after which an EventSource does not
+                    # reconnect.
                     await client.start(204)
                     return
                 first = more

@@ -7,7 +7,8 @@ from spectre_adapters._openai.embedding import Embedder, PackedEmbedder
 from spectre_adapters._openai.settings import OpenAISettings
 from spectre_adapters.http import HttpAdapter
 
-# What options lower, and what would change the reply's shape, its cap or who keeps it.
+# Callers may not set these: Spectre's own options write them, or they would change the reply's
+# shape, its cap, or whether the provider stores it.
 RESERVED = frozenset(
     {"model", "messages", "input", "tools", "tool_choice", "response_format", "text", "n"}
     | {"max_tokens", "max_completion_tokens", "max_output_tokens", "temperature", "top_p"}
@@ -32,7 +33,7 @@ class OpenAIAdapter(HttpAdapter):
         self._scope = settings.entra if isinstance(settings.entra, str) else _AZURE_SCOPE
         if settings.entra:
             self._sign_ins = trio.CapacityLimiter(_SIGN_INS)
-            # Only then, since an adapter that resolves its keys has every call wait for that.
+            # Set the hook only for Entra, because every call waits for an adapter that has it.
             self.resolve_credential = self._sign_in  # type: ignore[method-assign]
         embedder = PackedEmbedder if settings.base64_vectors else Embedder
         self._by_operation: dict[Operation, Adapter | None] = {

@@ -1,4 +1,4 @@
-"""Prompt caching. OpenAI caches unasked, but finds a prefix again more often with a key."""
+"""Prompt caching. OpenAI caches by default, and a cache key makes hits more likely."""
 
 import hashlib
 

@@ -9,10 +9,10 @@ OPTIONS = ("parallel_tool_calls", "service_tier", "verbosity", "safety_identifie
 
 
 def options(request: Request, traits: Traits, decisions: list[Decision]) -> Json:
-    """Those that are in use and that the server takes, by the names that both dialects use."""
+    """The options that are set and that the server takes, by their names in both dialects."""
     fields = {name: value for name in OPTIONS if (value := getattr(request, name)) is not None}
     if not request.tools:
-        # It holds by itself then, and OpenAI refuses it.
+        # Without tools this option means nothing, and OpenAI refuses it.
         fields.pop("parallel_tool_calls", None)
     for name in traits.unsupported:
         if fields.pop(name, None) is not None:
@@ -44,7 +44,11 @@ def defaults(traits: Traits) -> Json:
 
 
 def _sampling(request: Request, traits: Traits, decisions: list[Decision]) -> Json:
-    """A value that the model is fixed at holds without being sent, and any other is rejected."""
+    """The sampling options to send.
+
+    If the model accepts only one value for an option, that value is left out of the body, and any
+    other value is rejected.
+    """
     asked = {"temperature": request.temperature, "top_p": request.top_p}
     fixed = traits.sampling_with_reasoning if reasons(request, traits) else traits.sampling_without
     if fixed is None:

@@ -9,7 +9,8 @@ _REFUSED = frozenset(
     {"not", "if", "then", "else", "dependentRequired", "dependentSchemas", "discriminator"}
     | {"propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"}
     | {"contains", "minContains", "maxContains", "uniqueItems", "unevaluatedItems"}
-    | {"properties", "$defs", "definitions", "anyOf", "oneOf", "allOf"}  # If they are malformed.
+    # These are normally lowered, and get here only if their values are malformed.
+    | {"properties", "$defs", "definitions", "anyOf", "oneOf", "allOf"}
 )
 # A tuple, since the value looked up may be unhashable.
 _FORMATS = ("date", "date-time", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
@@ -25,7 +26,8 @@ def _finish(schema: Json) -> Json | None:
         schema["required"] = list(schema["properties"])
     if schema.get("default", ...) is None:
         del schema["default"]
-    # Neither `allOf` nor a `$ref` with neighbours is taken, but a choice of one says the same.
+    # OpenAI takes neither `allOf` nor a `$ref` beside other keywords, but an `anyOf` with one
+    # member means the same.
     parts = schema.pop("allOf", [])
     if "$ref" in schema and (parts or len(schema) > 1):
         parts.append({"$ref": schema.pop("$ref")})

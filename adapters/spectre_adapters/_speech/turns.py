@@ -99,7 +99,7 @@ class TurnDecoder(Decoder):
         return batch
 
     def _take(self, event: _Event) -> None:
-        # Speech is no turn until it is committed, which may be under another id.
+        # Speech becomes a turn only when it is committed, which may be under another id.
         if event.type == _STARTED:
             self._speaking = _Utterance(start=_seconds(event.audio_start_ms))
         elif event.type == _STOPPED:
@@ -141,7 +141,10 @@ class TurnDecoder(Decoder):
             self._segments.append(Segment(text=text, start=turn.start, end=turn.end))
 
     def _suppose(self) -> None:
-        """The runtime bounds a hypothesis, and with it the text that is held here."""
+        """Report the text so far as a hypothesis.
+
+        The runtime limits its size, and so what is held.
+        """
         for turn in self._open.values():
             turn.text = turn.text.lstrip()
         text = " ".join(turn.text for turn in self._open.values() if turn.text)

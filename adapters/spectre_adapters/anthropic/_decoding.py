@@ -113,7 +113,7 @@ class MessagesDecoder(TolerantDecoder[_Event]):
         self._text_size = 0  # since the last trace or call, in UTF-16 code units
         self._open: dict[int | None, _Block] = {}
         self._stopped: dict[int | None, _Block] = {}
-        # The last call as it opened, whose input stands unless fragments say more than `{}`.
+        # The start of the last call. Its input is used unless later fragments hold more than `{}`.
         self._opening: tuple[_Block, _Content] | None = None
 
     def request_id(self, frame: _Event) -> str | None:
@@ -148,7 +148,8 @@ class MessagesDecoder(TolerantDecoder[_Event]):
             case _MessageDelta(delta=delta):
                 self._read_totals(delta.stop_reason if delta else None, frame.usage, reply)
             case _MessageStop():
-                # Of all that a block can hold, only arguments show by themselves that they are cut.
+                # Cut arguments are detected later as invalid JSON. Any other cut block would look
+                # whole.
                 may_be_cut = not all(block.has_arguments for block in self._open.values())
                 if may_be_cut and not self.is_answer_whole():
                     raise self.cut_off()
@@ -219,7 +220,7 @@ class MessagesDecoder(TolerantDecoder[_Event]):
             self._think(block or self._open_block(index), delta, reply)
         elif delta.type == "citations_delta":
             reply.detail("citations", delta.citation)
-            self._preceding.block("citation")  # The text goes back without it.
+            self._preceding.block("citation")  # A citation is not sent back with its text.
         elif delta.type == "input_json_delta" and delta.partial_json:
             if (block := block or self._stopped.get(index)) is None:
                 raise protocol_error("tool arguments outside any block")
@@ -255,7 +256,7 @@ class MessagesDecoder(TolerantDecoder[_Event]):
         reply.trace(block.number, content.thinking, id=id, signature=content.signature)
 
     def _place(self, kind: str, number: int, reply: Reply) -> None:
-        """The API refuses a turn whose thinking blocks have moved."""
+        """Record the order of the parts, since the API refuses a turn whose thinking has moved."""
         self._place_text(reply)
         reply.place(kind, number)
 

@@ -44,7 +44,10 @@ class History(Turns):
         return messages
 
     def _answer(self, blocks: list[Json], preceding: Preceding, *, goes_on: bool) -> list[Json]:
-        """Only a paused turn keeps its hosted blocks, since a finished one lacks the last few."""
+        """An assistant's turn, with the blocks of hosted tools only if the turn is paused.
+
+        A finished turn lacks the last of those blocks, and the API refuses an incomplete set.
+        """
         kept = []
         for block in blocks:
             if id(block) in self._hosted and not goes_on:
@@ -59,7 +62,7 @@ class History(Turns):
         return self._without_last_thoughts(kept)
 
     def _without_last_thoughts(self, blocks: list[Json]) -> list[Json]:
-        """An answer that was cut short may end in thinking."""
+        """Remove thinking from the end of an answer that was cut short, as the API refuses it."""
         end = len(blocks)
         while end and id(blocks[end - 1]) in self._traces:
             end -= 1
@@ -112,7 +115,7 @@ class History(Turns):
         if not all(isinstance(part, Text | Image | File) for part in result.content):
             self.reject(place, "a tool result can hold only text, images and files")
         if result.is_error and not content:
-            # The API refuses a failure that says nothing.
+            # The API refuses an error result with no content.
             content = [{"type": "text", "text": "Error"}]
         return given(
             {
@@ -124,7 +127,10 @@ class History(Turns):
         )
 
     def _unread(self, kind: str, place: str) -> Json | None:
-        """The caller did not choose what a tool gave, so the call goes on without such a part."""
+        """Drop a part that the server would skip if a tool returned it, and otherwise reject it.
+
+        The caller has no control over what a tool returns.
+        """
         reason = f"this model takes no {kind}, and its server would skip it without saying so"
         if place.count(".content[") == 1:
             self.reject(place, reason)

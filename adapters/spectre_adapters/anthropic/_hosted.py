@@ -13,7 +13,7 @@ from spectre_adapters.http import Reply
 
 
 class HostedBlocks:
-    """Holds about `limit` bytes. Beyond that it keeps nothing, since a part would be refused."""
+    """Holds about `limit` bytes. Past that it keeps none, as the API refuses a partial set."""
 
     def __init__(self, limit: int) -> None:
         self._left = limit
@@ -22,7 +22,8 @@ class HostedBlocks:
     def start(self, key: int, block: Json, reply: Reply) -> None:
         if self._fits(len(json.dumps(block))):
             self._blocks[key] = block, {}
-            reply.trace(key)  # It stays empty, and so comes to nothing, unless the turn is paused.
+            # An empty trace is discarded. This one is filled only if the turn is paused.
+            reply.trace(key)
 
     def extend(self, key: int, field: str, piece: str) -> None:
         if self._fits(len(piece)) and key in self._blocks:

@@ -55,7 +55,7 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
     tools = [_tool(tool, n, subset, decisions) for n, tool in enumerate(request.tools)]
     user = request.safety_identifier
     messages = history.messages(rules.binding({"system": "\n\n".join(system), "tools": tools}))
-    # Another server gets no mark unasked, since it may refuse one.
+    # Other vendors' servers may refuse a cache mark, so they get one only if the caller asks.
     takes_marks = traits.is_claude or (model is not None and model.explicit_cache)
     if request.cache_prefix or (request.cache_history and takes_marks):
         messages = with_marks(messages)

@@ -38,7 +38,7 @@ class ClaudeRules:
 
     @staticmethod
     def strict_schema(tool: Tool, position: int, decisions: list[Decision]) -> Json | None:
-        """The same for a tool's parameters, or `None` if it is not to be sent as a strict one."""
+        """The part of a tool's schema that can be enforced, or `None` to send it as not strict."""
         return ENFORCED.tool(tool, position, decisions)
 
     @staticmethod

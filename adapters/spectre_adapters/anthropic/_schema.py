@@ -29,7 +29,7 @@ def _is_enforced(keyword: str, value: Any) -> bool:
 
 
 def _finish(schema: Json) -> Json:
-    # The API refuses a list of types beside the values, which say the same by themselves.
+    # The API refuses a list of types beside `enum` or `const`, which imply the types anyway.
     if isinstance(schema.get("type"), list) and ("enum" in schema or "const" in schema):
         del schema["type"]
     return schema

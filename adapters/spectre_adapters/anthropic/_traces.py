@@ -63,7 +63,11 @@ class Preceding:
         return id
 
     def takes_back(self, id: str | None) -> bool:
-        """A trace with no record, or with none of its own turn, gets the benefit of the doubt."""
+        """Whether a trace with this `id` may be sent back here.
+
+        Whatever the `id` does not record, such as the earlier part of its turn, is assumed to
+        match.
+        """
         if self._stamp and id and id.startswith(_AFTER):
             is_valid = id in (self._stamp, self._id()) and self._last != "dropped"
         else:

@@ -1,4 +1,7 @@
-"""Usage reports, whose input comes in three shares that a later report may leave out."""
+"""Usage reports. Input is counted as uncached, read from the cache and written to it.
+
+A later report may leave any of the three out.
+"""
 
 from spectre_adapters._usage import IMPOSSIBLE, Count
 from spectre_adapters.http import Counts, Reply, token_count, token_sum
@@ -68,7 +71,7 @@ class Tally:
 
     def read(self, report: Report, reply: Reply) -> None:
         inputs = {name: n for name in _INPUTS if (n := report.figure(name)) is not None}
-        # Gateways fill a report with zeros for what they said before.
+        # Gateways send zeros for counts that they reported earlier.
         if any(inputs.values()):
             self._inputs |= inputs
         self._parts |= {name: count for name, count in report.parts().items() if count}

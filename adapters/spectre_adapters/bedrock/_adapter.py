@@ -17,7 +17,7 @@ from spectre_adapters.bedrock._request import RESERVED, compile_request, count_r
 from spectre_adapters.bedrock._settings import Settings, address_of, region_of
 from spectre_adapters.http import HttpAdapter, wire_settings
 
-# The model cannot be counted for, or the role lacks the separate permission to count.
+# These mean that the model has no token counting, or that the role lacks the permission for it.
 _CANNOT_COUNT = (400, 403, 404)
 # Trio's own worker threads look host names up, so a search that hangs must not use them up.
 _SEARCHES = 4

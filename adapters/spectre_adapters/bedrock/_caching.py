@@ -1,4 +1,4 @@
-"""Cache points in a conversation. Bedrock caches a prompt only up to a point, and takes four."""
+"""Cache points in a conversation. Bedrock caches a prompt only up to a point, and allows four."""
 
 from spectre_adapters.bedrock._families import Family
 from spectre_adapters.bedrock._history import Json

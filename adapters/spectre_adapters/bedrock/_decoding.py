@@ -195,7 +195,7 @@ class ConverseDecoder(TolerantDecoder[_Event]):
         elif citation := delta.get("citation"):
             reply.detail("citations", citation)
             if self._preceding:
-                self._preceding.block("citation")  # The text goes back without it.
+                self._preceding.block("citation")  # A citation is not sent back with its text.
         elif "toolUse" in delta and index not in self._open:
             raise protocol_error("tool arguments outside any block")
         elif "toolUse" in delta and (call := self._open[index]) is not None:

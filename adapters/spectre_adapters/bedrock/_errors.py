@@ -50,7 +50,7 @@ def refusal(error: SpectreError, headers: Mapping[str, str], body: bytes) -> Spe
     elif kind == "ModelNotReadyException":
         like = 503  # The status is 429, but no rate was too high: the model is being loaded.
     elif kind == "ServiceQuotaExceededException":
-        like = 429  # The status is 400, but the same request may pass later, or elsewhere.
+        like = 429  # The status is 400, but a retry or another target may succeed.
     error = provider_error(_report(words), like, headers)
     error.status = status
     error.message = error.message.replace(f"(HTTP {like})", f"(HTTP {status})", 1)

@@ -23,11 +23,11 @@ class Family:
     effort_path: tuple[str, ...] = ()
     """Where `additionalModelRequestFields` takes a level of reasoning."""
     top_k_path: tuple[str, ...] = ()
-    """Where it takes `top_k`."""
+    """Where `additionalModelRequestFields` takes `top_k`."""
     cache_points: bool = False
     """The system prompt can be marked for the cache."""
     caches_turns: bool = False
-    """So can a user's turn."""
+    """A user's turn can be marked for the cache."""
     cap_shares_window: bool = False
     """A request is refused if its prompt and its cap together exceed the context window."""
     always_reasons: bool = False

@@ -21,7 +21,7 @@ _NEEDS_TOOLS = "Bedrock takes calls and results only along with tools, so this w
 
 
 class History(Turns):
-    """Without `has_tools`, earlier calls and their results are told in words."""
+    """Without `has_tools`, earlier calls and their results are sent as plain text."""
 
     def __init__(self, request: Request, family: Family, *, has_tools: bool) -> None:
         self._family = family
@@ -54,7 +54,7 @@ class History(Turns):
             if "text" in block:
                 preceding.text(block["text"])
             elif "thoughts" in block:
-                # The text still has them if no sanitizer took them out.
+                # If no sanitizer removed the thoughts, they are still in the text.
                 if any(block["thoughts"] in other.get("text", "") for other in blocks):
                     continue
                 block = {"text": block["thoughts"]}
@@ -88,7 +88,11 @@ class History(Turns):
         return [{"role": role, "content": content} for role, content in turns if content]
 
     def block(self, part: Part, place: str) -> Json | None:
-        """A `trace`, `thoughts`, and what of a result is `told` outside it get their form later."""
+        """A part as a Converse block, or as a placeholder that `messages` replaces.
+
+        The placeholders are `trace`, `thoughts`, and `told`, which holds what must be sent outside
+        a tool's result.
+        """
         match part:
             case Text() if part.text.isspace():
                 self.drop(place, "Bedrock refuses text that is only white space")
@@ -139,7 +143,7 @@ class History(Turns):
             told.insert(0, {"text": f"Returned by tool call {call_id(result.call_id, _CALL_ID)}:"})
         block = {"toolUseId": call_id(result.call_id, _CALL_ID), "content": content}
         if result.is_error and self._family.result_status:
-            # Claude refuses a failure that says nothing.
+            # Claude refuses an error result with no content.
             block |= {"status": "error", "content": content or [{"text": "Error"}]}
         elif result.is_error:
             block["content"] = [{"text": "Error"}, *content]

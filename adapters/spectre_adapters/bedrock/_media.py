@@ -34,7 +34,7 @@ _FORMATS = {
     },
 }
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9()\[\]-]+")
-_LONGEST_NAME = 180  # Of 200, so that a number fits after it.
+_LONGEST_NAME = 180  # The limit is 200, and a number may be added.
 
 
 def form_of(media: Image | File) -> tuple[str, str] | None:

@@ -46,7 +46,7 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
 
     texts, schema = list(history.system), request.output_schema
     enforced = None
-    # An open model may be held to the schema so firmly that it can call no tool.
+    # Enforcing the schema may leave an open model no way to call a tool.
     blocks_tools = tools and not claude and settings.structured_output is None
     if schema is not None and enforces and not blocks_tools:
         enforced = ClaudeRules.output_schema(schema, decisions)

@@ -123,7 +123,7 @@ class ContentDecoder(TolerantDecoder[_Chunk]):
             reply.trace(CONTINUATION, id=CONTINUATION, encrypted=self._token)
             reply.stop(Finish.PAUSE)
         elif candidate.finish_reason and (finish := finish_of(candidate.finish_reason)):
-            # Some servers say STOP on every chunk. It is final only after one that did not.
+            # Some servers say STOP on every chunk, so STOP is final only after a chunk without it.
             reply.stop(finish, final=self._stop_is_final or finish is not Finish.STOP)
             self._stop_is_final = False
         else:

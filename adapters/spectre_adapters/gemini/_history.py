@@ -13,7 +13,7 @@ CONTINUATION = "continuation"
 
 
 def continued(request: Request) -> tuple[Request, str | None]:
-    """The request as it was before its answer was paused, and the latest token, if it was.
+    """The request without its paused answer, and that answer's latest token, if it has one.
 
     The token stands for all of the answer so far, which is therefore not sent.
     """
@@ -58,7 +58,7 @@ class History(Turns):
             case Image() | File():
                 return {"inlineData": {"mimeType": part.media_type, "data": base64_of(part)}}
             case Reasoning() if part.id == CONTINUATION:
-                pass  # That answer has gone on since.
+                pass  # This token is stale: the answer was continued.
             case Reasoning() if part.text or part.signature:
                 thought = True if part.text else None
                 return given({"text": part.text, "thought": thought, _SIGNATURE: part.signature})

@@ -64,7 +64,7 @@ class Chat:
         `prefix` is the start of the answer. It follows the template's text, as a model's own
         words do, since a template would end the turn after it.
         """
-        # Tokenizing cannot be interrupted, so what could never fit is refused unread.
+        # Tokenizing cannot be interrupted, so a text that could never fit is refused first.
         size = len(prefix) + sum(len(turn["content"]) for turn in messages)
         if size > self.context * self._longest_token:
             raise self._too_long("the prompt")

@@ -13,7 +13,8 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[list[int]], str], after: Sequence[int] = ()) -> None:
         self._decode = decode
-        # Tokens already given stay for one more step: a decoder strips its first one's space.
+        # Keep the tokens that were just decoded as context, because a tokenizer strips the leading
+        # space from the first token that it decodes.
         self._given = list(after)
         self._waiting: list[int] = []
 

@@ -1,6 +1,7 @@
 """Runs generations one at a time, each in a thread, and keeps the models that they load.
 
-One generation already uses every core. Whoever holds the turn owns the loaded models.
+One generation already uses every core. Only the generation whose turn it is may touch the loaded
+models.
 """
 
 import contextlib
@@ -68,7 +69,7 @@ class Worker:
                 on_loop(pass_turn)
 
         def pass_turn() -> None:
-            thread.join()  # Scheduling this call was its last act.
+            thread.join()  # The thread ends right after scheduling this call.
             self._current = None
             self._turn.release()
             generation.opened.set()

@@ -36,7 +36,7 @@ class OllamaAdapter(HttpAdapter):
         super().__init__(endpoint)
         host = urlsplit(endpoint.base_url or "").hostname or ""
         self._in_cloud = f".{host.rstrip('.')}".endswith(".ollama.com")
-        # A name will not do, since a resolver could lead it to another machine.
+        # A host name is not accepted, since it could resolve to another machine.
         if self._settings.local_only and (host == "localhost" or not is_loopback(host)):
             raise SpectreError(
                 "invalid_provider",

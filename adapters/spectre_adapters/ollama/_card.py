@@ -1,4 +1,4 @@
-"""What `/api/show` says of a model. A server that says less rules nothing out."""
+"""What `/api/show` says of a model. A check is skipped if the server omits what it needs."""
 
 import re
 from typing import Any

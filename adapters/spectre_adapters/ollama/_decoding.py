@@ -51,8 +51,8 @@ class OllamaDecoder(TolerantDecoder[_Line]):
         return super().finish()
 
     def is_whole_reply(self, frame: _Line) -> bool:
-        # A true stream can be one line too, when the server holds text back in case it is a tool
-        # call. But it ends each line, whereas a buffered reply has no newline.
+        # A real stream can be one line too, if the server held text back in case it was a tool
+        # call. A stream ends each line with a newline, and a buffered reply does not.
         return bool(frame.done) and self._body_ended
 
     def read(self, frame: _Line, reply: Reply) -> None:

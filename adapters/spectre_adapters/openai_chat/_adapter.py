@@ -30,7 +30,8 @@ class OpenAIChatAdapter(OpenAIAdapter):
         self._settings = wire_settings(endpoint, Settings)
         super().__init__(endpoint, self._settings, routing(self._settings))
         if self._settings.vendor == "openai":
-            # A patch may go into a body of either dialect.
+            # The body may be in either dialect, so `json_set` must respect the reserved fields of
+            # both.
             self.reserved = self.reserved | OWN_RESERVED  # type: ignore[misc]
 
     def capabilities(self, model: str) -> AbstractSet[Capability]:

@@ -201,7 +201,10 @@ class ChatDecoder(TolerantDecoder[_Chunk]):
                 reply.detail("citations", listed)
 
     def _note_closing(self, usage: Report, *, has_choices: bool) -> None:
-        """Totals that ride on every chunk, or that count no output, say nothing of an end."""
+        """Note a usage report that marks the end of the answer.
+
+        A report does not mark the end if every chunk has one, or if it counts no output.
+        """
         is_running = has_choices and self._reported_at >= self._choices - 1
         self._reported_at = self._choices
         if not is_running and (token_count(usage.completion_tokens) or 0) > 0:

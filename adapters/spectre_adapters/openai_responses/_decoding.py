@@ -48,7 +48,7 @@ _PARTS: dict[str | None, Kind] = {
 
 
 class ResponsesDecoder(TolerantDecoder[Event]):
-    """Only a `resumable` stream is held to its numbers: many other servers number carelessly."""
+    """Checks sequence numbers only if `resumable`, since many other servers get them wrong."""
 
     frame_type = Event
 
@@ -152,7 +152,7 @@ class ResponsesDecoder(TolerantDecoder[Event]):
                 self._outputs.snapshot(response.output or [])
                 self._outputs.close()
         finally:
-            # The bill stands even if the answer cannot be settled.
+            # Report usage first, so that it is billed even if the final output is inconsistent.
             output_tokens = read_usage(response, self._uses, reply)
         if response.error or status == "failed":
             raise self.error(response.error or {})
@@ -185,7 +185,7 @@ def stored_events(
     frame = (
         b"data: %b\n\n" % json.dumps({"type": "response.completed", "response": response}).encode()
     )
-    # It was held to the bounds as it arrived, and may have grown in being written out again.
+    # Its size was checked as it arrived. Encoding it again may have made it larger.
     size = len(frame)
     room = attrs.evolve(bounds, max_transport_chunk_bytes=size, max_parser_residual_bytes=size)
     decoder = ResponsesDecoder(descriptor, room, None, resumable=False)

@@ -8,7 +8,8 @@ from spectre_adapters._openai.usage import TokenDetails
 from spectre_adapters._usage import Count
 from spectre_adapters.http import Counts, Frame
 
-# Any value but a number or a boolean, which is mended into the text that it was written as.
+# Numbers and booleans are left out of this type, so that they fail to decode and are then read as
+# the text that they were written as.
 _Text: TypeAlias = str | dict[str, Any] | list[Any] | None
 
 

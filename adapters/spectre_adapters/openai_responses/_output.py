@@ -37,7 +37,8 @@ class Outputs:
         self._speaking: Item | None = None  # the message whose text was passed on last
         for item in place.items:
             if item.kind == "reasoning" or (item.commentary and structured):
-                # Keeps its turn. Traces are large, so the final snapshot brings them back.
+                # An empty trace keeps each one's position. Traces are too large for a cursor, so
+                # after a resume their content comes from the final snapshot.
                 reply.trace(item.number)
             elif item.kind == "function_call":
                 arguments = "".join(item.arguments)
@@ -65,7 +66,7 @@ class Outputs:
         item.take(text)
 
     def end_part(self, item: Item, text: str, *, is_first: bool) -> None:
-        """Only a first part begins where its item does. The finished item has the others."""
+        """Take the final text of an item's first part. Later parts come with the finished item."""
         if item.kind == "function_call":
             self._settle(item, text)
         elif item.settled:
@@ -189,7 +190,7 @@ class Outputs:
 
     def _complete(self, item: Item, whole: str) -> None:
         rest = item.rest(whole)
-        # What a message lacks cannot be streamed once the next one has begun.
+        # The missing end of a message cannot be streamed once the next message has begun.
         if rest and self._is_shown(item) and item is not self._speaking:
             later = self._place.items[item.number + 1 :]
             rest = None if any(other.size and self._is_shown(other) for other in later) else rest

@@ -75,7 +75,7 @@ def compile_request(
     reasoning = given({"effort": level, "summary": settings.reasoning_summary})
     encrypted = settings.encrypted_reasoning
     if encrypted is None:
-        # Asking a model that does not reason is an error.
+        # Asking for encrypted reasoning from a model that does not reason is an error.
         encrypted = bool(reasoning) or any("encrypted_content" in item for item in history.items)
     if request.prefill:
         decisions.append(NO_PREFILL)
@@ -120,7 +120,7 @@ def _tool(tool: Tool, position: int, traits: Traits, decisions: list[Decision]) 
             "name": tool.name,
             "description": tool.description or None,
             "parameters": strict or tool_parameters(tool),
-            # Left out, it is on, and every optional parameter becomes required.
+            # `strict` defaults to true here, which would make every optional parameter required.
             "strict": strict is not None,
         }
     )

@@ -1,7 +1,7 @@
-"""Which streamed item each entry of a response's final list is.
+"""Matches each entry of a response's final list with the item that was streamed.
 
-The list may omit items, add ones that were never streamed, and rename any, so its positions are no
-indexes. An entry is matched by its id, then by its exact text, and then by its turn.
+The list may omit items, add ones that were never streamed, and change ids, so positions cannot be
+trusted. An entry is matched by its id, then by its exact text, and then by its order.
 """
 
 import json
@@ -55,7 +55,7 @@ def matched(kind: Kind, items: list[Item], outputs: list[Output]) -> list[Item |
 
 
 def _check_renamed(item: Item, text: str, *, one_for_one: bool) -> None:
-    """With another id and other content, an entry may be the item corrected, or a second one."""
+    """Raise if it is unclear whether an entry is a streamed item, corrected, or a second one."""
     if item.kind == "reasoning" or not text or item.rest(text) is not None:
         return
     if item.kind == "message":

@@ -54,7 +54,7 @@ class SGLangAdapter(OpenAIChatAdapter):
         return {*super().capabilities(model), Capability.SELF_HOSTED}
 
     def compile(self, request: Request) -> Descriptor:
-        # The server caches every prefix unasked.
+        # The server caches every prefix by default.
         chat = super().compile(attrs.evolve(request, cache_prefix=False))
         return extend(chat, request, self.__settings)
 

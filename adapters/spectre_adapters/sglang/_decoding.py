@@ -67,7 +67,7 @@ class SGLangDecoder(Decoder):
     def _merge(
         self, aside: Sequence[ProviderEvent], events: Sequence[ProviderEvent]
     ) -> Sequence[ProviderEvent]:
-        # Whatever the reader fails on, the chat decoder reports.
+        # The chat decoder reads the same bytes, and reports any fault in them.
         while aside:
             aside = self._reader.more()
         while events:

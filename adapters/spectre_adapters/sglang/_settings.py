@@ -11,7 +11,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """A provider's `wire`."""
 
     deployment: _Label | None = None
-    """A revision of the weights and their setup. Without one, each start of the server is new."""
+    """Names the weights and their setup. Without it, jobs are not reused after a restart."""
     profile: Literal["dense", "hicache", None] = None
     """The kind of cache that the server must have for a job to run."""
     cache_namespace: _Label | None = None
