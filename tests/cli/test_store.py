@@ -5,7 +5,7 @@ import trio
 
 import spectre
 from spectre.testing import ScriptedProvider
-from tests.store.released import reopening
+from tests.store.kept import restoring
 from tests.store.test_migration import select
 
 
@@ -17,7 +17,7 @@ from tests.store.test_migration import select
     ],
 )
 def test_only_upgrade_migrates_a_store(cli, store, command):
-    reopening.restore(store := str(store))
+    restoring.restore(store := str(store))
     refused = cli(*command.split())
     assert (refused.code, "spectre store upgrade" in refused.err[0]) == (3, True)
     assert select(store, "SELECT version FROM spectre_schema") == [(1,)]

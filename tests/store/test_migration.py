@@ -19,7 +19,7 @@ import trio
 import spectre
 from spectre._api.engine import Engine
 from spectre._store import postgres, schema
-from tests.store.released import reopening
+from tests.store.kept import restoring
 from tests.support.fake import raised
 from tests.support.postgres import query
 
@@ -42,8 +42,8 @@ def contents(store, tables):
 
 @pytest.fixture
 def old_store(store_url):
-    reopening.restore(store_url)
-    reopening.multiply(store_url, 600)  # more than one batch
+    restoring.restore(store_url)
+    restoring.multiply(store_url, 600)  # more than one batch
     return store_url
 
 
@@ -159,7 +159,7 @@ def test_a_released_worker_that_is_still_running_can_change_no_run_or_bill(store
 async def test_a_transaction_that_is_in_the_way_is_named_and_loses_nothing(
     postgres_url, monkeypatch
 ):
-    reopening.restore(postgres_url)
+    restoring.restore(postgres_url)
     brief = postgres._BEGIN_MIGRATING.replace("'3s'", "'20ms'")
     monkeypatch.setattr(postgres, "_BEGIN_MIGRATING", brief)
     with psycopg.connect(postgres_url) as backup:
@@ -170,7 +170,7 @@ async def test_a_transaction_that_is_in_the_way_is_named_and_loses_nothing(
 
 
 async def test_old_bills_are_reported_and_held_ones_are_listed(store_url):
-    reopening.restore(store_url)
+    restoring.restore(store_url)
     bills = [
         json.loads(usage)
         for (usage,) in select(store_url, "SELECT usage FROM attempts WHERE standing = 'settled'")
@@ -198,7 +198,7 @@ async def test_looking_at_a_store_neither_migrates_nor_creates_it(store_url):
             pass
 
     assert (await raised(look())).code == "store_unavailable"
-    reopening.restore(store_url)
+    restoring.restore(store_url)
     before = contents(store_url, f"{_TABLES} spectre_schema owners")
     assert (await raised(look())).code == "store_outdated"
     assert contents(store_url, f"{_TABLES} spectre_schema owners") == before

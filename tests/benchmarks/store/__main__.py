@@ -17,7 +17,7 @@ import trio
 
 import spectre
 from tests.benchmarks import harness
-from tests.store.released import reopening
+from tests.store.kept import restoring
 from tests.support.postgres import Server, query
 from tests.support.relay import Relay
 
@@ -174,8 +174,8 @@ def migration(bench, runs=100_000):
     with tempfile.TemporaryDirectory() as folder:
         on_postgres = bench.server.url(bench.server.new_database())
         for name, store in (("SQLite", f"{folder}/runs.db"), ("PostgreSQL", on_postgres)):
-            reopening.restore(store)
-            reopening.multiply(store, runs)
+            restoring.restore(store)
+            restoring.multiply(store, runs)
             yield f"{name} migrated {runs:,} Runs in {trio.run(open_it, store):.0f} s", True
 
 

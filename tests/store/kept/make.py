@@ -6,7 +6,6 @@ Run it for each release that changes what is stored. A file that is here is neve
 import importlib.metadata
 import logging
 import tempfile
-from pathlib import Path
 
 import trio
 import trio.testing
@@ -14,6 +13,7 @@ import trio.testing
 import spectre
 from spectre.receipts import Receipts
 from tests.store.kept.provider import JOB, OPTIONS, Server, Sink, open_kept, turns
+from tests.store.kept.restoring import STORES
 from tests.support.fake import raised
 
 VERSION = importlib.metadata.version("spectre-runtime")
@@ -105,5 +105,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         clock = trio.testing.MockClock(autojump_threshold=0)
         text = trio.run(main, f"{folder}/runs.db", clock=clock)
-    with Path(__file__).with_name(f"{VERSION}.sql").open("x", encoding="utf-8") as file:
+    with (STORES / f"{VERSION}.sql").open("x", encoding="utf-8") as file:
         file.write(text)

@@ -1,70 +1,24 @@
 """What a later Runtime finds in a recorded store, and what it makes of it."""
 
 import contextlib
-import sqlite3
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
 
 import attrs
-import psycopg
 import trio
 
 import spectre
 from spectre.receipts import Receipts
+from tests.store.kept.history import JOBS, OPTIONS, RICH, WIRE
+from tests.store.kept.identities import EVERY_PART
 from tests.store.kept.provider import Sink
-from tests.store.released.history import JOBS, OPTIONS, RICH, WIRE
-from tests.store.released.identities import EVERY_PART
-from tests.store.released.vendor import Vendor
+from tests.store.kept.vendor import Vendor
 from tests.support.cluster import MIDNIGHT, open_cluster
 from tests.support.fake import Fake, raised
-from tests.support.postgres import query
 
 RECORDED = Path(__file__).with_name("recorded")
 _LATER = 400  # seconds after the history began: every lease has lapsed, and no deadline has
-_UIDS = "SELECT run_id, uid FROM runs"
-
-
-def restore(store):
-    """Fill an empty store from the dump of its own kind. Returns each Run's uid, by its id."""
-    if "://" in store:
-        query(store, (RECORDED / "postgres.sql").read_text(encoding="utf-8"))
-        return dict(query(store, _UIDS.replace("runs", "spectre.runs")))
-    with contextlib.closing(sqlite3.connect(store)) as connection:
-        script = (RECORDED / "sqlite.sql").read_text(encoding="utf-8")
-        connection.executescript(f"BEGIN; {script} COMMIT;")
-        return dict(connection.execute(_UIDS))
-
-
-def multiply(store, count):
-    """Add copies of a completed Run to a restored store, each with a prompt of its own."""
-    changes = {
-        "uid": "'f' || n",
-        "instance": "'key ' || (n % 1000)",
-        "run_id": "'copy ' || n",
-        "created_at": "created_at - n",
-        "spec": "CAST(replace(CAST(spec AS TEXT), :old, :new || n || '\"') AS BLOB)",
-    }
-    if on_postgres := "://" in store:
-        text = "replace(convert_from(spec, 'UTF8'), :old, :new || n || '\"')"
-        changes["spec"] = f"convert_to({text}, 'UTF8')"
-    connection = psycopg.connect(store) if on_postgres else sqlite3.connect(store)
-    with contextlib.closing(connection):
-        if on_postgres:
-            connection.execute("SET search_path = spectre")
-        ((uid,),) = connection.execute("SELECT uid FROM runs WHERE run_id = 'completed'")
-        for table in ("runs", "epochs", "attempts"):
-            found = connection.execute(f"SELECT * FROM {table} WHERE 0 = 1")
-            columns = ", ".join(changes.get(name, name) for name, *_ in found.description)
-            columns = columns.replace(":old", """'"whole"'""").replace(
-                ":new", f"'\"{'word ' * 200}'"
-            )
-            connection.execute(
-                f"""WITH RECURSIVE numbers (n) AS (
-                    SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count}
-                ) INSERT INTO {table} SELECT {columns} FROM {table}, numbers WHERE uid = '{uid}'"""
-            )
-        connection.commit()
 
 
 @contextlib.asynccontextmanager

@@ -16,7 +16,7 @@ from spectre_adapters.ollama import OllamaAdapter
 from spectre_adapters.openai_chat import OpenAIChatAdapter
 from spectre_adapters.openai_responses import OpenAIResponsesAdapter
 from spectre_adapters.sglang import SGLangAdapter
-from tests.store.released.vendor import Vendor
+from tests.store.kept.vendor import Vendor
 from tests.support.cluster import open_cluster
 from tests.support.fake import Fake
 

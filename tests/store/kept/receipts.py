@@ -4,10 +4,10 @@ import trio
 
 import spectre
 from spectre.receipts import Receipts
+from tests.store.kept.history import OLD_TEXT, RICH, WIRE
+from tests.store.kept.identities import EVERY_PART
 from tests.store.kept.provider import Sink
-from tests.store.released.history import OLD_TEXT, RICH, WIRE
-from tests.store.released.identities import EVERY_PART
-from tests.store.released.vendor import Vendor
+from tests.store.kept.vendor import Vendor
 from tests.support.cluster import open_cluster
 from tests.support.fake import Fake
 

@@ -1,10 +1,8 @@
-"""Every later version must open the stores in `kept`, and carry on with what is in them."""
+"""Every later version must open the stores in `stores`, and carry on with what is in them."""
 
 import contextlib
 import json
-import sqlite3
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
 import trio
@@ -13,25 +11,18 @@ import spectre
 from spectre.receipts import Receipts
 from spectre.testing import ScriptedProvider
 from tests.store.kept.provider import ANSWER, JOB, OPTIONS, Server, Sink, open_kept, turns
+from tests.store.kept.restoring import STORES, restore
 from tests.support.fake import collect, raised, text_of
-from tests.support.postgres import query
 
 pytestmark = pytest.mark.mock_clock
 
-KEPT = sorted(Path(__file__).with_name("kept").glob("*.sql"))
-CUT = Path(__file__).with_name("kept") / "cut" / "0.2.0.sql"
+KEPT = ["0.1.0", "0.2.0"]
 BILL = Decimal("0.018")
 
 
-@pytest.fixture(params=KEPT, ids=lambda path: path.stem)
+@pytest.fixture(params=KEPT)
 def kept(request, store_url):
-    script = request.param.read_text(encoding="utf-8")
-    if "://" in store_url:
-        namespace = "CREATE SCHEMA spectre; SET search_path = spectre; CREATE DOMAIN blob AS bytea;"
-        query(store_url, namespace + script.replace("\\", "\\\\"))
-    else:
-        with contextlib.closing(sqlite3.connect(store_url)) as connection:
-            connection.executescript(f"BEGIN; {script} COMMIT;")
+    restore(store_url, request.param)
     return store_url
 
 
@@ -44,7 +35,7 @@ async def later(store, **options):
 
 
 def test_each_release_is_kept():
-    assert [path.stem for path in KEPT] == ["0.1.0", "0.2.0"]
+    assert sorted(path.stem for path in STORES.glob("*.sql") if "-" not in path.stem) == KEPT
 
 
 async def test_ended_runs_and_money_read_as_they_were(kept):
@@ -119,7 +110,7 @@ async def test_the_outbox_is_delivered(kept):
     assert json.loads(sink.payloads[receipt.payload_digest])["text"] == ANSWER
 
 
-@pytest.mark.parametrize("kept", KEPT[1:], ids=lambda path: path.stem, indirect=True)
+@pytest.mark.parametrize("kept", KEPT[1:], indirect=True)
 async def test_turns_go_on_from_where_they_were(kept):
     options = turns("Done.", effects=(effects := []))
     async with later(kept, **options) as (worker, _):
@@ -136,7 +127,7 @@ async def test_turns_go_on_from_where_they_were(kept):
         assert ((await user.run("to approve").result()).text, effects) == ("Done.", [7])
 
 
-@pytest.mark.parametrize("kept", [CUT], ids=["cut"], indirect=True)
+@pytest.mark.parametrize("kept", ["0.2.0-cut"], indirect=True)
 async def test_what_earlier_defaults_cut_or_altered_is_returned_as_it_was_and_not_paid_again(kept):
     """Each reply but the filtered one was in a <reply> tag, and the cap of 4,096 was Spectre's."""
     async with later(kept, providers=[provider := ScriptedProvider()]) as (worker, _):

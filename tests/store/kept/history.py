@@ -11,9 +11,9 @@ import spectre
 from spectre import Message
 from spectre._store import pieces
 from spectre.receipts import Receipts
+from tests.store.kept.identities import EVERY_OPTION, EVERY_PART, MARKUP, WAV
 from tests.store.kept.provider import Sink
-from tests.store.released.identities import EVERY_OPTION, EVERY_PART, MARKUP, WAV
-from tests.store.released.vendor import PAUSE, Vendor
+from tests.store.kept.vendor import PAUSE, Vendor
 
 OPTIONS = {"model": "lab/m", "max_output_tokens": 100}
 # What the release removed from a reply by default.

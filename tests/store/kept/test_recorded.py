@@ -1,6 +1,6 @@
 """Holds this code to what the first release computed and stored.
 
-`recorded` came from the release's own code, through `record.py` in this folder at commit d323d0a.
+`recorded` came from the release's own code, through the `record.py` of commit d323d0a.
 It never changes: a test that fails here has found a break.
 """
 
@@ -9,7 +9,7 @@ import json
 
 import pytest
 
-from tests.store.released import history, identities, receipts, reopening
+from tests.store.kept import history, identities, receipts, reopening, restoring
 from tests.support.cluster import open_cluster
 from tests.support.fake import Fake
 
@@ -47,7 +47,7 @@ def assert_kept(name, now):
 @pytest.fixture
 def uids(store_url):
     """Restores the store. The uids are read before any migration, as old cursors hold them."""
-    return reopening.restore(store_url)
+    return restoring.restore(store_url)
 
 
 def test_only_a_new_key_or_a_reworded_error_is_no_loss():
