@@ -125,9 +125,9 @@ class Events:
             case Delta() | ReasoningDelta():
                 data = {"text": event.text}
             case ToolCalled() | ApprovalNeeded():
-                data = {"step": event.step, "call": _call(event.call)}
+                data = {"call": _call(event.call)}
             case ToolReturned(result=returned):
-                data = {"step": event.step, "call_id": returned.call_id}
+                data = {"call_id": returned.call_id}
                 data |= {"is_error": returned.is_error, **shown.tool_result(returned)}
             case Superseded():
                 name, epoch, data = "reset", event.next_epoch, cause_of(event)
@@ -139,10 +139,8 @@ class Events:
                 data = {"error": shown.error(event.error), **shown.usage(event.usage)}
             case _:
                 return b""
-        if event.step > 1:
-            data["step"] = event.step
         fields = f"id: {event.cursor}\nevent: {name}\ndata: ".encode()
-        return fields + dumps({"epoch": epoch, **data}) + b"\n\n"
+        return fields + dumps({"epoch": epoch, "step": event.step, **data}) + b"\n\n"
 
     def pause(self, undecided: Iterable[ToolCall]) -> bool:
         return False

@@ -14,8 +14,10 @@ from spectre import (
     Image,
     Message,
     Model,
+    Provider,
     Reasoning,
     SpectreError,
+    Text,
     Tool,
     ToolCall,
     ToolResult,
@@ -480,3 +482,28 @@ async def test_a_files_name_that_responses_does_not_get_is_reported(source):
     prompt = [Message("user", File(**source, name="q3"))]
     found = await explain("lab/m", prompt, lab("openai-responses"))
     assert lines(found) == ["messages[0].content[0].name"]
+
+
+@pytest.mark.parametrize(
+    ("api", "model", "sent"),
+    [
+        ("openai-chat", "gpt-4o", {"messages[0].name", "tools[0].strict"}),
+        ("openai-chat", "gpt-5-pro", {"messages[1].content[0].phase", "tools[0].strict"}),
+        ("openai-responses", "gpt-5", {"messages[1].content[0].phase", "tools[0].strict"}),
+        ("anthropic", "claude-sonnet-4-5", {"tools[0].strict"}),
+        ("anthropic", "claude-3-haiku-20240307", set()),
+        ("ollama", "m", set()),
+    ],
+)
+async def test_each_attribute_that_is_not_sent_is_reported(api, model, sent):
+    history = [
+        Message("user", [Text("Go.", phase="commentary")], name="ada"),
+        Message("assistant", [Text("So.", phase="commentary"), ToolCall("a", "t")]),
+        Message("tool", [ToolResult("a", "six")], name="t"),
+    ]
+    wire = {"vendor": "openai"} if api == "openai-chat" else {}
+    provider = Provider("lab", api=api, base_url="https://lab.invalid", wire=wire)
+    found = await explain(f"lab/{model}", history, provider, tools=[Tool("t", strict=True)])
+    written = {"messages[0].name", "messages[2].name", "tools[0].strict"}
+    written |= {"messages[0].content[0].phase", "messages[1].content[0].phase"}
+    assert set(lines(found)) == written - sent

@@ -56,7 +56,7 @@ async def test_the_last_event_has_the_committed_text(face):
     assert "".join(data["text"] for _, data in deltas) == "Use\n"
     calls = [{"id": "c1", "name": "weather", "arguments": {"city": "Oslo"}}]
     committed = {"text": "Use\n<think> tags.\n", "finish": "tool_calls", "tool_calls": calls}
-    assert last == ("result", {"epoch": 1, **committed})
+    assert last == ("result", {"epoch": 1, "step": 1, **committed})
     assert (seen.status, seen.complete) == (200, True)
     assert dict(seen.headers)[b"x-accel-buffering"] == b"no"
     assert b"no-transform" in dict(seen.headers)[b"cache-control"]

@@ -51,7 +51,7 @@ async def test_events_carry_each_step_and_stay_open_for_an_approval(face):
         await run.deny("c2")
         await seen.returned.wait()
     assert seen.events == [
-        ("delta", {"epoch": 1, "text": "Looking."}),
+        ("delta", {"epoch": 1, "step": 1, "text": "Looking."}),
         ("tool_called", {"epoch": 1, "step": 1, "call": described(LOOKUP)}),
         ("tool_returned", {"epoch": 1, "step": 1, "call_id": "c1", "is_error": False}),
         ("tool_called", {"epoch": 1, "step": 2, "call": described(REFUND)}),
@@ -72,8 +72,8 @@ async def test_each_id_of_a_turn_resumes_with_no_gap_or_repeat(face):
         for done, event in enumerate(parse(whole.body), 1):
             assert (await get(response, event.id)).events == whole.events[done:]
     assert [(name, data.get("step"), data.get("text")) for name, data in whole.events] == [
-        ("reasoning", None, "Hm"),
-        ("delta", None, "Looking."),
+        ("reasoning", 1, "Hm"),
+        ("delta", 1, "Looking."),
         ("tool_called", 1, None),
         ("tool_returned", 1, "PRIVATE: shipped"),
         ("reasoning", 2, "So"),

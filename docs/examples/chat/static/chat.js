@@ -58,7 +58,7 @@ const CAUSES = {
 function listen(turn) {
   const source = new EventSource(`answers/${turn.id}?after=${turn.cursor}`);
   const on = (name, handle) => source.addEventListener(name, (event) => {
-    const data = { step: 1, ...JSON.parse(event.data) };
+    const data = JSON.parse(event.data);
     Object.assign(turn, { cursor: event.lastEventId, epoch: data.epoch, rateLimited: false });
     handle(data);
     name === "delta" ? show(turn) : update();
