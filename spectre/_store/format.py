@@ -10,7 +10,7 @@ Spectre works with can change freely:
 - A field that ends in "~" is stored in the same way, but is never part of a digest.
 - A keyword argument says that a field holds values that have a row of their own.
 
-A name that a release has stored never leaves the table. tests/store/released holds it to that.
+A name that a release has stored never leaves the table. tests/store/kept holds it to that.
 """
 
 import hashlib
