@@ -66,9 +66,9 @@ def server():
 def serving():
     """Gives `measure(client, function, **options)`. Its `code` is the folder that has Spectre."""
 
-    def measure(client, function, *, code=CHECKOUT, tls=False, **options):
+    def measure(client, function, *, module="measure", code=CHECKOUT, tls=False, **options):
         argument = json.dumps([client, place._replace(tls=tls), function, options])
-        command = python("measure", argument, code, SSL_CERT_FILE=authority)
+        command = python(module, argument, code, SSL_CERT_FILE=authority)
         done = subprocess.run(**command, check=True, timeout=_LONGEST_MEASUREMENT)
         return json.loads(done.stdout.splitlines()[-1])
 

@@ -16,34 +16,25 @@ import time
 import trustme
 
 from tests.benchmarks import frames
+from tests.benchmarks.calls import answers
 from tests.benchmarks.order import Order, reply
 
 _CALLS_IN_A_TURN = 2  # so that a turn has three steps
-_HEAD = (
-    b"HTTP/1.1 200 OK\r\n"
-    b"content-type: text/event-stream; charset=utf-8\r\n"
-    b"transfer-encoding: chunked\r\n"
-    b"x-request-id: req_5f0c1d7e9b3a4c62\r\n\r\n"
-)
-
-
-def _chunks(events):
-    return b"".join(b"%x\r\n%b\r\n" % (len(data), data) for data in map(str.encode, events))
 
 
 @functools.lru_cache(maxsize=16)
 def _writes(dialect, tokens, per_write):
     """Encoded once, so that the server takes little of the machine from the client."""
     before, each, after = dialect(reply(tokens))
-    writes = [_chunks(each[at : at + per_write]) for at in range(0, tokens, per_write)]
-    writes[-1] += _chunks(after) + b"0\r\n\r\n"
-    return _HEAD + _chunks(before), writes
+    writes = [frames.chunks(each[at : at + per_write]) for at in range(0, tokens, per_write)]
+    writes[-1] += frames.chunks(after) + frames.LAST_CHUNK
+    return frames.HEAD + frames.chunks(before), writes
 
 
 @functools.cache
 def _tool_call(number):
     events = itertools.chain(*frames.chat(['{"', "order", '":', str(number), "}"], call=number))
-    return _HEAD + _chunks(events) + b"0\r\n\r\n"
+    return frames.HEAD + frames.chunks(events) + frames.LAST_CHUNK
 
 
 async def _answer(reader, writer):
@@ -51,6 +42,9 @@ async def _answer(reader, writer):
         while True:
             head = await reader.readuntil(b"\r\n\r\n")
             body = await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1]))
+            if head.startswith(b"POST /calls/"):
+                writer.write(answers.respond(head, body))
+                continue
             if b"look_up" in body and (results := body.count(b'"tool_call_id"')) < _CALLS_IN_A_TURN:
                 writer.write(_tool_call(results))
                 continue
