@@ -6,7 +6,7 @@ has its own `Threads`, and waits only for others of its kind.
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -15,8 +15,9 @@ from trio.testing import MockClock
 
 _T = TypeVar("_T")
 
-# About ten milliseconds of parsing, hashing and compiling.
-_SMALL = 1_000_000
+SMALL = 1_000_000
+"""The bytes that take about ten milliseconds to parse, hash and compile."""
+_SCALARS = frozenset({type(None), bool, int, float})
 _BYTES_PER_VALUE = 200
 _TEXT, _CONTAINERS = (str, bytes), (list, tuple, Mapping)
 
@@ -88,19 +89,30 @@ async def by_size(value: object, function: Callable[..., _T], *args: object) -> 
 
 def is_small(value: object) -> bool:
     """It stops counting at the limit, so that finding out is itself cheap."""
-    left = _SMALL
+    left = SMALL
     todo: list[Any] = [value]
-    while todo and left >= 0:
-        if (item := todo.pop()) is None:
-            continue
-        if isinstance(item, _TEXT):
+    for item in todo:
+        if (kind := type(item)) is str:
             left -= len(item)
-        elif (fields := getattr(type(item), "__attrs_attrs__", None)) is not None:
-            todo += [getattr(item, field.name) for field in fields]
-            left -= _BYTES_PER_VALUE
-        elif isinstance(item, _CONTAINERS) and (left := left - len(item) * _BYTES_PER_VALUE) >= 0:
-            todo += item.items() if isinstance(item, Mapping) else item
+        elif kind not in _SCALARS:
+            if isinstance(item, _TEXT):
+                left -= len(item)
+                continue
+            parts = item.values() if kind is dict else _parts_of(item)
+            if (left := left - len(parts) * _BYTES_PER_VALUE) < 0:
+                break
+            todo += parts
+            if kind is dict:
+                todo += item
     return left >= 0
+
+
+def _parts_of(value: Any) -> Collection[object]:
+    if isinstance(value, (list, tuple)):
+        return value
+    if (fields := getattr(type(value), "__attrs_attrs__", None)) is not None:
+        return [part for field in fields if (part := getattr(value, field.name))]
+    return (*value, *value.values()) if isinstance(value, Mapping) else ()
 
 
 def size_of(value: object, known: dict[int, int] | None = None) -> int:

@@ -1,5 +1,6 @@
 """From a checked request to a Run: take a slot, reserve for a target, and start its task."""
 
+import functools
 import hashlib
 import logging
 import secrets
@@ -51,6 +52,7 @@ class _Application:
     """What one caller asks of admission. With no `outlet`, the Run needs no reader."""
 
     request: CheckedRequest
+    targets: Targets
     ticket: Ticket
     outlet: Outlet | None
     may_join: bool
@@ -96,14 +98,16 @@ class Admission:
             )
         self._lifecycle.check_open()
         patience = min(request.spec.limits.open_timeout, request.spec.duration)
-        request = attrs.evolve(request, targets=await request.targets.with_key(key, patience))
+        targets = await request.targets.with_key(key, patience)
         # Time first, so that new rows go to one end of the store's indexes.
         uid, limits = f"{time.time_ns() // 1000:013x}{secrets.token_hex(8)}", request.spec.limits
         wanted = detached or run_id is not None
         run_id = f"run_{uid}" if run_id is None else checks.name("run_id", run_id)
         ticket = Ticket(key, run_id, uid, 1, limits.max_waiters)
         outlet = None if detached else Outlet(run_id, 1, limits)
-        application = _Application(request, ticket, outlet, may_join, audio, job, wanted)
+        if outlet is not None and may_join:  # A `generate` wants its Result from the start.
+            outlet.claim(reading=False)
+        application = _Application(request, targets, ticket, outlet, may_join, audio, job, wanted)
         self._lifecycle.check_open()
         created: bool = await self._instances.ask(
             key, lambda caller: self._create(application, caller)
@@ -121,7 +125,7 @@ class Admission:
             return
         with self._capacity.slot(ticket.key, ticket.uid):
             deadline = trio.current_time() + spec.duration
-            targets = attrs.evolve(application.request.targets)
+            targets = application.targets
             claim = Claim(ticket.uid, self._lease.owner, fence=1)
             try:
                 opened = await self._reserve(application, claim, targets)
@@ -139,7 +143,7 @@ class Admission:
                 if withdrawn:
                     return
                 outlet = None
-            request_bytes = len(application.request.stored)
+            request_bytes = application.request.stored.size
             del application.request  # It holds the prompt a second time, encoded.
             caller.answer(True)
             await self._instances.drive(
@@ -164,7 +168,8 @@ class Admission:
     ) -> Opened | None:
         """Create the Run for the first target that fits. `None` if it was there already."""
         stored = application.request.stored
-        prompt = await _threads.by_size(stored, pieces.cut, application.ticket.key, stored)
+        cut = functools.partial(pieces.cut, application.ticket.key, stored.messages, stored.rest)
+        prompt = await _threads.for_large(cut) if targets.is_large else cut()
         while targets.advance() is not None:
             new, may_join = self._new_run(application, claim, prompt, targets), application.may_join
             try:
@@ -188,21 +193,23 @@ class Admission:
         """Join the same request's Run, which needs no slot or provider, or else raise `refusal`."""
         ticket = application.ticket
         named = application.named and application.job is None
-        digest = application.request.digest if application.may_join else None
+        digest = application.request.stored.digest if application.may_join else None
         if not (named and await self._store.write(runs.join, ticket.key, ticket.run_id, digest)):
             raise refusal
 
     def _new_run(
         self, application: _Application, claim: Claim, prompt: list[Piece], targets: Targets
     ) -> NewRun:
-        spec, ticket = application.request.spec, application.ticket
+        spec, ticket, outlet = application.request.spec, application.ticket, application.outlet
+        is_awaited = outlet is not None and outlet.claimed
+        waits = self._receipts is not None or targets.candidate.target.credential.waits
         return NewRun(
             claim=claim,
             named=application.named,
             prompt=prompt,
             key=ticket.key,
             run_id=ticket.run_id,
-            digest=application.request.digest,
+            digest=application.request.stored.digest,
             sanitized=spec.markup is not None,
             receipts=self._receipts,
             duration=spec.duration,
@@ -214,4 +221,5 @@ class Admission:
             job=application.job,
             wanted=application.wanted,
             tools=spec.tools,
+            sends_at_once=is_awaited and not (waits or targets.is_large),
         )

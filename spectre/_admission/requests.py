@@ -10,7 +10,7 @@ from spectre import _threads
 from spectre._catalog.catalog import Binding, Catalog
 from spectre._errors.error import SpectreError
 from spectre._ownership.lifecycle import Lifecycle
-from spectre._request import chat
+from spectre._request import chat, structured
 from spectre._request.chat import Prompt
 from spectre._request.compile import Compiled, examine
 from spectre._request.options import Options, binding_of, checked, specify
@@ -18,6 +18,7 @@ from spectre._request.spec import Spec
 from spectre._request.targets import Targets
 from spectre._run.review import Registry
 from spectre._store import format
+from spectre._store.format import EncodedSpec
 from spectre._values.limits import Limits, Retry
 from spectre._values.report import Decision, Explanation
 from spectre._values.request import Operation
@@ -28,11 +29,10 @@ _T = TypeVar("_T")
 
 @attrs.frozen(eq=False)
 class CheckedRequest:
-    """`stored` is the encoded spec. `targets` is never advanced: each Run takes a copy."""
+    """`targets` is never advanced: each Run takes a copy."""
 
     spec: Spec
-    stored: bytes
-    digest: str
+    stored: EncodedSpec
     enumerable: bool
     needs_approval: bool
     targets: Targets
@@ -86,30 +86,34 @@ class Requests:
         return await self.check(prompt, given)
 
     async def check(self, prompt: Prompt, given: Mapping[str, Any]) -> CheckedRequest:
-        """A large request is read, hashed and compiled in a thread, and so is any schema."""
+        """A large request is read, hashed and compiled in a thread, and so is a new schema."""
         self._lifecycle.check_open()
-        if "output_schema" not in given and _threads.is_small((prompt, given)):
-            return self._aim(*self._read(prompt, given), given)
-        request = self._aim(*await _threads.for_large(self._read, prompt, given), given)
+        is_large = not _threads.is_small((prompt, given))
+        if is_large or not structured.is_known(given.get("output_schema")):
+            spec, stored = await _threads.for_large(self._read, prompt, given, is_large)
+        else:
+            spec, stored = self._read(prompt, given, is_large)
+        request = self._aim(spec, stored, given, is_large)
         await request.targets.compile_ahead()
         return request
 
-    def _read(self, prompt: Prompt, given: Mapping[str, Any]) -> tuple[Spec, bytes, str]:
+    def _read(
+        self, prompt: Prompt, given: Mapping[str, Any], is_large: bool
+    ) -> tuple[Spec, EncodedSpec]:
         """The part that changes nothing, and so may run in any thread."""
         silent = given.get("operation") is Operation.LISTEN
         messages = () if silent else chat.messages(prompt)
         route = self._catalog.route(given["route"]) if "route" in given else None
         retry = (route and route.retry) or self.retry
         spec = specify(messages, given, self.limits, retry, self._registry.tools)
-        # Check a lower bound of the size first, so that a huge request is refused before it is
-        # encoded.
-        if not _threads.is_small(spec.request):
+        # Check a lower bound of the size first, so that a huge request is never encoded.
+        if is_large:
             spec.check_size(storable(spec.request, _threads.size_of))
-        spec.check_size(len(stored := storable(spec, format.encode)))
-        return spec, stored, storable(spec, format.request_digest)
+        spec.check_size((stored := storable(spec, format.encode_spec)).size)
+        return spec, stored
 
     def _aim(
-        self, spec: Spec, stored: bytes, digest: str, given: Mapping[str, Any]
+        self, spec: Spec, stored: EncodedSpec, given: Mapping[str, Any], is_large: bool
     ) -> CheckedRequest:
         catalog, operation = self._catalog, spec.request.operation
         if (route := None if spec.route is None else catalog.route(spec.route)) is None:
@@ -118,9 +122,11 @@ class Requests:
         else:
             choices = catalog.choices(route, operation)
         enumerable = self._registry.review(spec).sanitizer.streamable
-        targets = Targets(catalog, spec, route, choices)
+        targets = Targets(
+            catalog, spec, route, choices, is_large=is_large or stored.size > _threads.SMALL
+        )
         asks = any(self._registry.tools[name].approval for name in spec.tools)
-        return CheckedRequest(spec, stored, digest, enumerable, asks, targets)
+        return CheckedRequest(spec, stored, enumerable, asks, targets)
 
     def _reuse(self, prepared: Prepared, given: Mapping[str, Any]) -> CheckedRequest:
         self._lifecycle.check_open()
@@ -137,7 +143,8 @@ class Requests:
         if isinstance(prompt, Prepared):
             return self._reuse(prompt, given)
         self._lifecycle.check_open()
-        return self._aim(*self._read(prompt, given), given)
+        is_large = not _threads.is_small((prompt, given))
+        return self._aim(*self._read(prompt, given, is_large), given, is_large)
 
     def prepare(self, prompt: Prompt, options: Options) -> Prepared:
         if options.get("run_id") is not None:

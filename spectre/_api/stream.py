@@ -157,7 +157,7 @@ class Stream:
             self._wanted = True
             await trio.lowlevel.checkpoint_if_cancelled()
             self._source.claim(reading=False)
-            with waiting.at_most(seconds):
+            with contextlib.nullcontext() if timeout is None else waiting.at_most(seconds):
                 ending = await self._source.ending()
         return ending.unwrap(self.run_id)
 

@@ -6,11 +6,21 @@ They decide what is reserved, and the least that is billed. No call is ever cut 
 import math
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from spectre._values.messages import Data, File, Image, Part, Reasoning, Text, ToolCall, ToolResult
+from spectre._values.messages import (
+    Data,
+    File,
+    Image,
+    Message,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from spectre._values.request import Request
 
 _BYTES_PER_TOKEN = 4
@@ -33,10 +43,13 @@ def input_tokens(request: Request) -> int:
         for tool in request.tools
     ]
     extras = [msgspec.json.encode(extra) for extra in (tools, request.output_schema) if extra]
-    tokens = tokens_in(len((request.system or "").encode()) + sum(map(len, extras)))
-    for message in request.messages:
-        tokens += _TOKENS_PER_MESSAGE + sum(map(_part_tokens, message.content))
-    return tokens
+    size = len((request.system or "").encode()) + sum(map(len, extras))
+    return tokens_in(size) + message_tokens(request.messages)
+
+
+def message_tokens(messages: Sequence[Message]) -> int:
+    parts = [part for message in messages for part in message.content]
+    return _TOKENS_PER_MESSAGE * len(messages) + sum(map(_part_tokens, parts))
 
 
 def media_tokens(request: Request) -> dict[str, int]:
@@ -83,9 +96,9 @@ def audio_seconds(recording: bytes) -> float:
 
 
 def _part_tokens(part: Part) -> int:
+    if isinstance(part, (Text, Data, Reasoning)):  # Most are, and `match` is slow.
+        return -(-len(part.text.encode()) // _BYTES_PER_TOKEN)
     match part:
-        case Text(text=text) | Data(text=text) | Reasoning(text=text):
-            return tokens_in(len(text.encode()))
         case ToolCall():
             return tokens_in(len(part.name) + len(msgspec.json.encode(part.arguments)))
         case ToolResult():

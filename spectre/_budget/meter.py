@@ -19,6 +19,7 @@ _MOST_OF_ANYTHING = 10**10
 _MOST_PARTS = 32
 # A shorter wait for the first output is network latency, and is not billed as reasoning.
 _LEAST_SILENCE = 0.1
+_NO_PEAK = Usage()
 _all_but_output = attrgetter(*attrs.fields_dict(Usage).keys() - {"output_tokens"})
 
 
@@ -34,7 +35,7 @@ class Meter:
     size: int = 0
     reported: Usage = UNAVAILABLE
     reported_at: int | None = None  # `deltas` when the provider last counted the output
-    peak: Usage = attrs.Factory(Usage)  # the running usage at the last report
+    peak: Usage = _NO_PEAK  # the running usage at the last report
     overrun: str | None = None  # a limit that the provider's own counters have passed
     heard: float = 0  # seconds of live audio sent
     silence: float = 0  # seconds from the dispatch to the first output
@@ -132,7 +133,8 @@ class Meter:
         usage = self._usage(input_tokens, output_tokens, exact=exact)
         # A cost that the provider reported earlier does not include the output that came after it.
         costs = (usage.cost, peak.cost, None if exact else self._priced(usage))
-        return attrs.evolve(usage, cost=max((c for c in costs if c is not None), default=None))
+        cost = max((cost for cost in costs if cost is not None), default=None)
+        return usage if cost is usage.cost else attrs.evolve(usage, cost=cost)
 
     def stopped(self) -> Usage:
         """For a call that ended before the provider's totals came.
@@ -201,12 +203,16 @@ class Meter:
         shares = {
             kind: min(quote.media[kind], input_tokens) for kind in guessed if kind in quote.media
         }
+        quality = reported.quality if exact and not guessed else Quality.ESTIMATED
+        stated = (reported.input_tokens, reported.output_tokens, reported.quality)
+        if not shares and (input_tokens, output_tokens, quality) == stated:
+            return self._with_cost(reported)
         usage = attrs.evolve(
             reported,
             parts={**shares, **reported.parts},
             input_tokens=input_tokens,
             output_tokens=output_tokens,
-            quality=reported.quality if exact and not guessed else Quality.ESTIMATED,
+            quality=quality,
         )
         return self._with_cost(usage)
 
@@ -223,6 +229,8 @@ class Meter:
 
     def _passed(self) -> str | None:
         reservation, reported = self.reservation, self.reported
+        if not (reservation.limited or reservation.ceilings):
+            return None
         counted = self._usage(reported.input_tokens or 0, reported.output_tokens or 0, exact=True)
         if reservation.limited and (counted.output_tokens or 0) > (reservation.cap or 0):
             return f"its cap of {reservation.cap} output tokens"

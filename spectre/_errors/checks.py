@@ -1,6 +1,7 @@
 """Validators for what users pass in. Each failure is an `invalid_request` that names the field."""
 
 import difflib
+import re
 import sys
 from collections.abc import Callable, Iterable
 from decimal import Decimal, InvalidOperation
@@ -19,6 +20,7 @@ _Validator = Callable[[Any, "attrs.Attribute[Any]", Any], None]
 MAX_COUNT = 10**15
 MAX_DOLLARS = Decimal(10**9)
 _MAX_NAME_LENGTH = 512
+_UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
 _MAX_REAL = sys.float_info.max
 
 
@@ -119,7 +121,7 @@ def name(field: str, value: object) -> str:
     if (
         not isinstance(value, str)
         or not 0 < len(value) <= _MAX_NAME_LENGTH
-        or any(c == "\0" or "\ud800" <= c <= "\udfff" for c in value)
+        or _UNSTORABLE.search(value)
     ):
         raise invalid(field, f"1 to {_MAX_NAME_LENGTH} characters of text without NUL", value)
     return value

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
+import msgspec
 
 from spectre._budget import estimate
 from spectre._budget.reservation import Quote
@@ -25,11 +26,10 @@ _WRITTEN_HERE = frozenset({"metadata", "json_set", "json_set_for"})
 _HINTS = frozenset({"cache_prefix", "context_tokens", "safety_identifier"})
 
 
-@attrs.frozen
-class Compiled:
+class Compiled(msgspec.Struct, frozen=True):
     """A request, its descriptor and its report, for one target.
 
-    `input_tokens` is a real count of the prompt, if one was made, and replaces the estimate.
+    `input_tokens` is a job's count or else the estimate, once the request is accepted.
     `own_names` maps the name under which a tool is sent to its declared name, where they differ.
     """
 
@@ -38,8 +38,8 @@ class Compiled:
     descriptor: Descriptor
     report: tuple[Decision, ...]
     input_tokens: int | None = None
-    surcharges: Surcharges = attrs.field(factory=Surcharges, kw_only=True)
-    own_names: Mapping[str, str] = attrs.field(factory=dict, kw_only=True)
+    surcharges: Surcharges = msgspec.field(default_factory=Surcharges)
+    own_names: Mapping[str, str] = msgspec.field(default_factory=dict)
 
     def quote(self, duration: float) -> Quote:
         """`duration` is the longest that live audio could last."""
@@ -93,8 +93,10 @@ class Compiled:
         request, target = self.request, self.target
         if cap in (request.max_output_tokens, self.descriptor.default_cap):
             return self
-        capped = compile_request(attrs.evolve(request, max_output_tokens=cap), target)
-        return attrs.evolve(self, descriptor=capped.descriptor)
+        capped = compile_request(
+            attrs.evolve(request, max_output_tokens=cap), target, self.input_tokens
+        )
+        return msgspec.structs.replace(self, descriptor=capped.descriptor)
 
     def rejection(self) -> SpectreError | None:
         rejected = [
@@ -119,12 +121,13 @@ def _thinking_tokens(effort: str) -> int:
     return int(effort) if re.fullmatch("[0-9]{1,9}", effort) else 0
 
 
-def compile_request(request: Request, target: Target) -> Compiled:
+def compile_request(request: Request, target: Target, input_tokens: int | None = None) -> Compiled:
     """Raises `request_rejected` if the target cannot take some part of the request."""
     compiled = examine(request, target)
     if (rejection := compiled.rejection()) is not None:
         raise rejection
-    return compiled
+    tokens = input_tokens or estimate.input_tokens(compiled.request)
+    return msgspec.structs.replace(compiled, input_tokens=tokens)
 
 
 def examine(request: Request, target: Target) -> Compiled:

@@ -12,7 +12,6 @@ from spectre._request import chat, structured
 from spectre._request.functions import FunctionTool, name_of
 from spectre._request.spec import Named, Spec
 from spectre._sanitize import Markup
-from spectre._schemas import shapes
 from spectre._values.limits import Limits, Retry, overlay
 from spectre._values.messages import Message
 from spectre._values.money import Budget
@@ -127,11 +126,9 @@ def specify(
         model=binding.model,
         messages=messages,
         tools=tools,
-        output_schema=shapes.output_schema(given.get("output_schema")),
+        output_schema=structured.schema_for(given.get("output_schema")),
         **{name: value for name, value in given.items() if name in _REQUEST_FIELDS},
     )
-    if request.output_schema is not None:
-        structured.check_schema(request.output_schema)
     return Spec(
         request=request,
         route=given.get("route"),

@@ -9,7 +9,6 @@ The validator is imported late, since most programs never need it.
 """
 
 import contextlib
-import functools
 import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import trio
 
 from spectre._errors.error import SpectreError
+from spectre._schemas import shapes
 from spectre._schemas.patterns import Deadline, OutOfTime
 from spectre._threads import Threads
 
@@ -29,21 +29,43 @@ _A_MOMENT = 0.1
 _QUICK, _SLOW = Threads(32, for_a_key=4), Threads(32, for_a_key=4)
 
 
-def check_schema(schema: dict[str, Any]) -> None:
+_MOST_REMEMBERED = 128
+_checked: set[object] = set()  # the classes, and the JSON of the dicts, that were found to be good
+
+
+def is_known(given: object) -> bool:
+    """Whether `schema_for` has seen this before, and so has nothing slow to do."""
+    return given is None or _identity(given) in _checked
+
+
+def schema_for(given: object) -> dict[str, Any] | None:
+    """What a caller gave as `output_schema`, as a JSON Schema that is known to be valid."""
+    schema = shapes.output_schema(given)
+    if schema is not None and not is_known(given):
+        _check(schema)
+        if len(_checked) >= _MOST_REMEMBERED:
+            _checked.clear()
+        _checked.add(_identity(given))
+    return schema
+
+
+def _identity(given: Any) -> object:
     try:
-        problem = _schema_problem(json.dumps(schema))
+        return (json.dumps(given),) if isinstance(given, dict) else (hash(given), given)
+    except (TypeError, ValueError, RecursionError):
+        return object()
+
+
+def _check(schema: dict[str, Any]) -> None:
+    from spectre._schemas import validator
+
+    try:
+        problem = validator.schema_problem(json.loads(json.dumps(schema)))
     except (TypeError, ValueError, RecursionError) as error:
         problem = f"it is not JSON ({error})"
     if problem is not None:
         problem = f"output_schema is not a JSON Schema: {problem[:200]}"
         raise SpectreError("invalid_request", problem)
-
-
-@functools.lru_cache(32)
-def _schema_problem(text: str) -> str | None:
-    from spectre._schemas import validator
-
-    return validator.schema_problem(json.loads(text))
 
 
 async def fault_in(text: str, schema: dict[str, Any], key: str, seconds: float) -> "Fault | None":

@@ -47,6 +47,8 @@ class Targets:
     route: Route | None
     choices: Sequence[Binding]
     position: int = -1
+    is_large: bool = False
+    """Whether the request is compiled in a thread."""
     tries: int = 0
     tries_here: int = 0
     rejection: SpectreError | None = None
@@ -68,6 +70,7 @@ class Targets:
                 choices = catalog.choices(route, request.operation)
                 place = choices.index(here)
                 targets = cls(catalog, spec, route, choices, place)
+        targets.is_large = not _threads.is_small(request)
         await targets.compile_ahead()
         try:
             targets.compiled(targets.position)
@@ -81,10 +84,10 @@ class Targets:
     def request(self) -> Request:
         return self.spec.request
 
-    async def asking(self, spec: Spec) -> "Targets":
+    async def asking(self, spec: Spec, *, is_large: bool) -> "Targets":
         """For another request in the same Run, which starts from the target that was answering."""
         targets = Targets(self.catalog, spec, self.route, self.choices, self._reserved_at)
-        targets._lowered_caps = self._lowered_caps
+        targets.is_large, targets._lowered_caps = is_large or self.is_large, self._lowered_caps
         await targets.compile_ahead()
         return targets
 
@@ -100,15 +103,13 @@ class Targets:
 
     def _compile(self, position: int, target: Target) -> None:
         try:
-            compiled = compile_request(self.request, target)
-            tokens = self.spec.input_tokens or estimate.input_tokens(compiled.request)
-            self._compiled[position] = attrs.evolve(compiled, input_tokens=tokens)
+            self._compiled[position] = compile_request(self.request, target, self.spec.input_tokens)
         except SpectreError as refusal:
             self._compiled[position] = refusal
 
     async def compile_ahead(self) -> None:
         """A large request is compiled now, in a thread, for every target that it may come to."""
-        if not _threads.is_small(self.request):
+        if self.is_large:
             for position in range(max(self.position, 0), len(self.choices)):
                 with contextlib.suppress(SpectreError):
                     target = self.catalog.target(self.choices[position], self.request.operation)
@@ -121,16 +122,17 @@ class Targets:
         passed over. The keys of later attempts are fetched by their sessions.
         """
         keys: dict[int, CallKey] = {}
-        scout = attrs.evolve(self)
-        for scout.position, choice in enumerate(self.choices):
+        for position, choice in enumerate(self.choices):
             with contextlib.suppress(SpectreError):
                 source = self.catalog.target(choice, self.request.operation).credential
+                if not (source.waits or position + 1 < len(self.choices)):
+                    break  # No key is left that could need a wait.
                 source.check()
-                if scout._is_resting(scout.position):
+                if self._is_resting(position):
                     continue
                 if not source.waits:
                     break
-                key = keys[scout.position] = CallKey(source, owner)
+                key = keys[position] = CallKey(source, owner)
                 await key.fetch_ahead(seconds)
                 if key.refusal is None:
                     break
@@ -160,7 +162,8 @@ class Targets:
     async def capped(self, cap: int | None) -> Compiled:
         if cap is None:
             return self.current
-        return await _threads.by_size(self.request, self.current.capped, cap)
+        capped = self.current.capped
+        return await _threads.for_large(capped, cap) if self.is_large else capped(cap)
 
     @property
     def prefix(self) -> str:
@@ -234,6 +237,8 @@ class Targets:
     @property
     def passed(self) -> tuple[Attempt, ...]:
         """The targets passed over since the last reservation. The ledger renumbers them."""
+        if not self._passed:
+            return ()
         return tuple(
             Attempt(
                 number=number,

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import attrs
+import msgspec
 import trio
 
 from spectre import _threads
@@ -52,8 +53,7 @@ class Services:
     report: Callable[[Snapshot, ObservationKind | None], None]
 
 
-@attrs.frozen(kw_only=True)
-class Assignment:
+class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     """A Run that this Runtime has just admitted or, with `saved` and `entries`, adopted."""
 
     claim: Claim
@@ -111,13 +111,14 @@ class LiveAttempt:
 class LiveRun:
     """Owns the turn, the targets, the epoch and the attempt. Only the Run's task changes them."""
 
-    __slots__ = ("assignment", "attempt", "epoch", "services", "targets", "turn")
+    __slots__ = ("_measured", "assignment", "attempt", "epoch", "services", "targets", "turn")
 
     def __init__(self, assignment: Assignment, services: Services) -> None:
         self.assignment = assignment
         self.services = services
         self.targets = assignment.targets
         self.turn = TurnState(assignment.entries)
+        self._measured = (0, 0)  # How many of the turn's messages are measured, and their size.
         saved, outlet = assignment.saved, assignment.outlet
         log = self._new_log(*((saved.epoch, saved.step) if saved else (1, 1)), outlet)
         detached = saved.detached if saved else outlet is None
@@ -166,9 +167,18 @@ class LiveRun:
     async def targets_after(self, *more: Message) -> Targets:
         """The targets for a request with the turn so far and `more`. Raises if it is too large."""
         turns = (*self.turn.to_send(), *more)
-        size = len(await _threads.by_size(turns, format.encode, turns))
-        self.spec.check_size(self.assignment.request_bytes + size)
-        return await self.targets.asking(self.spec.after(turns))
+        count, size = self._measured
+        if count < (final := self.turn.final_messages):
+            size += await _size_of(turns[count:final])
+            self._measured = final, size
+        size += self.assignment.request_bytes + await _size_of(turns[final:])
+        self.spec.check_size(size)
+        return await self.targets.asking(self.spec.after(turns), is_large=size > _threads.SMALL)
+
+    @property
+    def sends_at_once(self) -> bool:
+        """Whether nothing has to be waited for between the next reservation and its request."""
+        return self.assignment.receipts is None and not self.targets.current.target.credential.waits
 
     # Attempts.
 
@@ -176,6 +186,8 @@ class LiveRun:
         self.targets = targets
         targets.reserved()
         self.attempt = self.new_attempt(opened, self.log)
+        if opened.intended:
+            self.attempt.phase = Phase.DISPATCHED
 
     def new_attempt(
         self, opened: Opened, log: OutputLog, progress: Progress | None = None
@@ -236,3 +248,7 @@ class LiveRun:
             settlement=settlement,
             finish=reply.last.finish if isinstance(reply.last, ProviderCompleted) else None,
         )
+
+
+async def _size_of(messages: Sequence[Message]) -> int:
+    return len(await _threads.by_size(messages, format.encode, messages))

@@ -16,7 +16,7 @@ class AwaitReader:
 
 
 class Call:
-    """Commit the intent, send the request, and read the reply."""
+    """Commit the intent, unless the reservation had it, send the request, and read the reply."""
 
 
 @attrs.frozen
@@ -105,6 +105,10 @@ class Reconcile:
 # The answer.
 
 
+class CompleteAtOnce:
+    """Sanitize an answer that nothing could reject, and commit it as the outcome."""
+
+
 class StoreAnswer:
     """Commit the provider's whole answer."""
 
@@ -187,6 +191,7 @@ Move: TypeAlias = (
     | Resume
     | Listen
     | Reconcile
+    | CompleteAtOnce
     | StoreAnswer
     | Review
     | Repair

@@ -4,7 +4,11 @@ A Run's task is a loop: it asks `plan` for a move, makes that move, and asks aga
 what came of it. `plan` is pure. All that it may know is in that news and in `Facts`, including the
 time that is left, the jitter and the state of the circuit. A Run that nothing disturbs goes:
 
-    Reserved -> Call -> Replied -> StoreAnswer -> AnswerStored -> Review -> Accepted -> Complete
+    Reserved -> Call -> Replied -> CompleteAtOnce
+
+An answer that could still be rejected, or take long to judge, is stored before that:
+
+    Replied -> StoreAnswer -> AnswerStored -> Review -> Accepted -> Complete
 
 An answer that asks for tools takes a loop from Replied back to Reserved. Each of these moves but
 the last ends with CallsMoved:
@@ -16,14 +20,14 @@ While repairs are left, an answer that its review rejects takes another:
     Review -> Rejected -> Repair -> Reserved
 
 An adopted Run enters the same table at Adopted. Three rules hold throughout. A request is sent only
-by Call, and Call follows only while the stored phase is `pending`, so nothing is sent twice.
+by Call, and Call follows only for an attempt that nobody has sent, so nothing is sent twice.
 StartCalls never follows while a call is in doubt, so no tool runs twice by accident. And a call
 that may have been billed is followed by another only if `Retry` or `repairs` says so.
 """
 
 from typing import assert_never
 
-import attrs
+import msgspec
 
 from spectre._errors.error import UNBILLED, Dispatch, SpectreError
 from spectre._request.targets import Way
@@ -41,8 +45,7 @@ _CUTS = frozenset({"provider_truncated", "provider_stall_timeout", "provider_ope
 _SHORTEST_SHARE = {"none": 1.0, "equal": 0.5, "full": 0.0}
 
 
-@attrs.frozen(kw_only=True)
-class CallFacts:
+class CallFacts(msgspec.Struct, frozen=True, kw_only=True):
     """The tool calls of the step that has just ended."""
 
     due: bool = False  # Some may run, and are not running yet.
@@ -55,8 +58,7 @@ class CallFacts:
     hands_back: bool = False  # The step also has calls for the caller, so it is the last.
 
 
-@attrs.frozen(kw_only=True)
-class Facts:
+class Facts(msgspec.Struct, frozen=True, kw_only=True):
     """A Run as the plan sees it."""
 
     phase: Phase
@@ -82,6 +84,7 @@ class Facts:
     max_steps: int
     goes_on: bool  # The reply is paused, or has calls that are the Run's to answer.
     calls: CallFacts
+    is_beyond_doubt: bool  # The reply is whole, and no schema, guard or extension has a say in it.
 
     # Trying again.
     retry: Retry
@@ -105,7 +108,9 @@ def plan(run: Facts, last: News) -> Move:
         case news.Reserved():
             return moves.AwaitReader() if run.awaits_reader else moves.Call()
         case news.Replied():
-            return moves.StoreStep() if run.goes_on else moves.StoreAnswer()
+            if run.goes_on:
+                return moves.StoreStep()
+            return moves.CompleteAtOnce() if run.is_beyond_doubt else moves.StoreAnswer()
         case news.AnswerStored():
             return moves.Review()
         case news.Accepted(result):
@@ -217,7 +222,7 @@ def _another_could_go_on(run: Facts) -> bool:
         return True
     if run.phase is not Phase.DISPATCHED:
         return run.detached or _outlives_its_reader(run)
-    there = attrs.evolve(run, inherited=True, circuit_open=False)
+    there = msgspec.structs.replace(run, inherited=True, circuit_open=False)
     return (run.sent and run.findable) or _finish_cut(there, None) is not None
 
 

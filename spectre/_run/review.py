@@ -69,24 +69,34 @@ class Review:
 
     async def sanitized(self, answer: Result) -> Result:
         """Raises `sanitizer_failed` if an extension fails on the answer's text."""
-        result, pieces = await _threads.by_size(answer.text, self._without_markup, answer)
-        text, layout = self.sanitizer.extend(result.text), answer._layout
+        text, reasoning, pieces = await _threads.by_size(answer.text, self._without_markup, answer)
+        text, layout = self.sanitizer.extend(text), answer._layout
+        if (text, reasoning) == (answer.text, answer.reasoning):
+            return answer
         if pieces and text != answer.text:
             # The pieces only say where the text divides, so a failure on one leaks nothing.
             with contextlib.suppress(SpectreError):
                 pieces = list(map(self.sanitizer.extend, pieces))
             layout = refitted(layout, text, pieces)
-        return attrs.evolve(result, text=text, _layout=layout)
+        return attrs.evolve(answer, text=text, reasoning=reasoning, _layout=layout)
+
+    async def completed(self, answer: Result, turn: TurnState) -> Result:
+        """The Result of a raw answer that needs no approval."""
+        return await self._whole(answer, await self.sanitized(answer), turn)
+
+    async def _whole(self, answer: Result, last_step: Result, turn: TurnState) -> Result:
+        result = turn.before(last_step)
+        if start := turn.paused_text:
+            whole = await self.sanitized(attrs.evolve(answer, text=start + answer.text, _layout=()))
+            result = attrs.evolve(result, text=whole.text)
+        return result
 
     async def approve(
         self, answer: Result, turn: TurnState, reservation: Reservation, key: str
     ) -> Result:
         """From the provider's raw answer to the Result, or raise."""
         last_step = await self.sanitized(answer)
-        result = turn.before(last_step)
-        if start := turn.paused_text:
-            whole = await self.sanitized(attrs.evolve(answer, text=start + answer.text, _layout=()))
-            result = attrs.evolve(result, text=whole.text)
+        result = await self._whole(answer, last_step, turn)
         incomplete = _incomplete(result, reservation)
         try:
             if self.schema is not None and result.finish is not Finish.TOOL_CALLS:
@@ -97,7 +107,8 @@ class Review:
                 raise
             if self.guards:  # They expect an answer that fits the schema, so they cannot judge it.
                 raise incomplete from None
-        await self._consult_guards(result)
+        if self.guards:
+            await self._consult_guards(result)
         if incomplete is None:
             return result
         incomplete.withheld, incomplete.partial_text = False, result.text
@@ -118,8 +129,8 @@ class Review:
             "or raise commit_timeout",
         )
 
-    def _without_markup(self, answer: Result) -> tuple[Result, list[str]]:
-        """Also returns each piece of the text but the last, which says where the next begins."""
+    def _without_markup(self, answer: Result) -> tuple[str, str, list[str]]:
+        """The text, the reasoning, and all but the last of the pieces that the text came in."""
         raw, cut_short = answer.text, answer.finish in _CUT_SHORT
         thoughts = (answer.reasoning, self.sanitizer.reasoning(raw, cut_short=cut_short))
         text = self.sanitizer.built_in(raw, cut_short=cut_short)
@@ -127,8 +138,7 @@ class Review:
             self.sanitizer.built_in(piece, cut_short=False)
             for piece in texts_of(answer._layout, raw)[:-1]
         ]
-        reasoning = "\n\n".join(filter(None, thoughts))
-        return attrs.evolve(answer, text=text, reasoning=reasoning), pieces
+        return text, "\n\n".join(filter(None, thoughts)), pieces
 
 
 def _incomplete(result: Result, reservation: Reservation) -> NotApproved | None:

@@ -51,14 +51,15 @@ from spectre._values.events import EventKind, RemoteStatus
 from spectre._values.job import SERVER_CHANGED
 from spectre._values.observation import ObservationKind
 from spectre._values.request import Operation
-from spectre._values.result import Result
+from spectre._values.result import Finish, Result
 from spectre._values.states import Phase
 from spectre._values.turn import exchange
 from spectre._values.usage import NOTHING
-from spectre.adapter import ProviderFailed
+from spectre.adapter import ProviderCompleted, ProviderFailed
 
 _REMOTE_CANCEL_TIMEOUT = 5.0
 _LEAST_CAP_TO_HALVE = 512
+_WHOLE = (Finish.STOP, Finish.TOOL_CALLS)
 
 # A program may seed `random` alike in every worker, and their retries would then coincide.
 _jitter = random.SystemRandom()
@@ -171,6 +172,7 @@ class RunTask:
             max_steps=spec.max_steps,
             goes_on=self._tools.goes_on(),
             calls=self._tools.facts(),
+            is_beyond_doubt=isinstance(last, news.Replied) and self._is_beyond_doubt(),
             retry=spec.retry,
             tries=targets.tries,
             tries_here=targets.tries_here,
@@ -184,12 +186,21 @@ class RunTask:
             spread_seconds=run.assignment.spread_seconds,
         )
 
+    def _is_beyond_doubt(self) -> bool:
+        spec, last = self._run.spec, self._run.attempt.session.reply.last
+        has_a_say = spec.guards or spec.extensions or spec.identity is not None
+        if has_a_say or spec.request.output_schema is not None:
+            return False
+        return isinstance(last, ProviderCompleted) and last.finish in _WHOLE
+
     def _make(self, move: Move) -> Awaitable[News | None]:
         match move:
             case moves.AwaitReader():
                 return self._controls.attend(self._await_reader)
             case moves.Call():
                 return self._call()
+            case moves.CompleteAtOnce():
+                return self._complete_at_once()
             case moves.StoreAnswer():
                 return self._store_answer()
             case moves.Review():
@@ -282,7 +293,8 @@ class RunTask:
         if self._requires_receipts:
             await controls.commit(runs.record_start)
             await controls.attend(self._await_receipts)
-        await controls.commit(runs.dispatch)
+        if attempt.phase is Phase.PENDING:
+            await controls.commit(runs.dispatch)
         _log.debug("run %s: sending attempt %d", self.claim.uid, attempt.opened.attempt)
         attempt.phase = Phase.DISPATCHED
         targets.count_try()
@@ -333,6 +345,17 @@ class RunTask:
                 "sink"
             )
         raise SpectreError("receipt_unacknowledged", problem)
+
+    async def _complete_at_once(self) -> None:
+        run = self._run
+        result = await run.review().completed(self._tools.answer(), run.turn)
+        terms = (run.log.shown, run.attempt.settlement(), run.targets.passed)
+        ending = await self._controls.commit(
+            runs.finish, Ending(EventKind.RESULT, result=result), *terms
+        )
+        self._tools.end_span()
+        run.log.mark_answered(ending.usage)
+        run.publish(ending)
 
     async def _store_answer(self) -> News:
         run = self._run
@@ -599,7 +622,7 @@ class RunTask:
         never_began = ending.remote_status is RemoteStatus.NOT_STARTED
         if never_began and settlement.dispatch is Dispatch.UNKNOWN:
             settlement = Settlement(Dispatch.NOT_SENT, NOTHING)
-        if run.attempt.phase is Phase.PENDING:
+        if not run.attempt.session.reply.sent:
             run.targets.abstain()
         terms = (ending, run.log.shown, settlement, run.targets.passed)
         run.publish(await self._controls.commit(runs.finish, *terms))

@@ -162,10 +162,14 @@ class ToolLoop:
     async def next_step(self) -> News:
         run = self._run
         targets = await run.targets_after()
-        opened = await self._controls.commit(steps.next_step, targets.quote(), run.spec.budget)
+        # If the Runtime is closing, stop here: the next owner can send this step at no extra cost.
+        self._controls.mailbox.check()
+        at_once = run.sends_at_once and not targets.is_large and run.seconds_left > 0
+        opened = await self._controls.commit(
+            steps.next_step, targets.quote(), run.spec.budget, sends_at_once=at_once
+        )
         run.log.begin_step(run.log.step + 1)
         run.begin_attempt(targets, opened)
-        # If the Runtime is closing, stop here: the next owner can send this step at no extra cost.
         self._controls.mailbox.check()
         return news.Reserved()
 
@@ -194,9 +198,10 @@ class ToolLoop:
     async def _least_quote(self) -> Quote:
         """The least that the next step could reserve, whatever the calls' results."""
         run = self._run
-        request = run.spec.after(run.turn.to_send()).request
-        tokens = await _threads.by_size(request, estimate.input_tokens, request)
-        return attrs.evolve(run.targets.quote(), input_tokens=tokens, prefix_bytes=0)
+        quote, added = run.targets.quote(), run.turn.to_send()[run.spec.turns :]
+        tokens = quote.input_tokens - estimate.tokens_in(quote.prefix_bytes)
+        tokens += await _threads.by_size(added, estimate.message_tokens, added)
+        return attrs.evolve(quote, input_tokens=tokens, prefix_bytes=0)
 
     async def await_calls(self) -> News:
         assert self._runner is not None

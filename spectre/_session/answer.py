@@ -56,6 +56,7 @@ def _fault(vectors: Sequence[Sequence[float]], request: Request) -> str | None:
         return "vectors that are empty or of unequal lengths"
     if request.dimensions not in (None, *lengths):
         return f"vectors of {min(lengths)} dimensions, not {request.dimensions}"
-    if not all(all(map(math.isfinite, vector)) for vector in vectors):
+    # A sum is far quicker than a look at each number, and is finite unless one of them is huge.
+    if not all(math.isfinite(sum(one)) or all(map(math.isfinite, one)) for one in vectors):
         return "a vector that is not finite"
     return None

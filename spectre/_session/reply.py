@@ -81,6 +81,7 @@ class ReplyState:
     _hypothesis: str = attrs.field(default="", init=False)
     _begun: bool = attrs.field(default=False, init=False)
     _unpublished: bool = attrs.field(default=False, init=False)
+    _final: Usage | None = attrs.field(default=None, init=False)
     _published: Usage = attrs.field(default=NOTHING, init=False)
 
     @property
@@ -244,6 +245,8 @@ class ReplyState:
         if tail := self.sanitizer.finish():
             self.output.add_text(tail)
         self.last = event
+        if not progress.meter.reservation.quote.is_speech:  # Audio may still be on its way.
+            self._final = progress.meter.final()
 
     def _take(self, kind: type | None, run: list[str | bytes]) -> None:
         if not run:
@@ -317,6 +320,8 @@ class ReplyState:
                 self.output.add_usage(total((self.earlier, usage)))
 
     def usage(self) -> Usage:
+        if self._final is not None:
+            return self._final
         meter = self.progress.meter
         # Live usage comes turn by turn: it is the bill only if every turn ended and was counted.
         counted = meter.reported.quality is Quality.PROVIDER
@@ -354,14 +359,14 @@ class ReplyState:
         """The bill. With `by_choice` we hung up, so a call with no reply is estimated, not held."""
         dispatch, code = self.dispatch(error), error.code if error else None
         if dispatch in UNBILLED:
-            bill = Settlement(dispatch, NOTHING, code)
+            usage, hold = NOTHING, False
         elif by_choice or dispatch is Dispatch.ANSWERED:
-            bill = Settlement(dispatch, self._bill(), code)
+            usage, hold = self._bill(), False
         else:
-            bill = Settlement(dispatch, UNAVAILABLE, code, hold=True)
+            usage, hold = UNAVAILABLE, True
         progress = self.progress
         response_id = progress.request_id or (error.request_id if error else None)
-        return attrs.evolve(bill, response_id=response_id, served_model=progress.served_model)
+        return Settlement(dispatch, usage, code, hold, response_id, progress.served_model)
 
 
 def _size_of(piece: str | bytes) -> int:

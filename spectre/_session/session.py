@@ -8,6 +8,8 @@ import contextlib
 import functools
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from operator import attrgetter
+from typing import Any
 
 import attrs
 import trio
@@ -50,8 +52,16 @@ _LONGEST_MESSAGE = 2000
 _log = logging.getLogger("spectre")
 
 
+_BOUNDS = tuple(attrs.fields_dict(Bounds))
+
+
 def bounds_of(limits: Limits) -> Bounds:
-    return Bounds(**{field.name: getattr(limits, field.name) for field in attrs.fields(Bounds)})
+    return _bounds(attrgetter(*_BOUNDS)(limits))
+
+
+@functools.lru_cache(16)
+def _bounds(values: tuple[Any, ...]) -> Bounds:
+    return Bounds(**dict(zip(_BOUNDS, values, strict=True)))
 
 
 def scrubbed(error: SpectreError, credential: KeySource) -> SpectreError:
@@ -130,8 +140,11 @@ class Session:
         return True
 
     async def fetch_key(self) -> None:
-        with Timer(self.reply.limits, self._deadline), self._key.in_use():
-            await self._key.fetch(self.reply.limits.open_timeout)
+        limits = self.reply.limits
+        if not self._compiled.target.credential.waits:
+            return await self._key.fetch(limits.open_timeout)
+        with Timer(limits, self._deadline), self._key.in_use():
+            return await self._key.fetch(limits.open_timeout)
 
     async def run(self, identified: Callable[[], Awaitable[None]]) -> None:
         """Return once the provider has completed the answer, or raise.

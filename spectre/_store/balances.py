@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
+import msgspec
 
 from spectre._budget.pricing import to_dollars, to_nano
 from spectre._budget.reservation import Ceiling, Measure
@@ -25,8 +26,7 @@ def scope_of(key: str) -> str:
     return f"key:{key}"
 
 
-@attrs.frozen
-class Sum:
+class Sum(msgspec.Struct, frozen=True, gc=False):
     cost: int = 0
     tokens: int = 0
 
@@ -90,9 +90,8 @@ class Books:
                         yield Ceiling(measure, left, name, True, held, in_flight)
 
     def reserve(self, tx: Tx, amount: Sum) -> None:
-        """Set an amount aside, if the allowances are still these and it still fits them."""
+        """Set an amount aside, if it still fits."""
         add, exact = tx.change.add, bool(self._limits[WHOLE_STORE])
-        add(statements.LIMITS_ARE_THE_SAME, "", scope=self.scope, stamp=self.stamp)
         _add(tx, self.scope, self.day, _Balance(reserved=amount), exact=exact)
         for scope, limits in self._limits.items():
             fits = statements.STORE_FITS if scope == WHOLE_STORE else statements.KEY_FITS
@@ -148,12 +147,23 @@ def queries(scope: str, day: str) -> list[Query]:
     ]
 
 
+async def books_to_reserve_in(tx: Tx, scope: str) -> Books:
+    """The write lands only if the allowances are still these. With none, nothing need be read."""
+    if tx.expects_allowances:
+        found = await books(tx, scope)
+    else:
+        found, tx.assumed = Books(scope, day_of(tx.now), 0, {scope: {}, WHOLE_STORE: {}}, {}), True
+    tx.change.add(statements.LIMITS_ARE_THE_SAME, "", scope=scope, stamp=found.stamp)
+    return found
+
+
 async def books(tx: Tx, scope: str) -> Books:
     """They count what this Tx has settled so far. A key's own allowances replace the default."""
     day = None
     while day != day_of(tx.now):
         day = day_of(tx.now)
         limits, of_key, of_store = await tx.read(*queries(scope, day))
+    tx.known.has_allowances |= bool(limits)
     found: dict[str, dict[Period, _Limit]] = {scope: {}, EVERY_KEY: {}, WHOLE_STORE: {}}
     for whose, per, cost, tokens, _ in limits:
         if cost is not None or tokens is not None:
@@ -197,21 +207,20 @@ def _add(tx: Tx, scope: str, day: str, moved: _Balance, *, exact: bool) -> None:
     shared = (
         (statements.ADD_TO_STORE, WHOLE_STORE) if exact else (statements.ADD_TO_STRIPE, tx.stripe)
     )
+    spent, reserved, unknown = moved.spent, moved.reserved, moved.unknown
+    values = {
+        "day": day,
+        "month": day[:7],
+        "spent_cost": spent.cost,
+        "spent_tokens": spent.tokens,
+        "reserved_cost": reserved.cost,
+        "reserved_tokens": reserved.tokens,
+        "unknown_cost": unknown.cost,
+        "unknown_tokens": unknown.tokens,
+        "unpriced": moved.unpriced,
+    }
     for statement, whose in ((statements.ADD_TO_KEY, scope), shared):
-        tx.change.add(
-            statement,
-            whose,
-            scope=whose,
-            day=day,
-            month=day[:7],
-            spent_cost=moved.spent.cost,
-            spent_tokens=moved.spent.tokens,
-            reserved_cost=moved.reserved.cost,
-            reserved_tokens=moved.reserved.tokens,
-            unknown_cost=moved.unknown.cost,
-            unknown_tokens=moved.unknown.tokens,
-            unpriced=moved.unpriced,
-        )
+        tx.change.append(statement, whose, {**values, "scope": whose})
 
 
 def lock_key(tx: Tx, key: str) -> None:

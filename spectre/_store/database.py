@@ -1,9 +1,11 @@
 """What the store needs from a database."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence, Sized
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import attrs
+import msgspec
 
 from spectre._errors.error import SpectreError
 from spectre._store.statements import Statement
@@ -26,16 +28,15 @@ def among(values: Sized) -> str:
     return f"({', '.join('?' * len(values))})"
 
 
-class Step(NamedTuple):
+class Step(msgspec.Struct, frozen=True, gc=False):
     """A statement with its values. `row` orders it among the steps that lock the same table."""
 
     statement: Statement
     row: str
     values: dict[str, object]
 
-    @property
-    def lock_order(self) -> tuple[int, str]:
-        return self.statement.rank, self.row
+
+lock_order = attrgetter("statement.rank", "row")
 
 
 @attrs.define(eq=False)
@@ -51,6 +52,10 @@ class Change:
     notices: list[str] = attrs.Factory(list)
 
     def add(self, statement: Statement, row: str, /, **values: object) -> None:
+        self.append(statement, row, values)
+
+    def append(self, statement: Statement, row: str, values: dict[str, object]) -> None:
+        """Values that the statement does not name are ignored."""
         self.steps.append(Step(statement, row, values))
         for name in statement.blobs:
             if isinstance(blob := values[name], bytes):

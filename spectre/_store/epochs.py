@@ -77,7 +77,9 @@ def forget_chunks(tx: Tx, run: StoredRun) -> None:
     tx.add_to(run, statements.DELETE_CHUNKS)
 
 
-def end(tx: Tx, run: StoredRun, ending: Ending, shown: Shown) -> Ending:
+def end(
+    tx: Tx, run: StoredRun, ending: Ending, shown: Shown, *, is_new_answer: bool = False
+) -> Ending:
     """Close the live epoch with the Run's usage so far, and fold its checkpoints into one text."""
     entries.replace(tx, run, shown.withheld)
     attempts = ledger.attempts(run.attempts)
@@ -97,6 +99,7 @@ def end(tx: Tx, run: StoredRun, ending: Ending, shown: Shown) -> Ending:
         statements.END_EPOCH,
         epoch=run.epoch,
         ending=format.encode(ending),
+        answered=format.encode(usage) if is_new_answer else None,
         # What readers were shown is stored only where the Result does not have it.
         text=None if result and shown.text == result.text.encode() else shown.text,
         reasoning=None if shown.reasoning == _reasoning_in(ending) else shown.reasoning,

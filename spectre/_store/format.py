@@ -14,7 +14,8 @@ A name that a release has stored never leaves the table. tests/store/kept holds 
 """
 
 import hashlib
-from collections.abc import Callable, Mapping
+import struct
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -70,16 +71,52 @@ class _Field:
 class _Row:
     """A struct, unlike a dict, keeps its fields in order when the keys of a digest are sorted.
 
-    `values` gets all the attributes at once. Only the `special` ones are not stored as they are.
+    `values` gets all the attributes at once. Those that are `nested` are lowered in their turn, and
+    those that are `unhashed` are set to their defaults, which the struct leaves out.
     """
 
     fields: tuple[_Field, ...]
     struct: type[msgspec.Struct]
     values: Callable[[object], tuple[Any, ...]]
-    special: tuple[tuple[int, _Field], ...]
+    nested: tuple[tuple[str, Callable[[Any, bool], object]], ...]
+    unhashed: tuple[tuple[str, object], ...]
 
 
 _ROWS: dict[type, _Row] = {}
+
+
+def _lower(value: Any, hashing: bool = False) -> Any:
+    if (row := _ROWS.get(type(value))) is None:
+        if isinstance(value, (tuple, list)):
+            return [_lower(item, hashing) for item in value]
+        if value is None:
+            return None
+        row = next((_ROWS[base] for base in type(value).__mro__ if base in _ROWS), None)
+        if row is None:
+            raise TypeError(f"a {type(value).__name__} cannot be stored")
+    stored = row.struct(*row.values(value))
+    for name, lower in row.nested:
+        if item := getattr(stored, name):
+            setattr(stored, name, lower(item, hashing))
+    if hashing:
+        for name, default in row.unhashed:
+            setattr(stored, name, default)
+    return stored
+
+
+class _Vectors:
+    """Stands in the table for vectors, each of which is stored as the bytes of 64-bit floats."""
+
+
+def _pack(vectors: Sequence[Sequence[float]], _hashing: bool) -> list[bytes]:
+    return [struct.pack(f"<{len(vector)}d", *vector) for vector in vectors]
+
+
+def _unpack(stored: str | list[float]) -> Sequence[float]:
+    if isinstance(stored, list):  # as formats 1 and 2 have it
+        return stored
+    data = msgspec.convert(stored, bytes)
+    return struct.unpack(f"<{len(data) // 8}d", data)
 
 
 def _row(kind: type, names: str, /, **nested: type) -> None:
@@ -94,11 +131,15 @@ def _row(kind: type, names: str, /, **nested: type) -> None:
             _Field(name, attribute, nested.get(name), word[-1] in "?~", word[-1] != "~", default)
         )
     get = attrgetter(*(field.attribute for field in fields))
+    slots: Any = [(one.name, Any, one.default) if one.optional else one.name for one in fields]
     _ROWS[kind] = _Row(
         tuple(fields),
-        msgspec.defstruct(kind.__name__, [field.name for field in fields]),
+        msgspec.defstruct(kind.__name__, slots, omit_defaults=True, gc=False),
         get if len(fields) > 1 else lambda value: (get(value),),
-        tuple((index, one) for index, one in enumerate(fields) if one.optional or one.holds),
+        tuple(
+            (one.name, _pack if one.holds is _Vectors else _lower) for one in fields if one.holds
+        ),
+        tuple((one.name, one.default) for one in fields if not one.hashed),
     )
 
 
@@ -218,6 +259,7 @@ _row(
     report=Decision,
     traces=Reasoning,
     speech=Speech,
+    vectors=_Vectors,
 )
 _row(
     Ending,
@@ -276,7 +318,7 @@ def decode(kind: type[_T], stored: bytes) -> _T:
     """Raises `msgspec.DecodeError` if the record is damaged."""
     try:
         named = _by_attribute(kind, msgspec.json.decode(stored))
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, struct.error) as error:
         raise msgspec.DecodeError(f"a {kind.__name__} has the wrong shape: {error}") from None
     return msgspec.convert(named, kind, dec_hook=_build)
 
@@ -286,47 +328,67 @@ def digest(*values: object) -> str:
     return hashlib.sha256(msgspec.json.encode(values, order="deterministic")).hexdigest()
 
 
+class EncodedSpec(msgspec.Struct, frozen=True):
+    """A `Spec` as it is stored: each of its messages, and the `rest` with none in it."""
+
+    messages: list[bytes]
+    rest: bytes
+    digest: str
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.messages)) + max(len(self.messages) - 1, 0) + len(self.rest)
+
+
+def encode_spec(spec: Spec) -> EncodedSpec:
+    """Most messages are hashed just as they are stored, so they are encoded once for both."""
+    lowered = _lower(spec)
+    turns, lowered.request.messages = lowered.request.messages, ()
+    stored = list(map(_ENCODER.encode, turns))
+    hashed = [
+        msgspec.Raw(line) if _is_hashed_as_stored(message) else _lower(message, True)
+        for message, line in zip(spec.request.messages, stored, strict=True)
+    ]
+    return EncodedSpec(stored, _ENCODER.encode(lowered), _digest_of(spec, hashed))
+
+
+def _is_hashed_as_stored(message: Message) -> bool:
+    for part in message.content:
+        kind = type(part)
+        if not (kind is Text or kind is File or (type(part) is Image and part.detail is None)):
+            return False
+    return not message._unread
+
+
 def request_digest(spec: Spec) -> str:
     """Equal for calls that ask for the same answer, however they bound it.
 
     Of the request's own fields, only those that are in use count. A registered tool counts by its
     name alone, so that a deploy which rewords its description leaves a Run's id usable.
     """
-    asked = spec.request
-    if spec.tools:
-        tools = [Tool(tool.name) if tool.name in spec.tools else tool for tool in asked.tools]
-        asked = attrs.evolve(asked, tools=tuple(tools))
+    return _digest_of(spec, _lower(spec.request.messages, True))
+
+
+def _digest_of(spec: Spec, messages: object) -> str:
+    row, asked = _ROWS[Request], spec.request
     request = {
-        field.name: _lower(value, hashing=True) if field.holds else value
-        for field in _ROWS[Request].fields
-        if (value := getattr(asked, field.attribute)) != field.default
+        field.name: value
+        for field, value in zip(row.fields, row.values(asked), strict=True)
+        if value is not field.default and value != field.default
     }
-    rest = [_lower(value, hashing=True) for value in (spec.markup, spec.extensions, spec.guards)]
+    request["messages"] = messages
+    if asked.tools:
+        tools = [Tool(tool.name) if tool.name in spec.tools else tool for tool in asked.tools]
+        request["tools"] = _lower(tools, True)
+    rest = _lower((spec.markup, spec.extensions, spec.guards), True)
     return digest(request, spec.route, spec.profile, *rest, *spec.tools)
-
-
-def _lower(value: Any, *, hashing: bool = False) -> Any:
-    if value is None:
-        return None
-    if (row := _ROWS.get(type(value))) is None:
-        if isinstance(value, tuple | list):
-            return [_lower(item, hashing=hashing) for item in value]
-        row = next((_ROWS[base] for base in type(value).__mro__ if base in _ROWS), None)
-        if row is None:
-            raise TypeError(f"a {type(value).__name__} cannot be stored")
-    stored = list(row.values(value))
-    for index, field in row.special:
-        item = stored[index]
-        if field.optional and (item == field.default or (hashing and not field.hashed)):
-            stored[index] = msgspec.UNSET
-        elif field.holds:
-            stored[index] = _lower(item, hashing=hashing)
-    return row.struct(*stored)
 
 
 def _by_attribute(kind: type | None, stored: Any) -> Any:
     if kind is None or stored is None:
         return stored
+    if kind is _Vectors:
+        return list(map(_unpack, stored))
     if isinstance(stored, list):
         return [_by_attribute(kind, item) for item in stored]
     return {

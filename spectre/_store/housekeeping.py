@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from spectre._errors.error import SpectreError
 from spectre._store import entries, jobs, leases, ledger, prompts, rows, runs, views
 from spectre._store.database import Query, among
-from spectre._store.rows import AttemptRow, BillState, StoredRun
+from spectre._store.rows import BillState, StoredRun
 from spectre._store.store import Store
 from spectre._store.tx import Tx
 from spectre._values import ending as endings
@@ -35,7 +35,7 @@ async def resolve_ended(tx: Tx, uid: str, *, billed: bool) -> bool:
     """Resolve a Run, or what the ledger has left of it. Returns whether a bill was held."""
     if (run := await tx.run(rows.by_uid(uid))) is None:
         left = await tx.all(f"{rows.SELECT_ATTEMPTS} WHERE uid = ?", uid)
-        return bool(ledger.settle_held(tx, [AttemptRow(*row) for row in left], billed))
+        return bool(ledger.settle_held(tx, [rows.parse_attempt(row) for row in left], billed))
     if is_live(run.phase):
         orphan = leases.as_orphan(tx, run)
         # Leave a Run that was handed over, or has no request in flight, for its next owner to

@@ -19,17 +19,19 @@ from spectre._store.rows import AttemptRow, BillState, StoredRun
 from spectre._store.tx import Tx
 from spectre._values.attempt import Attempt, Settlement
 from spectre._values.money import Budget
+from spectre._values.states import Phase
 from spectre._values.usage import NOTHING, UNAVAILABLE, Quality, Usage, total
 
 _NOTHING, _UNAVAILABLE = format.encode(NOTHING), format.encode(UNAVAILABLE)
 _LONGEST_NAME = 1024
+_NO_BUDGET = Budget()
 
 
 async def reservation_for(
     tx: Tx, run: StoredRun, quote: Quote, budget: Budget
 ) -> tuple[Reservation, balances.Books]:
     """Raises `budget_exhausted` if another attempt does not fit. Sets nothing aside."""
-    books = await balances.books(tx, balances.scope_of(run.instance))
+    books = await balances.books_to_reserve_in(tx, balances.scope_of(run.instance))
     return reserve(quote, [*_budget_ceilings(run, budget), *books.ceilings()]), books
 
 
@@ -38,8 +40,9 @@ async def allows_a_higher_cap(tx: Tx, run: StoredRun, budget: Budget) -> bool:
     then = opened(run).reservation
     if then.cap is None or then.cap_is_callers:
         return False
+    fresh = msgspec.structs.replace(run, attempts=())
     try:
-        now, _ = await reservation_for(tx, attrs.evolve(run, attempts=()), then.quote, budget)
+        now, _ = await reservation_for(tx, fresh, then.quote, budget)
     except StoreError:
         raise
     except SpectreError:
@@ -55,7 +58,11 @@ async def open_attempt(
     passed: Sequence[Attempt] = (),
     cause: str | None = None,
 ) -> Opened:
-    """Reserve the Run's next attempt, or raise. It comes after the targets that were `passed`."""
+    """Reserve the Run's next attempt, or raise. It comes after the targets that were `passed`.
+
+    If the Run is already `dispatched`, this same write is the intent to send the attempt.
+    """
+    intended = run.phase is Phase.DISPATCHED
     pass_over(tx, run, passed)
     reservation, books = await reservation_for(tx, run, quote, budget)
     quote, output_tokens = reservation.quote, reservation.cap or 0
@@ -67,8 +74,8 @@ async def open_attempt(
         profile=quote.profile,
         day=books.day,
         standing=BillState.RESERVED,
-        dispatch=Dispatch.NOT_SENT,
-        usage=_NOTHING,
+        dispatch=Dispatch.UNKNOWN if intended else Dispatch.NOT_SENT,
+        usage=_UNAVAILABLE if intended else _NOTHING,
         input_tokens=quote.input_tokens,
         output_tokens=output_tokens,
         cost=reservation.cost,
@@ -78,7 +85,7 @@ async def open_attempt(
     )
     run.attempt = len(run.attempts)
     run.provider, run.model, run.profile = quote.provider, quote.model, quote.profile
-    return Opened(attempt=run.attempt, reservation=reservation, earlier=_earlier(run))
+    return _opened(run, reservation)
 
 
 def pass_over(tx: Tx, run: StoredRun, passed: Sequence[Attempt]) -> None:
@@ -110,14 +117,15 @@ def _insert(tx: Tx, run: StoredRun, **facts: Any) -> None:
         **facts,
     )
     run.attempts += (row,)
-    tx.add_to(run, statements.INSERT_ATTEMPT, **attrs.asdict(row, recurse=False))
+    tx.save(run)
+    tx.change.append(statements.INSERT_ATTEMPT, row.uid, msgspec.structs.asdict(row))
 
 
 def _update(tx: Tx, row: AttemptRow, **changes: Any) -> AttemptRow:
-    new = attrs.evolve(row, **changes)
-    values = {name: getattr(new, name) for name in statements.ATTEMPT_CHANGING.split()}
-    place = {"uid": row.uid, "number": row.number, "was": row.standing}
-    tx.change.add(statements.UPDATE_ATTEMPT, row.uid, **values, **place)
+    new = msgspec.structs.replace(row, **changes)
+    values = msgspec.structs.asdict(new)
+    values["was"] = row.standing
+    tx.change.append(statements.UPDATE_ATTEMPT, row.uid, values)
     return new
 
 
@@ -134,16 +142,18 @@ def rename(tx: Tx, run: StoredRun, run_id: str) -> None:
 
 def opened(run: StoredRun) -> Opened:
     assert run.current.reservation is not None
-    reservation = format.decode(Reservation, run.current.reservation)
-    return Opened(attempt=run.attempt, reservation=reservation, earlier=_earlier(run))
+    return _opened(run, format.decode(Reservation, run.current.reservation))
 
 
-def _earlier(run: StoredRun) -> Usage:
+def _opened(run: StoredRun, reservation: Reservation) -> Opened:
     past = run.attempts[: run.attempt - 1]
-    return total(format.decode(Usage, row.usage) for row in past) if past else NOTHING
+    earlier = total(format.decode(Usage, row.usage) for row in past) if past else NOTHING
+    return Opened(run.attempt, reservation, earlier, intended=run.phase is Phase.DISPATCHED)
 
 
 def _budget_ceilings(run: StoredRun, budget: Budget) -> Iterator[Ceiling]:
+    if budget == _NO_BUDGET:
+        return
     used = dict.fromkeys(Measure, 0)
     for row in run.attempts:
         used[Measure.INPUT] += row.input_tokens
@@ -249,7 +259,7 @@ async def resolve(
         key,
         run_id,
     )
-    of_deleted_runs = [AttemptRow(*row) for row in found if run is None or row[0] != run.uid]
+    of_deleted_runs = [rows.parse_attempt(row) for row in found if run is None or row[0] != run.uid]
     return settle_held(tx, [*of_deleted_runs, *(run.attempts if run else ())], billed)
 
 

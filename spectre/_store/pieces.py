@@ -5,27 +5,33 @@ messages stood and all the rest. Each line is a piece, or several if it is long.
 prompt or list of tools is cut out of the last line, since it changes less often than the options
 beside it. A piece is stored once, under a digest of its key and its bytes, so no keys share one.
 
+A piece costs two rows, so in a long history the short messages are stored in groups. A group ends
+at a message whose checksum says so, and therefore stays the same as the history grows or loses its
+beginning. The messages after the last such end stay single until their group is complete.
+
 The order is a chain of links. A link names one piece and the link before it, and its id is a digest
 of both. A Run refers only to its last link. So the next turn of a conversation finds its history
 stored already, chain and all, and adds just what is new.
 """
 
 import hashlib
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 
-import attrs
 import msgspec
 
 LONGEST = 500_000
 _WORTH_A_PIECE = 1000
+_MANY_MESSAGES, _MESSAGES_IN_A_GROUP, _TOO_LONG_FOR_A_GROUP = 64, 16, 4000
+_DIGITS = 40
+_BEFORE_MESSAGES = b'"messages":['
 
 
-@attrs.frozen
-class Piece:
+class Piece(msgspec.Struct, frozen=True, gc=False):
     link: str
     parent: str | None
     digest: str
-    data: bytes = attrs.field(repr=False)
+    data: bytes
 
 
 class _Request(msgspec.Struct):
@@ -38,37 +44,62 @@ class _Spec(msgspec.Struct):
     request: _Request
 
 
-def cut(key: str, stored: bytes) -> list[Piece]:
-    """`stored` is an encoded `Spec`."""
+def cut(key: str, messages: Sequence[bytes], rest: bytes) -> list[Piece]:
+    """`rest` is an encoded `Spec` without its `messages`."""
+    start = rest.index(_BEFORE_MESSAGES) + len(_BEFORE_MESSAGES)
+    last = b"%d %b\n" % (start, rest)
+    fields = _fields_of(rest) if len(rest) >= _WORTH_A_PIECE else _Request([])
+    return _chained(key, messages, last, fields)
+
+
+def cut_whole(key: str, stored: bytes) -> list[Piece]:
+    """The same for a `Spec` that was encoded in one piece, as format 1 has it."""
+    try:
+        fields = _fields_of(stored)
+        start = stored.index(listed := b",".join(fields.messages))
+    except ValueError:  # A damaged record must not stop a migration. It fails when it is used.
+        fields, start, listed = _Request([]), 0, b""
+    last = b"%d %b%b\n" % (start, stored[:start], stored[start + len(listed) :])
+    return _chained(key, list(map(bytes, fields.messages)), last, fields)
+
+
+def _fields_of(stored: bytes) -> _Request:
+    return msgspec.json.decode(stored, type=_Spec).request
+
+
+def _chained(key: str, messages: Sequence[bytes], last: bytes, fields: _Request) -> list[Piece]:
     pieces: list[Piece] = []
-    salt, link = hashlib.sha256(key.encode()).digest(), None
-    for part in _parts(stored):
+    salt, link = hashlib.sha256(hashlib.sha256(key.encode()).digest()), None
+    for part in (*_groups(messages), *_parts_of(last, fields)):
         for start in range(0, len(part), LONGEST):
-            data = part[start : start + LONGEST]
-            digest = _digest(salt + data)
-            parent, link = link, _digest(f"{link} {digest}".encode())
+            (salted := salt.copy()).update(data := part[start : start + LONGEST])
+            digest = salted.hexdigest()[:_DIGITS]
+            parent, link = link, hashlib.sha256(f"{link} {digest}".encode()).hexdigest()[:_DIGITS]
             pieces.append(Piece(link, parent, digest, data))
     return pieces
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:40]
+def _groups(messages: Sequence[bytes]) -> Iterator[bytes]:
+    start = 0
+    for place, message in enumerate(messages if len(messages) > _MANY_MESSAGES else ()):
+        if len(message) >= _TOO_LONG_FOR_A_GROUP:
+            if start < place:
+                yield b"\n".join((*messages[start:place], b""))
+            start = place
+        elif zlib.crc32(message) % _MESSAGES_IN_A_GROUP:
+            continue
+        yield b"\n".join((*messages[start : place + 1], b""))
+        start = place + 1
+    for message in messages[start:]:
+        yield message + b"\n"
 
 
-def _parts(stored: bytes) -> Iterator[bytes]:
-    try:
-        request = msgspec.json.decode(stored, type=_Spec).request
-        start = stored.index(listed := b",".join(request.messages))
-    except ValueError:  # A damaged record must not stop a migration. It fails when it is used.
-        request, start, listed = _Request([]), 0, b""
-    for message in request.messages:
-        yield b"%b\n" % message
-    rest = b"%d %b%b\n" % (start, stored[:start], stored[start + len(listed) :])
-    for field in (request.system, request.tools):
-        if len(field) >= _WORTH_A_PIECE and (split := rest.partition(bytes(field)))[1]:
-            *parts, rest = split
+def _parts_of(last: bytes, fields: _Request) -> Iterator[bytes]:
+    for field in (fields.system, fields.tools):
+        if len(field) >= _WORTH_A_PIECE and (split := last.partition(bytes(field)))[1]:
+            *parts, last = split
             yield from parts
-    yield rest
+    yield last
 
 
 def join(data: list[bytes]) -> bytes | None:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import msgspec
 
 from spectre._store import statements
-from spectre._store.database import Change
+from spectre._store.database import Change, Step, lock_order
 
 
 def _value(match: re.Match[str]) -> str:
@@ -84,6 +84,10 @@ CALL = f"CALL spectre.{_NAME}(%s::jsonb, %s::float8, '{{}}')".encode()
 
 def argument(changes: Sequence[Change]) -> str:
     steps = [(index, step) for index, change in enumerate(changes) for step in change.steps]
-    steps.sort(key=lambda pair: pair[1].lock_order)
-    listed = [(index, step.statement.number, step.values) for index, step in steps]
+    steps.sort(key=lambda pair: lock_order(pair[1]))
+    listed = [(index, step.statement.number, _named(step)) for index, step in steps]
     return msgspec.json.encode(listed).decode()
+
+
+def _named(step: Step) -> dict[str, object]:
+    return {name: step.values[name] for name in step.statement.names if name != "now"}

@@ -17,6 +17,7 @@ from spectre._store.tx import Tx
 
 _BYTES_PER_WRITE = 1_000_000
 _PIECES_PER_WRITE = 200
+_FEW_PIECES, _FEW_BYTES = 4, 8000
 _PIECES_PER_READ = 16  # of the longest
 
 _CHAIN = """WITH RECURSIVE chain (id, parent, piece, depth) AS (
@@ -36,17 +37,24 @@ _OWN_END = _CHAIN.format(
 )
 
 
-def stored_links(prompt: Sequence[Piece]) -> Query:
-    """The query for which links are stored. It samples a few, mostly near the chain's end."""
+def stored_links(prompt: Sequence[Piece]) -> list[Query]:
+    """The query for which links are stored. It samples a few, mostly near the chain's end.
+
+    A short prompt needs none. It is stored again, which changes nothing that was there.
+    """
+    if len(prompt) <= _FEW_PIECES and sum(len(piece.data) for piece in prompt) <= _FEW_BYTES:
+        return []
     back = (*range(1, 9), *(2**power for power in range(4, len(prompt).bit_length())))
     links = tuple(prompt[-distance].link for distance in back if distance <= len(prompt))
-    return Query(f"SELECT id FROM links WHERE id IN {among(links)}", links)
+    return [Query(f"SELECT id FROM links WHERE id IN {among(links)}", links)]
 
 
 async def begin(tx: Tx, run: StoredRun, prompt: Sequence[Piece]) -> int:
     """Reuse the pieces that the key has, and store some more. Returns how many are now stored."""
-    found = {link for (link,) in (await tx.read(stored_links(prompt)))[0]}
-    shared = max((n for n, piece in enumerate(prompt, 1) if piece.link in found), default=0)
+    shared = 0
+    if query := stored_links(prompt):
+        found = {link for (link,) in (await tx.read(*query))[0]}
+        shared = max((n for n, piece in enumerate(prompt, 1) if piece.link in found), default=0)
     return _add(tx, run, prompt, shared)
 
 

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import TypeAlias
 
 import attrs
+import msgspec
 
 from spectre._budget.reservation import Quote, Reservation
 from spectre._errors.error import Dispatch, SpectreError
@@ -65,8 +66,7 @@ class JobTerms:
     replaces: str | None
 
 
-@attrs.frozen(kw_only=True)
-class NewRun:
+class NewRun(msgspec.Struct, frozen=True, kw_only=True):
     claim: Claim
     named: bool
     """Whether a caller chose its `run_id`, so that another Run may have it."""
@@ -86,6 +86,7 @@ class NewRun:
     job: JobTerms | None = None
     wanted: bool = False
     tools: tuple[str, ...] = ()
+    sends_at_once: bool = False
 
 
 class Channel(StrEnum):
@@ -145,13 +146,16 @@ class Verdict:
     refusal: SpectreError | None = None
 
 
-@attrs.frozen(kw_only=True)
-class Opened:
-    """A new attempt's reservation, and what the Run had used before it."""
+class Opened(msgspec.Struct, frozen=True):
+    """A new attempt's reservation, and what the Run had used before it.
+
+    It is `intended` if the intent to send it was committed together with the reservation.
+    """
 
     attempt: int
     reservation: Reservation
     earlier: Usage
+    intended: bool = False
 
 
 @attrs.frozen(kw_only=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from operator import attrgetter
 
-import attrs
+import msgspec
 
 from spectre._errors.error import Dispatch, SpectreError
 from spectre._store import format
@@ -32,8 +32,7 @@ class BillState(StrEnum):
     SETTLED = "settled"
 
 
-@attrs.frozen
-class AttemptRow:
+class AttemptRow(msgspec.Struct, frozen=True, gc=False):
     """A row of the ledger. `usage`, `reservation` and `mark`, which is its progress, are encoded.
 
     `saved` is the number of the last checkpoint that its present owner has made. `estimated` and
@@ -50,8 +49,8 @@ class AttemptRow:
     profile: str | None
     day: str
     usage: bytes
-    standing: BillState = attrs.field(converter=BillState)
-    dispatch: Dispatch = attrs.field(converter=Dispatch)
+    standing: BillState
+    dispatch: Dispatch
     started: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
@@ -69,8 +68,7 @@ class AttemptRow:
     cap: int | None = None
 
 
-@attrs.define(eq=False)
-class StoredRun:
+class StoredRun(msgspec.Struct, eq=False):
     """An operation changes its own copy, and `Tx.save` writes the row back.
 
     `lease_ends` is when its owner's lease ran to as it was read. `verdicts` are those of the
@@ -117,14 +115,12 @@ class StoredRun:
     new_entries: tuple[Logged, ...] = ()
     calls: StepCalls = _NO_CALLS
     pending: Command | None = None
-    verdicts: Mapping[str, Verdict] = attrs.Factory(dict)
+    verdicts: Mapping[str, Verdict] = msgspec.field(default_factory=dict)
     outbox_has_room: bool = False
     before: "StoredRun | None" = None
 
     def working_copy(self) -> "StoredRun":
-        mine = StoredRun(*_FIELDS(self))
-        mine.before = self
-        return mine
+        return msgspec.structs.replace(self, before=self)
 
     def honours(self, claim: Claim) -> bool:
         return (self.owner, self.fence) == (claim.owner, claim.fence)
@@ -140,28 +136,28 @@ class StoredRun:
 
     def values(self) -> dict[str, object]:
         """For `UPDATE_RUN`, or for `INSERT_RUN` if it is new."""
-        values = {name: getattr(self, name) for name in (_CHANGING if self.before else _ALL)}
-        for flag in _FLAGS.intersection(values):
+        values = dict(zip(_ALL, _columns(self), strict=True))
+        for flag in _FLAGS:
             values[flag] = int(values[flag])
         if self.before is None:
-            return values | {"receipts": self.receipts and format.encode(self.receipts)}
-        # A checkpoint can reset this count in the store, and the owner's copy does not see that.
-        count = self.fruitless_adoptions
-        changed = None if count == self.before.fruitless_adoptions else count
-        return values | {"uid": self.uid, "version": self.version, "fruitless_adoptions": changed}
+            values["receipts"] = self.receipts and format.encode(self.receipts)
+        else:
+            # A checkpoint can reset this count in the store, and the owner's copy does not see it.
+            count = self.fruitless_adoptions
+            changed = None if count == self.before.fruitless_adoptions else count
+            values.update(version=self.version, fruitless_adoptions=changed, receipts=None)
+        return values
 
 
-_FIELDS = attrgetter(*attrs.fields_dict(StoredRun))
-_CHANGING = RUN_CHANGING.split()
-_ALL = [*RUN_FIXED.split(), *_CHANGING]
-_FLAGS = frozenset({"detached", "sanitized", "wanted", "joined", "resolved", "has_whole_prompt"})
+_ALL = [*RUN_FIXED.split(), *RUN_CHANGING.split()]
+_columns = attrgetter(*_ALL)
+_FLAGS = ("detached", "sanitized", "wanted", "joined", "resolved", "has_whole_prompt")
 _READ = [*(name for name in _ALL if name != "state"), "version", "fruitless_adoptions"]
-_ATTEMPT = [field.name for field in attrs.fields(AttemptRow)]
 
 SELECT_RUNS = f"""SELECT {", ".join(_READ)},
     (SELECT expires_at FROM leases WHERE id = runs.owner),
     (SELECT COALESCE(MAX(position), 0) FROM entries WHERE uid = runs.uid) FROM runs"""
-SELECT_ATTEMPTS = f"SELECT {', '.join(_ATTEMPT)} FROM attempts"
+SELECT_ATTEMPTS = f"SELECT {', '.join(AttemptRow.__struct_fields__)} FROM attempts"
 _SELECT_CALLS = """SELECT uid, kind, call_id, CASE WHEN kind IN ('called', 'started') THEN body END
     FROM entries"""
 _OF_CURRENT_STEP = "call_id IS NOT NULL AND step = (SELECT step FROM runs WHERE uid = entries.uid)"
@@ -183,7 +179,7 @@ def parse(results: Sequence[list[Row]]) -> list[StoredRun]:
     runs = {run.uid: run for run in map(parse_row, found)}
     for row in attempts:
         if row[0] in runs:  # The ledger outlives a deleted Run.
-            runs[row[0]].attempts += (AttemptRow(*row),)
+            runs[row[0]].attempts += (parse_attempt(row),)
     for uid, kind, call_id, body in entries:
         if runs[uid].calls is _NO_CALLS:
             runs[uid].calls = StepCalls()
@@ -204,6 +200,12 @@ def parse_row(row: Row) -> StoredRun:
     if isinstance(stored := row[_READ.index("receipts")], bytes):
         run.receipts = format.decode(ReceiptPolicy, stored)
     return run
+
+
+def parse_attempt(row: Row) -> AttemptRow:
+    read = AttemptRow(*row)
+    standing, dispatch = BillState(read.standing), Dispatch(read.dispatch)
+    return msgspec.structs.replace(read, standing=standing, dispatch=dispatch)
 
 
 def _outline(calls: StepCalls, kind: str, call_id: str, body: bytes | None) -> Item:

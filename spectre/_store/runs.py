@@ -68,8 +68,8 @@ async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[O
     """
     address, scope = rows.by_address(new.key, new.run_id), balances.scope_of(new.key)
     await tx.prefetch(
-        *balances.queries(scope, balances.day_of(tx.now)),
-        prompts.stored_links(new.prompt),
+        *(balances.queries(scope, balances.day_of(tx.now)) if tx.expects_allowances else []),
+        *prompts.stored_links(new.prompt),
         *([address] if new.named else []),
         *([outbox.fullness(new.key)] if new.receipts else []),
     )
@@ -100,11 +100,14 @@ async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[O
         updated_at=tx.now,
     )
     await outbox.check_room(tx, run)
+    pieces_stored = await prompts.begin(tx, run, new.prompt)
+    if new.sends_at_once and run.has_whole_prompt:
+        run.phase = Phase.DISPATCHED
     opened = await ledger.open_attempt(tx, run, quote, new.budget, new.passed)
     await leases.extend(tx, lease)
     epochs.begin(tx, run, new.token_digest)
     await outbox.record(tx, run, lease.owner)
-    return opened, await prompts.begin(tx, run, new.prompt)
+    return opened, pieces_stored
 
 
 async def _gives_way(tx: Tx, other: StoredRun, new: NewRun) -> bool:
@@ -295,6 +298,8 @@ async def finish(
         return await epochs.ending_of(tx, run.uid, run.epoch)
     if run is None or not run.honours(claim):
         raise Fenced
+    if ending.result is not None and run.phase is Phase.DISPATCHED:
+        yield_to_command(run)  # This write also stands for `store_answer`.
     return await _end(tx, run, ending, shown, settlement, passed)
 
 
@@ -318,8 +323,9 @@ async def _end(
     ledger.pass_over(tx, run, passed)
     owner, run.owner, run.due_at = run.owner, None, None
     assert owner is not None
+    is_new_answer = ending.result is not None and run.phase is Phase.DISPATCHED
     tx.move(run, outcome_of(ending.kind))
-    ending = epochs.end(tx, run, ending, shown)
+    ending = epochs.end(tx, run, ending, shown, is_new_answer=is_new_answer)
     await outbox.record(tx, run, owner, ending)
     return ending
 

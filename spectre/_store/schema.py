@@ -175,7 +175,7 @@ def _share_prompts(script: Script) -> None:
     """Only the newest epoch's request is kept, since it has the messages of all the others."""
     for uids in _batches_of_runs(script):
         prompts = {
-            uid: pieces.cut(key, spec)
+            uid: pieces.cut_whole(key, spec)
             for uid, key, spec in script.run(
                 f"""SELECT uid, instance, spec FROM runs JOIN old_epochs USING (uid, epoch)
                 WHERE uid IN {among(uids)}""",

@@ -5,12 +5,25 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from pathlib import Path
+from typing import Any, TypeVar
 
-from spectre._store import schema
-from spectre._store.database import ROWS_PER_SCAN, Change, Hear, Query, Row, StoreError, Take
+from spectre._store import schema, statements
+from spectre._store.database import (
+    ROWS_PER_SCAN,
+    Change,
+    Hear,
+    Query,
+    Row,
+    StoreError,
+    Take,
+    lock_order,
+)
+from spectre._store.statements import Statement
+
+_T = TypeVar("_T")
 
 _BUSY_SECONDS = 5.0
 _JOURNAL_BYTES = 16_000_000  # what the journal shrinks back to after a large write
@@ -20,10 +33,24 @@ _CHECK_UP_TO_BYTES = 32_000_000
 _MAKE_ROOM = "free some space outside the store, about 20 MB, and then prune its Runs"
 
 
+def _by_position(statement: Statement) -> tuple[str, Callable[[dict[str, object]], Any]]:
+    """Binding values by their names takes as long as running the statement does."""
+    names = statement.names
+    sql = statements.VALUE.sub(lambda found: f"?{names.index(found[1]) + 1}", statement.sql)
+    return sql, itemgetter(*names) if len(names) > 1 else lambda values: (values[names[0]],)
+
+
+_BY_POSITION = [_by_position(statement) for statement in statements.ALL]
+
+
 def create_private(path: Path) -> None:
     """The file will hold prompts. SQLite gives its side files the same mode."""
     with contextlib.suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+
+
+class _GuardFailed(Exception):
+    """Undoes the whole transaction."""
 
 
 class _Script:
@@ -75,9 +102,7 @@ class SQLite:
 
     def _prepare(self) -> None:
         # Nothing is written until the file is known to be ours, sound and not too new.
-        with self._transaction("BEGIN") as script:
-            current = self._version(script)
-            self._check(script)
+        current = self._transaction("BEGIN", self._checked_version, _Script(self._connection))
         schema.check_allowed(current, self._may, self._name)
         if self.durable:
             self._use_wal()
@@ -89,38 +114,42 @@ class SQLite:
             _when_unlocked(self._migrate, schema.MIGRATION_SECONDS if current else _BUSY_SECONDS)
 
     def _migrate(self) -> None:
-        with self._transaction("BEGIN IMMEDIATE") as script:
-            schema.migrate(script, self._version(script))
+        script = _Script(self._connection)
+        self._transaction("BEGIN IMMEDIATE", lambda: schema.migrate(script, self._version(script)))
 
     def _version(self, script: _Script) -> int:
         tables = [name for (name,) in script.run("SELECT name FROM sqlite_master")]
         return schema.version(script, tables, self._name)
 
-    def _check(self, script: _Script) -> None:
+    def _checked_version(self, script: _Script) -> int:
+        version = self._version(script)
         small = self._path is not None and self._path.stat().st_size <= _CHECK_UP_TO_BYTES
         if small and script.run("PRAGMA quick_check(1)") != [("ok",)]:
             raise self._corrupt()
+        return version
 
     def _use_wal(self) -> None:
         # Changing the journal mode can fail at once, without the wait that other locks get.
         _when_unlocked(lambda: self._connection.execute("PRAGMA journal_mode = WAL"), _BUSY_SECONDS)
 
-    @contextlib.contextmanager
-    def _transaction(self, begin: str) -> Iterator[_Script]:
+    def _transaction(self, begin: str, work: Callable[..., _T], *arguments: object) -> _T:
         connection = self._connection
         with self._in_use:
             connection.execute(begin)
             try:
-                yield _Script(connection)
+                value = work(*arguments)
                 connection.execute("COMMIT")
+                return value
             finally:
                 if connection.in_transaction:
                     connection.execute("ROLLBACK")
 
     def read(self, queries: Sequence[Query]) -> tuple[float, list[list[Row]]]:
+        return self._transaction("BEGIN", self._select, queries)
+
+    def _select(self, queries: Sequence[Query]) -> tuple[float, list[list[Row]]]:
         execute = self._connection.execute
-        with self._transaction("BEGIN"):
-            return self._clock(), [execute(*query).fetchall() for query in queries]
+        return self._clock(), [execute(*query).fetchall() for query in queries]
 
     def scan(self, query: Query, take: Take) -> None:
         with contextlib.ExitStack() as stack:
@@ -134,24 +163,29 @@ class SQLite:
                 take(found)
 
     def write(self, changes: Sequence[Change]) -> list[int]:
-        execute, refused = self._connection.execute, []
-        with self._transaction("BEGIN IMMEDIATE"):
-            now = self._clock()
-            for index, change in enumerate(changes):
-                execute("SAVEPOINT change")
-                if not self._apply(change, now):
-                    execute("ROLLBACK TO change")
-                    refused.append(index)
-                execute("RELEASE change")
-        return refused
+        refused: list[int] = []
+        while True:
+            try:
+                self._transaction("BEGIN IMMEDIATE", self._apply, changes, refused)
+            except _GuardFailed:
+                if len(refused) < len(changes):
+                    continue
+            return refused
 
-    def _apply(self, change: Change, now: float) -> bool:
-        for statement, _, values in sorted(change.steps, key=attrgetter("lock_order")):
-            values["now"] = now
-            cursor = self._connection.execute(statement.sql, values)
-            if statement.guard and cursor.rowcount <= 0 and not cursor.fetchall():
-                return False
-        return True
+    def _apply(self, changes: Sequence[Change], refused: list[int]) -> None:
+        """A savepoint copies each page that changes, so they are used only once a guard fails."""
+        cursor, now, is_careful = self._connection.cursor(), self._clock(), bool(refused)
+        for index, change in enumerate(changes):
+            if not is_careful:
+                if not _applied(cursor, change, now):
+                    refused.append(index)
+                    raise _GuardFailed
+            elif index not in refused:
+                cursor.execute("SAVEPOINT change")
+                if not _applied(cursor, change, now):
+                    cursor.execute("ROLLBACK TO change")
+                    refused.append(index)
+                cursor.execute("RELEASE change")
 
     def hang_up(self, after: float) -> None:
         """Nothing to do: each call waits for a lock only so long, and then ends by itself."""
@@ -180,6 +214,17 @@ class SQLite:
 
     def close(self) -> None:
         self._connection.close()
+
+
+def _applied(cursor: sqlite3.Cursor, change: Change, now: float) -> bool:
+    for step in sorted(change.steps, key=lock_order):
+        statement, values = step.statement, step.values
+        values["now"] = now
+        sql, in_order = _BY_POSITION[statement.number]
+        cursor.execute(sql, in_order(values))
+        if statement.guard and cursor.rowcount <= 0 and not cursor.fetchall():
+            return False
+    return True
 
 
 def _primary_code(error: Exception) -> int:

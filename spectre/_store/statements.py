@@ -50,13 +50,17 @@ STRIPES = tuple(f"store:{number}" for number in range(8))
 
 @attrs.frozen(eq=False)
 class Statement:
-    """With `locks`, it is a SELECT that keeps its row from other writers until the commit."""
+    """With `locks`, it is a SELECT that keeps its row from other writers until the commit.
+
+    `names` are those of its values, in the order in which they first appear.
+    """
 
     number: int
     rank: Rank
     sql: str
     guard: bool
     locks: bool
+    names: tuple[str, ...]
     blobs: tuple[str, ...]
 
 
@@ -64,8 +68,9 @@ ALL: list[Statement] = []
 
 
 def _write(rank: Rank, sql: str, *, guard: bool = False, locks: bool = False) -> Statement:
-    blobs = tuple(name for name in VALUE.findall(sql) if TYPES.get(name) == "bytea")
-    ALL.append(Statement(len(ALL), rank, " ".join(sql.split()), guard, locks, blobs))
+    names = tuple(dict.fromkeys(VALUE.findall(sql)))
+    blobs = tuple(name for name in names if TYPES.get(name) == "bytea")
+    ALL.append(Statement(len(ALL), rank, " ".join(sql.split()), guard, locks, names, blobs))
     return ALL[-1]
 
 
@@ -166,7 +171,9 @@ BEGIN_EPOCH = _write(
 _EPOCH = "WHERE uid = :uid AND epoch = :epoch"
 STORE_ANSWER = _write(Rank.PART_OF_RUN, f"UPDATE epochs {_set('answer answered')} {_EPOCH}")
 END_EPOCH = _write(
-    Rank.PART_OF_RUN, f"UPDATE epochs {_set('ending text reasoning')}, answer = NULL {_EPOCH}"
+    Rank.PART_OF_RUN,
+    f"""UPDATE epochs {_set("ending text reasoning")}, answer = NULL,
+    answered = COALESCE(:answered, answered) {_EPOCH}""",
 )
 AMEND_ENDING = _write(Rank.PART_OF_RUN, f"UPDATE epochs {_set('ending')} {_EPOCH}")
 INSERT_ENTRY = _write(

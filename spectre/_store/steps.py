@@ -78,12 +78,17 @@ async def wait(tx: Tx, claim: Claim, known: int, seconds: float) -> tuple[Logged
     return None
 
 
-async def next_step(tx: Tx, claim: Claim, quote: Quote, budget: Budget) -> Opened:
-    if (run := await tx.claimed(claim)).phase is Phase.PENDING:
+async def next_step(
+    tx: Tx, claim: Claim, quote: Quote, budget: Budget, *, sends_at_once: bool
+) -> Opened:
+    if (run := await tx.claimed(claim)).phase is not Phase.TOOLS:
         return ledger.opened(run)
     runs.yield_to_command(run)
     run.step += 1
-    opened = await runs.next_attempt(tx, run, quote, budget)
+    tx.move(run, Phase.PENDING)
+    if sends_at_once:
+        tx.move(run, Phase.DISPATCHED)
+    opened = await ledger.open_attempt(tx, run, quote, budget)
     await outbox.record(tx, run, claim.owner)
     return opened
 

@@ -4,8 +4,9 @@ import contextlib
 import itertools
 import math
 import random
+import time
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
 import msgspec
@@ -14,16 +15,15 @@ import trio
 from spectre._errors.error import SpectreError
 from spectre._store.batches import Batches
 from spectre._store.database import Change, Database, Hear, Query, Row, StoreError, Take
-from spectre._store.records import Claim
-from spectre._store.rows import StoredRun
 from spectre._store.statements import STRIPES
-from spectre._store.tx import Tx
+from spectre._store.tx import Known, Tx
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _V = TypeVar("_V")
 
 _LONGEST_PAUSE = 0.05
+_FAILURES = (StoreError, msgspec.DecodeError)
 _random = random.SystemRandom()
 
 
@@ -39,7 +39,7 @@ class Store:
         self._timeout = timeout
         self._batches = Batches(database, timeout, inline=inline or not database.durable)
         self._stripe = _random.choice(STRIPES) if database.connections > 1 else STRIPES[0]
-        self._known: weakref.WeakKeyDictionary[Claim, StoredRun] = weakref.WeakKeyDictionary()
+        self._known = Known(weakref.WeakKeyDictionary())
         self._written: trio.Event | None = None
         self._clock: tuple[float, float] | None = None  # the store's and Trio's, at the last read
         self._on_jump: tuple[float, Callable[[], None]] = (math.inf, lambda: None)
@@ -72,8 +72,10 @@ class Store:
         *args: _P.args,
         **kwargs: _P.kwargs,
     ) -> _T:
-        with self._failures():
+        try:
             return await operation(self._tx(trusting=False), *args, **kwargs)
+        except _FAILURES as error:
+            raise self._noted(error) from error.__cause__
 
     async def write(
         self,
@@ -83,26 +85,26 @@ class Store:
     ) -> _T:
         """An operation that raises changes nothing. One that is cancelled may still land."""
         give_up = trio.current_time() + self._timeout
-        with self._failures():
-            for tries in itertools.count():
-                tx = self._tx(trusting=tries == 0)
-                try:
-                    value = await operation(tx, *args, **kwargs)
-                except Exception as error:
-                    # The error may come from a stale copy of the Run, so try again with a fresh
-                    # read.
-                    if isinstance(error, StoreError) or not tx.assumed:
-                        raise
+        for tries in itertools.count():
+            tx = self._tx(trusting=tries == 0)
+            try:
+                value = await operation(tx, *args, **kwargs)
+            except Exception as error:
+                # The error may come from a stale assumption, so try again with a fresh read.
+                if tx.assumed and not isinstance(error, StoreError):
                     continue
-                change = tx.seal()
-                if (await self.commit([change]))[0] if change.steps else not tx.assumed:
-                    self._remember(tx)
-                    return value
-                if trio.current_time() >= give_up:
-                    break
-                if tries > 1:
-                    await trio.sleep(_random.uniform(0, min(tries / 1000, _LONGEST_PAUSE)))
-            raise self._batches.silence()
+                if isinstance(error, _FAILURES):
+                    raise self._noted(error) from error.__cause__
+                raise
+            change = tx.seal()
+            if (await self.commit([change]))[0] if change.steps else not tx.assumed:
+                self._remember(tx)
+                return value
+            if trio.current_time() >= give_up:
+                break
+            if tries > 1:
+                await trio.sleep(_random.uniform(0, min(tries / 1000, _LONGEST_PAUSE)))
+        raise self._noted(self._batches.silence())
 
     async def write_each(
         self, operation: Callable[[Tx, _V], Awaitable[_T]], items: Iterable[_V]
@@ -131,8 +133,9 @@ class Store:
     async def commit(self, changes: Sequence[Change]) -> list[bool]:
         """Make changes that need no read and no second try. Says of each whether it landed."""
         try:
-            with self._failures():
-                return await self._batches.write(changes)
+            return await self._batches.write(changes)
+        except StoreError as error:
+            raise self._noted(error) from error.__cause__
         finally:
             if self._written is not None:
                 self._written.set()
@@ -153,11 +156,12 @@ class Store:
     def _tx(self, *, trusting: bool) -> Tx:
         assert self._clock is not None
         now = self._clock[0] + trio.current_time() - self._clock[1]
-        return Tx(self._read, now, self._known if trusting else {}, self._stripe)
+        return Tx(self._read, now, self._known, self._stripe, trusting)
 
     async def _read(self, queries: Sequence[Query]) -> tuple[float, list[list[Row]]]:
         now, results = await self._batches.read(queries)
         last, self._clock = self._clock, (now, trio.current_time())
+        self._known.clock_read_at = time.time()
         gap, jumped = self._on_jump
         if last is not None and abs(now - last[0]) > gap:
             self.unsteady_at = trio.current_time()
@@ -165,22 +169,18 @@ class Store:
         return now, results
 
     def _remember(self, tx: Tx) -> None:
+        known = self._known
         for claim, run in tx.owned.items():
             if run.honours(claim):
                 run.before, run.new_entries = None, ()
-                self._known[claim] = run
+                known.runs[claim] = run
             else:
-                self._known.pop(claim, None)
+                known.runs.pop(claim, None)
 
-    @contextlib.contextmanager
-    def _failures(self) -> Iterator[None]:
-        try:
-            yield
-        except StoreError as error:
-            if error.retryable:
-                self.unsteady_at = trio.current_time()
-            raise
-        except msgspec.DecodeError as error:
-            raise StoreError(
-                "store_corrupt", f"a stored record is damaged ({error}): restore it from a backup"
-            ) from None
+    def _noted(self, error: StoreError | msgspec.DecodeError) -> StoreError:
+        if not isinstance(error, StoreError):
+            problem = f"a stored record is damaged ({error}): restore it from a backup"
+            return StoreError("store_corrupt", problem)
+        if error.retryable:
+            self.unsteady_at = trio.current_time()
+        return error

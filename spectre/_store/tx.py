@@ -1,6 +1,10 @@
 """One try at an operation: what it has read, and the write that it has decided on."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import math
+import time
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+
+import attrs
 
 from spectre._store import rows, statements
 from spectre._store.database import Change, Query, Row
@@ -10,27 +14,40 @@ from spectre._values.states import MOVES, Phase
 
 Read = Callable[[Sequence[Query]], Awaitable[tuple[float, list[list[Row]]]]]
 
+_SECONDS_BETWEEN_LOOKS_AT_THE_CLOCK = 1.0
+
+
+@attrs.define(eq=False)
+class Known:
+    """What a Runtime remembers of its store."""
+
+    runs: MutableMapping[Claim, StoredRun] = attrs.Factory(dict)
+    """Its own Runs, as it last wrote them."""
+    has_allowances: bool = False
+    """Whether it has ever read one. Most stores have none, and so need no balance read."""
+    clock_read_at: float = -math.inf
+    """By the wall clock, which unlike Trio's goes on while the machine sleeps."""
+
 
 class Tx:
     """Each `read` is one round trip, and sees one moment. None of them sees this Tx's own write.
 
-    `known` has the Runs as their owners here last wrote them, which spares those owners a read.
-    If that knowledge is out of date, the Run's version stops the write.
+    If it is `trusting`, what is `known` spares it some reads. Should that be out of date, a guard
+    stops the write.
     """
 
-    def __init__(
-        self, read: Read, now: float, known: Mapping[Claim, StoredRun], stripe: str
-    ) -> None:
+    def __init__(self, read: Read, now: float, known: Known, stripe: str, trusting: bool) -> None:
         self.now = now
         """The store's clock, in seconds since 1970."""
         self.stripe = stripe
         """Where this Runtime adds to the whole store's balance."""
         self.assumed = False
-        """Whether a Run was taken from `known`, and not read."""
+        """Whether something was taken from `known`, and not read."""
         self.change = Change()
         self.owned: dict[Claim, StoredRun] = {}
         self._read = read
-        self._known = known
+        self.known = known
+        self._trusting = trusting
         self._saved: dict[str, StoredRun] = {}
         self._prefetched: dict[Query, list[Row]] = {}
 
@@ -41,8 +58,17 @@ class Tx:
         return results
 
     async def prefetch(self, *queries: Query) -> None:
-        """Spend one round trip on the reads that are to come."""
-        self._prefetched = dict(zip(queries, await self.read(*queries), strict=True))
+        """Spend one round trip on the reads that are to come, and on the store's clock."""
+        if queries or not self._knows_the_time:
+            self._prefetched = dict(zip(queries, await self.read(*queries), strict=True))
+
+    @property
+    def expects_allowances(self) -> bool:
+        return self.known.has_allowances or not self._trusting
+
+    @property
+    def _knows_the_time(self) -> bool:
+        return 0 <= time.time() - self.known.clock_read_at < _SECONDS_BETWEEN_LOOKS_AT_THE_CLOCK
 
     async def all(self, sql: str, *parameters: object) -> list[Row]:
         return (await self.read(Query(sql, parameters)))[0]
@@ -58,7 +84,7 @@ class Tx:
 
     async def last_known(self, claim: Claim, *, checkpoints: bool = False) -> StoredRun | None:
         """The Run as its owner last wrote it, or a fresh read if `checkpoints` are needed."""
-        if not checkpoints and (known := self._known.get(claim)) is not None:
+        if self._trusting and not checkpoints and (known := self.known.runs.get(claim)) is not None:
             self.assumed = True
             run: StoredRun | None = known.working_copy()
         else:
@@ -80,7 +106,8 @@ class Tx:
     def add_to(self, run: StoredRun, statement: statements.Statement, /, **values: object) -> None:
         """Write a part of a Run."""
         self.save(run)
-        self.change.add(statement, run.uid, **{**values, "uid": run.uid})
+        values["uid"] = run.uid
+        self.change.append(statement, run.uid, values)
 
     def move(self, run: StoredRun, phase: Phase, *, further: bool = True) -> None:
         """Change the Run's phase. `further` also resets its count of fruitless adoptions."""
@@ -103,8 +130,8 @@ class Tx:
         for run in self._saved.values():
             if run.before is None:
                 address = f"{run.instance} {run.run_id}"
-                self.change.add(statements.INSERT_RUN, address, **run.values())
+                self.change.append(statements.INSERT_RUN, address, run.values())
             else:
-                self.change.add(statements.UPDATE_RUN, run.uid, **run.values())
+                self.change.append(statements.UPDATE_RUN, run.uid, run.values())
                 run.version += 1
         return self.change

@@ -184,7 +184,7 @@ async def held(tx: Tx, key: str | None, before: ListPosition | None, most: int) 
     found = {run.uid: status for run, status in kept}
     left = await tx.all(f"{rows.SELECT_ATTEMPTS} WHERE uid IN {among(uids)} ORDER BY number", *uids)
     for place in places:
-        of_run = [AttemptRow(*row) for row in left if row[0] == place[1]]
+        of_run = [rows.parse_attempt(row) for row in left if row[0] == place[1]]
         if of_run and place[1] not in found:
             found[place[1]] = _status_of_deleted(place, of_run)
     return [found[uid] for uid in uids if uid in found]

@@ -47,7 +47,9 @@ class Ending:
 
     def referring_to(self, entries: int) -> "Ending":
         """The ending as it is stored: with a count of entries in place of the Run's messages."""
-        if (result := self.result) is not None and entries:
+        if not entries:
+            return self
+        if (result := self.result) is not None:
             last, result = result.message, attrs.evolve(result, _turns=())
             result = result if result.message == last else attrs.evolve(result, _turns=(last,))
         return attrs.evolve(self, result=result, entries=entries)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
+from operator import attrgetter
 from typing import Any
 
 import attrs
@@ -138,10 +139,13 @@ class Request:
             raise SpectreError("invalid_request", f"tool_choice names no tool: {cure}")
 
 
+_UNUSED = {field.name: field.default for field in attrs.fields(Request)[2:]}  # from `messages` on
+_options_of = attrgetter(*_UNUSED)
+
+
 def fields_in_use(request: Request) -> list[str]:
     return [
-        field.name
-        for field in attrs.fields(Request)
-        if field.name not in ("model", "operation")
-        and getattr(request, field.name) not in (field.default, (), {})
+        name
+        for (name, unused), value in zip(_UNUSED.items(), _options_of(request), strict=True)
+        if value is not unused and value not in (unused, (), {})
     ]

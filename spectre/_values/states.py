@@ -49,6 +49,7 @@ MOVES: Mapping[Phase, frozenset[Phase]] = {
     Phase.DISPATCHED: frozenset(
         {
             Phase.ANSWERED,
+            Phase.COMPLETED,  # an answer that nothing could reject
             Phase.REVIEWING,
             Phase.TOOLS,
             Phase.PENDING,  # a retry or a steer, with a new attempt

@@ -195,6 +195,11 @@ class TurnState:
                 self._results[result.call_id] = result
 
     @property
+    def final_messages(self) -> int:
+        """How many of the messages `to_send` are from before the last step, and so complete."""
+        return len(self._before)
+
+    @property
     def last_answer(self) -> Result | None:
         """The answer with which the Run ends, because the caller has calls of its own to run."""
         return self._step.answer if self._step and not self._after else None

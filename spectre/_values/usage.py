@@ -72,7 +72,7 @@ UNAVAILABLE = Usage(quality=Quality.UNAVAILABLE)
 
 def total(usages: Iterable[Usage]) -> Usage:
     """The sum of what is known, which is only as good as its weakest part."""
-    billed = [usage for usage in usages if usage != NOTHING]
+    billed = [one for one in usages if one.input_tokens or (one is not NOTHING and one != NOTHING)]
     if len(billed) < 2:
         return billed[0] if billed else NOTHING
     sums: dict[str, Any] = {}

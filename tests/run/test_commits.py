@@ -20,14 +20,28 @@ def count_commits(cluster, link):
     return commits
 
 
-@pytest.mark.parametrize("how", ["generate", "stream", "start"])
-async def test_a_run_with_no_tools_makes_four_commits(how):
-    async with open_cluster(Fake(ANSWER), tools=[lookup]) as cluster:
+async def commits_of(how, *scripts, **options):
+    guards = {"any": lambda result: True}
+    async with open_cluster(Fake(*scripts), tools=[lookup], guards=guards) as cluster:
         worker = await cluster.worker()
         await settle()
         commits = count_commits(cluster, worker.link)
-        handle = await getattr(worker, how)()
+        handle = await getattr(worker, how)(**options)
         if how != "generate":
             await collect(handle.follow() if how == "start" else handle)
         await settle()
-        assert commits == ["pending", "dispatched", "answered", "completed"]
+        return list(commits)
+
+
+async def test_generate_commits_its_intent_with_its_reservation():
+    assert await commits_of("generate", ANSWER) == ["dispatched", "completed"]
+
+
+@pytest.mark.parametrize("how", ["stream", "start"])
+async def test_a_run_whose_caller_holds_a_handle_is_pending_first(how):
+    assert await commits_of(how, ANSWER) == ["pending", "dispatched", "completed"]
+
+
+async def test_an_answer_is_stored_before_a_guard_sees_it():
+    commits = await commits_of("generate", ANSWER, guard="any")
+    assert commits == ["dispatched", "answered", "completed"]

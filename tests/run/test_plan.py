@@ -4,8 +4,8 @@ import functools
 import itertools
 import typing
 
-import attrs
 import pytest
+from msgspec.structs import replace
 
 from spectre import Dispatch, Retry, SpectreError, ToolCall
 from spectre._request.targets import Way
@@ -40,6 +40,7 @@ QUIET = Facts(
     max_steps=25,
     goes_on=False,
     calls=CallFacts(),
+    is_beyond_doubt=False,
     retry=Retry(),
     tries=1,
     tries_here=1,
@@ -81,7 +82,7 @@ def name(move):
 
 def every(**choices):
     for values in itertools.product(*choices.values()):
-        yield attrs.evolve(QUIET, **dict(zip(choices, values, strict=True)))
+        yield replace(QUIET, **dict(zip(choices, values, strict=True)))
 
 
 @functools.cache
@@ -198,7 +199,7 @@ def test_a_run_is_handed_over_only_if_its_next_owner_would_not_just_end_it():
         move = name(plan(run, news.Closing()))
         assert move in (moves.HandOver, moves.Interrupt)
         if move is moves.HandOver:
-            there = attrs.evolve(run, inherited=True, rejection=None, reconcilable=run.findable)
+            there = replace(run, inherited=True, rejection=None, reconcilable=run.findable)
             assert run.durable
             assert not isinstance(plan(there, news.CaughtUp()), moves.Last)
 
@@ -248,7 +249,7 @@ def test_a_run_that_has_run_out_of_targets_comes_to_an_end():
     ],
 )
 def test_what_follows_a_failed_call(changes, error, move):
-    assert name(plan(attrs.evolve(QUIET, **changes), news.CallFailed(error))) is move
+    assert name(plan(replace(QUIET, **changes), news.CallFailed(error))) is move
 
 
 def test_waits_grow_to_their_bound_within_their_jitter():
@@ -310,11 +311,11 @@ def test_a_cut_answer_is_paid_for_again_only_at_the_callers_word_and_within_its_
 
 
 def test_a_cut_answer_takes_the_first_way_that_applies():
-    lost = attrs.evolve(QUIET, retry=Retry(interrupted=True), inherited=True)
+    lost = replace(QUIET, retry=Retry(interrupted=True), inherited=True)
     ways = {"resumable": True, "reconcilable": True, "continuable": True, "has_fallback": True}
     made = []
     for way in [*ways, None]:
-        made.append(name(plan(attrs.evolve(lost, **ways), news.CaughtUp())))
+        made.append(name(plan(replace(lost, **ways), news.CaughtUp())))
         ways.pop(way, None)
     paying = [Way.THE_REST, Way.NEXT_TARGET, Way.FROM_THE_START]
     assert made == [moves.Resume, moves.Reconcile, *paying]

@@ -58,7 +58,7 @@ def test_a_request_is_put_together_byte_for_byte_or_not_at_all(texts, other, lon
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "LONGEST", longest)
         patch.setattr(pieces, "_WORTH_A_PIECE", longest)
-        data = [piece.data for piece in pieces.cut("key", stored)]
+        data = [piece.data for piece in pieces.cut_whole("key", stored)]
     assert pieces.join(data) == stored
     assert [pieces.join(data[:some]) for some in range(len(data))] == [None] * len(data)
 
