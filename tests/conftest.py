@@ -128,7 +128,7 @@ def store_kind(request, monkeypatch):
     monkeypatch.setattr("tests.support.cluster.new_database", Scratch)
     monkeypatch.setattr(
         "spectre._store.opening.SQLite",
-        lambda path, *clock: SQLite(path) if path else Scratch(*clock),
+        lambda path, *clock, **may: SQLite(path, **may) if path else Scratch(*clock),
     )
     yield kind
 

@@ -215,7 +215,8 @@ class Engine:
                     self._close()
         except BaseExceptionGroup as group:
             # Only a Ctrl-C or a cancellation that came while closing.
-            failure = failure or group.exceptions[0]
+            if failure is None or isinstance(failure, trio.Cancelled):
+                failure = group.exceptions[0]
         except trio.Cancelled as cancelled:
             failure = failure or cancelled
         if (failure := self.lifecycle.order_to_exit or failure) is not None:

@@ -25,6 +25,7 @@ import trio
 
 from spectre._catalog.key_cache import KeyCache, Serves
 from spectre._catalog.key_function import KeyCaller, is_transient
+from spectre._errors.crashes import is_passing_through
 from spectre._errors.error import Dispatch, SpectreError
 from spectre._threads import is_async
 from spectre._values.credential import Credential
@@ -203,7 +204,9 @@ class KeySource:
         """
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
+            if isinstance(error, SystemExit | GeneratorExit) or is_passing_through(error):
+                raise
             if trusted and isinstance(error, SpectreError):
                 error.dispatch = Dispatch.NOT_SENT
                 raise

@@ -3,6 +3,8 @@
 import logging
 import traceback
 
+import trio
+
 from spectre._errors.error import SpectreError
 
 _log = logging.getLogger("spectre")
@@ -32,3 +34,11 @@ def order_to_exit(error: BaseException) -> BaseException | None:
     if isinstance(error, BaseExceptionGroup):
         return next(filter(None, map(order_to_exit, error.exceptions)), None)
     return error if isinstance(error, KeyboardInterrupt | SystemExit) else None
+
+
+def is_passing_through(error: BaseException) -> bool:
+    """Whether it is a cancellation or a Ctrl-C, and so no fault of the code that it came out of."""
+    passing = (trio.Cancelled, KeyboardInterrupt)
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(passing) is not None
+    return isinstance(error, passing)

@@ -18,6 +18,7 @@ import trio
 from spectre._catalog.catalog import Catalog
 from spectre._catalog.credential import CallKey
 from spectre._catalog.target import Target
+from spectre._errors.crashes import crash
 from spectre._errors.error import SpectreError
 from spectre._instance.instances import Instances
 from spectre._ownership.capacity import Capacity
@@ -39,7 +40,8 @@ from spectre._values.turn import TurnState
 _SWEEP = 1.0
 _PAGE = 1024
 _REST_FOR_A_PAGE = 0.1  # between the pages of a sweep, and so between sweeps of a long backlog
-_MOST_WAITING, _MOST_WAITING_FOR_A_KEY = 4096, 64  # Later sweeps find the others.
+# In all, for one profile of a provider, and for one key there. Later sweeps find the others.
+_MOST_WAITING = (4096, 1024, 64)
 _AT_ONCE, _AT_ONCE_FOR_ONE = 16, 4  # in all, and for one key or one credential
 _KEY_SECONDS, _REST_WITH_NO_KEY = 15.0, 1.0
 _CONTEXTS_KEPT = 10_000
@@ -70,7 +72,7 @@ class Adoption:
     _watches: Watches
     _nursery: trio.Nursery | None = None
     _waiting: dict[str, Orphan] = attrs.Factory(dict)  # by uid, as each was last seen
-    _waiting_by_key: Counter[str] = attrs.Factory(Counter)
+    _waiting_in: Counter[object] = attrs.Factory(Counter)  # each of the `_queues`
     _has_backlog: bool = False  # Some were left out for lack of room to wait.
     _places: trio.Semaphore = attrs.Factory(lambda: trio.Semaphore(_AT_ONCE))
     _shares: weakref.WeakValueDictionary[object, trio.Semaphore] = attrs.Factory(
@@ -131,8 +133,8 @@ class Adoption:
         if orphan.uid in self._waiting:
             self._waiting[orphan.uid] = orphan
             return
-        is_crowded = self._waiting_by_key[orphan.key] >= _MOST_WAITING_FOR_A_KEY
-        if is_crowded or len(self._waiting) >= _MOST_WAITING:
+        queues = zip(_queues(orphan), _MOST_WAITING, strict=True)
+        if any(self._waiting_in[queue] >= most for queue, most in queues):
             self._has_backlog = True
             return
         operation = Operation(orphan.operation)
@@ -141,7 +143,7 @@ class Adoption:
         )
         if target is not None and self._nursery is not None:
             self._waiting[orphan.uid] = orphan
-            self._waiting_by_key[orphan.key] += 1
+            self._waiting_in.update(_queues(orphan))
             context = self._contexts_of_runs.get(orphan.uid, self._context)
             context.run(self._nursery.start_soon, self._wait_for_turn, orphan.uid, target)
 
@@ -165,7 +167,7 @@ class Adoption:
 
     @trio.lowlevel.enable_ki_protection
     async def _wait_for_turn(self, uid: str, target: Target) -> None:
-        key = self._waiting[uid].key
+        key, queues = self._waiting[uid].key, _queues(self._waiting[uid])
         try:
             async with self._share_of(key):
                 if await self._has_credential(key, target):
@@ -174,13 +176,16 @@ class Adoption:
                         adopt = functools.partial(self._adopt, self._waiting[uid], target, claimed)
                         self._instances.post(key, adopt)
                         await claimed.wait()
+        except Exception as error:  # noqa: BLE001 - one orphan's trouble is no other's
+            crash(error)
         finally:
             del self._waiting[uid]
-            self._waiting_by_key[key] -= 1
-            if not self._waiting_by_key[key]:
-                del self._waiting_by_key[key]
-                if self._has_backlog:
-                    self.sweep_soon()
+            for queue in queues:
+                self._waiting_in[queue] -= 1
+                if not self._waiting_in[queue]:
+                    del self._waiting_in[queue]
+                    if self._has_backlog:
+                        self.sweep_soon()
 
     async def _has_credential(self, key: str, target: Target) -> bool:
         """Whether the provider's key can be fetched. If not, the Run is left for a later sweep."""
@@ -237,3 +242,8 @@ class Adoption:
             saved=saved,
             entries=logged,
         )
+
+
+def _queues(orphan: Orphan) -> tuple[object, ...]:
+    """Each profile has its own places, so that one whose key fails cannot keep the others out."""
+    return (), (orphan.provider, orphan.profile), (orphan.provider, orphan.profile, orphan.key)

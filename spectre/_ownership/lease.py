@@ -1,8 +1,10 @@
 """Keeping the store's idea of which Runs are ours the same as our own."""
 
 import contextlib
+import math
 import secrets
 import threading
+import time
 from collections.abc import Iterator
 
 import attrs
@@ -30,12 +32,14 @@ class LeaseKeeper:
     _instances: Instances
     _audit_due: trio.Event = attrs.Factory(trio.Event)
     _renewal_due: trio.Event = attrs.Factory(trio.Event)
+    _renewed_at: float = -math.inf  # by `time.monotonic`
 
     async def renew_when_due(self) -> None:
         """Renew the lease, and ask for an audit, since a write that timed out may land later."""
         self._renewal_due, due = trio.Event(), trio.current_time() + self.lease.seconds / 3
         if self._capacity.in_use:
             await self._store.write(leases.extend, self.lease)
+            self._renewed_at = time.monotonic()
         if self._capacity.ever_used:
             self.request_audit()
         with trio.move_on_at(due):
@@ -45,9 +49,12 @@ class LeaseKeeper:
     def renewing_from_a_thread(self) -> Iterator[None]:
         """Renew the lease from a thread, while a call that cannot await blocks the loop."""
         done, change = threading.Event(), leases.extension(self.lease)
+        interval = self.lease.seconds / 3
 
         def renew() -> None:
-            while not done.wait(self.lease.seconds / 6):
+            # Many short calls in a row block the loop just as one long call does.
+            while not done.wait(max(self._renewed_at + interval - time.monotonic(), 0)):
+                self._renewed_at = time.monotonic()
                 self._store.commit_from_a_thread(change)
 
         if self._capacity.in_use and self._store.durable:

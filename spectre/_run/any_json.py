@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import itertools
 import numbers
+import sqlite3
 import types
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -91,6 +92,8 @@ def _simpler(value: Any, room: int) -> Any:
         return float(listed) if type(listed) is kind else listed
     if isinstance(value, Mapping):
         return dict(itertools.islice(value.items(), max(room, 0) + 1))
+    if isinstance(value, sqlite3.Row):
+        return dict(value)
     if isinstance(value, list | tuple | set | frozenset):
         return itertools.chain(value)
     # msgspec knows records, enums, times, decimals, UUIDs and bytes. It writes them their own way.

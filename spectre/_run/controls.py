@@ -16,6 +16,7 @@ from spectre._store.database import StoreError
 from spectre._store.records import Cancel, Claim, Command, CommandPending, Cut, Fenced, Steer
 from spectre._store.tx import Tx
 from spectre._values import ending as endings
+from spectre._values.messages import Message, Role
 from spectre._values.output import Shown
 from spectre._values.request import Operation
 from spectre._values.states import Phase
@@ -103,6 +104,7 @@ class Controls:
         # it.
         outlet = self.mailbox.take_outlet(steer.id)
         if run.attempt.phase is Phase.TOOLS:
+            await run.size_after(Message(Role.USER, steer.text))
             epoch = await self.commit(steps.steer, known, steer)
             return news.Steered(steer, epoch, outlet, None) if epoch else None
         said = exchange(shown.text.decode(), steer.text)

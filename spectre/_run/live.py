@@ -166,14 +166,20 @@ class LiveRun:
 
     async def targets_after(self, *more: Message) -> Targets:
         """The targets for a request with the turn so far and `more`. Raises if it is too large."""
-        turns = (*self.turn.to_send(), *more)
+        is_large = await self.size_after(*more) > _threads.SMALL
+        spec = self.spec.after((*self.turn.to_send(), *more))
+        return await self.targets.asking(spec, is_large=is_large)
+
+    async def size_after(self, *more: Message) -> int:
+        """The bytes of that request, or raise. Each message is measured once it is complete."""
+        turns, final = (*self.turn.to_send(), *more), self.turn.final_messages
         count, size = self._measured
-        if count < (final := self.turn.final_messages):
+        if count < final:
             size += await _size_of(turns[count:final])
             self._measured = final, size
         size += self.assignment.request_bytes + await _size_of(turns[final:])
         self.spec.check_size(size)
-        return await self.targets.asking(self.spec.after(turns), is_large=size > _threads.SMALL)
+        return size
 
     @property
     def sends_at_once(self) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 
 import trio
 
+from spectre._errors.crashes import is_passing_through, order_to_exit
 from spectre._request.functions import FunctionTool, ToolContext
 from spectre._run import tool_results
 from spectre._values.messages import ToolCall, ToolResult
@@ -108,19 +109,13 @@ class ToolRunner:
             except concurrent.futures.CancelledError:  # Something cancelled its asyncio task.
                 return refusal(call.id, "The tool was stopped.") if tool.idempotent else None
             except BaseException as error:
-                if _is_for_us(error):
+                if is_passing_through(error) and order_to_exit(error) is not None:
                     raise
+                # What a tool raises while it is being cut off does not say that it had no effect.
+                await trio.lowlevel.checkpoint_if_cancelled()
                 return tool_results.raised(call, error, self._most_bytes)
             with trio.CancelScope(shield=True):  # It has had its effect, so its result is kept.
                 return await tool_results.returned(call, value, self._most_bytes)
         context._stop.set()
         late = f"The tool gave no result in {seconds:g} s."
         return refusal(call.id, late) if tool.idempotent else None
-
-
-def _is_for_us(error: BaseException) -> bool:
-    """Whether this is a cancellation or a Ctrl-C, and so not an error of the tool's own."""
-    passing = (trio.Cancelled, KeyboardInterrupt)
-    if isinstance(error, BaseExceptionGroup):
-        return error.subgroup(passing) is not None
-    return isinstance(error, passing)

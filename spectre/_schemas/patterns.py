@@ -4,6 +4,7 @@ Python's `re` can backtrack for years, and holds the GIL while it does. `regex` 
 patterns, releases the GIL, and takes a timeout.
 """
 
+import atexit
 import contextlib
 import contextvars
 import math
@@ -24,7 +25,7 @@ class Deadline:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._ends = self._next_pause = 0.0
+        self._began = self._ends = self._next_pause = 0.0
 
     def expire(self) -> None:
         self._seconds = self._ends = 0.0
@@ -32,16 +33,30 @@ class Deadline:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Starts the clock, for the checks that this thread makes inside the block."""
-        now = time.monotonic()
+        now = self._began = time.monotonic()
         self._ends, self._next_pause = now + self._seconds, now + _PAUSE_EVERY
         token = _current.set(self)
+        _in_force.add(self)
         try:
             yield
         finally:
+            _in_force.discard(self)
             _current.reset(token)
 
 
 _current: contextvars.ContextVar[Deadline] = contextvars.ContextVar("deadline")
+_in_force: set[Deadline] = set()
+
+
+@atexit.register
+def _let_checks_stop() -> None:
+    """A thread that is still inside pydantic when the interpreter ends aborts the process."""
+    now, running = time.monotonic(), list(_in_force)
+    for deadline in running:
+        deadline.expire()
+    longest = max((now - deadline._began for deadline in running), default=0)
+    while _in_force and time.monotonic() < now + longest + 2 * _FIRST_TRY:
+        time.sleep(0.01)
 
 
 def time_left() -> float:

@@ -258,6 +258,7 @@ async def declare_allowances(tx: Tx, scope: str, allowances: Sequence[Allowance]
 
 
 async def set_allowance(tx: Tx, scope: str, per: Period, allowance: Allowance | None) -> None:
+    tx.known.has_allowances = True
     tx.change.add(statements.SET_LIMIT, scope, **_limit_row(scope, per, allowance))
 
 

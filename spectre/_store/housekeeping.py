@@ -84,7 +84,7 @@ def store_in_use() -> SpectreError:
 
 
 def _active(run: StoredRun) -> SpectreError:
-    cure = "cancel it, or wait for its result"
+    cure = "cancel it, or wait for its result. If no Runtime can adopt it, resolve it"
     return SpectreError("run_active", f'Run "{run.run_id}" has not ended: {cure}')
 
 

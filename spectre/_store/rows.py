@@ -160,6 +160,8 @@ SELECT_RUNS = f"""SELECT {", ".join(_READ)},
 SELECT_ATTEMPTS = f"SELECT {', '.join(AttemptRow.__struct_fields__)} FROM attempts"
 _SELECT_CALLS = """SELECT uid, kind, call_id, CASE WHEN kind IN ('called', 'started') THEN body END
     FROM entries"""
+_SELECT_COMMANDS = """SELECT uid, id, CASE WHEN verdict IS NULL THEN command END, verdict
+    FROM run_commands"""
 _OF_CURRENT_STEP = "call_id IS NOT NULL AND step = (SELECT step FROM runs WHERE uid = entries.uid)"
 
 
@@ -170,7 +172,7 @@ def queries(uids: Query) -> list[Query]:
         Query(f"{SELECT_RUNS} {where}", parameters),
         Query(f"{SELECT_ATTEMPTS} {where} ORDER BY number", parameters),
         Query(f"{_SELECT_CALLS} {where} AND {_OF_CURRENT_STEP} ORDER BY position", parameters),
-        Query(f"SELECT uid, id, command, verdict FROM run_commands {where}", parameters),
+        Query(f"{_SELECT_COMMANDS} {where}", parameters),
     ]
 
 

@@ -63,8 +63,11 @@ DEFAULT_LIMITS = Limits(**{name: +value for name, value in attrs.asdict(Limits()
 
 
 def overlay(base: Limits, changes: Limits) -> Limits:
-    given = attrs.asdict(changes).items()
-    named = {name: n for name, n in given if not isinstance(n, _Unnamed | _UnnamedFraction)}
+    named = {
+        field.name: +value
+        for field, value in zip(attrs.fields(Limits), attrs.astuple(changes), strict=True)
+        if value != field.default or not isinstance(value, _Unnamed | _UnnamedFraction)
+    }
     return attrs.evolve(base, **named)
 
 

@@ -31,7 +31,6 @@ COMMITS = {
     "the result of look": "1 tools returned",
     "the intent of pay": "1 tools started",
     "the result of pay": "1 tools returned",
-    "the reservation of step 2": "2 pending returned",
     "the intent of step 2": "2 dispatched returned",
     "the answer of step 2": "2 tools asked",
     "the start of the wait": "2 waiting asked",
@@ -39,10 +38,8 @@ COMMITS = {
     "the adoption": "2 tools approved",
     "the intent of refund": "2 tools started",
     "the result of refund": "2 tools returned",
-    "the reservation of step 3": "3 pending returned",
     "the intent of step 3": "3 dispatched returned",
-    "the answer of step 3": "3 answered returned",
-    "the outcome": "3 completed returned",
+    "the answer of step 3": "3 completed returned",
 }
 # Until it is admitted, there is no Run.
 KILLS = [f"{side} {commit}" for commit in COMMITS for side in ("before", "after")][1:]

@@ -50,11 +50,12 @@ async def stuck(result):
 async def test_a_bug_in_the_core_ends_one_run_and_the_keys_others_go_on(
     when, tokens, held, monkeypatch
 ):
-    async with open_lab([5, "fine", DONE], ANSWER, models=PRICED) as lab:
+    guards = {"any": lambda result: True}  # With a guard, the answer has a review of its own.
+    async with open_lab([5, "fine", DONE], ANSWER, models=PRICED, guards=guards) as lab:
         bystander = await lab.start()
         await settle()
         plant(monkeypatch, when)
-        last = (await lab.events(run_id="r"))[-1]
+        last = (await lab.events(run_id="r", guard="any"))[-1]
         assert lab.slots == 1
         assert (await bystander.result()).text == "fine"
         assert (await lab.user.run("r").status()).state == last.kind == "failed"

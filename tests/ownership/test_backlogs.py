@@ -1,5 +1,7 @@
 """Many Runs that want an owner at once, and Runs that no Runtime can take."""
 
+import asyncio
+
 import pytest
 import trio
 
@@ -149,3 +151,42 @@ async def test_a_step_that_was_waiting_for_its_key_when_its_owner_died_is_not_in
         result = await (await cluster.worker()).user.run("r").result()
     assert (result.text, result.usage.total_tokens, len(fake.calls)) == ("Done.", 35, 2)
     assert [attempt.held for attempt in result.attempts] == [False, False]
+
+
+@pytest.mark.sqlite_only
+async def test_orphans_whose_key_fails_do_not_keep_their_users_other_runs_out():
+    async def key():
+        if is_broken:
+            raise ValueError
+        return "k"
+
+    (act, ran), is_broken = approved_tool(), False
+    bad, good = Asking("act", api_key=key, name="bad"), Asking("act")
+    async with open_cluster(good, tools=[act], providers=[bad.provider, good.provider]) as cluster:
+        waiting = await leave_waiting(cluster, ["user"] * 70, [act], "bad/m")
+        waiting += await leave_waiting(cluster, ["user"], [act])
+        await approve(cluster, waiting)
+        is_broken = True
+        await cluster.worker()
+        await trio.sleep(30)
+    assert ran == ["user"]
+
+
+@pytest.mark.parametrize(
+    "error", [asyncio.CancelledError(), BaseExceptionGroup("", [SystemExit(1)])], ids=repr
+)
+async def test_a_key_function_that_raises_anything_only_delays_an_adoption(error):
+    def key():
+        if is_broken:
+            raise error
+        return "k"
+
+    (act, ran), is_broken = approved_tool(), False
+    async with open_cluster(Asking("act", api_key=key), tools=[act]) as cluster:
+        await approve(cluster, await leave_waiting(cluster, ["user"], [act]))
+        is_broken = True
+        await cluster.worker()
+        await trio.sleep(3)
+        is_broken = False
+        await trio.sleep(5)
+    assert ran == ["user"]

@@ -33,3 +33,16 @@ async def test_the_lease_is_renewed_while_a_request_is_compiled(method, tmp_path
         assert renewed.is_set()
         assert await expiry() > before
         await reader.aclose()
+
+
+async def test_the_lease_is_renewed_during_many_short_compilations(tmp_path, monkeypatch):
+    renewed = threading.Event()
+    monkeypatch.setattr(Store, "commit_from_a_thread", lambda *_: renewed.set())
+    async with open_lab([HANG], store=tmp_path / "runs.db", limits=spectre.Limits(lease=3)) as lab:
+        await lab.start()
+        adapter = lab.engine.catalog.sources["lab"].adapter
+        compile = adapter.compile
+        monkeypatch.setattr(adapter, "compile", lambda one: (renewed.wait(0.05), compile(one))[1])
+        for _ in range(100):
+            lab.runtime.prepare("Hi", model=MODEL)
+    assert renewed.is_set()

@@ -303,7 +303,7 @@ async def test_a_checkpoint_against_an_adoption(arena, order):
             Contender(b, sql.TAKE_PROGRESS, adopt),
             order,
         )
-    assert text == ("one two" if order == 1 else "one")
+    assert text == ("one two " if order == 1 else "one ")
 
 
 async def test_approving_against_denying(arena, order):
@@ -327,7 +327,8 @@ async def test_approving_against_denying(arena, order):
         )
         a.engine.adoption.enabled = True
         assert (await run.result()).text == "ok"
-    assert (outcomes, paid) == ((None, None), [1] if order == 1 else [])
+    assert outcomes[::order] == (None, "already_decided")
+    assert paid == ([1] if order == 1 else [])
 
 
 async def test_two_workers_setting_a_job_aside(arena, order):

@@ -143,3 +143,34 @@ async def test_a_copy_of_a_calls_limits_names_only_what_the_original_did(copied)
         assert (await lab.failure(limits=limits)).code == "provider_response_too_large"
         assert (await lab.failure(limits=limits)).code == "provider_stall_timeout"
         assert trio.current_time() < 6
+
+
+async def test_a_limit_that_is_set_to_another_limits_default_counts_as_named():
+    limits = spectre.Limits(stall_timeout=spectre.Limits().attach_timeout)
+    async with open_lab(["a", HANG]) as lab:
+        assert "for 30 s" in (await lab.failure(limits=limits)).message
+
+
+async def test_a_steer_that_is_too_large_is_refused_between_steps_too():
+    async def slow() -> str:
+        await trio.sleep(5)
+        return "ok"
+
+    limits = spectre.Limits(max_request_bytes=10_000)
+    async with open_lab([asks("slow")], ANSWER, tools=[slow], limits=limits) as lab:
+        run = await lab.start(tools=[slow])
+        await settle()
+        assert (await raised(run.steer("x" * 20_000))).code == "request_too_large"
+        assert (await run.result()).text == "Done."
+
+
+async def test_reading_a_run_does_not_read_its_past_steers():
+    async with open_cluster(Fake(["a", HANG])) as cluster:
+        run = await (await cluster.worker()).start(run_id="r")
+        for _ in range(3):
+            await settle()
+            await run.steer("x" * 200_000)
+        sizes = bytes_read_by(reader := await cluster.worker())
+        await reader.user.run("r").status()
+        assert sum(sizes) < 100_000
+        await run.cancel()

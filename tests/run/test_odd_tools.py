@@ -2,6 +2,8 @@
 
 import asyncio
 import concurrent.futures
+import subprocess
+import sys
 import threading
 from typing import Annotated
 
@@ -204,3 +206,58 @@ async def test_an_argument_that_fits_its_pattern_is_not_matched_again_without_a_
     async with open_lab([asks(("mail", {"to": to}))], ANSWER, tools=[mail]) as lab:
         result = await lab.generate(tools=[mail])
     assert result.messages[1].content == (spectre.ToolResult("c1", to),)
+
+
+async def fail_to_clean_up():
+    try:
+        await trio.sleep_forever()
+    finally:
+        raise OSError("close failed")
+
+
+@pytest.mark.mock_clock
+async def test_a_tool_whose_clean_up_raises_at_its_timeout_harms_no_other_call():
+    @spectre.tool(timeout=1, idempotent=True)
+    async def search() -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(fail_to_clean_up)
+
+    async def pay() -> str:
+        await trio.sleep(5)
+        return "paid"
+
+    async with open_lab([asks("search", "pay")], ["Done.", DONE], tools=[search, pay]) as lab:
+        result = await lab.generate(tools=[search, pay])
+    assert [part.is_error for part in result.messages[1].content] == [True, False]
+
+
+@pytest.mark.mock_clock
+async def test_a_tool_whose_clean_up_raises_at_its_timeout_is_still_in_doubt():
+    @spectre.tool(timeout=1)
+    async def pay() -> None:
+        await fail_to_clean_up()
+
+    async with open_lab([asks("pay")], ["Done.", DONE], tools=[pay]) as lab:
+        assert (await lab.failure(tools=[pay])).code == "tool_in_doubt"
+
+
+def test_a_program_exits_cleanly_while_an_abandoned_check_is_still_matching():
+    program = """
+import threading, time, pydantic, typing
+from spectre._schemas.patterns import Deadline, OutOfTime, matches
+
+slow = pydantic.AfterValidator(lambda text: matches("^(a|a)+$", text))
+read = pydantic.TypeAdapter(typing.Annotated[str, slow]).validate_python
+
+def check():
+    try:
+        with Deadline(60).applied():
+            read("a" * 99 + "!")
+    except OutOfTime:
+        pass
+
+threading.Thread(target=check, daemon=True).start()
+time.sleep(0.3)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
+    assert (done.returncode, done.stderr) == (0, b"")

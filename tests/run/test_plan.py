@@ -163,7 +163,8 @@ def failures():
 
 def test_every_situation_has_a_move_and_every_move_a_situation():
     assert set(map(type, ALL_NEWS)) == set(typing.get_args(news.News))
-    runs = (*of_ownership(), *of_failure(), *of_steps(), *of_cuts(), *every(goes_on=[True]))
+    runs = (*of_ownership(), *of_failure(), *of_steps(), *of_cuts())
+    runs += (*every(goes_on=BOTH, is_beyond_doubt=BOTH),)
     made = {type(plan(run, last)) for run in runs for last in ALL_NEWS}
     assert made == set(typing.get_args(moves.Move))
 

@@ -1,6 +1,7 @@
 """Whatever a tool returns reaches the model if it can, and never harms the calls beside it."""
 
 import collections
+import contextlib
 import dataclasses
 import datetime
 import decimal
@@ -16,7 +17,7 @@ import pytest
 
 import spectre
 import spectre.sync
-from spectre._run import tool_results
+from spectre._run import any_json, tool_results
 from spectre.testing import ScriptedProvider
 
 CALL = spectre.ToolCall("1", "odd")
@@ -149,3 +150,10 @@ async def unawaited(): ...
 )
 def test_no_value_spoils_the_record_of_the_call_beside_it(make, is_error, tmp_path):
     assert results_beside_a_payment(lambda: make(), tmp_path / "s.db").is_error is is_error
+
+
+def test_a_database_row_keeps_the_names_of_its_columns():
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        database.row_factory = sqlite3.Row
+        rows = database.execute("SELECT 1 AS id, 'Oslo' AS city").fetchall()
+    assert any_json.text_of(rows, 1000) == '[{"id":1,"city":"Oslo"}]'

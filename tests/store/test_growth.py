@@ -9,7 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import spectre
-from spectre._store import pieces, statements, views
+from spectre._request import chat
+from spectre._request.options import specify
+from spectre._store import format, pieces, statements, views
+from spectre._values.limits import DEFAULT_LIMITS
 from tests.support.cluster import open_cluster
 from tests.support.fake import DONE, HANG, MODEL, Fake, open_lab, raised
 
@@ -73,6 +76,34 @@ async def test_a_conversation_stores_each_message_once_and_two_rows_for_it():
         assert count(cluster, "links") == 59 + 30  # Each Run has one link of its own.
 
 
+async def test_a_long_history_takes_few_rows_and_no_message_is_stored_more_than_twice():
+    async with open_cluster(Fake(OK)) as cluster:
+        worker, history = await cluster.worker(), [user(f"question {n}.") for n in range(400)]
+        await worker.generate(history[:300])
+        assert count(cluster, "links") < 60
+        for length in range(302, 400, 2):
+            await worker.generate(history[:length])
+        assert {copies(cluster, f"question {n}.") for n in range(398)} == {1, 2}
+
+
+@pytest.mark.sqlite_only
+@given(st.lists(st.text(max_size=9), max_size=30), st.text(), st.text(min_size=1))
+def test_a_request_that_is_encoded_in_parts_is_the_one_that_is_encoded_whole(texts, system, model):
+    picture = spectre.Image(data=b"1", media_type="image/png", detail="low")
+    prompt = [*map(user, texts), user([picture, {"b": 1, "a": 2}]), user("Hi") | {"mood": "odd"}]
+    options = {"model": f'"messages":[{model}', "system": system}
+    spec = specify(chat.messages(prompt), options, DEFAULT_LIMITS, spectre.Retry(), {})
+    parts, whole = format.encode_spec(spec), format.encode(spec)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("_MANY_MESSAGES", "_MESSAGES_IN_A_GROUP", "_WORTH_A_PIECE"):
+            patch.setattr(pieces, name, 3)
+        patch.setattr(pieces, "_TOO_LONG_FOR_A_GROUP", 64)
+        cut = pieces.cut("key", parts.messages, parts.rest)
+        assert cut == pieces.cut_whole("key", whole)
+    assert pieces.join([piece.data for piece in cut]) == whole
+    assert (parts.size, parts.digest) == (len(whole), format.request_digest(spec))
+
+
 async def test_a_long_system_prompt_and_tools_are_stored_once_though_the_options_differ():
     async with open_cluster(Fake(OK)) as cluster:
         worker, tool = await cluster.worker(), spectre.Tool("look", noise(2000, seed=1))
@@ -125,7 +156,7 @@ async def test_a_message_goes_with_the_last_run_that_has_it(how):
 
 
 @pytest.mark.parametrize(
-    "prompt", [noise(3_500_000), [user(str(n)) for n in range(450)]], ids=["long", "many"]
+    "prompt", [noise(3_500_000), [user(str(n)) for n in range(7200)]], ids=["long", "many"]
 )
 async def test_a_large_request_is_stored_read_and_deleted_in_short_writes(prompt):
     async with open_cluster(Fake(OK)) as cluster:

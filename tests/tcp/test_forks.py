@@ -4,6 +4,7 @@ import socket
 import stat
 import sys
 
+import httpx
 import pytest
 import trio
 
@@ -32,14 +33,16 @@ def sockets_shared_with_a_child(port):
         yield
 
 
-async def test_a_cancel_reaches_the_provider_though_a_fork_holds_the_socket():
+@pytest.mark.parametrize("own_client", [False, True])
+async def test_a_cancel_reaches_the_provider_though_a_fork_holds_the_socket(own_client):
     async def handler(request, reply):
         await reply.send(frame("a"))
         await reply.hung_up()
 
-    async with serve(handler) as server:
+    async with serve(handler) as server, httpx.AsyncClient() as client:
         provider = spectre.Provider("lab", api="openai-chat", base_url=server.url)
-        async with spectre.open_runtime(providers=[provider]) as runtime:
+        theirs = client if own_client else None
+        async with spectre.open_runtime(providers=[provider], http_client=theirs) as runtime:
             stream = await runtime.instance().stream("hi", model=MODEL)
             await anext(reader := aiter(stream))
             with sockets_shared_with_a_child(server.port), trio.fail_after(10):

@@ -1,6 +1,7 @@
 """The body of an httpx response as a pull transport."""
 
 import contextlib
+import socket
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import cast
 
@@ -30,13 +31,12 @@ class Body(Transport):
     def __init__(
         self, response: httpx.Response, limit: int, provider: str, *, with_headers: bool = False
     ) -> None:
-        try:
-            # A mock transport or an event hook may have read it, which also inflates it.
-            stream: httpx.AsyncByteStream = httpx.ByteStream(response.content)
-            encoding = ""
-        except httpx.ResponseNotRead:
-            stream = cast(httpx.AsyncByteStream, response.stream)
-            encoding = compression_of(response.headers.get("content-encoding", ""))
+        stream = cast(httpx.AsyncByteStream, response.stream)
+        encoding = compression_of(response.headers.get("content-encoding", ""))
+        if not isinstance(stream, Exchange):
+            with contextlib.suppress(httpx.ResponseNotRead):
+                # A mock transport or an event hook may have read it, which also inflates it.
+                stream, encoding = httpx.ByteStream(response.content), ""
         # A provider's headers take kilobytes, so they are not kept for the length of a stream.
         self._closable = stream if isinstance(stream, Exchange) else response
         self._limit = limit
@@ -95,12 +95,25 @@ class Body(Transport):
                 pass
 
     async def aclose(self) -> None:
+        if isinstance(self._closable, Exchange):
+            self._closable.close()
+            return
+        _hang_up(self._closable)
         with trio.move_on_after(_CLOSE_SECONDS, shield=True):
             try:
                 if isinstance(self._chunks, AsyncGenerator):
                     await _unwind(self._chunks)
             finally:
                 await self._closable.aclose()
+
+
+def _hang_up(response: httpx.Response) -> None:
+    """A forked child may hold the socket too, and then closing it would not end the call."""
+    stream = response.extensions.get("network_stream")
+    is_unfinished = not response.is_closed and response.http_version == "HTTP/1.1"
+    if is_unfinished and stream and (sock := stream.get_extra_info("socket")):
+        with contextlib.suppress(OSError):
+            sock.shutdown(socket.SHUT_RDWR)
 
 
 async def _unwind(chunks: AsyncGenerator[bytes, None]) -> None:

@@ -160,8 +160,12 @@ class History:
             story.entries.append(kind)
             if kind == "step":
                 story.steps[step] = json.loads(body)["text"]
-        for story, epoch, text in of_runs("e.epoch, text", "JOIN spectre.epochs e USING (uid)"):
-            story.texts[epoch] = (text or b"").decode()
+        for story, epoch, text, ending in of_runs(
+            "e.epoch, text, ending", "JOIN spectre.epochs e USING (uid)"
+        ):
+            # What readers were shown is not stored a second time if the Result has the same text.
+            result = json.loads(ending or b"{}").get("result") or {"text": ""}
+            story.texts[epoch] = result["text"] if text is None else text.decode()
         for story, *write in of_runs(
             "writer, what, w.step", "JOIN writes w USING (uid) ORDER BY number"
         ):
