@@ -1,6 +1,5 @@
 """Steps that dialects share in turning a request into a body."""
 
-import base64
 import hashlib
 import json
 import re
@@ -45,6 +44,12 @@ UNSIGNED_CALL = "skip_thought_signature_validator"
 
 _LEVEL_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384}
 _LEVEL_BUDGETS |= dict.fromkeys(("xhigh", "max"), 24_576)
+_ENCODERS = {
+    sort: json.JSONEncoder(
+        ensure_ascii=False, allow_nan=False, separators=(",", ":"), sort_keys=sort
+    )
+    for sort in (False, True)
+}
 _ID_CHARACTERS = string.ascii_letters + string.digits
 
 
@@ -99,7 +104,8 @@ def joined(texts: Iterable[str]) -> str:
 
 def text_of(parts: Iterable[Part]) -> str:
     """For a wire that has one text for a turn, whatever lay between its parts."""
-    return joined(part.text for part in parts if isinstance(part, Text))
+    texts = [part.text for part in parts if isinstance(part, Text)]
+    return texts[0] if len(texts) == 1 else joined(texts)
 
 
 def placed(parts: tuple[Part, ...], place: str) -> list[tuple[str, Part]]:
@@ -108,11 +114,7 @@ def placed(parts: tuple[Part, ...], place: str) -> list[tuple[str, Part]]:
 
 
 def base64_of(media: Image | File) -> str:
-    return base64.b64encode(media.data or b"").decode()
-
-
-def data_url(media: Image | File) -> str:
-    return f"data:{media.media_type};base64,{base64_of(media)}"
+    return media.data_url.rpartition(",")[2]
 
 
 def file_name(file: File) -> str:
@@ -165,9 +167,7 @@ def call_id(id: str, pattern: str | None) -> str:
 
 def json_text(value: Json, *, sort_keys: bool = False) -> str:
     try:
-        return json.dumps(
-            value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), sort_keys=sort_keys
-        )
+        return _ENCODERS[sort_keys].encode(value)
     except (TypeError, ValueError, RecursionError):
         raise SpectreError(
             "invalid_request", "tool arguments and schemas must be plain JSON data: convert them"

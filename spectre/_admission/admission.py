@@ -1,6 +1,5 @@
 """From a checked request to a Run: take a slot, reserve for a target, and start its task."""
 
-import functools
 import hashlib
 import logging
 import secrets
@@ -25,6 +24,7 @@ from spectre._store import pieces, prompts, runs
 from spectre._store.pieces import Piece
 from spectre._store.records import Claim, Fenced, JobTerms, Lease, NewRun, Opened, ReceiptPolicy
 from spectre._store.store import Store
+from spectre._values.request import Operation
 
 _LEDGER_REFUSALS = frozenset({"budget_exhausted", "price_required"})
 
@@ -167,9 +167,7 @@ class Admission:
         self, application: _Application, claim: Claim, targets: Targets
     ) -> Opened | None:
         """Create the Run for the first target that fits. `None` if it was there already."""
-        stored = application.request.stored
-        cut = functools.partial(pieces.cut, application.ticket.key, stored.messages, stored.rest)
-        prompt = await _threads.for_large(cut) if targets.is_large else cut()
+        prompt = await self._prompt_to_store(application)
         while targets.advance() is not None:
             new, may_join = self._new_run(application, claim, prompt, targets), application.may_join
             try:
@@ -189,6 +187,17 @@ class Admission:
         await self._join_or_raise(application, targets.refusal())
         return None
 
+    async def _prompt_to_store(self, application: _Application) -> list[Piece]:
+        """In memory, it is read again only after a wait for approval, by a job, or for receipts."""
+        request, receipts = application.request, self._receipts
+        is_read = request.spec.tools or application.job or (receipts and receipts.include_text)
+        if not (self._store.durable or is_read):
+            return []
+        whole = (application.ticket.key, request.stored.messages, request.stored.rest)
+        if application.targets.is_large:
+            return await _threads.for_large(pieces.cut, *whole)
+        return pieces.cut(*whole)
+
     async def _join_or_raise(self, application: _Application, refusal: SpectreError) -> None:
         """Join the same request's Run, which needs no slot or provider, or else raise `refusal`."""
         ticket = application.ticket
@@ -201,6 +210,7 @@ class Admission:
         self, application: _Application, claim: Claim, prompt: list[Piece], targets: Targets
     ) -> NewRun:
         spec, ticket, outlet = application.request.spec, application.ticket, application.outlet
+        is_embedding = spec.request.operation is Operation.EMBED
         is_awaited = outlet is not None and outlet.claimed
         waits = self._receipts is not None or targets.candidate.target.credential.waits
         return NewRun(
@@ -221,5 +231,7 @@ class Admission:
             job=application.job,
             wanted=application.wanted,
             tools=spec.tools,
+            # Vectors would fill the memory store, and nobody else can name this Run.
+            is_fleeting=is_embedding and not (application.wanted or self._store.durable),
             sends_at_once=is_awaited and not (waits or targets.is_large),
         )

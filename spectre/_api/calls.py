@@ -91,9 +91,6 @@ class KeyCalls:
             raise _stale("was replaced by a steer")
         return Stream(ticket, None, reading, self._commands, old._enumerable)
 
-    async def discard(self, run_id: str) -> None:
-        await self._accounts.delete_from_memory(self.key, run_id)
-
 
 def _stale(why: str) -> SpectreError:
     return SpectreError("stale_stream_handle", f"this handle {why}: read the Run by its id instead")

@@ -49,10 +49,6 @@ async def embed(
                 error.attempts = (*(a for one in done for a in one.attempts), *error.attempts)
             raise
         start += len(done[-1].vectors)
-        if run_id is None:
-            # Drop the Run, or its vectors would fill the memory store. With no `run_id`, nobody can
-            # ask for it.
-            await calls.discard(done[-1].run_id)
     return attrs.evolve(
         done[0],
         vectors=tuple(vector for result in done for vector in result.vectors),

@@ -155,12 +155,5 @@ class Accounts:
 
     async def delete(self, key: str, run_id: str) -> None:
         self._lifecycle.check_open()
-        await self._delete(key, run_id)
-
-    async def delete_from_memory(self, key: str, run_id: str) -> None:
-        if not self._store.durable:
-            await self._delete(key, run_id)
-
-    async def _delete(self, key: str, run_id: str) -> None:
         uid = await self._store.read(views.locate, key, run_id)
         await housekeeping.delete(self._store, [uid], housekeeping.or_raise)

@@ -246,4 +246,5 @@ class Adoption:
 
 def _queues(orphan: Orphan) -> tuple[object, ...]:
     """Each profile has its own places, so that one whose key fails cannot keep the others out."""
-    return (), (orphan.provider, orphan.profile), (orphan.provider, orphan.profile, orphan.key)
+    profile = (orphan.model.partition("/")[0], orphan.profile)
+    return (), profile, (*profile, orphan.key)

@@ -39,7 +39,7 @@ class LeaseKeeper:
         self._renewal_due, due = trio.Event(), trio.current_time() + self.lease.seconds / 3
         if self._capacity.in_use:
             await self._store.write(leases.extend, self.lease)
-            self._renewed_at = time.monotonic()
+        self._renewed_at = time.monotonic()  # With no Run, the next admission renews it.
         if self._capacity.ever_used:
             self.request_audit()
         with trio.move_on_at(due):

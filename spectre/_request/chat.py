@@ -24,6 +24,7 @@ Prompt: TypeAlias = str | Sequence[Message | Mapping[str, Any] | SdkObject]
 
 _MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id")
 _ROLES = {"developer": Role.SYSTEM, "model": Role.ASSISTANT, "function": Role.TOOL}
+_TEXT_ROLES = ("user", "assistant", "system")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _SCHEMA_KEYS = (
     "parameters",
@@ -62,8 +63,10 @@ def messages(prompt: Prompt) -> tuple[Message, ...]:
 def _grouped(prompt: Sequence[Any]) -> Iterator[tuple[int, list[Any]]]:
     """Each turn with its index. Responses writes one answer as several items, which are joined."""
     start, group, joinable = 0, list[Any](), False
-    for index, turn in enumerate(map(plain, prompt)):
-        match turn:
+    for index, turn in enumerate(prompt):
+        match turn := _if_only_text(turn) or plain(turn):
+            case Message():
+                in_answer = False
             case {"role": role}:
                 in_answer = role == "assistant" and turn.get("type") == "message"
             case {"type": str(kind)}:
@@ -77,6 +80,14 @@ def _grouped(prompt: Sequence[Any]) -> Iterator[tuple[int, list[Any]]]:
         group.append(turn)
         joinable = in_answer
     yield start, group
+
+
+def _if_only_text(turn: Any) -> Message | None:
+    """Most of a long history is like this, and `_read` would take five times as long over it."""
+    if type(turn) is dict and len(turn) == 2 and type(text := turn.get("content")) is str:
+        role = turn.get("role")
+        return Message(role, text) if role in _TEXT_ROLES else None
+    return None
 
 
 def _read(turns: list[Any], ids: CallIds) -> list[Message]:

@@ -3,8 +3,6 @@
 OpenAI's two APIs, Anthropic and Mistral tag a part with its `type`. Gemini names it by its key.
 """
 
-import base64
-import binascii
 import contextlib
 import json
 from collections import defaultdict, deque
@@ -26,6 +24,7 @@ from spectre._values.messages import (
     Text,
     ToolCall,
     ToolResult,
+    from_base64,
     part_from_dict,
 )
 
@@ -149,7 +148,7 @@ class Content:
     def add_image(self, encoded: str) -> None:
         """One of an Ollama turn's `images`, which come without their media type."""
         kind = _IMAGE_TYPES.get(encoded[:4], "image/png")
-        self.add(Image(data=_decoded(encoded), media_type=kind))
+        self.add(Image(data=from_base64(encoded), media_type=kind))
 
     def _call(self, id: str | None, name: str, arguments: Any) -> ToolCall:
         id = self.ids.for_call(id, name)
@@ -206,7 +205,7 @@ class Content:
                 source = _snake_case(source)
                 kind, data = source.pop("mime_type", None), source.pop("data", None)
                 media = Image if (kind or "").startswith("image/") else File
-                data = _decoded(data) if isinstance(data, str) else data
+                data = from_base64(data) if isinstance(data, str) else data
                 url = source.pop("file_uri", None)
                 self.add(media(data=data, url=url, media_type=kind), source, rest)
             case _:
@@ -242,13 +241,13 @@ def _media(part: Mapping[str, Any]) -> tuple[Part, Mapping[str, Any]]:
         case "file" if "file_data" in inner and "filename" not in inner:
             # Chat Completions defines no name beside "file", so one there is reported as dropped.
             # Reading it would change the digests of Runs that are already stored.
-            return File(**_at_url(fields.pop("file_data"))), fields
+            return _located(File, fields.pop("file_data")), fields
         case "image_url" | "input_image":
-            source = _at_url(_take(fields, "url", "image_url"))
-            return Image(**source, detail=_take(fields, "detail")), fields
+            url = _take(fields, "url", "image_url")
+            return _located(Image, url, detail=_take(fields, "detail")), fields
         case "file" | "input_file" | "document_url":
-            source = _at_url(_take(fields, "file_data", "file_url", "document_url"))
-            return File(**source, name=_take(fields, "filename", "document_name")), fields
+            url = _take(fields, "file_data", "file_url", "document_url")
+            return _located(File, url, name=_take(fields, "filename", "document_name")), fields
         case "image":
             return Image(**_source(fields, None)), fields
         case "document" if fields["type"] == "text":
@@ -278,7 +277,7 @@ def _source(fields: dict[str, Any], usual_type: str | None) -> dict[str, Any]:
     """The arguments of an `Image` or a `File` that is given by `data` or by `url`."""
     media_type = _take(fields, "media_type", "mimeType", "mime_type") or usual_type
     if encoded := _take(fields, "data"):
-        return {"data": _decoded(encoded), "media_type": media_type}
+        return {"data": from_base64(encoded), "media_type": media_type}
     return {"media_type": media_type} | _at_url(_take(fields, "url"))
 
 
@@ -288,16 +287,16 @@ def _at_url(url: object) -> dict[str, Any]:
         raise SpectreError("invalid_request", problem)
     head, marker, encoded = url.partition(";base64,")
     if marker and head.startswith("data:"):
-        return {"data": _decoded(encoded), "media_type": head.removeprefix("data:")}
+        return {"data": from_base64(encoded), "media_type": head.removeprefix("data:")}
     return {"url": url}
 
 
-def _decoded(encoded: str) -> bytes:
-    try:
-        # Google's SDK writes the URL-safe alphabet.
-        return base64.b64decode(encoded.replace("-", "+").replace("_", "/"))
-    except (binascii.Error, ValueError):
-        raise SpectreError("invalid_request", "an attachment is not valid base64") from None
+def _located(kind: type[Image | File], url: object, **fields: Any) -> Image | File:
+    """It keeps a `data:` URL as it came, so that its bytes need not be encoded again."""
+    media = kind(**_at_url(url), **fields)
+    if media.data is not None:
+        media._came_as(str(url))
+    return media
 
 
 def _unknown_part() -> SpectreError:

@@ -135,22 +135,23 @@ def examine(request: Request, target: Target) -> Compiled:
         request = attrs.evolve(request, cache_history=False)  # The caller did not ask for it.
     fields, history = fields_in_use(request), screen.History(request, target)
     decisions = list(screen.refusals(request, target))
+    takes, unsaid = target.adapter.fields, set[str]()
     if target.model.reasoning == request.reasoning_effort == "none":
         # This model never reasons, so there is nothing to turn off, and it may refuse the field.
-        request = attrs.evolve(request, reasoning_effort=None)
+        request, unsaid = attrs.evolve(request, reasoning_effort=None), {"reasoning_effort"}
     decisions += [
         Decision(
             field,
             Disposition.DROPPED if field in _HINTS else Disposition.REJECTED,
             "its adapter does not support this",
         )
-        for field in fields_in_use(request)
-        if field not in target.adapter.fields and field not in _WRITTEN_HERE
+        for field in fields
+        if not (field in takes or field in _WRITTEN_HERE or field in unsaid)
     ]
     request = attrs.evolve(request, model=target.model.name, messages=history.messages)
     portable, own_names = tool_names.with_portable_names(request)
     descriptor = target.adapter.compile(portable)
-    dropped = screen.unsupported_attributes(request, target.adapter.fields)
+    dropped = () if history.is_regular else screen.unsupported_attributes(request, takes)
     decisions += history.notes((*descriptor.decisions, *dropped))
     body = _with_metadata(descriptor.body, request, target, decisions)
     body, added = _patched(body, descriptor.defaults, request, target, decisions)

@@ -1,8 +1,9 @@
 """Checks a request against its model's declaration, before an adapter sees it."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
+from typing import TypeGuard
 
 import attrs
 
@@ -116,23 +117,67 @@ class History:
         self._tool_results: dict[str, int] = {}
         self._scope = target.reasoning_scope
         self._inputs = target.model.inputs if request.operation is Operation.GENERATE else None
+        self._request, self.messages = request, request.messages
+        self.is_regular = self._is_regular()
+        if not self.is_regular:
+            self._go_through()
+
+    def _is_regular(self) -> bool:
+        """Whether there is surely nothing to change or report, which is quick to see."""
+        takes_text = self._inputs is None or "text" in self._inputs
+        if not takes_text or any(tool._unread or tool.strict for tool in self._request.tools):
+            return False
+        unanswered: list[str] = []
+        for message in self.messages:
+            if message.name or message._unread:
+                return False
+            if message.role is Role.TOOL:
+                answered = [part.call_id for part in message.content if _is_text_result(part)]
+                count = len(message.content)
+                if not count or len(answered) < count or answered != unanswered[:count]:
+                    return False
+                del unanswered[:count]
+            elif unanswered or not self._is_regular_turn(message.content, unanswered):
+                return False
+        return not unanswered
+
+    def _is_regular_turn(self, parts: tuple[Part, ...], calls: list[str]) -> bool:
+        """It has one text, or calls, or both, and perhaps the target's own reasoning."""
+        has_text = False
+        for part in parts:
+            if type(part) is Text:
+                if has_text or part.phase or not part.text or part.text.isspace():
+                    return False
+                has_text = True
+            elif type(part) is ToolCall and (part.signature is None or part.source == self._scope):
+                calls.append(part.id)
+            elif not (type(part) is Reasoning and part.source == self._scope):
+                return False
+        return has_text or bool(calls)
+
+    def _go_through(self) -> None:
+        request = self._request
         self._unread = list(_unread(request))
         screened = [self._screen(one, f"messages[{n}]") for n, one in enumerate(request.messages)]
         self._history = mended(screened, self._decisions, prefill=request.prefill)
         self.messages = tuple(_with_texts_apart(one.message) for one in self._history)
 
-    def notes(self, later: Iterable[Decision]) -> list[Decision]:
+    def notes(self, later: Sequence[Decision]) -> list[Decision]:
         """The decisions made here and the `later` ones, in the order of the caller's messages.
 
         If one part of a tool result was dropped, each of its parts gets a decision.
         """
+        if self.is_regular:
+            if not any(one.field.startswith("messages") for one in later):
+                return _in_order(later)
+            self._go_through()
         notes = [*self._decisions, *map(self._as_asked, later), *self._unread]
         for place in {note.field.rpartition(".")[0] for note in notes}:
             notes += [
                 Decision(f"{place}.content[{position}]", Disposition.NATIVE)
                 for position in range(self._tool_results.get(place, 0))
             ]
-        return sorted(notes, key=lambda note: [int(n) for n in re.findall(r"\[(\d+)", note.field)])
+        return _in_order(notes)
 
     def _as_asked(self, decision: Decision) -> Decision:
         """The decision, with the path that its subject has in the caller's own messages."""
@@ -193,6 +238,16 @@ class History:
         if self._inputs is None or kind is None or kind in self._inputs:
             return None
         return f"the model is declared without {kind} input"
+
+
+def _in_order(notes: Iterable[Decision]) -> list[Decision]:
+    return sorted(notes, key=lambda note: [int(n) for n in re.findall(r"\[(\d+)", note.field)])
+
+
+def _is_text_result(part: Part) -> TypeGuard[ToolResult]:
+    if type(part) is not ToolResult or len(part.content) != 1:
+        return False
+    return type(text := part.content[0]) is Text and not text.phase
 
 
 def _is_plain(trace: Reasoning) -> bool:

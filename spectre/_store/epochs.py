@@ -77,30 +77,34 @@ def forget_chunks(tx: Tx, run: StoredRun) -> None:
     tx.add_to(run, statements.DELETE_CHUNKS)
 
 
+def with_bill(run: StoredRun, ending: Ending) -> Ending:
+    """The ending, with the Run's attempts and its usage so far."""
+    attempts = ledger.attempts(run.attempts)
+    usage = total(attempt.usage for attempt in attempts)
+    return attrs.evolve(
+        ending,
+        result=ending.result and attrs.evolve(ending.result, usage=usage, attempts=attempts),
+        usage=usage,
+        attempts=attempts,
+        # Only a step that has not ended can be taken back.
+        step=run.step + (run.phase in BETWEEN_STEPS),
+    ).referring_to(run.entry_count)
+
+
 def end(
     tx: Tx, run: StoredRun, ending: Ending, shown: Shown, *, is_new_answer: bool = False
 ) -> Ending:
-    """Close the live epoch with the Run's usage so far, and fold its checkpoints into one text."""
+    """Close the live epoch, and fold its checkpoints into one text."""
     entries.replace(tx, run, shown.withheld)
-    attempts = ledger.attempts(run.attempts)
-    usage = total(attempt.usage for attempt in attempts)
-    result = ending.result and attrs.evolve(ending.result, usage=usage, attempts=attempts)
-    ending = attrs.evolve(
-        ending,
-        result=result,
-        usage=usage,
-        attempts=attempts,
-        # Readers discard the text of this step, so between steps it is the next one, which has
-        # none.
-        step=run.step + (run.phase in BETWEEN_STEPS),
-    ).referring_to(run.entry_count)
+    ending = with_bill(run, ending)
+    result = ending.result
     tx.add_to(
         run,
         statements.END_EPOCH,
         epoch=run.epoch,
         ending=format.encode(ending),
-        answered=format.encode(usage) if is_new_answer else None,
-        # What readers were shown is stored only where the Result does not have it.
+        answered=format.encode(ending.usage) if is_new_answer else None,
+        # What readers were shown is stored only if the Result does not have it.
         text=None if result and shown.text == result.text.encode() else shown.text,
         reasoning=None if shown.reasoning == _reasoning_in(ending) else shown.reasoning,
     )

@@ -14,8 +14,7 @@ A name that a release has stored never leaves the table. tests/store/kept holds 
 """
 
 import hashlib
-import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -105,18 +104,11 @@ def _lower(value: Any, hashing: bool = False) -> Any:
 
 
 class _Vectors:
-    """Stands in the table for vectors, each of which is stored as the bytes of 64-bit floats."""
+    """Stands in the table for vectors. They are stored as MessagePack, which keeps their bits."""
 
 
-def _pack(vectors: Sequence[Sequence[float]], _hashing: bool) -> list[bytes]:
-    return [struct.pack(f"<{len(vector)}d", *vector) for vector in vectors]
-
-
-def _unpack(stored: str | list[float]) -> Sequence[float]:
-    if isinstance(stored, list):  # as formats 1 and 2 have it
-        return stored
-    data = msgspec.convert(stored, bytes)
-    return struct.unpack(f"<{len(data) // 8}d", data)
+def _pack(vectors: object, _hashing: bool) -> bytes:
+    return msgspec.msgpack.encode(vectors)
 
 
 def _row(kind: type, names: str, /, **nested: type) -> None:
@@ -308,6 +300,8 @@ def _plain_number(value: object) -> float:
 
 
 _ENCODER = msgspec.json.Encoder(enc_hook=_plain_number)
+_SORTING = msgspec.json.Encoder(order="deterministic")
+_MESSAGES = msgspec.Raw(b"\0")  # It marks their place, since no JSON has this byte.
 
 
 def encode(value: object) -> bytes:
@@ -318,18 +312,18 @@ def decode(kind: type[_T], stored: bytes) -> _T:
     """Raises `msgspec.DecodeError` if the record is damaged."""
     try:
         named = _by_attribute(kind, msgspec.json.decode(stored))
-    except (KeyError, TypeError, struct.error) as error:
+    except (KeyError, TypeError) as error:
         raise msgspec.DecodeError(f"a {kind.__name__} has the wrong shape: {error}") from None
     return msgspec.convert(named, kind, dec_hook=_build)
 
 
 def digest(*values: object) -> str:
     """A digest that does not depend on the order in which any dict was filled."""
-    return hashlib.sha256(msgspec.json.encode(values, order="deterministic")).hexdigest()
+    return hashlib.sha256(_SORTING.encode(values)).hexdigest()
 
 
 class EncodedSpec(msgspec.Struct, frozen=True):
-    """A `Spec` as it is stored: each of its messages, and the `rest` with none in it."""
+    """A `Spec` as it is stored: each of its messages as a line, and the `rest` without them."""
 
     messages: list[bytes]
     rest: bytes
@@ -337,19 +331,23 @@ class EncodedSpec(msgspec.Struct, frozen=True):
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.messages)) + max(len(self.messages) - 1, 0) + len(self.rest)
+        return sum(map(len, self.messages)) - bool(self.messages) + len(self.rest)
 
 
 def encode_spec(spec: Spec) -> EncodedSpec:
     """Most messages are hashed just as they are stored, so they are encoded once for both."""
     lowered = _lower(spec)
     turns, lowered.request.messages = lowered.request.messages, ()
-    stored = list(map(_ENCODER.encode, turns))
-    hashed = [
-        msgspec.Raw(line) if _is_hashed_as_stored(message) else _lower(message, True)
-        for message, line in zip(spec.request.messages, stored, strict=True)
-    ]
-    return EncodedSpec(stored, _ENCODER.encode(lowered), _digest_of(spec, hashed))
+    lines = [_ENCODER.encode_lines((turn,)) for turn in turns]
+    hashed = (
+        line if _is_hashed_as_stored(message) else _hashed_line(message)
+        for message, line in zip(spec.request.messages, lines, strict=True)
+    )
+    return EncodedSpec(lines, _ENCODER.encode(lowered), _digest_of(spec, hashed))
+
+
+def _hashed_line(message: Message) -> bytes:
+    return _SORTING.encode_lines((_lower(message, True),))
 
 
 def _is_hashed_as_stored(message: Message) -> bool:
@@ -366,29 +364,39 @@ def request_digest(spec: Spec) -> str:
     Of the request's own fields, only those that are in use count. A registered tool counts by its
     name alone, so that a deploy which rewords its description leaves a Run's id usable.
     """
-    return _digest_of(spec, _lower(spec.request.messages, True))
+    return _digest_of(spec, map(_hashed_line, spec.request.messages))
 
 
-def _digest_of(spec: Spec, messages: object) -> str:
+def _digest_of(spec: Spec, messages: Iterable[bytes]) -> str:
+    """The same as `digest` would give, but the messages are never copied into one string."""
     row, asked = _ROWS[Request], spec.request
     request = {
         field.name: value
         for field, value in zip(row.fields, row.values(asked), strict=True)
         if value is not field.default and value != field.default
     }
-    request["messages"] = messages
+    request["messages"] = [_MESSAGES]
     if asked.tools:
         tools = [Tool(tool.name) if tool.name in spec.tools else tool for tool in asked.tools]
         request["tools"] = _lower(tools, True)
     rest = _lower((spec.markup, spec.extensions, spec.guards), True)
-    return digest(request, spec.route, spec.profile, *rest, *spec.tools)
+    values = (request, spec.route, spec.profile, *rest, *spec.tools)
+    before, _, after = _SORTING.encode(values).partition(bytes(_MESSAGES))
+    sha, comma = hashlib.sha256(before), b""
+    for line in messages:
+        sha.update(comma)
+        sha.update(memoryview(line)[:-1])
+        comma = b","
+    sha.update(after)
+    return sha.hexdigest()
 
 
 def _by_attribute(kind: type | None, stored: Any) -> Any:
     if kind is None or stored is None:
         return stored
-    if kind is _Vectors:
-        return list(map(_unpack, stored))
+    if kind is _Vectors:  # Formats 1 and 2 have them as lists of numbers.
+        is_packed = isinstance(stored, str)
+        return msgspec.msgpack.decode(msgspec.convert(stored, bytes)) if is_packed else stored
     if isinstance(stored, list):
         return [_by_attribute(kind, item) for item in stored]
     return {

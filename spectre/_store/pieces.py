@@ -45,7 +45,7 @@ class _Spec(msgspec.Struct):
 
 
 def cut(key: str, messages: Sequence[bytes], rest: bytes) -> list[Piece]:
-    """`rest` is an encoded `Spec` without its `messages`."""
+    """`rest` is an encoded `Spec` without its `messages`, each of which is a line."""
     start = rest.index(_BEFORE_MESSAGES) + len(_BEFORE_MESSAGES)
     last = b"%d %b\n" % (start, rest)
     fields = _fields_of(rest) if len(rest) >= _WORTH_A_PIECE else _Request([])
@@ -60,7 +60,7 @@ def cut_whole(key: str, stored: bytes) -> list[Piece]:
     except ValueError:  # A damaged record must not stop a migration. It fails when it is used.
         fields, start, listed = _Request([]), 0, b""
     last = b"%d %b%b\n" % (start, stored[:start], stored[start + len(listed) :])
-    return _chained(key, list(map(bytes, fields.messages)), last, fields)
+    return _chained(key, [b"%b\n" % message for message in fields.messages], last, fields)
 
 
 def _fields_of(stored: bytes) -> _Request:
@@ -84,14 +84,13 @@ def _groups(messages: Sequence[bytes]) -> Iterator[bytes]:
     for place, message in enumerate(messages if len(messages) > _MANY_MESSAGES else ()):
         if len(message) >= _TOO_LONG_FOR_A_GROUP:
             if start < place:
-                yield b"\n".join((*messages[start:place], b""))
+                yield b"".join(messages[start:place])
             start = place
         elif zlib.crc32(message) % _MESSAGES_IN_A_GROUP:
             continue
-        yield b"\n".join((*messages[start : place + 1], b""))
+        yield b"".join(messages[start : place + 1])
         start = place + 1
-    for message in messages[start:]:
-        yield message + b"\n"
+    yield from messages[start:]
 
 
 def _parts_of(last: bytes, fields: _Request) -> Iterator[bytes]:

@@ -51,6 +51,8 @@ def stored_links(prompt: Sequence[Piece]) -> list[Query]:
 
 async def begin(tx: Tx, run: StoredRun, prompt: Sequence[Piece]) -> int:
     """Reuse the pieces that the key has, and store some more. Returns how many are now stored."""
+    if not prompt:
+        return 0
     shared = 0
     if query := stored_links(prompt):
         found = {link for (link,) in (await tx.read(*query))[0]}

@@ -87,6 +87,8 @@ class NewRun(msgspec.Struct, frozen=True, kw_only=True):
     wanted: bool = False
     tools: tuple[str, ...] = ()
     sends_at_once: bool = False
+    is_fleeting: bool = False
+    """If it completes, the same write deletes it, and only its caller gets the Result."""
 
 
 class Channel(StrEnum):

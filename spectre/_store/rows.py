@@ -117,6 +117,7 @@ class StoredRun(msgspec.Struct, eq=False):
     pending: Command | None = None
     verdicts: Mapping[str, Verdict] = msgspec.field(default_factory=dict)
     outbox_has_room: bool = False
+    is_fleeting: bool = False
     before: "StoredRun | None" = None
 
     def working_copy(self) -> "StoredRun":

@@ -95,11 +95,13 @@ async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[O
         wanted=new.wanted,
         tools=" ".join(new.tools) or None,
         receipts=new.receipts,
+        is_fleeting=new.is_fleeting and not new.prompt,
         deadline=tx.now + new.duration,
         created_at=tx.now,
         updated_at=tx.now,
     )
     await outbox.check_room(tx, run)
+    tx.save(run)
     pieces_stored = await prompts.begin(tx, run, new.prompt)
     if new.sends_at_once and run.has_whole_prompt:
         run.phase = Phase.DISPATCHED
@@ -325,6 +327,11 @@ async def _end(
     assert owner is not None
     is_new_answer = ending.result is not None and run.phase is Phase.DISPATCHED
     tx.move(run, outcome_of(ending.kind))
+    if run.is_fleeting and ending.result is not None:
+        ending = epochs.with_bill(run, ending)
+        await outbox.record(tx, run, owner, ending)
+        erase(tx, run, with_ledger=True)
+        return ending
     ending = epochs.end(tx, run, ending, shown, is_new_answer=is_new_answer)
     await outbox.record(tx, run, owner, ending)
     return ending

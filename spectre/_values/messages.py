@@ -1,6 +1,7 @@
 """Conversation turns and the parts they are made of. No `repr` here shows content."""
 
 import base64
+import contextlib
 import json
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
@@ -38,6 +39,8 @@ _Piece: TypeAlias = str | Part | dict[str, Any]
 
 
 def _parts(content: _Piece | Iterable[_Piece]) -> tuple[Part, ...]:
+    if type(content) is str:
+        return (Text(content),)
     items: Iterable[Any] = content if isinstance(content, list | tuple) else [content]
     return tuple(map(_part, items))
 
@@ -82,11 +85,36 @@ class Data(Part):
         return json.dumps(self.value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
+def from_base64(encoded: str) -> bytes:
+    """msgspec is four times as quick, but takes neither line breaks nor the URL-safe alphabet."""
+    with contextlib.suppress(msgspec.ValidationError):
+        return msgspec.convert(encoded, bytes)
+    try:
+        return base64.b64decode(encoded, altchars="-_")
+    except ValueError:
+        raise SpectreError("invalid_request", "an attachment is not valid base64") from None
+
+
 @attrs.frozen(kw_only=True)
 class _Media(Part):
     data: bytes | None = attrs.field(default=None, validator=checks.a(bytes), repr=False)
     url: str | None = attrs.field(default=None, validator=checks.word, repr=False)
     media_type: str | None = attrs.field(default=None, validator=checks.word)
+    _data_url: str | None = attrs.field(default=None, init=False, eq=False, repr=False)
+
+    def _came_as(self, url: str) -> None:
+        """Remember the `data:` URL that this was read from, unless it is spelt in an odd way."""
+        head, size = f"data:{self.media_type};base64,", -(-len(self.data or b"") // 3) * 4
+        is_standard = url.find("-", len(head)) < 0 and url.find("_", len(head)) < 0
+        if is_standard and len(url) == len(head) + size:
+            object.__setattr__(self, "_data_url", url)
+
+    @property
+    def data_url(self) -> str:
+        """`data` as a `data:` URL, in Base64."""
+        if self._data_url is not None:
+            return self._data_url
+        return f"data:{self.media_type};base64,{msgspec.to_builtins(self.data or b'')}"
 
     def __attrs_post_init__(self) -> None:
         if (self.data is None) == (self.url is None) or not (self.url or self.media_type):
@@ -175,8 +203,11 @@ _ALLOWED: Mapping[Role, tuple[type[Part], ...]] = {
 }
 
 
+_ROLES: Mapping[str, Role] = {role: role for role in Role}
+
+
 def _role(role: Role | str) -> Role:
-    return checks.member(Role, "role", role)
+    return (isinstance(role, str) and _ROLES.get(role)) or checks.member(Role, "role", role)
 
 
 @attrs.frozen
@@ -207,7 +238,7 @@ class Message:
     @property
     def text(self) -> str:
         """The text parts, joined."""
-        return "".join(part.text for part in self.content if isinstance(part, Text))
+        return "".join([part.text for part in self.content if isinstance(part, Text)])
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data that any prompt takes in place of this message, with nothing lost."""
@@ -222,7 +253,7 @@ def _part_as_dict(part: Any) -> dict[str, Any]:
     fields = {
         field.name: value
         for field in attrs.fields(type(part))
-        if (value := getattr(part, field.name)) != field.default
+        if field.init and (value := getattr(part, field.name)) != field.default
     }
     if isinstance(part, ToolResult):
         fields["content"] = [_part_as_dict(inner) for inner in part.content]

@@ -105,7 +105,7 @@ async def test_a_steer_that_is_too_large_leaves_the_original_running(longest, li
 
 @pytest.mark.parametrize("elsewhere", [False, True])
 async def test_a_long_request_that_was_stored_in_part_can_be_started_again(elsewhere):
-    history = [{"role": ("user", "assistant")[n % 2], "content": f"{n}"} for n in range(601)]
+    history = [{"role": ("user", "assistant")[n % 2], "content": f"{n:2000}"} for n in range(601)]
     async with open_cluster(fake := Fake(ANSWER)) as cluster:
         first = await cluster.worker()
         first.link.after_write = lambda: setattr(first.link, "down", True)

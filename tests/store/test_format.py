@@ -56,5 +56,6 @@ def test_every_field_of_a_stored_class_has_been_thought_about():
         "Request.cache_history",  # It follows from the Spec and the step.
         "Ceiling.in_flight",  # Only a Run's own ceilings are stored, and no other call shares them.
         "Spec.turns",  # A Run's own turns are stored as its entries.
+        *("Image._data_url", "File._data_url"),  # It is only another form of `data`.
         "Limits.max_store_connections",  # It is the Runtime's.
     }

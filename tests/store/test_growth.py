@@ -90,7 +90,11 @@ async def test_a_long_history_takes_few_rows_and_no_message_is_stored_more_than_
 @given(st.lists(st.text(max_size=9), max_size=30), st.text(), st.text(min_size=1))
 def test_a_request_that_is_encoded_in_parts_is_the_one_that_is_encoded_whole(texts, system, model):
     picture = spectre.Image(data=b"1", media_type="image/png", detail="low")
-    prompt = [*map(user, texts), user([picture, {"b": 1, "a": 2}]), user("Hi") | {"mood": "odd"}]
+    prompt = [
+        *map(user, texts),
+        user([picture, spectre.Data({"b": 1, "a": 2})]),
+        user("Hi") | {"mood": "odd"},
+    ]
     options = {"model": f'"messages":[{model}', "system": system}
     spec = specify(chat.messages(prompt), options, DEFAULT_LIMITS, spectre.Retry(), {})
     parts, whole = format.encode_spec(spec), format.encode(spec)

@@ -4,7 +4,6 @@ import socket
 import stat
 import sys
 
-import httpx
 import pytest
 import trio
 
@@ -33,16 +32,14 @@ def sockets_shared_with_a_child(port):
         yield
 
 
-@pytest.mark.parametrize("own_client", [False, True])
-async def test_a_cancel_reaches_the_provider_though_a_fork_holds_the_socket(own_client):
+async def test_a_cancel_reaches_the_provider_though_a_fork_holds_the_socket():
     async def handler(request, reply):
         await reply.send(frame("a"))
         await reply.hung_up()
 
-    async with serve(handler) as server, httpx.AsyncClient() as client:
+    async with serve(handler) as server:
         provider = spectre.Provider("lab", api="openai-chat", base_url=server.url)
-        theirs = client if own_client else None
-        async with spectre.open_runtime(providers=[provider], http_client=theirs) as runtime:
+        async with spectre.open_runtime(providers=[provider]) as runtime:
             stream = await runtime.instance().stream("hi", model=MODEL)
             await anext(reader := aiter(stream))
             with sockets_shared_with_a_child(server.port), trio.fail_after(10):

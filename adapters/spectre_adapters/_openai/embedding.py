@@ -1,13 +1,20 @@
 """`POST /embeddings`."""
 
-import base64
 import struct
-from typing import Any, ClassVar
+from typing import Any
 
 import msgspec
 
-from spectre import SpectreError
-from spectre.adapter import Bounds, Capability, Descriptor, ProviderEvent, ProviderFailed, Request
+from spectre import Dispatch, SpectreError
+from spectre.adapter import (
+    Bounds,
+    Capability,
+    Descriptor,
+    ProviderEvent,
+    ProviderFailed,
+    Request,
+    Transport,
+)
 from spectre_adapters._embedding import EMBEDDING_FIELDS, Vector, billed, embedded
 from spectre_adapters._lowering import Json, given
 from spectre_adapters._openai.cost import Costed
@@ -32,10 +39,16 @@ class _Embeddings(msgspec.Struct):
 
 
 class Embedder(SingleReplyAdapter):
+    """Asks for Base64, as OpenAI's SDK does, since it is many times as quick to read.
+
+    A server that does not know of it sends numbers all the same, or else refuses the request.
+    """
+
     fields = EMBEDDING_FIELDS
     # OpenAI takes 2,048, but the reply must fit max_parser_residual_bytes at 4,096 dimensions.
     max_batch = 64
-    encoding: ClassVar[str] = "float"
+    takes_base64: bool | None = None
+    """`None` until the server has shown it."""
 
     def __init__(self, parent: HttpAdapter, vendor: Vendor, routing: Json | None) -> None:
         super().__init__(parent)
@@ -43,11 +56,28 @@ class Embedder(SingleReplyAdapter):
         mistral = traits_of("", None, vendor).mistral_forms
         self._size_field = "output_dimension" if mistral else "dimensions"
 
+    async def open(self, descriptor: Descriptor, bounds: Bounds) -> Transport:
+        may_be_refused = not self.takes_base64 and descriptor.body["encoding_format"] == "base64"
+        try:
+            transport = await super().open(descriptor, bounds)
+        except SpectreError as error:
+            is_refused = error.dispatch is Dispatch.REFUSED and error.status in (400, 422)
+            if not (may_be_refused and is_refused):
+                raise
+        else:
+            if may_be_refused:
+                self.takes_base64 = True
+            return transport
+        body = descriptor.body | {"encoding_format": "float"}
+        transport = await self.parent.stream("POST", descriptor.path, body, bounds)
+        self.takes_base64 = False
+        return transport
+
     def compile(self, request: Request) -> Descriptor:
         body = {
             "model": request.model,
             "input": [message.text for message in request.messages],
-            "encoding_format": self.encoding,
+            "encoding_format": "float" if self.takes_base64 is False else "base64",
             self._size_field: request.dimensions,
             "provider": self._routing,
         }
@@ -67,7 +97,7 @@ class Embedder(SingleReplyAdapter):
 
 class PackedEmbedder(Embedder):
     max_batch = 256
-    encoding = "base64"
+    takes_base64 = True
 
 
 def _in_order(items: list[_Item]) -> list[_Item]:
@@ -84,7 +114,7 @@ def _vector(embedding: Vector | str) -> Vector:
     if not isinstance(embedding, str):
         return embedding
     try:
-        data = base64.b64decode(embedding, validate=True)
+        data = msgspec.convert(embedding, bytes)
         return struct.unpack(f"<{len(data) // 4}f", data)
-    except (ValueError, struct.error):
+    except (msgspec.ValidationError, struct.error):
         raise protocol_error("a vector that is not 32-bit floats in base64") from None

@@ -15,6 +15,7 @@ from spectre_adapters._transport.pool import Origin, Pool
 from spectre_adapters._transport.protocol import ResponseParser, request_head
 from spectre_adapters._transport.tls import default_context
 
+_SHORT_BODY = 64_000
 _PORTS = {"http": 80, "https": 443}
 
 CANCELLED_UNSENT = ContextVar("CANCELLED_UNSENT", default=False)
@@ -35,7 +36,9 @@ class DirectTransport(httpx.AsyncBaseTransport):
         origin = url.scheme, url.raw_host, _PORTS[url.scheme] if url.port is None else url.port
         timeouts = request.extensions.get("timeout", {})
         body = await request.aread()
-        message = request_head(request, len(body)) + body
+        head = request_head(request, len(body))
+        # A short request leaves as one packet, and a long one is not copied.
+        pieces = [head + body] if len(body) < _SHORT_BODY else [head, body]
 
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -46,7 +49,7 @@ class DirectTransport(httpx.AsyncBaseTransport):
             raise
         exchange = Exchange(self._pool, origin, connection, request.method, timeouts.get("read"))
         try:
-            await exchange.send(message, timeouts.get("write"))
+            await exchange.send(pieces, timeouts.get("write"))
             return await exchange.response()
         except BaseException:
             exchange.close()
@@ -87,10 +90,11 @@ class Exchange(httpx.AsyncByteStream):
         self._released = False
         self._broken: OSError | None = None
 
-    async def send(self, message: bytes, timeout: float | None) -> None:
+    async def send(self, pieces: list[bytes], timeout: float | None) -> None:
         """Write the request, unless the server refuses it first."""
-        parser, rest = self._parser, memoryview(message)
-        while rest:
+        parser, rest = self._parser, memoryview(b"")
+        while rest or pieces:
+            rest = rest or memoryview(pieces.pop(0))
             try:
                 taken = self._connection.write(rest)
             except OSError:

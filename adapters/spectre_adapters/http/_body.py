@@ -1,7 +1,6 @@
 """The body of an httpx response as a pull transport."""
 
 import contextlib
-import socket
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import cast
 
@@ -98,22 +97,12 @@ class Body(Transport):
         if isinstance(self._closable, Exchange):
             self._closable.close()
             return
-        _hang_up(self._closable)
         with trio.move_on_after(_CLOSE_SECONDS, shield=True):
             try:
                 if isinstance(self._chunks, AsyncGenerator):
                     await _unwind(self._chunks)
             finally:
                 await self._closable.aclose()
-
-
-def _hang_up(response: httpx.Response) -> None:
-    """A forked child may hold the socket too, and then closing it would not end the call."""
-    stream = response.extensions.get("network_stream")
-    is_unfinished = not response.is_closed and response.http_version == "HTTP/1.1"
-    if is_unfinished and stream and (sock := stream.get_extra_info("socket")):
-        with contextlib.suppress(OSError):
-            sock.shutdown(socket.SHUT_RDWR)
 
 
 async def _unwind(chunks: AsyncGenerator[bytes, None]) -> None:

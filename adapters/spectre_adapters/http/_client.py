@@ -1,5 +1,6 @@
 """Sends a provider's requests: by the user's client, through a proxy, or directly."""
 
+import functools
 from collections.abc import Awaitable, Callable, Mapping
 
 import httpx
@@ -18,6 +19,7 @@ from spectre_adapters.http._failures import CONNECT_SECONDS, unanswered
 
 # The runtime times everything after the connection is made.
 _TIMEOUT = httpx.Timeout(None, connect=CONNECT_SECONDS).as_dict()
+_PATHS_REMEMBERED = 32  # Making a URL takes longer than sending a short request.
 
 
 class Client:
@@ -42,11 +44,12 @@ class Client:
                 f"has a proxy that is not a valid URL: correct {base.scheme.upper()}_PROXY "
                 "or ALL_PROXY"
             ) from None
+        self.url = functools.lru_cache(_PATHS_REMEMBERED)(self._url)
         self._transport = (
             ProxyTransport(self._proxy) if self._proxy else direct or DirectTransport()
         )
 
-    def url(self, path: str) -> httpx.URL:
+    def _url(self, path: str) -> httpx.URL:
         """`path` under the base URL, with the queries of both. It cannot change the host."""
         prefix, _, base_query = self._base.raw_path.decode().partition("?")
         path, _, query = path.partition("?")

@@ -70,8 +70,11 @@ class _WholeDecoder(Decoder):
         return ()
 
     def finish(self) -> Sequence[ProviderEvent]:
-        # Python servers write NaN, and the runtime has the better words for it.
-        document = parse(self._body, constants=True)
+        try:
+            document = msgspec.json.decode(self._body)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            # Python servers write NaN, and the runtime has the better words for it.
+            document = parse(self._body, constants=True)
         if is_error(document):
             return [ProviderStarted(), ProviderFailed(frame_error(bytes(self._body)))]
         if document is msgspec.UNSET:

@@ -20,7 +20,6 @@ from spectre_adapters._lowering import (
     UNSIGNED_CALL,
     Json,
     base64_of,
-    data_url,
     dropped_phases,
     file_name,
     given,
@@ -51,9 +50,22 @@ class History:
         self._in_tool_loop = bool(request.tools) or any(
             message.role is Role.TOOL for message in request.messages
         )
+        has_rules = traits.mistral_forms or traits.missing_reasoning is not None
+        self._has_rules_for_turns = has_rules and self._in_tool_loop
         for position, message in enumerate(request.messages):
-            self._add(message, f"messages[{position}]")
+            if (turn := self._if_only_text(message)) is None:
+                self._add(message, f"messages[{position}]")
+            else:
+                self.messages.append(turn)
         self._show_attachments()
+
+    def _if_only_text(self, message: Message) -> Json | None:
+        """Most of a long history is one text to a message, which needs none of what `_add` does."""
+        if len(message.content) != 1 or message.name or self._has_rules_for_turns:
+            return None
+        if type(part := message.content[0]) is Text and not (part.phase or self._attachments):
+            return {"role": str(message.role), "content": part.text}
+        return None
 
     def _add(self, message: Message, place: str) -> None:
         parts = placed(message.content, place)
@@ -163,7 +175,7 @@ class History:
             case Text():
                 return {"type": "text", "text": part.text}
             case Image():
-                image = {"url": part.url or data_url(part), "detail": part.detail}
+                image = {"url": part.url or part.data_url, "detail": part.detail}
                 return {"type": "image_url", "image_url": given(image)}
             case File():
                 return self._file(part, place)
@@ -178,13 +190,13 @@ class History:
         if file.name and family in ("audio", "video"):
             self._drop(f"{place}.name", f"Chat Completions takes no name with {family}")
         if family == "video" and self._traits.video:
-            return {"type": "video_url", "video_url": {"url": file.url or data_url(file)}}
+            return {"type": "video_url", "video_url": {"url": file.url or file.data_url}}
         if family == "video":
             reason = 'this server takes no video, unless the model declares "video" in its inputs'
         elif mistral and family == "audio":
             return {"type": "input_audio", "input_audio": file.url or base64_of(file)}
         elif mistral:
-            document = {"document_url": file.url or data_url(file), "document_name": file.name}
+            document = {"document_url": file.url or file.data_url, "document_name": file.name}
             return {"type": "document_url", **given(document)}
         elif file.url:
             reason = "Chat Completions cannot fetch a file from a URL: pass its bytes as data="
@@ -194,7 +206,7 @@ class History:
         elif family == "audio":
             reason = "Chat Completions takes audio as WAV or MP3 only: convert it"
         else:
-            document = {"filename": file_name(file), "file_data": data_url(file)}
+            document = {"filename": file_name(file), "file_data": file.data_url}
             return {"type": "file", "file": document}
         self._reject(place, reason)
         return None

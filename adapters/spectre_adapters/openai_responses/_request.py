@@ -20,7 +20,6 @@ from spectre_adapters._lowering import (
     ALL_FIELDS,
     NOT_ENFORCED_WITH_TOOLS,
     Json,
-    data_url,
     dropped_phases,
     file_name,
     given,
@@ -210,7 +209,7 @@ class _History:
             case Text():
                 return {"type": "input_text", "text": part.text}
             case Image():
-                url = part.url or data_url(part)
+                url = part.url or part.data_url
                 return {"type": "input_image", "image_url": url, "detail": part.detail or "auto"}
             case File(media_type=str(kind)) if kind.startswith("video/"):
                 reason = "Responses takes no video"
@@ -219,14 +218,14 @@ class _History:
             case File(media_type=str(kind)) if kind.startswith("audio/"):
                 if part.name:
                     self._drop(f"{place}.name", "Responses takes no name with audio")
-                return {"type": "input_audio", "audio_url": data_url(part)}
+                return {"type": "input_audio", "audio_url": part.data_url}
             case File(data=None):
                 if part.name:
                     self._drop(f"{place}.name", "Responses takes no name with a file's URL")
                 return {"type": "input_file", "file_url": part.url}
             case File():
                 name = file_name(part)
-                return {"type": "input_file", "filename": name, "file_data": data_url(part)}
+                return {"type": "input_file", "filename": name, "file_data": part.data_url}
             case _:
                 reason = f"Responses cannot carry a {type(part).__name__} here: remove it"
         self.decisions.append(Decision(place, Disposition.REJECTED, reason))

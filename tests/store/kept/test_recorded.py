@@ -4,11 +4,11 @@
 It never changes: a test that fails here has found a break.
 """
 
-import array
 import base64
 import importlib.util
 import json
 
+import msgspec
 import pytest
 
 from tests.store.kept import history, identities, receipts, reopening, restoring
@@ -33,8 +33,8 @@ def losses(then, now, path=""):
     elif isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
         for index, pair in enumerate(zip(then, now, strict=True)):
             yield from losses(*pair, f"{path}/{index}")
-    elif "/vectors/" in path and isinstance(now, str):  # A vector is now written as its bytes.
-        yield from losses(then, array.array("d", base64.b64decode(now)).tolist(), path)
+    elif path.endswith("/vectors") and isinstance(now, str):  # They are now written in binary.
+        yield from losses(then, msgspec.msgpack.decode(base64.b64decode(now)), path)
     elif path.endswith("/result/reasoning") and isinstance(now, str):
         # The release dropped what a think block held, which now follows the provider's reasoning.
         if now not in (then, f"{then}\n\nsecret"):
