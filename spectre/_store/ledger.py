@@ -146,8 +146,10 @@ def opened(run: StoredRun) -> Opened:
 
 
 def _opened(run: StoredRun, reservation: Reservation) -> Opened:
-    past = run.attempts[: run.attempt - 1]
-    earlier = total(format.decode(Usage, row.usage) for row in past) if past else NOTHING
+    count, earlier = run.summed
+    if more := run.attempts[count : run.attempt - 1]:
+        earlier = total((earlier, *(format.decode(Usage, row.usage) for row in more)))
+        run.summed = (count + len(more), earlier)
     return Opened(run.attempt, reservation, earlier, intended=run.phase is Phase.DISPATCHED)
 
 

@@ -14,6 +14,7 @@ from spectre._store.statements import RUN_CHANGING, RUN_FIXED
 from spectre._values.messages import ToolResult
 from spectre._values.states import Phase, RunState, state_of
 from spectre._values.turn import Approved, Asked, Item, Logged, Returned, StepCalls
+from spectre._values.usage import NOTHING, Usage
 
 # What stands in `owner` for a live Run that no Runtime has.
 RELEASED = ""
@@ -118,6 +119,8 @@ class StoredRun(msgspec.Struct, eq=False):
     verdicts: Mapping[str, Verdict] = msgspec.field(default_factory=dict)
     outbox_has_room: bool = False
     is_fleeting: bool = False
+    summed: tuple[int, Usage] = (0, NOTHING)
+    """How many of its first attempts have been added up, and their usage."""
     before: "StoredRun | None" = None
 
     def working_copy(self) -> "StoredRun":
