@@ -57,8 +57,8 @@ def dropped_phases(parts: tuple[Part, ...], place: str) -> list[Decision]:
     """A decision for each text that has a `phase`, where the wire has no place for one."""
     reason = "only an assistant's text in the Responses API has a phase"
     return [
-        Decision(f"{where}.phase", Disposition.DROPPED, reason)
-        for where, part in placed(parts, place)
+        Decision(f"{place}.content[{position}].phase", Disposition.DROPPED, reason)
+        for position, part in enumerate(parts)
         if isinstance(part, Text) and part.phase
     ]
 

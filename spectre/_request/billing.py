@@ -108,8 +108,13 @@ class Surcharges:
         )
 
 
+NO_SURCHARGES = Surcharges()
+
+
 def surcharges(given: Mapping[Path, Any], allowed: frozenset[str]) -> Surcharges:
     """`allowed` names the top-level fields that the provider's `allow_unpriced` exempts."""
+    if all(value is None for value in given.values()):
+        return NO_SURCHARGES
     everything = {folded(path): value for path, value in given.items()}
     leaves = {folded(path): value for path, value in given.items() if path[0] not in allowed}
     tiers = {

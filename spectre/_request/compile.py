@@ -13,7 +13,7 @@ from spectre._catalog import patch
 from spectre._catalog.target import Target
 from spectre._errors.error import Dispatch, SpectreError
 from spectre._request import screen, tool_names
-from spectre._request.billing import Surcharges, surcharges
+from spectre._request.billing import NO_SURCHARGES, Surcharges, surcharges
 from spectre._values.messages import File
 from spectre._values.report import Decision, Disposition
 from spectre._values.request import Operation, Request, fields_in_use
@@ -38,7 +38,7 @@ class Compiled(msgspec.Struct, frozen=True):
     descriptor: Descriptor
     report: tuple[Decision, ...]
     input_tokens: int | None = None
-    surcharges: Surcharges = msgspec.field(default_factory=Surcharges)
+    surcharges: Surcharges = NO_SURCHARGES
     own_names: Mapping[str, str] = msgspec.field(default_factory=dict)
 
     def quote(self, duration: float) -> Quote:
@@ -118,7 +118,7 @@ class Compiled(msgspec.Struct, frozen=True):
 
 
 def _thinking_tokens(effort: str) -> int:
-    return int(effort) if re.fullmatch("[0-9]{1,9}", effort) else 0
+    return int(effort) if effort and re.fullmatch("[0-9]{1,9}", effort) else 0
 
 
 def compile_request(request: Request, target: Target, input_tokens: int | None = None) -> Compiled:
@@ -190,7 +190,8 @@ def _patched(
     decisions: list[Decision],
 ) -> tuple[dict[str, Any], dict[patch.Path, Any]]:
     """The body with its extra fields, and those that were written. A later source wins."""
-    if request.operation is not Operation.GENERATE:
+    has_extras = defaults or target.source.extra_body or request.json_set or request.json_set_for
+    if request.operation is not Operation.GENERATE or not has_extras:
         return body, {}
     source, patches = target.source, {"json_set": request.json_set or {}}
     for provider, fields in (request.json_set_for or {}).items():

@@ -154,10 +154,10 @@ class Session:
         would outlive a crash first has an id.
         """
         reply, timer = self.reply, Timer(self.reply.limits, self._deadline)
+        timer.expect("stall_timeout" if reply.has_output else "open_timeout")
         with timer, self._key.in_use():
             if reply.progress.cursor is None:
                 reply.sent_at = trio.current_time()
-            timer.expect("stall_timeout" if reply.has_output else "open_timeout")
             delays = iter(_RECONNECT_DELAYS)
             while reply.last is None:
                 before = reply.progress.meter.size

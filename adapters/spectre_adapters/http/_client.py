@@ -125,10 +125,15 @@ class Client:
             headers = {**users.headers, **headers}
             url = url.copy_merge_params(users.params) if users.params else url
         extensions = {"timeout": _TIMEOUT, "trace": keep_alive_on_connect}
+        # With `content=`, httpx would add these two headers itself, and take thrice as long.
+        usual = {"host": url.netloc.decode()}
+        if content is not None or method in ("POST", "PUT", "PATCH"):
+            usual["content-length"] = str(len(content or b""))
+        body = RequestBody(content or b"")
         request = httpx.Request(
-            method, url, headers=headers, content=content, extensions=extensions
+            method, url, headers=usual | {**headers}, stream=body, extensions=extensions
         )
-        request.stream = RequestBody(request.content)
+        request.read()
         if url.userinfo:
             return next(httpx.BasicAuth(url.username, url.password).auth_flow(request))
         return request

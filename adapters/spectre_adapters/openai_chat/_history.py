@@ -65,6 +65,9 @@ class History:
             return None
         if type(part := message.content[0]) is Text and not (part.phase or self._attachments):
             return {"role": str(message.role), "content": part.text}
+        if type(part) is ToolResult and len(part.content) == 1:
+            text = part.content[0]
+            return self._result(part, text.text) if type(text) is Text and not text.phase else None
         return None
 
     def _add(self, message: Message, place: str) -> None:
@@ -112,7 +115,6 @@ class History:
             self._attachments = []
 
     def _add_result(self, result: ToolResult, place: str) -> None:
-        id = call_id(result.call_id, self._traits.call_id)
         text = text_of(result.content)
         self.decisions += dropped_phases(result.content, place)
         media = [
@@ -121,12 +123,17 @@ class History:
             if not isinstance(part, Text) and (block := self._block(part, where))
         ]
         if media:
+            id = call_id(result.call_id, self._traits.call_id)
             self._attachments_place = place
             self._attachments += [{"type": "text", "text": f"Returned by tool call {id}:"}, *media]
             text = text or "The result is attached below."
+        self.messages.append(self._result(result, text))
+
+    def _result(self, result: ToolResult, text: str) -> Json:
+        id = call_id(result.call_id, self._traits.call_id)
         # The wire has no flag for a failure, so the model is told in words.
         content = f"Error: {text}" if result.is_error else text
-        self.messages.append({"role": "tool", "tool_call_id": id, "content": content})
+        return {"role": "tool", "tool_call_id": id, "content": content}
 
     def _assistants_fields(self, text: str, parts: list[tuple[str, Part]]) -> Json:
         fields: Json = {}
