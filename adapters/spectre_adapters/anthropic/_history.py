@@ -34,7 +34,7 @@ class History(Turns):
                 blocks = self._answer(turn.blocks, preceding, goes_on=turn is self.turns[-1])
                 if turn is self.turns[-1]:
                     self.trim_ending(blocks)
-            else:
+            elif len(blocks := turn.blocks) > 1:
                 # The API looks for results at the head of a turn only.
                 blocks = sorted(turn.blocks, key=lambda block: block["type"] != "tool_result")
             if blocks:
