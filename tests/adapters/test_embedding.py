@@ -327,3 +327,36 @@ async def test_batches_that_were_stored_at_another_size_are_not_paid_again(tmp_p
         with pytest.raises(spectre.SpectreError) as caught:
             await user.embed(texts, model="mistral/m", run_id="r")
     assert (caught.value.code, requests) == ("run_exists", [])
+
+
+async def test_a_server_that_refuses_base64_is_asked_for_numbers_from_then_on():
+    async def handler(request, reply):
+        refuse = always({"error": {"message": "unsupported"}}, 400)
+        await (refuse if request.json["encoding_format"] == "base64" else honest)(request, reply)
+
+    async with open_user(handler) as (user, requests):
+        results = [await user.embed(["1"], model="lab/m") for _ in range(2)]
+    assert [(one.vectors, len(one.attempts)) for one in results] == [(((1.0, 0.5),), 1)] * 2
+    assert [one.json["encoding_format"] for one in requests] == ["base64", "float", "float"]
+
+
+async def test_stored_vectors_keep_every_bit(tmp_path):
+    vector = [0.1, -1e-320, 1.7e308, 1.7e308]
+
+    async def handler(request, reply):
+        await reply.whole(200, document(request, [vector]))
+
+    async with open_user(handler, store=tmp_path / "runs.db") as (user, _):
+        await user.embed("a", model="lab/m", run_id="r")
+    async with spectre.open_runtime(store=tmp_path / "runs.db") as runtime:
+        assert (await runtime.instance().run("r").result()).vectors == (tuple(vector),)
+
+
+async def test_with_no_store_an_unnamed_batch_leaves_only_its_spending():
+    async with serve(honest) as server:
+        provider = spectre.Provider("lab", api="openai-chat", base_url=server.url)
+        async with spectre.open_runtime(providers=[provider]) as runtime:
+            await runtime.instance().embed(numbers(3), model="lab/m")
+            assert await runtime.runs() == []
+            assert (await runtime.instance().spending()).spent.total_tokens == 30
+            assert [row.input_tokens for row in await runtime.spend_report()] == [30]

@@ -2,6 +2,7 @@
 
 import pytest
 
+import spectre
 from tests.support.cluster import open_cluster
 from tests.support.fake import DONE, Fake, collect, settle, usage
 
@@ -45,3 +46,12 @@ async def test_a_run_whose_caller_holds_a_handle_is_pending_first(how):
 async def test_an_answer_is_stored_before_a_guard_sees_it():
     commits = await commits_of("generate", ANSWER, guard="any")
     assert commits == ["dispatched", "answered", "completed"]
+
+
+async def test_an_allowance_that_another_runtime_has_just_set_holds():
+    async with open_cluster(Fake(ANSWER)) as cluster:
+        worker, operator = await cluster.worker(), await cluster.worker()
+        await worker.generate()  # It has met no allowance, so it no longer looks for one.
+        await operator.user.set_allowance(spectre.Allowance(total_tokens=7))
+        assert (await worker.failure()).code == "budget_exhausted"
+        assert len(cluster.fake.calls) == 1
