@@ -22,7 +22,8 @@ import msgspec
 
 LONGEST = 500_000
 _WORTH_A_PIECE = 1000
-_MANY_MESSAGES, _MESSAGES_IN_A_GROUP, _TOO_LONG_FOR_A_GROUP = 64, 16, 4000
+_MANY_MESSAGES, _TOO_LONG_FOR_A_GROUP = 64, 4000
+_MESSAGES_IN_A_GROUP = 17  # A prime, since the low bits of a CRC are alike in similar messages.
 _DIGITS = 40
 _BEFORE_MESSAGES = b'"messages":['
 
