@@ -63,10 +63,11 @@ DEFAULT_LIMITS = Limits(**{name: +value for name, value in attrs.asdict(Limits()
 
 
 def overlay(base: Limits, changes: Limits) -> Limits:
+    fields = attrs.fields_dict(Limits)
     named = {
-        field.name: +value
-        for field, value in zip(attrs.fields(Limits), attrs.astuple(changes), strict=True)
-        if value != field.default or not isinstance(value, _Unnamed | _UnnamedFraction)
+        name: +value
+        for name, value in attrs.asdict(changes).items()
+        if value != fields[name].default or not isinstance(value, _Unnamed | _UnnamedFraction)
     }
     return attrs.evolve(base, **named)
 

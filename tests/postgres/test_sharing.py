@@ -151,7 +151,7 @@ async def test_no_transaction_is_ever_left_waiting_for_a_runtime(postgres_server
                         await trio.sleep(0.005)
 
 
-async def test_a_lone_run_makes_two_writes(postgres_url, monkeypatch):
+async def test_a_lone_run_makes_one_read_and_two_writes(postgres_url, monkeypatch):
     async with open_lab(["a", DONE], store=postgres_url) as lab:
         batches, calls = lab.engine.store._batches, []
         submit = batches._submit
@@ -163,9 +163,7 @@ async def test_a_lone_run_makes_two_writes(postgres_url, monkeypatch):
 
         monkeypatch.setattr(batches, "_submit", count)
         await lab.generate(run_id="r")
-    assert [call for call in calls if call == "write"] == [
-        "write"
-    ] * 3  # The last gives up the lease.
+    assert calls == ["read", "write", "write", "write"]  # The last gives up the lease.
 
 
 async def test_a_row_that_another_program_has_locked_holds_a_batch_up_only_once(postgres_url):
