@@ -5,10 +5,31 @@ import statistics
 import subprocess
 import sys
 
+from tests.benchmarks.calls import rows
+from tests.benchmarks.calls.loads import LOADS
 from tests.benchmarks.clients import BRIDGED, DIALECTS, OURS, PEERS
 from tests.benchmarks.harness import BURSTS, EVERYDAY, LOADED, PACED, TURNS, idle_beside, serving
 
 EVERYONE = [*OURS, *PEERS, "floor"]
+
+# The most CPU that Spectre may take as a multiple of its peer's: with no store, and with SQLite.
+# None is no target. The peer is the SDK, but for "steps", where it is the floor's growth.
+CEILINGS = {
+    "stream": (1.25, 2),
+    "generate": (1.25, 2),
+    "parsed": (1.25, 2),
+    "history": (1, 1.5),
+    "chat": (1, 1.5),
+    "tools": (1, 1.5),
+    "picture": (1, 1.5),
+    "embeddings": (1, 1.5),
+    "turn": (1, 1.5),
+    "steps": (1, 1),
+    "browser, at once": (None, None),
+    "browser, paced": (None, None),
+    "ask": (None, None),
+}
+STORES = {"spectre": "none", "spectre, SQLite": "sqlite"}
 
 
 def best(measure, clients, rounds, function, figure, **options):
@@ -20,8 +41,8 @@ def best(measure, clients, rounds, function, figure, **options):
     return {client: min(figures) for client, figures in found.items()}
 
 
-def show(title, figures, scale):
-    peer = min((figures[client] for client in PEERS if client in figures), default=None)
+def show(title, figures, scale, peers=PEERS):
+    peer = min((figures[client] for client in peers if client in figures), default=None)
     print(f"\n{title:56}{'/ best peer' * bool(peer):>12}")
     for client, figure in figures.items():
         print(f"  {client:42}{figure * scale:12.2f}" + (f"{figure / peer:12.3f}" if peer else ""))
@@ -53,6 +74,77 @@ def turn(measure):
         figures = best(measure, clients, 3, "cpu", "cpu", **load)
         show(f"turn, {title}: CPU ms for three steps, best of 3", figures, load["tokens"] * 1e3)
         yield "cheaper than pydantic-ai", figures[clients[0]] < figures[clients[1]]
+
+
+def within_ceilings(name, *ratios):
+    for client, ratio, most in zip(STORES, ratios, CEILINGS[name], strict=False):
+        if most is not None:
+            yield f"{name}: {client} within {most} of its peer", ratio <= most
+
+
+def calls(measure):
+    print("\ncalls: CPU as a multiple of the SDK's, each the best of 2 or 3\n")
+    print(f"| Call | The SDK, ms | {' | '.join(rows.COLUMNS)} |")
+    print("|---|--:|" + "--:|" * len(rows.COLUMNS))
+    targets = []
+    for name, load in LOADS.items():
+        sdk, ratios = rows.ratios(measure, name)
+        cells = [f"{ratios[title]:.2f}" if title in ratios else "" for title in rows.COLUMNS]
+        title = load.title.format(*load.size)
+        print(f"| {title} | {sdk * 1e3:.1f} | {' | '.join(cells)} |", flush=True)
+        targets += within_ceilings(name, ratios["No store"], ratios["SQLite"])
+    print()
+    return targets
+
+
+def browser(measure):
+    def cpu(client, _function, **load):
+        who = ("spectre", STORES[client]) if client in STORES else ("sdk", "none")
+        return measure(*who, module="calls.browser", tls=True, **load)
+
+    for title, load in (
+        ("at once", {"at_a_time": 16, "each": 20, "tokens": 20, "per_write": 20}),
+        ("paced", {"at_a_time": 50, "each": 1, "tokens": 60, "per_write": 1, "interval": 1 / 20}),
+    ):
+        figures = best(cpu, [*STORES, "openai, aiohttp"], 3, None, "cpu", **load)
+        heading = f"browser, {title}: CPU ms for {load['tokens']} tokens, best of 3"
+        peer = show(heading, figures, 1e3)
+        yield from within_ceilings(f"browser, {title}", *(figures[one] / peer for one in STORES))
+
+
+def ask(measure):
+    clients = {"spectre ask": "spectre", "openai, blocking": "sdk"}
+    found = {title: [] for title in clients}
+    for title in [*clients] * 7:
+        load = {"tokens": 20, "per_write": 20, "tls": True}
+        found[title].append(measure(clients[title], None, module="calls.ask", **load))
+    for figure, unit in ("wall", "ms"), ("cpu", "CPU ms"):
+        figures = {title: min(one[figure] for one in found[title]) for title in clients}
+        peer = show(
+            f"ask: {unit} from start to exit, best of 7", figures, 1e3, ["openai, blocking"]
+        )
+    return within_ceilings("ask", figures["spectre ask"] / peer)
+
+
+def steps(measure):
+    """The floor only encodes each request and sends it."""
+    clients = {title: ("spectre", store) for title, store in STORES.items()}
+    clients |= {"openai, aiohttp": ("sdk", "none"), "floor": ("floor", "none")}
+    size, found = (100, 4000), {title: [] for title in clients}
+    for title, (client, store) in [*clients.items()] * 3:
+        load = {"size": size, "turns": 5, "store": store, "tls": True}
+        found[title].append(measure(client, None, module="calls.steps", **load))
+    early, late = (
+        {title: min(one[tenth] for one in found[title]) for title in clients}
+        for tenth in ("early", "late")
+    )
+    added = {title: late[title] - early[title] for title in clients}
+    print(f"\nsteps: CPU ms for a step of {LOADS['turn'].title.format(*size)}, best of 3")
+    print(f"{'first tenth':>44}{'last tenth':>12}{'growth':>12}{'/ floor':>12}")
+    for title in clients:
+        cells = "".join(f"{figures[title] * 1e3:12.2f}" for figures in (early, late, added))
+        print(f"  {title:30}{cells}{added[title] / added['floor']:12.3f}")
+    return within_ceilings("steps", *(added[title] / added["floor"] for title in STORES))
 
 
 def bursts(measure):
@@ -165,6 +257,10 @@ def waiting(_measure):
 PARTS = {
     "everyday": everyday,
     "turn": turn,
+    "calls": calls,
+    "browser": browser,
+    "ask": ask,
+    "steps": steps,
     "bursts": bursts,
     "paced": paced,
     "bridge": bridge,

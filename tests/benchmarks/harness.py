@@ -24,6 +24,8 @@ _LONGEST_MEASUREMENT = 900
 def python(module, argument, code=CHECKOUT, **variables):
     # Load must stay on loopback, whatever proxy the machine names.
     env = {name: value for name, value in os.environ.items() if "_proxy" not in name.lower()}
+    # An installed package has its bytecode, so a checkout must not be compiled at every start.
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
     env["PYTHONPATH"] = os.pathsep.join(map(str, [code, code / "adapters", CHECKOUT]))
     return {
         # With -P, the working directory cannot put another Spectre ahead of `code`.

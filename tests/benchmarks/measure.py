@@ -26,7 +26,7 @@ class WrongText(Exception):
     pass
 
 
-def _verify(texts, tokens):
+def verify(texts, tokens):
     if "".join(texts) != "".join(reply(tokens)):
         raise WrongText("the client did not receive the text that was sent")
 
@@ -39,7 +39,7 @@ def resident():
 async def _read(ask, order):
     texts = []
     await ask(order.prompt(), texts.append)
-    _verify(texts, order.tokens)
+    verify(texts, order.tokens)
 
 
 async def _together(read, streams, order):
@@ -78,7 +78,7 @@ async def lateness(ask, streams, **fields):
     spent = time.process_time() - began
     late, ends = [], list(itertools.accumulate(map(len, reply(order.tokens))))
     for start, texts, times in records:
-        _verify(texts, order.tokens)
+        verify(texts, order.tokens)
         had = list(itertools.accumulate(map(len, texts)))
         late += (
             times[bisect.bisect_left(had, end)] - start - n // order.per_write * order.interval

@@ -5,9 +5,14 @@ same code serves both. An SDK streams only where the program reads a stream, as 
 """
 
 import contextlib
+import functools
+import http.client
 import inspect
 import json
 import os
+import urllib.parse
+
+import msgspec
 
 from tests.benchmarks.calls import loads
 
@@ -100,7 +105,7 @@ class OpenAI:
                 return message.content
             messages.append(message.model_dump(exclude_none=True))
             for one in message.tool_calls:
-                result = await self._look_up(**json.loads(one.function.arguments))
+                result = await _done(self._look_up(**json.loads(one.function.arguments)))
                 messages.append({"role": "tool", "tool_call_id": one.id, "content": result})
 
 
@@ -133,11 +138,32 @@ class Anthropic:
         messages, tools = list(call.prompt), [_LOOK_UP | {"input_schema": _ORDER}]
         while (reply := await self._create(messages, tools=tools)).stop_reason == "tool_use":
             (use,) = reply.content
-            result = await self._look_up(**use.input)
+            result = await _done(self._look_up(**use.input))
             block = {"type": "tool_result", "tool_use_id": use.id, "content": result}
             messages.append({"role": "assistant", "content": [use.model_dump(exclude_none=True)]})
             messages.append({"role": "user", "content": [block]})
         return reply.content[0].text
+
+
+class Floor:
+    """A turn that only encodes its history and sends it, with msgspec and a blocking socket."""
+
+    def __init__(self, url, look_up):
+        self._url, self._look_up = urllib.parse.urlsplit(f"{url}/v1/chat/completions"), look_up
+
+    async def turn(self, call):
+        messages = list(call.prompt)
+        with contextlib.closing(http.client.HTTPSConnection(self._url.netloc)) as connection:
+            while True:
+                body = msgspec.json.encode({"model": "m", "messages": messages})
+                connection.request("POST", self._url.path, body)
+                message = json.load(connection.getresponse())["choices"][0]["message"]
+                if "tool_calls" not in message:
+                    return message["content"]
+                (one,) = message["tool_calls"]
+                result = await self._look_up(**json.loads(one["function"]["arguments"]))
+                messages.append(message)
+                messages.append({"role": "tool", "tool_call_id": one["id"], "content": result})
 
 
 async def _enter(stack, manager):
@@ -172,13 +198,27 @@ def open_sdk(url, face, api):
     return on_asyncio(base_url=url, api_key="k", http_client=sdk.DefaultAioHttpClient())
 
 
+def _as_async(function):
+    @functools.wraps(function)
+    async def call(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return call
+
+
 @contextlib.asynccontextmanager
-async def connect(url, folder, size, *, client, face, store, api):
-    async def look_up(order: str) -> str:
+async def connect(url, folder, size, *, client, face, store, api, on_tool_call=lambda: None):
+    def look_up(order: str) -> str:
         """Look an order up."""
+        on_tool_call()
         return loads.record(order, size[1])
 
+    if face != "sync":
+        look_up = _as_async(look_up)
     async with contextlib.AsyncExitStack() as stack:
+        if client == "floor":
+            yield Floor(url, look_up)
+            return
         if client == "sdk":
             sdk = await _enter(stack, open_sdk(url, face, api))
             yield Anthropic(sdk, look_up) if api == "anthropic" else OpenAI(lambda _: sdk, look_up)

@@ -69,6 +69,10 @@ def _in_own_format(call):
     return call._replace(prompt=[{"role": "user", "content": [parts[0], image]}])
 
 
+def url_of(place, name, size):
+    return place.url(f"/calls/{name}/{'x'.join(map(str, size))}")
+
+
 async def _measure(client, place, name, *, size, calls, profile=None, **how):
     def made(numbers):
         made = [LOADS[name].make(number, *size) for number in numbers]
@@ -76,7 +80,7 @@ async def _measure(client, place, name, *, size, calls, profile=None, **how):
         return list(map(_in_own_format, made)) if own_format else made
 
     profiles = profile and Profiles()
-    url = place.url(f"/calls/{name}/{'x'.join(map(str, size))}")
+    url = url_of(place, name, size)
     with concurrent.futures.ThreadPoolExecutor(AT_A_TIME, "caller") as pool:
         threads = pool if how["face"] == "sync" else None
         async with callers.connect(url, place.folder, size, client=client, **how) as caller:
