@@ -111,7 +111,7 @@ def _parts_of(value: Any) -> Collection[object]:
     if isinstance(value, (list, tuple)):
         return value
     if (fields := getattr(type(value), "__attrs_attrs__", None)) is not None:
-        return [part for field in fields if (part := getattr(value, field.name))]
+        return [part for field in fields if field.init and (part := getattr(value, field.name))]
     return (*value, *value.values()) if isinstance(value, Mapping) else ()
 
 
@@ -123,7 +123,7 @@ def size_of(value: object, known: dict[int, int] | None = None) -> int:
     if isinstance(value, _TEXT):
         return len(value)
     if attrs.has(type(value)):
-        parts: Iterable[object] = attrs.astuple(value, recurse=False)  # type: ignore[arg-type]
+        parts: Iterable[object] = _parts_of(value)
     elif isinstance(value, _CONTAINERS):
         parts = (*value, *value.values()) if isinstance(value, Mapping) else value
     else:

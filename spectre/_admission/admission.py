@@ -21,6 +21,7 @@ from spectre._run.live import Assignment
 from spectre._run.outlet import Outlet
 from spectre._session.audio import AudioPipe
 from spectre._store import pieces, prompts, runs
+from spectre._store.database import StoreError
 from spectre._store.pieces import Piece
 from spectre._store.records import Claim, Fenced, JobTerms, Lease, NewRun, Opened, ReceiptPolicy
 from spectre._store.store import Store
@@ -174,6 +175,8 @@ class Admission:
                 admitted = await self._store.write(runs.admit, self._lease, new, may_join=may_join)
             except SpectreError as refusal:
                 targets.pass_over(refusal)
+                if new.sends_at_once and isinstance(refusal, StoreError):
+                    self._capacity.never_driven.append(claim.uid)
                 if refusal.code not in _LEDGER_REFUSALS:
                     raise
                 continue

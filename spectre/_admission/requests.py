@@ -20,6 +20,7 @@ from spectre._run.review import Registry
 from spectre._store import format
 from spectre._store.format import EncodedSpec
 from spectre._values.limits import Limits, Retry
+from spectre._values.messages import Message
 from spectre._values.report import Decision, Explanation
 from spectre._values.request import Operation
 
@@ -32,7 +33,7 @@ class CheckedRequest:
     """`targets` is never advanced: each Run takes a copy."""
 
     spec: Spec
-    stored: EncodedSpec
+    stored: EncodedSpec = attrs.field(repr=False)
     enumerable: bool
     needs_approval: bool
     targets: Targets
@@ -107,7 +108,9 @@ class Requests:
         retry = (route and route.retry) or self.retry
         spec = specify(messages, given, self.limits, retry, self._registry.tools)
         # Check a lower bound of the size first, so that a huge request is never encoded.
-        if is_large:
+        # An SDK's object showed nothing of its size until it was read.
+        has_objects = not (isinstance(prompt, str) or {*map(type, prompt)} <= {dict, Message})
+        if is_large or (has_objects and not _threads.is_small(spec.request)):
             spec.check_size(storable(spec.request, _threads.size_of))
         spec.check_size((stored := storable(spec, format.encode_spec)).size)
         return spec, stored

@@ -1,7 +1,7 @@
 """How many Runs a Runtime drives at once."""
 
 import contextlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from collections.abc import Set as AbstractSet
 
@@ -23,6 +23,8 @@ class Capacity:
         self._limits = limits
         self._uids: set[str] = set()
         self._by_key: Counter[str] = Counter()
+        self.never_driven: deque[str] = deque(maxlen=limits.max_streams)
+        """Runs whose admission, with its intent to send, may have landed though it failed here."""
         self._vacated = trio.lowlevel.ParkingLot()
 
     @property

@@ -5,16 +5,16 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 import trio
 
 from spectre._instance.instances import Instances
 from spectre._ownership.capacity import Capacity
-from spectre._store import leases
+from spectre._store import leases, runs
 from spectre._store.database import StoreError
-from spectre._store.records import Lease
+from spectre._store.records import Claim, Lease
 from spectre._store.store import Store
 
 
@@ -87,13 +87,23 @@ class LeaseKeeper:
                 run.mailbox.fence()
             tended |= self._capacity.in_use
             untended = [claim for claim in owned if claim.uid not in tended]
+            await self._take_back_intents(untended)
             await self._store.write_each(leases.disclaim, untended)
         except StoreError:
             self.request_audit()
             raise
         return bool(lost or untended)
 
+    async def _take_back_intents(self, claims: Iterable[Claim]) -> None:
+        """Only we know that these were never sent, and their next owner would hold their bills."""
+        never_driven = set(self._capacity.never_driven)
+        if unsent := [claim for claim in claims if claim.uid in never_driven]:
+            await self._store.write_each(runs.take_back_intent, unsent)
+
     async def resign(self) -> None:
         if self._capacity.ever_used and self._store.durable:
             with contextlib.suppress(StoreError):
+                if self._capacity.never_driven:
+                    owned = await self._store.read(leases.claims, self.lease.owner)
+                    await self._take_back_intents(owned)
                 await self._store.write(leases.resign, self.lease.owner)

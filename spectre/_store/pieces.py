@@ -34,6 +34,9 @@ class Piece(msgspec.Struct, frozen=True, gc=False):
     digest: str
     data: bytes
 
+    def __repr__(self) -> str:
+        return f"<Piece {self.link}>"  # Its data is a part of a prompt.
+
 
 class _Request(msgspec.Struct):
     messages: list[msgspec.Raw]

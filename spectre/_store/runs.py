@@ -95,7 +95,7 @@ async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[O
         wanted=new.wanted,
         tools=" ".join(new.tools) or None,
         receipts=new.receipts,
-        is_fleeting=new.is_fleeting and not new.prompt,
+        is_fleeting=new.is_fleeting,
         deadline=tx.now + new.duration,
         created_at=tx.now,
         updated_at=tx.now,
@@ -198,6 +198,14 @@ async def dispatch(tx: Tx, claim: Claim) -> None:
     ledger.note(tx, run)
     if run.receipts is not None:
         await _record_start(tx, run, claim)
+
+
+async def take_back_intent(tx: Tx, claim: Claim) -> None:
+    """For a Run whose admission carried its intent, and that never had a task to send it."""
+    run = await tx.run(rows.by_uid(claim.uid))
+    if run is not None and run.honours(claim) and run.phase is Phase.DISPATCHED:
+        tx.move(run, Phase.PENDING)
+        ledger.note(tx, run, Dispatch.NOT_SENT, NOTHING)
 
 
 async def retry(
@@ -327,7 +335,8 @@ async def _end(
     assert owner is not None
     is_new_answer = ending.result is not None and run.phase is Phase.DISPATCHED
     tx.move(run, outcome_of(ending.kind))
-    if run.is_fleeting and ending.result is not None:
+    is_fleeting = run.is_fleeting and ending.result is not None
+    if is_fleeting and (run.prompt is None or await prompts.shorten(tx, run)):
         ending = epochs.with_bill(run, ending)
         await outbox.record(tx, run, owner, ending)
         erase(tx, run, with_ledger=True)

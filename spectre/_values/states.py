@@ -3,8 +3,8 @@
 A Run moves through these live phases, and each move is committed before it is acted on:
 
 - `pending`: an attempt is reserved, and nothing has been sent for it.
-- `dispatched`: the intent to send is durable, so the provider may have the request. A Run never
-  goes back to `pending` with the same attempt; that is why nothing is sent twice.
+- `dispatched`: the intent to send is durable, so the provider may have the request. A Run goes
+  back to `pending` with the same attempt only if no task ever had it, so nothing is sent twice.
 - `tools`: a step's answer is stored and paid for, and its calls are being run. The next step
   begins as `pending` again.
 - `waiting`: some of those calls need approval, and the Run has no owner until they are decided.

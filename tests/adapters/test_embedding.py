@@ -329,15 +329,18 @@ async def test_batches_that_were_stored_at_another_size_are_not_paid_again(tmp_p
     assert (caught.value.code, requests) == ("run_exists", [])
 
 
-async def test_a_server_that_refuses_base64_is_asked_for_numbers_from_then_on():
+async def test_a_model_that_refuses_base64_is_asked_for_numbers_from_then_on():
+    def asked(request):
+        return f"{request.json['model']} {request.json['encoding_format']}"
+
     async def handler(request, reply):
         refuse = always({"error": {"message": "unsupported"}}, 400)
-        await (refuse if request.json["encoding_format"] == "base64" else honest)(request, reply)
+        await (refuse if asked(request) == "b base64" else honest)(request, reply)
 
     async with open_user(handler) as (user, requests):
-        results = [await user.embed(["1"], model="lab/m") for _ in range(2)]
-    assert [(one.vectors, len(one.attempts)) for one in results] == [(((1.0, 0.5),), 1)] * 2
-    assert [one.json["encoding_format"] for one in requests] == ["base64", "float", "float"]
+        results = [await user.embed(["1"], model=f"lab/{model}") for model in "abba"]
+    assert [(one.vectors, len(one.attempts)) for one in results] == [(((1.0, 0.5),), 1)] * 4
+    assert list(map(asked, requests)) == ["a base64", "b base64", "b float", "b float", "a base64"]
 
 
 async def test_stored_vectors_keep_every_bit(tmp_path):

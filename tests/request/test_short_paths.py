@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import spectre
 from spectre import Image, Message, Reasoning, Text, Tool, ToolCall, ToolResult
 from spectre._catalog.catalog import Binding, Catalog
 from spectre._request import chat, screen
@@ -100,3 +101,11 @@ async def test_a_schema_that_was_good_is_checked_again_once_its_dict_has_changed
         await one.generate(output_schema=schema)
         schema["type"] = "thing"
         assert (await raised(one.generate(output_schema=schema))).code == "invalid_request"
+
+
+@pytest.mark.mock_clock
+async def test_a_picture_counts_once_towards_the_size_of_its_request():
+    prompt = with_picture(base64.b64encode(bytes(1_500_000)).decode())
+    async with open_lab(["Black.", DONE]) as one:
+        limits = spectre.Limits(max_request_bytes=2_100_000)
+        assert (await one.generate(prompt, limits=limits)).text == "Black."

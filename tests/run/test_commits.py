@@ -4,7 +4,7 @@ import pytest
 
 import spectre
 from tests.support.cluster import open_cluster
-from tests.support.fake import DONE, Fake, collect, settle, usage
+from tests.support.fake import DONE, Fake, collect, raised, settle, usage
 
 pytestmark = pytest.mark.mock_clock
 
@@ -55,3 +55,17 @@ async def test_an_allowance_that_another_runtime_has_just_set_holds():
         await operator.user.set_allowance(spectre.Allowance(total_tokens=7))
         assert (await worker.failure()).code == "budget_exhausted"
         assert len(cluster.fake.calls) == 1
+
+
+@pytest.mark.parametrize("closes", [False, True])
+async def test_a_generate_whose_admission_lost_its_reply_holds_no_bill(closes):
+    async with open_cluster(Fake(ANSWER)) as cluster:
+        worker = await cluster.worker()
+        await settle()
+        worker.link.lose_replies = 1
+        assert (await worker.failure(run_id="r")).code == "store_unavailable"
+        if closes:
+            await worker.close()
+        error = await raised((await cluster.worker()).user.run("r").result())
+        assert (error.code, cluster.fake.calls) == ("interrupted", [])
+        assert [(one.dispatch, one.held) for one in error.attempts] == [("not_sent", False)]

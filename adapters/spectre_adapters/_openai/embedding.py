@@ -22,6 +22,8 @@ from spectre_adapters._traits import Vendor, traits_of
 from spectre_adapters._usage import Count, started
 from spectre_adapters.http import HttpAdapter, SingleReplyAdapter, protocol_error
 
+_MODELS_REMEMBERED = 64
+
 
 class _Item(msgspec.Struct):
     embedding: Vector | str
@@ -47,37 +49,36 @@ class Embedder(SingleReplyAdapter):
     fields = EMBEDDING_FIELDS
     # OpenAI takes 2,048, but the reply must fit max_parser_residual_bytes at 4,096 dimensions.
     max_batch = 64
-    takes_base64: bool | None = None
-    """`None` until the server has shown it."""
+    may_refuse_base64 = True
 
     def __init__(self, parent: HttpAdapter, vendor: Vendor, routing: Json | None) -> None:
         super().__init__(parent)
         self._routing = routing
+        self._encodings: dict[str, str] = {}  # what each model is known to take
         mistral = traits_of("", None, vendor).mistral_forms
         self._size_field = "output_dimension" if mistral else "dimensions"
 
     async def open(self, descriptor: Descriptor, bounds: Bounds) -> Transport:
-        may_be_refused = not self.takes_base64 and descriptor.body["encoding_format"] == "base64"
+        body, model = descriptor.body, descriptor.body["model"]
         try:
             transport = await super().open(descriptor, bounds)
         except SpectreError as error:
             is_refused = error.dispatch is Dispatch.REFUSED and error.status in (400, 422)
-            if not (may_be_refused and is_refused):
+            is_untried = self.may_refuse_base64 and self._encodings.get(model) != "base64"
+            if not (is_refused and is_untried and body["encoding_format"] == "base64"):
                 raise
-        else:
-            if may_be_refused:
-                self.takes_base64 = True
-            return transport
-        body = descriptor.body | {"encoding_format": "float"}
-        transport = await self.parent.stream("POST", descriptor.path, body, bounds)
-        self.takes_base64 = False
+            body = body | {"encoding_format": "float"}
+            transport = await self.parent.stream("POST", descriptor.path, body, bounds)
+        if len(self._encodings) >= _MODELS_REMEMBERED:
+            self._encodings.clear()
+        self._encodings[model] = body["encoding_format"]
         return transport
 
     def compile(self, request: Request) -> Descriptor:
         body = {
             "model": request.model,
             "input": [message.text for message in request.messages],
-            "encoding_format": "float" if self.takes_base64 is False else "base64",
+            "encoding_format": self._encodings.get(request.model, "base64"),
             self._size_field: request.dimensions,
             "provider": self._routing,
         }
@@ -97,7 +98,7 @@ class Embedder(SingleReplyAdapter):
 
 class PackedEmbedder(Embedder):
     max_batch = 256
-    takes_base64 = True
+    may_refuse_base64 = False
 
 
 def _in_order(items: list[_Item]) -> list[_Item]:
