@@ -128,8 +128,8 @@ def arena(postgres_url):
     return open_arena
 
 
-async def streaming(arena, lab):
-    run = await lab.start(run_id="r")
+async def streaming(arena, lab, **options):
+    run = await lab.start(run_id="r", **options)
 
     async def checkpointed():
         return arena.query("SELECT 1 FROM chunks")
@@ -151,16 +151,18 @@ def adopting(lab):
     return (contender := Contender(lab, sql.TAKE_PROGRESS, adopt))
 
 
-async def test_a_cancel_against_storing_the_answer(arena, order):
-    async with arena(["a", gate := trio.Event(), DONE]) as (arena, a, b):
-        run = await streaming(arena, a)
+@pytest.mark.parametrize("guard", [None, "any"])
+async def test_a_cancel_against_storing_the_answer(arena, order, guard):
+    script, guards = ["a", gate := trio.Event(), DONE], {"any": lambda result: True}
+    async with arena(script, guards=guards) as (arena, a, b):
+        run = await streaming(arena, a, guard=guard)
 
         async def answer():
             gate.set()
             return (await run.result()).text
 
         outcomes = await arena.race(
-            Contender(a, sql.STORE_ANSWER, answer),
+            Contender(a, sql.STORE_ANSWER if guard else sql.END_EPOCH, answer),
             Contender(b, sql.INSERT_COMMAND, b.user.run("r").cancel),
             order,
         )
