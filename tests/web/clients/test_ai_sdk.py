@@ -22,7 +22,7 @@ SCENES = {
     "tool": [[spectre.ToolCall("c1", "weather", {"city": "Oslo"})]],
     "rewritten": [["Hello, world"]],
     "cut": [["Once", Cut()]],
-    "rejected": [["Rude"]],
+    "rejected": [["Rude", Stall(1)]],  # A page that came after the guard would never see it.
     "steered": [["Old", Stall()], "New"],
     "stopped": [["Old", Stall()]],
     "resumed": [["Old", Stall()], "New"],
@@ -96,7 +96,7 @@ def application(user, tools, **options):
                     else:
                         await run.deny(part["toolCallId"], part["approval"].get("reason", ""))
                 except spectre.SpectreError as error:
-                    if error.code != "run_finished":
+                    if error.code not in ("already_decided", "run_finished"):
                         raise
 
     def respond(run, step=None):
