@@ -55,8 +55,9 @@ class _Face(Face[_Core]):
         return self._faced(await loop.wait_on(self._portal, self._bound(method, args, kwargs)))
 
     async def _tidy(self, method: Callable[..., Any], /, *args: Any) -> None:
-        with unless_closed():
-            await self._call(method, *args)
+        if not self._is_finished():
+            with unless_closed():
+                await self._call(method, *args)
 
 
 @overload

@@ -64,8 +64,9 @@ class _Face(Face[_Core]):
         return self._faced(block_on(self._portal, self._bound(method, args, kwargs)))
 
     def _tidy(self, method: Callable[..., Any], /, *args: Any) -> None:
-        with unless_closed():
-            self._call(method, *args)
+        if not self._is_finished():
+            with unless_closed():
+                self._call(method, *args)
 
 
 @overload

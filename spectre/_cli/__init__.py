@@ -1,5 +1,6 @@
 """The `spectre` command. Each subcommand has a module of its own."""
 
+import gc
 import logging
 import sys
 from typing import NoReturn
@@ -45,6 +46,8 @@ def spectre() -> None:
 
 def main() -> NoReturn:
     """A subcommand that does not succeed returns its `Exit`, or raises."""
+    # The imported modules last until the exit, so no collection needs to walk through them.
+    gc.freeze()
     logging.lastResort = terminal.Warnings(logging.WARNING)
     try:
         code = spectre.main(prog_name="spectre", standalone_mode=False) or exits.Exit.OK

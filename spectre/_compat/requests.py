@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import attrs
+import msgspec
 
 from spectre import Binding, Budget, Limits, Message, SpectreError, ToolCall
 from spectre._compat.replies import SIGNED_TURN, Json
@@ -74,9 +75,18 @@ class Embedding:
 def fields_of(body: bytes) -> Json:
     """A null is the same as a parameter that was left out."""
     try:
-        return {name: value for name, value in json.loads(body).items() if value is not None}
+        return {name: value for name, value in _decoded(body).items() if value is not None}
     except (ValueError, AttributeError, RecursionError):
         raise SpectreError("invalid_request", "the request's body is not a JSON object") from None
+
+
+def _decoded(body: bytes) -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except msgspec.DecodeError:
+        # Python's slower decoder also reads NaN and lone surrogates, so that the call's own checks
+        # can name the field that has one.
+        return json.loads(body)
 
 
 def completion(fields: Json, defaults: Options, timeout: float | None) -> Completion:

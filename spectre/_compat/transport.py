@@ -15,6 +15,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 # the Runtime's thread, a call in another thread could find the module half made.
 import httpx  # noqa: F401
 import httpx2
+import msgspec
 import openai
 
 import spectre
@@ -251,7 +252,11 @@ def _whole(
     body: replies.Json, run_id: str | None, status: int = 200, more: dict[str, str] | None = None
 ) -> httpx2.Response:
     headers = _headers("application/json", run_id) | (more or {})
-    return httpx2.Response(status, headers=headers, content=json.dumps(body))
+    try:
+        content = msgspec.json.encode(body)
+    except UnicodeEncodeError:  # An error may quote a lone surrogate.
+        content = json.dumps(body).encode()
+    return httpx2.Response(status, headers=headers, content=content)
 
 
 def _events(body: httpx2.SyncByteStream, run_id: str) -> httpx2.Response:

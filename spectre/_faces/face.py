@@ -4,10 +4,11 @@ import functools
 import inspect
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, ClassVar, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, ClassVar, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar, cast
 
-from spectre._api.stream import Events, Picked
+from spectre._api.follower import Follower
+from spectre._api.stream import Events, Picked, Stream
 from spectre._errors.error import SpectreError
 from spectre._faces.portal import Bell, Pending, Portal
 from spectre._run.outlet import Outlet
@@ -66,9 +67,20 @@ class Face(Generic[_Core]):
             )
         return value._core if isinstance(value, Face) else value
 
+    def _is_finished(self) -> bool:
+        """Whether closing has nothing left to do, and so needs no trip to the Runtime's thread."""
+        core = self._core
+        if isinstance(core, Stream):
+            return isinstance(core._source, Outlet) and core._source.ended
+        return isinstance(core, Follower) and _is_exhausted(core)
+
     def _faced(self, value: Any) -> Any:
         face = self._faces.get(type(value))
         return value if face is None else face(self._portal, value)
+
+
+def _is_exhausted(follower: Follower) -> bool:
+    return follower._run is not None and follower._run.watch.closed and not follower._ready
 
 
 def returning(function: _Function, returns: object) -> _Function:
@@ -170,7 +182,8 @@ class Reader(Generic[_T]):
     """Reads one of the core's iterators from another thread, and never ahead of its caller.
 
     A read that its caller gave up on is kept for the next, so no item is lost. A live Stream is
-    read straight from its outlet, which costs no Trio task.
+    read straight from its outlet, which costs no Trio task. Nor do the events that a Follower has
+    queued.
     """
 
     __slots__ = ("_items", "_outlet", "_pending", "_portal", "_turn", "bell")
@@ -190,6 +203,11 @@ class Reader(Generic[_T]):
             return item
         with self._turn:
             if (call := self._pending) is None:
+                if isinstance(self._items, Follower):
+                    with suppress(IndexError):
+                        return cast(_T, self._items._ready.popleft())
+                    if _is_exhausted(self._items):
+                        raise StopAsyncIteration
                 if self._outlet is None:
                     self._begin(whoami())
                 return None

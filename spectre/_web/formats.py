@@ -24,10 +24,12 @@ from spectre._values.usage import Usage
 
 Json = dict[str, Any]
 
+_ENCODER = json.JSONEncoder(ensure_ascii=True, separators=(",", ":"))
+
 
 def dumps(value: Json) -> bytes:
     """One line of printable ASCII, in which no text can end a field or an event."""
-    return json.dumps(value, ensure_ascii=True, separators=(",", ":")).encode()
+    return _ENCODER.encode(value).encode()
 
 
 def text_of(result: ToolResult) -> str:

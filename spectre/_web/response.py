@@ -69,11 +69,10 @@ class _Client:
             await self._tell({"type": "http.response.body", "body": body, "more_body": more})
 
     async def _tell(self, message: dict[str, Any]) -> None:
-        try:
-            with anyio.fail_after(_SEND_TIMEOUT):
-                await self._send(message)
-        except OSError:  # This includes TimeoutError.
-            raise _Gone from None
+        with anyio.move_on_after(_SEND_TIMEOUT), contextlib.suppress(OSError):
+            await self._send(message)
+            return
+        raise _Gone
 
 
 class RunResponse(Response):

@@ -83,7 +83,7 @@ def within_ceilings(name, *ratios):
 
 
 def calls(measure):
-    print("\ncalls: CPU as a multiple of the SDK's, each the best of 2 or 3\n")
+    print("\ncalls: CPU as a multiple of the SDK's, best of 3 in the first two columns\n")
     print(f"| Call | The SDK, ms | {' | '.join(rows.COLUMNS)} |")
     print("|---|--:|" + "--:|" * len(rows.COLUMNS))
     targets = []

@@ -113,6 +113,16 @@ async def test_a_run_is_followed_from_a_cursor_in_a_second_runtime(face, tmp_pat
 
 
 @everywhere
+async def test_a_closed_follower_gives_none_of_the_events_that_it_had_queued(face):
+    async with face.open(ScriptedProvider("one two")) as runtime:
+        run = await face(runtime.instance().start("hi", model=M))
+        await face(run.result())
+        async with face.block(run.follow()) as follower:
+            assert (await face.next(follower)).text == "one two"
+        assert await face.all(follower) == []
+
+
+@everywhere
 async def test_a_timeout_ends_only_the_wait(face):
     async with face.open(ScriptedProvider([Stall()])) as runtime:
         user = runtime.instance()

@@ -39,10 +39,10 @@ class Setting(NamedTuple):
 COLUMNS = {
     "No store": (Setting(), 3),
     "SQLite": (Setting(store="sqlite"), 3),
-    "Other size": (Setting(other_size=True), 2),
-    "Anthropic": (Setting(api="anthropic"), 2),
-    "`spectre.sync`": (Setting(face="sync"), 2),
-    "`openai_client`": (Setting(face="client"), 2),
+    "Other size": (Setting(other_size=True), 1),
+    "Anthropic": (Setting(api="anthropic"), 1),
+    "`spectre.sync`": (Setting(face="sync"), 1),
+    "`openai_client`": (Setting(face="client"), 1),
 }
 
 
