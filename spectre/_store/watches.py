@@ -56,7 +56,10 @@ class Watch:
                 give_up = min(give_up, began + patience)
                 if not error.retryable or self.closed or trio.current_time() >= give_up:
                     raise
-            with trio.move_on_after(self._watches.poll_interval() if self.polls else math.inf):
+            if self.polls:
+                with trio.move_on_after(self._watches.poll_interval()):
+                    await self._changed.wait()
+            else:  # A follower of a live Run comes here for each token, so spare it the scope.
                 await self._changed.wait()
             self._changed = trio.Event()
 
