@@ -117,7 +117,7 @@ class Follower:
 
     async def _open(self) -> RunWatch:
         if self._run is None:
-            uid = await self._reading.locate(self._key, self._run_id)
+            uid, _ = await self._reading.locate(self._key, self._run_id)
             if self._after is not None:
                 await self._go_to(uid, self._after)
             self._over |= self._milestone is _Milestone.ENDED

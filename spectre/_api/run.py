@@ -47,7 +47,7 @@ class Run:
         return f"<spectre.Run id={self._id!r}>"
 
     async def _locate(self) -> str:
-        return await self._reading.locate(self._key, self._id)
+        return (await self._reading.locate(self._key, self._id))[0]
 
     def follow(self, after: str | None = None, *, reasoning: bool = False) -> Follower:
         """The events after a `cursor`, up to the outcome.
@@ -65,7 +65,9 @@ class Run:
         reading, seconds = self._reading, waiting.seconds(timeout)
         deadline = trio.current_time() + seconds
         with waiting.at_most(seconds, floor=_FIRST_LOOK) as wait:
-            uid = await self._locate()
+            uid, has_ended = await reading.locate(self._key, self._id)
+            if has_ended:  # There is nothing to wait for, but a large turn takes a while to read.
+                wait.deadline += reading.limits.commit_timeout
             with reading.watch(uid, self._id, most=reading.limits.max_waiters) as run:
                 if (ending := (await run.until(None, None, lambda seen: seen)).outcome) is None:
                     wait.deadline = deadline

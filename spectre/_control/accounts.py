@@ -155,5 +155,5 @@ class Accounts:
 
     async def delete(self, key: str, run_id: str) -> None:
         self._lifecycle.check_open()
-        uid = await self._store.read(views.locate, key, run_id)
+        uid, _ = await self._store.read(views.locate, key, run_id)
         await housekeeping.delete(self._store, [uid], housekeeping.or_raise)

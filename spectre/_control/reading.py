@@ -42,7 +42,8 @@ class Reading:
     def durable(self) -> bool:
         return self._store.durable
 
-    async def locate(self, key: str, run_id: str) -> str:
+    async def locate(self, key: str, run_id: str) -> tuple[str, bool]:
+        """A Run's uid, and whether it has ended."""
         self.lifecycle.check_open()
         return await self._store.read(views.locate, key, run_id)
 

@@ -31,11 +31,12 @@ _STATE_AFTER: Mapping[str | None, RunState] = {
 }
 
 
-async def locate(tx: Tx, key: str, run_id: str) -> str:
-    if not (found := (await tx.read(rows.by_address(key, run_id)))[0]):
+async def locate(tx: Tx, key: str, run_id: str) -> tuple[str, bool]:
+    """A Run's uid, and whether it has ended."""
+    sql = "SELECT uid, owner FROM runs WHERE instance = ? AND run_id = ?"
+    if not (found := await tx.all(sql, key, run_id)):
         raise rows.not_found(run_id)
-    uid: str = found[0][0]
-    return uid
+    return found[0][0], found[0][1] is None
 
 
 async def excerpt(

@@ -8,6 +8,7 @@ import pytest
 import trio
 
 import spectre
+from spectre._store import entries
 from tests.support.cluster import open_cluster
 from tests.support.fake import DONE, HANG, Fake, asks, collect, open_lab, raised, settle, usage
 
@@ -174,3 +175,16 @@ async def test_reading_a_run_does_not_read_its_past_steers():
         await reader.user.run("r").status()
         assert sum(sizes) < 100_000
         await run.cancel()
+
+
+async def test_a_short_timeout_is_no_bar_to_a_stored_result_that_is_slow_to_read(monkeypatch):
+    read = entries.read
+
+    async def slowly(*arguments):
+        await trio.sleep(5)
+        return await read(*arguments)
+
+    async with open_cluster(Fake(fetches(1), ANSWER), tools=[fetch]) as cluster:
+        await (worker := await cluster.worker()).generate(tools=[fetch], run_id="r")
+        monkeypatch.setattr(entries, "read", slowly)
+        assert (await worker.user.run("r").result(timeout=1)).text == "Done."
