@@ -12,8 +12,8 @@ from spectre import _threads
 from spectre._admission.requests import CheckedRequest
 from spectre._errors import checks
 from spectre._errors.error import SpectreError
+from spectre._instance.caller import Caller
 from spectre._instance.instances import Instances
-from spectre._instance.supervisor import Caller
 from spectre._ownership.capacity import Capacity, no_room
 from spectre._ownership.lifecycle import Lifecycle
 from spectre._request.targets import Targets
@@ -68,7 +68,7 @@ class _Application:
 
 @attrs.frozen
 class Admission:
-    """Creates Runs. It owns nothing: a Run's slot and its task go to its key's supervisor."""
+    """Creates Runs. It owns nothing: a Run's slot and its task go to the supervisor."""
 
     _store: Store
     _lease: Lease
@@ -110,9 +110,7 @@ class Admission:
             outlet.claim(reading=False)
         application = _Application(request, targets, ticket, outlet, may_join, audio, job, wanted)
         self._lifecycle.check_open()
-        created: bool = await self._instances.ask(
-            key, lambda caller: self._create(application, caller)
-        )
+        created: bool = await self._instances.ask(lambda caller: self._create(application, caller))
         return ticket, outlet if created else None
 
     async def _create(self, application: _Application, caller: Caller[bool]) -> None:

@@ -3,7 +3,7 @@
     open_runtime
     └── `_serve`, shielded from the caller's cancellation
         ├── one task for each periodic duty
-        └── one supervisor for each key that has work
+        └── the supervisor
             └── one task for each Run, and for each command
 
 Each part is given the others that it uses, and none is given the Engine.

@@ -82,6 +82,7 @@ class KeySource:
         self._read_plain: Callable[[], object] = functools.partial(self._expanded, key)
         if key is None:
             self._read_plain = lambda: os.environ.get(variable or "", "")
+        self._last_read: tuple[object, Credential | None] = ("", None)  # before and after its check
         self._pins = False
         self._required = required
         self._exposed_to = _exposed_host(cleartext_url)
@@ -116,7 +117,9 @@ class KeySource:
                 "has a key function, which only a call can wait for: have the adapter ask for the "
                 "key when it opens",
             )
-        given = self._checked(self._read_plain())
+        if (value := self._read_plain()) != self._last_read[0]:
+            self._last_read = (value, self._checked(value))
+        given = self._last_read[1]
         return given if given or self._resolver() else self._none()
 
     def pinned(self) -> "KeySource":

@@ -12,8 +12,8 @@ from spectre._admission.requests import storable
 from spectre._control.reading import Reading
 from spectre._errors import checks
 from spectre._errors.error import SpectreError, WaitTimeout
+from spectre._instance.caller import Caller
 from spectre._instance.instances import Instances
-from spectre._instance.supervisor import Caller
 from spectre._ownership.adoption import Adoption
 from spectre._ownership.lifecycle import Lifecycle
 from spectre._run.outlet import Outlet
@@ -70,7 +70,7 @@ class Commands:
             caller.answer(await self._commit_cancel(uid, epoch, command))
 
         self._lifecycle.check_open()
-        if await self._instances.ask(key, commit):
+        if await self._instances.ask(commit):
             with (
                 self._reading.watch(uid, run_id) as run,
                 trio.move_on_after(_WAIT_FOR_OWNER),
@@ -100,7 +100,7 @@ class Commands:
                     self._deliver(uid, Cancel(reason))
 
         if not self._lifecycle.closing:
-            self._instances.post(ticket.key, commit)
+            self._instances.post(commit)
 
     async def steer(
         self,
@@ -156,7 +156,7 @@ class Commands:
             caller.answer(verdict.epoch)
 
         self._lifecycle.check_open()
-        begun: int = await self._instances.ask(key, commit)
+        begun: int = await self._instances.ask(commit)
         return begun, outlet if outlet is not None and outlet.taken else None
 
     async def _verdict(

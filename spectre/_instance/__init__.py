@@ -1,1 +1,1 @@
-"""The supervisors of keys, which own the tasks of their Runs."""
+"""The supervisor, which owns the tasks of every key's Runs."""

@@ -1,4 +1,8 @@
-"""The supervisors of all keys, and what they do about a Run that crashes.
+"""The supervisor of every key's Runs and commands, and what it does about a Run that crashes.
+
+Nothing here is cancelled from outside. A caller can be cancelled just after its commit has landed,
+so admissions and commands have tasks here, which can undo them for a caller that has gone. An
+admission's task goes on as the task of its Run.
 
 A Run's task turns most trouble into that Run's own ending. Four kinds are left for here:
 
@@ -20,7 +24,7 @@ import trio
 
 from spectre._errors.crashes import crash, order_to_exit
 from spectre._errors.error import SpectreError
-from spectre._instance.supervisor import Caller, Supervisor, Work
+from spectre._instance.caller import Caller
 from spectre._run.live import Assignment
 from spectre._run.outlet import End
 from spectre._run.task import RunTask
@@ -42,7 +46,7 @@ _log = logging.getLogger("spectre")
 
 
 class Instances:
-    """Owns the supervisor of each key that has work, and the table of the Runs that they drive.
+    """Owns the tasks of all Runs and commands, and the table of the Runs that they drive.
 
     `report` is told of each Run that is ended here. `lost_track` is called when the store may list
     a Run as ours that no task drives, and `abort` with a Ctrl-C that landed in a Run.
@@ -61,7 +65,6 @@ class Instances:
         self._report = report
         self._lost_track = lost_track
         self._abort = abort
-        self._supervisors: dict[str, Supervisor] = {}
         self._live: dict[str, RunTask] = {}
         self._nursery: trio.Nursery | None = None
         self.closing = trio.Event()
@@ -84,23 +87,14 @@ class Instances:
             run.mailbox.close()
 
     @trio.lowlevel.enable_ki_protection
-    def post(self, key: str, work: Work) -> None:
+    def post(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Give the work a task of its own, which sees the poster's context variables."""
         assert self._nursery is not None
-        if (supervisor := self._supervisors.get(key)) is None:
-            supervisor = self._supervisors[key] = Supervisor()
-            self._nursery.start_soon(self._supervise, key, supervisor)
-        supervisor.post(work)
+        self._nursery.start_soon(_contain, work)
 
     @trio.lowlevel.enable_ki_protection
-    async def _supervise(self, key: str, supervisor: Supervisor) -> None:
-        try:
-            await supervisor.serve()
-        finally:
-            del self._supervisors[key]
-
-    @trio.lowlevel.enable_ki_protection
-    async def ask(self, key: str, work: Callable[[Caller[_T]], Awaitable[None]]) -> _T:
-        """Have the key's supervisor do something that must not be left half done."""
+    async def ask(self, work: Callable[[Caller[_T]], Awaitable[None]]) -> _T:
+        """Have a task of ours do something that must not be left half done."""
         await trio.lowlevel.checkpoint_if_cancelled()
         caller: Caller[_T] = Caller()
 
@@ -120,7 +114,7 @@ class Instances:
             except SystemExit as order:  # from an api_key function, which the caller supplied
                 caller.refuse(order)
 
-        self.post(key, answer)
+        self.post(answer)
         return await caller.wait()
 
     async def recover(self, saved: Saved, restore: Callable[[], Awaitable[Assignment]]) -> None:
@@ -204,3 +198,11 @@ class Instances:
             return await self._store.read(epochs.with_messages, claim.uid, ended.ending)
         self._lost_track()
         return None
+
+
+@trio.lowlevel.enable_ki_protection
+async def _contain(work: Callable[[], Awaitable[None]]) -> None:
+    try:
+        await work()
+    except Exception as error:  # noqa: BLE001 - one task's crash is no other's
+        crash(error)

@@ -174,7 +174,7 @@ class Adoption:
                     async with self._places:
                         claimed = trio.Event()
                         adopt = functools.partial(self._adopt, self._waiting[uid], target, claimed)
-                        self._instances.post(key, adopt)
+                        self._instances.post(adopt)
                         await claimed.wait()
         except Exception as error:  # noqa: BLE001 - one orphan's trouble is no other's
             crash(error)

@@ -227,10 +227,11 @@ class Session:
             else:
                 assert isinstance(transport, AudioTransport), "listening takes an AudioTransport"
                 await audio.feed_during(read, pipe, transport, self.reply.progress.meter)
-            if isinstance(self.reply.last, ProviderCompleted):
+            if isinstance(self.reply.last, ProviderCompleted) and not transport._is_closed:
                 await _quietly(transport.drain, _DRAIN, shield=False)
         finally:
-            await _quietly(transport.aclose, self.reply.limits.shutdown_grace, shield=True)
+            if not transport._is_closed:
+                await _quietly(transport.aclose, self.reply.limits.shutdown_grace, shield=True)
 
     def _judge(self, last: Last) -> Last:
         """The same ending, but with tools under their own names, and broken calls dealt with."""

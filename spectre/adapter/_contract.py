@@ -142,6 +142,11 @@ class Transport(ABC):
         Return at any time, and leave an ending or a failure for `receive` to report.
         """
 
+    @property
+    def _is_closed(self) -> bool:
+        """The HTTP kit's shortcut: whether `drain` and `aclose` would have nothing left to do."""
+        return False
+
     async def drain(self) -> None:  # noqa: B027
         """Read what trails a complete answer, to keep the connection. Cancelled if it is slow."""
 

@@ -59,7 +59,7 @@ async def test_a_run_is_a_child_of_its_callers_span_under_the_conventions():
         [STARTED, 2, "a", 1, usage(7, 3, cache_read_tokens=4), DONE], base_url="https://lab.test/v1"
     )
     async with open_lab(fake=fake, **sdk.options) as lab:
-        await lab.stream()  # so that the key's supervisor was started under another context
+        await lab.stream()  # so that the key has a Run from another context
         with sdk.tracer.start_as_current_span("request") as parent:
             await lab.generate(temperature=0.5, max_output_tokens=9)
         span, metrics = sdk.exporter.get_finished_spans()[0], sdk.metrics()

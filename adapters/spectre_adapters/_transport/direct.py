@@ -87,7 +87,7 @@ class Exchange(httpx.AsyncByteStream):
         self._timeout = timeout
         self._parser = ResponseParser(method)
         self._sent = False
-        self._released = False
+        self.is_closed = False
         self._broken: OSError | None = None
 
     async def send(self, pieces: list[bytes], timeout: float | None) -> None:
@@ -108,7 +108,7 @@ class Exchange(httpx.AsyncByteStream):
                 raise httpx.WriteTimeout(f"the server took nothing for {timeout} s")
             if not parser.status:
                 self._read()
-            if self._released or parser.status >= 300:
+            if self.is_closed or parser.status >= 300:
                 return
         self._sent = True
 
@@ -118,7 +118,7 @@ class Exchange(httpx.AsyncByteStream):
             self._raise_fault()
             await self._wait()
             self._read()
-        if self._sent and not self._released:
+        if self._sent and not self.is_closed:
             self._connection.free_write_buffer()
         headers, parser.headers = parser.headers, []
         return httpx.Response(parser.status, headers=headers, stream=self)
@@ -129,7 +129,7 @@ class Exchange(httpx.AsyncByteStream):
     async def __anext__(self) -> bytes:
         body = self._parser.body
         while not body:
-            if self._released:
+            if self.is_closed:
                 self._raise_fault()
                 raise StopAsyncIteration
             await self._wait()
@@ -143,14 +143,14 @@ class Exchange(httpx.AsyncByteStream):
 
         The last item, and any that is over `limit`, is left for `anext`.
         """
-        if self._parser.body or self._released or self._timeout is not None:
+        if self._parser.body or self.is_closed or self._timeout is not None:
             return trio.lowlevel.checkpoint()  # noqa: ASYNC105
         return self._connection.while_readable(functools.partial(self._pass_on, take, limit))
 
     def _pass_on(self, take: Callable[[bytes], bool], limit: int) -> bool:
         self._read()
         item = b"".join(body := self._parser.body)
-        if self._released or len(item) > limit:
+        if self.is_closed or len(item) > limit:
             return False
         body.clear()
         return (not item or take(item)) and not self._connection.ended
@@ -159,9 +159,9 @@ class Exchange(httpx.AsyncByteStream):
         self.close()
 
     def close(self) -> None:
-        if self._released:
+        if self.is_closed:
             return
-        self._released = True
+        self.is_closed = True
         parser = self._parser
         parser.close()
         if self._sent and parser.complete and parser.keep_alive:
@@ -201,7 +201,7 @@ class Exchange(httpx.AsyncByteStream):
             raise httpx.ReadError(str(self._broken)) from self._broken
         if self._parser.error:
             raise httpx.RemoteProtocolError(self._parser.error)
-        if self._released and not self._parser.complete:
+        if self.is_closed and not self._parser.complete:
             raise httpx.ReadError("the connection is closed")
 
 

@@ -82,6 +82,10 @@ class Body(Transport):
         if is_as_it_came and isinstance(self._chunks, Exchange):
             await self._chunks.relay_to(take, self._limit)
 
+    @property
+    def _is_closed(self) -> bool:
+        return isinstance(self._closable, Exchange) and self._closable.is_closed
+
     async def read_into(self, buffer: bytearray, limit: int) -> None:
         """Read to the end, or until `buffer` holds more than `limit` bytes."""
         while len(buffer) <= limit and (item := await self.receive()):
