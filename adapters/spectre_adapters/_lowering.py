@@ -47,8 +47,7 @@ _LEVEL_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384}
 _LEVEL_BUDGETS |= dict.fromkeys(("xhigh", "max"), 24_576)
 _COMPACT: Json = {"ensure_ascii": False, "allow_nan": False, "separators": (",", ":")}
 _ENCODERS = {sort: json.JSONEncoder(**_COMPACT, sort_keys=sort) for sort in (False, True)}
-# Gemini's spellings, and `null`, which is also how msgspec writes an infinity.
-_needs_a_closer_look = re.compile(rb'"(?:type":"[a-z]*[^a-z"]|any_of")|:null').search
+_find_odd_type = re.compile(rb'"type":"[a-z]*+[^"]').search
 _ID_CHARACTERS = string.ascii_letters + string.digits
 
 
@@ -125,7 +124,8 @@ def tool_schema(tool: Tool) -> Json:
     """A tool's parameters as the JSON Schema of an object."""
     with contextlib.suppress(TypeError, ValueError, RecursionError, msgspec.EncodeError):
         # Most need no change, and this copies one several times as fast as `_standard` does.
-        if not _needs_a_closer_look(encoded := msgspec.json.encode(tool.parameters)):
+        encoded = msgspec.json.encode(tool.parameters)  # It writes an infinity as `null`.
+        if not (b"any_of" in encoded or b":null" in encoded or _find_odd_type(encoded)):
             return {"type": "object", **msgspec.json.decode(encoded)}
     try:
         return {"type": "object", **_standard(tool.parameters)}
