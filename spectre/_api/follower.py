@@ -1,12 +1,15 @@
 """Reading a Run from a cursor, across its epochs. A follower never slows or cancels it."""
 
+import contextlib
+import functools
 import re
+import weakref
 from collections import deque
 from enum import IntEnum
-from typing import Self
+from typing import Protocol, Self
 
-import attrs
 import trio
+from msgspec.structs import replace
 
 from spectre._control.reading import Reading, RunWatch
 from spectre._errors.error import SpectreError
@@ -38,6 +41,15 @@ class _Milestone(IntEnum):
     NONE = 0
     ANSWERED = 1
     ENDED = 2
+
+
+class Bell(Protocol):
+    """Wakes a reader in another thread."""
+
+    @property
+    def has_waiters(self) -> bool: ...
+
+    def ring(self) -> None: ...
 
 
 def _invalid_cursor() -> SpectreError:
@@ -76,6 +88,8 @@ class Follower:
         self._sequence = 0
         self._run: RunWatch | None = None
         self._over = False
+        self._bell: Bell | None = None  # A face sets this.
+        self._is_fed = False  # New output will be queued, and the bell rung, with no task.
 
     async def __aenter__(self) -> Self:
         await self._open()
@@ -104,6 +118,7 @@ class Follower:
         await trio.lowlevel.checkpoint()
         if not (self._ready or self._over):
             run = await self._open()
+            self._is_fed = False
             try:
                 await run.watch.until(lambda: self._read(run), self._reading.limits.commit_timeout)
             except SpectreError:
@@ -137,21 +152,48 @@ class Follower:
 
     async def _read(self, run: RunWatch) -> bool | None:
         while not (self._over or self._ready):
-            place = attrs.evolve(
-                self._position, entries=max(self._position.entries, self._read_up_to)
-            )
-            excerpt = await run.look(self._epoch, place)
+            excerpt = await run.look(self._epoch, self._place())
             if not self._over:
                 self._absorb(excerpt)
             if not excerpt.more:
+                if self._ready and self._bell is not None and self._may_be_fed(run, excerpt):
+                    # A weak reference, so that a follower that is dropped still frees its place.
+                    run.watch.listener = functools.partial(_feed, weakref.ref(self))
+                    self._is_fed = True
                 break
         return bool(self._ready) or self._over or None
+
+    def _place(self) -> Position:
+        at = self._position
+        return Position(max(at.entries, self._read_up_to), at.text, at.reasoning)
+
+    def _may_be_fed(self, run: RunWatch, seen: Excerpt) -> bool:
+        """Whether it has caught up with a live log."""
+        return not (self._over or run.log is None or seen.more or seen.ending)
+
+    def _feed(self) -> None:
+        """Pass a change in the live log to a reader that waits for it in another thread.
+
+        This runs in the Run's own task, where it costs far less than a task for each token would.
+        A busy reader, an error and whatever needs the store are left for `__anext__`.
+        """
+        run, bell, is_fed = self._run, self._bell, False
+        assert run is not None
+        assert bell is not None
+        is_awaited = self._is_fed and bell.has_waiters and not self._over
+        if is_awaited and run.log is not None and run.log.authoritative:
+            with contextlib.suppress(SpectreError):
+                self._absorb(excerpt := run.log.excerpt(self._place()))
+                is_fed = self._may_be_fed(run, excerpt)
+        if not is_fed:
+            self._is_fed, run.watch.listener = False, None
+        if self._ready or not is_fed:
+            bell.ring()
 
     def _absorb(self, excerpt: Excerpt) -> None:
         self._epoch = epoch = excerpt.epoch
         for logged in excerpt.entries:
             item, place = logged.item, (logged.epoch, logged.step)
-            self._read_up_to = logged.position
             wanted = logged.epoch >= self._first_epoch
             if isinstance(item, StepEnded):
                 if wanted:
@@ -159,9 +201,10 @@ class Follower:
                     self._show(shown, place, sanitized=excerpt.sanitized)
                 self._position = self._position.in_a_new_step(logged.position)
             elif (entry := ToolEntry.of(item)) is not None:
-                self._position = attrs.evolve(self._position, entries=logged.position)
+                self._position = replace(self._position, entries=logged.position)
                 if wanted:
                     self._give(entry, place)
+            self._read_up_to = logged.position
         place = (epoch, excerpt.step)
         self._show(excerpt.shown, place, sanitized=excerpt.sanitized)
         if excerpt.answered is not None and self._milestone is _Milestone.NONE:
@@ -169,12 +212,13 @@ class Follower:
             self._give(UsageEntry(InferenceCompleted, excerpt.answered), place)
         if excerpt.outcome is not None:
             self._milestone = _Milestone.ENDED
-            self._close()
         elif excerpt.ending is not None:
             self._epoch, self._milestone = epoch + 1, _Milestone.NONE
             self._position = self._position.in_a_new_step(self._position.entries)
         if excerpt.ending is not None:
             self._give(EndEntry(excerpt.ending), place)
+        if excerpt.outcome is not None:  # Last, or another thread could miss the ending.
+            self._close()
 
     def _show(self, shown: Shown, place: tuple[int, int], *, sanitized: bool) -> None:
         if not (is_boundary(shown.text, 0) and is_boundary(shown.reasoning, 0)):
@@ -182,10 +226,10 @@ class Follower:
         most = self._reading.limits.max_delta_bytes
         for piece in pieces(shown.reasoning, most):
             offset = (self._position.reasoning or 0) + len(piece)
-            self._position = attrs.evolve(self._position, reasoning=offset)
+            self._position = replace(self._position, reasoning=offset)
             self._give(AsideEntry(ReasoningDelta, piece.decode(), len(piece)), place)
         for piece in pieces(shown.text, most):
-            self._position = attrs.evolve(self._position, text=self._position.text + len(piece))
+            self._position = replace(self._position, text=self._position.text + len(piece))
             entry = TextEntry(piece.decode(), len(piece), content_class(sanitized=sanitized))
             self._give(entry, place)
 
@@ -198,3 +242,8 @@ class Follower:
             cursor += f".{at.entries}.{at.reasoning or 0}"
         self._sequence += 1
         self._ready.append(entry.event(EventHeader(self._run_id, *place, self._sequence, cursor)))
+
+
+def _feed(reference: weakref.ref[Follower]) -> None:
+    if (follower := reference()) is not None:
+        follower._feed()

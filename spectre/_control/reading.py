@@ -99,7 +99,8 @@ class RunWatch:
     _reading: Reading
     _run_id: str
     watch: Watch
-    _log: OutputLog | None = None
+    log: OutputLog | None = None
+    """The live log that the last look was at, if it was not at the store."""
 
     def __enter__(self) -> Self:
         return self
@@ -110,11 +111,11 @@ class RunWatch:
     async def look(self, epoch: int | None, position: Position | None) -> Excerpt:
         """See an epoch, by default the newest."""
         # A log is kept past its Run's task, so that its ending is seen even at shutdown.
-        logs = (self._reading.live_log(self.watch.uid), self._log)
-        self._log = next((log for log in logs if log and _shows(log, epoch)), None)
-        self.watch.polls = self._log is None
-        if self._log is not None:
-            return self._log.excerpt(position)
+        logs = (self._reading.live_log(self.watch.uid), self.log)
+        self.log = next((log for log in logs if log and _shows(log, epoch)), None)
+        self.watch.polls = self.log is None
+        if self.log is not None:
+            return self.log.excerpt(position)
         if (excerpt := await self._reading.stored(self.watch.uid, epoch, position)) is None:
             raise rows.not_found(self._run_id)
         # Only this process can decide a call that waits in the memory store.

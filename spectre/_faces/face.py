@@ -183,7 +183,7 @@ class Reader(Generic[_T]):
 
     A read that its caller gave up on is kept for the next, so no item is lost. A live Stream is
     read straight from its outlet, which costs no Trio task. Nor do the events that a Follower has
-    queued.
+    queued, or is fed by a live Run.
     """
 
     __slots__ = ("_items", "_outlet", "_pending", "_portal", "_turn", "bell")
@@ -204,10 +204,14 @@ class Reader(Generic[_T]):
         with self._turn:
             if (call := self._pending) is None:
                 if isinstance(self._items, Follower):
+                    is_fed = self._items._is_fed  # First, since it is cleared after its last event.
                     with suppress(IndexError):
                         return cast(_T, self._items._ready.popleft())
                     if _is_exhausted(self._items):
                         raise StopAsyncIteration
+                    if is_fed:
+                        return None
+                    self._items._bell = self.bell
                 if self._outlet is None:
                     self._begin(whoami())
                 return None
@@ -229,12 +233,19 @@ class Reader(Generic[_T]):
 
     @property
     def is_live(self) -> bool:
-        return self._outlet is not None
+        """Whether the next item comes straight from a Run's task."""
+        return self._outlet is not None or self._is_fed
+
+    @property
+    def _is_fed(self) -> bool:
+        return isinstance(self._items, Follower) and self._items._is_fed
 
     def ready(self) -> bool:
         if (outlet := self._outlet) is not None:
             return outlet.ready()
-        return (call := self._pending) is None or call.done()
+        if (call := self._pending) is not None:
+            return call.done()
+        return not self._is_fed or bool(self._items._ready)
 
     def __del__(self) -> None:
         if self._pending is not None:

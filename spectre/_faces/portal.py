@@ -43,6 +43,10 @@ class Bell:
     def __init__(self) -> None:
         self.waiters: set[Callable[[], None]] = set()
 
+    @property
+    def has_waiters(self) -> bool:
+        return bool(self.waiters)
+
     def ring(self) -> None:
         while self.waiters:
             try:

@@ -12,7 +12,6 @@ Usage reports and hypotheses are of use only at the moment, so only the outlet s
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator
 
 import trio
@@ -195,16 +194,23 @@ class OutputLog:
     # A follower's side.
 
     def excerpt(self, position: Position | None) -> Excerpt:
-        page = functools.partial(
-            Excerpt, epoch=self.epoch, step=self.step, sanitized=self._spec.markup is not None
-        )
-        entries, shown = tuple[Logged, ...](), Shown()
+        entries: tuple[Logged, ...] = ()
+        shown = Shown()
         # A reader that has seen a commit in the store can be ahead of this copy.
         if position is not None and position.entries <= len(self.turn.entries):
-            later = self.turn.entries[position.entries : position.entries + _ENTRIES_IN_A_PAGE]
-            entries = tuple(logged for logged in later if logged.epoch <= self.epoch)
-            if len(entries) == _ENTRIES_IN_A_PAGE:
-                return page(entries=entries, more=True)
-            at = output.in_current_step(position, entries)
-            shown = output.past(at, self.text, self.reasoning)
-        return page(entries=entries, shown=shown, answered=self._answered, ending=self.ending)
+            if later := self.turn.entries[position.entries : position.entries + _ENTRIES_IN_A_PAGE]:
+                entries = tuple(logged for logged in later if logged.epoch <= self.epoch)
+                position = output.in_current_step(position, entries)
+            if len(entries) < _ENTRIES_IN_A_PAGE:
+                shown = output.past(position, self.text, self.reasoning)
+        more = len(entries) == _ENTRIES_IN_A_PAGE
+        return Excerpt(
+            epoch=self.epoch,
+            step=self.step,
+            sanitized=self._spec.markup is not None,
+            entries=entries,
+            shown=shown,
+            answered=None if more else self._answered,
+            ending=None if more else self.ending,
+            more=more,
+        )

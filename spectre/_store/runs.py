@@ -377,7 +377,7 @@ async def end_as_stored(
         known = Shown(saved[Channel.TEXT], saved[Channel.THOUGHTS]), settlement
     shown, settlement = known
     text, reasoning = (next(pieces(one, _MOST_SHOWN), b"") for one in (shown.text, shown.reasoning))
-    known = attrs.evolve(shown, text=bytes(text), reasoning=bytes(reasoning)), settlement
+    known = Shown(bytes(text), bytes(reasoning), shown.withheld), settlement
     ending = await _end(tx, run, ending, *known)
     return RunSummary(
         key=run.instance,

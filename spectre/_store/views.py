@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
-import attrs
+import msgspec
 
 from spectre._errors import checks
 from spectre._store import entries, epochs, format, leases, ledger, rows
@@ -65,10 +65,10 @@ async def excerpt(
     if position is not None:
         logged = tuple(entries.parse(row) for row in output[0] if row[1] <= number)
         if logged and len(logged) == len(output[0]) and logged[-1].position < run.entry_count:
-            return attrs.evolve(seen, entries=logged, more=True), None
+            return msgspec.structs.replace(seen, entries=logged, more=True), None
     if (ending := stored and epochs.parse_ending(stored, text)) and ending.entries:
         if logged:  # Give these entries first, since the ending holds the whole turn in memory.
-            return attrs.evolve(seen, entries=logged, more=True), None
+            return msgspec.structs.replace(seen, entries=logged, more=True), None
         if (ending := await epochs.with_messages(tx, uid, ending)) is None:
             return None
     if position is not None:
@@ -81,7 +81,7 @@ async def excerpt(
         else:
             thoughts = b"" if at.reasoning is None else epochs.joined(output[2], at.reasoning)
             shown = Shown(epochs.joined(output[1], at.text), thoughts)
-    seen = attrs.evolve(
+    seen = msgspec.structs.replace(
         seen,
         step=ending.step if ending else run.step,
         entries=logged,

@@ -24,7 +24,8 @@ _SLOW_POLL = 1.0
 class Watch:
     """Remembers a change until it is waited for, so none is lost between a look and a wait.
 
-    Turn `polls` off while every change is made in this process.
+    Turn `polls` off while every change is made in this process. A `listener` is called at each
+    change, by the task that made it.
     """
 
     def __init__(self, watches: "Watches", uid: str, *, text: bool, counted: bool) -> None:
@@ -33,11 +34,14 @@ class Watch:
         self.counted = counted
         self.polls = True
         self.closed = False
+        self.listener: Callable[[], None] | None = None
         self._watches = watches
         self._changed = trio.Event()
 
     def wake(self) -> None:
         self._changed.set()
+        if self.listener is not None:
+            self.listener()
 
     async def until(self, look: Callable[[], Awaitable[_T | None]], patience: float) -> _T:
         """Call `look` until it finds something.

@@ -2,7 +2,6 @@
 
 from typing import TypeAlias
 
-import attrs
 import msgspec
 
 from spectre._values import events
@@ -91,8 +90,7 @@ class EndEntry(msgspec.Struct, frozen=True):
 Entry: TypeAlias = TextEntry | AsideEntry | UsageEntry | ToolEntry | EndEntry
 
 
-@attrs.frozen
-class Shown:
+class Shown(msgspec.Struct, frozen=True):
     """What readers have been shown of the current step, in UTF-8.
 
     It is empty once a guard has rejected the answer. `withheld` are then the entries that held
@@ -104,8 +102,7 @@ class Shown:
     withheld: tuple[Logged, ...] = ()
 
 
-@attrs.frozen
-class Position:
+class Position(msgspec.Struct, frozen=True, gc=False):
     """How far a reader has got: past some committed entries, and some bytes into the next step.
 
     With `reasoning` as `None`, the reader does not want any.
@@ -119,8 +116,7 @@ class Position:
         return Position(entries, 0, None if self.reasoning is None else 0)
 
 
-@attrs.frozen(kw_only=True)
-class Excerpt:
+class Excerpt(msgspec.Struct, frozen=True, kw_only=True):
     """What a Run's log holds past a position, up to the end of one epoch.
 
     First come the committed `entries`, and then what is `shown` of the current `step`. With `more`,

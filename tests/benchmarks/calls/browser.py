@@ -38,7 +38,10 @@ def _measure(port, at_a_time, each, **fields):
     def browse(user, answers):
         with _connect(port) as connection:
             for _ in range(answers):
-                verify(text_of(_post(connection, f"/ask/{user}", order.prompt())), order.tokens)
+                deltas = text_of(_post(connection, f"/ask/{user}", order.prompt()))
+                verify(deltas, order.tokens)
+                if order.interval and len(deltas) < order.tokens / 2:
+                    raise AssertionError("the tokens were held back, which would look cheap")
 
     def cpu_after(answers):
         with concurrent.futures.ThreadPoolExecutor(at_a_time) as browsers:
