@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from spectre import Decision, Disposition, File, Image, Part, SpectreError, Text, Tool
+from spectre import Decision, Disposition, File, Image, Part, SpectreError, Text, Tool, ToolCall
 from spectre.adapter import Request
 
 Json = dict[str, Any]
@@ -166,6 +166,15 @@ def call_id(id: str, pattern: str | None) -> str:
         return id
     digest = hashlib.sha256(ascii(id).encode()).digest()
     return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest[:9])
+
+
+def arguments_text(call: ToolCall) -> str:
+    """Every step of a turn writes its earlier calls again, and `json` is slow to start."""
+    try:
+        text = msgspec.json.encode(call.arguments).decode()
+    except (TypeError, ValueError, RecursionError, msgspec.EncodeError):
+        return json_text(call.arguments)
+    return json_text(call.arguments) if "null" in text else text  # It writes a NaN as `null`.
 
 
 def json_text(value: Json, *, sort_keys: bool = False) -> str:

@@ -96,14 +96,11 @@ def audio_seconds(recording: bytes) -> float:
 
 
 def _part_tokens(part: Part) -> int:
-    if isinstance(part, (Text, Data, Reasoning)):  # Most are, and `match` is slow.
+    if isinstance(part, (Text, Data, Reasoning)):  # `match` is slow, and every step comes here.
         return -(-len(part.text.encode()) // _BYTES_PER_TOKEN)
-    match part:
-        case ToolCall():
-            return tokens_in(len(part.name) + len(msgspec.json.encode(part.arguments)))
-        case ToolResult():
-            return sum(map(_part_tokens, part.content))
-        case File(data=data):
-            return _TOKENS_PER_ATTACHMENT + len(data or b"") // _FILE_BYTES_PER_TOKEN
-        case Image() | _:
-            return _TOKENS_PER_ATTACHMENT
+    if isinstance(part, ToolCall):
+        return tokens_in(len(part.name) + len(msgspec.json.encode(part.arguments)))
+    if isinstance(part, ToolResult):
+        return sum(map(_part_tokens, part.content))
+    size = len(part.data or b"") if isinstance(part, File) else 0
+    return _TOKENS_PER_ATTACHMENT + size // _FILE_BYTES_PER_TOKEN

@@ -30,7 +30,7 @@ def with_portable_names(request: Request) -> tuple[Request, dict[str, str]]:
         for part in message.content
         if isinstance(part, ToolCall)
     ]
-    if all(map(_is_portable, declared)) and all(map(_is_portable, called)):
+    if all(map(_is_portable, {*declared, *called})):
         return request, {}
     taken, aliases = set(declared), dict[str, str]()
     for name in (*declared, *called):

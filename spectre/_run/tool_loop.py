@@ -236,8 +236,7 @@ class ToolLoop:
 
 def _with_unique_ids(calls: Iterable[ToolCall], history: Iterable[Message]) -> tuple[ToolCall, ...]:
     """Rename calls whose ids are taken, since some providers start again at 0 in every answer."""
-    parts = (part for message in history for part in message.content)
-    taken = {part.id for part in parts if isinstance(part, ToolCall)}
+    taken = {part.id for turn in history for part in turn.content if isinstance(part, ToolCall)}
     unique = []
     for call in calls:
         id = call.id

@@ -46,7 +46,7 @@ def test_a_history_is_sent_and_reported_the_same_either_way(stretches):
         short = examine(request, target)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(screen.History, "_is_regular", lambda _: False)
-            patch.setattr(History, "_if_only_text", lambda *_: None)
+            patch.setattr(History, "_if_one_part", lambda *_: None)
             assert examine(request, target) == short
 
 

@@ -29,16 +29,18 @@ class History(Turns):
         """`prefix` is for a model that binds its thinking blocks to the conversation."""
         messages = []
         for turn in self.turns:
+            blocks = turn.blocks
             if turn.role is Role.ASSISTANT:
-                preceding = ClaudeRules.preceding(prefix)
-                blocks = self._answer(turn.blocks, preceding, goes_on=turn is self.turns[-1])
-                if turn is self.turns[-1]:
+                goes_on = turn is self.turns[-1]
+                if self._traces or self._hosted:
+                    blocks = self._answer(blocks, ClaudeRules.preceding(prefix), goes_on=goes_on)
+                if goes_on:
                     self.trim_ending(blocks)
-            elif len(blocks := turn.blocks) > 1:
+            elif len(blocks) > 1:
                 # The API looks for results at the head of a turn only.
-                blocks = sorted(turn.blocks, key=lambda block: block["type"] != "tool_result")
+                blocks = sorted(blocks, key=lambda block: block["type"] != "tool_result")
             if blocks:
-                messages.append({"role": turn.role.value, "content": blocks})
+                messages.append({"role": str(turn.role), "content": blocks})
                 if prefix is not None:
                     prefix.add(messages[-1])
         return messages
@@ -71,11 +73,18 @@ class History(Turns):
         return blocks[:end] or blocks
 
     def block(self, part: Part, place: str) -> Json | None:
+        if isinstance(part, Text) and not part.text.isspace():  # Most are, and `match` is slow.
+            return {"type": "text", "text": part.text}
         match part:
-            case Text() if part.text.isspace():
-                self.drop(place, "the API refuses text that is only white space")
             case Text():
-                return {"type": "text", "text": part.text}
+                self.drop(place, "the API refuses text that is only white space")
+            case ToolCall():
+                if part.signature:
+                    self.drop(f"{place}.signature", "the API takes no signature with a call")
+                id_ = call_id(part.id, _CALL_ID)
+                return {"type": "tool_use", "id": id_, "name": part.name, "input": part.arguments}
+            case ToolResult():
+                return self._result(part, place)
             case Image() | File() if (kind := _block_type(part)) in self._unread_blocks:
                 return self._unread(kind, place)
             case Image() | File():
@@ -88,13 +97,6 @@ class History(Turns):
                 return block
             case Reasoning():
                 self.drop(place, "the API takes back only reasoning that it signed")
-            case ToolCall():
-                if part.signature:
-                    self.drop(f"{place}.signature", "the API takes no signature with a call")
-                call = {"id": call_id(part.id, _CALL_ID), "name": part.name}
-                return {"type": "tool_use", **call, "input": part.arguments}
-            case ToolResult():
-                return self._result(part, place)
             case _:
                 self.reject(place, f"the Messages API cannot carry a {type(part).__name__}")
         return None
@@ -112,19 +114,15 @@ class History(Turns):
 
     def _result(self, result: ToolResult, place: str) -> Json:
         content = self.blocks(result.content, place)
-        if not all(isinstance(part, Text | Image | File) for part in result.content):
-            self.reject(place, "a tool result can hold only text, images and files")
-        if result.is_error and not content:
+        for part in result.content:
+            if not isinstance(part, (Text, Image, File)):
+                self.reject(place, "a tool result can hold only text, images and files")
+                break
+        block: Json = {"type": "tool_result", "tool_use_id": call_id(result.call_id, _CALL_ID)}
+        if content or result.is_error:
             # The API refuses an error result with no content.
-            content = [{"type": "text", "text": "Error"}]
-        return given(
-            {
-                "type": "tool_result",
-                "tool_use_id": call_id(result.call_id, _CALL_ID),
-                "content": content or None,
-                "is_error": result.is_error or None,
-            }
-        )
+            block["content"] = content or [{"type": "text", "text": "Error"}]
+        return block | {"is_error": True} if result.is_error else block
 
     def _unread(self, kind: str, place: str) -> Json | None:
         """Drop a part that the server would skip if a tool returned it, and otherwise reject it.

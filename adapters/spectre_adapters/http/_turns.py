@@ -6,7 +6,7 @@ import attrs
 
 from spectre import Decision, Disposition, Part, Role, Text
 from spectre.adapter import Request
-from spectre_adapters._lowering import Json, placed
+from spectre_adapters._lowering import Json
 
 
 @attrs.frozen
@@ -31,11 +31,11 @@ class Turns(ABC):
         self._last_place = f"messages[{len(request.messages) - 1}]"
         speaker, empty = None, []
         for position, message in enumerate(request.messages):
-            place = f"messages[{position}]"
-            if message.role is Role.SYSTEM and not (system_turns and self.turns):
+            place, role = f"messages[{position}]", message.role
+            if role is Role.SYSTEM and not (system_turns and self.turns):
                 self._hoist(message.text, place)
             else:
-                speaker = Role.USER if message.role is Role.TOOL else message.role
+                speaker = Role.USER if role is Role.TOOL else role
                 if blocks := self.blocks(message.content, place):
                     self._add(speaker, blocks)
                 else:
@@ -52,11 +52,12 @@ class Turns(ABC):
         """The part in the wire's form, or `None` once it has been dropped or rejected."""
 
     def blocks(self, parts: tuple[Part, ...], place: str) -> list[Json]:
-        return [
-            block
-            for where, part in placed(parts, place)
-            if (not isinstance(part, Text) or part.text) and (block := self.block(part, where))
-        ]
+        blocks = []
+        for position, part in enumerate(parts):
+            is_empty = isinstance(part, Text) and not part.text
+            if not is_empty and (block := self.block(part, f"{place}.content[{position}]")):
+                blocks.append(block)
+        return blocks
 
     def trim_ending(self, blocks: list[Json]) -> None:
         """For a server that cannot go on from white space. `blocks` are the last answer's."""

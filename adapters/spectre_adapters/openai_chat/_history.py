@@ -19,11 +19,11 @@ from spectre.adapter import Request
 from spectre_adapters._lowering import (
     UNSIGNED_CALL,
     Json,
+    arguments_text,
     base64_of,
     dropped_phases,
     file_name,
     given,
-    json_text,
     placed,
     text_of,
 )
@@ -53,21 +53,26 @@ class History:
         has_rules = traits.mistral_forms or traits.missing_reasoning is not None
         self._has_rules_for_turns = has_rules and self._in_tool_loop
         for position, message in enumerate(request.messages):
-            if (turn := self._if_only_text(message)) is None:
+            if (turn := self._if_one_part(message)) is None:
                 self._add(message, f"messages[{position}]")
             else:
                 self.messages.append(turn)
         self._show_attachments()
 
-    def _if_only_text(self, message: Message) -> Json | None:
-        """Most of a long history is one text to a message, which needs none of what `_add` does."""
+    def _if_one_part(self, message: Message) -> Json | None:
+        """Most of a long history is one plain part to a message, which needs little of `_add`."""
         if len(message.content) != 1 or message.name or self._has_rules_for_turns:
             return None
-        if type(part := message.content[0]) is Text and not (part.phase or self._attachments):
-            return {"role": str(message.role), "content": part.text}
-        if type(part) is ToolResult and len(part.content) == 1:
+        if type(part := message.content[0]) is ToolResult and len(part.content) == 1:
             text = part.content[0]
             return self._result(part, text.text) if type(text) is Text and not text.phase else None
+        if self._attachments:
+            return None
+        if type(part) is Text and not part.phase:
+            return {"role": str(message.role), "content": part.text}
+        if type(part) is ToolCall and not part.signature:
+            calls = [self._call(part, "", is_first=True)]
+            return {"role": "assistant", "content": None, "tool_calls": calls}
         return None
 
     def _add(self, message: Message, place: str) -> None:
@@ -167,7 +172,7 @@ class History:
 
     def _call(self, call: ToolCall, place: str, *, is_first: bool) -> Json:
         id = call_id(call.id, self._traits.call_id)
-        function = {"name": call.name, "arguments": json_text(call.arguments)}
+        function = {"name": call.name, "arguments": arguments_text(call)}
         lowered: Json = {"id": id, "type": "function", "function": function}
         if self._settings.tool_signatures and (call.signature or is_first):
             signature = call.signature or UNSIGNED_CALL

@@ -20,11 +20,11 @@ from spectre_adapters._lowering import (
     ALL_FIELDS,
     NOT_ENFORCED_WITH_TOOLS,
     Json,
+    arguments_text,
     dropped_phases,
     file_name,
     given,
     joined,
-    json_text,
     marked,
     placed,
     schema_rule,
@@ -253,5 +253,5 @@ def _reasoning(trace: Reasoning) -> Json:
 
 
 def _call(call: ToolCall) -> Json:
-    id, arguments = call_id(call.id, _CALL_ID), json_text(call.arguments)
+    id, arguments = call_id(call.id, _CALL_ID), arguments_text(call)
     return {"type": "function_call", "call_id": id, "name": call.name, "arguments": arguments}
