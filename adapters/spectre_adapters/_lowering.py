@@ -171,10 +171,12 @@ def call_id(id: str, pattern: str | None) -> str:
 def arguments_text(call: ToolCall) -> str:
     """Every step of a turn writes its earlier calls again, and `json` is slow to start."""
     try:
-        text = msgspec.json.encode(call.arguments).decode()
-    except (TypeError, ValueError, RecursionError, msgspec.EncodeError):
-        return json_text(call.arguments)
-    return json_text(call.arguments) if "null" in text else text  # It writes a NaN as `null`.
+        encoded = msgspec.json.encode(call.arguments)
+        # What is not JSON, such as a set or a NaN, comes back from msgspec as another value.
+        is_plain = msgspec.json.decode(encoded) == call.arguments
+    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
+        is_plain = False
+    return encoded.decode() if is_plain else json_text(call.arguments)
 
 
 def json_text(value: Json, *, sort_keys: bool = False) -> str:
