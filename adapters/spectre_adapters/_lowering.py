@@ -168,7 +168,7 @@ def call_id(id: str, pattern: str | None) -> str:
     return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest[:9])
 
 
-def arguments_text(call: ToolCall) -> str:
+def call_arguments(call: ToolCall) -> str:
     """Every step of a turn writes its earlier calls again, and `json` is slow to start."""
     try:
         encoded = msgspec.json.encode(call.arguments)

@@ -200,6 +200,8 @@ class Reader(Generic[_T]):
         """The next item, or `None` if one must wait until `ready`. Raises as the iterator does."""
         if (outlet := self._outlet) is not None:
             item: _T | None = self._items.take(outlet)
+            if item is None and (error := self._portal.refusal()) is not None:
+                raise error
             return item
         with self._turn:
             if (call := self._pending) is None:
@@ -209,7 +211,7 @@ class Reader(Generic[_T]):
                         return cast(_T, self._items._ready.popleft())
                     if _is_exhausted(self._items):
                         raise StopAsyncIteration
-                    if is_fed:
+                    if is_fed and self._portal.refusal() is None:
                         return None
                     self._items._bell = self.bell
                 if self._outlet is None:

@@ -140,15 +140,22 @@ class Portal:
         Ctrl-C can strike in here, before or after the work is handed over. So the caller holds
         `call` beforehand, and may then abandon it or submit it again.
         """
-        if threading.current_thread() is self._thread:
-            error = SpectreError(
-                "invalid_request",
-                "code that the Runtime calls on its own thread, such as an extension or an "
-                "adapter, cannot call the Runtime: move that call elsewhere",
-            )
+        if (error := self.refusal()) is not None:
             call.settle(outcome.Error(error))
         else:
             self._tell_of(call, contextvars.copy_context().run, self._start, call, work, caller)
+
+    def refusal(self) -> SpectreError | None:
+        """Why the calling thread would wait for the Runtime for ever, if it would."""
+        if os.getpid() != self._pid:
+            return runtime_closed()
+        if threading.get_ident() != self._thread.ident or not self._thread.is_alive():
+            return None
+        return SpectreError(
+            "invalid_request",
+            "code that the Runtime calls on its own thread, such as an extension or an "
+            "adapter, cannot call the Runtime: move that call elsewhere",
+        )
 
     def _tell_of(self, call: Pending[Any], function: Callable[..., object], *args: object) -> None:
         if not self.tell(function, *args) and not call.done():

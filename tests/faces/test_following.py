@@ -2,12 +2,15 @@
 
 import asyncio
 import gc
+import os
+import signal
 
 import anyio
 import pytest
 
 import spectre
 import spectre.aio
+import spectre.sync
 from spectre.testing import ScriptedProvider, Stall
 
 M = "test/m"
@@ -75,3 +78,24 @@ def test_closing_wakes_a_reader_that_waits_for_the_next_token(closed):
         assert (await reading).error.code == "interrupted"
 
     asyncio.run(main())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("followed", [False, True])
+def test_a_forked_child_that_reads_on_gets_an_error_and_does_not_hang(followed):
+    with spectre.sync.open_runtime(providers=[ScriptedProvider(["a", Stall()])]) as runtime:
+        user = runtime.instance()
+        events = (
+            user.start("hi", model=M).follow() if followed else iter(user.stream("hi", model=M))
+        )
+        assert next(events).text == "a"
+        if (child := os.fork()) == 0:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(10)
+            try:
+                list(events)
+            except spectre.SpectreError as error:
+                os._exit(0 if error.code == "runtime_closed" else 1)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0

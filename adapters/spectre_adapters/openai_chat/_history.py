@@ -19,8 +19,8 @@ from spectre.adapter import Request
 from spectre_adapters._lowering import (
     UNSIGNED_CALL,
     Json,
-    arguments_text,
     base64_of,
+    call_arguments,
     dropped_phases,
     file_name,
     given,
@@ -172,7 +172,7 @@ class History:
 
     def _call(self, call: ToolCall, place: str, *, is_first: bool) -> Json:
         id = call_id(call.id, self._traits.call_id)
-        function = {"name": call.name, "arguments": arguments_text(call)}
+        function = {"name": call.name, "arguments": call_arguments(call)}
         lowered: Json = {"id": id, "type": "function", "function": function}
         if self._settings.tool_signatures and (call.signature or is_first):
             signature = call.signature or UNSIGNED_CALL

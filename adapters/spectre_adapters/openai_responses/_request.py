@@ -20,7 +20,7 @@ from spectre_adapters._lowering import (
     ALL_FIELDS,
     NOT_ENFORCED_WITH_TOOLS,
     Json,
-    arguments_text,
+    call_arguments,
     dropped_phases,
     file_name,
     given,
@@ -253,5 +253,5 @@ def _reasoning(trace: Reasoning) -> Json:
 
 
 def _call(call: ToolCall) -> Json:
-    id, arguments = call_id(call.id, _CALL_ID), arguments_text(call)
+    id, arguments = call_id(call.id, _CALL_ID), call_arguments(call)
     return {"type": "function_call", "call_id": id, "name": call.name, "arguments": arguments}

@@ -118,9 +118,10 @@ def test_json_mode_is_told_the_schema():
     assert '{"n":{"type":"integer"}}' in body["messages"][0]["content"]
 
 
-def test_arguments_that_are_not_json_are_refused():
+@pytest.mark.parametrize("value", [{1}, b"a", float("nan"), [None, range]])
+def test_arguments_that_are_not_json_are_refused(value):
     with pytest.raises(SpectreError, match="plain JSON"):
-        lower(Message("assistant", ToolCall("a", "f", {"n": {1}})))
+        lower(Message("assistant", ToolCall("a", "f", {"n": value})))
 
 
 @pytest.mark.parametrize(
