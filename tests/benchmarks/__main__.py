@@ -16,18 +16,18 @@ EVERYONE = [*OURS, *PEERS, "floor"]
 # Each is about a fifth above what it takes, to allow for noise. The peer is the SDK, but for
 # "steps", where it is the floor's growth.
 CEILINGS = {
-    "stream": (1.55, 1.85),
-    "generate": (2.3, 2.8),
-    "parsed": (1.85, 2.2),
-    "history": (1.2, 1.65),
-    "chat": (1.25, 1.5),
-    "tools": (1.4, 1.75),
-    "picture": (3.2, 5.8),
-    "embeddings": (2.2, 4),
-    "turn": (1.85, 2),
-    "steps": (4.5, 4.5),
-    "browser, at once": (1.5, 1.65),
-    "browser, paced": (2.6, 2.6),
+    "stream": (1.45, 1.7),
+    "generate": (2.15, 2.5),
+    "parsed": (1.75, 2),
+    "history": (1.2, 1.55),
+    "chat": (1.2, 1.45),
+    "tools": (1.35, 1.6),
+    "picture": (2.95, 5),
+    "embeddings": (2, 3.6),
+    "turn": (1.75, 1.85),
+    "steps": (2.9, 2.9),
+    "browser, at once": (1.5, 1.55),
+    "browser, paced": (1.65, 1.65),
     "ask": (0.85, None),
 }
 STORES = {"spectre": "none", "spectre, SQLite": "sqlite"}
