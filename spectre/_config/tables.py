@@ -93,8 +93,9 @@ def _field(field: "attrs.Attribute[Any]", hint: Any, written: Any, key: Key) -> 
         if hint == Mapping[str, float]:
             _entries(written, key, list(SIGNALS))
         value = _value(hint, written, key)
+    convert: Any = field.converter  # These classes use plain functions, never `attrs.Converter`.
     try:
-        converted = field.converter(value) if callable(field.converter) else value
+        converted = value if convert is None else convert(value)
         if field.validator is not None:
             field.validator(None, field, converted)
     except SpectreError as error:
