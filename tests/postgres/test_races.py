@@ -185,6 +185,11 @@ async def test_joining_against_inserting_a_run_id(arena, order, other_prompt):
     assert (len(arena.fake.calls), arena.query("SELECT count(*) FROM attempts")) == (1, [(1,)])
 
 
+async def learn_of_allowances(lab, key):
+    """A Runtime that knows of none would lose its first write to a guard, and retry unheld."""
+    await lab.runtime.instance(key).spending()
+
+
 @pytest.mark.parametrize("isolation", ["read\\ committed", "serializable"])
 @pytest.mark.parametrize("whose", ["the key's", "the store's"])
 async def test_checking_an_allowance_against_adding_to_it(arena, order, whose, isolation):
@@ -193,6 +198,7 @@ async def test_checking_an_allowance_against_adding_to_it(arena, order, whose, i
         keys = ("k", "k") if whose == "the key's" else ("k", "other")
         scope = a.runtime.instance("k") if whose == "the key's" else a.runtime
         await scope.set_allowance(spectre.Allowance(total_tokens=150))
+        await learn_of_allowances(b, keys[1])
 
         def starting(lab, key):
             async def start():
@@ -209,6 +215,7 @@ async def test_checking_an_allowance_against_adding_to_it(arena, order, whose, i
 async def test_calls_that_both_fit_an_allowance_do_not_try_again(arena, order):
     async with arena(OK) as (arena, a, b):
         await a.user.set_allowance(spectre.Allowance(total_tokens=1_000))
+        await learn_of_allowances(b, b.user.key)
         reads = []
 
         def asking(lab):
