@@ -3,6 +3,7 @@
 from spectre._admission.requests import Prepared
 from spectre._api.follower import Follower
 from spectre._api.instance import Instance
+from spectre._api.labelled import Labelled
 from spectre._api.run import Run
 from spectre._api.runtime import Runtime, open_runtime
 from spectre._api.stream import Stream
@@ -16,6 +17,7 @@ from spectre._session.audio import AudioPipe
 from spectre._values.attempt import Attempt
 from spectre._values.count import CountBasis, TokenCount
 from spectre._values.credential import Credential
+from spectre._values.details import CallDetails, RunDetails, StepDetails
 from spectre._values.events import (
     AlreadyConsumed,
     Ambiguous,
@@ -30,6 +32,7 @@ from spectre._values.events import (
     Hypothesis,
     InferenceCompleted,
     Interrupted,
+    Queued,
     ReasoningDelta,
     RemoteStatus,
     StreamExpired,
@@ -65,6 +68,7 @@ from spectre._values.money import (
 )
 from spectre._values.observation import Observation, ObservationKind
 from spectre._values.provider import Provider
+from spectre._values.rate import Priority, Rate, WaitsFor
 from spectre._values.report import Decision, Disposition, Explanation
 from spectre._values.request import Tool
 from spectre._values.result import Finish, Result, Timings
@@ -84,6 +88,7 @@ __all__ = [
     "AudioPipe",
     "Binding",
     "Budget",
+    "CallDetails",
     "Cancelled",
     "Chunk",
     "CircuitBreaker",
@@ -111,6 +116,7 @@ __all__ = [
     "Interrupted",
     "Job",
     "JobResult",
+    "Labelled",
     "Limits",
     "Markup",
     "Measurement",
@@ -127,8 +133,11 @@ __all__ = [
     "Prepared",
     "PriceTier",
     "Prices",
+    "Priority",
     "Provider",
     "Quality",
+    "Queued",
+    "Rate",
     "Reasoning",
     "ReasoningDelta",
     "RemoteStatus",
@@ -138,6 +147,7 @@ __all__ = [
     "Route",
     "RouteTarget",
     "Run",
+    "RunDetails",
     "RunState",
     "RunStatus",
     "Runtime",
@@ -146,6 +156,7 @@ __all__ = [
     "Speech",
     "SpendRow",
     "Spending",
+    "StepDetails",
     "Stream",
     "StreamExpired",
     "Superseded",
@@ -163,6 +174,7 @@ __all__ = [
     "Usage",
     "UsageUpdate",
     "WaitTimeout",
+    "WaitsFor",
     "open_runtime",
     "tool",
 ]

@@ -42,6 +42,7 @@ __all__ = [
     "AudioPipe",
     "Follower",
     "Instance",
+    "Labelled",
     "Observer",
     "Run",
     "Runtime",
@@ -192,6 +193,7 @@ class Run(_Face[spectre.Run], of=spectre.Run):
     approve = _via(spectre.Run.approve)
     deny = _via(spectre.Run.deny)
     status = _via(spectre.Run.status)
+    details = _via(spectre.Run.details)
     resolve = _via(spectre.Run.resolve)
     delete = _via(spectre.Run.delete)
 
@@ -202,6 +204,10 @@ class Instance(_Face[spectre.Instance], of=spectre.Instance):
     @property
     def key(self) -> str:
         return self._core.key
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self._core.labels
 
     def listen(
         self,
@@ -228,16 +234,27 @@ class Instance(_Face[spectre.Instance], of=spectre.Instance):
     observe = direct(spectre.Instance.observe, Observer)
     runs = _via(spectre.Instance.runs)
     prune = _via(spectre.Instance.prune)
+    forget = _via(spectre.Instance.forget)
     set_allowance = _via(spectre.Instance.set_allowance)
     spending = _via(spectre.Instance.spending)
     spend_report = _via(spectre.Instance.spend_report)
     resolve_held = _via(spectre.Instance.resolve_held)
 
 
+class Labelled(_Face[spectre.Labelled], of=spectre.Labelled):
+    __slots__ = ()
+
+    set_allowance = _via(spectre.Labelled.set_allowance)
+    spending = _via(spectre.Labelled.spending)
+    spend_report = _via(spectre.Labelled.spend_report)
+    runs = _via(spectre.Labelled.runs)
+
+
 class Runtime(_Face[spectre.Runtime], of=spectre.Runtime):
     __slots__ = ()
 
     instance = direct(spectre.Runtime.instance, Instance)
+    labelled = direct(spectre.Runtime.labelled, Labelled)
     models = on_the_runtime(spectre.Runtime.models)
     bind = on_the_runtime(spectre.Runtime.bind)
     prepare = on_the_runtime(spectre.Runtime.prepare)

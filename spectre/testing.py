@@ -13,7 +13,17 @@ from typing import TypeAlias
 import attrs
 import trio
 
-from spectre import Dispatch, Finish, Model, Provider, Reasoning, SpectreError, ToolCall, Usage
+from spectre import (
+    Dispatch,
+    Finish,
+    Model,
+    Provider,
+    Rate,
+    Reasoning,
+    SpectreError,
+    ToolCall,
+    Usage,
+)
 from spectre.adapter import (
     Adapter,
     Bounds,
@@ -84,10 +94,11 @@ class ScriptedProvider(Provider):
         *replies: _Part | Sequence[_Part],
         name: str = "test",
         models: Iterable[Model | str] = (),
+        rate: Rate | None = None,
     ) -> None:
         script = _Script([_parts(reply, number) for number, reply in enumerate(replies, 1)])
         # The key lets a script take the name of a preset that requires one.
-        super().__init__(name, api=script.adapter, api_key="scripted-key", models=models)
+        super().__init__(name, api=script.adapter, api_key="scripted-key", models=models, rate=rate)
         object.__setattr__(self, "_script", script)
 
     @property

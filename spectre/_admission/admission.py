@@ -1,5 +1,6 @@
 """From a checked request to a Run: take a slot, reserve for a target, and start its task."""
 
+import functools
 import hashlib
 import logging
 import secrets
@@ -14,20 +15,24 @@ from spectre._errors import checks
 from spectre._errors.error import SpectreError
 from spectre._instance.caller import Caller
 from spectre._instance.instances import Instances
-from spectre._ownership.capacity import Capacity, no_room
 from spectre._ownership.lifecycle import Lifecycle
 from spectre._request.targets import Targets
+from spectre._run.capacity import Capacity, Slot, no_room
 from spectre._run.live import Assignment
 from spectre._run.outlet import Outlet
+from spectre._run.spans import Spans
 from spectre._session.audio import AudioPipe
-from spectre._store import pieces, prompts, runs
+from spectre._store import ledger, pieces, prompts, runs
 from spectre._store.database import StoreError
 from spectre._store.pieces import Piece
 from spectre._store.records import Claim, Fenced, JobTerms, Lease, NewRun, Opened, ReceiptPolicy
 from spectre._store.store import Store
+from spectre._values.labels import Labels, added
+from spectre._values.rate import Priority
 from spectre._values.request import Operation
 
 _LEDGER_REFUSALS = frozenset({"budget_exhausted", "price_required"})
+_SECONDS_BETWEEN_TRIES = 0.05
 
 _log = logging.getLogger("spectre")
 
@@ -60,6 +65,7 @@ class _Application:
     audio: AudioPipe | None
     job: JobTerms | None
     wanted: bool
+    labels: Labels
 
     @property
     def named(self) -> bool:
@@ -76,6 +82,7 @@ class Admission:
     _lifecycle: Lifecycle
     _capacity: Capacity
     _instances: Instances
+    _spans: Spans
 
     async def admit(
         self,
@@ -85,13 +92,16 @@ class Admission:
         *,
         detached: bool,
         may_join: bool,
+        labels: Labels = (),
         audio: AudioPipe | None = None,
         job: JobTerms | None = None,
     ) -> tuple[Ticket, Outlet | None]:
         """Create or join a Run.
 
-        There is no outlet if it is `detached`, or if it existed already.
+        There is no outlet if it is `detached`, or if it existed already. `labels` are those of the
+        caller's handle.
         """
+        labels = added(labels, request.labels)
         if request.needs_approval and not detached:
             raise SpectreError(
                 "invalid_request",
@@ -108,26 +118,39 @@ class Admission:
         outlet = None if detached else Outlet(run_id, 1, limits)
         if outlet is not None and may_join:  # A `generate` wants its Result from the start.
             outlet.claim(reading=False)
-        application = _Application(request, targets, ticket, outlet, may_join, audio, job, wanted)
+        application = _Application(
+            request, targets, ticket, outlet, may_join, audio, job, wanted, labels
+        )
         self._lifecycle.check_open()
-        created: bool = await self._instances.ask(lambda caller: self._create(application, caller))
+        try:
+            created: bool = await self._instances.ask(functools.partial(self._create, application))
+        except SpectreError as refusal:
+            self._spans.refused(refusal)
+            raise
         return ticket, outlet if created else None
 
     async def _create(self, application: _Application, caller: Caller[bool]) -> None:
         spec, ticket, outlet = application.request.spec, application.ticket, application.outlet
-        refusal = self._capacity.refusal(ticket.key)
+        capacity, key, known = self._capacity, ticket.key, self._store.known
+        if (refusal := capacity.refusal(key, is_queued=False)) is not None:
+            await capacity.await_decisions(key)
+            refusal = capacity.refusal(key, is_queued=False)
+        # A Run that is going to be queued needs no stream yet, and only the store can tell.
+        may_queue = application.targets.catalog.has_rates or known.has_allowances or known.lines
+        if is_queued := bool(refusal and may_queue and not capacity.refusal(key, is_queued=True)):
+            refusal = None
         if self._lifecycle.draining:
             refusal = no_room("runtime_closed", "the Runtime is draining: send new calls elsewhere")
         if refusal is not None:
             await self._join_or_raise(application, refusal)
             caller.answer(False)
             return
-        with self._capacity.slot(ticket.key, ticket.uid):
+        with capacity.slot(key, ticket.uid, is_queued=is_queued, is_new=True) as slot:
             deadline = trio.current_time() + spec.duration
             targets = application.targets
             claim = Claim(ticket.uid, self._lease.owner, fence=1)
             try:
-                opened = await self._reserve(application, claim, targets)
+                opened = await self._reserve(application, claim, slot)
             except Fenced:  # The same request came again while its long prompt was being stored.
                 problem = "another Runtime took the Run over while it was being stored: ask again"
                 await self._join_or_raise(application, SpectreError("ownership_lost", problem))
@@ -150,6 +173,8 @@ class Admission:
                     claim=claim,
                     key=ticket.key,
                     run_id=ticket.run_id,
+                    labels=application.labels,
+                    slot=slot,
                     receipts=self._receipts,
                     deadline=deadline,
                     request_bytes=request_bytes,
@@ -162,15 +187,13 @@ class Admission:
                 )
             )
 
-    async def _reserve(
-        self, application: _Application, claim: Claim, targets: Targets
-    ) -> Opened | None:
+    async def _reserve(self, application: _Application, claim: Claim, slot: Slot) -> Opened | None:
         """Create the Run for the first target that fits. `None` if it was there already."""
-        prompt = await self._prompt_to_store(application)
+        prompt, targets = await self._prompt_to_store(application), application.targets
         while targets.advance() is not None:
-            new, may_join = self._new_run(application, claim, prompt, targets), application.may_join
+            new = self._new_run(application, claim, prompt, slot)
             try:
-                admitted = await self._store.write(runs.admit, self._lease, new, may_join=may_join)
+                admitted = await self._write(new, application.may_join)
             except SpectreError as refusal:
                 targets.pass_over(refusal)
                 if new.sends_at_once and isinstance(refusal, StoreError):
@@ -182,16 +205,31 @@ class Admission:
                 targets.abstain()
                 return None
             opened, count = admitted
+            slot.decide()
             while count < len(prompt):
                 count = await self._store.write(prompts.extend, claim, prompt, count)
             return opened
         await self._join_or_raise(application, targets.refusal())
         return None
 
+    async def _write(self, new: NewRun, may_join: bool) -> tuple[Opened, int] | None:
+        """If new Streams keep the Run out of an allowance, give their readers a moment to begin."""
+        give_up = trio.current_time() + ledger.SECONDS_TO_BEGIN_READING
+        while True:
+            try:
+                return await self._store.write(runs.admit, self._lease, new, may_join=may_join)
+            except SpectreError as refusal:
+                if refusal.reason != ledger.UNREAD_STREAMS:
+                    raise
+                are_new, refusal.retry_after = bool(refusal.retry_after), None
+                if not are_new or trio.current_time() >= give_up:
+                    raise
+            await trio.sleep(_SECONDS_BETWEEN_TRIES)
+
     async def _prompt_to_store(self, application: _Application) -> list[Piece]:
-        """In memory, it is read again only after a wait for approval, by a job, or for receipts."""
+        """In memory, it is kept only if somebody may ask for the Run, or it may be read again."""
         request, receipts = application.request, self._receipts
-        is_read = request.spec.tools or application.job or (receipts and receipts.include_text)
+        is_read = application.wanted or request.spec.tools or (receipts and receipts.include_text)
         if not (self._store.durable or is_read):
             return []
         whole = (application.ticket.key, request.stored.messages, request.stored.rest)
@@ -208,9 +246,10 @@ class Admission:
             raise refusal
 
     def _new_run(
-        self, application: _Application, claim: Claim, prompt: list[Piece], targets: Targets
+        self, application: _Application, claim: Claim, prompt: list[Piece], slot: Slot
     ) -> NewRun:
         spec, ticket, outlet = application.request.spec, application.ticket, application.outlet
+        targets = application.targets
         is_embedding = spec.request.operation is Operation.EMBED
         is_awaited = outlet is not None and outlet.claimed
         waits = self._receipts is not None or targets.candidate.target.credential.waits
@@ -228,6 +267,10 @@ class Admission:
             budget=spec.budget,
             detached=application.outlet is None,
             token_digest=None if application.outlet is None else ticket.token_digest,
+            take_room=slot.take_room,
+            labels=application.labels,
+            background=application.request.priority is Priority.BACKGROUND,
+            awaits_reader=outlet is not None and not is_awaited,
             passed=targets.passed,
             job=application.job,
             wanted=application.wanted,

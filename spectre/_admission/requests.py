@@ -8,6 +8,7 @@ import attrs
 
 from spectre import _threads
 from spectre._catalog.catalog import Binding, Catalog
+from spectre._errors import checks
 from spectre._errors.error import SpectreError
 from spectre._ownership.lifecycle import Lifecycle
 from spectre._request import chat, structured
@@ -19,8 +20,10 @@ from spectre._request.targets import Targets
 from spectre._run.review import Registry
 from spectre._store import format
 from spectre._store.format import EncodedSpec
+from spectre._values.labels import Labels, added, checked_labels
 from spectre._values.limits import Limits, Retry
 from spectre._values.messages import Message
+from spectre._values.rate import Priority
 from spectre._values.report import Decision, Explanation
 from spectre._values.request import Operation
 
@@ -37,6 +40,18 @@ class CheckedRequest:
     enumerable: bool
     needs_approval: bool
     targets: Targets
+    labels: Labels = ()
+    priority: Priority = Priority.NORMAL
+
+    def marked(self, given: Mapping[str, Any]) -> "CheckedRequest":
+        """With the labels and the priority among these options. They are no part of its digest."""
+        if not ("labels" in given or "priority" in given):
+            return self
+        return attrs.evolve(
+            self,
+            labels=added(self.labels, checked_labels(given.get("labels"))),
+            priority=checks.member(Priority, "priority", given.get("priority", self.priority)),
+        )
 
     def first(self) -> Compiled:
         """The best target that can take the request, whatever its health or its key."""
@@ -129,16 +144,19 @@ class Requests:
             catalog, spec, route, choices, is_large=is_large or stored.size > _threads.SMALL
         )
         asks = any(self._registry.tools[name].approval for name in spec.tools)
-        return CheckedRequest(spec, stored, enumerable, asks, targets)
+        return CheckedRequest(spec, stored, enumerable, asks, targets).marked(given)
 
     def _reuse(self, prepared: Prepared, given: Mapping[str, Any]) -> CheckedRequest:
         self._lifecycle.check_open()
         if prepared._request.targets.catalog is not self._catalog:
             problem = "that was prepared by another Runtime: prepare again"
-        elif late := given.keys() - {"run_id"}:
-            problem = f"a prepared request takes only run_id: give {min(late)} to prepare"
+        elif late := given.keys() - {"run_id", "labels", "priority"}:
+            problem = (
+                "a prepared request takes only run_id, labels and priority: "
+                f"give {min(late)} to prepare"
+            )
         else:
-            return prepared._request
+            return prepared._request.marked(given)
         raise SpectreError("invalid_request", problem)
 
     def _check_now(self, prompt: Prompt | Prepared, options: Options) -> CheckedRequest:

@@ -15,6 +15,7 @@ from spectre._errors.error import SpectreError
 from spectre._run.outlet import Outlet
 from spectre._session.audio import AudioPipe
 from spectre._values.events import EventKind
+from spectre._values.labels import Labels
 from spectre._values.result import Result
 
 
@@ -23,6 +24,7 @@ class KeyCalls:
     """Makes one key's handles."""
 
     key: str
+    labels: Labels
     _admission: Admission
     _reading: Reading
     _commands: Commands
@@ -33,22 +35,30 @@ class KeyCalls:
         return Run(self.key, run_id, self._reading, self._commands, self._approvals, self._accounts)
 
     async def start(self, request: CheckedRequest, run_id: str | None) -> Run:
-        admit = self._admission.admit
-        ticket, _ = await admit(self.key, request, run_id, detached=True, may_join=True)
+        ticket, _ = await self._admission.admit(
+            self.key, request, run_id, detached=True, may_join=True, labels=self.labels
+        )
         return self.run(ticket.run_id)
 
     async def stream(
         self, request: CheckedRequest, run_id: str | None, audio: AudioPipe | None = None
     ) -> Stream:
         ticket, outlet = await self._admission.admit(
-            self.key, request, run_id, detached=False, may_join=False, audio=audio
+            self.key,
+            request,
+            run_id,
+            detached=False,
+            may_join=False,
+            labels=self.labels,
+            audio=audio,
         )
         return Stream(ticket, outlet, self._reading, self._commands, request.enumerable)
 
     async def result(self, request: CheckedRequest, run_id: str | None) -> Result:
         """Cancelling this cancels the Run, unless it was there before."""
-        admit = self._admission.admit
-        ticket, outlet = await admit(self.key, request, run_id, detached=False, may_join=True)
+        ticket, outlet = await self._admission.admit(
+            self.key, request, run_id, detached=False, may_join=True, labels=self.labels
+        )
         if outlet is None:
             return await self.run(ticket.run_id).result()
         first = Stream(ticket, outlet, self._reading, self._commands, request.enumerable)

@@ -2,7 +2,7 @@
 
     open_runtime
     └── `_serve`, shielded from the caller's cancellation
-        ├── one task for each periodic duty
+        ├── one task for each periodic duty, and for each line in which a Run is queued
         └── the supervisor
             └── one task for each Run, and for each command
 
@@ -25,6 +25,7 @@ from spectre._catalog.catalog import Catalog
 from spectre._control.accounts import Accounts
 from spectre._control.approvals import Approvals
 from spectre._control.commands import Commands
+from spectre._control.forgetting import Forgetting
 from spectre._control.reading import Reading
 from spectre._control.retention import Retention
 from spectre._errors import checks
@@ -35,11 +36,12 @@ from spectre._jobs.runner import Jobs
 from spectre._observing.observers import Observers
 from spectre._observing.receipts import ReceiptDelivery
 from spectre._ownership.adoption import Adoption
-from spectre._ownership.capacity import Capacity
 from spectre._ownership.checkpoints import Checkpoints
 from spectre._ownership.lease import LeaseKeeper, new_lease
 from spectre._ownership.lifecycle import Lifecycle
 from spectre._request import functions
+from spectre._run.capacity import Capacity
+from spectre._run.lines import Lines
 from spectre._run.live import Services
 from spectre._run.review import Guard, Registry
 from spectre._run.snapshot import Snapshot
@@ -130,10 +132,11 @@ class Engine:
         self.observers = Observers()
         self._watches = watches = Watches()
         self._retention = Retention(store)
+        self._lines = lines = Lines(store, watches, lease.owner)
         self.instances = instances = Instances(
             store,
             functools.partial(
-                RunTask, services=Services(store, watches, registry, spans, self._report)
+                RunTask, services=Services(store, watches, lines, registry, spans, self._report)
             ),
             self._report,
             lambda: keeper.request_audit(),
@@ -153,7 +156,7 @@ class Engine:
             watches,
         )
         self.requests = Requests(limits, retry or Retry(), catalog, registry, lifecycle)
-        self.admission = Admission(store, lease, policy, lifecycle, capacity, instances)
+        self.admission = Admission(store, lease, policy, lifecycle, capacity, instances, spans)
         self.reading = Reading(
             limits, lifecycle, store, watches, instances, adoption, self._retention
         )
@@ -162,6 +165,9 @@ class Engine:
         )
         self.approvals = Approvals(store, lifecycle, watches, adoption, self._report)
         self.accounts = Accounts(store, lifecycle)
+        self.forgetting = Forgetting(
+            store, limits, lifecycle, watches, self.commands, self.accounts
+        )
         self.jobs = Jobs(store, self.requests, self.admission, self.reading, self.observers)
         self._checkpoints = Checkpoints(store, instances, keeper)
         self._delivery = (
@@ -260,6 +266,7 @@ class Engine:
     def _start_duties(self, duties: trio.Nursery) -> None:
         limits = self._limits
         self.adoption.wait_in(duties)
+        self._lines.serve_in(duties)
         duties.start_soon(_repeat, self._audit)
         duties.start_soon(_repeat, self._report_progress)
         duties.start_soon(_repeat, self.adoption.sweep_when_due)

@@ -21,6 +21,7 @@ from spectre._values.output import (
     EventHeader,
     Excerpt,
     Position,
+    QueuedEntry,
     Shown,
     TextEntry,
     ToolEntry,
@@ -28,6 +29,7 @@ from spectre._values.output import (
     content_class,
     past,
 )
+from spectre._values.rate import WaitsFor
 from spectre._values.text import is_boundary, pieces
 from spectre._values.turn import StepEnded
 
@@ -84,6 +86,7 @@ class Follower:
         self._position = Position(reasoning=0 if reasoning else None)
         self._milestone = _Milestone.NONE
         self._read_up_to = 0  # Unlike the position, this passes the entries that make no event.
+        self._told_of_wait: object = None  # Where the Run was last seen queued, and for what.
         self._ready: deque[Event] = deque()
         self._sequence = 0
         self._run: RunWatch | None = None
@@ -207,6 +210,10 @@ class Follower:
             self._read_up_to = logged.position
         place = (epoch, excerpt.step)
         self._show(excerpt.shown, place, sanitized=excerpt.sanitized)
+        waits_for = None if excerpt.waits_for is WaitsFor.APPROVAL else excerpt.waits_for
+        if waits_for is not None and (place, waits_for) != self._told_of_wait:
+            self._give(QueuedEntry(waits_for), place)
+        self._told_of_wait = (place, waits_for)
         if excerpt.answered is not None and self._milestone is _Milestone.NONE:
             self._milestone = _Milestone.ANSWERED
             self._give(UsageEntry(InferenceCompleted, excerpt.answered), place)

@@ -11,6 +11,7 @@ from spectre._api.calls import KeyCalls
 from spectre._api.run import Run
 from spectre._api.stream import Stream
 from spectre._control.accounts import Accounts
+from spectre._control.forgetting import Forgetting
 from spectre._control.reading import Reading
 from spectre._errors import checks
 from spectre._observing.observers import Observer, Observers
@@ -18,6 +19,7 @@ from spectre._request.chat import Prompt
 from spectre._request.options import Options, RunOptions, checked
 from spectre._session.audio import AudioPipe
 from spectre._store import balances
+from spectre._values.labels import Whose
 from spectre._values.messages import File
 from spectre._values.money import Allowance, Period, Spending, SpendRow
 from spectre._values.result import Result
@@ -28,7 +30,15 @@ from spectre._values.status import RunStatus
 class Instance:
     """One user, conversation or tenant. It reaches only its own Runs; the host picks the key."""
 
-    __slots__ = ("_accounts", "_calls", "_key", "_observers", "_reading", "_requests")
+    __slots__ = (
+        "_accounts",
+        "_calls",
+        "_forgetting",
+        "_key",
+        "_observers",
+        "_reading",
+        "_requests",
+    )
 
     def __init__(
         self,
@@ -36,6 +46,7 @@ class Instance:
         requests: Requests,
         reading: Reading,
         accounts: Accounts,
+        forgetting: Forgetting,
         observers: Observers,
     ) -> None:
         self._key = calls.key
@@ -43,11 +54,17 @@ class Instance:
         self._requests = requests
         self._reading = reading
         self._accounts = accounts
+        self._forgetting = forgetting
         self._observers = observers
 
     @property
     def key(self) -> str:
         return self._key
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Those that every call through this handle gets."""
+        return dict(self._calls.labels)
 
     def __repr__(self) -> str:
         return f"<spectre.Instance key={self._key!r}>"
@@ -139,7 +156,7 @@ class Instance:
 
         With `held`, only those whose bill is unknown are listed, even if they were deleted.
         """
-        return await self._accounts.runs(self._key, state, limit, before, held)
+        return await self._accounts.runs(Whose(self._key), state, limit, before, held)
 
     async def resolve_held(self, *, billed: bool) -> int:
         """Settle the held bills of this key's Runs, and return how many Runs had one.
@@ -160,7 +177,7 @@ class Instance:
 
         `since` and `until` are days in UTC, and both are counted.
         """
-        return await self._accounts.report(self._key, by, since, until)
+        return await self._accounts.report(Whose(self._key), by, since, until)
 
     async def prune(self, *, older_than: float | None = None) -> int:
         """Delete this key's ended Runs, or those that ended `older_than` seconds ago or more.
@@ -168,6 +185,15 @@ class Instance:
         Returns how many. What they spent stays in the ledger.
         """
         return await self._accounts.prune(self._key, older_than)
+
+    async def forget(self) -> None:
+        """Cancel this key's Runs, and erase all that is stored under it, with its allowances.
+
+        Its held bills are settled as billed, and its spending stays in the totals under no key.
+        Until this returns, its new Runs are refused as `key_forgotten`. If this is cancelled or
+        raises, they still are: call it again.
+        """
+        await self._forgetting.forget(self._key)
 
     async def set_allowance(self, *allowances: Allowance | None) -> None:
         """Store this key's allowances, one per period. With none, the default ones apply."""

@@ -9,6 +9,7 @@ from spectre._control.approvals import Approvals
 from spectre._control.commands import Commands
 from spectre._control.reading import Reading
 from spectre._errors import checks
+from spectre._values.details import RunDetails
 from spectre._values.result import Result
 from spectre._values.status import RunStatus
 from spectre._values.usage import Usage
@@ -106,6 +107,10 @@ class Run:
     async def status(self) -> RunStatus:
         """The Run as it is now. Asking changes nothing, and does not adopt it."""
         return await self._reading.status(self._key, self._id)
+
+    async def details(self) -> RunDetails:
+        """Its status, its prompt, and each step so far with its tool calls and their results."""
+        return await self._reading.details(self._key, self._id)
 
     async def resolve(self, *, billed: bool | Usage = True) -> None:
         """Settle the attempts whose bill was unknown: as reserved, as nothing, or as a `Usage`.

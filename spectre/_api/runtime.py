@@ -12,6 +12,7 @@ from spectre._admission.requests import Prepared
 from spectre._api.calls import KeyCalls
 from spectre._api.engine import Engine
 from spectre._api.instance import Instance
+from spectre._api.labelled import Labelled
 from spectre._catalog.catalog import Binding
 from spectre._control import waiting
 from spectre._errors import checks
@@ -25,10 +26,12 @@ from spectre._session.audio import AudioPipe
 from spectre._store import balances
 from spectre._store.statements import WHOLE_STORE
 from spectre._values.job import Job, JobResult
+from spectre._values.labels import Whose, checked_labels
 from spectre._values.limits import Limits, Retry
 from spectre._values.model import Model
 from spectre._values.money import Allowance, Period, Spending, SpendRow
 from spectre._values.provider import Provider
+from spectre._values.rate import Priority
 from spectre._values.receipts import Receipts
 from spectre._values.report import Explanation
 from spectre._values.route import Route
@@ -49,19 +52,31 @@ class Runtime:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    def instance(self, key: str = "default") -> Instance:
-        """The handle on a key. It is cheap, and does no I/O."""
+    def instance(
+        self, key: str = "default", *, labels: Mapping[str, str] | None = None
+    ) -> Instance:
+        """The handle on a key, whose calls all get these `labels`. It is cheap, and does no I/O."""
         engine, key = self._engine, checks.name("an instance key", key)
         engine.lifecycle.check_open()
         calls = KeyCalls(
             key,
+            checked_labels(labels),
             engine.admission,
             engine.reading,
             engine.commands,
             engine.approvals,
             engine.accounts,
         )
-        return Instance(calls, engine.requests, engine.reading, engine.accounts, engine.observers)
+        parts = (engine.requests, engine.reading, engine.accounts, engine.forgetting)
+        return Instance(calls, *parts, engine.observers)
+
+    def labelled(self, /, **label: str) -> Labelled:
+        """The handle on one label, as in `labelled(tenant="acme")`. It does no I/O."""
+        if len(label) != 1:
+            problem = 'labelled takes exactly one label, as in labelled(tenant="acme")'
+            raise SpectreError("invalid_request", problem, field="labels")
+        self._engine.lifecycle.check_open()
+        return Labelled(checked_labels(label)[0], self._engine.accounts)
 
     def models(self) -> dict[str, Model]:
         """The declared models, by `provider/name`. Needs no key, and does no I/O."""
@@ -93,14 +108,20 @@ class Runtime:
         return AudioPipe(sample_rate, max_bytes)
 
     async def run_job(
-        self, job: Job, *, key: str = "default", wait: float | bool = False
+        self,
+        job: Job,
+        *,
+        key: str = "default",
+        wait: float | bool = False,
+        labels: Mapping[str, str] | None = None,
+        priority: Priority | str | None = None,
     ) -> JobResult:
         """Reuse the job's answer, or pay for it once. Cancelling this leaves the job running.
 
         Raises `job_in_flight` if the job may have been billed and has no answer, or if another
         caller has it for longer than `wait`. `key` is whose Run and spending it is.
         """
-        return await self._engine.jobs.run(key, job, wait)
+        return await self._engine.jobs.run(key, job, wait, labels, priority)
 
     async def drain(self, timeout: float | None = None) -> bool:
         """Refuse new calls, and wait for those under way. Returns whether they all ended."""
@@ -127,7 +148,7 @@ class Runtime:
 
         With `held`, only those whose bill is unknown are listed, even if they were deleted.
         """
-        return await self._engine.accounts.runs(None, state, limit, before, held)
+        return await self._engine.accounts.runs(Whose(), state, limit, before, held)
 
     async def resolve_held(self, *, billed: bool) -> int:
         """Settle the held bills of every key, as `Instance.resolve_held` does for one."""
@@ -140,11 +161,11 @@ class Runtime:
         since: date | str | None = None,
         until: date | str | None = None,
     ) -> list[SpendRow]:
-        """What every key has spent, sorted as `by` is.
+        """What every key has spent, sorted as `by` is. It may name labels too.
 
         `since` and `until` are days in UTC, and both are counted.
         """
-        return await self._engine.accounts.report(None, by, since, until)
+        return await self._engine.accounts.report(Whose(), by, since, until)
 
     async def prune(self, *, older_than: float) -> int:
         """Delete the Runs that ended `older_than` seconds ago or more, and return how many.

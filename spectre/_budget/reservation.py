@@ -19,6 +19,7 @@ from spectre._budget.pricing import (
 from spectre._errors import checks
 from spectre._errors.error import Dispatch, SpectreError
 from spectre._values.money import Prices
+from spectre._values.rate import Rate
 from spectre._values.request import Operation
 from spectre._values.usage import Usage
 
@@ -29,6 +30,7 @@ _CAP_FOR_AN_UNKNOWN_MODEL = 16_384
 USUAL_CAP = 4096
 """The lowest cap that sharing an allowance imposes on a call, provided that this much is left."""
 _SHARES_OF_AN_ALLOWANCE = 4
+_EXPECTED_OUTPUT = 1024
 
 
 class Measure(StrEnum):
@@ -99,6 +101,9 @@ class Quote:
     takes_cap: bool = True  # Its adapter can send an output cap.
     needs_cap: bool = False  # Its API requires a cap, so with no limit it gets the model's maximum.
     reasoning_rate: float = 0
+    # These two are not stored. Each Runtime goes by what it has declared itself.
+    rate: Rate | None = attrs.field(default=None, eq=False)
+    line: str = attrs.field(default="", eq=False)
 
     @property
     def is_speech(self) -> bool:
@@ -160,6 +165,17 @@ class Reservation:
         return quote.model_max_output_tokens if quote.needs_cap else None
 
     @property
+    def tokens(self) -> int:
+        return self.quote.input_tokens + (self.cap or 0)
+
+    @property
+    def expected_tokens(self) -> int:
+        """What a rate counts until the bill is known. Few answers come near a cap of Spectre's."""
+        if self.cap is not None and (self.cap_is_callers or self.cap < _EXPECTED_OUTPUT):
+            return self.tokens
+        return self.quote.input_tokens + _EXPECTED_OUTPUT
+
+    @property
     def cap_is_callers(self) -> bool:
         """Whether the caller asked for the answer to end at this cap, as an option or a budget."""
         return self.quote.max_output_tokens is not None or any(
@@ -169,7 +185,10 @@ class Reservation:
 
 
 def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
-    """Raises `budget_exhausted` unless the attempt fits under every ceiling."""
+    """Raises `budget_exhausted` unless the attempt fits under every ceiling.
+
+    It may fit only once calls in flight have ended, which is for the caller to check.
+    """
     if quote.self_hosted and quote.prices is None:
         ceilings = [ceiling for ceiling in ceilings if ceiling.measure is not Measure.COST]
     on_cost = [ceiling for ceiling in ceilings if ceiling.measure is Measure.COST]
@@ -194,9 +213,6 @@ def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
     cap = None if quote.max_output_tokens is None else least_output
     if cap is None and limited:
         cap = _own_cap(quote, ceilings)
-    for ceiling in ceilings:
-        if (needed := _need(quote, ceiling.measure, cap or least_output)) > ceiling.free:
-            raise _crowded_out(ceiling, needed)
 
     own = [ceiling for ceiling in ceilings if not ceiling.shared]
     if quote.prices is not None:
@@ -204,7 +220,7 @@ def reserve(quote: Quote, ceilings: Sequence[Ceiling]) -> Reservation:
     elif on_cost:
         # With no prices the worst case is unknown, so the call takes all that it could spend.
         tightest = min(on_cost, key=lambda ceiling: ceiling.free)
-        cost = tightest.free
+        cost = tightest.free or min(ceiling.left for ceiling in on_cost)
         own.append(attrs.evolve(tightest, left=cost, in_flight=0))
     else:
         cost = 0
@@ -326,16 +342,4 @@ def _exhausted(quote: Quote, ceiling: Ceiling, needed: int) -> SpectreError:
         f"{_amount(ceiling, needed).partition(' ')[0]}: {cure}",
         dispatch=Dispatch.NOT_SENT,
         hint=hint,
-    )
-
-
-def _crowded_out(ceiling: Ceiling, needed: int) -> SpectreError:
-    return SpectreError(
-        "budget_exhausted",
-        f"{ceiling.name} has {_amount(ceiling, ceiling.left)} left, but calls in flight have "
-        f"reserved {_amount(ceiling, ceiling.in_flight)}, and this call needs "
-        f"{_amount(ceiling, needed)}: try again when they end, or set a lower max_output_tokens",
-        dispatch=Dispatch.NOT_SENT,
-        retryable=True,
-        reason="calls_in_flight",
     )

@@ -56,6 +56,10 @@ class Catalog:
         self.circuits = Circuits()
         declared = _by_name(providers, Provider)
         self.sources = {name: Source(provider, http_client) for name, provider in declared.items()}
+        self.has_rates = any(
+            provider.rate or any(model.rate for model in provider.models)
+            for provider in declared.values()
+        )
         self._served_by = {
             model.name: provider.name
             for provider in declared.values()

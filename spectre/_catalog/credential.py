@@ -104,6 +104,11 @@ class KeySource:
         """Whether getting the key calls a user's function or the adapter's `resolve_credential`."""
         return self._function is not None or self._resolver() is not None
 
+    @property
+    def is_chosen_by_a_function(self) -> bool:
+        """Whether each call may get another account's key."""
+        return self._function is not None
+
     def check(self) -> None:
         """Raise any fault in the key that can be found without calling a function."""
         if self._function is None:

@@ -34,6 +34,7 @@ class Source:
 
     def __init__(self, provider: Provider, http_client: "httpx.AsyncClient | None") -> None:
         self.name = provider.name
+        self.rate = provider.rate
         self.models = {model.name: model for model in provider.models}
         if len(self.models) < len(provider.models):
             raise self._invalid("models", "declares a model twice: remove one")

@@ -10,13 +10,17 @@ from spectre._catalog.source import Source
 from spectre._errors.error import Dispatch, SpectreError
 from spectre._values.model import Model, ModelKind
 from spectre._values.money import Prices
+from spectre._values.rate import Rate, WaitsFor, line_name
 from spectre._values.request import Operation
 from spectre.adapter import Adapter, Capability
 
 
 @attrs.frozen(kw_only=True)
 class Target:
-    """`declared` is false if nobody declared `model`, so that only its name is known."""
+    """`declared` is false if nobody declared `model`, so that only its name is known.
+
+    `line` names the queue of this model and profile, alike in every worker.
+    """
 
     source: Source
     model: Model
@@ -25,6 +29,8 @@ class Target:
     credential: KeySource
     adapter: Adapter
     capabilities: AbstractSet[Capability]
+    rate: Rate | None
+    line: str
     published: PriceList | None = None
 
     def prices(self) -> Prices | None:
@@ -72,6 +78,11 @@ def resolve(source: Source, name: str, profile: str | None, operation: Operation
             f"{address} cannot stream, because its adapter {fault}: choose another model, or fix "
             "the adapter",
         )
+    rate = (declared and declared.rate) or source.rate
+    # Two providers at one address may be two accounts, each a fallback for the other. So only a
+    # declared rate joins them, and only if the address says which server they are.
+    is_joined = rate is not None and source.is_interchangeable and source.base_url is not None
+    account = None if is_joined else source.name
     return Target(
         source=source,
         model=declared or Model(name, kind=kind),
@@ -80,6 +91,8 @@ def resolve(source: Source, name: str, profile: str | None, operation: Operation
         credential=credential,
         adapter=adapter,
         capabilities=capabilities,
+        rate=rate,
+        line=line_name(WaitsFor.RATE, repr((source.identity, account, name, profile))),
     )
 
 

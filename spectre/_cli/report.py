@@ -15,6 +15,7 @@ from spectre._cli import figures, stdout, tables, terminal
 from spectre._cli.store import store_option, visit_engine
 from spectre._cli.tables import Table, json_option
 from spectre._errors import checks
+from spectre._values.labels import Whose
 
 _COUNTS = ("attempts", "input_tokens", "output_tokens")
 _AMOUNTS = ("exact", "estimated", "held")
@@ -73,7 +74,7 @@ def report(
         output.add([_record(row, groups) for row in rows])
 
     async def work(engine: Engine) -> None:
-        await engine.accounts.scan_report(take, whose, groups, since, until)
+        await engine.accounts.scan_report(take, Whose(whose), groups, since, until)
 
     visit_engine(store, work)
     output.finish()

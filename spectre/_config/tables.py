@@ -17,6 +17,7 @@ from spectre._errors.error import SpectreError
 from spectre._store import balances
 from spectre._store.statements import WHOLE_STORE
 from spectre._values.credential import Credential
+from spectre._values.labels import label
 from spectre._values.model import Model
 from spectre._values.money import Allowance
 from spectre._values.provider import Provider
@@ -211,13 +212,20 @@ def _wire(written: object, key: Key) -> object:
 
 def _allowances(written: object, key: Key) -> dict[str, tuple[Allowance, ...]]:
     """The allowances, keyed by the store's name for the scope that each applies to."""
-    entries = _entries(written, key, ["store", "each_key", "keys"])
+    entries = _entries(written, key, ["store", "each_key", "keys", "labels"])
     scopes = {WHOLE_STORE: entries.get("store"), balances.EVERY_KEY: entries.get("each_key")}
     for name, own in _table(*entries.get("keys", ({}, key))).items():
         try:
             scopes[balances.scope_of(checks.name("a key", name))] = own, key / "keys" / name
         except SpectreError:
             raise (key / "keys").mistake("has a name that cannot be a key: correct it") from None
+    for name, values in _table(*entries.get("labels", ({}, key))).items():
+        for value, own in _table(values, key / "labels" / name).items():
+            place = key / "labels" / name / value
+            try:
+                scopes[balances.scope_of_label(label(name, value))] = own, place
+            except SpectreError as error:
+                raise place.mistake(f"is not a label: {error.message}") from None
     return {scope: _periods(*entry) for scope, entry in scopes.items() if entry is not None}
 
 

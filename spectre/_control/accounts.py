@@ -12,6 +12,8 @@ from spectre._errors.error import SpectreError
 from spectre._ownership.lifecycle import Lifecycle
 from spectre._store import balances, housekeeping, leases, reports, views
 from spectre._store.store import Store
+from spectre._values import labels
+from spectre._values.labels import Whose
 from spectre._values.money import Allowance, Period, Spending, SpendRow, period
 from spectre._values.states import RunState
 from spectre._values.status import RunStatus
@@ -53,34 +55,41 @@ class Accounts:
         )
 
     async def report(
-        self, key: str | None, by: Iterable[str], since: date | str | None, until: date | str | None
+        self, whose: Whose, by: Iterable[str], since: date | str | None, until: date | str | None
     ) -> list[SpendRow]:
         found: list[SpendRow] = []
-        await self.scan_report(found.extend, key, by, since, until)
+        await self.scan_report(found.extend, whose, by, since, until)
         return found
 
     async def scan_report(
         self,
         take: Callable[[list[SpendRow]], None],
-        key: str | None,
+        whose: Whose,
         by: Iterable[str],
         since: date | str | None,
         until: date | str | None,
     ) -> None:
         """Pass the rows on as they come, in order. `take` may be called in another thread."""
         groups = checks.listed(by)
-        if not all(isinstance(name, str) and name in reports.GROUPS for name in groups):
-            raise checks.invalid("by", f"a list with some of {', '.join(reports.GROUPS)}", by)
+        if not all(name in tuple(reports.GROUPS) or labels.is_name(name) for name in groups):
+            raise checks.invalid("by", "a list with some of key, model, day and labels' names", by)
         first, last = _day("since", since), _day("until", until)
         if first and last and first > last:
             raise SpectreError("invalid_request", f"since, {first}, is after until: swap them")
         self._lifecycle.check_open()
-        query = reports.query(dict.fromkeys(groups), key, first, last)
-        await self._store.scan(query, lambda rows: take([reports.parse(row) for row in rows]))
+        groups = tuple(dict.fromkeys(groups))
+        report, query = reports.Report(groups), reports.query(groups, whose, first, last)
+
+        def pass_on(rows: list[SpendRow]) -> None:
+            if rows:
+                take(rows)
+
+        await self._store.scan(query, lambda found: pass_on(report.add(found)))
+        pass_on(report.rest())
 
     async def runs(
         self,
-        key: str | None,
+        whose: Whose,
         state: RunState | str | None,
         limit: int,
         before: str | None,
@@ -96,10 +105,10 @@ class Accounts:
             place, most = None if before is None else views.place_of(before), limit - len(found)
             self._lifecycle.check_open()
             if held:
-                page = await self._store.read(views.held, key, place, _PAGE)
+                page = await self._store.read(views.held, whose, place, _PAGE)
                 found += [run for run in page if wanted in (None, run.state)][:most]
             else:
-                page = await self._store.read(views.newest, key, wanted, place, min(most, _PAGE))
+                page = await self._store.read(views.newest, whose, wanted, place, min(most, _PAGE))
                 found += page
             if len(page) < _PAGE or len(found) == limit:
                 return found
@@ -111,7 +120,7 @@ class Accounts:
         resolve = functools.partial(housekeeping.resolve_ended, billed=billed)
         resolved, place = 0, None
         self._lifecycle.check_open()
-        while page := await self._store.read(views.held_places, key, place, _PAGE):
+        while page := await self._store.read(views.held_places, Whose(key), place, _PAGE):
             resolved += sum(await self._store.write_each(resolve, [uid for _, uid in page]))
             place = page[-1]
             self._lifecycle.check_open()

@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import attrs
 import trio
@@ -21,6 +21,7 @@ from spectre._store import commands, format, waiting
 from spectre._store.database import StoreError
 from spectre._store.records import Cancel, Command, Lease, RunSummary, Steer, Verdict
 from spectre._store.store import Store
+from spectre._store.tx import Tx
 from spectre._values.states import Phase
 from spectre._values.text import valid
 
@@ -78,14 +79,31 @@ class Commands:
             ):
                 await run.ending()
 
+    async def cancel_each(self, uids: Sequence[str], reason: str) -> None:
+        """Commit a cancel of each of these Runs, and do not wait for their owners."""
+
+        async def commit(caller: Caller[None]) -> None:
+            async def one(tx: Tx, uid: str) -> tuple[str, Cancel | RunSummary | None]:
+                return uid, await waiting.cancel(tx, uid, None, Cancel(reason))
+
+            for uid, standing in await self._store.write_each(one, uids):
+                self._pass_on(uid, standing)
+            caller.answer(None)
+
+        self._lifecycle.check_open()
+        await self._instances.ask(commit)
+
     async def _commit_cancel(self, uid: str, epoch: int | None, command: Cancel) -> bool:
         """Returns whether an owner has yet to obey it."""
         standing = await self._store.write(waiting.cancel, uid, epoch, command)
+        self._pass_on(uid, standing)
+        return isinstance(standing, Cancel)
+
+    def _pass_on(self, uid: str, standing: Cancel | RunSummary | None) -> None:
         if isinstance(standing, RunSummary):
             self._report(standing)
         elif standing is not None:
             self._deliver(uid, standing)
-        return isinstance(standing, Cancel)
 
     def cancel_soon(self, ticket: Ticket, reason: str, *, any_epoch: bool = False) -> None:
         """Cancel for a reader that has gone. If the store is down, hang up all the same."""

@@ -11,16 +11,21 @@ from spectre._errors.error import Dispatch
 from spectre._instance.instances import Instances
 from spectre._ownership.adoption import Adoption
 from spectre._ownership.lifecycle import Lifecycle
+from spectre._request.spec import Spec
 from spectre._run.log import OutputLog
-from spectre._store import rows, views
+from spectre._store import format, rows, views
 from spectre._store.store import Store
 from spectre._store.watches import Watch, Watches
+from spectre._threads import by_size
+from spectre._values.details import RunDetails, steps_of
 from spectre._values.ending import Ending
 from spectre._values.events import EventKind
 from spectre._values.limits import Limits
 from spectre._values.output import Excerpt, Position
+from spectre._values.rate import WaitsFor
 from spectre._values.states import Phase, RunState
 from spectre._values.status import RunStatus
+from spectre._values.turn import Logged
 from spectre._values.usage import total
 
 _T = TypeVar("_T")
@@ -60,6 +65,30 @@ class Reading:
         last = attrs.evolve(last, dispatch=Dispatch.ANSWERED, usage=now.settlement.usage)
         attempts = (*earlier, last)
         return attrs.evolve(status, attempts=attempts, usage=total(a.usage for a in attempts))
+
+    async def details(self, key: str, run_id: str) -> RunDetails:
+        uid, _ = await self.locate(key, run_id)
+        entries: list[Logged] = []
+        with self.watch(uid, run_id) as run:
+            while True:
+                seen = await run.look(None, Position(len(entries), reasoning=0))
+                entries += seen.entries
+                if not seen.more:
+                    break
+        status, spec = await self.status(key, run_id), await self._spec_of(uid)
+        messages = spec.request.messages if spec else ()
+        return RunDetails(
+            status=status,
+            system=spec.request.system if spec else None,
+            prompt=messages[: len(messages) - spec.turns] if spec else None,
+            steps=tuple(steps_of(status, entries, seen.shown, seen.step)),
+        )
+
+    async def _spec_of(self, uid: str) -> Spec | None:
+        if (run := self._instances.live.get(uid)) is not None:
+            return run.snapshot().spec
+        stored = await self._store.read(views.request_of, uid)
+        return None if stored is None else await by_size(stored, format.decode, Spec, stored)
 
     async def has_epoch(self, uid: str, epoch: int) -> bool:
         return await self._store.read(views.has_epoch, uid, epoch)
@@ -119,7 +148,7 @@ class RunWatch:
         if (excerpt := await self._reading.stored(self.watch.uid, epoch, position)) is None:
             raise rows.not_found(self._run_id)
         # Only this process can decide a call that waits in the memory store.
-        self.watch.polls = self._reading.durable or not excerpt.waiting
+        self.watch.polls = self._reading.durable or excerpt.waits_for is not WaitsFor.APPROVAL
         return excerpt
 
     async def until(

@@ -33,6 +33,7 @@ from spectre._threads import by_size
 from spectre._values.count import TokenCount
 from spectre._values.ending import Ending
 from spectre._values.job import SERVER_CHANGED, Job, JobResult, Measurement, Plan
+from spectre._values.rate import Priority
 from spectre._values.result import Finish, Result, Timings
 from spectre._values.usage import NOTHING
 
@@ -86,24 +87,29 @@ class Jobs:
     reading: Reading
     observers: Observers
 
-    async def identify(self, key: str, job: Job) -> "IdentifiedJob":
+    async def identify(
+        self, key: str, job: Job, labels: object = None, priority: object = None
+    ) -> "IdentifiedJob":
         """Plans the job and asks the provider who it is. Spends nothing."""
         if not isinstance(job, Job):
             raise checks.invalid("job", "a spectre.Job", job)
         key, watch = checks.name("key", key), _Stopwatch()
+        marks = {"labels": labels, "priority": Priority.NORMAL if priority is None else priority}
         with watch.measuring_failure():
             with watch.phase("plan"):
                 plan = await by_size(job, job.plan)
-                request = await preflight.request_for(self.requests, job, plan)
+                request = (await preflight.request_for(self.requests, job, plan)).marked(marks)
             with watch.phase("identify"):
                 fingerprint, identity = await preflight.fingerprint(key, job, request)
         return IdentifiedJob(self, key, job, plan, fingerprint, identity, request, watch)
 
-    async def run(self, key: str, job: Job, wait: float | bool) -> JobResult:
+    async def run(
+        self, key: str, job: Job, wait: float | bool, labels: object, priority: object
+    ) -> JobResult:
         if not isinstance(wait, bool | int | float) or not wait >= 0:
             raise checks.invalid("wait", "True, False or a number of seconds", wait)
         patience = waiting.seconds(None if wait is True else float(wait))
-        return await (await self.identify(key, job)).run(patience)
+        return await (await self.identify(key, job, labels, priority)).run(patience)
 
 
 @attrs.define
@@ -189,9 +195,13 @@ class IdentifiedJob:
         requests, job = self.jobs.requests, self.job
         if self._count is None:
             with self._watch.phase("count"):
-                self._request, self._count = await preflight.counted(
-                    requests, self.key, job, self.plan, self._request, self._identity
+                old_request = self._request
+                counted, self._count = await preflight.counted(
+                    requests, self.key, job, self.plan, old_request, self._identity
                 )
+            self._request = attrs.evolve(
+                counted, labels=old_request.labels, priority=old_request.priority
+            )
         terms = JobTerms(job.reuse_for or 0, old.uid if old else None)
         with self._watch.phase("generate"):
             ticket, _ = await self.jobs.admission.admit(

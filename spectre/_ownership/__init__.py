@@ -1,1 +1,1 @@
-"""Which Runs a Runtime drives: its room for them, its lease, their checkpoints, and adoption."""
+"""Which Runs a Runtime drives: its lease, their checkpoints, and adoption."""

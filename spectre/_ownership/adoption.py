@@ -21,11 +21,11 @@ from spectre._catalog.target import Target
 from spectre._errors.crashes import crash
 from spectre._errors.error import SpectreError
 from spectre._instance.instances import Instances
-from spectre._ownership.capacity import Capacity
 from spectre._ownership.lease import LeaseKeeper
 from spectre._ownership.lifecycle import Lifecycle
 from spectre._request.spec import Spec
 from spectre._request.targets import Targets
+from spectre._run.capacity import Capacity, Slot
 from spectre._run.live import Assignment
 from spectre._store import entries, format, leases
 from spectre._store.database import StoreError
@@ -160,7 +160,7 @@ class Adoption:
         taken = orphan.uid in self._capacity.in_use
         if taken or not (self._may_adopt and orphan.tools <= self._tools):
             return False
-        return self._capacity.refusal(orphan.key) is None
+        return self._capacity.refusal(orphan.key, is_queued=bool(orphan.is_queued)) is None
 
     def _share_of(self, user: object) -> trio.Semaphore:
         return self._shares.setdefault(user, trio.Semaphore(_AT_ONCE_FOR_ONE))
@@ -201,7 +201,8 @@ class Adoption:
         if not self._wants(orphan):
             claimed.set()
             return
-        with self._capacity.slot(orphan.key, orphan.uid):
+        is_queued = bool(orphan.is_queued)
+        with self._capacity.slot(orphan.key, orphan.uid, is_queued=is_queued, is_new=False) as slot:
             try:
                 saved = await self._store.write(leases.adopt, self._keeper.lease, orphan)
             except StoreError:
@@ -211,10 +212,10 @@ class Adoption:
                 claimed.set()
             if saved is not None:
                 _log.info("run %s: adopted while %s", orphan.uid, saved.phase)
-                await self._instances.recover(saved, lambda: self._restore(saved, target))
+                await self._instances.recover(saved, lambda: self._restore(saved, target, slot))
                 self._watches.wake(orphan.uid)
 
-    async def _restore(self, saved: Saved, target: Target) -> Assignment:
+    async def _restore(self, saved: Saved, target: Target, slot: Slot) -> Assignment:
         deadline, uid = trio.current_time() + saved.seconds_left, saved.claim.uid
         assert saved.spec is not None
         logged = await self._store.read(entries.read, uid, 0, saved.entry_count)
@@ -232,6 +233,8 @@ class Adoption:
             claim=saved.claim,
             key=saved.key,
             run_id=saved.run_id,
+            labels=saved.labels,
+            slot=slot,
             receipts=saved.receipts,
             deadline=deadline,
             targets=targets,

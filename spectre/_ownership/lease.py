@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from spectre._instance.instances import Instances
-from spectre._ownership.capacity import Capacity
+from spectre._run.capacity import Capacity
 from spectre._store import leases, runs
 from spectre._store.database import StoreError
 from spectre._store.records import Claim, Lease

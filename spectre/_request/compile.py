@@ -67,6 +67,8 @@ class Compiled(msgspec.Struct, frozen=True):
             other_prices=extras.unpriced(prices),
             service_tier=extras.service_tier,
             dearer=extras.dearer,
+            rate=target.rate,
+            line=target.line,
         )
         if request.operation is Operation.LISTEN:
             return quote.lasting(duration)

@@ -15,6 +15,7 @@ from spectre._sanitize import Markup
 from spectre._values.limits import Limits, Retry, overlay
 from spectre._values.messages import Message
 from spectre._values.money import Budget
+from spectre._values.rate import Priority
 from spectre._values.request import Operation, Request, Tool
 
 Names: TypeAlias = str | Sequence[str] | Mapping[str, Mapping[str, Any]]
@@ -30,6 +31,7 @@ _REQUEST_FIELDS = frozenset(attrs.fields_dict(Request)) - {
 _RUNTIME_LIMITS = (
     "max_streams",
     "max_streams_per_instance",
+    "max_queued",
     "checkpoint_interval",
     "progress_interval",
     "lease",
@@ -55,6 +57,8 @@ class RunOptions(TypedDict, total=False):
     limits: Limits | None
     retry: Retry | None
     guard: Names | None
+    labels: Mapping[str, str] | None
+    priority: Priority | str | None
 
 
 class Options(RunOptions, total=False):

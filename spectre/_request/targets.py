@@ -28,6 +28,7 @@ class Way(Enum):
     """How a step is tried again. All but the last ask the same target."""
 
     AS_BEFORE = auto()
+    BACK_IN_THE_QUEUE = auto()  # It has a declared rate, and answered 429 all the same.
     HALF_THE_CAP = auto()  # It refused an output cap of Spectre's own.
     THE_REST = auto()  # It is to go on from the text of an answer that was cut off.
     FROM_THE_START = auto()
@@ -51,6 +52,7 @@ class Targets:
     """Whether the request is compiled in a thread."""
     tries: int = 0
     tries_here: int = 0
+    requeues: int = 0
     rejection: SpectreError | None = None
     """Why an adopted Run's request cannot be compiled here."""
     _compiled: dict[int, Compiled | SpectreError] = attrs.Factory(dict)
@@ -154,10 +156,40 @@ class Targets:
 
     def quote(self) -> Quote:
         """What a call to the candidate could cost."""
-        quote = self.candidate.quote(self.spec.duration)
-        if (lowered := self._lowered_caps.get(self.position)) is not None:
-            quote = attrs.evolve(quote, model_max_output_tokens=lowered)
+        quote = self._quote_at(self.position)
         return attrs.evolve(quote, prefix_bytes=len(self.prefix.encode())) if self.prefix else quote
+
+    def _quote_at(self, position: int) -> Quote:
+        quote = self.compiled(position).quote(self.spec.duration)
+        if (lowered := self._lowered_caps.get(position)) is not None:
+            quote = attrs.evolve(quote, model_max_output_tokens=lowered)
+        return quote
+
+    def open_to_a_queued_run(self, may_spill: bool) -> list[tuple[Quote, Target]]:
+        """The candidate and, if it `may_spill`, each later target that could take the request."""
+        found = [(self.quote(), self.candidate.target)]
+        later = range(self.position + 1, len(self.choices)) if may_spill and not self.prefix else ()
+        for position in later:
+            with contextlib.suppress(SpectreError):
+                (target := self.compiled(position).target).credential.check()
+                if not self._is_resting(position):
+                    found.append((self._quote_at(position), target))
+        return found
+
+    def move_to(self, quote: Quote) -> bool:
+        """Make the target that a queued Run was reserved for the candidate. Returns if it was."""
+        for position in range(self.position, len(self.choices)):
+            with contextlib.suppress(SpectreError):
+                target = self.compiled(position).target
+                if (target.address, target.profile) == (quote.model, quote.profile):
+                    break
+        if position == self.position:
+            return True
+        self.abstain()
+        self.position = position
+        assert self.route is not None
+        self.catalog.circuits.enter(self._circuit, self.route.circuit_breaker)
+        return False
 
     async def capped(self, cap: int | None) -> Compiled:
         if cap is None:
@@ -198,6 +230,10 @@ class Targets:
         self.position = self._reserved_at
         if way is Way.THE_REST and not await self.continue_from(prefix):
             return False
+        if way is Way.BACK_IN_THE_QUEUE:
+            self.requeues += 1
+            self.count_try(-1)
+            return True
         if way is Way.FROM_THE_START:
             self._continuation = None
         if way is Way.HALF_THE_CAP:
@@ -309,12 +345,15 @@ class Targets:
             self.catalog.circuits.enter(self._circuit, self.route.circuit_breaker)
 
     def report(self, error: SpectreError | None) -> None:
-        """Tell the breaker how a try went. Only transient failures count against a target."""
+        """Tell the breaker how a try went. Only transient failures count against a target.
+
+        A 429 does not if the target has a declared rate, since the queue deals with that.
+        """
         if self.route is None:
             return
         if error is None:
             self.catalog.circuits.succeeded(self._circuit)
-        elif error.retryable:
+        elif error.retryable and not (error.status == 429 and self.candidate.target.rate):
             self.catalog.circuits.failed(self._circuit)
         else:
             self.abstain()

@@ -1,7 +1,9 @@
 """The state of a Run that this Runtime owns. Its epoch and its attempt are replaced whole."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import msgspec
@@ -14,7 +16,9 @@ from spectre._catalog.credential import CallKey
 from spectre._errors.error import Dispatch, SpectreError
 from spectre._request.spec import Spec
 from spectre._request.targets import Targets
+from spectre._run.capacity import Slot
 from spectre._run.checkpoint import Backlog
+from spectre._run.lines import Lines
 from spectre._run.log import OutputLog
 from spectre._run.outlet import Outlet
 from spectre._run.review import Registry, Review
@@ -30,6 +34,7 @@ from spectre._store.watches import Watches
 from spectre._values.attempt import Settlement
 from spectre._values.ending import Ending
 from spectre._values.events import RemoteStatus
+from spectre._values.labels import Labels
 from spectre._values.messages import Message
 from spectre._values.observation import ObservationKind
 from spectre._values.result import Result
@@ -48,6 +53,7 @@ class Services:
 
     store: Store
     watches: Watches
+    lines: Lines
     registry: Registry
     spans: Spans
     report: Callable[[Snapshot, ObservationKind | None], None]
@@ -59,8 +65,10 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     claim: Claim
     key: str
     run_id: str
+    labels: Labels
+    slot: Slot
     receipts: ReceiptPolicy | None
-    deadline: float
+    deadline: float  # if it were never queued
     targets: Targets
     request_bytes: int  # The size of the stored request, without the turns that the Run has added.
     opened: Opened
@@ -93,6 +101,7 @@ class LiveAttempt:
     backlog: Backlog
     phase: Phase = Phase.PENDING
     inherited: bool = False  # An earlier owner sent it.
+    not_before: float = -math.inf  # for a retry that is queued, when its own pause ends
     stored_bill: Settlement | None = None  # Set once the provider's whole answer is stored.
     answer: Result | None = None  # Set only if this is the Run's final answer.
 
@@ -111,7 +120,17 @@ class LiveAttempt:
 class LiveRun:
     """Owns the turn, the targets, the epoch and the attempt. Only the Run's task changes them."""
 
-    __slots__ = ("_measured", "assignment", "attempt", "epoch", "services", "targets", "turn")
+    __slots__ = (
+        "_measured",
+        "_queued_at",
+        "_queued_before",
+        "assignment",
+        "attempt",
+        "epoch",
+        "services",
+        "targets",
+        "turn",
+    )
 
     def __init__(self, assignment: Assignment, services: Services) -> None:
         self.assignment = assignment
@@ -120,6 +139,8 @@ class LiveRun:
         self.turn = TurnState(assignment.entries)
         self._measured = (0, 0)  # How many of the turn's messages are measured, and their size.
         saved, outlet = assignment.saved, assignment.outlet
+        self._queued_at: float | None = None
+        self._queued_before = saved.seconds_queued if saved else 0.0
         log = self._new_log(*((saved.epoch, saved.step) if saved else (1, 1)), outlet)
         detached = saved.detached if saved else outlet is None
         self.epoch = Epoch(log, detached, assignment.streamed, adopted=saved is not None)
@@ -159,7 +180,33 @@ class LiveRun:
 
     @property
     def seconds_left(self) -> float:
-        return self.assignment.deadline - trio.current_time()
+        return self.deadline - trio.current_time()
+
+    @property
+    def deadline(self) -> float:
+        if not (queued := self.seconds_queued):
+            return self.assignment.deadline
+        return min(self.assignment.deadline + queued, self.latest_deadline)
+
+    @property
+    def latest_deadline(self) -> float:
+        """In the queue, `max_duration` stands still, and the budget's `duration` runs on."""
+        spec = self.spec
+        return self.assignment.deadline + (spec.budget.duration or math.inf) - spec.duration
+
+    @property
+    def seconds_queued(self) -> float:
+        since = self._queued_at
+        return self._queued_before + (0 if since is None else trio.current_time() - since)
+
+    @contextlib.contextmanager
+    def standing_still(self) -> Iterator[None]:
+        """Around a wait in the queue."""
+        self._queued_at = trio.current_time()
+        try:
+            yield
+        finally:
+            self._queued_before, self._queued_at = self.seconds_queued, None
 
     def review(self) -> Review:
         return self.services.registry.review(self.spec)
@@ -192,6 +239,9 @@ class LiveRun:
         self.targets = targets
         targets.reserved()
         self.attempt = self.new_attempt(opened, self.log)
+        if opened.waits_for is None:
+            self.assignment.slot.take_stream()
+            self.log.waits_for = None
         if opened.intended:
             self.attempt.phase = Phase.DISPATCHED
 
@@ -203,7 +253,7 @@ class LiveRun:
         progress = progress or Progress(Meter(opened.reservation))
         reply = ReplyState(progress, opened.earlier, self.spec.limits, log, sent=sent)
         key = CallKey(compiled.target.credential, assignment.key)
-        session = Session(compiled, key, reply, assignment.deadline, assignment.audio)
+        session = Session(compiled, key, reply, self.deadline, assignment.audio)
         phase = Phase.DISPATCHED if sent else Phase.PENDING
         return LiveAttempt(opened, session, Backlog(session, log, opened.attempt), phase)
 
@@ -247,6 +297,7 @@ class LiveRun:
             output_bytes=reply.progress.meter.size,
             request_id=reply.progress.request_id,
             cursor=reply.progress.cursor,
+            labels=self.assignment.labels,
             phase=attempt.phase,
             spec=self.spec,
             compiled=self.targets.current,

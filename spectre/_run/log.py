@@ -25,11 +25,13 @@ from spectre._values.output import (
     AsideEntry,
     Excerpt,
     Position,
+    QueuedEntry,
     Shown,
     TextEntry,
     ToolEntry,
     UsageEntry,
 )
+from spectre._values.rate import WaitsFor
 from spectre._values.text import pieces
 from spectre._values.turn import Logged, StepEnded, TurnState
 from spectre._values.usage import Usage
@@ -61,6 +63,7 @@ class OutputLog:
         "step",
         "text",
         "turn",
+        "waits_for",
     )
 
     def __init__(
@@ -78,6 +81,7 @@ class OutputLog:
         self.text = bytearray()
         self.reasoning = bytearray()
         self.ending: Ending | None = None
+        self.waits_for: WaitsFor | None = None
         self.frozen: trio.Event | None = None
         self.authoritative = True  # False once the store may know more than this copy does.
         self._spec = spec
@@ -123,7 +127,7 @@ class OutputLog:
     def add_usage(self, usage: Usage) -> None:
         self._put(UsageEntry(UsageUpdate, usage))
 
-    def _put(self, entry: AsideEntry | UsageEntry | ToolEntry) -> None:
+    def _put(self, entry: AsideEntry | UsageEntry | QueuedEntry | ToolEntry) -> None:
         if self.outlet is not None:
             self.outlet.put(entry)
 
@@ -170,6 +174,12 @@ class OutputLog:
                 self._put(entry)
         self._wake(True)
 
+    def mark_queued(self, waits_for: WaitsFor) -> None:
+        if waits_for is not self.waits_for:
+            self.waits_for = waits_for
+            self._wake(True)
+            self._put(QueuedEntry(waits_for))
+
     def mark_answered(self, usage: Usage) -> None:
         self._answered = usage
         self._wake(True)
@@ -213,4 +223,5 @@ class OutputLog:
             answered=None if more else self._answered,
             ending=None if more else self.ending,
             more=more,
+            waits_for=None if more or self.ending else self.waits_for,
         )

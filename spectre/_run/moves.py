@@ -11,6 +11,10 @@ from spectre._run.review import Rejection
 from spectre._values.result import Result
 
 
+class AwaitTurn:
+    """Wait in the queue until the attempt can be reserved, and reserve it."""
+
+
 class AwaitReader:
     """Wait until somebody reads the Stream, or awaits its Result."""
 
@@ -175,7 +179,8 @@ Last: TypeAlias = Fail | Cancel | Interrupt | HandOver | AwaitOutcome | GiveUp
 """If one of these crashes, the Run's supervisor takes over. A crash in any other is `Failed`."""
 
 Move: TypeAlias = (
-    AwaitReader
+    AwaitTurn
+    | AwaitReader
     | Call
     | TryAgain
     | BeginEpoch

@@ -13,7 +13,7 @@ from spectre._values.result import Result
 
 
 class Reserved:
-    """An attempt has its reservation, and nothing has been sent for it."""
+    """An attempt is reserved or queued, and nothing has been sent for it."""
 
 
 class Adopted:

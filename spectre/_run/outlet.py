@@ -14,6 +14,7 @@ from spectre._values.output import (
     AsideEntry,
     EndEntry,
     EventHeader,
+    QueuedEntry,
     TextEntry,
     ToolEntry,
     UsageEntry,
@@ -99,9 +100,9 @@ class Outlet:
     def begin_step(self, step: int) -> None:
         self._place.step = step
 
-    def put(self, entry: TextEntry | AsideEntry | UsageEntry | ToolEntry) -> None:
-        # Tools keep running through a steer, so keep their events until the new Stream is read.
-        if self.reading or (not self.claimed and isinstance(entry, ToolEntry)):
+    def put(self, entry: TextEntry | AsideEntry | UsageEntry | QueuedEntry | ToolEntry) -> None:
+        # A Run is queued before its Stream is read, and tools keep running through a steer.
+        if self.reading or (not self.claimed and isinstance(entry, QueuedEntry | ToolEntry)):
             self._place.sequence += 1
             self._events.append((entry.event(self._place), entry.size))
             self._bytes_put += entry.size

@@ -6,6 +6,10 @@ time that is left, the jitter and the state of the circuit. A Run that nothing d
 
     Reserved -> Call -> Replied -> CompleteAtOnce
 
+An attempt that a rate or an allowance has no room for yet begins with one more move:
+
+    Reserved -> AwaitTurn -> Reserved
+
 An answer that could still be rejected, or take long to judge, is stored before that:
 
     Replied -> StoreAnswer -> AnswerStored -> Review -> Accepted -> Complete
@@ -38,10 +42,12 @@ from spectre._session.timer import deadline_exceeded
 from spectre._values.ending import OWNER_GONE, tool_in_doubt
 from spectre._values.limits import Retry
 from spectre._values.messages import ToolCall
+from spectre._values.rate import LONGEST_PAUSE
 from spectre._values.states import HAS_AN_ANSWER, Phase
 
 _BUSY = frozenset({408, 429, 500, 503, 529})
 _CUTS = frozenset({"provider_truncated", "provider_stall_timeout", "provider_open_timeout"})
+_SHORTEST_PAUSE = 0.1
 _SHORTEST_SHARE = {"none": 1.0, "equal": 0.5, "full": 0.0}
 
 
@@ -67,6 +73,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     wanted: bool  # It was started or given a `run_id`, so somebody can ask for it again.
     adopted: bool  # This epoch was begun by an earlier owner.
     awaits_reader: bool
+    queued: bool  # The attempt has no reservation yet.
     seconds_left: float
 
     # The current provider call.
@@ -90,6 +97,8 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     retry: Retry
     tries: int
     tries_here: int
+    has_rate: bool  # The model has a declared rate.
+    requeues: int  # How often a 429 has sent this step back to the queue.
     has_fallback: bool
     circuit_open: bool
     may_halve_cap: bool  # The call had an output cap of Spectre's own, which is not yet tiny.
@@ -106,6 +115,8 @@ def plan(run: Facts, last: News) -> Move:
         return moves.StopCalls(last, may_finish=isinstance(last, news.Closing), stores=stores)
     match last:
         case news.Reserved():
+            if run.queued:
+                return moves.AwaitTurn()
             return moves.AwaitReader() if run.awaits_reader else moves.Call()
         case news.Replied():
             if run.goes_on:
@@ -202,7 +213,9 @@ def _recover(run: Facts) -> Move:
     if run.phase is not Phase.DISPATCHED:
         if not run.detached:
             return moves.Detach() if _outlives_its_reader(run) else moves.Interrupt(OWNER_GONE)
-        return moves.Call() if run.phase is Phase.PENDING else _between_steps(run)
+        if run.phase is not Phase.PENDING:
+            return _between_steps(run)
+        return moves.AwaitTurn() if run.queued else moves.Call()
     # Past the deadline there is no time to stream, but the provider may have the whole answer.
     if run.resumable and (run.seconds_left > 0 or not run.reconcilable):
         return moves.Resume()
@@ -235,6 +248,10 @@ def _try_again(run: Facts, error: SpectreError) -> Move | None:
     refused_cap = error.field == "max_output_tokens" and run.dispatch is Dispatch.REFUSED
     if refused_cap and run.may_halve_cap and not run.circuit_open:
         return TryAgain(Way.HALF_THE_CAP, error)
+    if run.has_rate and run.dispatch is Dispatch.REFUSED and is_rate_limit(error):
+        seconds = pause_in_the_queue(error, run.requeues)
+        if _is_transient(run, error) and seconds < run.seconds_left:
+            return TryAgain(Way.BACK_IN_THE_QUEUE, error, seconds)
     if not _has_tries_left(run):
         return None
     elsewhere = TryAgain(Way.NEXT_TARGET, error)
@@ -329,8 +346,20 @@ def _may_fall_back(run: Facts) -> bool:
     return run.has_fallback and run.retry.fallback_on_retry_exhausted
 
 
+def is_rate_limit(error: SpectreError) -> bool:
+    """A 429 for a quota that is spent does not pass, and so is not one."""
+    return error.retryable and (error.status == 429 or error.code == "provider_rate_limited")
+
+
+def pause_in_the_queue(error: SpectreError, requeues: int) -> float:
+    """The seconds for which a 429 pauses a model that has a declared rate."""
+    if error.retry_after is None:
+        return float(2 ** min(requeues, 3))
+    return min(max(error.retry_after, _SHORTEST_PAUSE), LONGEST_PAUSE)
+
+
 def _is_transient(run: Facts, error: SpectreError) -> bool:
-    if error.status == 429 or error.code == "provider_rate_limited":
+    if is_rate_limit(error):
         kind = "rate_limit"
     elif error.status in (408, 504, 522, 524) or error.code.endswith("_timeout"):
         kind = "timeout"

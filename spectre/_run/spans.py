@@ -4,8 +4,10 @@ import contextlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from spectre._errors.error import SpectreError
 from spectre._run.snapshot import Snapshot
 from spectre._values.messages import ToolCall, ToolResult
+from spectre._values.rate import WaitsFor
 
 
 class Spans:
@@ -17,6 +19,15 @@ class Spans:
     def step(self, look: Callable[[], Snapshot]) -> AbstractContextManager[None]:
         """Only for a Run that has tools."""
         return contextlib.nullcontext()
+
+    def queued(
+        self, look: Callable[[], Snapshot], waits_for: WaitsFor
+    ) -> AbstractContextManager[None]:
+        """Around one wait in the queue."""
+        return contextlib.nullcontext()
+
+    def refused(self, error: SpectreError) -> None:
+        """A call was refused, and so never became a Run."""
 
     def tool(self, call: ToolCall) -> AbstractContextManager[Callable[[ToolResult], None]]:
         """Gives a function that is told of the result, if there is one."""

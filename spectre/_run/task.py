@@ -1,9 +1,9 @@
 """The task of one live Run.
 
-`drive` asks the plan for a move, makes it, and asks again. Each move is one method, here or in the
-`ToolLoop`, which commits what it is about to do before it does it, and returns the news. Whatever
-cuts a move short comes out of it as an `Interruption`, so the plan hears of that too. No method
-chooses what follows it.
+`drive` asks the plan for a move, makes it, and asks again. Each move is one method, here, in the
+`ToolLoop` or in `Queueing`. It commits what it is about to do before it does it, and returns the
+news. Whatever cuts a move short comes out of it as an `Interruption`, so the plan hears of that
+too. No method chooses what follows it.
 
 Only this task changes the Run's state. Other tasks send a message to `mailbox`, read `log`, or
 take a `snapshot`.
@@ -33,6 +33,7 @@ from spectre._run.mailbox import Mailbox
 from spectre._run.moves import Move
 from spectre._run.news import Interruption, News
 from spectre._run.outlet import End
+from spectre._run.queueing import Queueing
 from spectre._run.review import NotApproved, Rejection
 from spectre._run.snapshot import Snapshot
 from spectre._run.tool_loop import ToolLoop
@@ -73,6 +74,7 @@ class RunTask:
         "_controls",
         "_handed_over",
         "_order_to_exit",
+        "_queueing",
         "_repairs_left",
         "_run",
         "_tools",
@@ -85,6 +87,7 @@ class RunTask:
         self.mailbox = Mailbox()
         self._run = run = LiveRun(assignment, services)
         self._controls = Controls(run, self.mailbox)
+        self._queueing = Queueing(run, self._controls)
         self._tools = ToolLoop(run, self._controls)
         self._repairs_left = run.spec.repairs - (
             assignment.saved.repairs if assignment.saved else 0
@@ -159,6 +162,7 @@ class RunTask:
             wanted=run.assignment.wanted,
             adopted=epoch.adopted,
             awaits_reader=outlet is not None and not outlet.claimed,
+            queued=attempt.opened.waits_for is not None,
             seconds_left=run.seconds_left,
             inherited=attempt.inherited,
             sent=session.reply.sent,
@@ -176,6 +180,8 @@ class RunTask:
             retry=spec.retry,
             tries=targets.tries,
             tries_here=targets.tries_here,
+            has_rate=retrying and targets.current.target.rate is not None,
+            requeues=targets.requeues,
             has_fallback=targets.has_more,
             circuit_open=targets.circuit_open,
             may_halve_cap=retrying and self._may_halve_cap(),
@@ -226,6 +232,8 @@ class RunTask:
                 return self._tools.wait()
             case moves.NextStep():
                 return self._tools.next_step()
+            case moves.AwaitTurn():
+                return self._queueing.await_turn()
             case moves.TryAgain():
                 return self._try_again(move)
             case moves.BeginEpoch(steered):
@@ -267,7 +275,7 @@ class RunTask:
     async def _await_reader(self) -> News:
         run = self._run
         assert run.log.outlet is not None
-        with Timer(run.spec.limits, run.assignment.deadline) as timer:
+        with Timer(run.spec.limits, run.deadline) as timer:
             timer.expect("attach_timeout")
             await run.log.outlet.wait_for_claim()
         return news.Reserved()
@@ -303,7 +311,10 @@ class RunTask:
         except BaseException:
             targets.abstain()
             raise
-        targets.report(last.error if isinstance(last, news.CallFailed) else None)
+        failure = last.error if isinstance(last, news.CallFailed) else None
+        targets.report(failure)
+        if failure is not None:
+            await self._queueing.share_pause(failure)
         return last
 
     async def _listen(self) -> News:
@@ -448,7 +459,10 @@ class RunTask:
         _log.info(
             "run %s: retrying with %s in %.2f s after %s", self.claim.uid, model, move.pause, cause
         )
-        await self._controls.attend(functools.partial(trio.sleep, move.pause))
+        if run.attempt.opened.waits_for is None:
+            await self._controls.attend(functools.partial(trio.sleep, move.pause))
+        else:
+            run.attempt.not_before = trio.current_time() + move.pause
         return news.Reserved()
 
     def _may_halve_cap(self) -> bool:

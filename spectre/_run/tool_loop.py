@@ -56,7 +56,7 @@ class ToolLoop:
         try:
             async with trio.open_nursery() as nursery:
                 most_bytes = run.spec.limits.max_tool_result_bytes
-                self._runner = ToolRunner(nursery, run.assignment.deadline, most_bytes)
+                self._runner = ToolRunner(nursery, run.deadline, most_bytes)
                 yield
         finally:
             self._runner = None
@@ -156,7 +156,7 @@ class ToolLoop:
 
     async def _vet(self, calls: list[ToolCall], *, may_ask: bool) -> list[Item]:
         run, tools = self._run, self._run.services.registry.tools
-        with Timer(run.spec.limits, run.assignment.deadline):
+        with Timer(run.spec.limits, run.deadline):
             return await vetting.vet(calls, run.spec, tools, run.assignment.key, may_ask=may_ask)
 
     async def next_step(self) -> News:

@@ -4,6 +4,7 @@ Neighbouring deltas are handled as one where that changes nothing. Where a limit
 are taken singly, so the outcome and the partial text never depend on how events were batched.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -69,6 +70,7 @@ class ReplyState:
     output: Output
     sent: bool = False
     sent_at: float | None = attrs.field(default=None, init=False)  # only if this Runtime sent it
+    opened_at: float = attrs.field(default=math.inf, init=False)  # when the provider first replied
     sanitizer: Incremental = attrs.field(factory=_BYPASS.incremental, init=False)
     prefix: str = attrs.field(default="", init=False)
     _first_output_at: float | None = attrs.field(default=None, init=False)
@@ -366,7 +368,8 @@ class ReplyState:
             usage, hold = UNAVAILABLE, True
         progress = self.progress
         response_id = progress.request_id or (error.request_id if error else None)
-        return Settlement(dispatch, usage, code, hold, response_id, progress.served_model)
+        sent = None if self.sent_at is None else (self.sent_at, self.opened_at)
+        return Settlement(dispatch, usage, code, hold, response_id, progress.served_model, sent)
 
 
 def _size_of(piece: str | bytes) -> int:

@@ -203,6 +203,7 @@ class Session:
         decoder = adapter.decoder(descriptor, bounds, cursor)
         if cursor is None:
             transport = await self._open(bounds)
+            self.reply.opened_at = trio.current_time()
         else:
             try:
                 resume = functools.partial(adapter.resume, descriptor, bounds, cursor)

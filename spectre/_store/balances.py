@@ -4,26 +4,51 @@ A reservation is decided from the balance as it was read. Its guard is only that
 calls of one busy key do not make each other try again.
 """
 
+import math
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import attrs
 import msgspec
 
 from spectre._budget.pricing import to_dollars, to_nano
 from spectre._budget.reservation import Ceiling, Measure
-from spectre._store import statements
-from spectre._store.database import Query, among
-from spectre._store.statements import STRIPES, WHOLE_STORE
+from spectre._store import format, statements
+from spectre._store.database import Query, Row, among
+from spectre._store.statements import STRIPES, WHOLE_STORE, striped
 from spectre._store.tx import Tx
+from spectre._values.labels import Label, Whose
 from spectre._values.money import Allowance, Amount, Period, Spending
+from spectre._values.rate import WaitsFor, line_name
 
 EVERY_KEY = "default"
+_KEY, _LABEL = "key:", "label:"
+_FORGETTING = "forgetting"
+"""It stands in place of a period, in a row among the allowances of a key that is being erased."""
 
 
 def scope_of(key: str) -> str:
-    return f"key:{key}"
+    return _KEY + key
+
+
+def scope_of_label(label: Label) -> str:
+    return f"{_LABEL}{label.name}={label.value}"
+
+
+def scope_for(whose: Whose) -> str:
+    if whose.label is not None:
+        return scope_of_label(whose.label)
+    return WHOLE_STORE if whose.key is None else scope_of(whose.key)
+
+
+def scopes_of(key: str, labels: str) -> tuple[str, ...]:
+    """All that a Run with these stored labels draws on, in the order in which they are locked."""
+    return (scope_of(key), *map(scope_of_label, format.decode_labels(labels)), WHOLE_STORE)
+
+
+def line_of(scope: str) -> str:
+    return line_name(WaitsFor.ALLOWANCE, scope)
 
 
 class Sum(msgspec.Struct, frozen=True, gc=False):
@@ -66,46 +91,86 @@ class _Balance:
         )
 
 
+@attrs.define
+class Room:
+    """What one scope's allowances have left, and how much of that calls in flight have reserved."""
+
+    _ceilings: Sequence[Ceiling]
+    _taken: Sum = _ZERO
+
+    def fits(self, amount: Sum) -> bool:
+        # What is already over a limit does not stop a call that adds nothing to it.
+        total = self._taken + amount
+        return all(
+            not _part(amount, one) or _part(total, one) <= one.free for one in self._ceilings
+        )
+
+    def take(self, cost: int, tokens: int) -> float:
+        """Returns 0 if a queued call should try now, and counts it. Otherwise it waits for others.
+
+        One that needs more than is left by now will be refused, or get a lower cap. It finds out
+        which when the calls in flight have ended.
+        """
+        amount = Sum(cost, tokens)
+        if self.fits(amount):
+            self._taken += amount
+            return 0
+        short = [one for one in self._ceilings if _part(amount, one) > one.left]
+        is_settled = self._taken == _ZERO and not any(one.in_flight for one in short)
+        return 0 if short and is_settled else math.inf
+
+    def with_only(self, in_flight: Sum) -> "Room":
+        """The room that there would be if no other calls than these were in flight."""
+        return Room([attrs.evolve(one, in_flight=_part(in_flight, one)) for one in self._ceilings])
+
+
+def _part(amount: Sum, ceiling: Ceiling) -> int:
+    return amount.cost if ceiling.measure is Measure.COST else amount.tokens
+
+
 @attrs.frozen
 class Books:
-    """The allowances and balances of one scope and of the whole store, on one day."""
+    """The allowances and balances of some scopes, on one day. `limits` has only those with any."""
 
-    scope: str
+    scopes: Sequence[str]
     day: str
-    stamp: int
-    _limits: Mapping[str, Mapping[Period, _Limit]]
+    stamps: Mapping[str, int]
+    limits: Mapping[str, Mapping[Period, _Limit]]
     _balances: Mapping[tuple[str, str], _Balance]
+    is_being_forgotten: bool = False
 
     def ceilings(self) -> Iterator[Ceiling]:
-        for scope, limits in self._limits.items():
-            owner = "the store's" if scope == WHOLE_STORE else "this key's"
-            for per, limit in limits.items():
-                balance = self._balance(scope, per)
-                name = f"{owner} allowance" + ("" if per is Period.FOREVER else f" for the {per}")
-                for measure, unit in ((Measure.COST, "cost"), (Measure.TOTAL, "tokens")):
-                    if (most := getattr(limit, unit)) is not None:
-                        held = getattr(balance.unknown, unit)
-                        left = max(most - getattr(balance.spent, unit) - held, 0)
-                        in_flight = min(getattr(balance.reserved, unit) - held, left)
-                        yield Ceiling(measure, left, name, True, held, in_flight)
+        for scope in self.limits:
+            yield from self._ceilings_of(scope)
+
+    def room(self, scope: str) -> Room:
+        return Room(list(self._ceilings_of(scope)))
+
+    def _ceilings_of(self, scope: str) -> Iterator[Ceiling]:
+        for per, limit in self.limits.get(scope, {}).items():
+            balance = self._balance(scope, per)
+            name = name_of(scope) + ("" if per is Period.FOREVER else f" for the {per}")
+            for measure, unit in ((Measure.COST, "cost"), (Measure.TOTAL, "tokens")):
+                if (most := getattr(limit, unit)) is not None:
+                    held = getattr(balance.unknown, unit)
+                    left = max(most - getattr(balance.spent, unit) - held, 0)
+                    in_flight = min(getattr(balance.reserved, unit) - held, left)
+                    yield Ceiling(measure, left, name, True, held, in_flight)
 
     def reserve(self, tx: Tx, amount: Sum) -> None:
         """Set an amount aside, if it still fits."""
-        add, exact = tx.change.add, bool(self._limits[WHOLE_STORE])
-        _add(tx, self.scope, self.day, _Balance(reserved=amount), exact=exact)
-        for scope, limits in self._limits.items():
-            fits = statements.STORE_FITS if scope == WHOLE_STORE else statements.KEY_FITS
+        _add(tx, self.scopes, self.day, _Balance(reserved=amount), exact=self.limits)
+        for scope, limits in self.limits.items():
             for per, limit in limits.items():
-                # What is already over a limit does not stop a call that adds nothing to it.
                 cost = limit.cost if amount.cost else None
                 tokens = limit.tokens if amount.tokens else None
-                period = _periods(self.day)[per]
-                add(fits, scope, scope=scope, period=period, cost=cost, tokens=tokens)
+                values = {"period": _periods(self.day)[per], "cost": cost, "tokens": tokens}
+                tx.change.add(_kind_of(scope).fits, scope, scope=scope, **values)
 
-    def spending(self, per: Period | None) -> Spending:
-        limits = self._limits[self.scope]
+    def spending(self, scope: str, per: Period | None) -> Spending:
+        limits = self.limits.get(scope, {})
         per = per or next((shortest for shortest in Period if shortest in limits), Period.FOREVER)
-        balance = self._balance(self.scope, per)
+        balance = self._balance(scope, per)
         left = balance.left(limits.get(per, _Limit()))
         return Spending(
             per=per,
@@ -129,84 +194,134 @@ def _periods(day: str) -> dict[Period, str]:
     return {Period.DAY: day, Period.MONTH: day[:7], Period.FOREVER: ""}
 
 
+def name_of(scope: str) -> str:
+    if scope.startswith(_LABEL):
+        return f"the allowance of {scope.removeprefix(_LABEL)}"
+    return "the store's allowance" if scope == WHOLE_STORE else "this key's allowance"
+
+
+@attrs.frozen
+class _Kind:
+    """The statements for one kind of scope. A key has no stripes."""
+
+    add: statements.Statement
+    add_to_stripe: statements.Statement | None
+    fits: statements.Statement
+
+
+_OF_KEY = _Kind(statements.ADD_TO_KEY, None, statements.KEY_FITS)
+_OF_LABEL = _Kind(statements.ADD_TO_LABEL, statements.ADD_TO_LABEL_STRIPE, statements.LABEL_FITS)
+_OF_STORE = _Kind(statements.ADD_TO_STORE, statements.ADD_TO_STRIPE, statements.STORE_FITS)
+_SETTLEMENTS = (_OF_KEY.add, _OF_LABEL.add_to_stripe, _OF_STORE.add_to_stripe)
 _SUMS = ", ".join(statements.SUMS)
-_SCOPES_OF_STORE = (WHOLE_STORE, *STRIPES)
 
 
-def queries(scope: str, day: str) -> list[Query]:
-    """The reads that `books` needs. The last is alike for every key, so a batch makes it once."""
-    periods = tuple(_periods(day).values())
-    sums = f"SELECT scope, period, {_SUMS} FROM balances WHERE period IN (?, ?, ?) AND scope"
+def _kind_of(scope: str) -> _Kind:
+    return _OF_STORE if scope == WHOLE_STORE else _OF_KEY if scope.startswith(_KEY) else _OF_LABEL
+
+
+def _rows_of(scope: str) -> list[str]:
+    stripes = () if _kind_of(scope) is _OF_KEY else STRIPES
+    return [scope, *(striped(scope, stripe) for stripe in stripes)]
+
+
+def queries(scopes: Sequence[str], day: str) -> list[Query]:
+    """The reads that `books` needs. A batch makes those of a label or the store once for all."""
+    periods, limited = tuple(_periods(day).values()), (*scopes, EVERY_KEY)
+    limits = "SELECT scope, per, cost, tokens, stamp FROM spending_limits WHERE scope IN"
+    sums = f"SELECT period, {_SUMS} FROM balances WHERE period IN (?, ?, ?) AND scope IN"
     return [
-        Query(
-            "SELECT scope, per, cost, tokens, stamp FROM spending_limits WHERE scope IN (?, ?, ?)",
-            (scope, EVERY_KEY, WHOLE_STORE),
-        ),
-        Query(f"{sums} = ? AND scope <> ?", (*periods, scope, WHOLE_STORE)),
-        Query(f"{sums} IN {among(_SCOPES_OF_STORE)}", (*periods, *_SCOPES_OF_STORE)),
+        Query(f"{limits} {among(limited)}", limited),
+        *(Query(f"{sums} {among(rows)}", (*periods, *rows)) for rows in map(_rows_of, scopes)),
     ]
 
 
-async def books_to_reserve_in(tx: Tx, scope: str) -> Books:
+async def books_to_reserve_in(tx: Tx, scopes: Sequence[str]) -> Books:
     """The write lands only if the allowances are still these. With none, nothing need be read."""
     if tx.expects_allowances:
-        found = await books(tx, scope)
+        found = await books(tx, scopes)
     else:
-        found, tx.assumed = Books(scope, day_of(tx.now), 0, {scope: {}, WHOLE_STORE: {}}, {}), True
-    tx.change.add(statements.LIMITS_ARE_THE_SAME, "", scope=scope, stamp=found.stamp)
+        found, tx.assumed = Books(scopes, day_of(tx.now), {}, {}, {}), True
+    key, *labels, _ = scopes
+    stamp = sum(found.stamps.get(scope, 0) for scope in (key, EVERY_KEY, WHOLE_STORE))
+    tx.change.add(statements.LIMITS_ARE_THE_SAME, "", scope=key, stamp=stamp)
+    for label in labels:
+        stamp = found.stamps.get(label, 0)
+        tx.change.add(statements.LABEL_LIMITS_ARE_THE_SAME, "", scope=label, stamp=stamp)
     return found
 
 
-async def books(tx: Tx, scope: str) -> Books:
-    """They count what this Tx has settled so far. A key's own allowances replace the default."""
+async def books(tx: Tx, scopes: Sequence[str]) -> Books:
+    """They count what this Tx has settled so far."""
     day = None
     while day != day_of(tx.now):
         day = day_of(tx.now)
-        limits, of_key, of_store = await tx.read(*queries(scope, day))
-    tx.known.has_allowances |= bool(limits)
-    found: dict[str, dict[Period, _Limit]] = {scope: {}, EVERY_KEY: {}, WHOLE_STORE: {}}
-    for whose, per, cost, tokens, _ in limits:
+        found = await tx.read(*queries(scopes, day))
+    return parse(tx, scopes, day, found)
+
+
+def parse(tx: Tx, scopes: Sequence[str], day: str, found: Sequence[list[Row]]) -> Books:
+    """A key's own allowances replace the default ones."""
+    stored: dict[str, dict[Period, _Limit]] = {}
+    stamps: dict[str, int] = {}
+    for whose, per, cost, tokens, stamp in found[0]:
+        stamps[whose] = stamps.get(whose, 0) + stamp
         if cost is not None or tokens is not None:
-            found[whose][Period(per)] = _Limit(cost, tokens)
-    unwritten = [
-        (step.row, period, *(step.values[name] for name in statements.SUMS))
-        for step in tx.change.steps
-        if step.statement in (statements.ADD_TO_KEY, statements.ADD_TO_STRIPE)
-        for period in ("", step.values["month"], step.values["day"])
-    ]
+            stored.setdefault(whose, {})[Period(per)] = _Limit(cost, tokens)
+    is_being_forgotten = any(row[1] == _FORGETTING for row in found[0])
+    tx.known.has_allowances |= len(found[0]) > is_being_forgotten
+    limits: dict[str, dict[Period, _Limit]] = {}
     balances: dict[tuple[str, str], _Balance] = {}
-    for whose, period, *figures in (*of_key, *of_store, *unwritten):
-        balance = balances.setdefault(
-            (scope if whose == scope else WHOLE_STORE, period), _Balance()
-        )
-        balance.spent += Sum(*figures[:2])
-        balance.reserved += Sum(*figures[2:4])
-        balance.unknown += Sum(*figures[4:6])
-        balance.unpriced += figures[6]
-    limits_now = {scope: found[scope] or found[EVERY_KEY], WHOLE_STORE: found[WHOLE_STORE]}
-    return Books(scope, day, sum(row[4] for row in limits), limits_now, balances)
+    settled = [step for step in tx.change.steps if step.statement in _SETTLEMENTS]
+    for scope, rows in zip(scopes, found[1:], strict=True):
+        if own := stored.get(scope) or (_kind_of(scope) is _OF_KEY and stored.get(EVERY_KEY)):
+            limits[scope] = own
+        unwritten = [
+            (period, *(step.values[name] for name in statements.SUMS))
+            for step in settled
+            if step.row in (scope, striped(scope, tx.stripe))
+            for period in ("", step.values["month"], step.values["day"])
+        ]
+        for period, *figures in (*rows, *unwritten):
+            balance = balances.setdefault((scope, period), _Balance())
+            balance.spent += Sum(*figures[:2])
+            balance.reserved += Sum(*figures[2:4])
+            balance.unknown += Sum(*figures[4:6])
+            balance.unpriced += figures[6]
+    return Books(scopes, day, stamps, limits, balances, is_being_forgotten)
 
 
 def settle(
-    tx: Tx, key: str, day: str, *, released: Sum, spent: Sum, unpriced: bool, was_held: bool
+    tx: Tx,
+    scopes: Sequence[str],
+    day: str,
+    *,
+    released: Sum,
+    spent: Sum,
+    unpriced: bool,
+    was_held: bool,
 ) -> None:
     moved = _Balance(spent, -released, -released if was_held else _ZERO, int(unpriced))
-    _add(tx, scope_of(key), day, moved, exact=False)
+    _add(tx, scopes, day, moved)
+    _notify(tx, scopes)
 
 
-def hold(tx: Tx, key: str, day: str, reserved: Sum) -> None:
+def hold(tx: Tx, scopes: Sequence[str], day: str, reserved: Sum) -> None:
     """A call has ended with an unknown bill, so its reservation is no longer in flight."""
-    _add(tx, scope_of(key), day, _Balance(unknown=reserved), exact=False)
+    _add(tx, scopes, day, _Balance(unknown=reserved))
+    _notify(tx, scopes)
 
 
-def _add(tx: Tx, scope: str, day: str, moved: _Balance, *, exact: bool) -> None:
-    """Add to the key's balance and the store's. With `exact`, use the store's one shared row.
+def _notify(tx: Tx, scopes: Sequence[str]) -> None:
+    if tx.known.has_allowances:
+        for scope in scopes:
+            tx.notify_line(line_of(scope))
 
-    That is for reservations under the store's allowance, which must see each other.
-    """
-    shared = (
-        (statements.ADD_TO_STORE, WHOLE_STORE) if exact else (statements.ADD_TO_STRIPE, tx.stripe)
-    )
+
+def _add(
+    tx: Tx, scopes: Sequence[str], day: str, moved: _Balance, exact: Container[str] = ()
+) -> None:
+    """Add to each scope's balance: to its own row if it is among the `exact`, or else a stripe."""
     spent, reserved, unknown = moved.spent, moved.reserved, moved.unknown
     values = {
         "day": day,
@@ -219,22 +334,29 @@ def _add(tx: Tx, scope: str, day: str, moved: _Balance, *, exact: bool) -> None:
         "unknown_tokens": unknown.tokens,
         "unpriced": moved.unpriced,
     }
-    for statement, whose in ((statements.ADD_TO_KEY, scope), shared):
-        tx.change.append(statement, whose, {**values, "scope": whose})
+    for scope in scopes:
+        kind = _kind_of(scope)
+        if kind.add_to_stripe is None or scope in exact:
+            tx.change.append(kind.add, scope, {**values, "scope": scope})
+        else:
+            row = striped(scope, tx.stripe)
+            tx.change.append(kind.add_to_stripe, row, {**values, "scope": row})
 
 
 def lock_key(tx: Tx, key: str) -> None:
     tx.change.add(statements.LOCK_KEY, scope_of(key), scope=scope_of(key))
 
 
-async def forget(tx: Tx, keys: Sequence[str]) -> None:
-    """For the memory store: drop the sums of keys that have no allowance and nothing held.
+def open_key(tx: Tx, key: str) -> None:
+    """Lock the key's balance, and create it if need be."""
+    _add(tx, [scope_of(key)], day_of(tx.now), _Balance())
 
-    What they spent stays in the reports, under no name.
-    """
-    for key in keys:
-        for statement in (statements.FORGET_BALANCE, *statements.FORGET_NAME):
-            tx.change.add(statement, scope_of(key), scope=scope_of(key), instance=key)
+
+async def refuse_new_runs(tx: Tx, key: str) -> None:
+    """An admission that holds the key's lock lands before this does, and any later one sees it."""
+    row = {**_limit_row(scope_of(key), Period.FOREVER, None), "per": _FORGETTING}
+    tx.change.append(statements.SET_LIMIT, scope_of(key), row)
+    open_key(tx, key)
 
 
 async def set_allowances(tx: Tx, scope: str, allowances: Sequence[Allowance]) -> None:
@@ -260,6 +382,7 @@ async def declare_allowances(tx: Tx, scope: str, allowances: Sequence[Allowance]
 async def set_allowance(tx: Tx, scope: str, per: Period, allowance: Allowance | None) -> None:
     tx.known.has_allowances = True
     tx.change.add(statements.SET_LIMIT, scope, **_limit_row(scope, per, allowance))
+    tx.notify_line(line_of(scope))
 
 
 def _limit_row(scope: str, per: Period, allowance: Allowance | None) -> dict[str, object]:
@@ -291,4 +414,4 @@ async def allowances(tx: Tx, scope: str) -> list[Allowance]:
 
 async def spending(tx: Tx, scope: str, per: Period | None) -> Spending:
     """With no `per`: the shortest period that has an allowance, or else all time."""
-    return (await books(tx, scope)).spending(per)
+    return (await books(tx, [scope])).spending(scope, per)

@@ -132,6 +132,12 @@ class Batches:
         if failure is not None:
             raise failure
 
+    async def scrub(self) -> None:
+        """Another program's open read can prevent it, and the next checkpoint then does it."""
+        if not self._inline:
+            with contextlib.suppress(*self._database.errors):
+                await trio.to_thread.run_sync(self._database.scrub)
+
     def silence(self) -> StoreError:
         return StoreError(
             "store_unavailable",

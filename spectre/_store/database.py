@@ -81,6 +81,9 @@ class Database(Protocol):
     def write(self, changes: Sequence[Change]) -> Collection[int]:
         """Commit the changes together, but for those whose guard fails. Returns their indexes."""
 
+    def scrub(self) -> None:
+        """Overwrite the copies of deleted rows that the database keeps, as far as it can."""
+
     def hang_up(self, after: float) -> None:
         """Break off the calls that have waited for this many seconds. It does not block."""
 

@@ -27,10 +27,11 @@ from spectre._budget.reservation import Ceiling, Quote, Reservation
 from spectre._errors.error import Dispatch, SpectreError
 from spectre._request.spec import Named, Spec
 from spectre._sanitize import Markup
-from spectre._store.records import Cancel, ReceiptPolicy, Steer, Verdict
+from spectre._store.records import Cancel, Counted, ReceiptPolicy, Steer, Verdict
 from spectre._values import turn
 from spectre._values.attempt import Attempt
 from spectre._values.ending import Ending
+from spectre._values.labels import Label, Labels
 from spectre._values.limits import Limits, Retry
 from spectre._values.messages import (
     PARTS,
@@ -165,7 +166,7 @@ _row(
     max_transport_chunk_bytes max_parser_residual_bytes max_delta_bytes max_events_per_item
     max_buffer_events max_buffer_bytes max_reply_bytes max_waiters max_streams_per_instance
     max_streams checkpoint_interval progress_interval lease shutdown_grace approval_timeout?
-    max_parallel_tools? max_tool_result_bytes? max_request_bytes?""",
+    max_parallel_tools? max_tool_result_bytes? max_request_bytes? queue_timeout?""",
 )
 _row(
     Retry,
@@ -215,6 +216,7 @@ _row(
     reported=Usage,
     peak=Usage,
 )
+_row(Counted, "line per until tokens is_windowed is_concurrent")
 _row(Joiner, "octets half")
 _row(
     Progress,
@@ -315,6 +317,21 @@ def decode(kind: type[_T], stored: bytes) -> _T:
     except (KeyError, TypeError) as error:
         raise msgspec.DecodeError(f"a {kind.__name__} has the wrong shape: {error}") from None
     return msgspec.convert(named, kind, dec_hook=_build)
+
+
+def encode_labels(labels: Labels) -> str:
+    return _ENCODER.encode(dict(labels)).decode() if labels else ""
+
+
+def decode_labels(stored: str) -> Labels:
+    if not stored:
+        return ()
+    return tuple(map(Label._make, msgspec.json.decode(stored, type=dict[str, str]).items()))
+
+
+def has_label(column: str, label: Label) -> tuple[str, str]:
+    """A test of a column of labels, in SQL, with the value of its one parameter."""
+    return f"replace({column}, ?, '') <> {column}", encode_labels((label,))[1:-1]
 
 
 def digest(*values: object) -> str:

@@ -9,6 +9,7 @@ from spectre._store.rows import BillState, StoredRun
 from spectre._store.store import Store
 from spectre._store.tx import Tx
 from spectre._values import ending as endings
+from spectre._values.labels import Whose
 from spectre._values.states import Phase, RunState, is_live
 from spectre._values.turn import Started
 from spectre._values.usage import Usage
@@ -24,7 +25,7 @@ async def resolve(tx: Tx, key: str, run_id: str, billed: bool | Usage) -> None:
         if is_live(run.phase):
             if leases.as_orphan(tx, run) is None:
                 raise _active(run)
-            await _end_orphan(tx, run)
+            await end_orphan(tx, run)
         run.resolved = True
         tx.save(run)
     if not await ledger.resolve(tx, key, run_id, run, billed) and run is None:
@@ -42,13 +43,13 @@ async def resolve_ended(tx: Tx, uid: str, *, billed: bool) -> bool:
         # finish.
         if orphan is None or run.owner == rows.RELEASED or run.phase is not Phase.DISPATCHED:
             return False
-        await _end_orphan(tx, run)
+        await end_orphan(tx, run)
     run.resolved = True
     tx.save(run)
     return bool(ledger.settle_held(tx, run.attempts, billed))
 
 
-async def _end_orphan(tx: Tx, run: StoredRun) -> None:
+async def end_orphan(tx: Tx, run: StoredRun) -> None:
     leases.seize(tx, run, rows.OPERATOR)
     await runs.end_as_stored(tx, run)
 
@@ -72,7 +73,7 @@ async def end_restored(tx: Tx, uid: str) -> bool:
     leases.seize(tx, run, rows.OPERATOR)
     if run.phase is Phase.PENDING:
         tx.move(run, Phase.DISPATCHED)
-        ledger.note(tx, run)
+        ledger.note_intent(tx, run)
     unstarted = [call for call in run.calls.unanswered if call not in run.calls.cut_off]
     entries.append(tx, run, [Started(call.id, idempotent=False) for call in unstarted])
     await runs.end_as_stored(tx, run, endings.restored())
@@ -127,7 +128,7 @@ async def ended(
         # Uids are hexadecimal, so "g" sorts after all of them.
         before = (tx.now - older_than, "g") if older_than else None
     page = views.page(
-        key, None, before, most, "created_at, uid", "(owner IS NULL OR state = 'cancelled')"
+        Whose(key), None, before, most, "created_at, uid", "(owner IS NULL OR state = 'cancelled')"
     )
     return [(created_at, uid) for created_at, uid in (await tx.read(page))[0]]
 
@@ -143,7 +144,7 @@ async def delete(
         if (run := await tx.run(rows.by_uid(uid))) is None:
             return uid, None
         if run.state is RunState.CANCELLED and leases.as_orphan(tx, run):
-            await _end_orphan(tx, run)  # No Runtime that could obey the cancel has come.
+            await end_orphan(tx, run)  # No Runtime that could obey the cancel has come.
             return uid, False
         if not rule(tx, run):
             return uid, None

@@ -45,7 +45,7 @@ def as_orphan(tx: Tx, run: StoredRun) -> Orphan | None:
     if run.owner != RELEASED and run.lease_ends is not None and run.lease_ends >= tx.now:
         return None
     facts = (run.uid, run.instance, run.provider, run.model, run.profile, run.operation)
-    return _orphan(tx, run.owner, run.tools, *facts)
+    return _orphan(tx, run.owner, run.tools, *facts, run.waits_for is not None)
 
 
 def _orphan(tx: Tx, owner: str | None, tools: str | None, *facts: Any) -> Orphan:
@@ -62,7 +62,8 @@ async def orphans(
     """
     # The `|| ''` makes the database search the index of owners, and not that of every uid.
     found = await tx.all(
-        f"""SELECT owner, tools, uid, instance, provider, model, profile, operation FROM runs
+        f"""SELECT owner, tools, uid, instance, provider, model, profile, operation,
+        waits_for IS NOT NULL FROM runs
         WHERE owner IN (SELECT ? UNION SELECT id FROM leases WHERE expires_at < ? AND id <> ?)
         AND provider IN {among(providers)} AND uid || '' > ? ORDER BY uid || '' LIMIT ?""",
         *(RELEASED, tx.now, me, *providers, after, most),
@@ -119,6 +120,8 @@ async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
         ),
         repairs=len(repaired_in),
         seconds_left=run.deadline - tx.now,
+        seconds_queued=run.seconds_queued(tx.now),
+        labels=format.decode_labels(run.labels),
     )
 
 

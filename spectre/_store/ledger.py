@@ -1,4 +1,8 @@
-"""One row per attempt: reserved, then settled once, in the period of its reservation."""
+"""One row per attempt: reserved, then settled once, in the period of its reservation.
+
+An attempt that has to wait for a rate or an allowance is queued first. Its row sets nothing aside,
+and is replaced when its turn comes.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -12,13 +16,15 @@ from spectre._budget.pricing import to_dollars, to_nano
 from spectre._budget.progress import Progress
 from spectre._budget.reservation import Ceiling, Measure, Quote, Reservation, reserve
 from spectre._errors.error import UNBILLED, Dispatch, SpectreError
-from spectre._store import balances, format, rows, statements
+from spectre._store import balances, format, queue, rates, rows, statements
 from spectre._store.database import StoreError
-from spectre._store.records import Opened
+from spectre._store.records import Line, Opened
 from spectre._store.rows import AttemptRow, BillState, StoredRun
 from spectre._store.tx import Tx
 from spectre._values.attempt import Attempt, Settlement
+from spectre._values.labels import Whose
 from spectre._values.money import Budget
+from spectre._values.rate import WaitsFor
 from spectre._values.states import Phase
 from spectre._values.usage import NOTHING, UNAVAILABLE, Quality, Usage, total
 
@@ -26,12 +32,19 @@ _NOTHING, _UNAVAILABLE = format.encode(NOTHING), format.encode(UNAVAILABLE)
 _LONGEST_NAME = 1024
 _NO_BUDGET = Budget()
 
+UNREAD_STREAMS = "unread_streams"
+SECONDS_TO_BEGIN_READING = 0.5
+"""A new Stream is not called unread before this, since most are read a moment after they begin."""
+_UNREAD = """SELECT runs.instance, runs.labels, SUM(cost), SUM(input_tokens + output_tokens),
+    MAX(created_at) FROM runs JOIN attempts ON attempts.uid = runs.uid AND number = attempt
+    WHERE state = 'pending' AND awaits_reader = 1 GROUP BY runs.instance, runs.labels"""
+
 
 async def reservation_for(
     tx: Tx, run: StoredRun, quote: Quote, budget: Budget
 ) -> tuple[Reservation, balances.Books]:
     """Raises `budget_exhausted` if another attempt does not fit. Sets nothing aside."""
-    books = await balances.books_to_reserve_in(tx, balances.scope_of(run.instance))
+    books = await balances.books_to_reserve_in(tx, balances.scopes_of(run.instance, run.labels))
     return reserve(quote, [*_budget_ceilings(run, budget), *books.ceilings()]), books
 
 
@@ -57,35 +70,186 @@ async def open_attempt(
     budget: Budget,
     passed: Sequence[Attempt] = (),
     cause: str | None = None,
+    *,
+    sends_at_once: bool = False,
 ) -> Opened:
-    """Reserve the Run's next attempt, or raise. It comes after the targets that were `passed`.
+    """Reserve the Run's next attempt, or queue it, or raise.
 
-    If the Run is already `dispatched`, this same write is the intent to send the attempt.
+    It comes after the targets that were `passed`. With `sends_at_once`, a reservation is also the
+    intent to send.
     """
-    intended = run.phase is Phase.DISPATCHED
     pass_over(tx, run, passed)
     reservation, books = await reservation_for(tx, run, quote, budget)
-    quote, output_tokens = reservation.quote, reservation.cap or 0
-    books.reserve(tx, balances.Sum(reservation.cost, quote.input_tokens + output_tokens))
+    if run.before is None and books.is_being_forgotten:
+        raise SpectreError(
+            "key_forgotten",
+            "this key is being forgotten: wait for `forget` to return, or call it again if it was "
+            "cut off",
+            dispatch=Dispatch.NOT_SENT,
+        )
+    if (wait := await _obstacle(tx, run, reservation, books, None)) is None:
+        return _reserve(tx, run, reservation, books, cause, None, sends_at_once)
+    if run.before is None and wait.line.waits_for is WaitsFor.ALLOWANCE:
+        await _refuse_if_kept_out_by_unread_streams(tx, books, wait)
+    balances.open_key(tx, run.instance)
+    _begin(tx, run, reservation, cause, day=books.day, standing=BillState.QUEUED)
+    queue.join(tx, run, [wait])
+    return _opened(run, reservation, [wait])
+
+
+async def take_turn(
+    tx: Tx,
+    run: StoredRun,
+    quotes: Sequence[tuple[Quote, bool]],
+    budget: Budget,
+    turn: Line | None,
+) -> Opened:
+    """Reserve a queued attempt for the first target that has room, or leave it queued.
+
+    Each quote comes with whether its attempt could be sent at once. `turn` is the line that has
+    called the Run. Raises if no target could ever take the attempt.
+    """
+    waits: list[queue.Wait] = []
+    refusals: list[SpectreError] = []
+    passed: list[Attempt] = []
+    for quote, sends_at_once in quotes:
+        try:
+            reservation, books = await reservation_for(tx, run, quote, budget)
+        except StoreError:
+            raise
+        except SpectreError as refusal:
+            refusals.append(refusal)
+            passed.append(_passed(quote, refusal.code))
+            continue
+        if (wait := await _obstacle(tx, run, reservation, books, turn)) is not None:
+            waits.append(wait)
+            passed.append(_passed(quote, "queued"))
+            continue
+        cause, run.attempts = run.current.cause, run.attempts[:-1]
+        tx.add_to(run, statements.DELETE_QUEUED_ATTEMPT)
+        queue.leave(tx, run)
+        tx.move(run, Phase.PENDING)
+        pass_over(tx, run, passed)
+        return _reserve(tx, run, reservation, books, cause, turn, sends_at_once)
+    if not waits:
+        raise refusals[0]
+    queue.join(tx, run, waits)
+    return _opened(run, opened(run).reservation, waits)
+
+
+def _passed(quote: Quote, error: str) -> Attempt:
+    place: dict[str, Any] = {"model": quote.model, "profile": quote.profile, "error": error}
+    return Attempt(number=0, epoch=0, dispatch=Dispatch.NOT_SENT, usage=NOTHING, **place)
+
+
+async def _obstacle(
+    tx: Tx, run: StoredRun, reservation: Reservation, books: balances.Books, turn: Line | None
+) -> queue.Wait | None:
+    """What keeps an attempt out for now. A line is taken to be empty, unless we know better.
+
+    A Run that any line has called does not queue behind others for an allowance again. Otherwise
+    two busy lines could pass all their Runs to and fro, and serve none.
+    """
+    quote, amount = reservation.quote, balances.Sum(reservation.cost, reservation.tokens)
+    for scope in books.limits:
+        name = balances.line_of(scope)
+        if not books.room(scope).fits(amount) or (turn is None and await _is_behind(tx, run, name)):
+            line = Line(name, WaitsFor.ALLOWANCE, scope=scope)
+            return queue.Wait(line, amount.cost, amount.tokens)
+    if not tx.expects_a_queue(quote.line):
+        tx.assumed = True
+        return None
+    ahead, *found = await tx.read(
+        queue.anyone_ahead(run, quote.line, tx.now),
+        *rates.queries(quote.line, run.owner, tx.now, but_for=run.uid),
+    )
+    tokens, has_turn = reservation.expected_tokens, turn is not None and turn.name == quote.line
+    if (ahead and not has_turn) or rates.room(quote.rate, tx.now, found).seconds_until(tokens):
+        return queue.Wait(Line(quote.line, WaitsFor.RATE, quote.rate), 0, tokens)
+    return None
+
+
+async def _is_behind(tx: Tx, run: StoredRun, line: str) -> bool:
+    if tx.expects_a_queue(line):
+        return bool((await tx.read(queue.anyone_ahead(run, line, tx.now)))[0])
+    tx.assumed = True
+    return False
+
+
+async def _refuse_if_kept_out_by_unread_streams(
+    tx: Tx, books: balances.Books, wait: queue.Wait
+) -> None:
+    """Their reader may be the very caller that would wait here."""
+    scope, unread, newest = wait.line.scope, balances.Sum(), 0.0
+    room, amount = books.room(scope), balances.Sum(wait.cost, wait.tokens)
+    if room.fits(amount):
+        return
+    for key, labels, cost, tokens, created_at in await tx.all(_UNREAD):
+        if scope in balances.scopes_of(key, labels):
+            unread, newest = unread + balances.Sum(int(cost), int(tokens)), max(newest, created_at)
+    # It must not fit even once every other call has ended.
+    if not room.with_only(unread).fits(amount):
+        raise SpectreError(
+            "budget_exhausted",
+            f"{balances.name_of(scope)} is taken up by Streams that nobody is reading: read or "
+            "close those first, or set a lower max_output_tokens",
+            dispatch=Dispatch.NOT_SENT,
+            retryable=True,
+            reason=UNREAD_STREAMS,
+            retry_after=max(newest + SECONDS_TO_BEGIN_READING - tx.now, 0),
+        )
+
+
+def _reserve(
+    tx: Tx,
+    run: StoredRun,
+    reservation: Reservation,
+    books: balances.Books,
+    cause: str | None,
+    turn: Line | None,
+    sends_at_once: bool,
+) -> Opened:
+    """The guards stop the write if `_obstacle` would have found something by now."""
+    quote = reservation.quote
+    queue.guard(tx, run, quote.line, has_turn=turn is not None and turn.name == quote.line)
+    for scope in books.limits if turn is None else ():
+        queue.guard(tx, run, balances.line_of(scope))
+    books.reserve(tx, balances.Sum(reservation.cost, reservation.tokens))
+    if sends_at_once:
+        run.phase, run.awaits_reader = Phase.DISPATCHED, False
+    _begin(
+        tx,
+        run,
+        reservation,
+        cause,
+        day=books.day,
+        standing=BillState.RESERVED,
+        input_tokens=quote.input_tokens,
+        output_tokens=reservation.cap or 0,
+        cost=reservation.cost,
+        cap=reservation.sent_cap,
+        counted=rates.count(tx, run, reservation, is_sent=sends_at_once),
+    )
+    return _opened(run, reservation)
+
+
+def _begin(
+    tx: Tx, run: StoredRun, reservation: Reservation, cause: str | None, **facts: Any
+) -> None:
+    quote, intended = reservation.quote, run.phase is Phase.DISPATCHED
     _insert(
         tx,
         run,
         model=quote.model,
         profile=quote.profile,
-        day=books.day,
-        standing=BillState.RESERVED,
         dispatch=Dispatch.UNKNOWN if intended else Dispatch.NOT_SENT,
         usage=_UNAVAILABLE if intended else _NOTHING,
-        input_tokens=quote.input_tokens,
-        output_tokens=output_tokens,
-        cost=reservation.cost,
         reservation=format.encode(reservation),
         cause=cause,
-        cap=reservation.sent_cap,
+        **facts,
     )
     run.attempt = len(run.attempts)
     run.provider, run.model, run.profile = quote.provider, quote.model, quote.profile
-    return _opened(run, reservation)
 
 
 def pass_over(tx: Tx, run: StoredRun, passed: Sequence[Attempt]) -> None:
@@ -114,6 +278,7 @@ def _insert(tx: Tx, run: StoredRun, **facts: Any) -> None:
         run.epoch,
         run.step,
         run_created_at=run.created_at,
+        labels=run.labels,
         **facts,
     )
     run.attempts += (row,)
@@ -145,12 +310,13 @@ def opened(run: StoredRun) -> Opened:
     return _opened(run, format.decode(Reservation, run.current.reservation))
 
 
-def _opened(run: StoredRun, reservation: Reservation) -> Opened:
+def _opened(run: StoredRun, reservation: Reservation, waits: Sequence[queue.Wait] = ()) -> Opened:
     count, earlier = run.summed
     if more := run.attempts[count : run.attempt - 1]:
         earlier = total((earlier, *(format.decode(Usage, row.usage) for row in more)))
         run.summed = (count + len(more), earlier)
-    return Opened(run.attempt, reservation, earlier, intended=run.phase is Phase.DISPATCHED)
+    intended, lines = run.phase is Phase.DISPATCHED, tuple(wait.line for wait in waits)
+    return Opened(run.attempt, reservation, earlier, intended, run.waits_for, lines)
 
 
 def _budget_ceilings(run: StoredRun, budget: Budget) -> Iterator[Ceiling]:
@@ -175,24 +341,27 @@ def start(tx: Tx, run: StoredRun) -> None:
 
 
 def note(
-    tx: Tx,
-    run: StoredRun,
-    dispatch: Dispatch = Dispatch.UNKNOWN,
-    usage: Usage | None = None,
-    progress: bytes | None = None,
+    tx: Tx, run: StoredRun, dispatch: Dispatch, usage: Usage, progress: bytes | None = None
 ) -> None:
     """Record how far the current attempt has got. Moves no money."""
-    used = _UNAVAILABLE if usage is None else format.encode(usage)
+    used = format.encode(usage)
     _replace_current(
         tx, run, _update(tx, run.current, dispatch=dispatch, usage=used, mark=progress)
     )
+
+
+def note_intent(tx: Tx, run: StoredRun) -> None:
+    row, run.awaits_reader = run.current, False
+    changes = {"dispatch": Dispatch.UNKNOWN, "usage": _UNAVAILABLE, "mark": None}
+    _replace_current(tx, run, _update(tx, row, **changes, counted=rates.note_sent(tx, row)))
 
 
 def note_answer(tx: Tx, run: StoredRun, bill: Settlement) -> None:
     """Keep what the settlement will need, in case another owner makes it."""
     row, used = run.current, format.encode(bill.usage)
     changes = {"dispatch": Dispatch.ANSWERED, "usage": used, "mark": None, **_names(row, bill)}
-    _replace_current(tx, run, _update(tx, row, **changes))
+    rates.settle(tx, row, bill)
+    _replace_current(tx, run, _update(tx, row, **changes, counted=None))
 
 
 def _names(row: AttemptRow, bill: Settlement) -> dict[str, str | None]:
@@ -211,17 +380,20 @@ def _storable(name: object) -> str | None:
 
 
 def close_attempt(tx: Tx, run: StoredRun, settlement: Settlement) -> None:
+    if run.waits_for is not None:
+        queue.leave(tx, run)
     _replace_current(tx, run, _close(tx, run.current, settlement))
 
 
 def _close(tx: Tx, row: AttemptRow, settlement: Settlement) -> AttemptRow:
     assert row.standing is not BillState.SETTLED, "an attempt is settled once"
-    usage, figures = settlement.usage, {}
+    usage, figures, scopes = settlement.usage, {}, balances.scopes_of(row.instance, row.labels)
+    rates.settle(tx, row, settlement)
     # The bill is also held if money was reserved and the usage gives no cost.
     held = settlement.hold or (row.cost and usage.cost is None)
     reserved = balances.Sum(row.cost, row.input_tokens + row.output_tokens)
     if held and row.standing is BillState.RESERVED:
-        balances.hold(tx, row.instance, row.day, reserved)
+        balances.hold(tx, scopes, row.day, reserved)
     if not held:
         figures = {
             "input_tokens": usage.input_tokens or 0,
@@ -232,7 +404,7 @@ def _close(tx: Tx, row: AttemptRow, settlement: Settlement) -> AttemptRow:
         }
         balances.settle(
             tx,
-            row.instance,
+            scopes,
             row.day,
             released=reserved,
             spent=balances.Sum(figures["cost"], figures["input_tokens"] + figures["output_tokens"]),
@@ -247,6 +419,7 @@ def _close(tx: Tx, row: AttemptRow, settlement: Settlement) -> AttemptRow:
         error=settlement.error,
         usage=format.encode(usage),
         mark=None,
+        counted=None,
         **_names(row, settlement),
         **figures,
     )
@@ -292,6 +465,14 @@ def _bill(reservation: Reservation, billed: bool | Usage) -> Usage:
         return billed
     usage = reservation.quote.priced(billed)
     return attrs.evolve(usage, cost=reserved) if usage.cost is None else usage
+
+
+def belongs_to(whose: Whose) -> tuple[str, tuple[str, ...]]:
+    """A test of a Run's row or of a row of the ledger, in SQL, with its parameters."""
+    if whose.label is not None:
+        test, pair = format.has_label("labels", whose.label)
+        return test, (pair,)
+    return ("1 = 1", ()) if whose.key is None else ("instance = ?", (whose.key,))
 
 
 def attempts(ledger: Sequence[AttemptRow]) -> tuple[Attempt, ...]:

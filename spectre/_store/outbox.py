@@ -100,6 +100,8 @@ async def record(tx: Tx, run: StoredRun, owner: str, ending: Ending | None = Non
 def _boundaries(run: StoredRun, ending: Ending | None) -> Iterator[_Boundary]:
     yield _Boundary(ReceiptKind.INPUT_ADMITTED, 1, None, {"request_digest": run.digest})
     for row in run.attempts:
+        if row.standing is BillState.QUEUED:  # It is the last, and may yet go to another model.
+            return
         facts: dict[str, Any] = {"model": row.model}
         if run.tools is not None:
             facts["step"] = row.step

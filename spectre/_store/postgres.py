@@ -254,6 +254,9 @@ class PostgreSQL:
             except psycopg.OperationalError:
                 self._pool.putconn(connection)
 
+    def scrub(self) -> None:
+        """Nothing to do: the server's own vacuum reclaims deleted rows."""
+
     def hang_up(self, after: float) -> None:
         with self._lending:
             for connection, since in list(self._lent.items()):

@@ -1,7 +1,7 @@
 """What passes between the store and the layers above it."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from typing import TypeAlias
 
@@ -13,8 +13,10 @@ from spectre._errors.error import Dispatch, SpectreError
 from spectre._store.pieces import Piece
 from spectre._values.attempt import Attempt, Settlement
 from spectre._values.ending import Ending
+from spectre._values.labels import Labels
 from spectre._values.money import Budget
 from spectre._values.output import Shown
+from spectre._values.rate import Rate, WaitsFor
 from spectre._values.receipts import Receipt
 from spectre._values.states import Phase
 from spectre._values.turn import Logged, Said
@@ -82,6 +84,11 @@ class NewRun(msgspec.Struct, frozen=True, kw_only=True):
     detached: bool
     """It runs on without a reader, and another owner may begin it after a crash."""
     token_digest: str | None
+    take_room: Callable[[bool], None]
+    """Told whether the Run would be queued. It raises if the Runtime has no room for such a Run."""
+    labels: Labels = ()
+    background: bool = False
+    awaits_reader: bool = False
     passed: tuple[Attempt, ...] = ()
     job: JobTerms | None = None
     wanted: bool = False
@@ -148,16 +155,42 @@ class Verdict:
     refusal: SpectreError | None = None
 
 
+@attrs.frozen
+class Line:
+    """One line of the queue: that of a model's `rate` and pause, or of one `scope`'s allowances."""
+
+    name: str
+    waits_for: WaitsFor
+    rate: Rate | None = None
+    scope: str = ""
+
+
+@attrs.frozen
+class Counted:
+    """What a rate has counted of one attempt. If `is_windowed`, it counts `until` that time."""
+
+    line: str
+    per: float
+    until: float
+    tokens: int
+    is_windowed: bool
+    is_concurrent: bool
+
+
 class Opened(msgspec.Struct, frozen=True):
     """A new attempt's reservation, and what the Run had used before it.
 
-    It is `intended` if the intent to send it was committed together with the reservation.
+    It is `intended` if the intent to send it was committed together with the reservation. With
+    `waits_for`, it is queued and nothing is set aside yet. It then waits for a turn in any one of
+    the `lines`, which only the write that queued it can tell.
     """
 
     attempt: int
     reservation: Reservation
     earlier: Usage
     intended: bool = False
+    waits_for: WaitsFor | None = None
+    lines: tuple[Line, ...] = ()
 
 
 @attrs.frozen(kw_only=True)
@@ -175,6 +208,9 @@ class Saved:
     epoch: int
     detached: bool
     seconds_left: float
+    """Without the time that it gains for the `seconds_queued`."""
+    seconds_queued: float
+    labels: Labels
     spec: bytes | None
     """`None` if its owner went away while a large request was being stored."""
     opened: Opened
@@ -208,6 +244,7 @@ class Orphan:
     model: str
     profile: str | None
     operation: str
+    is_queued: bool
 
 
 @attrs.frozen
@@ -246,6 +283,7 @@ class RunSummary:
     output_bytes: int = 0
     request_id: str | None = None
     cursor: str | None = None
+    labels: Labels = ()
 
 
 class Fenced(Exception):

@@ -12,6 +12,7 @@ from spectre._store.database import Query, Row
 from spectre._store.records import Cancel, Claim, Command, ReceiptPolicy, Steer, Verdict
 from spectre._store.statements import RUN_CHANGING, RUN_FIXED
 from spectre._values.messages import ToolResult
+from spectre._values.rate import WaitsFor
 from spectre._values.states import Phase, RunState, state_of
 from spectre._values.turn import Approved, Asked, Item, Logged, Returned, StepCalls
 from spectre._values.usage import NOTHING, Usage
@@ -28,6 +29,7 @@ _NO_CALLS = StepCalls()  # Whoever adds to a Run's calls copies them first.
 
 
 class BillState(StrEnum):
+    QUEUED = "queued"  # It has no reservation yet, and its figures are all 0.
     RESERVED = "reserved"
     HELD = "held"
     SETTLED = "settled"
@@ -67,6 +69,8 @@ class AttemptRow(msgspec.Struct, frozen=True, gc=False):
     response_id: str | None = None
     served_model: str | None = None
     cap: int | None = None
+    labels: str = ""
+    counted: bytes | None = None
 
 
 class StoredRun(msgspec.Struct, eq=False):
@@ -110,6 +114,13 @@ class StoredRun(msgspec.Struct, eq=False):
     has_whole_prompt: bool = True
     receipt_count: int = 0
     receipt_id: str | None = None
+    labels: str = ""
+    background: bool = False
+    awaits_reader: bool = False
+    waits_for: WaitsFor | None = None
+    lines: str = ""
+    queued_at: float | None = None
+    queued_seconds: float = 0
     lease_ends: float | None = None
     attempts: tuple[AttemptRow, ...] = ()
     entry_count: int = 0
@@ -132,7 +143,17 @@ class StoredRun(msgspec.Struct, eq=False):
     @property
     def state(self) -> RunState:
         """A cancel is the outcome from the moment when it is committed."""
-        return RunState.CANCELLED if isinstance(self.pending, Cancel) else state_of(self.phase)
+        if isinstance(self.pending, Cancel):
+            return RunState.CANCELLED
+        return state_of(self.phase) if self.waits_for is None else RunState.QUEUED
+
+    @property
+    def reason_to_wait(self) -> WaitsFor | None:
+        return WaitsFor.APPROVAL if self.phase is Phase.WAITING else self.waits_for
+
+    def seconds_queued(self, now: float) -> float:
+        """In all its waits, with the one that it is in."""
+        return self.queued_seconds + (0 if self.queued_at is None else max(now - self.queued_at, 0))
 
     @property
     def current(self) -> AttemptRow:
@@ -155,7 +176,10 @@ class StoredRun(msgspec.Struct, eq=False):
 
 _ALL = [*RUN_FIXED.split(), *RUN_CHANGING.split()]
 _columns = attrgetter(*_ALL)
-_FLAGS = ("detached", "sanitized", "wanted", "joined", "resolved", "has_whole_prompt")
+_FLAGS = (
+    *("detached", "sanitized", "wanted", "joined", "resolved", "has_whole_prompt", "background"),
+    "awaits_reader",
+)
 _READ = [*(name for name in _ALL if name != "state"), "version", "fruitless_adoptions"]
 
 SELECT_RUNS = f"""SELECT {", ".join(_READ)},
@@ -202,7 +226,7 @@ def parse(results: Sequence[list[Row]]) -> list[StoredRun]:
 def parse_row(row: Row) -> StoredRun:
     """The Run's own row, without its parts."""
     run = StoredRun(**dict(zip((*_READ, "lease_ends", "entry_count"), row, strict=True)))
-    run.phase = Phase(run.phase)
+    run.phase, run.waits_for = Phase(run.phase), run.waits_for and WaitsFor(run.waits_for)
     if isinstance(stored := row[_READ.index("receipts")], bytes):
         run.receipts = format.decode(ReceiptPolicy, stored)
     return run

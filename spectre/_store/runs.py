@@ -33,6 +33,7 @@ from spectre._store.records import (
     Cut,
     Fenced,
     Lease,
+    Line,
     NewEpoch,
     NewRun,
     Opened,
@@ -62,13 +63,14 @@ _STATUS_WITH_NO_OWNER = {
 
 
 async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[Opened, int] | None:
-    """Create a Run with its first reservation, or return `None` for one that was joined.
+    """Create a Run with its first attempt, or return `None` for one that was joined.
 
     Also returns how many pieces of its prompt are stored, since a large one takes more writes.
     """
-    address, scope = rows.by_address(new.key, new.run_id), balances.scope_of(new.key)
+    address, labels = rows.by_address(new.key, new.run_id), format.encode_labels(new.labels)
+    scopes = balances.scopes_of(new.key, labels)
     await tx.prefetch(
-        *(balances.queries(scope, balances.day_of(tx.now)) if tx.expects_allowances else []),
+        *(balances.queries(scopes, balances.day_of(tx.now)) if tx.expects_allowances else []),
         *prompts.stored_links(new.prompt),
         *([address] if new.named else []),
         *([outbox.fullness(new.key)] if new.receipts else []),
@@ -96,6 +98,9 @@ async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[O
         tools=" ".join(new.tools) or None,
         receipts=new.receipts,
         is_fleeting=new.is_fleeting,
+        labels=labels,
+        background=new.background,
+        awaits_reader=new.awaits_reader,
         deadline=tx.now + new.duration,
         created_at=tx.now,
         updated_at=tx.now,
@@ -103,9 +108,13 @@ async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[O
     await outbox.check_room(tx, run)
     tx.save(run)
     pieces_stored = await prompts.begin(tx, run, new.prompt)
-    if new.sends_at_once and run.has_whole_prompt:
-        run.phase = Phase.DISPATCHED
-    opened = await ledger.open_attempt(tx, run, quote, new.budget, new.passed)
+    at_once = new.sends_at_once and run.has_whole_prompt
+    opened = await ledger.open_attempt(
+        tx, run, quote, new.budget, new.passed, sends_at_once=at_once
+    )
+    new.take_room(opened.waits_for is not None)
+    for scope in scopes[1:-1]:
+        tx.add_to(run, statements.INSERT_LABEL, scope=scope, created_at=run.created_at)
     await leases.extend(tx, lease)
     epochs.begin(tx, run, new.token_digest)
     await outbox.record(tx, run, lease.owner)
@@ -166,8 +175,14 @@ async def withdraw(tx: Tx, claim: Claim) -> bool | None:
 
 def erase(tx: Tx, run: StoredRun, *, with_ledger: bool) -> None:
     """Delete a Run, once `prompts.shorten` has deleted the pieces that only it used."""
-    of_ledger = (statements.SUM_UP_ATTEMPTS, statements.DELETE_SETTLED_ATTEMPTS) * with_ledger
-    for statement in (statements.DELETE_CHUNKS, *statements.DELETE_OTHER_PARTS, *of_ledger):
+    of_ledger = statements.SUM_UP_ATTEMPTS * with_ledger
+    labels = [statements.DELETE_LABELS] if run.labels else []
+    for statement in (
+        statements.DELETE_CHUNKS,
+        *statements.DELETE_OTHER_PARTS,
+        *labels,
+        *of_ledger,
+    ):
         tx.add_to(run, statement)
     tx.delete(run)
 
@@ -176,6 +191,17 @@ def yield_to_command(run: StoredRun) -> StoredRun:
     if run.pending is not None:
         raise CommandPending(run.pending)
     return run
+
+
+async def take_turn(
+    tx: Tx, claim: Claim, quotes: Sequence[tuple[Quote, bool]], budget: Budget, turn: Line | None
+) -> Opened:
+    """Reserve the attempt that is queued, if there is room for it by now."""
+    if (run := await tx.claimed(claim)).waits_for is None:
+        return ledger.opened(run)
+    opened = await ledger.take_turn(tx, yield_to_command(run), quotes, budget, turn)
+    await outbox.record(tx, run, claim.owner)
+    return opened
 
 
 async def record_start(tx: Tx, claim: Claim) -> None:
@@ -195,7 +221,7 @@ async def dispatch(tx: Tx, claim: Claim) -> None:
     """The intent to send. From here on, a crash never leads to a second request."""
     run = yield_to_command(await tx.claimed(claim))
     tx.move(run, Phase.DISPATCHED)
-    ledger.note(tx, run)
+    ledger.note_intent(tx, run)
     if run.receipts is not None:
         await _record_start(tx, run, claim)
 
@@ -328,7 +354,7 @@ async def _end(
     if ending.error is not None:
         ending.error.dispatch = settlement.dispatch
         settlement = attrs.evolve(settlement, error=ending.error.code)
-    if run.current.standing is BillState.RESERVED:
+    if run.current.standing in (BillState.QUEUED, BillState.RESERVED):
         ledger.close_attempt(tx, run, settlement)
     ledger.pass_over(tx, run, passed)
     owner, run.owner, run.due_at = run.owner, None, None
@@ -387,6 +413,7 @@ async def end_as_stored(
         step=run.step,
         usage=ending.usage,
         ending=ending,
+        labels=format.decode_labels(run.labels),
     )
 
 

@@ -367,6 +367,7 @@ _VERSION_3: tuple[str | Callable[[Script], None], ...] = (
     # keys that are forgotten.
     """CREATE TABLE past_attempts (
         instance TEXT NOT NULL,
+        labels TEXT NOT NULL,
         model TEXT NOT NULL,
         day TEXT NOT NULL,
         estimated BIGINT NOT NULL,
@@ -375,8 +376,51 @@ _VERSION_3: tuple[str | Callable[[Script], None], ...] = (
         output_tokens BIGINT NOT NULL,
         cost BIGINT NOT NULL,
         unpriced BIGINT NOT NULL,
-        PRIMARY KEY (instance, model, day, estimated)
+        PRIMARY KEY (instance, labels, model, day, estimated)
     )""",
+    "CREATE INDEX past_attempts_by_labels ON past_attempts (labels) WHERE labels <> ''",
+    # Labels are a JSON object with its names in order, or '' for none. Listings use `run_labels`.
+    "ALTER TABLE runs ADD COLUMN labels TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE attempts ADD COLUMN labels TEXT NOT NULL DEFAULT ''",
+    """CREATE TABLE run_labels (
+        uid TEXT NOT NULL,
+        scope TEXT NOT NULL,
+        created_at DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (uid, scope)
+    )""",
+    "CREATE INDEX run_labels_by_age ON run_labels (scope, created_at, uid)",
+    "ALTER TABLE runs ADD COLUMN background BIGINT NOT NULL DEFAULT 0",
+    # It is 1 for a Stream that has not sent its first request, since nobody has read it yet.
+    "ALTER TABLE runs ADD COLUMN awaits_reader BIGINT NOT NULL DEFAULT 0",
+    # While a Run is queued: what for, the lines that it stands in, with spaces between them, and
+    # since when. `queued_seconds` is the length of its earlier waits.
+    "ALTER TABLE runs ADD COLUMN waits_for TEXT",
+    "ALTER TABLE runs ADD COLUMN lines TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN queued_at DOUBLE PRECISION",
+    "ALTER TABLE runs ADD COLUMN queued_seconds DOUBLE PRECISION NOT NULL DEFAULT 0",
+    """CREATE TABLE queue (
+        uid TEXT NOT NULL,
+        line TEXT NOT NULL,
+        instance TEXT NOT NULL,
+        rank BIGINT NOT NULL,
+        round BIGINT NOT NULL,
+        cost BIGINT NOT NULL,
+        tokens BIGINT NOT NULL,
+        PRIMARY KEY (uid, line)
+    )""",
+    "CREATE INDEX queue_in_order ON queue (line, rank, round, uid)",
+    "CREATE INDEX queue_by_key ON queue (line, rank, instance, round)",
+    # What a rate has counted of an attempt that is not settled. `rates.py` explains the tables.
+    "ALTER TABLE attempts ADD COLUMN counted BLOB",
+    "CREATE TABLE pauses (line TEXT PRIMARY KEY, until DOUBLE PRECISION NOT NULL)",
+    """CREATE TABLE rate_counts (
+        line TEXT NOT NULL,
+        until DOUBLE PRECISION NOT NULL,
+        requests BIGINT NOT NULL,
+        tokens BIGINT NOT NULL,
+        PRIMARY KEY (line, until)
+    )""",
+    "CREATE TABLE rate_calls (line TEXT NOT NULL, uid TEXT NOT NULL, PRIMARY KEY (line, uid))",
 )
 
 _MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)

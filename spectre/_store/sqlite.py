@@ -187,6 +187,11 @@ class SQLite:
                     refused.append(index)
                 cursor.execute("RELEASE change")
 
+    def scrub(self) -> None:
+        """Deleted rows are overwritten in the file, but their pages may still be in the journal."""
+        with self._in_use:
+            self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
     def hang_up(self, after: float) -> None:
         """Nothing to do: each call waits for a lock only so long, and then ends by itself."""
 

@@ -22,9 +22,13 @@ class Rank(IntEnum):
     LEASE = auto()
     LIMIT = auto()
     KEY_BALANCE = auto()
+    KEY_LIMIT = auto()  # Read under that lock too, so that no Run slips past `forget`.
     PROMPT = auto()  # A key's prompts are changed only under the lock of its balance.
+    LABEL_STRIPE = auto()
+    LABEL_BALANCE = auto()
     STORE_STRIPE = auto()
     STORE_BALANCE = auto()
+    RATE = auto()
 
 
 _NAMES = {
@@ -32,20 +36,28 @@ _NAMES = {
         fruitless_adoptions receipt_count number started input_tokens output_tokens cost saved
         steered kept_from position stop pending required tokens stamp spent_cost spent_tokens
         reserved_cost reserved_tokens unknown_cost unknown_tokens unpriced estimated cap
-        has_whole_prompt""",
+        has_whole_prompt background awaits_reader rank requests most_requests most_tokens
+        most_calls""",
     "float8": """now reuse_for deadline created_at run_created_at updated_at due_at paused_at
-        seconds""",
+        seconds queued_at queued_seconds until""",
     "bytea": """receipts usage reservation mark answered answer ending text reasoning body data
-        command verdict receipt payload call_id""",
+        command verdict receipt payload call_id counted""",
 }
 TYPES = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 """The type of each value that is not text."""
 VALUE = re.compile(r"(?<![\w']):([a-z_]+)")
 
-# Without an allowance for the whole store, its balance is kept in stripes, so that Runtimes do not
-# queue for one row. The balance is the sum of all these scopes.
 WHOLE_STORE = "store"
-STRIPES = tuple(f"store:{number}" for number in range(8))
+STRIPES = tuple(f":{number}" for number in range(8))
+
+
+def striped(scope: str, stripe: str) -> str:
+    """The balance of a label or of the store is the sum of its own row and of its stripes.
+
+    Each Runtime adds to one stripe, so that they do not all queue for one row. Only a reservation
+    under an allowance goes to the scope's own row, since those must see each other.
+    """
+    return scope + stripe if scope == WHOLE_STORE else stripe + scope
 
 
 @attrs.frozen(eq=False)
@@ -88,10 +100,11 @@ def _set(columns: str) -> str:
 
 
 # A Run. Every write but a checkpoint raises its version, so the version guards the fence too.
-RUN_FIXED = "uid instance digest operation reuse_for sanitized wanted tools receipts created_at"
+RUN_FIXED = """uid instance digest operation reuse_for sanitized wanted tools receipts created_at
+    labels background"""
 RUN_CHANGING = """run_id provider model profile phase state epoch step attempt owner fence detached
     joined resolved deadline due_at paused_at prompt has_whole_prompt receipt_count receipt_id
-    updated_at"""
+    updated_at awaits_reader waits_for lines queued_at queued_seconds"""
 INSERT_RUN = _guard(
     Rank.NEW_RUN, _insert("runs", f"{RUN_FIXED} {RUN_CHANGING}") + " ON CONFLICT DO NOTHING"
 )
@@ -108,13 +121,13 @@ RELEASE_RUNS = _write(
 
 # The ledger.
 ATTEMPT_CHANGING = """run_id started standing input_tokens output_tokens cost dispatch error usage
-    mark estimated unpriced response_id served_model"""
+    mark estimated unpriced response_id served_model counted"""
 INSERT_ATTEMPT = _write(
     Rank.PART_OF_RUN,
     _insert(
         "attempts",
         f"""uid number instance epoch step model profile day cause reservation run_created_at cap
-        {ATTEMPT_CHANGING}""",
+        labels {ATTEMPT_CHANGING}""",
     ),
 )
 UPDATE_ATTEMPT = _guard(
@@ -123,18 +136,24 @@ UPDATE_ATTEMPT = _guard(
     WHERE uid = :uid AND number = :number AND standing = :was""",
 )
 _PAST_SUMS = ("attempts", "input_tokens", "output_tokens", "cost", "unpriced")
-_ADD_TO_PAST = f"""INSERT INTO past_attempts {{}} ON CONFLICT (instance, model, day, estimated)
+_ADD_TO_PAST = f"""INSERT INTO past_attempts {{}}
+    ON CONFLICT (instance, labels, model, day, estimated)
     DO UPDATE SET {", ".join(f"{n} = past_attempts.{n} + excluded.{n}" for n in _PAST_SUMS)}"""
-SUM_UP_ATTEMPTS = _write(
-    Rank.PART_OF_RUN,
-    _ADD_TO_PAST.format(
-        """SELECT instance, model, day, estimated, COUNT(*), SUM(input_tokens), SUM(output_tokens),
-        SUM(cost), SUM(unpriced) FROM attempts WHERE uid = :uid AND standing = 'settled'
-        AND dispatch NOT IN ('not_sent', 'refused') GROUP BY instance, model, day, estimated"""
-    ),
-)
-DELETE_SETTLED_ATTEMPTS = _write(
-    Rank.PART_OF_RUN, "DELETE FROM attempts WHERE uid = :uid AND standing = 'settled'"
+
+
+def _sum_up_attempts(rank: Rank, instance: str) -> tuple[Statement, Statement]:
+    """Move a Run's settled attempts from the ledger to its sums."""
+    settled = "FROM attempts WHERE uid = :uid AND standing = 'settled'"
+    sums = f"""SELECT {instance}, labels, model, day, estimated, COUNT(*), SUM(input_tokens),
+        SUM(output_tokens), SUM(cost), SUM(unpriced) {settled}
+        AND dispatch NOT IN ('not_sent', 'refused')
+        GROUP BY instance, labels, model, day, estimated"""
+    return _write(rank, _ADD_TO_PAST.format(sums)), _write(rank, f"DELETE {settled}")
+
+
+SUM_UP_ATTEMPTS = _sum_up_attempts(Rank.PART_OF_RUN, "instance")
+DELETE_QUEUED_ATTEMPT = _write(
+    Rank.PART_OF_RUN, "DELETE FROM attempts WHERE uid = :uid AND standing = 'queued'"
 )
 
 # A checkpoint. It leaves the version alone, so that it cannot starve a cancel from far away.
@@ -182,6 +201,8 @@ INSERT_ENTRY = _write(
 REPLACE_ENTRY = _write(
     Rank.PART_OF_RUN, "UPDATE entries SET body = :body WHERE uid = :uid AND position = :position"
 )
+INSERT_LABEL = _write(Rank.PART_OF_RUN, _insert("run_labels", "uid scope created_at"))
+DELETE_LABELS = _write(Rank.PART_OF_RUN, "DELETE FROM run_labels WHERE uid = :uid")
 INSERT_COMMAND = _write(Rank.PART_OF_RUN, _insert("run_commands", "uid id pending command"))
 DECIDE_COMMAND = _write(
     Rank.PART_OF_RUN,
@@ -236,11 +257,12 @@ DECLARE_LIMIT = _write(
     stamp = excluded.stamp, declared = excluded.declared
     WHERE spending_limits.declared <> excluded.declared""",
 )
+_SAME_LIMITS = """SELECT 1 WHERE :stamp = (SELECT COALESCE(SUM(stamp), 0) FROM spending_limits
+    WHERE scope IN ({}))"""
 LIMITS_ARE_THE_SAME = _guard(
-    Rank.LIMIT,
-    f"""SELECT 1 WHERE :stamp = (SELECT COALESCE(SUM(stamp), 0) FROM spending_limits
-    WHERE scope IN (:scope, 'default', '{WHOLE_STORE}'))""",
+    Rank.KEY_LIMIT, _SAME_LIMITS.format(f":scope, 'default', '{WHOLE_STORE}'")
 )
+LABEL_LIMITS_ARE_THE_SAME = _guard(Rank.LIMIT, _SAME_LIMITS.format(":scope"))
 
 # Balances. A reservation is added first, which locks the rows, and then checked.
 SUMS = (
@@ -258,31 +280,119 @@ _FITS = """SELECT 1 FROM (
     ) AS used WHERE cost <= COALESCE(:cost, cost) AND tokens <= COALESCE(:tokens, tokens)"""
 ADD_TO_KEY = _write(Rank.KEY_BALANCE, _ADD)
 KEY_FITS = _guard(Rank.KEY_BALANCE, _FITS.format(":scope"))
+_ROWS_OF_LABEL = ", ".join([":scope", *(f"'{stripe}' || :scope" for stripe in STRIPES)])
+_ROWS_OF_STORE = ", ".join(repr(striped(WHOLE_STORE, stripe)) for stripe in ("", *STRIPES))
+ADD_TO_LABEL_STRIPE = _write(Rank.LABEL_STRIPE, _ADD)
+ADD_TO_LABEL = _write(Rank.LABEL_BALANCE, _ADD)
+LABEL_FITS = _guard(Rank.LABEL_BALANCE, _FITS.format(_ROWS_OF_LABEL))
 ADD_TO_STRIPE = _write(Rank.STORE_STRIPE, _ADD)
 ADD_TO_STORE = _write(Rank.STORE_BALANCE, _ADD)
-STORE_FITS = _guard(Rank.STORE_BALANCE, _FITS.format(", ".join(map(repr, (WHOLE_STORE, *STRIPES)))))
+STORE_FITS = _guard(Rank.STORE_BALANCE, _FITS.format(_ROWS_OF_STORE))
 LOCK_KEY = _write(
     Rank.KEY_BALANCE, "UPDATE balances SET unpriced = unpriced WHERE scope = :scope AND period = ''"
 )
-FORGET_BALANCE = _write(
+
+# Forgetting. Spending stays in the sums that reports read, under no name.
+
+_KEY_IS_UNUSED = """NOT EXISTS (SELECT 1 FROM runs WHERE instance = :instance)
+    AND NOT EXISTS (SELECT 1 FROM attempts WHERE instance = :instance AND standing = 'held')"""
+_HAS_NO_ALLOWANCE = """NOT EXISTS (SELECT 1 FROM spending_limits
+    WHERE scope IN ({}) AND COALESCE(cost, tokens) IS NOT NULL)"""
+DELETE_LIMITS = _write(Rank.LIMIT, "DELETE FROM spending_limits WHERE scope = :scope")
+KEY_IS_UNUSED = _guard(Rank.KEY_BALANCE, f"SELECT 1 WHERE {_KEY_IS_UNUSED}")
+DELETE_BALANCE = _write(Rank.KEY_BALANCE, "DELETE FROM balances WHERE scope = :scope")
+DELETE_IDLE_BALANCE = _write(
     Rank.KEY_BALANCE,
-    """DELETE FROM balances WHERE scope = :scope
-    AND NOT EXISTS (SELECT 1 FROM spending_limits
-        WHERE scope IN (:scope, 'default') AND COALESCE(cost, tokens) IS NOT NULL)
-    AND NOT EXISTS (SELECT 1 FROM runs WHERE instance = :instance)
-    AND NOT EXISTS (SELECT 1 FROM attempts WHERE instance = :instance AND standing = 'held')""",
+    f"""DELETE FROM balances WHERE scope = :scope AND {_KEY_IS_UNUSED}
+    AND {_HAS_NO_ALLOWANCE.format(":scope, 'default'")}""",
 )
-_OF_A_FORGOTTEN_KEY = """FROM past_attempts WHERE instance = :instance
-    AND NOT EXISTS (SELECT 1 FROM balances WHERE scope = :scope)"""
-FORGET_NAME = (
-    _write(
-        Rank.KEY_BALANCE,
-        _ADD_TO_PAST.format(
-            f"SELECT '', model, day, estimated, {', '.join(_PAST_SUMS)} {_OF_A_FORGOTTEN_KEY}"
-        ),
-    ),
-    _write(Rank.KEY_BALANCE, f"DELETE {_OF_A_FORGOTTEN_KEY}"),
+DELETE_IDLE_LABEL = _write(
+    Rank.LABEL_STRIPE,
+    f"""DELETE FROM balances WHERE scope IN ({_ROWS_OF_LABEL})
+    AND {_HAS_NO_ALLOWANCE.format(":scope")} AND 0 = (
+        SELECT SUM(reserved_cost + reserved_tokens) FROM balances
+        WHERE scope IN ({_ROWS_OF_LABEL}) AND period = ''
+    )""",
 )
+
+
+def _move_past_sums(rank: Rank, to: str, which: str) -> tuple[Statement, Statement]:
+    kept = f"SELECT {to}, model, day, estimated, {', '.join(_PAST_SUMS)} FROM past_attempts"
+    return (
+        _write(rank, _ADD_TO_PAST.format(f"{kept} WHERE {which}")),
+        _write(rank, f"DELETE FROM past_attempts WHERE {which}"),
+    )
+
+
+FORGET_ATTEMPTS = _sum_up_attempts(Rank.KEY_BALANCE, "''")
+FORGET_NAME = _move_past_sums(
+    Rank.KEY_BALANCE,
+    "'', labels",
+    "instance = :instance AND NOT EXISTS (SELECT 1 FROM balances WHERE scope = :scope)",
+)
+FORGET_LABELS = _move_past_sums(Rank.LABEL_STRIPE, "instance, ''", "labels = :labels")
+DELETE_RECEIPTS = _write(Rank.PART_OF_RUN, "DELETE FROM outbox WHERE instance = :instance")
+
+# The queue. `queue.py` explains a line, and the order in it.
+
+OWNER_IS_LIVE = """EXISTS (SELECT 1 FROM runs WHERE runs.uid = {0}.uid AND (runs.owner = {1}
+    OR (SELECT expires_at FROM leases WHERE id = runs.owner) >= {2}))"""
+JOIN_LINE = _write(
+    Rank.PART_OF_RUN,
+    f"""INSERT INTO queue (uid, line, instance, rank, round, cost, tokens)
+    VALUES (:uid, :line, :instance, :rank, 1 + COALESCE(
+        (SELECT MAX(round) FROM queue WHERE line = :line AND rank = :rank AND instance = :instance),
+        (SELECT round FROM queue WHERE line = :line AND rank = :rank
+            AND {OWNER_IS_LIVE.format("queue", ":owner", ":now")} ORDER BY round LIMIT 1),
+        0
+    ), :cost, :tokens)
+    ON CONFLICT (uid, line) DO UPDATE SET cost = excluded.cost, tokens = excluded.tokens""",
+)
+LEAVE_LINE = _write(Rank.PART_OF_RUN, "DELETE FROM queue WHERE uid = :uid AND line = :line")
+NOBODY_IS_AHEAD = _guard(
+    Rank.LIMIT,
+    f"""SELECT 1 WHERE NOT EXISTS (SELECT 1 FROM pauses WHERE line = :line AND until > :now)
+    AND NOT EXISTS (SELECT 1 FROM queue WHERE line = :line AND rank <= :rank
+        AND {OWNER_IS_LIVE.format("queue", ":owner", ":now")})""",
+)
+
+# Rates. A rate's row in `pauses` is also the lock on all that it has counted.
+
+LOCK_RATE = _write(
+    Rank.RATE,
+    """INSERT INTO pauses (line, until) VALUES (:line, 0)
+    ON CONFLICT (line) DO UPDATE SET until = pauses.until""",
+)
+PAUSE = _write(
+    Rank.RATE,
+    """INSERT INTO pauses (line, until) VALUES (:line, :now + :seconds)
+    ON CONFLICT (line) DO UPDATE SET until = excluded.until WHERE excluded.until > pauses.until""",
+)
+DELETE_OLD_COUNTS = _write(
+    Rank.RATE, "DELETE FROM rate_counts WHERE line = :line AND until <= :now"
+)
+RATE_HAS_ROOM = _guard(
+    Rank.RATE,
+    """SELECT 1 FROM (
+        SELECT COALESCE(SUM(requests), 0) AS requests, COALESCE(SUM(tokens), 0) AS tokens
+        FROM rate_counts WHERE line = :line AND until > :now
+    ) AS used WHERE requests <= COALESCE(:most_requests, requests)
+    AND tokens <= COALESCE(:most_tokens, tokens)""",
+)
+ADD_TO_COUNT = _write(
+    Rank.RATE,
+    """INSERT INTO rate_counts (line, until, requests, tokens)
+    SELECT :line, :until, :requests, :tokens WHERE :until > :now
+    ON CONFLICT (line, until) DO UPDATE SET requests = rate_counts.requests + excluded.requests,
+    tokens = rate_counts.tokens + excluded.tokens""",
+)
+FEW_ARE_CALLING = _guard(
+    Rank.RATE,
+    f"""SELECT 1 WHERE :most_calls >= (SELECT COUNT(*) FROM rate_calls
+    WHERE line = :line AND {OWNER_IS_LIVE.format("rate_calls", ":owner", ":now")})""",
+)
+BEGIN_CALL = _write(Rank.RATE, _insert("rate_calls", "line uid"))
+END_CALL = _write(Rank.RATE, "DELETE FROM rate_calls WHERE line = :line AND uid = :uid")
 
 # Prompts.
 _LINK_IS_USED = """(EXISTS (SELECT 1 FROM runs WHERE prompt = :link)

@@ -86,9 +86,7 @@ async def next_step(
     runs.yield_to_command(run)
     run.step += 1
     tx.move(run, Phase.PENDING)
-    if sends_at_once:
-        tx.move(run, Phase.DISPATCHED)
-    opened = await ledger.open_attempt(tx, run, quote, budget)
+    opened = await ledger.open_attempt(tx, run, quote, budget, sends_at_once=sends_at_once)
     await outbox.record(tx, run, claim.owner)
     return opened
 

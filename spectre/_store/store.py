@@ -39,7 +39,7 @@ class Store:
         self._timeout = timeout
         self._batches = Batches(database, timeout, inline=inline or not database.durable)
         self._stripe = _random.choice(STRIPES) if database.connections > 1 else STRIPES[0]
-        self._known = Known(weakref.WeakKeyDictionary())
+        self.known = Known(weakref.WeakKeyDictionary())
         self._written: trio.Event | None = None
         self._clock: tuple[float, float] | None = None  # the store's and Trio's, at the last read
         self._on_jump: tuple[float, Callable[[], None]] = (math.inf, lambda: None)
@@ -130,6 +130,9 @@ class Store:
         """A long read that holds no other operation up. `take` may be called in another thread."""
         await self._batches.scan(query, take)
 
+    async def scrub(self) -> None:
+        await self._batches.scrub()
+
     async def commit(self, changes: Sequence[Change]) -> list[bool]:
         """Make changes that need no read and no second try. Says of each whether it landed."""
         try:
@@ -156,12 +159,12 @@ class Store:
     def _tx(self, *, trusting: bool) -> Tx:
         assert self._clock is not None
         now = self._clock[0] + trio.current_time() - self._clock[1]
-        return Tx(self._read, now, self._known, self._stripe, trusting)
+        return Tx(self._read, now, self.known, self._stripe, trusting)
 
     async def _read(self, queries: Sequence[Query]) -> tuple[float, list[list[Row]]]:
         now, results = await self._batches.read(queries)
         last, self._clock = self._clock, (now, trio.current_time())
-        self._known.clock_read_at = time.time()
+        self.known.clock_read_at = time.time()
         gap, jumped = self._on_jump
         if last is not None and abs(now - last[0]) > gap:
             self.unsteady_at = trio.current_time()
@@ -169,7 +172,10 @@ class Store:
         return now, results
 
     def _remember(self, tx: Tx) -> None:
-        known = self._known
+        known = self.known
+        for line in tx.moved_lines:
+            if wake := known.lines.get(line):
+                wake()
         for claim, run in tx.owned.items():
             if run.honours(claim):
                 run.before, run.new_entries = None, ()

@@ -25,6 +25,8 @@ class Known:
     """Its own Runs, as it last wrote them."""
     has_allowances: bool = False
     """Whether it has ever read one. Most stores have none, and so need no balance read."""
+    lines: dict[str, Callable[[], None]] = attrs.Factory(dict)
+    """The lines in which its Runs are queued, each with what to call when it may have moved."""
     clock_read_at: float = -math.inf
     """By the wall clock, which unlike Trio's goes on while the machine sleeps."""
 
@@ -40,11 +42,12 @@ class Tx:
         self.now = now
         """The store's clock, in seconds since 1970."""
         self.stripe = stripe
-        """Where this Runtime adds to the whole store's balance."""
+        """Where this Runtime adds to the balances that many keys share."""
         self.assumed = False
         """Whether something was taken from `known`, and not read."""
         self.change = Change()
         self.owned: dict[Claim, StoredRun] = {}
+        self.moved_lines: list[str] = []
         self._read = read
         self.known = known
         self._trusting = trusting
@@ -65,6 +68,9 @@ class Tx:
     @property
     def expects_allowances(self) -> bool:
         return self.known.has_allowances or not self._trusting
+
+    def expects_a_queue(self, line: str) -> bool:
+        return line in self.known.lines or not self._trusting
 
     @property
     def _knows_the_time(self) -> bool:
@@ -125,6 +131,11 @@ class Tx:
 
     def notify(self, notice: str) -> None:
         self.change.notices.append(notice)
+
+    def notify_line(self, line: str) -> None:
+        """Whoever is queued in this line, here or elsewhere, may be able to go on."""
+        self.moved_lines.append(line)
+        self.notify(line)
 
     def seal(self) -> Change:
         for run in self._saved.values():

@@ -8,14 +8,16 @@ from datetime import UTC, datetime
 import msgspec
 
 from spectre._errors import checks
-from spectre._store import entries, epochs, format, leases, ledger, rows
+from spectre._store import balances, entries, epochs, format, leases, ledger, prompts, rows
 from spectre._store.database import Query, among
 from spectre._store.records import Channel, Orphan
-from spectre._store.rows import AttemptRow, StoredRun
+from spectre._store.rows import AttemptRow, BillState, StoredRun
 from spectre._store.tx import Tx
 from spectre._values.ending import Ending
+from spectre._values.labels import Whose
 from spectre._values.output import Excerpt, Position, Shown, in_current_step
-from spectre._values.states import Phase, RunState
+from spectre._values.rate import Priority
+from spectre._values.states import RunState
 from spectre._values.status import RunStatus
 from spectre._values.turn import Logged
 from spectre._values.usage import Usage, total
@@ -88,9 +90,15 @@ async def excerpt(
         shown=shown,
         answered=answered and format.decode(Usage, answered),
         ending=ending,
-        waiting=run.phase is Phase.WAITING,
+        waits_for=None if ending else run.reason_to_wait,
     )
     return seen, None if ending else leases.as_orphan(tx, run)
+
+
+async def request_of(tx: Tx, uid: str) -> bytes | None:
+    """The encoded `Spec`, if the store has all of it."""
+    found = await tx.all(f"{rows.SELECT_RUNS} WHERE uid = ? AND prompt IS NOT NULL", uid)
+    return await prompts.read(tx, rows.parse_row(found[0])) if found else None
 
 
 async def has_epoch(tx: Tx, uid: str, epoch: int) -> bool:
@@ -120,50 +128,54 @@ async def status(tx: Tx, key: str, run_id: str) -> tuple[str, RunStatus]:
 
 
 def page(
-    key: str | None,
+    whose: Whose,
     state: RunState | None,
     before: ListPosition | None,
     most: int,
     columns: str = "uid",
     condition: str = "1 = 1",
 ) -> Query:
-    """The newest Runs before a place. Each choice of `key` and `state` has its own index."""
-    conditions, parameters = [condition], list[object]()
+    """The newest Runs before a place. Each choice of key and `state` has its own index."""
+    conditions, parameters, table, its_state = [condition], list[object](), "runs", "state"
+    if whose.label is not None:
+        table, its_state = "run_labels", "(SELECT state FROM runs WHERE uid = run_labels.uid)"
     for test, values in (
-        ("instance = ?", None if key is None else (key,)),
-        ("state = ?", state and (state.value,)),
+        ("instance = ?", None if whose.key is None else (whose.key,)),
+        ("scope = ?", whose.label and (balances.scope_of_label(whose.label),)),
+        (f"{its_state} = ?", state and (state.value,)),
         ("(created_at, uid) < (?, ?)", before),
     ):
         if values:
             conditions.append(test)
             parameters += values
     return Query(
-        f"""SELECT {columns} FROM runs WHERE {" AND ".join(conditions)}
+        f"""SELECT {columns} FROM {table} WHERE {" AND ".join(conditions)}
         ORDER BY created_at DESC, uid DESC LIMIT ?""",
         (*parameters, most),
     )
 
 
 async def newest(
-    tx: Tx, key: str | None, state: RunState | None, before: ListPosition | None, most: int
+    tx: Tx, whose: Whose, state: RunState | None, before: ListPosition | None, most: int
 ) -> list[RunStatus]:
-    found = await statuses(tx, page(key, state, before, most))
+    found = await statuses(tx, page(whose, state, before, most))
     found.sort(key=lambda pair: (pair[0].created_at, pair[0].uid), reverse=True)
     return [status for _, status in found]
 
 
 async def held_places(
-    tx: Tx, key: str | None, before: ListPosition | None, most: int
+    tx: Tx, whose: Whose, before: ListPosition | None, most: int
 ) -> list[ListPosition]:
     """The newest Runs that have a held bill, or whose worker died in a call and was not replaced.
 
     Held bills are found in the ledger, which outlives their Runs.
     """
     await tx.read()  # for the clock
-    wanted = (*([key] if key else []), *(before or ()), most)
+    theirs, names = ledger.belongs_to(whose)
+    wanted = (*names, *(before or ()), most)
 
     def newest_of(source: str, created_at: str) -> str:
-        return f"""SELECT DISTINCT {created_at}, uid FROM {source} {"AND instance = ?" * bool(key)}
+        return f"""SELECT DISTINCT {created_at}, uid FROM {source} AND {theirs}
             {f"AND ({created_at}, uid) < (?, ?)" * bool(before)}
             ORDER BY {created_at} DESC, uid DESC LIMIT ?"""
 
@@ -177,8 +189,8 @@ async def held_places(
     return sorted(places, reverse=True)[:most]
 
 
-async def held(tx: Tx, key: str | None, before: ListPosition | None, most: int) -> list[RunStatus]:
-    if not (places := await held_places(tx, key, before, most)):
+async def held(tx: Tx, whose: Whose, before: ListPosition | None, most: int) -> list[RunStatus]:
+    if not (places := await held_places(tx, whose, before, most)):
         return []
     uids = tuple(uid for _, uid in places)
     kept = await statuses(tx, Query(", ".join("?" * len(uids)), uids))
@@ -209,6 +221,7 @@ def _status_of_deleted(place: ListPosition, left: Sequence[AttemptRow]) -> RunSt
         created_at=created,
         updated_at=created,
         step=last.step,
+        labels=dict(format.decode_labels(last.labels)),
         position=_position(place),
     )
 
@@ -242,7 +255,8 @@ async def statuses(tx: Tx, uids: Query) -> list[tuple[StoredRun, RunStatus]]:
 
 
 def _status_of(tx: Tx, run: StoredRun, ending: Ending | None) -> RunStatus:
-    attempts, state = ledger.attempts(run.attempts), run.state
+    made = [row for row in run.attempts if row.standing is not BillState.QUEUED]
+    attempts, state = ledger.attempts(made), run.state
     stopped = ending if ending and ending.error else None
     calls = run.calls
     driven = not ending and bool(calls.cut_off) and leases.as_orphan(tx, run) is None
@@ -262,5 +276,8 @@ def _status_of(tx: Tx, run: StoredRun, ending: Ending | None) -> RunStatus:
         step=run.step,
         calls_to_approve=calls.undecided if state in (RunState.RUNNING, RunState.WAITING) else (),
         calls_in_doubt=() if driven else calls.cut_off,
+        waits_for=None if state is RunState.CANCELLED else run.reason_to_wait,
+        labels=dict(format.decode_labels(run.labels)),
+        priority=Priority.BACKGROUND if run.background else Priority.NORMAL,
         position=_position((run.created_at, run.uid)),
     )

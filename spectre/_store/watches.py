@@ -60,12 +60,16 @@ class Watch:
                 give_up = min(give_up, began + patience)
                 if not error.retryable or self.closed or trio.current_time() >= give_up:
                     raise
-            if self.polls:
-                with trio.move_on_after(self._watches.poll_interval()):
-                    await self._changed.wait()
-            else:  # A follower of a live Run comes here for each token, so spare it the scope.
+            await self.changed(self._watches.poll_interval() if self.polls else math.inf)
+
+    async def changed(self, seconds: float) -> None:
+        """Wait for a change since the last such wait, but no longer than this."""
+        if seconds < math.inf:
+            with trio.move_on_after(seconds):
                 await self._changed.wait()
-            self._changed = trio.Event()
+        else:  # A follower of a live Run comes here for each token, so spare it the scope.
+            await self._changed.wait()
+        self._changed = trio.Event()
 
     def close(self) -> None:
         self.closed = True

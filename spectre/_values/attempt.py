@@ -33,7 +33,11 @@ class Attempt:
 
 @attrs.frozen
 class Settlement:
-    """How an attempt ended. With `hold`, its bill is unknown and its reservation stays."""
+    """How an attempt ended. With `hold`, its bill is unknown and its reservation stays.
+
+    `sent_between` is when its request began to leave and when the provider first replied, by this
+    process's Trio clock.
+    """
 
     dispatch: Dispatch
     usage: Usage
@@ -41,3 +45,4 @@ class Settlement:
     hold: bool = False
     response_id: str | None = None
     served_model: str | None = None
+    sent_between: tuple[float, float] | None = attrs.field(default=None, eq=False)

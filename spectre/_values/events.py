@@ -7,11 +7,13 @@ import attrs
 
 from spectre._errors.error import SpectreError
 from spectre._values.messages import ToolCall, ToolResult
+from spectre._values.rate import WaitsFor
 from spectre._values.result import Result
 from spectre._values.usage import Usage
 
 
 class EventKind(StrEnum):
+    QUEUED = "queued"
     DELTA = "delta"
     REASONING = "reasoning"
     HYPOTHESIS = "hypothesis"
@@ -52,6 +54,14 @@ class BaseEvent:
     step: int = 1
     sequence: int
     cursor: str | None = attrs.field(default=None, repr=False)
+
+
+@attrs.frozen(kw_only=True)
+class Queued(BaseEvent):
+    """The Run waits for its turn before it calls the provider. Any later event ends the wait."""
+
+    kind = EventKind.QUEUED
+    waits_for: WaitsFor
 
 
 @attrs.frozen(kw_only=True)
@@ -193,7 +203,8 @@ class StreamExpired(Terminal):
 
 
 Event: TypeAlias = (
-    Delta
+    Queued
+    | Delta
     | ReasoningDelta
     | Hypothesis
     | UsageUpdate

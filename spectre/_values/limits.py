@@ -56,6 +56,8 @@ class Limits:
     max_tool_result_bytes: int = _count(1_000_000)
     max_request_bytes: int = _count(128_000_000)
     max_store_connections: int = _count(4)
+    max_queued: int = _count(16_384)
+    queue_timeout: float = _seconds(600)
 
 
 DEFAULT_LIMITS = Limits(**{name: +value for name, value in attrs.asdict(Limits()).items()})

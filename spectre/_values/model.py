@@ -8,6 +8,7 @@ import attrs
 from spectre._errors import checks
 from spectre._errors.error import SpectreError
 from spectre._values.money import Prices
+from spectre._values.rate import Rate
 
 
 class ModelKind(StrEnum):
@@ -40,6 +41,7 @@ class Model:
     kind: ModelKind = attrs.field(default=ModelKind.GENERATE, converter=_kind)
     prices: Prices | None = attrs.field(default=None, validator=checks.a(Prices))
 
+    rate: Rate | None = attrs.field(default=None, validator=checks.a(Rate))
     inputs: tuple[str, ...] | None = attrs.field(
         default=None,
         converter=checks.optional_listed,

@@ -96,7 +96,7 @@ def period(per: Period | str | None) -> Period:
 
 @attrs.frozen(kw_only=True)
 class Allowance:
-    """Bounds what a key, or a whole store, may spend in each period."""
+    """Bounds what a key, a label or a whole store may spend in each period."""
 
     cost: Decimal | None = attrs.field(default=None, converter=checks.optional_dollars)
     total_tokens: int | None = attrs.field(default=None, validator=checks.count)
@@ -134,7 +134,8 @@ class SpendRow:
 
     `exact` is what providers counted, at known prices, and `estimated` is the rest of what was
     spent. `input_tokens` and `output_tokens` cover both. `held` and `unpriced_attempts` are as in
-    `Spending`.
+    `Spending`. `labels` has the value of each label that was asked for, or `None` for the Runs
+    without it.
     """
 
     key: str | None
@@ -147,3 +148,4 @@ class SpendRow:
     estimated: Amount
     held: Amount
     unpriced_attempts: int
+    labels: Mapping[str, str | None] = attrs.field(factory=dict, hash=False)

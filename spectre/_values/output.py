@@ -7,6 +7,7 @@ import msgspec
 from spectre._values import events
 from spectre._values.ending import Ending
 from spectre._values.events import ContentClass, Event
+from spectre._values.rate import WaitsFor
 from spectre._values.turn import Asked, Called, Item, Logged, Returned, StepEnded
 from spectre._values.usage import Usage
 
@@ -63,6 +64,14 @@ class UsageEntry(msgspec.Struct, frozen=True):
         return self.kind(**msgspec.structs.asdict(at), usage=self.usage)
 
 
+class QueuedEntry(msgspec.Struct, frozen=True):
+    waits_for: WaitsFor
+    size: int = 0
+
+    def event(self, at: EventHeader) -> Event:
+        return events.Queued(**msgspec.structs.asdict(at), waits_for=self.waits_for)
+
+
 class ToolEntry(msgspec.Struct, frozen=True):
     item: Called | Asked | Returned
     size: int = 0
@@ -87,7 +96,7 @@ class EndEntry(msgspec.Struct, frozen=True):
         return self.ending.event(at.run_id, at.epoch, at.sequence, at.cursor)
 
 
-Entry: TypeAlias = TextEntry | AsideEntry | UsageEntry | ToolEntry | EndEntry
+Entry: TypeAlias = TextEntry | AsideEntry | UsageEntry | QueuedEntry | ToolEntry | EndEntry
 
 
 class Shown(msgspec.Struct, frozen=True):
@@ -131,7 +140,7 @@ class Excerpt(msgspec.Struct, frozen=True, kw_only=True):
     answered: Usage | None = None
     ending: Ending | None = None
     more: bool = False
-    waiting: bool = False
+    waits_for: WaitsFor | None = None
 
     @property
     def outcome(self) -> Ending | None:

@@ -8,6 +8,7 @@ import attrs
 from spectre._errors import checks
 from spectre._values.credential import Credential
 from spectre._values.model import Model
+from spectre._values.rate import Rate
 
 Key: TypeAlias = str | Credential | Callable[[], str | Credential | Awaitable[str | Credential]]
 
@@ -43,7 +44,7 @@ class Provider:
     With no `models`, any model name passes. `headers` may hold `${env:NAME}` too. `wire` holds the
     settings of the adapter. `allow_http` lets a key travel unencrypted to a host other than
     loopback. `self_hosted` says that nobody bills for tokens, so that a cost limit needs no
-    prices.
+    prices. `rate` holds for each model and profile by itself, unless the Model has its own.
     """
 
     name: str = attrs.field(validator=_name)
@@ -65,3 +66,4 @@ class Provider:
     background: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)
     allow_http: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)
     self_hosted: bool | None = attrs.field(default=None, kw_only=True, validator=checks.flag)
+    rate: Rate | None = attrs.field(default=None, kw_only=True, validator=checks.a(Rate))

@@ -2,7 +2,8 @@
 
 A Run moves through these live phases, and each move is committed before it is acted on:
 
-- `pending`: an attempt is reserved, and nothing has been sent for it.
+- `pending`: nothing has been sent for the current attempt. It is reserved, or else it is queued
+  until a rate or an allowance has room for its reservation.
 - `dispatched`: the intent to send is durable, so the provider may have the request. A Run goes
   back to `pending` with the same attempt only if no task ever had it, so nothing is sent twice.
 - `tools`: a step's answer is stored and paid for, and its calls are being run. The next step
@@ -78,6 +79,7 @@ BETWEEN_STEPS = frozenset({Phase.TOOLS, Phase.WAITING})
 
 
 class RunState(StrEnum):
+    QUEUED = "queued"
     PENDING = "pending"
     RUNNING = "running"
     WAITING = "waiting"

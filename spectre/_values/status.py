@@ -1,5 +1,6 @@
 """A look at a Run."""
 
+from collections.abc import Mapping
 from datetime import datetime
 
 import attrs
@@ -8,6 +9,7 @@ from spectre._errors.error import SpectreError
 from spectre._values.attempt import Attempt
 from spectre._values.events import RemoteStatus
 from spectre._values.messages import ToolCall
+from spectre._values.rate import Priority, WaitsFor
 from spectre._values.result import Result
 from spectre._values.states import RunState
 from spectre._values.usage import Usage
@@ -19,7 +21,8 @@ class RunStatus:
 
     `error` and `remote_status` follow, and `usage` becomes final, once the owner has hung up.
     `calls_in_doubt` are the tool calls that were started and never gave a result. Pass
-    `position` as `before=` to list the Runs that are older than this one.
+    `position` as `before=` to list the Runs that are older than this one. `waits_for` is set while
+    the state is `queued` or `waiting`.
     """
 
     key: str
@@ -37,4 +40,7 @@ class RunStatus:
     step: int = 1
     calls_to_approve: tuple[ToolCall, ...] = ()
     calls_in_doubt: tuple[ToolCall, ...] = ()
+    waits_for: WaitsFor | None = None
+    labels: Mapping[str, str] = attrs.field(factory=dict, hash=False)
+    priority: Priority = Priority.NORMAL
     position: str = attrs.field(default="", eq=False, repr=False)

@@ -12,6 +12,7 @@ import trio
 import spectre
 import spectre.sync
 from spectre import Model, Prices, Usage
+from spectre._values.labels import Whose
 from spectre.testing import Refusal, ScriptedProvider
 from tests.support.fake import raised
 
@@ -72,7 +73,7 @@ async def test_runs_go_on_while_a_report_is_under_way(store_url):
         trio.open_nursery() as nursery,
     ):
         await runtime.instance().generate("hi", model="test/m")
-        nursery.start_soon(runtime._engine.accounts.scan_report, take, None, ["key"], None, None)
+        nursery.start_soon(runtime._engine.accounts.scan_report, take, Whose(), ["key"], None, None)
         await trio.to_thread.run_sync(reading.wait, 30)
         assert (await runtime.instance().generate("hi", model="test/m")).text == "ok"
         assert len(nursery.child_tasks) == 1

@@ -1,0 +1,111 @@
+"""The move in which a queued Run waits for its turn, and the pause that it shares after a 429."""
+
+import contextlib
+import functools
+
+import attrs
+import trio
+
+from spectre._errors.error import Dispatch, SpectreError
+from spectre._run import news, plan
+from spectre._run.controls import Controls
+from spectre._run.lines import Waiter
+from spectre._run.live import LiveRun
+from spectre._run.news import News
+from spectre._session.timer import deadline_exceeded
+from spectre._store import rates, runs
+from spectre._store.database import StoreError
+from spectre._store.records import Line, Opened
+
+_SECONDS_AFTER_A_LOST_TURN = 0.05
+
+
+@attrs.frozen
+class Queueing:
+    _run: LiveRun
+    _controls: Controls
+
+    async def await_turn(self) -> News:
+        """If its route has other targets, they are tried first, and then waited for as well."""
+        run, opened = self._run, self._run.attempt.opened
+        may_spill = run.spec.retry.fallback_on_retry_exhausted or not run.targets.tries
+        with run.standing_still():
+            if not opened.lines or (may_spill and run.targets.has_more):
+                await self._attend(None)
+                opened = await self._try(None, may_spill)
+            if (waits_for := opened.waits_for) is not None:
+                with run.services.spans.queued(run.snapshot, waits_for):
+                    opened = await self._wait(opened, may_spill)
+        not_before = run.attempt.not_before
+        is_same_target = run.targets.move_to(opened.reservation.quote)
+        run.begin_attempt(run.targets, opened)
+        if is_same_target and not_before > trio.current_time():
+            await self._controls.attend(functools.partial(trio.sleep_until, not_before))
+        self._controls.mailbox.check()
+        return news.Reserved()
+
+    async def _wait(self, opened: Opened, may_spill: bool) -> Opened:
+        run, claim, slot = self._run, self._run.assignment.claim, self._run.assignment.slot
+        while opened.waits_for is not None:
+            slot.give_up_stream()
+            run.log.mark_queued(opened.waits_for)
+            with run.services.lines.waiting(claim.uid, slot, opened.lines) as waiter:
+                await self._attend(waiter)
+                opened = await self._try(waiter.turn, may_spill)
+                if opened.waits_for is not None:  # Somebody else was quicker.
+                    slot.give_up_stream()
+                    pause = functools.partial(trio.sleep, _SECONDS_AFTER_A_LOST_TURN)
+                    await self._controls.attend(pause)
+        return opened
+
+    async def _attend(self, waiter: Waiter | None) -> None:
+        """Wait for a turn if there is a `waiter`, and then for a stream to use it with."""
+        run, slot = self._run, self._run.assignment.slot
+        timeout = run.spec.limits.queue_timeout
+
+        async def wait() -> None:
+            give_up = trio.current_time() + timeout - run.seconds_queued
+            with trio.move_on_at(min(give_up, run.latest_deadline)):
+                if waiter is not None:
+                    await waiter.called.wait()
+                await slot.await_stream()
+                return
+            if run.latest_deadline < give_up:
+                raise deadline_exceeded()
+            raise SpectreError(
+                "queue_timeout",
+                f"the Run was queued for {timeout:g} s, and its turn did not come: ask again, or "
+                "raise queue_timeout",
+                retryable=True,
+                reason=run.log.waits_for or run.attempt.opened.waits_for,
+            )
+
+        await self._controls.attend(wait)
+
+    async def _try(self, turn: Line | None, may_spill: bool) -> Opened:
+        run, outlet = self._run, self._run.log.outlet
+        is_ready = (
+            (outlet is None or outlet.claimed)
+            and run.assignment.receipts is None
+            and not run.targets.is_large
+            and run.attempt.not_before <= trio.current_time()
+            and run.seconds_left > 0
+        )
+        quotes = [
+            (quote, is_ready and not target.credential.waits)
+            for quote, target in run.targets.open_to_a_queued_run(may_spill)
+        ]
+        return await self._controls.commit(runs.take_turn, quotes, run.spec.budget, turn)
+
+    async def share_pause(self, error: SpectreError) -> None:
+        """After a 429, keep every worker from this model for as long as the provider asks."""
+        run, target = self._run, self._run.targets.current.target
+        is_refused = run.attempt.session.reply.dispatch(error) is Dispatch.REFUSED
+        if not (is_refused and plan.is_rate_limit(error)):
+            return
+        seconds = error.retry_after
+        if target.rate is not None:
+            seconds = plan.pause_in_the_queue(error, run.targets.requeues)
+        if seconds and not target.credential.is_chosen_by_a_function:
+            with contextlib.suppress(StoreError):  # The Run's own next write will report it.
+                await run.services.store.write(rates.pause, target.line, seconds)

@@ -1,0 +1,116 @@
+"""The queue: who waits for a rate or an allowance, across the fleet, and in what order.
+
+Each rate and each allowance has a line. Within a line, Runs go by their rank: turns that have begun
+come before new ones, and the background comes last. Within a rank they go by round. A key has one
+Run in each round, and a key that has none queued joins the round after the one that is being
+served. So a key's first call waits for two rounds at most, however many the others have queued.
+
+Only the Runs of live owners count, so a dead worker holds no line up.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from spectre._errors.error import Dispatch
+from spectre._store import statements
+from spectre._store.database import Query, Row, among
+from spectre._store.records import Line
+from spectre._store.rows import StoredRun
+from spectre._store.tx import Tx
+from spectre._values.rate import WaitsFor
+
+_FRONT = 64
+_IS_LIVE = statements.OWNER_IS_LIVE.format("queue", "?", "?")
+
+
+class Wait(NamedTuple):
+    """A line that keeps an attempt out, and what the attempt needs of it."""
+
+    line: Line
+    cost: int
+    tokens: int
+
+
+class Place(NamedTuple):
+    """A Run in a line. It may stand there while it `waits_for` something else."""
+
+    uid: str
+    owner: str
+    waits_for: str
+    cost: int
+    tokens: int
+
+
+def _rank(run: StoredRun) -> int:
+    has_begun = any(row.dispatch is not Dispatch.NOT_SENT for row in run.attempts)
+    return 2 * bool(run.background) + (not has_begun)
+
+
+def anyone_ahead(run: StoredRun, line: str, now: float) -> Query:
+    """Has a row if a newcomer to this line must queue."""
+    return Query(
+        f"SELECT 1 FROM queue WHERE line = ? AND rank <= ? AND uid <> ? AND {_IS_LIVE} LIMIT 1",
+        (line, _rank(run), run.uid, run.owner, now),
+    )
+
+
+def guard(tx: Tx, run: StoredRun, line: str, *, has_turn: bool = False) -> None:
+    """Stop the write if the line is paused, or if the Run would be jumping it."""
+    values = {"line": line, "rank": -1 if has_turn else _rank(run), "owner": run.owner}
+    tx.change.append(statements.NOBODY_IS_AHEAD, line, values)
+
+
+def join(tx: Tx, run: StoredRun, waits: Sequence[Wait]) -> None:
+    """Stand in these lines. In those where the Run already stands, it keeps its place.
+
+    It also keeps its place for an allowance while only a rate stops it. If it gave that up, the
+    whole line would follow it to the rate's line, and later come back.
+    """
+    stood, names = run.lines.split(), list(dict.fromkeys(wait.line.name for wait in waits))
+    if all(wait.line.waits_for is WaitsFor.RATE for wait in waits):
+        names += [name for name in stood if name.startswith(WaitsFor.ALLOWANCE)]
+    _leave(tx, run, [name for name in stood if name not in names])
+    for line, cost, tokens in waits:
+        place = {"line": line.name, "instance": run.instance, "owner": run.owner}
+        tx.add_to(run, statements.JOIN_LINE, **place, rank=_rank(run), cost=cost, tokens=tokens)
+    run.lines, run.waits_for = " ".join(names), waits[0].line.waits_for
+    run.queued_at = run.queued_at or tx.now
+    tx.notify(run.uid)
+
+
+def leave(tx: Tx, run: StoredRun) -> None:
+    _leave(tx, run, run.lines.split())
+    run.queued_seconds = run.seconds_queued(tx.now)
+    run.lines, run.waits_for, run.queued_at = "", None, None
+
+
+def _leave(tx: Tx, run: StoredRun, lines: Sequence[str]) -> None:
+    for line in lines:
+        tx.add_to(run, statements.LEAVE_LINE, line=line)
+        tx.notify_line(line)
+
+
+def front(
+    line: str, me: str, now: float, late: Mapping[str, str], stuck_keys: Collection[str]
+) -> list[Query]:
+    """The queries for the first Runs of a line, and for those of the `late` that are still in it.
+
+    Left out are the Runs of any other owner that is late for a turn, and our own `stuck_keys`.
+    """
+    uids, keys = tuple(late) or ("",), tuple(stuck_keys) or ("",)
+    still_late = f"FROM queue JOIN runs USING (uid) WHERE line = ? AND uid IN {among(uids)}"
+    return [
+        Query(
+            f"""SELECT uid, owner, waits_for, cost, tokens FROM queue JOIN runs USING (uid)
+            WHERE line = ? AND CASE WHEN owner = ? THEN queue.instance NOT IN {among(keys)}
+            ELSE (SELECT expires_at FROM leases WHERE id = owner) >= ?
+            AND owner NOT IN (SELECT owner {still_late}) END
+            ORDER BY rank, round, queue.uid LIMIT {_FRONT}""",
+            (line, me, *keys, now, line, *uids),
+        ),
+        Query(f"SELECT uid, owner {still_late}", (line, *uids)),
+    ]
+
+
+def parse(found: Sequence[Row]) -> list[Place]:
+    return list(map(Place._make, found))

@@ -1,0 +1,88 @@
+"""All that a Run has done so far, for an operator to read."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from spectre._values.attempt import Attempt
+from spectre._values.messages import Message, ToolCall, ToolResult
+from spectre._values.output import Shown
+from spectre._values.status import RunStatus
+from spectre._values.turn import Logged, Returned, Said, Started, StepEnded
+
+
+@attrs.frozen(kw_only=True)
+class CallDetails:
+    """One tool call. A call that has `started` and has no `result` is running, or is in doubt."""
+
+    call: ToolCall
+    started: bool = False
+    result: ToolResult | None = None
+
+
+@attrs.frozen(kw_only=True)
+class StepDetails:
+    """One answer of the model's, with the provider calls that it took and the tools that it called.
+
+    `said` is what steers and repairs added to the prompt during the step.
+    """
+
+    number: int
+    text: str = attrs.field(default="", repr=False)
+    reasoning: str = attrs.field(default="", repr=False)
+    attempts: tuple[Attempt, ...] = ()
+    calls: tuple[CallDetails, ...] = ()
+    said: tuple[Message, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class RunDetails:
+    """A Run's prompt and its steps, of which the last may be unfinished.
+
+    `prompt` is `None` where it was not kept. Without a store, an ended Run keeps its prompt only if
+    it was started, was given a `run_id`, or had tools.
+    """
+
+    status: RunStatus
+    system: str | None = attrs.field(repr=False)
+    prompt: tuple[Message, ...] | None = attrs.field(repr=False)
+    steps: tuple[StepDetails, ...]
+
+
+def steps_of(
+    status: RunStatus, entries: Sequence[Logged], shown: Shown, current: int
+) -> list[StepDetails]:
+    """`shown` is the output of the `current` step. The `status` may be newer than the rest."""
+    started = {one.item.call_id for one in entries if isinstance(one.item, Started)}
+    returned = [one.item.result for one in entries if isinstance(one.item, Returned)]
+    results = {result.call_id: result for result in returned}
+    answers = {one.step: one.item for one in entries if isinstance(one.item, StepEnded)}
+    said: dict[int, list[Message]] = {}
+    for one in entries:
+        if isinstance(one.item, Said) and not one.item.private:
+            said.setdefault(one.step, []).append(one.item.message)
+    steps = []
+    for number in range(1, min(status.step, current) + 1):
+        calls: Sequence[ToolCall] = ()
+        if (answer := answers.get(number)) is not None:
+            text, reasoning = answer.text or answer.message.text, answer.reasoning
+            calls = [part for part in answer.message.content if isinstance(part, ToolCall)]
+        elif status.result is not None and number == status.step:
+            last = status.result
+            text, reasoning, calls = last.message.text, last.reasoning, last.tool_calls
+        else:
+            text, reasoning = shown.text.decode(), shown.reasoning.decode()
+        steps.append(
+            StepDetails(
+                number=number,
+                text=text,
+                reasoning=reasoning,
+                attempts=tuple(one for one in status.attempts if one.step == number),
+                calls=tuple(
+                    CallDetails(call=call, started=call.id in started, result=results.get(call.id))
+                    for call in calls
+                ),
+                said=tuple(said.get(number, ())),
+            )
+        )
+    return steps
