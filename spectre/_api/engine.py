@@ -54,6 +54,7 @@ from spectre._store.database import StoreError
 from spectre._store.opening import store_at
 from spectre._store.records import ReceiptPolicy, RunSummary
 from spectre._store.schema import May
+from spectre._store.store import Store
 from spectre._store.waiting import FOR_ANYONE
 from spectre._store.watches import Watches
 from spectre._values.events import EventKind
@@ -124,7 +125,7 @@ class Engine:
         policy = ReceiptPolicy(required, receipts.include_text) if receipts else None
         known = functions.register(() if tools is None else tools)
         registry = Registry(dict(extensions or {}), dict(guards or {}), known, receipts is not None)
-        spans = _spans(tracer_provider, meter_provider)
+        self._spans = spans = _spans(tracer_provider, meter_provider, catalog, store)
         lease = new_lease(limits.lease)
 
         self.lifecycle = lifecycle = Lifecycle()
@@ -185,6 +186,8 @@ class Engine:
             limits = run.spec.limits if isinstance(run, Snapshot) else self._limits
             self._retention.keep(run, limits.retention)
             self.adoption.forget_context(run.uid)
+            if kind is None:  # Otherwise the Run was only handed over.
+                self._spans.ended(run.ending)
 
     def _hear(self, notices: list[str]) -> None:
         self._watches.note_notices()
@@ -267,6 +270,7 @@ class Engine:
         limits = self._limits
         self.adoption.wait_in(duties)
         self._lines.serve_in(duties)
+        duties.start_soon(_repeat, self._spans.serve_gauges)
         duties.start_soon(_repeat, self._audit)
         duties.start_soon(_repeat, self._report_progress)
         duties.start_soon(_repeat, self.adoption.sweep_when_due)
@@ -313,10 +317,12 @@ async def _repeat(
         await trio.sleep_until(due)
 
 
-def _spans(tracers: "TracerProvider | None", meters: "MeterProvider | None") -> Spans:
+def _spans(
+    tracers: "TracerProvider | None", meters: "MeterProvider | None", catalog: Catalog, store: Store
+) -> Spans:
     # A program that has not imported OpenTelemetry has nowhere to send spans.
     if "opentelemetry.trace" not in sys.modules and meters is None:
         return Spans()
     from spectre._observing.telemetry import Telemetry
 
-    return Telemetry(tracers, meters)
+    return Telemetry(tracers, meters, catalog, store)

@@ -1,6 +1,10 @@
 """OpenTelemetry, under the GenAI semantic conventions: one span for each Run in this Runtime.
 
 A Run with tools is an `invoke_agent` span, which holds one for each step and each tool call.
+
+Cost and refusals are counted from a Run's outcome, which has all its attempts. Only one Runtime
+commits that, so nothing is counted twice, however many owners the Run had.
+
 Importing this module imports OpenTelemetry. No attribute holds text or an error's message.
 """
 
@@ -13,11 +17,17 @@ from urllib.parse import urlsplit
 import trio
 from opentelemetry import metrics, trace
 
+from spectre._catalog.catalog import Catalog
 from spectre._errors.crashes import crash
+from spectre._errors.error import Dispatch, SpectreError
+from spectre._observing.gauges import RunGauge
 from spectre._run.snapshot import Snapshot
 from spectre._run.spans import Spans
+from spectre._store.store import Store
+from spectre._values.ending import Ending
 from spectre._values.events import EventKind
 from spectre._values.messages import ToolCall, ToolResult
+from spectre._values.rate import WaitsFor
 from spectre._values.request import Operation
 from spectre._values.result import Finish
 from spectre._values.states import Phase
@@ -43,15 +53,23 @@ _OPERATIONS = {
     Operation.LISTEN: "transcription",
 }
 _COUNTS = [f"{k}_tokens" for k in ("input", "output", "cache_read", "cache_write", "reasoning")]
+# The codes with which Spectre refuses to go on with a Run that it has admitted.
+_STOPS = frozenset({"budget_exhausted", "budget_exceeded", "queue_full", "queue_timeout"})
 _PORTS = {"http": 80, "https": 443}
 _SECONDS = [0.01 * 2**step for step in range(14)]
+_QUEUE_SECONDS = [0.01 * 2**step for step in range(17)]
 _TOKENS = [float(4**step) for step in range(14)]
 
 
 class Telemetry(Spans):
     def __init__(
-        self, tracers: trace.TracerProvider | None, meters: metrics.MeterProvider | None
+        self,
+        tracers: trace.TracerProvider | None,
+        meters: metrics.MeterProvider | None,
+        catalog: Catalog,
+        store: Store,
     ) -> None:
+        self._catalog = catalog
         self._tracer = trace.get_tracer("spectre", tracer_provider=tracers)
         meter = metrics.get_meter("spectre", meter_provider=meters)
 
@@ -61,6 +79,12 @@ class Telemetry(Spans):
         self._duration = histogram("gen_ai.client.operation.duration", "s", _SECONDS)
         self._first = histogram("gen_ai.client.operation.time_to_first_chunk", "s", _SECONDS)
         self._tokens = histogram("gen_ai.client.token.usage", "{token}", _TOKENS)
+        self._queued = histogram("spectre.queue.duration", "s", _QUEUE_SECONDS)
+        self._cost = meter.create_counter("spectre.cost", "{USD}", "What ended Runs have cost.")
+        self._refusals = meter.create_counter(
+            "spectre.refusals", "{refusal}", "Calls that Spectre or a provider has refused."
+        )
+        self._gauge = RunGauge(meter, meters, store)
 
     def run(self, look: Callable[[], Snapshot]) -> AbstractContextManager[None]:
         """A Run's task starts with its caller's context, which makes that span the parent."""
@@ -69,11 +93,54 @@ class Telemetry(Spans):
     def step(self, look: Callable[[], Snapshot]) -> AbstractContextManager[None]:
         return _guarded(self._call(look, _one_step))
 
+    def queued(
+        self, look: Callable[[], Snapshot], waits_for: WaitsFor
+    ) -> AbstractContextManager[None]:
+        return _guarded(self._wait(look, waits_for))
+
+    def refused(self, error: SpectreError) -> None:
+        with _logged():
+            self._count_refusal("admission", error.code, {})
+
+    def ended(self, ending: Ending) -> None:
+        with _logged():
+            for attempt in ending.attempts:
+                if attempt.usage.cost and not attempt.held:
+                    self._cost.add(float(attempt.usage.cost), self._model(attempt.model))
+                if attempt.dispatch is Dispatch.REFUSED:
+                    self._count_refusal("provider", attempt.error, self._model(attempt.model))
+            if ending.error is not None and ending.error.code in _STOPS:
+                self._count_refusal(
+                    "run", ending.error.code, self._model(ending.attempts[-1].model)
+                )
+
+    async def serve_gauges(self) -> None:
+        await self._gauge.serve()
+
     @contextlib.contextmanager
     def tool(self, call: ToolCall) -> Iterator[Callable[[ToolResult], None]]:
         results: list[ToolResult] = []
         with _guarded(self._tool(call, results)):
             yield results.append
+
+    def _count_refusal(self, stage: str, code: str | None, model: Mapping[str, str]) -> None:
+        self._refusals.add(1, _known({"spectre.stage": stage, "error.type": code, **model}))
+
+    def _model(self, address: str) -> dict[str, str]:
+        provider, _, name = address.partition("/")
+        source = self._catalog.sources.get(provider)
+        return {
+            "gen_ai.provider.name": _provider(provider, source.identity if source else ""),
+            "gen_ai.request.model": name,
+        }
+
+    @contextlib.contextmanager
+    def _wait(self, look: Callable[[], Snapshot], waits_for: WaitsFor) -> Iterator[None]:
+        first, began = look(), trio.current_time()
+        facts = self._model(first.compiled.target.address) | {"spectre.waits_for": str(waits_for)}
+        with self._span("queued", trace.SpanKind.INTERNAL, facts | _identity(first)):
+            yield
+            self._queued.record(trio.current_time() - began, facts)
 
     def _span(
         self, name: str, kind: trace.SpanKind, attributes: Mapping[str, Any]
@@ -89,7 +156,7 @@ class Telemetry(Spans):
     @contextlib.contextmanager
     def _turn(self, look: Callable[[], Snapshot]) -> Iterator[None]:
         first = look()
-        facts = {"gen_ai.operation.name": "invoke_agent", "spectre.run.id": first.run_id}
+        facts = {"gen_ai.operation.name": "invoke_agent", **_identity(first)}
         with self._span("invoke_agent", trace.SpanKind.INTERNAL, _target(first) | facts) as span:
             yield
             last = look()
@@ -124,22 +191,22 @@ class Telemetry(Spans):
             "gen_ai.request.top_k": request.top_k,
             "gen_ai.request.seed": request.seed,
             "gen_ai.output.type": None if request.output_schema is None else "json",
-            "spectre.run.id": first.run_id,
+            **_identity(first),
         }
         name = f"{_OPERATIONS[request.operation]} {request.model}"
         with self._span(name, trace.SpanKind.CLIENT, {**_target(first), **asked}) as span:
             yield
             last = look()
-            labels, (error, usage, facts) = _target(last), measure(first, last)
+            target, (error, usage, facts) = _target(last), measure(first, last)
             _mark(span, error)
-            span.set_attributes(_known({**labels, **facts}))
-            timed = _known({**labels, "error.type": error})
+            span.set_attributes(_known({**target, **facts}))
+            timed = _known({**target, "error.type": error})
             self._duration.record(trio.current_time() - began, timed)
             if (wait := facts.get("gen_ai.response.time_to_first_chunk")) is not None:
                 self._first.record(wait, timed)
             for kind in ("input", "output"):
                 if tokens := getattr(usage, f"{kind}_tokens", None):
-                    self._tokens.record(tokens, {**labels, "gen_ai.token.type": kind})
+                    self._tokens.record(tokens, {**target, "gen_ai.token.type": kind})
 
 
 class _Measured(NamedTuple):
@@ -208,15 +275,24 @@ def _logged() -> Iterator[None]:
         crash(error)
 
 
+def _identity(run: Snapshot) -> dict[str, str]:
+    """Only for spans. On a metric, each value would begin another series."""
+    labels = {f"spectre.label.{name}": value for name, value in run.labels}
+    return {"spectre.run.id": run.run_id, **labels}
+
+
+def _provider(name: str, identity: str) -> str:
+    return _CLOUDS.get(identity.partition(" ")[0]) or _PROVIDERS.get(name, name)
+
+
 def _target(run: Snapshot) -> dict[str, Any]:
     target = run.compiled.target
-    name, api = target.source.name, target.source.identity.partition(" ")[0]
     # A cloud's adapter makes the address from its region.
     address = urlsplit(target.source.base_url or target.adapter.endpoint.base_url or "")
     return _known(
         {
             "gen_ai.operation.name": _OPERATIONS[run.compiled.request.operation],
-            "gen_ai.provider.name": _CLOUDS.get(api) or _PROVIDERS.get(name, name),
+            "gen_ai.provider.name": _provider(target.source.name, target.source.identity),
             "gen_ai.request.model": target.model.name,
             "server.address": address.hostname,
             "server.port": address.port or _PORTS.get(address.scheme),
