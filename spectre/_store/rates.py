@@ -25,6 +25,7 @@ from spectre._values.attempt import Settlement
 from spectre._values.rate import LONGEST_PAUSE, Rate
 
 _SLICES = 100
+_CLOCK_ERROR = 0.001
 # A call that is reserved and not sent, such as an unread Stream, may be sent this much later.
 _SECONDS_UNSENT = 60
 _IS_LIVE = statements.OWNER_IS_LIVE.format("rate_calls", "?", "?")
@@ -170,7 +171,7 @@ def _margin(per: float) -> float:
 
 def _until(arrival: float, per: float) -> float:
     width = per / _SLICES
-    return round(math.ceil((arrival + per) / width) * width, 5)
+    return round(math.ceil((arrival + per + _CLOCK_ERROR) / width) * width, 5)
 
 
 def _add(tx: Tx, statement: statements.Statement, line: str, **values: object) -> None:
