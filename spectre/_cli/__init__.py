@@ -15,6 +15,7 @@ from spectre._cli.chat import chat
 from spectre._cli.conformance import conformance
 from spectre._cli.deployment import check, models
 from spectre._cli.explain import explain
+from spectre._cli.forget import forget
 from spectre._cli.job import job
 from spectre._cli.report import report
 from spectre._cli.runs import runs
@@ -30,6 +31,7 @@ from spectre._cli.usage import usage
         check,
         conformance,
         explain,
+        forget,
         job,
         models,
         report,

@@ -4,18 +4,19 @@ import click
 
 from spectre import Allowance, Period
 from spectre._api.engine import Engine
-from spectre._cli import figures, tables, terminal
+from spectre._cli import figures, labels, tables, terminal
 from spectre._cli.store import store_option, visit_engine
 from spectre._cli.tables import Table, json_option
-from spectre._errors import checks
 from spectre._store import balances
 from spectre._store.schema import May
 from spectre._store.statements import WHOLE_STORE
+from spectre._values.labels import Label
 
 
 @click.command()
 @store_option
 @click.option("--key", metavar="KEY", help="This key's. By default, the one that all keys share.")
+@labels.label_option
 @click.option("--each-key", is_flag=True, help="The one that a key has until it is given its own.")
 @click.option("--cost", metavar="USD", help="The most that may be spent.")
 @click.option(
@@ -33,6 +34,7 @@ def allowance(
     *,
     store: str | None,
     key: str | None,
+    label: Label | None,
     each_key: bool,
     cost: str | None,
     total_tokens: int | None,
@@ -46,16 +48,18 @@ def allowance(
     are, and creates the store if there is none yet.
     """
     sets = (cost, total_tokens) != (None, None)
-    if key is not None and each_key:
-        raise click.UsageError("choose one of --key and --each-key")
+    if (key is not None) + (label is not None) + each_key > 1:
+        raise click.UsageError("choose one of --key, --each-key and --label")
     if sets and remove:
         raise click.UsageError("--remove takes no amount: leave out --cost and --total-tokens")
     new = Allowance(cost=cost, total_tokens=total_tokens, per=per) if sets else None
-    scope, whose = WHOLE_STORE, "All keys together"
+    scope, whose = WHOLE_STORE, labels.title(labels.whose(key, label), "All keys together")
     if each_key:
         scope, whose = balances.EVERY_KEY, "Each key that has none of its own"
     elif key is not None:
-        scope, whose = balances.scope_of(checks.name("--key", key)), f'Key "{key}"'
+        scope = balances.scope_of(key)
+    elif label is not None:
+        scope = balances.scope_of_label(label)
 
     async def work(engine: Engine) -> list[Allowance]:
         if sets or remove:

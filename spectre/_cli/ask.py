@@ -22,7 +22,7 @@ Examples:
 \b
 Exit codes:
   0 answered   1 failed   2 bad usage   3 key, model or store needs fixing
-  4 provider unavailable   5 provider refused
+  4 provider unavailable, or queued too long   5 refused   7 key being forgotten
   130 Ctrl-C   141 pipe closed   143 terminated
 """
 

@@ -10,7 +10,7 @@ import attrs
 import msgspec
 import trio
 
-from spectre import JobResult, Runtime, SpectreError, Usage
+from spectre import JobResult, Priority, Runtime, SpectreError, Usage
 from spectre._api.engine import Engine
 from spectre._cli import exits, figures, signals, stdout, terminal
 from spectre._cli.exits import Exit
@@ -19,6 +19,8 @@ from spectre._cli.progress import ProgressBar
 from spectre._cli.setup import Setup
 from spectre._jobs.batch import Batch, Outcome, Status
 from spectre._jobs.runner import IdentifiedJob
+
+_DRAIN_SECONDS = 0.25
 
 
 def how_to_resolve(identified: IdentifiedJob) -> str:
@@ -53,6 +55,8 @@ class Foreground:
     _concurrency: int
     _wait: float
     _retry_in_doubt: bool
+    _labels: dict[str, str]
+    _priority: Priority
     _as_json: bool
     _batch: Batch | None = None
     _progress: ProgressBar = attrs.Factory(ProgressBar)
@@ -90,7 +94,16 @@ class Foreground:
 
     async def _work(self, engine: Engine) -> None:
         file = self._file
-        batch = Batch(engine.jobs, self._key, self._report, self._say, self._retry_in_doubt)
+        batch = Batch(
+            engine.jobs,
+            engine.capacity,
+            self._key,
+            self._report,
+            self._say,
+            self._retry_in_doubt,
+            self._labels,
+            self._priority,
+        )
         for line in file.lines:
             try:
                 await batch.add(line)
@@ -105,8 +118,11 @@ class Foreground:
             if file.is_batch:
                 self._progress.start(len(file.lines))
             await batch.run(self._concurrency, self._wait)
-            # Closing now would leave in doubt any Run that was adopted along the way.
-            await Runtime(engine).drain()
+            # Closing now would leave in doubt any Run that was adopted along the way. Those that
+            # are only queued are handed over again.
+            while not await Runtime(engine).drain(_DRAIN_SECONDS):
+                if engine.capacity.queued == len(engine.capacity.in_use):
+                    break
         finally:
             self._progress.stop()
 

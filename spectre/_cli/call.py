@@ -12,6 +12,7 @@ from spectre import (
     InferenceCompleted,
     Message,
     Options,
+    Queued,
     Run,
     RunState,
     RunStatus,
@@ -20,13 +21,19 @@ from spectre import (
     Stream,
     Superseded,
     UsageUpdate,
+    WaitsFor,
 )
+from spectre._cli import terminal
 from spectre._cli.answer import Answer
 from spectre._cli.exits import Exit
 
 _CANCEL_TIMEOUT = 5.0
 _GRACE = 0.5
 _CAUSES_OF_A_CUT = ("provider_cut", "runtime_closed", "owner_lost")
+_QUEUED_UNTIL = {
+    WaitsFor.RATE: "the model's rate limit has room for it",
+    WaitsFor.ALLOWANCE: "other calls leave room for it in an allowance",
+}
 
 
 class Call:
@@ -78,6 +85,9 @@ class Call:
         async with stream:
             async for event in stream:
                 match event:
+                    case Queued(waits_for=reason):
+                        until = _QUEUED_UNTIL.get(reason, "its turn comes")
+                        terminal.aside(f"The call is queued until {until}.")
                     case Delta(text=text, step=step):
                         self.answer.add(text, step)
                     case UsageUpdate(usage=usage) | InferenceCompleted(usage=usage):

@@ -7,7 +7,7 @@ import attrs
 import click
 from click.core import ParameterSource
 
-from spectre import Model, Prices, SpectreError
+from spectre import Model, Prices, Rate, SpectreError
 from spectre._catalog.catalog import Binding, Catalog
 from spectre._cli import exits, figures, tables, terminal
 from spectre._cli.tables import Table, json_option
@@ -22,7 +22,7 @@ config_option = click.option(
     help="A deployment file, in TOML. By default $SPECTRE_CONFIG.",
 )
 
-_HEADINGS = ("model", "kind", "lifecycle", "max in", "max out", "prices", "routes")
+_HEADINGS = ("model", "kind", "lifecycle", "max in", "max out", "prices", "routes", "rate")
 
 
 def store_over_file(option: str | None) -> str | None:
@@ -67,11 +67,17 @@ def check(*, file: str | None, config: str | None, as_json: bool) -> None:
         "models": list(_declared(deployment)),
         "routes": [route.name for route in deployment.routes],
     }
+    rates = _rates(deployment)
     if as_json:
-        tables.show_json({"ok": True, "error": None, **names})
+        exact = {name: attrs.asdict(rate) for name, rate in rates.items()}
+        tables.show_json({"ok": True, "error": None, **names, "rates": exact})
     else:
         counts = (f"{len(of)} {noun[:-1] if len(of) == 1 else noun}" for noun, of in names.items())
-        tables.show(f"{path} is valid: {', '.join(counts)}")
+        limited = [
+            terminal.cell(f"{name if '/' in name else f'each model of {name}'}: {_rate(rate)}")
+            for name, rate in rates.items()
+        ]
+        tables.show("\n".join([f"{path} is valid: {', '.join(counts)}", *limited]))
 
 
 @click.command()
@@ -105,17 +111,44 @@ def models(*, config: str | None, as_json: bool) -> None:
             str(model.max_output_tokens or "-"),
             _prices(model.prices),
             ",".join(routes) or "-",
+            _rate(model.rate),
         )
         for address, model, routes in listed
     ]
     tables.show(Table(rows, _HEADINGS, spare=("max in", "routes", "lifecycle")))
     for provider in deployment.providers:
         if not provider.models:
-            terminal.aside(f'Provider "{provider.name}" declares no models, so any name passes.')
+            each = f" Each has the rate {_rate(provider.rate)}." if provider.rate else ""
+            terminal.aside(
+                f'Provider "{provider.name}" declares no models, so any name passes.{each}'
+            )
 
 
 def _declared(deployment: Deployment) -> dict[str, Model]:
-    return {f"{one.name}/{m.name}": m for one in deployment.providers for m in one.models}
+    """Each model has the rate that applies to it, which may be its provider's."""
+    return {
+        f"{provider.name}/{model.name}": attrs.evolve(model, rate=model.rate or provider.rate)
+        for provider in deployment.providers
+        for model in provider.models
+    }
+
+
+def _rates(deployment: Deployment) -> dict[str, Rate]:
+    """As they are written, by the provider's name or the model's address."""
+    written: dict[str, Rate | None] = {}
+    for provider in deployment.providers:
+        written[provider.name] = provider.rate
+        written |= {f"{provider.name}/{model.name}": model.rate for model in provider.models}
+    return {name: rate for name, rate in written.items() if rate is not None}
+
+
+def _rate(rate: Rate | None) -> str:
+    if rate is None:
+        return "-"
+    counts = {"request": rate.requests, "token": rate.tokens}
+    windowed = " and ".join(f"{n:,} {noun}{'s' * (n > 1)}" for noun, n in counts.items() if n)
+    parts = [f"{windowed} per {rate.per:,.10g} s"] if windowed else []
+    return ", ".join(parts + ([f"{rate.concurrent:,} at once"] if rate.concurrent else []))
 
 
 def _priced(model: Model, address: str, catalog: Catalog) -> Model:

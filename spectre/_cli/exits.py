@@ -61,6 +61,8 @@ _CODES = {
         "provider_rate_limited",
         "provider_unavailable",
         "provider_unreachable",
+        "queue_full",
+        "queue_timeout",
     },
     Exit.REJECTED: {
         "budget_exhausted",
@@ -69,7 +71,13 @@ _CODES = {
         "provider_rejected",
     },
     Exit.NOT_FOUND: {"run_not_found", "unknown_call"},
-    Exit.CONFLICT: {"already_decided", "run_active", "run_finished"},
+    Exit.CONFLICT: {
+        "already_decided",
+        "key_forgotten",
+        "run_active",
+        "run_finished",
+        "wait_timeout",
+    },
 }
 
 # By an error's code, what to say in place of a hint that is written for Python programs.
@@ -81,6 +89,12 @@ _HINTS = {
     "run_not_found": "check --key and the id. It may have been deleted",
     "unknown_call": "spectre runs show lists those that wait",
     "unknown_provider": "give its --base-url",
+}
+# The same for errors that mark no hint. It replaces what follows the message's last colon.
+_CURES = {
+    "key_forgotten": "wait for `spectre forget` to end, or run it again if it was cut off",
+    "queue_full": "try later, or raise limits.max_queued in the deployment file",
+    "queue_timeout": "try later, or raise limits.queue_timeout in the deployment file",
 }
 
 
@@ -96,4 +110,6 @@ def explain(error: SpectreError) -> str:
     message = error.message
     if error.hint and error.code in _HINTS:
         message = message.replace(error.hint, _HINTS[error.code])
+    elif error.code in _CURES and ": " in message:
+        message = f"{message.rpartition(': ')[0]}: {_CURES[error.code]}"
     return terminal.without_passwords(message)

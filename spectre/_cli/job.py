@@ -8,11 +8,12 @@ import attrs
 import click
 import trio
 
-from spectre import SpectreError
+from spectre import Priority, SpectreError
 from spectre._api.engine import Engine
 from spectre._cli import batch, job_file, status, tables, terminal
 from spectre._cli.exits import Command, Exit
 from spectre._cli.job_file import JobFile
+from spectre._cli.labels import marking_options
 from spectre._cli.setup import Setup, setup_options
 from spectre._cli.store import visit_engine
 from spectre._cli.tables import Table, json_option
@@ -109,13 +110,15 @@ def _named(line: Line) -> dict[str, Any]:
     type=click.IntRange(0, 31 * 86_400),
     default=3600,
     metavar="SECONDS",
-    help="How long to wait for jobs that another worker has. By default an hour.",
+    help="How long to wait for another worker's jobs, or for a turn in the queue. By default an "
+    "hour.",
 )
 @click.option(
     "--retry-in-doubt",
     is_flag=True,
     help="Book the jobs in doubt as billed, and pay for them again.",
 )
+@marking_options
 @json_option
 def run(
     *,
@@ -125,6 +128,8 @@ def run(
     concurrency: int,
     wait: int,
     retry_in_doubt: bool,
+    labels: dict[str, str],
+    priority: str | None,
     as_json: bool,
 ) -> Exit:
     """Run a job or a batch, and pay only for what is not stored.
@@ -139,7 +144,10 @@ def run(
             "pass --store jobs.db"
         )
     as_json = as_json or file.is_batch
-    foreground = batch.Foreground(file, key, concurrency, wait, retry_in_doubt, as_json)
+    usual = Priority.BACKGROUND if file.is_batch else Priority.NORMAL
+    foreground = batch.Foreground(
+        file, key, concurrency, wait, retry_in_doubt, labels, Priority(priority or usual), as_json
+    )
     return trio.run(foreground.run, setup)
 
 

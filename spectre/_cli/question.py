@@ -9,6 +9,7 @@ import click
 
 from spectre import Options
 from spectre._cli.exits import Command, Exit
+from spectre._cli.labels import marking_options
 from spectre._config.text import read_text
 
 MAX_INPUT_BYTES = 8_000_000
@@ -21,6 +22,7 @@ def answer_options(command: Command) -> Command:
     @click.option("-s", "--system", metavar="TEXT", help="Instructions for the model.")
     @click.option("--max-output-tokens", type=int, metavar="N", help="Cut the answer at N tokens.")
     @click.option("--temperature", type=float, metavar="T", help="0 is the most predictable.")
+    @marking_options
     @functools.wraps(command)
     def with_options(
         *,
@@ -28,10 +30,16 @@ def answer_options(command: Command) -> Command:
         system: str | None,
         max_output_tokens: int | None,
         temperature: float | None,
+        labels: dict[str, str],
+        priority: str | None,
         **others: Any,
     ) -> Exit | None:
         options = Options(
-            system=system, max_output_tokens=max_output_tokens, temperature=temperature
+            system=system,
+            max_output_tokens=max_output_tokens,
+            temperature=temperature,
+            labels=labels or None,
+            priority=priority,
         )
         return command(prompt=" ".join(words), options=options, **others)
 

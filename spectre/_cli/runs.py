@@ -7,11 +7,12 @@ import click
 from click.core import ParameterSource
 
 from spectre import Run, RunState, RunStatus, Runtime, SpectreError, Usage
-from spectre._cli import status, tables, terminal
+from spectre._cli import labels, status, tables, terminal, transcript
 from spectre._cli.exits import Command, Exit
 from spectre._cli.store import store_option, visit
 from spectre._cli.tables import json_option
 from spectre._config import durations
+from spectre._values.labels import Label
 
 _DEFAULT_KEY = "default"
 _COUNT = click.IntRange(0, 10**12)
@@ -20,6 +21,7 @@ _EPILOG = """\b
 Examples:
   export SPECTRE_STORE=runs.db
   spectre runs list --held
+  spectre runs list --label tenant=acme --state queued
   spectre runs approve ID CALL_ID --key ada
   spectre runs resolve ID --key ada --not-billed
   spectre runs prune --older-than 7d
@@ -52,6 +54,7 @@ def runs() -> None:
 @runs.command("list")
 @store_option
 @click.option("--key", metavar="KEY", help="Only this key's. By default, every key's.")
+@labels.label_option
 @click.option(
     "--state", type=click.Choice([state.value for state in RunState]), help="Only in this state."
 )
@@ -65,6 +68,7 @@ def list_runs(
     *,
     store: str | None,
     key: str | None,
+    label: Label | None,
     state: str | None,
     limit: int,
     held: bool,
@@ -75,9 +79,10 @@ def list_runs(
 
     A count that begins with ~ is an estimate. A cost of "held" is not known: see resolve.
     """
+    whose = labels.whose(key, label)
 
     async def work(runtime: Runtime) -> list[RunStatus]:
-        scope = runtime if key is None else runtime.instance(key)
+        scope = labels.handle(runtime, whose)
         return await scope.runs(state=state, limit=limit + 1, before=before, held=held)
 
     found = visit(store, work)
@@ -96,15 +101,16 @@ def list_runs(
 @_one_run
 @json_option
 def show(*, run_id: str, store: str | None, key: str, as_json: bool) -> None:
-    """Show a Run, its attempts, and its answer or partial text.
+    """Show a Run: its attempts, its prompt, each step, and its answer or partial text.
 
-    Tool calls that wait for approval, or are in doubt, are listed with their arguments.
+    Each tool call comes with its arguments and its result. Those that wait for approval, or are in
+    doubt, are listed once more before the answer. Pictures and files are only described.
     """
-    run = visit(store, lambda runtime: runtime.instance(key).run(run_id).status())
+    run = visit(store, lambda runtime: runtime.instance(key).run(run_id).details())
     if as_json:
-        tables.show_json(status.as_json(run, with_text=True))
+        tables.show_json(status.as_json(run.status, with_text=True) | transcript.as_json(run))
     else:
-        tables.show(*status.details(run))
+        tables.show(*status.details(run.status, run))
 
 
 @runs.command()

@@ -1,11 +1,10 @@
 """Runs as people read them, and as JSON."""
 
-import json
 from collections.abc import Sequence
 from datetime import datetime
 
-from spectre import Attempt, RunStatus, ToolCall
-from spectre._cli import figures
+from spectre import Attempt, Priority, RunDetails, RunState, RunStatus, ToolCall
+from spectre._cli import figures, transcript
 from spectre._cli.tables import Table
 
 
@@ -22,13 +21,18 @@ def has_outcome(run: RunStatus) -> bool:
 
 def listing(runs: Sequence[RunStatus]) -> Table:
     rows = [
-        (run.id, run.key, run.state, run.model, _time(run.created_at), *_bill(run)) for run in runs
+        (run.id, run.key, _state(run), run.model, _time(run.created_at), *_bill(run))
+        for run in runs
     ]
     headings = ("id", "key", "state", "model", "created", "tokens", "cost")
     return Table(rows, headings, spare=("model", "created"))
 
 
-def details(run: RunStatus) -> list[Table | str]:
+def _state(run: RunStatus) -> str:
+    return f"{run.state} ({run.waits_for})" if run.state is RunState.QUEUED else run.state
+
+
+def details(run: RunStatus, steps: RunDetails | None = None) -> list[Table | str]:
     result, error = run.result, run.error
     tokens, cost = _bill(run)
     facts = [
@@ -43,6 +47,11 @@ def details(run: RunStatus) -> list[Table | str]:
         ("tokens", tokens),
         ("cost", cost),
     ]
+    if run.waits_for is not None:
+        facts.append(("waits for", run.waits_for))
+    if run.priority is not Priority.NORMAL:
+        facts.append(("priority", run.priority))
+    facts += [("label", f"{name}={value}") for name, value in run.labels.items()]
     if result is not None:
         facts.append(("finish", result.finish))
         facts += [("tool call", call.name) for call in result.tool_calls]
@@ -51,15 +60,21 @@ def details(run: RunStatus) -> list[Table | str]:
     if run.remote_status is not None:
         facts.append(("remote", run.remote_status))
     calls = [
-        (call.id, standing, call.name, _arguments(call))
+        (call.id, standing, call.name, transcript.arguments(call))
         for standing, some in (("waiting", run.calls_to_approve), ("in doubt", run.calls_in_doubt))
         for call in some
     ]
+    ending = result.text if result else error.partial_text if error else ""
+    story = "" if steps is None else transcript.text(steps, ending)
+    if story and ending:
+        title = f"step {run.step}: {'answer' if result else 'partial text'}"
+        ending = f"{transcript.heading(title)}\n{ending}"
     return [
         Table(facts),
         _attempts(run),
+        story,
         Table(calls, ("call", "standing", "tool", "arguments")),
-        result.text if result else error.partial_text if error else "",
+        ending,
     ]
 
 
@@ -70,12 +85,6 @@ def _attempts(run: RunStatus) -> Table:
         for a in run.attempts
     ]
     return Table([[*map(str, row)] for row in rows], headings, spare=("model",))
-
-
-def _arguments(call: ToolCall) -> str:
-    """As JSON. A person approves what they read, so invisible characters are escaped."""
-    text = json.dumps(call.arguments, ensure_ascii=False)
-    return "".join(one if one.isprintable() else json.dumps(one)[1:-1] for one in text)
 
 
 def as_json(run: RunStatus, *, with_text: bool = False) -> dict[str, object]:
@@ -96,6 +105,9 @@ def as_json(run: RunStatus, *, with_text: bool = False) -> dict[str, object]:
         "error": error and {"code": error.code, "message": error.message},
         "remote_status": run.remote_status,
         "position": run.position,
+        "labels": dict(run.labels),
+        "priority": run.priority,
+        "waits_for": run.waits_for,
     }
     if not with_text:
         return document
@@ -115,7 +127,7 @@ def _attempt_as_json(attempt: Attempt) -> dict[str, object]:
 
 
 def _calls_as_json(calls: Sequence[ToolCall]) -> list[dict[str, object]]:
-    return [{"id": call.id, "name": call.name, "arguments": call.arguments} for call in calls]
+    return list(map(transcript.call_as_json, calls))
 
 
 def _bill(of: RunStatus | Attempt) -> tuple[str, str]:

@@ -222,6 +222,8 @@ def _allowances(written: object, key: Key) -> dict[str, tuple[Allowance, ...]]:
     for name, values in _table(*entries.get("labels", ({}, key))).items():
         for value, own in _table(values, key / "labels" / name).items():
             place = key / "labels" / name / value
+            if not isinstance(own, dict | list):
+                raise place.mistake("must be an allowance: write labels.NAME.VALUE = { cost = 5 }")
             try:
                 scopes[balances.scope_of_label(label(name, value))] = own, place
             except SpectreError as error:

@@ -1,6 +1,12 @@
-"""Runs many jobs at once. Running the batch again pays only for those that were not sent."""
+"""Runs many jobs at once. Running the batch again pays only for those that were not sent.
 
-from collections.abc import Awaitable, Callable, Sequence
+A job waits for a rate or an allowance in the store's queue, as any Run does. The batch itself only
+backs off from outages.
+"""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from enum import Enum, StrEnum, auto
 
 import attrs
@@ -12,14 +18,20 @@ from spectre._jobs import preflight
 from spectre._jobs.pace import Pace
 from spectre._jobs.runner import IdentifiedJob, Jobs
 from spectre._observing.observers import Observer
+from spectre._run.capacity import Capacity
+from spectre._store import unsent
 from spectre._store.database import StoreError
+from spectre._store.ledger import UNREAD_STREAMS
 from spectre._values.job import Job, JobResult
+from spectre._values.rate import Priority
 from spectre._values.result import Finish
 from spectre._values.states import RunState
 from spectre._values.usage import NOTHING, Usage
 
 _LOOK_UP_EVERY = 0.25
-_CROWDED_OUT = frozenset({"budget_exhausted", "stream_capacity_exhausted"})
+_NO_ROOM = frozenset({"queue_full", "queue_timeout", "stream_capacity_exhausted"})
+_SECONDS_WITH_NO_ROOM = 1.0
+_SECONDS_TO_WITHDRAW = 5.0
 
 
 class Status(StrEnum):
@@ -84,17 +96,24 @@ class _Twins:
 
 @attrs.define
 class Batch:
-    """`add` each line, then `run`. Once `stopping` is set, no further job is started.
+    """`add` each line, then `run`. Once `stopping` is set, no further job is started, and those
+    that are queued are cancelled.
 
     With `retry_in_doubt`, each job that an earlier batch left in doubt is sent once more.
     """
 
     _jobs: Jobs
+    _capacity: Capacity
     _key: str
     _report: Callable[[Outcome], Awaitable[None]]
     _say: Callable[[str], None]
     _retry_in_doubt: bool = False
+    _labels: Mapping[str, str] | None = None
+    _priority: Priority = Priority.BACKGROUND
     stopping: bool = False
+    _patience: float = 0
+    _last_turn: float = 0  # when the provider last answered one of these jobs
+    _run_ids: set[str] = attrs.Factory(set)
     _twins: dict[object, _Twins] = attrs.Factory(dict)
     _answered_here: set[str] = attrs.Factory(set)
     _paces: dict[tuple[str, str | None], Pace] = attrs.Factory(dict)
@@ -123,31 +142,58 @@ class Batch:
     async def run(self, concurrency: int, patience: float) -> None:
         """Reports each line once, but for those that a stop or an outage leaves unsent.
 
-        Raises if the store fails.
+        `patience` is the seconds to wait for other workers' jobs, and to go on asking for a place
+        in the queue while no job is answered. Raises if the store fails.
         """
         limits, todo = self._jobs.requests.limits, list(self._twins.values())
         width = min(concurrency, limits.max_streams, limits.max_streams_per_instance)
         for pace in self._paces.values():
             pace.window = width
-        crowded = _CROWDED_OUT if min(width, len(todo)) > 1 else frozenset()
+        self._patience, self._last_turn = patience, trio.current_time()
         try:
             async with (
                 Observer(self._jobs.observers, self._key) as seen,
                 trio.open_nursery() as nursery,
             ):
                 nursery.start_soon(self._note_answers, seen)
+                nursery.start_soon(self._mind_the_queue)
                 # Jobs that another worker is running are waited for in a second round, so that
                 # workers on one batch first share out the rest.
-                todo = await self._round(todo, width, None, crowded | {"job_in_flight"})
-                deadline = trio.current_time() + patience
-                todo = await self._round(todo, width, deadline, crowded)
-                await self._round(todo, 1, deadline, frozenset())
+                todo = await self._round(todo, width, None)
+                await self._round(todo, width, trio.current_time() + patience)
                 nursery.cancel_scope.cancel()
         except* StoreError as group:
             error: BaseException = group
             while isinstance(error, BaseExceptionGroup):
                 error = error.exceptions[0]
             raise error from None
+        finally:
+            # A Run that is left in the queue is handed over, and another worker would pay for it.
+            with (
+                trio.move_on_after(_SECONDS_TO_WITHDRAW, shield=True),
+                contextlib.suppress(StoreError),
+            ):
+                if self.stopping:
+                    await self._withdraw()
+
+    async def _mind_the_queue(self) -> None:
+        """Tell the user once that jobs are queued, and withdraw them once the batch is stopping."""
+        is_told = False
+        while True:
+            await trio.sleep(_LOOK_UP_EVERY)
+            if self.stopping:
+                await self._withdraw()  # Again each time, since a 429 can queue a job anew.
+            elif self._capacity.queued and not is_told:
+                is_told = True
+                self._say("queued until a rate limit or an allowance has room")
+
+    async def _withdraw(self) -> None:
+        """Cancel those of the batch's jobs that this Runtime drives and that have cost nothing."""
+        cancel = functools.partial(
+            unsent.cancel_job, key=self._key, among=self._run_ids, reason="its batch was stopped"
+        )
+        if uids := list(self._capacity.in_use):
+            await self._jobs.store.write_each(cancel, uids)
 
     async def _note_answers(self, observer: Observer) -> None:
         async for seen in observer:
@@ -155,14 +201,14 @@ class Batch:
                 self._answered_here.add(seen.run_id)
 
     async def _round(
-        self, todo: Sequence[_Twins], width: int, deadline: float | None, put_off: frozenset[str]
+        self, todo: Sequence[_Twins], width: int, deadline: float | None
     ) -> list[_Twins]:
-        """Try each job once, and return those that failed with a code in `put_off`."""
+        """Try each job once, and return those that are left. The first round has no `deadline`."""
         remaining, later = iter(todo), []
 
         async def work() -> None:
             for twins in remaining:
-                await self._take_turns(twins, deadline, put_off)
+                await self._take_turns(twins, deadline)
                 if twins.lines:
                     later.append(twins)
 
@@ -171,9 +217,7 @@ class Batch:
                 nursery.start_soon(work)
         return later
 
-    async def _take_turns(
-        self, twins: _Twins, deadline: float | None, put_off: frozenset[str]
-    ) -> None:
+    async def _take_turns(self, twins: _Twins, deadline: float | None) -> None:
         answer = None
         while twins.lines and (answer or not self.stopping):
             line = twins.lines[0]
@@ -195,14 +239,20 @@ class Batch:
                         answer = await self._answer(twins, deadline)
                         if not answer.reused:
                             answered()
+                            self._last_turn = trio.current_time()
                     outcome = Outcome(line, twins.identified, answer)
                 except StoreError:
                     raise
                 except SpectreError as error:
                     standing = await twins.identified.look() if twins.identified else None
                     in_doubt = standing is not None and standing.in_doubt and not standing.live
-                    if error.code in put_off and not in_doubt:
+                    if not in_doubt and self._is_put_off(error, deadline):
                         return
+                    if not in_doubt and _found_no_room(error):
+                        if trio.current_time() - self._last_turn < self._patience:
+                            await trio.sleep(_SECONDS_WITH_NO_ROOM)
+                            continue
+                        pace.give_up(error, "has no room for this batch", "later")
                     # The next line may allow more than this one did.
                     outcome, twins.identified = (
                         Outcome(line, twins.identified, error, in_doubt),
@@ -211,6 +261,12 @@ class Batch:
             del twins.lines[0]
             await self._report(outcome)
         twins.identified = None
+
+    def _is_put_off(self, error: SpectreError, deadline: float | None) -> bool:
+        """Whether the job is left for the next round, or for the next time the batch is run."""
+        if error.code == "job_in_flight":
+            return deadline is None
+        return self.stopping and error.code == "cancelled"
 
     async def _look(self, twins: _Twins) -> _Stored | None:
         """What the store already has for the job, so that it need not wait for its turn."""
@@ -231,7 +287,11 @@ class Batch:
 
     async def _identify(self, twins: _Twins) -> IdentifiedJob:
         if twins.identified is None:
-            twins.identified = await self._jobs.identify(self._key, twins.lines[0].job)
+            job = twins.lines[0].job
+            twins.identified = await self._jobs.identify(
+                self._key, job, self._labels, self._priority
+            )
+            self._run_ids.add(twins.identified.run_id)
         return twins.identified
 
     async def _answer(self, twins: _Twins, deadline: float | None) -> JobResult:
@@ -250,6 +310,10 @@ class Batch:
                 # This process pays for a dead worker's job that it adopts.
                 here = identified.run_id in self._answered_here
                 return _as_reused(answer, reused=False) if here else answer
+
+
+def _found_no_room(error: SpectreError) -> bool:
+    return error.code in _NO_ROOM or error.reason == UNREAD_STREAMS
 
 
 def _as_reused(answer: JobResult, *, reused: bool) -> JobResult:

@@ -4,6 +4,9 @@ The window is the number of jobs that may be under way at once. Each failure shr
 an outage fails about one window of jobs. Then single jobs probe the model after growing pauses, and
 if those fail too, the batch gives up on it. Each answer grows the window by one, so a model that
 fails most of its jobs is given up as well.
+
+Rates, and the pause of up to a minute that every worker makes after a 429, are the queue's concern.
+A `Retry-After` is kept here too, since it may be longer than that or come with another status.
 """
 
 import contextlib
@@ -86,19 +89,19 @@ class Pace:
         self._failing_since = min(self._failing_since, now)
         pause = error.retry_after or 0
         if self._probes == len(_PAUSES):
-            self._give_up(error, f"has failed {self._in_a_row} jobs in a row")
+            self.give_up(error, f"has failed {self._in_a_row} jobs in a row")
         elif pause > _LONGEST_WAIT:
-            self._give_up(error, f"asks for a wait of {pause:,.0f} s")
+            self.give_up(error, f"asks for a wait of {pause:,.0f} s")
         elif pause := max(pause, _PAUSES[self._probes] if self._is_down else 0):
             if self._not_before <= now:
                 self._news = f"{self._model} is failing ({error.code}): waiting {pause:.3g} s"
             self._not_before = max(self._not_before, now + pause)
 
-    def _give_up(self, error: SpectreError, problem: str) -> None:
+    def give_up(self, error: SpectreError, problem: str, when: str = "when it is back") -> None:
         self.gave_up = SpectreError(
             error.code,
             f"{self._model} {problem} ({error.code}), so its other jobs were not sent: run the "
-            "batch again when it is back",
+            f"batch again {when}",
         )
 
 

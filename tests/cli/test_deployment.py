@@ -55,13 +55,31 @@ def test_check_names_a_mistake(cli, config):
 def test_models_lists_what_is_declared(cli, on_terminal, config):
     ended = cli("models", "-c", config)
     assert ended.rows == [
-        ["a/small", "generate", "active", "-", "5", "$0.1 in, $2 out", "chat"],
-        ["a/big", "generate", "active", "-", "-", "-", "chat"],
+        ["a/small", "generate", "active", "-", "5", "$0.1 in, $2 out", "chat", "-"],
+        ["a/big", "generate", "active", "-", "-", "-", "chat", "-"],
     ]
     assert "openai" in ended.err[0]
     assert on_terminal("models", "-c", config).out.startswith("MODEL")
     small, _ = json.loads(cli("models", "-c", config, "--json").out)
     assert (small["prices"]["input"], small["routes"]) == ("0.1", ["chat"])
+
+
+def test_check_and_models_show_rates(cli, config):
+    text = config.read_text().replace("big = {}", "big.rate = { requests = 1, concurrent = 2 }")
+    text = text.replace('"openai-chat"', '"openai-chat"\nrate = { tokens = 40_000, per = "1h" }')
+    config.write_text(text.replace("[providers.openai]", "[providers.openai]\nrate.concurrent = 8"))
+    own, shared = "1 request per 60 s, 2 at once", "40,000 tokens per 3,600 s"
+    assert cli("check", config).out.splitlines()[1:] == [
+        f"each model of a: {shared}",
+        f"a/big: {own}",
+        "each model of openai: 8 at once",
+    ]
+    listed = cli("models", "-c", config)
+    assert [row[-1] for row in listed.rows] == [shared, own]
+    assert "8 at once" in listed.err[0]
+    rate = {"requests": None, "tokens": 40_000, "per": 3600, "concurrent": None}
+    assert json.loads(cli("check", config, "--json").out)["rates"]["a"] == rate
+    assert json.loads(cli("models", "-c", config, "--json").out)[0]["rate"] == rate
 
 
 def test_explain_needs_no_key_and_touches_nothing(cli, config, server):

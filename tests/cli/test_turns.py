@@ -139,12 +139,13 @@ def test_a_plain_run_has_every_field(store, runs):
     shown = json.loads(runs("show", "--json").out)
     assert " ".join(shown) == (
         "id key state model epoch step created_at updated_at usage held attempts finish error "
-        "remote_status position calls_to_approve calls_in_doubt text partial_text tool_calls"
+        "remote_status position labels priority waits_for calls_to_approve calls_in_doubt text "
+        "partial_text tool_calls system prompt steps"
     )
     assert " ".join(*shown["attempts"]) == (
         "number epoch step model profile dispatch error held cause response_id served_model usage"
     )
-    assert [len(row) for row in runs("show").rows] == [2] * 11 + [1, 9, 1, 1]
+    assert [len(row) for row in runs("show").rows] == [2] * 11 + [1, 9] + [1] * 6
 
 
 def test_an_attempt_that_took_over_shows_its_cause(store, runs):

@@ -106,6 +106,31 @@ def test_a_file_gives_the_same_objects_as_python(write, saved):
     assert "plain" not in repr(found)
 
 
+def test_a_file_gives_rates_and_the_limits_of_the_queue(write):
+    found = load(
+        write(
+            'limits = { max_queued = 100, queue_timeout = "5m" }\n'
+            + A
+            + 'rate = { requests = 60, tokens = 4e4, per = "1m" }\n'
+            + "models = { m.rate = { concurrent = 2 }, n = {} }"
+        )
+    )
+    [provider] = found.providers
+    assert provider.rate == spectre.Rate(requests=60, tokens=40_000, per=60)
+    assert [model.rate for model in provider.models] == [spectre.Rate(concurrent=2), None]
+    assert found.limits == Limits(max_queued=100, queue_timeout=300)
+
+
+async def test_a_labels_allowance_is_stored_until_the_file_sets_it_to_nothing(write):
+    async def remaining(entry):
+        path = write(f'store = "runs.db"\n[allowances.labels.tenant]\n"acme.io" = {entry}')
+        async with spectre.open_runtime(path) as runtime:
+            return (await runtime.labelled(tenant="acme.io").spending("month")).remaining.cost
+
+    assert await remaining('{ cost = 200, per = "month" }') == 200
+    assert await remaining("[]") is None
+
+
 def test_an_empty_file_declares_nothing(write):
     found = load(write(""))
     assert (found.providers, found.routes) == ((), ())
@@ -160,6 +185,22 @@ MISTAKES = [
     ("limits.lease = inf", "limits.lease", "finite"),
     (f"limits.lease = {'9' * 400}", "limits.lease", "finite"),
     ('store = ""', "store", "non-empty"),
+    (A + "rate = 60", "providers.a.rate", "a table"),
+    (A + 'rate.per = "1m"', "providers.a.rate", "needs requests"),
+    (A + "rate.request = 1", "providers.a.rate.request", 'did you mean "requests"'),
+    (A + "rate.requests = 0", "providers.a.rate.requests", "whole number"),
+    (A + 'rate = { requests = 1, per = "minute" }', "providers.a.rate.per", '"30s"'),
+    (A + 'rate = { requests = 1, per = "5w" }', "providers.a.rate", "31 days"),
+    (A + "models.m.rate.tokens = 1.5", "providers.a.models.m.rate.tokens", "whole"),
+    ("limits.max_queued = -1", "limits.max_queued", "whole"),
+    ('limits.queue_timeout = "soon"', "limits.queue_timeout", "duration"),
+    ("allowances.labels = 1", "allowances.labels", "a table"),
+    ("allowances.labels.t = [{ cost = 1 }]", "allowances.labels.t", "a table"),
+    ("allowances.labels.t.cost = 1", "allowances.labels.t.cost", "NAME.VALUE"),
+    ("allowances.labels.key.a.cost = 1", "allowances.labels.key.a", "other than key"),
+    ('allowances.labels.t." ".cost = 1', 'allowances.labels.t." "', "printable text"),
+    ("allowances.labels.t.a.cots = 1", "allowances.labels.t.a.cots", 'did you mean "cost"'),
+    ("allowances.labels.t.a.io.cost = 1", "allowances.labels.t.a.io", "in quotes"),
 ]
 
 

@@ -28,7 +28,7 @@ async def after_another_worker(*scripts, crash=False, patience=60):
             await other.runtime.run_job(JOB)
         if crash:
             await other.crash()
-        batch = Batch(worker.engine.jobs, "default", report, print)
+        batch = Batch(worker.engine.jobs, worker.engine.capacity, "default", report, print)
         await batch.add(Line(1, JOB))
         await batch.add(Line(2, attrs.evolve(JOB, input="ho")))
         await batch.run(1, patience)
@@ -64,7 +64,7 @@ async def run_batch(lab, jobs=100, width=8, first=0, **options):
     async def report(outcome):
         counts[outcome.status] += 1
 
-    batch = Batch(lab.engine.jobs, "default", report, said.append, **options)
+    batch = Batch(lab.engine.jobs, lab.engine.capacity, "default", report, said.append, **options)
     for number in range(first, jobs):
         await batch.add(Line(number, attrs.evolve(JOB, input=str(number))))
     await batch.run(width, 60)
@@ -119,6 +119,7 @@ async def test_a_job_that_falls_into_doubt_is_not_retried_by_the_same_batch():
     async with open_lab(bad_gateway()) as lab:
         batch = Batch(
             lab.engine.jobs,
+            lab.engine.capacity,
             "default",
             ignore,
             print,

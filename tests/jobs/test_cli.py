@@ -205,6 +205,34 @@ def test_ctrl_c_finishes_what_is_under_way_and_starts_no_more(lab):
     assert err == "2 jobs: 1 paid, 1 left; spent $0.03, avoided $0\n"
 
 
+@pytest.mark.parametrize("signals", [1, 2])
+def test_ctrl_c_cancels_the_queued_jobs(cli, lab, signals):
+    with open(lab.folder / "spectre.toml", "a") as config:
+        config.write('rate = { requests = 1, per = "1h" }')
+    with lab.process(lab.file("b.jsonl", *map(job, "abcde"))) as child:
+        assert statuses(child.stdout.readline()) == ["paid"]
+        assert "queued until" in child.stderr.readline()
+        child.send_signal(signal.SIGINT)
+        assert "finishing" in child.stderr.readline()
+        if signals == 2:
+            child.send_signal(signal.SIGINT)
+        out, err = child.communicate(timeout=60)
+    assert (out, err) == ("", "5 jobs: 1 paid, 4 left; spent $0.03, avoided $0\n")
+    states = Counter(row[2] for row in cli("runs", "list", "--store", lab.store).rows)
+    assert (states.keys(), lab.sent.total()) == ({"completed", "cancelled"}, 1)
+
+
+def test_a_batch_is_in_the_background_and_a_single_job_is_not(cli, lab):
+    for name, *more in (["a.json"], ["b.jsonl"], ["c.jsonl", "--priority", "normal"]):
+        cli(*lab.arguments("run", lab.file(name, job(name)), "--label", f"file={name}", *more))
+    listed = json.loads(cli("runs", "list", "--store", lab.store, "--json").out)
+    assert {run["labels"]["file"]: run["priority"] for run in listed} == {
+        "a.json": "normal",
+        "b.jsonl": "background",
+        "c.jsonl": "normal",
+    }
+
+
 def test_a_second_signal_stops_at_once(lab):
     with lab.process(lab.file("b.jsonl", job("hang"))) as child:
         assert lab.hanging.acquire(timeout=60)
