@@ -105,7 +105,7 @@ class Lines:
                     seconds = min(seconds, _SECONDS_TO_TAKE_A_TURN / 2)
                 due = trio.current_time() + min(seconds, self._poll_interval())
                 await trio.sleep(min(seconds, _SECONDS_BETWEEN_LOOKS))
-                await served.watch.changed(max(due - trio.current_time(), 0))
+                await served.watch.changed(by=due)
             del self._served[served.line.name], self._store.known.lines[served.line.name]
 
     def _poll_interval(self) -> float:
@@ -129,7 +129,7 @@ class Lines:
                     served.late[place.uid] = place.owner
                 continue
             if seconds := room.take(place.cost, place.tokens):
-                return max(seconds, 0.001)
+                return seconds if seconds == math.inf else math.ceil(seconds * 1000) / 1000
             if place.waits_for == served.line.waits_for:
                 served.due_since[place.uid] = since
             if waiter is not None and waiter.turn is None:

@@ -26,6 +26,7 @@ from spectre._values.rate import LONGEST_PAUSE, Rate
 
 _SLICES = 100
 _CLOCK_ERROR = 0.001
+_ROUNDING = 1e-5  # of a time in seconds since 1970, which must not lengthen a pause
 # A call that is reserved and not sent, such as an unread Stream, may be sent this much later.
 _SECONDS_UNSENT = 60
 _IS_LIVE = statements.OWNER_IS_LIVE.format("rate_calls", "?", "?")
@@ -156,7 +157,7 @@ def settle(tx: Tx, row: AttemptRow, settlement: Settlement) -> None:
 
 
 async def pause(tx: Tx, line: str, seconds: float) -> None:
-    _add(tx, statements.PAUSE, line, seconds=min(seconds, LONGEST_PAUSE))
+    _add(tx, statements.PAUSE, line, seconds=min(seconds, LONGEST_PAUSE) - _ROUNDING)
 
 
 def _recount(tx: Tx, old: Counted, new: Sequence[tuple[float, int, int]]) -> None:

@@ -60,12 +60,13 @@ class Watch:
                 give_up = min(give_up, began + patience)
                 if not error.retryable or self.closed or trio.current_time() >= give_up:
                     raise
-            await self.changed(self._watches.poll_interval() if self.polls else math.inf)
+            poll = self._watches.poll_interval() if self.polls else None
+            await self.changed(by=poll and trio.current_time() + poll)
 
-    async def changed(self, seconds: float) -> None:
-        """Wait for a change since the last such wait, but no longer than this."""
-        if seconds < math.inf:
-            with trio.move_on_after(seconds):
+    async def changed(self, *, by: float | None) -> None:
+        """Wait for a change since the last such wait, but not past the time `by`."""
+        if by is not None:
+            with trio.move_on_at(by):
                 await self._changed.wait()
         else:  # A follower of a live Run comes here for each token, so spare it the scope.
             await self._changed.wait()

@@ -116,7 +116,7 @@ async def test_a_report_keeps_exact_estimated_and_held_apart():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"by": ["user"]}, "some of key, model, day"),
+        ({"by": ["per user"]}, "some of key, model, day"),
         ({"since": "last week"}, "a day in UTC"),
         ({"until": datetime(2020, 1, 1, tzinfo=UTC)}, "a day in UTC"),
         ({"since": "2020-02-01", "until": "2020-01-01"}, "swap them"),

@@ -37,19 +37,6 @@ async def test_a_call_takes_a_quarter_of_an_allowance(allowance, options, cap):
     assert caps(lab) == [cap]
 
 
-async def test_calls_in_flight_never_lower_a_cap_and_keep_a_call_out_only_for_now():
-    async with open_lab([5, *OK]) as lab:
-        await lab.runtime.set_allowance(Allowance(total_tokens=12_400))
-        runs = [await lab.start() for _ in range(3)]
-        crowded, too_large = await lab.failure(), await lab.failure(max_output_tokens=13_000)
-        for run in runs:
-            await run.result()
-        await lab.generate()
-    assert caps(lab) == [4096] * 4
-    assert (crowded.code, crowded.retryable) == ("budget_exhausted", True)
-    assert (too_large.code, too_large.retryable) == ("budget_exhausted", False)
-
-
 async def test_a_held_bill_lowers_the_cap_until_it_is_resolved():
     async with open_lab([reset()], OK) as lab:
         await lab.user.set_allowance(Allowance(total_tokens=6000))

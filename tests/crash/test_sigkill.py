@@ -25,7 +25,7 @@ async def test_stream_killed_before_dispatch_is_never_sent(store_url):
 
 async def test_started_run_killed_before_dispatch_is_sent_once(store_url):
     # Told to wait ten minutes, the owner rests with its second attempt reserved and unsent.
-    async with stage(store_url, gated=False, refusals={"generate": 429}) as scene:
+    async with stage(store_url, gated=False, refusals={"generate": 503}) as scene:
         for side in scene.sides:
 
             async def is_waiting(side=side):

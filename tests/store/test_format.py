@@ -57,5 +57,6 @@ def test_every_field_of_a_stored_class_has_been_thought_about():
         "Ceiling.in_flight",  # Only a Run's own ceilings are stored, and no other call shares them.
         "Spec.turns",  # A Run's own turns are stored as its entries.
         *("Image._data_url", "File._data_url"),  # It is only another form of `data`.
-        "Limits.max_store_connections",  # It is the Runtime's.
+        *("Limits.max_store_connections", "Limits.max_queued"),  # They are the Runtime's.
+        *("Quote.rate", "Quote.line"),  # Each Runtime goes by its own declaration.
     }

@@ -256,7 +256,7 @@ async def test_pages_of_a_listing_have_every_run_once_though_runs_come_and_go():
 @pytest.mark.parametrize("state", [None, spectre.RunState.AMBIGUOUS])
 async def test_each_listing_walks_its_own_index_and_sorts_nothing(key, state, store_kind):
     async with open_cluster(Fake()) as cluster:
-        page = views.page(key, state, (1.0, "a"), 50)
+        page = views.page(Whose(key), state, (1.0, "a"), 50)
         if store_kind == "postgres":
             cluster.tamper(
                 """INSERT INTO runs (uid, run_id, instance, state, created_at, digest, provider,

@@ -147,7 +147,7 @@ class Background:
         self._changed()
         if call in self.refusals or (job is None and call != "generate"):
             error = {"error": {"message": f"no {call} for you"}}
-            wait = {"retry-after": "600"} if self.refusals.get(call) == 429 else None
+            wait = {"retry-after": "600"} if self.refusals.get(call) in (429, 503) else None
             await reply.whole(self.refusals.get(call, 404), error, wait)
         elif call == "generate":
             job = Job(self._ids.format(len(self.jobs)), request.json, self.pieces, self._changed)
