@@ -1,13 +1,6 @@
-"""What a store-wide lock would rule out. Each race is forced both ways on a real PostgreSQL.
-
-Two Runtimes both read, and are held just before they write. Then the first writes, and the server
-keeps it from committing until the second's write has arrived and is waiting for it.
-"""
-
-import contextlib
+"""What a store-wide lock would rule out. Each race is forced both ways."""
 
 import attrs
-import outcome
 import psycopg
 import pytest
 import trio
@@ -15,127 +8,11 @@ import trio
 import spectre
 from spectre._store import statements as sql
 from tests.crash.scene import until
-from tests.support.fake import DONE, HANG, MODEL, STARTED, Fake, asks, open_lab, raised, usage
+from tests.postgres.arena import OK, WAITS, Contender, streaming
+from tests.support.fake import DONE, HANG, MODEL, STARTED, asks, raised
 from tests.support.postgres import query
 
 pytestmark = [pytest.mark.postgres, pytest.mark.thorough]
-
-_STALL = """SET search_path = spectre;
-CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0 AS $$ BEGIN
-    PERFORM pg_advisory_xact_lock_shared(hashtext(current_setting('application_name')));
-    RETURN NULL; END $$;
-""" + "".join(
-    f"""CREATE CONSTRAINT TRIGGER stall AFTER INSERT OR UPDATE OR DELETE ON {table}
-    INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION stall();"""
-    for table in ("runs", "attempts", "leases", "spending_limits")
-)
-_WAITS = "SELECT 1 FROM pg_stat_activity WHERE application_name = %s AND wait_event_type = 'Lock'"
-LIMITS = spectre.Limits(lease=600, checkpoint_interval=0.05)
-OK = ["ok", usage(10, 2), DONE]
-
-
-@attrs.define
-class Contender:
-    """It does `action`, and is held before its first write that has `statement`."""
-
-    lab: object
-    statement: sql.Statement
-    action: object
-    held: trio.Event = attrs.Factory(trio.Event)
-    go: trio.Event = attrs.Factory(trio.Event)
-    written: bool = False
-    outcome: object = None
-
-    async def run(self):
-        store = self.lab.engine.store
-        commit = store.commit
-
-        async def hold(changes):
-            listed = [step.statement for change in changes for step in change.steps]
-            if self.held.is_set() or self.statement not in listed:
-                return await commit(changes)
-            self.held.set()
-            await self.go.wait()
-            landed = await commit(changes)
-            self.written = True
-            return landed
-
-        store.commit = hold
-        ended = await outcome.acapture(self.action)
-        if isinstance(error := getattr(ended, "error", None), spectre.SpectreError):
-            self.outcome = error.code
-        else:
-            self.outcome = ended.unwrap()
-
-
-@attrs.define
-class Arena:
-    url: str
-    fake: Fake
-    labs: dict = attrs.Factory(dict)
-
-    def query(self, text):
-        return query(f"{self.url}?options=-csearch_path%3Dspectre", text)
-
-    async def race(self, one, two, order):
-        """Gives their outcomes as they were listed, each an error's code or a value."""
-        first, second = [one, two][::order]
-        names = {id(lab): name for name, lab in self.labs.items()}
-
-        async def arrived(contender):
-            return contender.written or query(self.url, _WAITS, names[id(contender.lab)])
-
-        with trio.fail_after(60):
-            async with trio.open_nursery() as nursery:
-                for contender in (one, two):
-                    nursery.start_soon(contender.run)
-                    await contender.held.wait()
-                with psycopg.connect(self.url) as stall:
-                    stall.execute("SELECT pg_advisory_lock(hashtext(%s))", [names[id(first.lab)]])
-                    for contender in (first, second):
-                        contender.go.set()
-                        await until(lambda contender=contender: arrived(contender))
-        return one.outcome, two.outcome
-
-    def lapse_leases(self):
-        self.query("UPDATE leases SET expires_at = 0")
-
-
-@pytest.fixture(params=[1, -1], ids=["as listed", "the other way"])
-def order(request):
-    return request.param
-
-
-@pytest.fixture
-def arena(postgres_url):
-    @contextlib.asynccontextmanager
-    async def open_arena(*scripts, runtimes="ab", options="", **settings):
-        """No Runtime adopts anything until a test lets it."""
-        arena = Arena(postgres_url, Fake(*scripts))
-        async with contextlib.AsyncExitStack() as stack:
-            for name in runtimes:
-                store = f"{postgres_url}?application_name={name}{options}"
-                lab = open_lab(fake=arena.fake, store=store, limits=LIMITS, **settings)
-                arena.labs[name] = await stack.enter_async_context(lab)
-                arena.labs[name].engine.adoption.enabled = False
-            query(postgres_url, _STALL)
-            yield arena, *arena.labs.values()
-        unbalanced = """SELECT 1 FROM balances WHERE period = '' AND scope NOT LIKE 'key:%'
-            HAVING sum(spent_tokens + reserved_tokens)
-                <> (SELECT sum(input_tokens + output_tokens) FROM attempts)"""
-        assert arena.query(unbalanced) == []
-
-    return open_arena
-
-
-async def streaming(arena, lab, **options):
-    run = await lab.start(run_id="r", **options)
-
-    async def checkpointed():
-        return arena.query("SELECT 1 FROM chunks")
-
-    await until(checkpointed)
-    return run
 
 
 def adopting(lab):
@@ -188,6 +65,7 @@ async def test_joining_against_inserting_a_run_id(arena, order, other_prompt):
 async def learn_of_allowances(lab, key):
     """A Runtime that knows of none would lose its first write to a guard, and retry unheld."""
     await lab.runtime.instance(key).spending()
+    await lab.runtime.spending()
 
 
 @pytest.mark.parametrize("isolation", ["read\\ committed", "serializable"])
@@ -202,14 +80,16 @@ async def test_checking_an_allowance_against_adding_to_it(arena, order, whose, i
 
         def starting(lab, key):
             async def start():
-                await lab.runtime.instance(key).start("hi", model=MODEL, max_output_tokens=100)
-                return "admitted"
+                run = await lab.runtime.instance(key).start(
+                    "hi", model=MODEL, max_output_tokens=100
+                )
+                return (await run.status()).waits_for
 
             return Contender(lab, sql.INSERT_RUN, start)
 
         outcomes = await arena.race(*map(starting, (a, b), keys), order)
         assert 100 < (await scope.spending()).held.total_tokens < 150
-    assert outcomes[::order] == ("admitted", "budget_exhausted")
+    assert outcomes[::order] == (None, "allowance")
 
 
 async def test_calls_that_both_fit_an_allowance_do_not_try_again(arena, order):
@@ -411,7 +291,7 @@ async def test_a_deadlock_with_another_program_never_reaches_the_caller(arena, p
         run = await streaming(arena, a)
 
         async def blocked():
-            return query(postgres_url, _WAITS, "a")
+            return query(postgres_url, WAITS, "a")
 
         with psycopg.connect(postgres_url) as other:
             # It takes the locks in the wrong order, and leaves finding the deadlock to Spectre.

@@ -14,7 +14,7 @@ from spectre._store.database import Change
 from spectre._store.postgres import PostgreSQL
 from spectre._store.records import Lease
 from tests.crash.scene import until
-from tests.support.fake import DONE, HANG, collect, open_lab, raised, text_of
+from tests.support.fake import DONE, HANG, Fake, collect, open_lab, raised, text_of
 from tests.support.postgres import Pooler, query
 from tests.support.relay import Relay
 
@@ -151,8 +151,17 @@ async def test_no_transaction_is_ever_left_waiting_for_a_runtime(postgres_server
                         await trio.sleep(0.005)
 
 
-async def test_a_lone_run_makes_one_read_and_two_writes(postgres_url, monkeypatch):
-    async with open_lab(["a", DONE], store=postgres_url) as lab:
+@pytest.mark.parametrize(
+    ("rate", "labels"),
+    [
+        (None, {}),
+        (spectre.Rate(requests=10, tokens=10_000, concurrent=2), {}),
+        (None, {"tenant": "acme"}),
+    ],
+    ids=["plain", "under a rate that has room", "labelled"],
+)
+async def test_a_lone_run_makes_one_read_and_two_writes(postgres_url, monkeypatch, rate, labels):
+    async with open_lab(fake=Fake(["a", DONE], rate=rate), store=postgres_url) as lab:
         batches, calls = lab.engine.store._batches, []
         submit = batches._submit
 
@@ -162,7 +171,7 @@ async def test_a_lone_run_makes_one_read_and_two_writes(postgres_url, monkeypatc
             return await submit(lane, order)
 
         monkeypatch.setattr(batches, "_submit", count)
-        await lab.generate(run_id="r")
+        await lab.generate(run_id="r", labels=labels)
     assert calls == ["read", "write", "write", "write"]  # The last gives up the lease.
 
 
