@@ -3,7 +3,7 @@ import functools
 import pytest
 import trio
 
-from tests.postgres.faults.history import Account, Generation, History, Reading, Story, Write
+from tests.postgres.faults.history import Account, Generation, History, Line, Reading, Story, Write
 from tests.postgres.faults.trial import Trial
 from tests.support.postgres import Server
 
@@ -19,13 +19,18 @@ def test_workers_keep_every_promise_while_things_break(installed):
     assert trial.history.breaches() == []
     assert [name for name in tally if "internal_error" in name] == []
     assert {story.phase for story in stories} >= {"completed", "cancelled", None}
-    # Only the key with an allowance can run out of money between two steps or two tries.
+    # Only the keys under an allowance can run out of money between two steps or two tries.
     failed = [name for name, story in trial.history.stories.items() if story.phase == "failed"]
-    assert [name for name in failed if not name.endswith("0")] == []
+    assert [name for name in failed if not name.endswith(("0", "1", "2"))] == []
     assert any(story.phase == "completed" and "refund" in story.effects for story in stories)
     assert {cause for story in stories for _, cause in story.revivals} > {"provider_cut"}
     assert any(story.adopted for story in stories)
     assert tally["commits cut off"] > 0
+    assert any(write.what == "queue" for story in stories for write in story.writes)
+    assert any(story.forgotten and story.generations for story in stories)
+    assert trial.history.line.requests > 20
+    capped = trial.history.accounts["label:tenant=capped"]
+    assert capped.peak > capped.allowance / 2
 
 
 def honest():
@@ -44,7 +49,9 @@ def honest():
         writes=[Write(*write.split(":"), step=1) for write in writes.split()],
     )
     account = Account(allowance=10, peak=10, balance=7, ledger=7)
-    return History({"run": story, "turn": honest_turn()}, {"key": account})
+    guest = Story(acknowledged=True, generations=[Generation(0, "abc")], forgotten="guest-1")
+    stories = {"run": story, "turn": honest_turn(), "guest": guest}
+    return History(stories, {"key": account}, Line(requests=100, refused=1))
 
 
 def honest_turn():
@@ -136,6 +143,17 @@ TURN_FORGERIES = {
         "not the provider's words": lambda run: change(run.generations[1], text="cd!"),
     },
 }
+OTHER_FORGERIES = {
+    "no_trace": lambda history: history.stories["guest"].traces.append("attempts"),
+    "within_rate": lambda history: change(history.line, refused=6),
+    "nobody_left_waiting": lambda history: change(history.line, left_over=1),
+}
+
+
+@pytest.mark.parametrize("promise", OTHER_FORGERIES)
+def test_a_doctored_line_or_guest_is_caught(promise):
+    OTHER_FORGERIES[promise](history := honest())
+    assert [broken for broken, _ in history.breaches()] == [promise]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ def main(runs):
     tally, history = trial.tally, trial.history
     tally["seconds"] = round(time.monotonic() - began)
     for story in history.stories.values():
-        tally[f"Runs {story.phase or 'refused'}"] += 1
+        tally[f"Runs {'forgotten' if story.forgotten else story.phase or 'refused'}"] += 1
+        tally["Runs that were queued"] += any(write.what == "queue" for write in story.writes)
         tally["Runs adopted"] += story.adopted
         tally["Runs with a step that asked for tools"] += bool(story.steps)
         tally["tool calls that took effect"] += len(story.effects)
@@ -33,10 +34,10 @@ def main(runs):
             )
     for name, count in sorted(tally.items()):
         print(f"{count:10,}  {name}")
-    print(history.accounts["key:key-0"])
+    print(history.accounts["key:key-0"], history.accounts["label:tenant=capped"], history.line)
     breaches = history.breaches()
     for promise, name in breaches[:20]:
-        print(promise, name, history.stories.get(name) or history.accounts[name])
+        print(promise, name, history.stories.get(name) or history.accounts.get(name))
     print(f"{len(breaches)} breaches")
     return bool(breaches)
 

@@ -4,6 +4,7 @@ Triggers in the database note every write and who made it, so a worker's word co
 """
 
 import json
+import re
 from collections import Counter, defaultdict
 
 import attrs
@@ -21,9 +22,10 @@ CREATE FUNCTION public.note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
         COALESCE(TG_ARGV[0], to_jsonb(NEW) ->> 'phase', TG_TABLE_NAME),
         (to_jsonb(NEW) ->> 'step')::bigint);
     RETURN NULL; END $$;
--- The stripes of the whole store's balance are one account.
+-- The stripes of the whole store's balance are one account, and so are those of a label's.
 CREATE FUNCTION public.account(scope text) RETURNS text
-    RETURN CASE WHEN starts_with(scope, 'store') THEN 'store' ELSE scope END;
+    RETURN CASE WHEN starts_with(scope, 'store') THEN 'store'
+    ELSE regexp_replace(scope, '^:[0-9]', '') END;
 CREATE FUNCTION public.note_sum() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     INSERT INTO public.sums SELECT public.account(NEW.scope), sum(spent_cost + reserved_cost)
     FROM spectre.balances WHERE public.account(scope) = public.account(NEW.scope) AND period = '';
@@ -38,6 +40,7 @@ CREATE TRIGGER move AFTER UPDATE ON runs FOR EACH ROW
     EXECUTE FUNCTION note();
 CREATE TRIGGER own AFTER UPDATE ON runs FOR EACH ROW WHEN (OLD.owner IS DISTINCT FROM NEW.owner)
     EXECUTE FUNCTION note('owner');
+CREATE TRIGGER note AFTER INSERT ON queue FOR EACH ROW EXECUTE FUNCTION note();
 CREATE TRIGGER note AFTER INSERT ON chunks FOR EACH ROW EXECUTE FUNCTION note();
 -- Anyone may approve or deny a call. A denial is a result that says so.
 CREATE TRIGGER note AFTER INSERT ON entries FOR EACH ROW
@@ -83,6 +86,8 @@ class Reading:
     tool_events: list[str] = attrs.Factory(list)
 
     def hear(self, kind, epoch, step, text):
+        if kind == "queued":  # It is not stored, so followers need not agree on it.
+            return
         if kind in _EVENT_OF_ENTRY.values():
             self.tool_events.append(kind)
             if kind == "tool_called" and step not in self.steps:
@@ -100,6 +105,7 @@ class Story:
 
     `sent` has the step of each attempt that may have been sent, and `revivals` the step and the
     cause of each that took over from an answer that was cut off. `effects` has the tools that ran.
+    `forgotten` is its key if that was forgotten, and `traces` the tables that still name either.
     """
 
     acknowledged: bool = False
@@ -113,6 +119,8 @@ class Story:
     steps: dict[int, str] = attrs.Factory(dict)
     texts: dict[int, str] = attrs.Factory(dict)
     writes: list[Write] = attrs.Factory(list)
+    forgotten: str | None = None
+    traces: list[str] = attrs.Factory(list)
 
     @property
     def adopted(self):
@@ -130,9 +138,19 @@ class Account:
 
 
 @attrs.define
+class Line:
+    """The requests for the model that has a rate, and the rows that waiting has left behind."""
+
+    requests: int = 0
+    refused: int = 0
+    left_over: int = 0
+
+
+@attrs.define
 class History:
     stories: dict[str, Story] = attrs.Factory(lambda: defaultdict(Story))
     accounts: dict[str, Account] = attrs.Factory(dict)
+    line: Line = attrs.Factory(Line)
 
     def read_effects(self, journal):
         for run_id, name in turn.effects(journal):
@@ -174,23 +192,43 @@ class History:
             url,
             """SELECT scope, (SELECT min(cost) FROM spectre.spending_limits WHERE scope = b.scope),
                 (SELECT max(cost) FROM sums WHERE scope = b.scope), balance,
-                (SELECT sum(cost) FROM spectre.attempts
-                    WHERE b.scope IN ('store', 'key:' || instance))
+                (SELECT COALESCE(sum(cost), 0) FROM (
+                    SELECT instance, labels, cost FROM spectre.attempts
+                    UNION ALL SELECT instance, labels, cost FROM spectre.past_attempts
+                ) ledger WHERE b.scope IN (
+                    'store', 'key:' || instance, 'label:tenant=' || (labels::json ->> 'tenant')
+                ))
             FROM (
                 SELECT account(scope) AS scope, sum(spent_cost + reserved_cost) AS balance
                 FROM spectre.balances WHERE period = '' GROUP BY 1
             ) b""",
         ):
             self.accounts[scope] = Account(*figures)
+        waiting = """SELECT uid FROM spectre.queue UNION ALL SELECT uid FROM spectre.rate_calls
+            UNION ALL SELECT uid FROM spectre.attempts WHERE standing IN ('queued', 'reserved')"""
+        self.line.left_over = len(query(url, waiting))
+        self._find_traces(url)
+
+    def _find_traces(self, url):
+        """A Run's id is also in its prompt."""
+        for (table,) in query(url, "SELECT tablename FROM pg_tables WHERE schemaname = 'spectre'"):
+            dump = repr(query(url, f"SELECT * FROM spectre.{table}"))
+            names = set(re.findall(r"(?:run|guest)-\d+", dump))
+            for run_id, story in self.stories.items():
+                if story.forgotten and {run_id, story.forgotten} & names:
+                    story.traces.append(table)
 
     def breaches(self):
         """Each is the promise that was broken, and the Run or the account that shows it."""
+        kept = {name: story for name, story in self.stories.items() if not story.forgotten}
         return [
             (promise.__name__, name)
             for subjects, promises in (
-                (self.stories, (one_outcome, one_dispatch, no_fenced_write, true_text)),
-                (self.stories, (no_step_paid_again, one_effect, true_steps)),
+                (kept, (one_outcome, one_dispatch, no_fenced_write, true_text)),
+                (kept, (no_step_paid_again, one_effect, true_steps)),
                 (self.accounts, (within_allowance,)),
+                (self.stories, (no_trace,)),
+                ({"rated": self.line}, (within_rate, nobody_left_waiting)),
             )
             for name, subject in subjects.items()
             for promise in promises
@@ -208,7 +246,7 @@ def one_outcome(story):
 
 
 def one_dispatch(story):
-    """This provider refuses nothing, so only a steer or a revival is a reason to ask it again."""
+    """Refused requests aside, only a steer or a revival is a reason to ask the provider again."""
     asked = Counter(generation.step for generation in story.generations)
     first = Counter(step for step, _ in {(one.step, one.steers) for one in story.generations})
     revived = Counter(step for step, _ in story.revivals)
@@ -278,3 +316,16 @@ def true_steps(story):
 def within_allowance(account):
     fits = account.allowance is None or account.peak <= account.allowance
     return fits and account.balance == account.ledger
+
+
+def no_trace(story):
+    return not story.traces
+
+
+def within_rate(line):
+    """A fault between the count of a call and its sending makes it late, so a few are refused."""
+    return line.refused <= line.requests / 20
+
+
+def nobody_left_waiting(line):
+    return not line.left_over

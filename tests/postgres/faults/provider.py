@@ -1,10 +1,12 @@
 """A provider whose every answer is different, and goes on whether or not anyone listens.
 
 A Run's prompt names it. With `turn` in it the answers ask for tools, and with `cut` the first
-answer of each step loses its connection halfway.
+answer of each step loses its connection halfway. The model `rated` enforces its rate of requests.
 """
 
+import collections
 import json
+import math
 import re
 
 import trio
@@ -12,6 +14,7 @@ import trio
 from tests.crash import turn
 from tests.crash.scene import Chat
 from tests.postgres.faults.history import Generation
+from tests.postgres.faults.worker import RATE
 from tests.support import chat
 from tests.support.responses import INPUT_TOKENS, Background
 
@@ -37,10 +40,14 @@ class Provider:
         self._history = history
         self._nursery = nursery
         self._calls = []
+        self._let_in = collections.deque([-math.inf] * RATE.requests, maxlen=RATE.requests)
 
     async def handle(self, request, reply):
         if found := re.search(r"resp_(\d+)", request.path):
             await self._calls[int(found[1])].handle(request, reply)
+            return
+        if request.json["model"] == "rated" and not self._has_room():
+            await reply.whole(429, {"error": {"message": "Slow down"}}, {"retry-after": 1})
             return
         number, prompt = len(self._calls), json.dumps(request.json)
         pieces = [f"[{number}.{piece}]" for piece in range(PIECES)]
@@ -55,6 +62,15 @@ class Provider:
         generations.append(Generation(prompt.count("Again"), "".join(pieces), step))
         self._nursery.start_soon(self._generate, call, cut)
         await call.handle(request, reply)
+
+    def _has_room(self):
+        line, now = self._history.line, trio.current_time()
+        line.requests += 1
+        if now - self._let_in[0] < RATE.per:
+            line.refused += 1
+            return False
+        self._let_in.append(now)
+        return True
 
     async def _generate(self, call, cut):
         job = await call.job()

@@ -61,10 +61,12 @@ class Trial:
 
     async def _run(self, runs, rounds):
         async with spectre.open_runtime(store=self._url) as runtime:
-            # One key can pay for about half of its Runs.
+            # One key can pay for about half of its Runs, and so can the tenant of two others.
             tokens = runs // _KEYS // 2 * PIECES + program.CAP
             allowance = spectre.Allowance(cost=Decimal(tokens) / 1000)
             await runtime.instance("key-0").set_allowance(allowance)
+            allowance = spectre.Allowance(cost=2 * allowance.cost)
+            await runtime.labelled(tenant="capped").set_allowance(allowance)
         query(self._url, TRIGGERS)
         async with trio.open_nursery() as scenery:
             async with serve(Provider(self.history, scenery).handle) as self._provider:
@@ -181,7 +183,9 @@ class Trial:
         self.tally["restarts"] += 1
 
     async def _user(self, number, seats):
-        run = {"key": f"key-{number % _KEYS}", "run": f"run-{number}"}
+        is_guest = number % _KEYS == _KEYS - 1  # It has a key of its own, which is forgotten.
+        key = f"guest-{number}" if is_guest else f"key-{number % _KEYS}"
+        run = {"key": key, "run": f"run-{number}"}
         story, choose = self.history.stories[run["run"]], random.Random(number).choice
         model, script = choose([("plain/m", "turn"), ("plain/m", "call"), ("resumable/m", "call")])
         again, cut = choose([(False, ""), (True, ""), (True, ""), (True, " cut")])
@@ -191,6 +195,10 @@ class Trial:
             choose(["cancel", "steer", *[""] * 8]),
             choose(["approve"] * 3 + ["deny"]),
         )
+        terms["tenant"] = "capped" if key in ("key-1", "key-2") else "open"
+        terms["priority"] = choose(["normal"] * 3 + ["background"])
+        if model == "plain/m" and choose([True, False, False, False]):
+            terms["model"] = "plain/rated"
         with trio.fail_after(_PATIENCE):
             verdict = await self._insist(lambda: self._order("start", **terms, **run))
             story.acknowledged = verdict == "done"
@@ -202,7 +210,16 @@ class Trial:
                     if command:
                         await trio.sleep(choose([0, 0.3, 0.7, 1.4] if tools else [0, 0.1, 0.3]))
                         await self._order(command, **run)
+                if is_guest:
+                    await trio.sleep(choose([0, 0.3, 1.4]))
+                    await self._forget(run, story)
         seats.release()
+
+    async def _forget(self, run, story):
+        """It is safe to repeat, so it is repeated until a worker says that it is done."""
+        while await self._order("forget", **run) != "done":  # noqa: ASYNC110
+            await trio.sleep(0.1)
+        story.forgotten = run["key"]
 
     async def _follow(self, run, reading, decision):
         """Both followers decide the call that needs it, as a double click would."""

@@ -18,7 +18,9 @@ LIMITS = spectre.Limits(lease=1.5, checkpoint_interval=0.1)
 CAP = 40
 _SECONDS_OF_A_TOOL = 0.3
 # A thousandth of a dollar for each token of output.
-MODELS = [spectre.Model("m", prices=spectre.Prices(input=0, output=1_000))]
+_PRICES = spectre.Prices(input=0, output=1_000)
+RATE = spectre.Rate(requests=8, tokens=2_000, per=2, concurrent=4)
+MODELS = [spectre.Model("m", prices=_PRICES), spectre.Model("rated", prices=_PRICES, rate=RATE)]
 
 
 async def obey(runtime, order, say):
@@ -33,7 +35,11 @@ async def obey(runtime, order, say):
                 max_output_tokens=CAP,
                 tools=order["tools"],
                 retry=spectre.Retry(interrupted=order["again"]),
+                labels={"tenant": order["tenant"]},
+                priority=order["priority"],
             )
+        case "forget":
+            await user.forget()
         case "approve":
             await run.approve("refund")
         case "deny":
