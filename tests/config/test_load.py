@@ -263,7 +263,9 @@ async def test_a_runtime_calls_through_the_file(write, monkeypatch):
 
 
 def test_the_manuals_files_load(write):
-    assert load(write("\n".join(re.findall(r"```toml\n(.*?)```", MANUAL, re.DOTALL)))).routes
+    first, *others = re.findall(r"```toml\n(.*?)```", MANUAL, re.DOTALL)
+    assert load(write(first)).routes
+    assert all(load(write(other)).providers for other in others)
 
 
 @pytest.mark.parametrize("kind", [Provider, Model, Prices, Route, Retry, CircuitBreaker])
