@@ -13,6 +13,7 @@ from spectre._values.events import (
     Committed,
     Delta,
     Event,
+    Queued,
     ReasoningDelta,
     Stopped,
     Superseded,
@@ -75,6 +76,7 @@ _MESSAGES = {
     "invalid_cursor": "That event id is not from this answer: connect again without it.",
     "too_many_waiters": "This answer has too many readers: try again shortly.",
     "approval_timeout": "An action was not approved in time, so it was not taken: ask again.",
+    "queue_timeout": "The model was busy for too long: ask again later.",
     "tool_in_doubt": "An action was cut off and may have taken effect: check before you ask again.",
     "request_too_large": "The request is too large: send less.",
     "too_many_steps": "The answer needed too many steps: ask for less at a time.",
@@ -124,6 +126,8 @@ class Events:
         name, epoch, shown = str(event.kind), event.epoch, self._disclosure
         data: Json
         match event:
+            case Queued():
+                data = {"waits_for": event.waits_for}
             case Delta() | ReasoningDelta():
                 data = {"text": event.text}
             case ToolCalled() | ApprovalNeeded():

@@ -156,6 +156,7 @@ class RunResponse(Response):
 
     async def _has_ended(self) -> bool:
         return (await self._run.status()).state not in (
+            RunState.QUEUED,
             RunState.PENDING,
             RunState.RUNNING,
             RunState.WAITING,

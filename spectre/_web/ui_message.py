@@ -19,6 +19,7 @@ from spectre._values.events import (
     Committed,
     Delta,
     Event,
+    Queued,
     ReasoningDelta,
     Stopped,
     Superseded,
@@ -26,6 +27,7 @@ from spectre._values.events import (
     ToolReturned,
 )
 from spectre._values.messages import ToolCall, ToolResult
+from spectre._values.rate import WaitsFor
 from spectre._values.result import Finish, Result
 from spectre._values.turn import denial
 from spectre._web.formats import Disclosure, Json, cause_of, dumps, text_of
@@ -100,6 +102,7 @@ class UIMessage:
         # The calls that have no result yet, and whether each needs approval.
         self._unanswered: dict[str, bool] = {}
         self._paused = False
+        self._waits_for: WaitsFor | None = None
 
     def opening(self) -> bytes:
         start = {"messageId": self._message_id, "messageMetadata": {"run_id": self._run_id}}
@@ -107,6 +110,17 @@ class UIMessage:
         return _encode([{"type": "start", **start}, *step])
 
     def event(self, event: Event) -> bytes:
+        waits_for = event.waits_for if isinstance(event, Queued) else None
+        return self._tell_of_wait(waits_for) + self._content(event)
+
+    def _tell_of_wait(self, waits_for: WaitsFor | None) -> bytes:
+        """It goes in the metadata, because a part could never be taken out of the message."""
+        if waits_for is self._waits_for:
+            return b""
+        self._waits_for = waits_for
+        return _encode([{"type": "message-metadata", "messageMetadata": {"waits_for": waits_for}}])
+
+    def _content(self, event: Event) -> bytes:
         match event:
             case Delta() | ReasoningDelta() | ToolCalled() | Superseded():
                 written = _encode(self._add(event))
@@ -141,7 +155,7 @@ class UIMessage:
     def broken(self, error: SpectreError) -> bytes:
         # A part of a step that is being left out was never begun, as far as the SDK knows.
         ends = self._close() if self._step > self._after_step else ()
-        return _encode([*ends, self._error(error)]) + _DONE
+        return self._tell_of_wait(None) + _encode([*ends, self._error(error)]) + _DONE
 
     # Text and reasoning.
 

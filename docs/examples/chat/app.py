@@ -26,6 +26,7 @@ PROVIDER = spectre.Provider(
     base_url=os.environ.get("CHAT_BASE_URL", "http://127.0.0.1:11434/v1"),
     api_key=os.environ.get("CHAT_API_KEY"),
     models=[spectre.Model(MODEL, prices=spectre.Prices(input="2.50", output="10"))],
+    rate=spectre.Rate(concurrent=int(os.environ.get("CHAT_CONCURRENT", "16"))),  # all workers
 )
 ORDERS = {7: "A teapot, $24, reported broken", 8: "Two cups, $12, on their way"}
 
@@ -148,11 +149,10 @@ async def follow(user: User, run_id: str, after: str = "") -> EventStream:
     return EventStream(user.run(run_id), after=after or None, **shown)
 
 
-@app.get("/answers/{run_id}/status")
+@app.get("/answers/{run_id}/status", status_code=204)
 async def status(user: User, run_id: str):
-    now = await user.run(run_id).status()
-    errors = [one.error for one in now.attempts if (one.epoch, one.step) == (now.epoch, now.step)]
-    return {"rate_limited": "provider_rate_limited" in errors}
+    """An EventSource does not say why it was refused, so the page asks here first."""
+    await user.run(run_id).status()
 
 
 # An error's own message is for you. These are for the person at the page.
@@ -163,7 +163,9 @@ EXPLANATIONS = {
     "run_finished": (409, "Too late: the answer has ended."),
     "already_decided": (409, "Too late: that was already decided the other way."),
     "incomplete_output": (500, "The answer was cut short."),
-    "calls_in_flight": (429, "Other answers are using the allowance. Retry when they end."),
+    "queue_full": (429, "Too many answers are waiting for their turn. Retry in a minute."),
+    "queue_timeout": (429, "This answer waited too long for its turn. Retry in a minute."),
+    "key_forgotten": (409, "Your chats are being deleted. Retry in a minute."),
     "cancelled": (409, "The answer was stopped."),
     "budget_exhausted": (429, "Too little is left of today's allowance. Held money counts too."),
     "provider_rate_limited": (429, "The model is busy. Retry in a minute."),

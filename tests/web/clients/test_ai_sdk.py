@@ -11,7 +11,7 @@ import uvicorn
 
 import spectre
 import spectre.aio
-from spectre.testing import Cut, ScriptedProvider, Stall
+from spectre.testing import Cut, Refusal, ScriptedProvider, Stall
 from spectre.web import UIMessageStream
 
 HERE = Path(__file__).parent
@@ -30,6 +30,7 @@ SCENES = {
 LOOKUP = spectre.ToolCall("c1", "lookup", {"order": 7})
 REFUND, SECOND, THIRD = (spectre.ToolCall(f"r{n}", "refund", {"order": n}) for n in (1, 2, 3))
 THOUGHT = spectre.Reasoning(text="Hm")
+BUSY = Refusal(429, retry_after=1)  # Under a declared rate, it puts the Run in the queue.
 TURNS = {
     "lookup": [[THOUGHT, "Looking.", LOOKUP], [THOUGHT, "Hello, world"]],
     "approved": [["First", REFUND, LOOKUP], "Done"],
@@ -41,6 +42,14 @@ TURNS = {
     "cut": [["First", LOOKUP], ["Old", Stall(0.5), Cut()], "New"],
     "redirected": [["First", REFUND], "New"],
     "stopped": [["First", REFUND]],
+}
+QUEUES = {
+    "first": [BUSY, "Hello"],
+    "later": [["First", LOOKUP], BUSY, "Done"],
+    "approved": [["First", REFUND], BUSY, "Done"],
+    "stopped": [Refusal(429, retry_after=60)],
+    "resumed": [Refusal(429, retry_after=60)],
+    "missed": [BUSY, "Hello"],
 }
 
 
@@ -115,8 +124,8 @@ def application(user, tools, **options):
     return app
 
 
-async def play(script, scenes, package, tools=(), **options):
-    providers = [ScriptedProvider(*replies, name=name) for name, replies in scenes.items()]
+async def play(script, scenes, package, tools=(), rate=None, **options):
+    providers = [ScriptedProvider(*said, name=name, rate=rate) for name, said in scenes.items()]
     async with spectre.aio.open_runtime(
         providers=providers,
         tools=[lookup, refund],
@@ -226,3 +235,20 @@ def test_the_sdk_follows_a_turn_and_answers_its_approval_requests(package, reset
     assert chats["twice"]["asked"] == [["r1", "r2"], ["r3"]]
     assert [chats[scene]["responses"] for scene in ("lookup", "approved", "stopped")] == [1, 2, 2]
     assert chats["denied"]["messages"][1]["parts"][1]["approval"]["reason"] == "Because"
+
+
+@pytest.mark.parametrize("package", ["ai6", "ai7"])
+def test_the_sdk_shows_that_a_run_is_queued_and_clears_that_again(package):
+    rate = spectre.Rate(concurrent=1)
+    chats = asyncio.run(play("queue.mjs", QUEUES, package, [lookup, refund], rate))
+    assert {scene: outline(chat["messages"][1]) for scene, chat in chats.items()} == {
+        "first": ["Hello"],
+        "later": ["First c1=output-available", "Done"],
+        "approved": ["First r1=output-available", "Done"],
+        "stopped": [""],
+        "resumed": [""],
+        "missed": ["Hello"],
+    }
+    for scene, chat in chats.items():
+        assert (chat["status"], chat["valid"]) == ("ready", True)
+        assert chat["shown"] == ["rate", None] * (2 if scene == "resumed" else 1), scene

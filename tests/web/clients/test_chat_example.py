@@ -139,6 +139,7 @@ def site(page, tmp_path):
 
 LOOKED_UP = 'look_up_order {"order":7} A teapot, $24, reported broken'
 ASKING = 'refund_order {"order":7} Allow this? Approve Deny'
+QUEUED = "Queued: the model is busy…"
 REFUNDED = 'refund_order {"order":7} Refunded'
 
 
@@ -266,11 +267,45 @@ def test_a_wait_for_a_rate_limit_is_shown(page, site):
     page.submit("Hi")
     page.shows(".status", "Working…")
     site.model.refuse(1, 429, "Slow down", {"retry-after": "2"})
-    page.shows(".status", "The model is busy. Waiting to try again…")
+    page.shows(".status", QUEUED)
     site.model.say(2, "Hello")
     page.has_parts("Hello")
     assert page.texts(".status") == [""]
     site.model.say(2, ".", usage=(1, 1))
+
+
+def test_a_queued_answer_says_so_on_any_worker_and_again_for_a_later_step(page, site):
+    site.stop()
+    site.start(CHAT_CONCURRENT="1")
+    with httpx.Client(base_url=site.url) as other:
+
+        def ask(text):
+            other.post(f"/answers/{text}", json={"text": text, "earlier": []}).raise_for_status()
+
+        other.get("/")
+        ask("first")
+        site.model.say(1, "Busy")
+        page.submit("Where is order 7?")
+        page.shows(".status", QUEUED)
+        site.start(CHAT_CONCURRENT="1")  # The page moves to a worker that does not own its Run.
+        page.driver.refresh()
+        page.shows(".status", QUEUED)
+        site.model.say(1, ".", usage=(1, 1))
+        site.model.say(2, "Looking.")
+        page.has_parts("Looking.")
+        assert page.texts(".status") == [""]
+
+        site.model.use(2, ("refund_order", 7))
+        page.has_parts("Looking.", ASKING)
+        ask("second")
+        site.model.say(3, "Busy")
+        page.button("Approve").click()
+        page.shows(".status", QUEUED)
+        site.model.say(3, ".", usage=(1, 1))
+    site.model.say(4, "Done")
+    page.has_parts("Looking.", REFUNDED, "Done")
+    assert page.texts(".status") == [""]
+    site.model.say(4, ".", usage=(1, 1))
 
 
 def test_held_money_is_shown_beside_the_refusal_that_it_causes(page, site):

@@ -39,12 +39,10 @@ async function follow(turn) {
   }
   for (const part of turn.parts) if (part.unsent) steer(turn, part);
   for (let source; !turn.ended; await sleep()) {
-    const connected = source && source.readyState !== EventSource.CLOSED;
-    if (connected && !isSilent(turn)) continue;
-    const { refusal, rate_limited } = await request(`answers/${turn.id}/status`);
-    if (!connected && refusal) return end(turn, { failure: refusal });
-    if (!connected) source = listen(turn);
-    turn.rateLimited = rate_limited;
+    if (source && source.readyState !== EventSource.CLOSED) continue;
+    const { refusal } = await request(`answers/${turn.id}/status`);
+    if (refusal) return end(turn, { failure: refusal });
+    source = listen(turn);
     update();
   }
 }
@@ -57,9 +55,11 @@ const CAUSES = {
 
 function listen(turn) {
   const source = new EventSource(`answers/${turn.id}?after=${turn.cursor}`);
+  turn.waitsFor = null; // Each connection is told again, if the answer is still queued.
   const on = (name, handle) => source.addEventListener(name, (event) => {
     const data = JSON.parse(event.data);
-    Object.assign(turn, { cursor: event.lastEventId, epoch: data.epoch, rateLimited: false });
+    Object.assign(turn, { cursor: event.lastEventId, epoch: data.epoch });
+    turn.waitsFor = data.waits_for; // Only `queued` has this, and any other event ends the wait.
     handle(data);
     name === "delta" ? show(turn) : update();
   });
@@ -67,6 +67,7 @@ function listen(turn) {
     ?? turn.parts[turn.parts.push({ key, kind, text: "" }) - 1];
   const tool = (id) => part(id, "tool");
 
+  on("queued", () => {});
   on("delta", ({ step, text }) => part(step, "answer").text += text);
   on("reset", ({ step, cause }) => {
     turn.parts = turn.parts.filter((one) => one.key !== step);
@@ -173,11 +174,16 @@ function showPart(turn, part) {
   return view;
 }
 
+const WAITS = {
+  rate: "Queued: the model is busy…",
+  allowance: "Queued: other answers are using the allowance…",
+};
+
 function statusOf(turn) {
   if (turn.ended) return "";
   if (offline) return "Reconnecting…";
-  if (!isSilent(turn)) return "";
-  return turn.rateLimited ? "The model is busy. Waiting to try again…" : "Working…";
+  if (turn.waitsFor) return WAITS[turn.waitsFor] ?? "Queued…";
+  return isSilent(turn) ? "Working…" : "";
 }
 
 function bill(usage) {
