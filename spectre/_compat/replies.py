@@ -16,7 +16,9 @@ Json: TypeAlias = dict[str, Any]
 SIGNED_TURN = "spectre_turn"
 """The key under which a message carries the signatures that its provider wants back."""
 
-TIMEOUTS = frozenset({"deadline_exceeded", "provider_open_timeout", "provider_stall_timeout"})
+TIMEOUTS = frozenset(
+    {"deadline_exceeded", "queue_timeout", "provider_open_timeout", "provider_stall_timeout"}
+)
 _STATUSES = {
     code: status
     for status, codes in {
@@ -24,11 +26,11 @@ _STATUSES = {
         402: "budget_exhausted budget_exceeded",
         404: "unknown_provider unknown_model unknown_profile unknown_route operation_unsupported"
         " model_not_found",
-        409: "run_exists cancelled superseded",
+        409: "run_exists cancelled superseded key_forgotten",
         413: "request_too_large",
         422: "invalid_output guard_rejected incomplete_output",
         429: "provider_rate_limited provider_quota_exhausted stream_capacity_exhausted"
-        " too_many_waiters",
+        " too_many_waiters queue_full",
         400: "invalid_request invalid_sanitizer request_rejected provider_rejected price_required"
         " context_length_exceeded unknown_extension unknown_guard unknown_tool",
         503: "provider_unavailable provider_unreachable circuit_open route_exhausted"
@@ -45,7 +47,7 @@ def status(error: SpectreError) -> int:
     """
     if error.status is not None and error.status >= 400:
         return error.status
-    if error.reason == "calls_in_flight":
+    if error.reason == "unread_streams":
         return 429
     return _STATUSES.get(error.code, 502 if error.code.startswith("provider_") else 500)
 

@@ -213,6 +213,7 @@ def _within(timeout: float | None, options: Options, stream: bool) -> Options:
         return options | {"budget": attrs.evolve(budget, duration=duration)}
     # A call's Limits override only the fields that they name, and a copy names the same ones.
     limits = options.get("limits", Limits())
-    most = overlay(Limits(open_timeout=timeout, stall_timeout=timeout), limits)
-    waits = {name: min(timeout, getattr(most, name)) for name in ("open_timeout", "stall_timeout")}
+    waits: Json = dict.fromkeys(("queue_timeout", "open_timeout", "stall_timeout"), timeout)
+    most = overlay(Limits(**waits), limits)
+    waits = {name: min(timeout, getattr(most, name)) for name in waits}
     return options | {"limits": attrs.evolve(limits, **waits)}
