@@ -1,5 +1,7 @@
 """Cost, refusals, the queue and the counts of Runs, as the real SDK's reader collects them."""
 
+import contextlib
+import sqlite3
 import subprocess
 import sys
 from decimal import Decimal
@@ -186,16 +188,31 @@ def standing_still():
     return {"providers": [provider], "tools": [ASKS_FIRST]}
 
 
+async def first_count(sdk):
+    """It collects in another thread, as an exporter does."""
+    with trio.fail_after(30):
+        while not (seen := await trio.to_thread.run_sync(gauge, sdk)):  # noqa: ASYNC110
+            await trio.sleep(0.01)
+    return seen
+
+
+async def test_a_call_whose_workers_lease_has_lapsed_counts_as_held(tmp_path):
+    sdk, path = Sdk(), tmp_path / "runs.db"
+    options = {"providers": [script(["Half of it ", Stall()])], "limits": Limits(lease=600)}
+    async with spectre.open_runtime(store=path, **options, **sdk.options) as runtime:
+        await until(await runtime.instance().start("Hi", **ASK), "delta")
+        with contextlib.closing(sqlite3.connect(path)) as database, database:
+            database.execute("UPDATE leases SET expires_at = 0")
+        assert await first_count(sdk) == {"queued": 0, "waiting": 0, "held": 1}
+
+
 async def test_the_gauge_counts_the_whole_store(every_store, store_url):
     sdk, store = Sdk(), store_url
     async with spectre.open_runtime(store=store, **standing_still(), **sdk.options) as runtime:
         await stand_still(runtime)
         while not await runtime.runs(state="waiting"):
             await trio.lowlevel.checkpoint()
-        with trio.fail_after(30):
-            while not (seen := await trio.to_thread.run_sync(gauge, sdk)):  # noqa: ASYNC110
-                await trio.sleep(0.01)
-        assert seen == {"queued": 2, "waiting": 1, "held": 1}
+        assert await first_count(sdk) == {"queued": 2, "waiting": 1, "held": 1}
     assert gauge(sdk) == {}
     assert cost(sdk) == {}  # A held bill is not yet a cost.
 
