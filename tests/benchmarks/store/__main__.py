@@ -17,6 +17,7 @@ import trio
 
 import spectre
 from tests.benchmarks import harness
+from tests.benchmarks.store import waiting
 from tests.store.kept import restoring
 from tests.support.postgres import Server, query
 from tests.support.relay import Relay
@@ -26,9 +27,11 @@ DELAY = 0.005
 
 
 class Fleet:
-    def __init__(self, stack, system, store, provider, workers=WORKERS):
+    def __init__(self, stack, system, store, provider, workers, code=harness.CHECKOUT, **options):
         self.store, self.workers = store, []
-        command = harness.python("store.worker", json.dumps([system, store, provider]))
+        command = harness.python(
+            "store.worker", json.dumps([system, store, provider, options]), code
+        )
         for _ in range(workers):
             worker = stack.enter_context(subprocess.Popen(**command, stdin=subprocess.PIPE))
             stack.callback(worker.kill)
@@ -52,12 +55,17 @@ class Bench:
     def __init__(self, stack, server, provider):
         self._stack, self.server, self._provider = stack, server, provider
 
-    def fleet(self, system="spectre", delay=0, *, workers=WORKERS, store=None):
+    def fleet(self, system="spectre", delay=0, *, workers=WORKERS, store=None, **options):
         """With no delay there is no relay."""
         relay = Relay(self.server.port, delay, precise=True)
         port = self._stack.enter_context(relay).port if delay else None
         store = store or self.server.url(self.server.new_database(), port=port)
-        return Fleet(self._stack, system, store, self._provider, workers)
+        options.setdefault("provider", self._provider)
+        return Fleet(self._stack, system, store, workers=workers, **options)
+
+    def query(self, fleet, sql):
+        """With no delay."""
+        return query(self.server.url(fleet.store.rpartition("/")[2]), sql)
 
 
 def rates(bench):
@@ -87,6 +95,36 @@ def rates(bench):
         yield f"{times:.2f} times DBOS's rate at {delay * 1000:.0f} ms (above 1)", times > 1
     kept = ratio(("spectre", DELAY), ("spectre", 0))
     yield f"{kept:.2f} of its own rate is kept at 5 ms (at least 0.6)", kept >= 0.6
+
+
+def labels(bench, rounds=12):
+    """Without other allowances, a label's also costs the read that any allowance needs."""
+    tenant = {"tenant": "acme"}
+    for others, words in ((["key", "store"], "beside other allowances"), ([], "as the only one")):
+        fleets = [
+            bench.fleet(delay=DELAY, allowances=others),
+            bench.fleet(delay=DELAY, allowances=[*others, "labels"], labels=tenant),
+        ]
+        found = {fleet: [] for fleet in fleets}
+        for fleet in fleets:
+            fleet.ask_all("load", seconds=1)
+        for number in range(rounds):
+            for fleet in fleets[:: (-1) ** number]:
+                found[fleet].append(sum(one["rate"] for one in fleet.ask_all("load", seconds=2)))
+        bare, labelled = map(statistics.median, found.values())
+        ratios = [with_it / without for without, with_it in zip(*found.values(), strict=True)]
+        low, kept, high = statistics.quantiles(ratios)
+        print(f"{labelled:.0f} Runs a second, against {bare:.0f}; quartiles {low:.2f}, {high:.2f}")
+        yield f"a label's allowance {words} keeps {kept:.2f} of the rate (above 0.9)", kept > 0.9
+
+
+def quota(bench):
+    yield from waiting.overload(bench, DELAY, "requests", requests=50, tokens=12_000, per=5)
+    yield from waiting.overload(bench, DELAY, "tokens", requests=75, tokens=8_250, per=5)
+
+
+def queued(bench):
+    yield from waiting.idle(bench, DELAY)
 
 
 def lone(bench):
@@ -143,7 +181,6 @@ def large(bench):
 def streams(bench):
     """A stream is carried if it gets at least three quarters of its two checkpoints a second."""
     fleet, live, carried = bench.fleet(delay=DELAY), 0, 0
-    direct = bench.server.url(fleet.store.rpartition("/")[2])
     meters = """SELECT count(*), pg_current_wal_insert_lsn() - '0/0',
         (SELECT count(*) FROM spectre.runs WHERE phase = 'dispatched' AND fence = 1)
         FROM spectre.chunks"""
@@ -151,9 +188,9 @@ def streams(bench):
         fleet.ask_all("start", count=250)
         live += 250 * WORKERS
         time.sleep(2)
-        (before,), began = query(direct, meters), time.monotonic()
+        (before,), began = bench.query(fleet, meters), time.monotonic()
         time.sleep(6)
-        (after,), units = query(direct, meters), live * (time.monotonic() - began)
+        (after,), units = bench.query(fleet, meters), live * (time.monotonic() - began)
         each, wal = ((int(b) - int(a)) / units for a, b in zip(before[:2], after[:2], strict=True))
         print(
             f"{after[2]:,} of {live:,} live: {each:.2f} checkpoints, {wal:,.0f} B of WAL a second"
@@ -214,7 +251,8 @@ def report(bench, attempts=1_000_000):
 
 
 PARTS = {
-    part.__name__: part for part in (rates, lone, neighbours, large, streams, migration, report)
+    part.__name__: part
+    for part in (rates, labels, quota, queued, lone, neighbours, large, streams, migration, report)
 }
 
 if __name__ == "__main__":

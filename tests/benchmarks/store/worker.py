@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import random
 import secrets
 import sys
 import threading
@@ -17,20 +18,26 @@ LONG = Order(tokens=4_800, per_write=10, interval=0.25).prompt()
 
 
 @contextlib.asynccontextmanager
-async def spectre_calls(store, provider):
+async def spectre_calls(store, provider, rate=None, labels=None, allowances=("key", "store")):
+    """`labels` go on every Run. `allowances` may also name "labels"."""
     import spectre
     import spectre.aio
 
     model = spectre.Model("m", prices=spectre.Prices(input="2.50", output="10"))
-    lab = spectre.Provider("lab", api="openai-chat", base_url=provider, models=[model])
+    terms = {"rate": spectre.Rate(**rate)} if rate else {}
+    lab = spectre.Provider("lab", api="openai-chat", base_url=provider, models=[model], **terms)
+    common = {"model": "lab/m", "max_output_tokens": 5_000} | ({"labels": labels} if labels else {})
     async with spectre.aio.open_runtime(providers=[lab], store=store) as runtime:
         allowance = spectre.Allowance(cost=1_000_000, per="day")
-        await runtime.set_default_allowance(allowance)
-        await runtime.set_allowance(allowance)
+        if "key" in allowances:
+            await runtime.set_default_allowance(allowance)
+        if "store" in allowances:
+            await runtime.set_allowance(allowance)
+        if "labels" in allowances:
+            await runtime.labelled(**labels).set_allowance(allowance)
 
-        async def call(key, prompt, verb="generate"):
-            ask = getattr(runtime.instance(key), verb)
-            answer = await ask(prompt, model="lab/m", max_output_tokens=5_000)
+        async def call(key, prompt, verb="generate", **options):
+            answer = await getattr(runtime.instance(key), verb)(prompt, **common | options)
             return answer.text if verb == "generate" else answer
 
         yield call
@@ -100,9 +107,45 @@ class Worker:
             keys = [secrets.token_hex(8) for _ in range(min(50, count - first))]
             await asyncio.gather(*(self._call(key, LONG, "start") for key in keys))
 
+    async def offer(self, seconds, each_second, keys, journal, light_every=None):
+        """Start Runs at a steady pace, for a `Quota`. Each that is acknowledged is noted at once.
 
-async def main(system, store, provider):
-    async with globals()[f"{system}_calls"](store, provider) as call:
+        Light keys go on coming for three times as long, while the others' Runs are still queued.
+        """
+        import spectre
+
+        began, draw = time.monotonic(), random.Random(1)
+        terms = {"max_output_tokens": 100, "retry": spectre.Retry(interrupted=True)}
+
+        async def start(key):
+            run_id, output = secrets.token_hex(8), draw.randint(20, 100)
+            prompt = f"{key} {run_id} {output} " + "and so on " * draw.randint(20, 60)
+            asked = time.monotonic()
+            await self._call(key, prompt, "start", run_id=run_id, **terms)
+            with open(journal, "a") as file:  # noqa: ASYNC230
+                print(key, run_id, asked, file=file)
+
+        async def now_and_then():
+            while time.monotonic() < began + 3 * seconds:
+                await asyncio.sleep(light_every * draw.uniform(1, 1.5))
+                await start(f"light-{secrets.token_hex(4)}")
+
+        async with asyncio.TaskGroup() as group:
+            if light_every:
+                group.create_task(now_and_then())
+            for number in range(round(seconds * each_second)):
+                await asyncio.sleep(began + number / each_second - time.monotonic())
+                group.create_task(start(keys[number % len(keys)]))
+
+    async def idle(self, seconds):
+        """Gives the share of a core that this process took."""
+        cpu = time.process_time()
+        await asyncio.sleep(seconds)
+        return (time.process_time() - cpu) / seconds
+
+
+async def main(system, store, provider, options):
+    async with globals()[f"{system}_calls"](store, provider, **options) as call:
         print("null", flush=True)
         while line := await asyncio.to_thread(sys.stdin.readline):
             name, options = json.loads(line)
