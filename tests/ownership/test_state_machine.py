@@ -21,6 +21,7 @@ from hypothesis.stateful import (
 
 import spectre
 from spectre._budget.pricing import to_nano
+from spectre._store.sqlite import SQLite
 from spectre.adapter import ProviderFailed
 from tests.support.cluster import open_cluster
 from tests.support.fake import (
@@ -36,10 +37,11 @@ from tests.support.fake import (
     usage,
 )
 
-WHOLE = "one two three"
+WHOLE, CAP = "one two three", 30
 ANSWER = [STARTED, 1, "one [THI", 1, "NK]x[/THINK]two", 1, " three", usage(5, 6), DONE]
 SCRIPTS = {
     "whole": ANSWER,
+    "long": [*ANSWER[:-2], usage(5, CAP), DONE],
     "dropped": [*ANSWER[:3], reset(), *ANSWER[3:]],
     "cut": ANSWER[:5],
     "failing": [*ANSWER[:3], ProviderFailed(refusal(500, dispatch=None))],
@@ -48,19 +50,70 @@ SCRIPTS = {
     "busy": refusal(retry_after=1),
 }
 LIMITS = spectre.Limits(
-    lease=3, commit_timeout=5, open_timeout=8, stall_timeout=8, attach_timeout=4, max_streams=4
+    lease=3,
+    commit_timeout=5,
+    open_timeout=8,
+    stall_timeout=8,
+    attach_timeout=4,
+    max_streams=4,
+    queue_timeout=20,
 )
 ALLOWANCE = spectre.Allowance(total_tokens=400)
+# In each of these another limit is the first to be reached.
+RATES = {
+    "few": spectre.Rate(requests=2, per=3),
+    "brief": spectre.Rate(requests=5, tokens=90, per=5),
+    "narrow": spectre.Rate(requests=4, per=3, concurrent=1),
+}
+TENANT = {"tenant": "acme"}  # It has an allowance, and the other label has none.
+LABELS = st.sampled_from([{}, TENANT, {"feature": "chat", **TENANT}])
+PRIORITY = st.sampled_from(["normal", "normal", "background"])
+KEYS = ("user", "a-guest")
+LIVE = ("queued", "pending", "running", "waiting")
 PRICES = spectre.Prices(input=1, output=2)
 WORKER = st.integers(0, 1)
 PICK = st.integers(0, 99)
 
 
-class Provider(Fake):
+class Metered(Fake):
+    """Notes each call that passes its model's rate, as a provider that enforces it would see it.
+
+    A call whose owner's lease has lapsed does not count as concurrent. So `calm_from` is the number
+    of the first call that was made after the last outage. A call whose worker lost the reply to its
+    count may be sent too late for that count, so it is left out. `is_late` tells of a Run's id.
+    """
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.rates = {model.name: model.rate for model in options["models"]}
+        self.is_late = None
+        self.arrivals, self.excesses, self.calm_from = [], [], 0
+
+    def meter(self, request, tokens=0):
+        now, model = trio.current_time(), request.model
+        if (rate := self.rates[model]) is None:
+            return
+        if not self.is_late(request.messages[0].text.split()[0], rate):
+            self.arrivals.append((model, now, tokens))
+        span = [n for name, at, n in self.arrivals if name == model and now - at < rate.per]
+        calls = [c for c in self.calls if c.request.model == model and c.number >= self.calm_from]
+        seen = {
+            "requests": len(span),
+            "tokens": sum(span),
+            "concurrent": 1 + sum(call.connections > 0 for call in calls),
+        }
+        for measure, count in seen.items():
+            if count > (getattr(rate, measure) or math.inf):
+                self.excesses.append((model, now, measure, count))
+
+
+class Provider(Metered):
     """The prompt names its Run and its script."""
 
     def script_for(self, request):
-        return SCRIPTS[request.messages[-1].text.split()[-1]]
+        name = request.messages[-1].text.split()[-1]
+        self.meter(request, {"long": 5 + CAP, "whole": 11, "busy": 0}.get(name, 5))
+        return SCRIPTS[name]
 
 
 def in_trio(step):
@@ -77,10 +130,13 @@ def in_trio(step):
 
 class Machine(RuleBasedStateMachine):
     capabilities, allowance, tools = PULL, ALLOWANCE, ()
+    tenants_allowance = spectre.Allowance(total_tokens=200)
 
     def __init__(self):
         super().__init__()
         self.streams, self.readings, self.outcomes, self.made = [], [], {}, 0
+        self.keys = {}  # of each Run's id
+        self.unanswered = {}  # when the reply to a Run's intent to send was lost
         self.clock = trio.testing.MockClock()
         ready = threading.Event()
         self.thread = concurrent.futures.ThreadPoolExecutor(1)
@@ -88,14 +144,18 @@ class Machine(RuleBasedStateMachine):
         assert ready.wait(30)
 
     def provider(self):
-        return Provider(capabilities=self.capabilities, models=[spectre.Model("m", prices=PRICES)])
+        rates = {"m": None, **RATES}
+        models = [spectre.Model(name, prices=PRICES, rate=rate) for name, rate in rates.items()]
+        return Provider(capabilities=self.capabilities, models=models)
 
     async def serve(self, ready):
         self.fake = self.provider()
+        self.fake.is_late = self.is_late
         async with open_cluster(self.fake, limits=LIMITS, tools=self.tools) as self.cluster:
-            self.workers = [await self.cluster.worker(), await self.cluster.worker()]
+            self.workers = [await self.hire(), await self.hire()]
             self.onlooker = await self.cluster.worker(providers=[])
             await self.onlooker.user.set_allowance(self.allowance)
+            await self.onlooker.runtime.labelled(**TENANT).set_allowance(self.tenants_allowance)
             self.token, self.done = trio.lowlevel.current_trio_token(), trio.Event()
             async with trio.open_nursery() as self.nursery:
                 ready.set()
@@ -105,9 +165,12 @@ class Machine(RuleBasedStateMachine):
                     worker.link.down, worker.link.lose_replies = False, 0
                 await self.wind_down()
                 await self.check_the_end()
+                for key in KEYS:
+                    await self.forget_key(self.onlooker, key)
+                await self.check_the_store()
 
     async def wind_down(self):
-        await trio.sleep(60)
+        await trio.sleep(90)
 
     def teardown(self):
         with contextlib.suppress(trio.RunFinishedError):
@@ -130,7 +193,40 @@ class Machine(RuleBasedStateMachine):
         self.clock.autojump_threshold = math.inf
 
     def run(self, worker, pick):
-        return self.workers[worker].user.run(f"r{pick % self.made}")
+        run_id = f"r{pick % self.made}"
+        return self.workers[worker].runtime.instance(self.keys[run_id]).run(run_id)
+
+    def new_run_id(self, key):
+        run_id, self.made = f"r{self.made}", self.made + 1
+        self.keys[run_id] = key
+        return run_id
+
+    async def hire(self):
+        worker = await self.cluster.worker()
+        write = worker.link.write
+
+        def noting_lost_replies(changes):
+            was_up = not worker.link.down
+            try:
+                return write(changes)
+            except ConnectionError:
+                for step in (step for change in changes for step in change.steps):
+                    if was_up and step.values.get("phase") == "dispatched":
+                        self.unanswered[step.values["run_id"]] = trio.current_time()
+                raise
+
+        worker.link.write = noting_lost_replies
+        return worker
+
+    def is_late(self, run_id, rate):
+        """A request is allowed a tenth of the span for its way to the provider."""
+        return trio.current_time() - self.unanswered.pop(run_id, math.inf) > rate.per / 10
+
+    @contextlib.contextmanager
+    def outage(self):
+        self.fake.calm_from = math.inf
+        yield
+        self.fake.calm_from = len(self.fake.calls)
 
     async def record(self, events):
         self.readings.append(seen := [])
@@ -141,18 +237,56 @@ class Machine(RuleBasedStateMachine):
         worker=WORKER,
         script=st.sampled_from(list(SCRIPTS)),
         how=st.sampled_from(["start", "stream", "generate"]),
+        key=st.sampled_from(KEYS),
+        model=st.sampled_from(["m", "m", *RATES]),
+        labels=LABELS,
+        priority=PRIORITY,
+        times=st.sampled_from([1, 1, 4]),
     )
     @in_trio
-    async def call(self, worker, script, how):
-        run_id, self.made = f"r{self.made}", self.made + 1
-
-        async def make():
-            call = getattr(self.workers[worker], how)
-            handle = await call(f"{run_id} {script}", run_id=run_id, max_output_tokens=30)
+    async def call(self, worker, script, how, key, model, times, **options):
+        async def make(worker, run_id):
+            call = getattr(self.workers[worker].runtime.instance(key), how)
+            handle = await call(
+                f"{run_id} {script}",
+                model=f"lab/{model}",
+                run_id=run_id,
+                max_output_tokens=CAP,
+                **options,
+            )
             if how == "stream":
                 self.streams.append(handle)
 
-        self.meanwhile(make)
+        for number in range(times):
+            self.meanwhile(functools.partial(make, (worker + number) % 2, self.new_run_id(key)))
+
+    @precondition(lambda self: KEYS[1] in self.keys.values())
+    @rule(worker=WORKER)
+    @in_trio
+    async def forget(self, worker):
+        self.meanwhile(lambda: self.forget_key(self.workers[worker], KEYS[1]))
+
+    async def forget_key(self, worker, key):
+        before, made = self.totals(), (self.made, len(self.fake.calls))
+        was_idle = not self.cluster.query("SELECT 1 FROM runs WHERE owner IS NOT NULL")
+        await worker.runtime.instance(key).forget()
+        for table, rows in self.dump().items():
+            assert key not in repr(rows).replace('"user"', "a message's role"), table
+        if was_idle and made == (self.made, len(self.fake.calls)):
+            assert self.totals() == before
+
+    def totals(self):
+        """Of the store and of each label, spent and held together."""
+        sql = """SELECT SUM(spent_cost + reserved_cost), SUM(spent_tokens + reserved_tokens)
+            FROM balances WHERE scope LIKE ? AND period = ''"""
+        return [self.cluster.query(sql, scope) for scope in ("store%", "%=acme", "%=chat")]
+
+    def dump(self):
+        tables = "SELECT name FROM sqlite_master WHERE type = 'table'"
+        if not isinstance(self.cluster.database, SQLite):
+            tables = "SELECT tablename FROM pg_tables WHERE schemaname = 'spectre'"
+        query = self.cluster.query
+        return {name: query(f"SELECT * FROM {name}") for (name,) in query(tables)}
 
     @precondition(lambda self: self.streams)
     @rule(pick=PICK, action=st.sampled_from(["read", "read", "cancel", "steer", "close"]))
@@ -194,7 +328,8 @@ class Machine(RuleBasedStateMachine):
     async def lose_store(self, worker, seconds):
         link = self.workers[worker].link
         link.down = True
-        await self.pass_time(trio.sleep, seconds)
+        with self.outage():
+            await self.pass_time(trio.sleep, seconds)
         link.down = False
 
     @rule(worker=WORKER, replies=st.integers(1, 3))
@@ -205,8 +340,9 @@ class Machine(RuleBasedStateMachine):
     @rule(worker=WORKER, how=st.sampled_from(["close", "crash"]))
     @in_trio
     async def restart(self, worker, how):
-        await self.pass_time(getattr(self.workers[worker], how))
-        self.workers[worker] = await self.cluster.worker()
+        with self.outage():
+            await self.pass_time(getattr(self.workers[worker], how))
+        self.workers[worker] = await self.hire()
 
     @invariant()
     @in_trio
@@ -214,29 +350,52 @@ class Machine(RuleBasedStateMachine):
         await self.check_the_store()
 
     async def check_the_store(self):
-        runs = await self.onlooker.user.runs(limit=1000)
-        for run in runs:
-            if run.id in self.outcomes or run.state not in ("pending", "running", "waiting"):
+        """Gives the Runs and the spending of the key that is not forgotten before the end."""
+        runtime = self.onlooker.runtime
+        runs, guests = [await runtime.instance(key).runs(limit=1000) for key in KEYS]
+        for run in (*runs, *guests):
+            if run.id in self.outcomes or run.state not in LIVE:
                 assert self.outcomes.setdefault(run.id, run.state) == run.state
             assert run.error is None or run.error.code != "internal_error"
             calls = [c for c in self.fake.calls if c.request.messages[0].text.split()[0] == run.id]
             assert len(calls) <= sum(attempt.dispatch != "not_sent" for attempt in run.attempts)
             self.check_run(run, calls)
+        assert self.fake.excesses == []
+        self.check_the_queue()
 
-        query = self.cluster.query
-        sums = """SELECT COALESCE(SUM(cost), 0), COALESCE(SUM(input_tokens + output_tokens), 0)
-            FROM attempts WHERE standing"""
-        for spending in (
-            await self.onlooker.user.spending(),
-            await self.onlooker.runtime.spending("day"),
-        ):
-            for amount, test in ((spending.spent, "="), (spending.held, "<>")):
-                assert query(f"{sums} {test} 'settled'") == [
-                    (to_nano(amount.cost), amount.total_tokens)
-                ]
-            used = spending.spent.total_tokens + spending.held.total_tokens
-            assert used <= self.allowance.total_tokens
+        spending = await self.onlooker.user.spending()
+        self.check_sums(spending, "instance", "user", self.allowance)
+        self.check_sums(await runtime.spending("day"), "instance", "%")
+        tenant, feature = runtime.labelled(**TENANT), runtime.labelled(feature="chat")
+        self.check_sums(await tenant.spending(), "labels", "%acme%", self.tenants_allowance)
+        self.check_sums(await feature.spending(), "labels", "%chat%")
         return runs, spending
+
+    def check_sums(self, spending, column, pattern, allowance=None):
+        """The ledger includes the sums of what forgotten keys spent."""
+        sums = f"""SELECT COALESCE(SUM(cost), 0), COALESCE(SUM(input_tokens + output_tokens), 0)
+            FROM (
+                SELECT instance, labels, cost, input_tokens, output_tokens, standing FROM attempts
+                UNION ALL SELECT instance, labels, cost, input_tokens, output_tokens, 'settled'
+                FROM past_attempts
+            ) AS ledger WHERE {column} LIKE ? AND standing"""
+        for amount, test in ((spending.spent, "="), (spending.held, "<>")):
+            assert self.cluster.query(f"{sums} {test} 'settled'", pattern) == [
+                (to_nano(amount.cost), amount.total_tokens)
+            ]
+        used = spending.spent.total_tokens + spending.held.total_tokens
+        assert allowance is None or used <= allowance.total_tokens
+
+    def check_the_queue(self):
+        """A queued Run stands in a line and holds nothing, and no other Run stands in one."""
+        query = self.cluster.query
+        queued = "SELECT uid FROM runs WHERE waits_for IN ('rate', 'allowance')"
+        assert {*query(queued)} == {*query("SELECT uid FROM queue")}
+        assert not query(
+            f"""SELECT 1 FROM attempts WHERE uid IN ({queued}) AND (standing = 'reserved'
+            OR standing = 'queued' AND cost + input_tokens + output_tokens > 0)
+            UNION SELECT 1 FROM rate_calls WHERE uid IN ({queued})"""
+        )
 
     def check_run(self, run, calls):
         assert run.result is None or run.result.text == WHOLE
@@ -245,7 +404,13 @@ class Machine(RuleBasedStateMachine):
         runs, spending = await self.check_the_store()
         assert [run.id for run in runs if run.error is None and run.result is None] == []
         assert [worker.slots for worker in self.cluster.workers] == [0] * len(self.cluster.workers)
-        assert self.cluster.query("SELECT * FROM attempts WHERE standing = 'reserved'") == []
+        for left_over in (
+            "runs WHERE owner IS NOT NULL",
+            "attempts WHERE standing IN ('reserved', 'queued')",
+            "queue",
+            "rate_calls",
+        ):
+            assert self.cluster.query(f"SELECT * FROM {left_over}") == []
         settled = [attempt.usage for run in runs for attempt in run.attempts if not attempt.held]
         assert spending.spent.cost == sum(usage.cost for usage in settled)
         for events in self.readings:
@@ -260,9 +425,15 @@ class Machine(RuleBasedStateMachine):
                 texts[event.epoch] = text + event.text
                 assert WHOLE.startswith(texts[event.epoch])
             elif event.kind == "result":
-                assert (text, self.outcomes[event.run_id]) == (WHOLE, "completed")
+                assert text == WHOLE
+                self.check_outcome(event.run_id, "completed")
             elif event.kind in ("failed", "cancelled", "ambiguous"):
-                assert self.outcomes[event.run_id] == event.kind
+                self.check_outcome(event.run_id, event.kind)
+
+    def check_outcome(self, run_id, told):
+        """A guest's Run may have been forgotten before anyone looked at its ending."""
+        if self.keys[run_id] == "user" or run_id in self.outcomes:
+            assert self.outcomes[run_id] == told
 
 
 class ResumableMachine(Machine):

@@ -17,13 +17,21 @@ from hypothesis.stateful import initialize, precondition, rule, run_state_machin
 
 import spectre
 from spectre.adapter import ProviderReasoning
-from tests.ownership.test_state_machine import PICK, PRICES, WORKER, Machine, in_trio
+from tests.ownership.test_state_machine import (
+    LABELS,
+    PICK,
+    PRICES,
+    PRIORITY,
+    WORKER,
+    Machine,
+    Metered,
+    in_trio,
+)
 from tests.support.fake import (
     DONE,
     HANG,
     RESUMABLE,
     STARTED,
-    Fake,
     asks,
     collect,
     refusal,
@@ -39,13 +47,16 @@ TURNS = {
     "asking": [["refund", "refund"], ["refund"]],
     "mixed": [["look", "refund", "pay"]],
 }
+RATE = spectre.Rate(requests=2, per=3, concurrent=1)
 TROUBLES = ("none", "none", "cut", "dropped", "stalled", "busy")
 CALLS = {
     "worker": WORKER,
     "turn": st.sampled_from(list(TURNS)),
     "trouble": st.sampled_from(TROUBLES),
     "how": st.sampled_from(["start", "start", "stream", "generate"]),
-    "model": st.sampled_from(["lab/m", "lab/prefill"]),
+    "model": st.sampled_from(["lab/m", "lab/prefill", "lab/rated"]),
+    "labels": LABELS,
+    "priority": PRIORITY,
     "again": st.sampled_from([True, True, False]),
 }
 
@@ -58,7 +69,7 @@ def step_of(request):
     return 1 + sum(message.role == "tool" for message in request.messages)
 
 
-class Provider(Fake):
+class Provider(Metered):
     def __init__(self, stored_steps, **options):
         super().__init__(**options)
         self.stored_steps, self.needless = stored_steps, []
@@ -67,6 +78,7 @@ class Provider(Fake):
     def script_for(self, request):
         run_id, turn, trouble = request.messages[0].text.split()
         step, number = step_of(request), len(self.calls)
+        self.meter(request)
         if step <= self.stored_steps(run_id):
             self.needless.append((run_id, step))
         text = text_in(step).removeprefix(request.messages[-1].text if request.prefill else "")
@@ -112,7 +124,7 @@ def screen(events):
         elif event.kind == "superseded":
             texts.pop((event.step, "delta"), None)
             texts.pop((event.step, "reasoning"), None)
-        elif event.kind != "usage":
+        elif event.kind not in ("usage", "queued"):
             about = getattr(event, "call", None) or getattr(event, "result", None)
             rest.append((event.step, event.kind, about))
     return texts, rest
@@ -120,6 +132,7 @@ def screen(events):
 
 class TurnMachine(Machine):
     allowance = spectre.Allowance(total_tokens=3000)
+    tenants_allowance = spectre.Allowance(total_tokens=1500)
 
     def __init__(self):
         self.effects = collections.defaultdict(list)  # each tag's idempotency keys
@@ -149,22 +162,23 @@ class TurnMachine(Machine):
         models = [
             spectre.Model("m", prices=PRICES),
             spectre.Model("prefill", prices=PRICES, prefill=True),
+            spectre.Model("rated", prices=PRICES, rate=RATE),
         ]
         return Provider(stored_steps, capabilities=self.capabilities, models=models)
 
-    async def begin(self, worker, turn, trouble, how, model, again):
-        run_id, self.made = f"r{self.made}", self.made + 1
+    async def begin(self, worker, turn, trouble, how, again, **options):
+        run_id = self.new_run_id("user")
         asking = any("refund" in names for names in TURNS[turn])
 
         async def make():
             handle = await getattr(self.workers[worker], "start" if asking else how)(
                 f"{run_id} {turn} {trouble}",
                 run_id=run_id,
-                model=model,
                 tools=self.tools if asking else self.tools[:2],
                 max_output_tokens=30,
                 retry=spectre.Retry(interrupted=again, jitter="none"),
                 limits=spectre.Limits(max_parallel_tools=2),
+                **options,
             )
             if isinstance(handle, spectre.Stream):
                 self.streams.append(handle)
@@ -247,7 +261,8 @@ class TurnMachine(Machine):
         earlier, count = link.after_write, itertools.count()
 
         async def come_back():
-            await trio.sleep(outage)
+            with self.outage():
+                await trio.sleep(outage)
             link.down = stop.is_set()
 
         def fail():
@@ -270,8 +285,9 @@ class TurnMachine(Machine):
 
         await self.pass_time(next_tool)
         busiest = max((0, 1), key=lambda worker: self.workers[worker].slots)
-        await self.pass_time(getattr(self.workers[busiest], how))
-        self.workers[busiest] = await self.cluster.worker()
+        with self.outage():
+            await self.pass_time(getattr(self.workers[busiest], how))
+        self.workers[busiest] = await self.hire()
 
     async def wind_down(self):
         """Approve whatever still waits."""
