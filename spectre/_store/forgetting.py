@@ -10,8 +10,9 @@ from spectre._values.states import is_live
 
 
 async def live_runs(tx: Tx, key: str, after: str, most: int) -> list[str]:
-    sql = """SELECT uid FROM runs WHERE instance = ? AND owner IS NOT NULL AND uid > ?
-        ORDER BY uid LIMIT ?"""
+    # The `|| ''` keeps the database from walking the index of every uid.
+    sql = """SELECT uid FROM runs WHERE instance = ? AND owner IS NOT NULL AND uid || '' > ?
+        ORDER BY uid || '' LIMIT ?"""
     return [uid for (uid,) in await tx.all(sql, key, after, most)]
 
 

@@ -82,6 +82,8 @@ async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
         return None
     await extend(tx, lease)
     claim = seize(tx, run, lease.owner)
+    if run.phase is Phase.PENDING and run.current.counted is not None:
+        ledger.queue_again(tx, run)
     if run.paused_at is not None:
         run.deadline, run.paused_at = run.deadline + max(tx.now - run.paused_at, 0), None
     found = await tx.all(

@@ -137,6 +137,14 @@ async def take_turn(
     return _opened(run, opened(run).reservation, waits)
 
 
+def queue_again(tx: Tx, run: StoredRun) -> None:
+    """Give up an unsent attempt that a rate has counted. With no owner, it lost its place."""
+    row, reservation = run.current, opened(run).reservation
+    close_attempt(tx, run, Settlement(Dispatch.NOT_SENT, NOTHING, "queued"))
+    _begin(tx, run, reservation, None, day=row.day, standing=BillState.QUEUED)
+    run.waits_for, run.queued_at = WaitsFor.RATE, tx.now
+
+
 def _passed(quote: Quote, error: str) -> Attempt:
     place: dict[str, Any] = {"model": quote.model, "profile": quote.profile, "error": error}
     return Attempt(number=0, epoch=0, dispatch=Dispatch.NOT_SENT, usage=NOTHING, **place)

@@ -41,10 +41,13 @@ _POOL = "spectre"
 _POOL_PAUSE = 0.1
 # SQL_ASCII keeps whatever bytes it is sent, and a pooler may not report an encoding.
 _ENCODINGS = ("UTF8", "SQL_ASCII", None)
+# Every read has an index that gives its order. A table that has just grown, such as the queue,
+# looks small to the planner, which would otherwise read all of it and sort that.
 _BEGIN_READING = b"""SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;
     SELECT extract(epoch FROM clock_timestamp())::float8,
     set_config('search_path', 'spectre', true), set_config('jit', 'off', true),
-    set_config('enable_seqscan', 'off', true), set_config('statement_timeout', '30s', true)"""
+    set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
+    set_config('enable_sort', 'off', true), set_config('statement_timeout', '30s', true)"""
 _BEGIN_SCANNING = """SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;
     SET LOCAL search_path = spectre; SET LOCAL jit = off; SET LOCAL cursor_tuple_fraction = 1;
     SET LOCAL statement_timeout = '10min';

@@ -46,6 +46,7 @@ BEGIN
     END IF;
     PERFORM set_config('search_path', 'spectre', true), set_config('jit', 'off', true),
         set_config('enable_seqscan', 'off', true), set_config('lock_timeout', '2s', true),
+        set_config('enable_bitmapscan', 'off', true),
         set_config('plan_cache_mode', 'force_generic_plan', true),
         CASE current_setting('synchronous_commit')
             WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END;

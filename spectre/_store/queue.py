@@ -1,9 +1,10 @@
 """The queue: who waits for a rate or an allowance, across the fleet, and in what order.
 
 Each rate and each allowance has a line. Within a line, Runs go by their rank: turns that have begun
-come before new ones, and the background comes last. Within a rank they go by round. A key has one
-Run in each round, and a key that has none queued joins the round after the one that is being
-served. So a key's first call waits for two rounds at most, however many the others have queued.
+come before new ones, and the background comes last. Within a rank they go by round. A key's Runs
+are two rounds apart, and a key that has none queued joins the round after the one that is being
+served. So its first call waits for one call of each other key, however many those have queued. It
+cannot join the current round, or a steady flow of new keys would keep that round from ending.
 
 Only the Runs of live owners count, so a dead worker holds no line up.
 """

@@ -337,12 +337,15 @@ DELETE_RECEIPTS = _write(Rank.PART_OF_RUN, "DELETE FROM outbox WHERE instance = 
 
 OWNER_IS_LIVE = """EXISTS (SELECT 1 FROM runs WHERE runs.uid = {0}.uid AND (runs.owner = {1}
     OR (SELECT expires_at FROM leases WHERE id = runs.owner) >= {2}))"""
+# With `=` in place of BETWEEN, PostgreSQL may walk the whole line to find the key's last Run.
 JOIN_LINE = _write(
     Rank.PART_OF_RUN,
     f"""INSERT INTO queue (uid, line, instance, rank, round, cost, tokens)
-    VALUES (:uid, :line, :instance, :rank, 1 + COALESCE(
-        (SELECT MAX(round) FROM queue WHERE line = :line AND rank = :rank AND instance = :instance),
-        (SELECT round FROM queue WHERE line = :line AND rank = :rank
+    VALUES (:uid, :line, :instance, :rank, COALESCE(
+        (SELECT round + 2 FROM queue WHERE line = :line AND rank = :rank
+            AND instance BETWEEN :instance AND :instance
+            ORDER BY instance DESC, round DESC LIMIT 1),
+        (SELECT round + 1 FROM queue WHERE line = :line AND rank = :rank
             AND {OWNER_IS_LIVE.format("queue", ":owner", ":now")} ORDER BY round LIMIT 1),
         0
     ), :cost, :tokens)

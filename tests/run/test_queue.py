@@ -38,7 +38,7 @@ class Timed(Fake):
         self.times = []
 
     def script_for(self, request):
-        self.times.append(trio.current_time())
+        self.times.append(round(trio.current_time(), 6))
         return super().script_for(request)
 
     @property
@@ -163,6 +163,20 @@ async def test_concurrent_calls_are_bounded_and_a_dead_workers_do_not_count():
     assert fake.most_in(5) == 2
 
 
+async def test_an_unsent_retry_that_changes_owner_waits_for_its_place_again():
+    fake = Timed(refusal(503, retry_after=50), [20, *OK], rate=Rate(concurrent=1))
+    async with open_cluster(fake) as cluster:
+        first, second = await cluster.worker(), await cluster.worker()
+        second.engine.adoption.enabled = False
+        await first.start(run_id="r")
+        await trio.sleep(1)
+        await first.close()
+        await second.start()
+        second.engine.adoption.enabled = True
+        await second.user.run("r").result()
+    assert fake.times[2] - fake.times[1] >= 20
+
+
 async def test_a_guard_may_call_the_model_that_it_guards():
     async def ask_again(result, **_):
         await lab.generate()
@@ -217,7 +231,7 @@ async def test_keys_take_turns_and_the_background_goes_last():
         await results(runs)
     assert fake.prompts == [
         "first",
-        *["heavy", "heavy", "light", "heavy", "light", "heavy"],
+        *["heavy", "light", "heavy", "light", "heavy", "heavy"],
         "batch",
     ]
 

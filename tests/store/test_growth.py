@@ -12,6 +12,7 @@ import spectre
 from spectre._request import chat
 from spectre._request.options import specify
 from spectre._store import format, pieces, statements, views
+from spectre._values.labels import Whose
 from spectre._values.limits import DEFAULT_LIMITS
 from tests.support.cluster import open_cluster
 from tests.support.fake import DONE, HANG, MODEL, Fake, open_lab, raised
