@@ -10,8 +10,9 @@ from spectre._api.stream import Stream
 from spectre._catalog.catalog import Binding
 from spectre._errors.error import Dispatch, SpectreError, WaitTimeout
 from spectre._observing.observers import Observer
-from spectre._request.functions import ToolContext, ToolError, tool
+from spectre._request.functions import tool
 from spectre._request.options import Options
+from spectre._request.tool_context import ToolContext, ToolError
 from spectre._sanitize import Extension, Markup
 from spectre._session.audio import AudioPipe
 from spectre._values.attempt import Attempt
@@ -21,6 +22,7 @@ from spectre._values.details import CallDetails, RunDetails, StepDetails
 from spectre._values.events import (
     AlreadyConsumed,
     Ambiguous,
+    AnswerNeeded,
     ApprovalNeeded,
     Cancelled,
     Committed,
@@ -38,6 +40,8 @@ from spectre._values.events import (
     StreamExpired,
     Superseded,
     ToolCalled,
+    ToolEdited,
+    ToolProgress,
     ToolReturned,
     UsageUpdate,
 )
@@ -83,6 +87,7 @@ __all__ = [
     "AlreadyConsumed",
     "Ambiguous",
     "Amount",
+    "AnswerNeeded",
     "ApprovalNeeded",
     "Attempt",
     "AudioPipe",
@@ -168,7 +173,9 @@ __all__ = [
     "ToolCall",
     "ToolCalled",
     "ToolContext",
+    "ToolEdited",
     "ToolError",
+    "ToolProgress",
     "ToolResult",
     "ToolReturned",
     "Usage",

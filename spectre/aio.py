@@ -186,6 +186,7 @@ class Run(_Face[spectre.Run], of=spectre.Run):
     steer = _via(spectre.Run.steer)
     approve = _via(spectre.Run.approve)
     deny = _via(spectre.Run.deny)
+    answer = _via(spectre.Run.answer)
     status = _via(spectre.Run.status)
     details = _via(spectre.Run.details)
     resolve = _via(spectre.Run.resolve)

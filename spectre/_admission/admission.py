@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import math
 import secrets
 import time
 
@@ -18,14 +19,24 @@ from spectre._instance.instances import Instances
 from spectre._ownership.lifecycle import Lifecycle
 from spectre._request.targets import Targets
 from spectre._run.capacity import Capacity, Slot, no_room
+from spectre._run.family import Family, tool_call
 from spectre._run.live import Assignment
 from spectre._run.outlet import Outlet
 from spectre._run.spans import Spans
 from spectre._session.audio import AudioPipe
-from spectre._store import ledger, pieces, prompts, runs
+from spectre._store import ledger, pieces, prompts, runs, views
 from spectre._store.database import StoreError
 from spectre._store.pieces import Piece
-from spectre._store.records import Claim, Fenced, JobTerms, Lease, NewRun, Opened, ReceiptPolicy
+from spectre._store.records import (
+    Claim,
+    Fenced,
+    JobTerms,
+    Lease,
+    Lineage,
+    NewRun,
+    Opened,
+    ReceiptPolicy,
+)
 from spectre._store.store import Store
 from spectre._values.labels import Labels, added
 from spectre._values.rate import Priority
@@ -66,10 +77,19 @@ class _Application:
     job: JobTerms | None
     wanted: bool
     labels: Labels
+    family: Family | None
+    is_named_by_parent: bool
+    lineage: Lineage | None = None
 
     @property
     def named(self) -> bool:
         return self.ticket.run_id != f"run_{self.ticket.uid}"
+
+    @property
+    def duration(self) -> float:
+        return min(
+            self.targets.spec.duration, self.family.seconds_left if self.family else math.inf
+        )
 
 
 @attrs.frozen
@@ -99,13 +119,19 @@ class Admission:
         """Create or join a Run.
 
         There is no outlet if it is `detached`, or if it existed already. `labels` are those of the
-        caller's handle.
+        caller's handle. A call that is made under a tool, and is not `detached`, makes a child.
         """
-        labels = added(labels, request.labels)
+        labels, family, is_named_by_parent = added(labels, request.labels), None, False
+        under = None if detached else tool_call.get()
+        if under is not None and under.family.owner == self._lease.owner:
+            family, is_named_by_parent = under.family, run_id is None
+            labels = added(family.labels, labels)
+            run_id = under.name_child(request.stored.digest) if run_id is None else run_id
         if request.needs_approval and not detached:
             raise SpectreError(
                 "invalid_request",
-                "a tool of this call needs approval, which may outlast its caller: use start",
+                "a tool of this call needs approval or an answer, which may outlast its caller: "
+                "use start",
             )
         self._lifecycle.check_open()
         patience = min(request.spec.limits.open_timeout, request.spec.duration)
@@ -119,7 +145,17 @@ class Admission:
         if outlet is not None and may_join:  # A `generate` wants its Result from the start.
             outlet.claim(reading=False)
         application = _Application(
-            request, targets, ticket, outlet, may_join, audio, job, wanted, labels
+            request,
+            targets,
+            ticket,
+            outlet,
+            may_join,
+            audio,
+            job,
+            wanted,
+            labels,
+            family,
+            is_named_by_parent,
         )
         self._lifecycle.check_open()
         try:
@@ -127,11 +163,17 @@ class Admission:
         except SpectreError as refusal:
             self._spans.refused(refusal)
             raise
+        if not created and is_named_by_parent:
+            uid, _ = await self._store.read(views.locate, key, run_id)
+            ticket = attrs.evolve(ticket, uid=uid)
         return ticket, outlet if created else None
 
     async def _create(self, application: _Application, caller: Caller[bool]) -> None:
-        spec, ticket, outlet = application.request.spec, application.ticket, application.outlet
-        capacity, key, known = self._capacity, ticket.key, self._store.known
+        if (family := application.family) is not None:
+            with family.another_child():
+                application.lineage = await family.lineage()
+                return await self._create_in_slot(application, caller, is_queued=False)
+        capacity, key, known = self._capacity, application.ticket.key, self._store.known
         if (refusal := capacity.refusal(key, is_queued=False)) is not None:
             await capacity.await_decisions(key)
             refusal = capacity.refusal(key, is_queued=False)
@@ -141,12 +183,19 @@ class Admission:
             refusal = None
         if self._lifecycle.draining:
             refusal = no_room("runtime_closed", "the Runtime is draining: send new calls elsewhere")
-        if refusal is not None:
-            await self._join_or_raise(application, refusal)
-            caller.answer(False)
-            return
-        with capacity.slot(key, ticket.uid, is_queued=is_queued, is_new=True) as slot:
-            deadline = trio.current_time() + spec.duration
+        if refusal is None:
+            return await self._create_in_slot(application, caller, is_queued=is_queued)
+        await self._join_or_raise(application, refusal)
+        return caller.answer(False)
+
+    async def _create_in_slot(
+        self, application: _Application, caller: Caller[bool], *, is_queued: bool
+    ) -> None:
+        ticket, outlet, family = application.ticket, application.outlet, application.family
+        with self._capacity.slot(
+            ticket.key, ticket.uid, is_queued=is_queued, is_new=True, is_child=family is not None
+        ) as slot:
+            deadline = trio.current_time() + application.duration
             targets = application.targets
             claim = Claim(ticket.uid, self._lease.owner, fence=1)
             try:
@@ -175,6 +224,7 @@ class Admission:
                     run_id=ticket.run_id,
                     labels=application.labels,
                     slot=slot,
+                    depth=family.depth if family else 0,
                     receipts=self._receipts,
                     deadline=deadline,
                     request_bytes=request_bytes,
@@ -193,7 +243,7 @@ class Admission:
         while targets.advance() is not None:
             new = self._new_run(application, claim, prompt, slot)
             try:
-                admitted = await self._write(new, application.may_join)
+                admitted = await self._write(new, application.may_join or new.is_named_by_parent)
             except SpectreError as refusal:
                 targets.pass_over(refusal)
                 if new.sends_at_once and isinstance(refusal, StoreError):
@@ -229,7 +279,9 @@ class Admission:
     async def _prompt_to_store(self, application: _Application) -> list[Piece]:
         """In memory, it is kept only if somebody may ask for the Run, or it may be read again."""
         request, receipts = application.request, self._receipts
-        is_read = application.wanted or request.spec.tools or (receipts and receipts.include_text)
+        is_read = (
+            application.wanted or request.spec.is_a_turn or (receipts and receipts.include_text)
+        )
         if not (self._store.durable or is_read):
             return []
         whole = (application.ticket.key, request.stored.messages, request.stored.rest)
@@ -241,7 +293,8 @@ class Admission:
         """Join the same request's Run, which needs no slot or provider, or else raise `refusal`."""
         ticket = application.ticket
         named = application.named and application.job is None
-        digest = application.request.stored.digest if application.may_join else None
+        may_join = application.may_join or application.is_named_by_parent
+        digest = application.request.stored.digest if may_join else None
         if not (named and await self._store.write(runs.join, ticket.key, ticket.run_id, digest)):
             raise refusal
 
@@ -262,7 +315,9 @@ class Admission:
             digest=application.request.stored.digest,
             sanitized=spec.markup is not None,
             receipts=self._receipts,
-            duration=spec.duration,
+            duration=application.duration,
+            lineage=application.lineage,
+            is_named_by_parent=application.is_named_by_parent,
             quote=targets.quote(),
             budget=spec.budget,
             detached=application.outlet is None,
@@ -274,7 +329,7 @@ class Admission:
             passed=targets.passed,
             job=application.job,
             wanted=application.wanted,
-            tools=spec.tools,
+            tools=(*spec.functions, *(spec.servers or ())) if spec.is_a_turn else None,
             # Vectors would fill the memory store, and nobody else can name this Run.
             is_fleeting=is_embedding and not (application.wanted or self._store.durable),
             sends_at_once=is_awaited and not (waits or targets.is_large),

@@ -99,6 +99,7 @@ class Requests:
         given = checked(options, Options)
         if isinstance(prompt, Prepared):
             return self._reuse(prompt, given)
+        await self._registry.tools.wait_for_listings(given.get("tools"))
         return await self.check(prompt, given)
 
     async def check(self, prompt: Prompt, given: Mapping[str, Any]) -> CheckedRequest:
@@ -143,7 +144,7 @@ class Requests:
         targets = Targets(
             catalog, spec, route, choices, is_large=is_large or stored.size > _threads.SMALL
         )
-        asks = any(self._registry.tools[name].approval for name in spec.tools)
+        asks = spec.is_a_turn and self._registry.tools.may_wait_for_a_person(spec)
         return CheckedRequest(spec, stored, enumerable, asks, targets).marked(given)
 
     def _reuse(self, prepared: Prepared, given: Mapping[str, Any]) -> CheckedRequest:

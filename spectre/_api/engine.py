@@ -3,6 +3,7 @@
     open_runtime
     └── `_serve`, shielded from the caller's cancellation
         ├── one task for each periodic duty, and for each line in which a Run is queued
+        ├── one task for each tool server
         └── the supervisor
             └── one task for each Run, and for each command
 
@@ -39,7 +40,7 @@ from spectre._ownership.adoption import Adoption
 from spectre._ownership.checkpoints import Checkpoints
 from spectre._ownership.lease import LeaseKeeper, new_lease
 from spectre._ownership.lifecycle import Lifecycle
-from spectre._request import functions
+from spectre._request.toolbox import Toolbox
 from spectre._run.capacity import Capacity
 from spectre._run.lines import Lines
 from spectre._run.live import Services
@@ -123,7 +124,7 @@ class Engine:
             problem = "required receipts need a durable store: pass store="
             raise SpectreError("invalid_request", problem)
         policy = ReceiptPolicy(required, receipts.include_text) if receipts else None
-        known = functions.register(() if tools is None else tools)
+        self._tools = known = Toolbox(() if tools is None else tools)
         registry = Registry(dict(extensions or {}), dict(guards or {}), known, receipts is not None)
         self._spans = spans = _spans(tracer_provider, meter_provider, catalog, store)
         lease = new_lease(limits.lease)
@@ -137,7 +138,10 @@ class Engine:
         self.instances = instances = Instances(
             store,
             functools.partial(
-                RunTask, services=Services(store, watches, lines, registry, spans, self._report)
+                RunTask,
+                services=Services(
+                    store, watches, lines, registry, spans, self._report, self._end_children
+                ),
             ),
             self._report,
             lambda: keeper.request_audit(),
@@ -149,7 +153,8 @@ class Engine:
             adopts,
             store,
             catalog,
-            frozenset(known),
+            known.names,
+            limits.missing_tool_timeout,
             lifecycle,
             capacity,
             keeper,
@@ -164,13 +169,15 @@ class Engine:
         self.commands = Commands(
             store, lease, lifecycle, instances, self.reading, adoption, self._report
         )
-        self.approvals = Approvals(store, lifecycle, watches, adoption, self._report)
+        self.approvals = Approvals(
+            store, lifecycle, watches, adoption, self.reading, known, self._report
+        )
         self.accounts = Accounts(store, lifecycle)
         self.forgetting = Forgetting(
             store, limits, lifecycle, watches, self.commands, self.accounts
         )
         self.jobs = Jobs(store, self.requests, self.admission, self.reading, self.observers)
-        self._checkpoints = Checkpoints(store, instances, keeper)
+        self._checkpoints = Checkpoints(store, instances, capacity, keeper)
         self._delivery = (
             ReceiptDelivery(receipts.sink, store, lease, limits, watches) if receipts else None
         )
@@ -188,6 +195,9 @@ class Engine:
             self.adoption.forget_context(run.uid)
             if kind is None:  # Otherwise the Run was only handed over.
                 self._spans.ended(run.ending)
+
+    def _end_children(self, uid: str, seconds: float) -> Awaitable[None]:
+        return self.commands.end_children(uid, seconds)
 
     def _hear(self, notices: list[str]) -> None:
         self._watches.note_notices()
@@ -246,13 +256,11 @@ class Engine:
         limits = self._limits
         with trio.CancelScope(shield=True):
             try:
-                async with trio.open_nursery() as nursery:
-                    await nursery.start(self.instances.serve)
-                    async with trio.open_nursery() as duties:
-                        self._start_duties(duties)
-                        serving.set()
-                        await self.instances.closing.wait()
-                        duties.cancel_scope.cancel()
+                async with trio.open_nursery() as servers:
+                    for link in self._tools.links.values():
+                        servers.start_soon(_repeat, link.serve)
+                    await self._supervise(serving)
+                    servers.cancel_scope.cancel()
                 self.observers.close()
                 if self._delivery is not None:
                     await self._delivery.finish(in_a_hurry=self._in_a_hurry)
@@ -265,6 +273,16 @@ class Engine:
                         crash(error)
             finally:
                 await self.store.aclose()
+
+    async def _supervise(self, serving: trio.Event) -> None:
+        """Returns once the Runtime is closed, and every Run is ended or handed over."""
+        async with trio.open_nursery() as nursery:
+            await nursery.start(self.instances.serve)
+            async with trio.open_nursery() as duties:
+                self._start_duties(duties)
+                serving.set()
+                await self.instances.closing.wait()
+                duties.cancel_scope.cancel()
 
     def _start_duties(self, duties: trio.Nursery) -> None:
         limits = self._limits

@@ -5,6 +5,7 @@ import functools
 import re
 import weakref
 from collections import deque
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import Protocol, Self
 
@@ -21,6 +22,7 @@ from spectre._values.output import (
     EventHeader,
     Excerpt,
     Position,
+    ProgressEntry,
     QueuedEntry,
     Shown,
     TextEntry,
@@ -87,6 +89,7 @@ class Follower:
         self._milestone = _Milestone.NONE
         self._read_up_to = 0  # Unlike the position, this passes the entries that make no event.
         self._told_of_wait: object = None  # Where the Run was last seen queued, and for what.
+        self._told_of_progress: Mapping[str, str] = {}
         self._ready: deque[Event] = deque()
         self._sequence = 0
         self._run: RunWatch | None = None
@@ -210,6 +213,11 @@ class Follower:
             self._read_up_to = logged.position
         place = (epoch, excerpt.step)
         self._show(excerpt.shown, place, sanitized=excerpt.sanitized)
+        if excerpt.progress is not None:
+            for call_id, value in excerpt.progress.items():
+                if self._told_of_progress.get(call_id) != value:
+                    self._give(ProgressEntry(call_id, value), place)
+            self._told_of_progress = excerpt.progress
         waits_for = None if excerpt.waits_for is WaitsFor.APPROVAL else excerpt.waits_for
         if waits_for is not None and (place, waits_for) != self._told_of_wait:
             self._give(QueuedEntry(waits_for), place)

@@ -1,5 +1,7 @@
 """The durable handle on a Run: an address, good in any process on the same store."""
 
+from typing import Any
+
 import trio
 
 from spectre._api.follower import Follower
@@ -91,18 +93,31 @@ class Run:
         begun, _ = await self._commands.steer(self._key, self._id, uid, epoch, text)
         return begun
 
-    async def approve(self, call_id: str) -> None:
-        """Let a tool call run. Raises `already_decided` if it was denied first."""
-        await self._approvals.decide(self._key, self._id, call_id, denied_for=None)
+    async def approve(
+        self, call_id: str, *, arguments: dict[str, Any] | None = None, by: str | None = None
+    ) -> None:
+        """Let a tool call run, with these `arguments` in place of all the model's if any are given.
 
-    async def deny(self, call_id: str, reason: str = "") -> None:
-        """Refuse a tool call. The model is told, with the reason, and the Run goes on.
-
-        Raises `already_decided` if the call was approved first.
+        `by` names the approver, for the record. Raises `invalid_request` if the arguments
+        do not fit the tool, and `already_decided` if the call was decided otherwise first.
         """
-        if not isinstance(reason, str):
-            raise checks.invalid("reason", "a string", reason)
-        await self._approvals.decide(self._key, self._id, call_id, denied_for=reason)
+        await self._approvals.approve(self._key, self._id, call_id, arguments, by)
+
+    async def deny(self, call_id: str, reason: str = "", *, by: str | None = None) -> None:
+        """Refuse a call or a question. The model is told, with the reason, and the Run goes on.
+
+        Raises `already_decided` if the call was approved or answered first.
+        """
+        await self._approvals.deny(self._key, self._id, call_id, reason, by)
+
+    async def answer(
+        self, call_id: str, value: Any, *, is_error: bool = False, by: str | None = None
+    ) -> None:
+        """Give the result of a call to a Tool that `waits`: anything that a tool could return.
+
+        Raises `already_decided` if the call has another answer, or was denied.
+        """
+        await self._approvals.answer(self._key, self._id, call_id, value, is_error, by)
 
     async def status(self) -> RunStatus:
         """The Run as it is now. Asking changes nothing, and does not adopt it."""

@@ -20,6 +20,7 @@ from spectre._errors.error import SpectreError
 from spectre._observing.observers import Observer
 from spectre._request.chat import Prompt
 from spectre._request.options import Options
+from spectre._request.toolbox import ToolServer
 from spectre._run.review import Guard
 from spectre._sanitize import Extension
 from spectre._session.audio import AudioPipe
@@ -200,7 +201,7 @@ async def open_runtime(
     retry: Retry | None = None,
     extensions: Mapping[str, Extension] | None = None,
     guards: Mapping[str, Guard] | None = None,
-    tools: Sequence[Callable[..., Any]] | None = None,
+    tools: Sequence[Callable[..., Any] | ToolServer] | None = None,
     receipts: Receipts | None = None,
     http_client: "httpx.AsyncClient | None" = None,
     tracer_provider: "TracerProvider | None" = None,
@@ -211,8 +212,8 @@ async def open_runtime(
 
     `config` is a TOML file, to which `providers` and `routes` are added and over which `store`,
     `limits` and `retry` prevail. `store` is a SQLite path or a `postgresql://` URL; without one,
-    state is in memory. `tools` are the functions that this Runtime may run for its Runs. `prices`
-    names a published price list, for the models that declare none.
+    state is in memory. `tools` are the functions and MCP servers that this Runtime may use for its
+    Runs. `prices` names a published price list, for the models that declare none.
 
     Leaving the block interrupts live Streams, hands resumable Runs over and ends the rest, even if
     the block was cancelled. An exception from the block comes out as the very same object.

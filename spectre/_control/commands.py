@@ -17,7 +17,7 @@ from spectre._instance.instances import Instances
 from spectre._ownership.adoption import Adoption
 from spectre._ownership.lifecycle import Lifecycle
 from spectre._run.outlet import Outlet
-from spectre._store import commands, format, waiting
+from spectre._store import children, commands, format, housekeeping, waiting
 from spectre._store.database import StoreError
 from spectre._store.records import Cancel, Command, Lease, RunSummary, Steer, Verdict
 from spectre._store.store import Store
@@ -79,19 +79,37 @@ class Commands:
             ):
                 await run.ending()
 
-    async def cancel_each(self, uids: Sequence[str], reason: str) -> None:
+    async def cancel_each(self, uids: Sequence[str], command: Cancel) -> None:
         """Commit a cancel of each of these Runs, and do not wait for their owners."""
 
-        async def commit(caller: Caller[None]) -> None:
-            async def one(tx: Tx, uid: str) -> tuple[str, Cancel | RunSummary | None]:
-                return uid, await waiting.cancel(tx, uid, None, Cancel(reason))
+        async def one(tx: Tx, uid: str) -> tuple[str, Cancel | RunSummary | None]:
+            return uid, await waiting.cancel(tx, uid, None, command)
 
+        with trio.CancelScope(shield=True):  # The memory store's owners do not look for commands.
             for uid, standing in await self._store.write_each(one, uids):
                 self._pass_on(uid, standing)
-            caller.answer(None)
 
-        self._lifecycle.check_open()
-        await self._instances.ask(commit)
+    async def await_ending(self, uid: str) -> None:
+        """Wait for a Run's owner to end it, or end it here if it has none."""
+
+        async def look() -> bool | None:
+            if uid in self._instances.live:
+                return None
+            ended = await self._store.write(housekeeping.end_if_abandoned, uid)
+            if isinstance(ended, RunSummary):
+                self._report(ended)
+            return bool(ended) or None
+
+        with self._reading.watch(uid, "") as run:
+            await run.watch.until(look, self._reading.limits.commit_timeout)
+
+    async def end_children(self, uid: str, seconds: float) -> None:
+        """Whatever is left after `seconds`, or if the store fails, the parent's ending cancels."""
+        with trio.move_on_after(seconds), contextlib.suppress(StoreError):
+            while live := await self._store.read(children.live, uid):
+                await self.cancel_each(live, children.PARENT_ENDED)
+                for child in live:
+                    await self.await_ending(child)
 
     async def _commit_cancel(self, uid: str, epoch: int | None, command: Cancel) -> bool:
         """Returns whether an owner has yet to obey it."""

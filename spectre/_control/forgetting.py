@@ -8,6 +8,7 @@ from spectre._control.commands import Commands
 from spectre._errors.error import WaitTimeout
 from spectre._ownership.lifecycle import Lifecycle
 from spectre._store import balances, forgetting
+from spectre._store.records import Cancel
 from spectre._store.store import Store
 from spectre._store.watches import Watches
 from spectre._values.limits import Limits
@@ -45,27 +46,20 @@ class Forgetting:
         while page := await self._store.read(
             forgetting.live_runs, key, live[-1] if live else "", _PAGE
         ):
-            await self._commands.cancel_each(page, "its key is being forgotten")
+            await self._commands.cancel_each(page, Cancel("its key is being forgotten"))
             live += page
         # By then a live owner has ended its Run, and a dead one's lease has lapsed.
         seconds = self._limits.commit_timeout + self._limits.lease
         for uid in live:
             with trio.move_on_after(seconds) as wait:
-                await self._await_ending(uid)
+                self._lifecycle.check_open()
+                await self._commands.await_ending(uid)
             if wait.cancelled_caught:
                 raise WaitTimeout(
                     "wait_timeout",
                     f"a Run of this key did not end in {seconds:g} s, so the key is not forgotten "
                     "yet, and its new Runs are refused: call `forget` again",
                 )
-
-    async def _await_ending(self, uid: str) -> None:
-        async def look() -> bool | None:
-            self._lifecycle.check_open()
-            return await self._store.write(forgetting.end_if_abandoned, uid) or None
-
-        with self._watches.add(uid) as watch:
-            await watch.until(look, self._limits.commit_timeout)
 
     async def _await_receipts(self, key: str) -> None:
         """The sink gets a moment to take the last ones. Those that it does not take are deleted."""

@@ -26,7 +26,6 @@ from spectre._values.rate import WaitsFor
 from spectre._values.states import Phase, RunState
 from spectre._values.status import RunStatus
 from spectre._values.turn import Logged
-from spectre._values.usage import total
 
 _T = TypeVar("_T")
 
@@ -64,7 +63,7 @@ class Reading:
             return status
         last = attrs.evolve(last, dispatch=Dispatch.ANSWERED, usage=now.settlement.usage)
         attempts = (*earlier, last)
-        return attrs.evolve(status, attempts=attempts, usage=total(a.usage for a in attempts))
+        return attrs.evolve(status, attempts=attempts, usage=now.usage)
 
     async def details(self, key: str, run_id: str) -> RunDetails:
         uid, _ = await self.locate(key, run_id)
@@ -75,7 +74,7 @@ class Reading:
                 entries += seen.entries
                 if not seen.more:
                     break
-        status, spec = await self.status(key, run_id), await self._spec_of(uid)
+        status, spec = await self.status(key, run_id), await self.spec_of(uid)
         messages = spec.request.messages if spec else ()
         return RunDetails(
             status=status,
@@ -84,7 +83,7 @@ class Reading:
             steps=tuple(steps_of(status, entries, seen.shown, seen.step)),
         )
 
-    async def _spec_of(self, uid: str) -> Spec | None:
+    async def spec_of(self, uid: str) -> Spec | None:
         if (run := self._instances.live.get(uid)) is not None:
             return run.snapshot().spec
         stored = await self._store.read(views.request_of, uid)

@@ -39,7 +39,7 @@ class Retention:
         return None if self._store.durable else self._holds.setdefault((key, run_id), Hold())
 
     def keep(self, run: RunSummary, seconds: float) -> None:
-        if not self._store.durable:
+        if not (self._store.durable or run.is_child):  # A child goes with its parent.
             due = trio.current_time() + seconds
             heapq.heappush(self._due, (due, run.uid, run.key, run.run_id, run.labels))
             if self._due[0][1] == run.uid:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from spectre._values.attempt import Attempt
     from spectre._values.events import EventKind
     from spectre._values.job import Measurement
-    from spectre._values.messages import Message
+    from spectre._values.messages import Message, ToolCall
     from spectre._values.usage import Usage
 
 
@@ -35,7 +35,8 @@ class SpectreError(Exception):
     as `context_length_exceeded` under `provider_rejected`. `field` names the option that the error
     is about, if it is about one. `hint` is the part of the message that says what to do, where a
     program with other names for its options may want to put its own. A job's error has a
-    `measurement`.
+    `measurement`. `calls_in_doubt` are the tool calls that the ending cut off, which may have taken
+    effect.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class SpectreError(Exception):
         self.run_id: str | None = None
         self.attempts: tuple[Attempt, ...] = ()
         self.messages: tuple[Message, ...] = ()
+        self.calls_in_doubt: tuple[ToolCall, ...] = ()
         self.measurement: Measurement | None = None
 
     def __str__(self) -> str:

@@ -10,7 +10,8 @@ from typing import Any, cast
 import attrs
 
 from spectre._errors.error import SpectreError
-from spectre._request.functions import Host, register
+from spectre._request.functions import FunctionTool, Host
+from spectre._request.toolbox import register
 from spectre._threads import is_async
 from spectre._values.provider import Provider
 from spectre._values.receipts import Receipts, Sink
@@ -39,8 +40,8 @@ def hosted(
         methods = {name: on_host(m) for name in _SINK_METHODS if (m := getattr(sink, name, None))}
         options["receipts"] = attrs.evolve(receipts, sink=cast(Sink, SimpleNamespace(**methods)))
     if options.get("tools") is not None:
-        options["tools"] = tools = [*register(options["tools"]).values()]
-        for tool in tools:
+        options["tools"] = tools = register(options["tools"])
+        for tool in (one for one in tools if isinstance(one, FunctionTool)):
             if tool.is_async and loop is None:
                 raise SpectreError(
                     "invalid_request",

@@ -44,7 +44,7 @@ _REST_FOR_A_PAGE = 0.1  # between the pages of a sweep, and so between sweeps of
 _MOST_WAITING = (4096, 1024, 64)
 _AT_ONCE, _AT_ONCE_FOR_ONE = 16, 4  # in all, and for one key or one credential
 _KEY_SECONDS, _REST_WITH_NO_KEY = 15.0, 1.0
-_CONTEXTS_KEPT = 10_000
+_CONTEXTS_KEPT = _UNCLAIMED_WATCHED = 10_000
 _SECONDS_PER_REVIVAL = 0.01  # Runs that call again after adoption do so at about 100 a second.
 
 _log = logging.getLogger("spectre")
@@ -65,6 +65,7 @@ class Adoption:
     _store: Store
     _catalog: Catalog
     _tools: frozenset[str]
+    _missing_tool_timeout: float
     _lifecycle: Lifecycle
     _capacity: Capacity
     _keeper: LeaseKeeper
@@ -79,6 +80,7 @@ class Adoption:
         weakref.WeakValueDictionary
     )
     _sweep_due: trio.Event = attrs.Factory(trio.Event)
+    _unclaimed_since: dict[tuple[str, int], float] = attrs.Factory(dict)
     _revivals_end: float = -math.inf
     _context: contextvars.Context = attrs.Factory(contextvars.copy_context)
     _contexts_of_runs: dict[str, contextvars.Context] = attrs.Factory(dict)
@@ -150,7 +152,7 @@ class Adoption:
     def take_decided(self, orphan: Orphan) -> None:
         """Adopt a Run whose last undecided call was just decided here, now or at a later sweep."""
         if self._tools and (missing := orphan.tools - self._tools):
-            problem = "run %s: it goes on only in a Runtime that also has the tools %s"
+            problem = "run %s: it waits for a Runtime that also has the tools %s"
             _log.warning(problem, orphan.uid, ", ".join(sorted(missing)))
         self.consider(orphan)
         if not self._store.durable:
@@ -158,9 +160,22 @@ class Adoption:
 
     def _wants(self, orphan: Orphan) -> bool:
         taken = orphan.uid in self._capacity.in_use
-        if taken or not (self._may_adopt and orphan.tools <= self._tools):
+        if taken or not self._may_adopt:
             return False
-        return self._capacity.refusal(orphan.key, is_queued=bool(orphan.is_queued)) is None
+        if not (orphan.tools <= self._tools or self._is_unclaimed(orphan)):
+            return False
+        is_queued = bool(orphan.is_queued)
+        return bool(orphan.is_child) or not self._capacity.refusal(orphan.key, is_queued=is_queued)
+
+    def _is_unclaimed(self, orphan: Orphan) -> bool:
+        """Whether we have watched it wait so long that no Runtime can have all of its tools."""
+        seen, now = self._unclaimed_since, trio.current_time()
+        patience = self._missing_tool_timeout
+        while seen and now - next(iter(seen.values())) > 2 * patience + _SWEEP:
+            del seen[next(iter(seen))]
+        if len(seen) < _UNCLAIMED_WATCHED:
+            seen.setdefault((orphan.uid, orphan.fence), now)
+        return now - seen.get((orphan.uid, orphan.fence), now) >= patience
 
     def _share_of(self, user: object) -> trio.Semaphore:
         return self._shares.setdefault(user, trio.Semaphore(_AT_ONCE_FOR_ONE))
@@ -202,7 +217,13 @@ class Adoption:
             claimed.set()
             return
         is_queued = bool(orphan.is_queued)
-        with self._capacity.slot(orphan.key, orphan.uid, is_queued=is_queued, is_new=False) as slot:
+        with self._capacity.slot(
+            orphan.key,
+            orphan.uid,
+            is_queued=is_queued,
+            is_new=False,
+            is_child=bool(orphan.is_child),
+        ) as slot:
             try:
                 saved = await self._store.write(leases.adopt, self._keeper.lease, orphan)
             except StoreError:
@@ -235,6 +256,7 @@ class Adoption:
             run_id=saved.run_id,
             labels=saved.labels,
             slot=slot,
+            depth=saved.depth,
             receipts=saved.receipts,
             deadline=deadline,
             targets=targets,

@@ -81,12 +81,12 @@ class LeaseKeeper:
         # Runs may begin or end during the read, so note which are ours both before it and after it.
         live, tended = dict(self._instances.live), set(self._capacity.in_use)
         try:
-            owned = await self._store.read(leases.claims, self.lease.owner)
-            lost = [run for run in live.values() if run.claim not in owned]
+            owned = await self._store.read(leases.fences, self.lease.owner)
+            lost = [run for uid, run in live.items() if owned.get(uid) != run.claim.fence]
             for run in lost:
                 run.mailbox.fence()
             tended |= self._capacity.in_use
-            untended = [claim for claim in owned if claim.uid not in tended]
+            untended = [Claim(uid, self.lease.owner, owned[uid]) for uid in owned.keys() - tended]
             await self._take_back_intents(untended)
             await self._store.write_each(leases.disclaim, untended)
         except StoreError:
@@ -104,6 +104,7 @@ class LeaseKeeper:
         if self._capacity.ever_used and self._store.durable:
             with contextlib.suppress(StoreError):
                 if self._capacity.never_driven:
-                    owned = await self._store.read(leases.claims, self.lease.owner)
-                    await self._take_back_intents(owned)
+                    me = self.lease.owner
+                    owned = await self._store.read(leases.fences, me)
+                    await self._take_back_intents(Claim(uid, me, owned[uid]) for uid in owned)
                 await self._store.write(leases.resign, self.lease.owner)

@@ -8,9 +8,10 @@ import attrs
 from spectre._catalog.catalog import Binding
 from spectre._errors import checks
 from spectre._errors.error import SpectreError
-from spectre._request import chat, structured
-from spectre._request.functions import FunctionTool, name_of
+from spectre._request import structured
 from spectre._request.spec import Named, Spec
+from spectre._request.tool_context import MOST_CONTEXT_BYTES, small_json
+from spectre._request.toolbox import Toolbox, ToolServer
 from spectre._sanitize import Markup
 from spectre._values.limits import Limits, Retry, overlay
 from spectre._values.messages import Message
@@ -32,6 +33,7 @@ _RUNTIME_LIMITS = (
     "max_streams",
     "max_streams_per_instance",
     "max_queued",
+    "missing_tool_timeout",
     "checkpoint_interval",
     "progress_interval",
     "lease",
@@ -71,7 +73,8 @@ class Options(RunOptions, total=False):
     top_k: int | None
     seed: int | None
     stop: str | Sequence[str] | None
-    tools: Sequence[Callable[..., Any] | str | Tool | Mapping[str, Any]] | None
+    tools: Sequence[Callable[..., Any] | str | Tool | ToolServer | Mapping[str, Any]] | None
+    context: Any
     max_steps: int | None
     tool_choice: str | None
     parallel_tool_calls: bool | None
@@ -121,15 +124,16 @@ def specify(
     given: Mapping[str, Any],
     limits: Limits,
     retry: Retry,
-    registered: Mapping[str, FunctionTool],
+    toolbox: Toolbox,
 ) -> Spec:
     """Make a Run's `Spec` from a call's options, with the Runtime's defaults for the rest."""
     binding = binding_of(given)
-    tools, ours = _tools(given.get("tools", ()), registered)
+    tools, context = toolbox.choose(given.get("tools", ())), given.get("context")
+    is_a_turn = bool(tools.ours) or any(tool.waits for tool in tools.declared)
     request = Request(
         model=binding.model,
         messages=messages,
-        tools=tools,
+        tools=tools.declared,
         output_schema=structured.schema_for(given.get("output_schema")),
         **{name: value for name, value in given.items() if name in _REQUEST_FIELDS},
     )
@@ -146,32 +150,12 @@ def specify(
         budget=given.get("budget", _NO_BUDGET),
         limits=_for_call(limits, given["limits"]) if "limits" in given else limits,
         retry=given.get("retry", retry),
-        tools=ours,
-        caches_history=bool(ours) and given.get("cache_prefix", True),
+        tools=tools.ours,
+        servers=tools.servers,
+        context=None if context is None else small_json("context", context, MOST_CONTEXT_BYTES),
+        caches_history=is_a_turn and given.get("cache_prefix", True),
         **{name: given[name] for name in given.keys() & {"max_steps", "repairs"}},
     )
-
-
-def _tools(
-    given: object, registered: Mapping[str, FunctionTool]
-) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
-    """The tools that are declared to the model, and the names of those that the Runtime runs."""
-    if not isinstance(given, list | tuple):
-        raise checks.invalid("tools", "a list of functions or of Tool", given)
-    declared, names = [], []
-    for one in given:
-        if isinstance(one, str) or callable(one):
-            name = one if isinstance(one, str) else name_of(one)
-            if name not in registered or one not in (name, registered[name].function):
-                raise SpectreError(
-                    "unknown_tool",
-                    f'"{name[:64]}" is not among this Runtime\'s tools: register the very same '
-                    "function with open_runtime(tools=...)",
-                )
-            names.append(name)
-            one = registered[name].definition
-        declared.append(one)
-    return chat.tools(declared), tuple(names)
 
 
 def _for_call(base: Limits, changes: Limits) -> Limits:

@@ -11,7 +11,7 @@ from spectre._sanitize import Markup
 from spectre._values.limits import Limits, Retry
 from spectre._values.messages import Message, Role, ToolCall
 from spectre._values.money import Budget
-from spectre._values.request import Request
+from spectre._values.request import Request, Tool
 
 
 @attrs.frozen
@@ -30,7 +30,8 @@ class Spec:
     `input_tokens` is the count of its prompt, and `identity` is what its server reported about the
     model. `tools` names the tools that the Runtime runs itself. `turns` is the number of messages
     at the end of the request that the Run added. With `caches_history`, each later step asks the
-    provider to cache the steps before it.
+    provider to cache the steps before it. `servers` says which of the `tools` each tool server
+    gave, and `context` is the JSON that tools are given.
     """
 
     request: Request
@@ -50,6 +51,28 @@ class Spec:
     turns: int = 0
     identity: dict[str, str] | None = None
     caches_history: bool = False
+    servers: dict[str, tuple[str, ...]] | None = None
+    context: str | None = attrs.field(default=None, repr=False)
+
+    @property
+    def asks_questions(self) -> bool:
+        return any(tool.waits for tool in self.request.tools)
+
+    @property
+    def is_a_turn(self) -> bool:
+        """Whether the Run answers any of the model's calls itself, and so may take more steps."""
+        return bool(self.tools) or (bool(self.request.tools) and self.asks_questions)
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        """The `tools` that are not a server's."""
+        if not self.servers:
+            return self.tools
+        served = {name for names in self.servers.values() for name in names}
+        return tuple(name for name in self.tools if name not in served)
+
+    def tool_named(self, name: str) -> Tool | None:
+        return next((tool for tool in self.request.tools if tool.name == name), None)
 
     @property
     def duration(self) -> float:

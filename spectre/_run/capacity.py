@@ -33,13 +33,16 @@ class _Tally:
 class Capacity:
     """Owns the slots. A Run holds one from before its admission or adoption until its task ends.
 
-    A slot is either a stream or a place in the queue, and changes from one to the other.
+    A slot is either a stream or a place in the queue, and changes from one to the other. A child's
+    is neither, since its parent would otherwise wait for a slot while it holds one.
     """
 
     def __init__(self, limits: Limits) -> None:
         self.ever_used = False
         self._limits = limits
         self._uids: set[str] = set()
+        self.unqueued: set[str] = set()
+        """The Runs that have a stream, or need none. Only these can have anything to save."""
         self._streams = _Tally()
         self._undecided = _Tally()  # The streams of new Runs that may yet turn out to be queued.
         self._overflow: weakref.WeakValueDictionary[str, trio.Lock] = weakref.WeakValueDictionary()
@@ -53,7 +56,7 @@ class Capacity:
 
     @property
     def queued(self) -> int:
-        return len(self._uids) - self._streams.total
+        return len(self._uids) - len(self.unqueued)
 
     def refusal(self, key: str, *, is_queued: bool) -> SpectreError | None:
         limits, taken = self._limits, self._streams.of[key]
@@ -83,14 +86,21 @@ class Capacity:
         return self._streams.total >= self._limits.max_streams
 
     @contextlib.contextmanager
-    def slot(self, key: str, uid: str, *, is_queued: bool, is_new: bool) -> Iterator["Slot"]:
+    def slot(
+        self, key: str, uid: str, *, is_queued: bool, is_new: bool, is_child: bool
+    ) -> Iterator["Slot"]:
         self.ever_used = True
         self._uids.add(uid)
-        slot = Slot(self, key, is_queued=is_queued, is_new=is_new)
+        if is_child or not is_queued:
+            self.unqueued.add(uid)
+        slot = Slot(
+            self, key, uid, is_queued=is_queued or is_child, is_new=is_new, is_child=is_child
+        )
         try:
             yield slot
         finally:
             slot.give_up_stream()
+            self.unqueued.discard(uid)
             self._uids.remove(uid)
             self._changed.unpark_all()
 
@@ -102,9 +112,19 @@ class Capacity:
 class Slot:
     """One Run's share of a `Capacity`."""
 
-    __slots__ = ("_capacity", "_has_stream", "_is_undecided", "key")
+    __slots__ = ("_capacity", "_has_stream", "_is_child", "_is_undecided", "_uid", "key")
 
-    def __init__(self, capacity: Capacity, key: str, *, is_queued: bool, is_new: bool) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        key: str,
+        uid: str,
+        *,
+        is_queued: bool,
+        is_new: bool,
+        is_child: bool,
+    ) -> None:
+        self._is_child, self._uid = is_child, uid
         self._capacity, self.key = capacity, key
         self._has_stream = not is_queued
         self._is_undecided = is_new and not is_queued
@@ -113,7 +133,7 @@ class Slot:
 
     def take_room(self, is_queued: bool) -> None:
         """Become a place in the queue or a stream, or raise if there is none."""
-        if is_queued == self._has_stream:
+        if is_queued == self._has_stream and not self._is_child:
             if (refusal := self._capacity.refusal(self.key, is_queued=is_queued)) is not None:
                 raise refusal
             if is_queued:
@@ -133,12 +153,14 @@ class Slot:
         self.decide()
         if self._has_stream:
             self._has_stream = False
+            self._capacity.unqueued.remove(self._uid)
             self._capacity._streams.add(self.key, -1)
             self._capacity._changed.unpark_all()
 
     @property
     def can_have_stream(self) -> bool:
-        return self._has_stream or self._capacity.refusal(self.key, is_queued=False) is None
+        needs_none = self._has_stream or self._is_child
+        return needs_none or self._capacity.refusal(self.key, is_queued=False) is None
 
     async def await_stream(self) -> None:
         while not self.can_have_stream:
@@ -147,5 +169,7 @@ class Slot:
 
     def take_stream(self) -> None:
         """Whether or not one is free, since the Run has its reservation."""
-        self._capacity._streams.add(self.key, not self._has_stream)
-        self._has_stream = True
+        if not (self._has_stream or self._is_child):
+            self._has_stream = True
+            self._capacity.unqueued.add(self._uid)
+            self._capacity._streams.add(self.key, 1)

@@ -17,7 +17,7 @@ import trio
 
 from spectre._errors.crashes import crash
 from spectre._run.capacity import Slot
-from spectre._store import balances, queue, rates
+from spectre._store import balances, budgets, queue, rates
 from spectre._store.database import StoreError
 from spectre._store.queue import Place
 from spectre._store.records import Line
@@ -142,18 +142,23 @@ class Lines:
         self, tx: Tx, served: _Served, stuck: set[str]
     ) -> tuple[rates.Room | balances.Room, list[Place]]:
         line, day = served.line, balances.day_of(tx.now)
-        is_rate = line.waits_for is WaitsFor.RATE
+        if line.waits_for is WaitsFor.RATE:
+            queries = rates.queries(line.name, self._owner, tx.now)
+        elif line.scope.startswith(budgets.SCOPE):
+            queries = [budgets.query([line.scope.removeprefix(budgets.SCOPE)])]
+        else:
+            queries = balances.queries([line.scope], day)
         front, still_late, *found = await tx.read(
-            *queue.front(line.name, self._owner, tx.now, served.late, stuck),
-            *(
-                rates.queries(line.name, self._owner, tx.now)
-                if is_rate
-                else balances.queries([line.scope], day)
-            ),
+            *queue.front(line.name, self._owner, tx.now, served.late, stuck), *queries
         )
         # One of an owner's Runs is enough to keep all the others out.
         by_owner = {owner: uid for uid, owner in still_late if served.late.get(uid) == owner}
         served.late = {uid: owner for owner, uid in by_owner.items()}
-        if is_rate:
-            return rates.room(line.rate, tx.now, found), queue.parse(front)
-        return balances.parse(tx, [line.scope], day, found).room(line.scope), queue.parse(front)
+        room: rates.Room | balances.Room
+        if line.waits_for is WaitsFor.RATE:
+            room = rates.room(line.rate, tx.now, found)
+        elif line.scope.startswith(budgets.SCOPE):
+            room = next((one.room() for one in budgets.parse(tx, found[0])), balances.Room(()))
+        else:
+            room = balances.parse(tx, [line.scope], day, found).room(line.scope)
+        return room, queue.parse(front)

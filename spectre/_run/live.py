@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import attrs
 import msgspec
@@ -49,6 +49,7 @@ class Services:
     """What all the Runs of a Runtime use.
 
     `report` is told of each commit that observers may see. With no kind, it is of an ending.
+    `end_children` cancels those of the Run with this uid, and waits so many seconds for them.
     """
 
     store: Store
@@ -57,6 +58,7 @@ class Services:
     registry: Registry
     spans: Spans
     report: Callable[[Snapshot, ObservationKind | None], None]
+    end_children: Callable[[str, float], Awaitable[None]]
 
 
 class Assignment(msgspec.Struct, frozen=True, kw_only=True):
@@ -73,6 +75,7 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     request_bytes: int  # The size of the stored request, without the turns that the Run has added.
     opened: Opened
     wanted: bool
+    depth: int = 0  # how many Runs are above it
     streamed: bool = False
     spread_seconds: float = 0
     outlet: Outlet | None = None
@@ -127,6 +130,7 @@ class LiveRun:
         "assignment",
         "attempt",
         "epoch",
+        "progress",
         "services",
         "targets",
         "turn",
@@ -137,6 +141,7 @@ class LiveRun:
         self.services = services
         self.targets = assignment.targets
         self.turn = TurnState(assignment.entries)
+        self.progress: dict[str, str] = {}
         self._measured = (0, 0)  # How many of the turn's messages are measured, and their size.
         saved, outlet = assignment.saved, assignment.outlet
         self._queued_at: float | None = None
@@ -261,7 +266,7 @@ class LiveRun:
 
     def _new_log(self, epoch: int, step: int, outlet: Outlet | None) -> OutputLog:
         wake = functools.partial(self.services.watches.wake, self.assignment.claim.uid)
-        return OutputLog(epoch, step, self.turn, self.spec, outlet, wake)
+        return OutputLog(epoch, step, self.turn, self.spec, self.progress, outlet, wake)
 
     def next_log(self, outlet: Outlet | None = None) -> OutputLog:
         return self._new_log(self.log.epoch + 1, self.log.step, outlet)
@@ -298,6 +303,7 @@ class LiveRun:
             request_id=reply.progress.request_id,
             cursor=reply.progress.cursor,
             labels=self.assignment.labels,
+            is_child=self.assignment.depth > 0,
             phase=attempt.phase,
             spec=self.spec,
             compiled=self.targets.current,

@@ -25,6 +25,7 @@ from spectre._values.output import (
     AsideEntry,
     Excerpt,
     Position,
+    ProgressEntry,
     QueuedEntry,
     Shown,
     TextEntry,
@@ -33,7 +34,7 @@ from spectre._values.output import (
 )
 from spectre._values.rate import WaitsFor
 from spectre._values.text import pieces
-from spectre._values.turn import Logged, StepEnded, TurnState
+from spectre._values.turn import Logged, Returned, StepEnded, TurnState
 from spectre._values.usage import Usage
 
 _ENTRIES_IN_A_PAGE = 16
@@ -45,7 +46,7 @@ class OutputLog:
     `wake` tells followers of a change. Its argument is false if the epoch has ended or is no longer
     ours.
 
-    The logs of a Run's epochs share one `turn`.
+    The logs of a Run's epochs share one `turn`, and the newest `progress` of each running call.
     """
 
     __slots__ = (
@@ -59,6 +60,7 @@ class OutputLog:
         "epoch",
         "frozen",
         "outlet",
+        "progress",
         "reasoning",
         "step",
         "text",
@@ -72,11 +74,13 @@ class OutputLog:
         step: int,
         turn: TurnState,
         spec: Spec,
+        progress: dict[str, str],
         outlet: Outlet | None,
         wake: Callable[[bool], None],
     ) -> None:
         self.epoch = epoch
         self.turn = turn
+        self.progress = progress
         self.outlet = outlet
         self.text = bytearray()
         self.reasoning = bytearray()
@@ -127,7 +131,9 @@ class OutputLog:
     def add_usage(self, usage: Usage) -> None:
         self._put(UsageEntry(UsageUpdate, usage))
 
-    def _put(self, entry: AsideEntry | UsageEntry | QueuedEntry | ToolEntry) -> None:
+    def _put(
+        self, entry: AsideEntry | UsageEntry | QueuedEntry | ToolEntry | ProgressEntry
+    ) -> None:
         if self.outlet is not None:
             self.outlet.put(entry)
 
@@ -171,8 +177,17 @@ class OutputLog:
             if isinstance(logged.item, StepEnded):
                 self.text, self.reasoning = bytearray(), bytearray()
             elif (entry := ToolEntry.of(logged.item)) is not None:
+                if isinstance(logged.item, Returned):
+                    self.progress.pop(logged.item.result.call_id, None)
                 self._put(entry)
         self._wake(True)
+
+    def tell_progress(self, call_id: str, value: str) -> None:
+        """A Stream whose buffer is full misses it, since a tool must never wait for a reader."""
+        self.progress[call_id] = value
+        self._wake(True)
+        if not self.full:
+            self._put(ProgressEntry(call_id, value, len(value)))
 
     def mark_queued(self, waits_for: WaitsFor) -> None:
         if waits_for is not self.waits_for:
@@ -223,5 +238,6 @@ class OutputLog:
             answered=None if more else self._answered,
             ending=None if more else self.ending,
             more=more,
+            progress=None if more or self.ending or not self.progress else dict(self.progress),
             waits_for=None if more or self.ending else self.waits_for,
         )

@@ -14,6 +14,7 @@ from spectre._values.output import (
     AsideEntry,
     EndEntry,
     EventHeader,
+    ProgressEntry,
     QueuedEntry,
     TextEntry,
     ToolEntry,
@@ -100,7 +101,9 @@ class Outlet:
     def begin_step(self, step: int) -> None:
         self._place.step = step
 
-    def put(self, entry: TextEntry | AsideEntry | UsageEntry | QueuedEntry | ToolEntry) -> None:
+    def put(
+        self, entry: TextEntry | AsideEntry | UsageEntry | QueuedEntry | ToolEntry | ProgressEntry
+    ) -> None:
         # A Run is queued before its Stream is read, and tools keep running through a steer.
         if self.reading or (not self.claimed and isinstance(entry, QueuedEntry | ToolEntry)):
             self._place.sequence += 1

@@ -15,8 +15,8 @@ from spectre._budget.reservation import Reservation
 from spectre._errors import checks
 from spectre._errors.error import SpectreError
 from spectre._request import structured
-from spectre._request.functions import FunctionTool
 from spectre._request.spec import Named, Spec
+from spectre._request.toolbox import Toolbox
 from spectre._sanitize import Extension, Sanitizer
 from spectre._values.layout import refitted, texts_of
 from spectre._values.result import Finish, Result
@@ -206,7 +206,7 @@ class Registry:
 
     extensions: Mapping[str, Extension]
     guards: Mapping[str, Guard]
-    tools: Mapping[str, FunctionTool]
+    tools: Toolbox
     has_sink: bool
 
     def review(self, spec: Spec) -> Review:

@@ -13,7 +13,7 @@ import contextlib
 import functools
 import logging
 import random
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from typing import assert_never
 
 import attrs
@@ -27,6 +27,7 @@ from spectre._request.targets import Targets, Way
 from spectre._run import checkpoint, moves, news, plan
 from spectre._run.checkpoint import Backlog
 from spectre._run.controls import Controls
+from spectre._run.family import tool_call
 from spectre._run.live import Assignment, Epoch, LiveAttempt, LiveRun, Services
 from spectre._run.log import OutputLog
 from spectre._run.mailbox import Mailbox
@@ -106,6 +107,11 @@ class RunTask:
         return attempt.backlog if attempt.phase is Phase.DISPATCHED else None
 
     @property
+    def tool_progress(self) -> Mapping[str, str]:
+        """The newest from each tool call that is running, by its id."""
+        return self._run.progress
+
+    @property
     def gave_back(self) -> bool:
         """Whether the Run has not ended, and we have committed that it is no longer ours."""
         return self._handed_over or self._run.attempt.phase is Phase.WAITING
@@ -121,6 +127,7 @@ class RunTask:
         A Ctrl-C that landed here is raised then. So is a bug in one of the plan's last moves.
         """
         last: News | None = news.Adopted() if self._run.epoch.adopted else news.Reserved()
+        tool_call.set(None)  # What this Run's own guards call is no child of a tool that began it.
         with self._run.services.spans.run(self.snapshot):
             try:
                 while last is not None:
@@ -195,7 +202,7 @@ class RunTask:
     def _is_beyond_doubt(self) -> bool:
         spec, last = self._run.spec, self._run.attempt.session.reply.last
         has_a_say = spec.guards or spec.extensions or spec.identity is not None
-        if has_a_say or spec.request.output_schema is not None:
+        if has_a_say or spec.request.output_schema is not None or self._tools.may_have_children:
             return False
         return isinstance(last, ProviderCompleted) and last.finish in _WHOLE
 
@@ -638,6 +645,7 @@ class RunTask:
             settlement = Settlement(Dispatch.NOT_SENT, NOTHING)
         if not run.attempt.session.reply.sent:
             run.targets.abstain()
+        await self._tools.end_children()
         terms = (ending, run.log.shown, settlement, run.targets.passed)
         run.publish(await self._controls.commit(runs.finish, *terms))
 

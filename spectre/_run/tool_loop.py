@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import json
+from collections import deque
 from collections.abc import AsyncIterator, Iterable
 
 import attrs
@@ -11,9 +13,11 @@ from spectre import _threads
 from spectre._budget import estimate
 from spectre._budget.reservation import Quote
 from spectre._errors.error import SpectreError
-from spectre._request.functions import ToolContext
+from spectre._request.functions import FunctionTool
+from spectre._request.tool_context import ToolContext
 from spectre._run import moves, news, vetting
 from spectre._run.controls import Controls
+from spectre._run.family import Family
 from spectre._run.live import LiveRun
 from spectre._run.news import News
 from spectre._run.plan import CallFacts
@@ -33,13 +37,14 @@ _NO_CALLS = CallFacts()
 
 @attrs.define(eq=False)
 class ToolLoop:
-    """Owns the calls that are running, and the current step's span."""
+    """Owns the calls that are running, their children, and the current step's span."""
 
     _run: LiveRun
     _controls: Controls
     _runner: ToolRunner | None = None
     _refusal: SpectreError | None = None
     _span: contextlib.ExitStack | None = None
+    _family: Family | None = None  # Made with the first call.
 
     @property
     def is_open(self) -> bool:
@@ -67,12 +72,12 @@ class ToolLoop:
         run, runner = self._run, self._runner
         if run.attempt.phase is not Phase.TOOLS:
             return _NO_CALLS
-        calls, tools = run.turn.calls, run.services.registry.tools
+        calls = run.turn.calls
         # A call may run again only if its tool was idempotent then, and still is.
         in_doubt = (
             call
             for call in self._not_in_hand(calls.cut_off)
-            if not (calls.may_repeat(call) and tools[call.name].idempotent)
+            if not (calls.may_repeat(call) and self._is_idempotent(call))
         )
         return CallFacts(
             due=bool(self._not_in_hand(calls.due)),
@@ -84,6 +89,12 @@ class ToolLoop:
             refusal=self._refusal,
             hands_back=run.turn.last_answer is not None,
         )
+
+    def _tool_for(self, call: ToolCall) -> FunctionTool | None:
+        return self._run.services.registry.tools.find(self._run.spec, call.name)
+
+    def _is_idempotent(self, call: ToolCall) -> bool:
+        return (tool := self._tool_for(call)) is not None and tool.idempotent
 
     def _not_in_hand(self, calls: Iterable[ToolCall]) -> list[ToolCall]:
         return [call for call in calls if not (self._runner and self._runner.has(call))]
@@ -99,18 +110,18 @@ class ToolLoop:
             return False
         if not last.tool_calls:
             return last.finish is Finish.PAUSE
-        return bool(self._run.spec.tools) and not all(map(self._is_callers, last.tool_calls))
+        return self._run.spec.is_a_turn and not all(map(self._is_callers, last.tool_calls))
 
     def _is_callers(self, call: ToolCall) -> bool:
         spec = self._run.spec
-        declared = any(tool.name == call.name for tool in spec.request.tools)
-        return declared and call.name not in spec.tools
+        tool = spec.tool_named(call.name)
+        return tool is not None and not tool.waits and call.name not in spec.tools
 
     # A step.
 
     def begin_span(self) -> None:
         run = self._run
-        if run.spec.tools and self._span is None:
+        if run.spec.is_a_turn and self._span is None:
             self._span = contextlib.ExitStack()
             self._span.enter_context(run.services.spans.step(run.snapshot))
 
@@ -125,7 +136,7 @@ class ToolLoop:
         answer = run.attempt.session.answer(run.assignment.run_id)
         if answer.finish is Finish.PAUSE and answer.tool_calls:
             answer = attrs.evolve(answer, finish=Finish.TOOL_CALLS)
-        if not run.spec.tools:
+        if not run.spec.is_a_turn:
             return answer
         calls = _with_unique_ids(answer.tool_calls, run.spec.request.messages)
         if answer.finish not in _WHOLE:  # The answer was cut short, so none of ours will be run.
@@ -176,10 +187,15 @@ class ToolLoop:
     # Its calls.
 
     async def start_calls(self) -> News:
-        run, tools, runner = self._run, self._run.services.registry.tools, self._runner
+        run, runner = self._run, self._runner
         assert runner is not None
         calls = self._not_in_hand(run.turn.calls.due)[: self._room()]
-        intents = [Started(call.id, tools[call.name].idempotent) for call in calls]
+        for call in calls:
+            if (problem := await self._problem_with(call)) is not None:
+                runner.refuse(call, problem)
+        if not (calls := self._not_in_hand(calls)):
+            return news.CallsMoved()
+        intents = [Started(call.id, self._is_idempotent(call)) for call in calls]
         needs = None if run.turn.last_answer else (await self._least_quote(), run.spec.budget)
         self._controls.mailbox.check()
         try:
@@ -188,12 +204,46 @@ class ToolLoop:
         except SpectreError as refusal:
             self._refusal = refusal
             return news.CallsMoved()
-        key, run_id, uid = run.assignment.key, run.assignment.run_id, run.assignment.claim.uid
+        family = self._family = self._family or Family(run)
+        family.is_closed = False  # It was about to wait, and found its calls decided.
         for call in calls:
-            once = format.digest(uid, call.id)[:32]
-            context = ToolContext(key=key, run_id=run_id, idempotency_key=once)
-            runner.start(call, tools[call.name], context, run.services.spans.tool(call))
+            tool, context = self._tool_for(call), self._context_for(call)
+            assert tool is not None
+            with family.calls_under(context.idempotency_key):
+                runner.start(call, tool, context, run.services.spans.tool(call))
         return news.CallsMoved()
+
+    async def _problem_with(self, call: ToolCall) -> str | None:
+        """An approver's process may not have had the tool, so an edit is checked here again."""
+        run = self._run
+        if (tool := self._tool_for(call)) is None:
+            return vetting.NO_LONGER_THERE
+        if call.id not in run.turn.calls.edited or call in run.turn.calls.cut_off:
+            return None
+        seconds = run.spec.limits.commit_timeout
+        return (await vetting.judge(call, tool, run.assignment.key, seconds))[0]
+
+    def _context_for(self, call: ToolCall) -> ToolContext:
+        run, token, newest = self._run, trio.lowlevel.current_trio_token(), deque[str](maxlen=1)
+
+        def pass_on() -> None:
+            is_running = self._runner is not None and self._runner.has(call)
+            if newest and is_running:
+                run.log.tell_progress(call.id, newest.pop())
+
+        def tell(value: str) -> None:
+            newest.append(value)
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(pass_on, idempotent=True)
+
+        return ToolContext(
+            key=run.assignment.key,
+            run_id=run.assignment.run_id,
+            idempotency_key=format.digest(run.assignment.claim.uid, call.id)[:32],
+            call_id=call.id,
+            data=json.loads(run.spec.context or "{}"),
+            _tell=tell,
+        )
 
     async def _least_quote(self) -> Quote:
         """The least that the next step could reserve, whatever the calls' results."""
@@ -222,8 +272,24 @@ class ToolLoop:
         self._runner.take()
         return move.cause
 
+    @property
+    def may_have_children(self) -> bool:
+        saved, family = self._run.assignment.saved, self._family
+        return bool((family and family.may_have_children) or (saved and saved.has_children))
+
+    async def end_children(self) -> None:
+        """Before the Run ends or waits with no owner, so that its usage has all of theirs."""
+        run, limits = self._run, self._run.spec.limits
+        if self._family is not None:
+            self._family.is_closed = True
+        if self.may_have_children:
+            is_closing = self._controls.mailbox.closing
+            seconds = 2 * limits.shutdown_grace if is_closing else limits.commit_timeout
+            await run.services.end_children(run.assignment.claim.uid, seconds)
+
     async def wait(self) -> News | None:
         run = self._run
+        await self.end_children()
         known, seconds = len(run.turn.entries), run.spec.limits.approval_timeout
         if (decided := await self._controls.commit(steps.wait, known, seconds)) is not None:
             run.log.extend(decided)

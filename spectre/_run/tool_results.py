@@ -1,7 +1,7 @@
 """What a tool returned or raised, as the result that the model reads.
 
-Nothing here raises, whatever the value does. The tool has had its effect, and an error would cut
-off the calls that run beside it.
+Nothing that a tool's value does makes this raise. The tool has had its effect, and an error would
+cut off the calls that run beside it.
 """
 
 import logging
@@ -11,8 +11,11 @@ from typing import Any
 import attrs
 import trio
 
+from spectre._errors import checks
 from spectre._errors.crashes import frames
-from spectre._request.functions import FunctionTool, ToolContext, ToolError
+from spectre._errors.error import SpectreError
+from spectre._request.functions import FunctionTool
+from spectre._request.tool_context import ToolContext, ToolError
 from spectre._run.any_json import text_of
 from spectre._threads import Threads
 from spectre._values.messages import Data, File, Image, Part, Text, ToolCall, ToolResult
@@ -20,6 +23,7 @@ from spectre._values.text import pieces, valid
 from spectre._values.turn import refusal
 
 _SECONDS_TO_READ = 30
+_CUT = "[The rest of this result was too large to pass on.]"
 _LOST = "The tool ran, but its result could not be passed on."
 
 _READERS = Threads(32)
@@ -56,6 +60,18 @@ async def returned(call: ToolCall, value: Any, most_bytes: int) -> ToolResult:
     return refusal(call.id, _LOST)
 
 
+async def answered(call_id: str, value: object, most_bytes: int) -> ToolResult:
+    """A person's answer, read as a tool's value is. It raises, since they can give another."""
+    result = await returned(ToolCall(call_id, "answer"), value, most_bytes)
+    last = result.content[-1]
+    if isinstance(last, Text) and last.text.endswith(_CUT):
+        problem = f"the answer is over {most_bytes:,} bytes: shorten it"
+        raise SpectreError("request_too_large", problem)
+    if result == refusal(call_id, _LOST):
+        raise checks.invalid("the answer", "text, JSON data or parts", value)
+    return result
+
+
 def raised(call: ToolCall, error: BaseException, most_bytes: int) -> ToolResult:
     told = _bounded([Text(explained(call.name, error))], most_bytes)
     return ToolResult(call.id, told, is_error=True)
@@ -74,9 +90,12 @@ def explained(tool: str, error: BaseException) -> str:
 
 def _result_of(call: ToolCall, value: Any, most_bytes: int) -> ToolResult:
     try:
+        is_error = isinstance(value, ToolResult) and value.is_error
+        if isinstance(value, ToolResult):
+            value = value.content or ""
         has_parts = isinstance(value, list | tuple) and any(isinstance(i, Part) for i in value)
         parts = (_part(item, most_bytes) for item in (value if has_parts else [value]))
-        return ToolResult(call.id, _bounded(parts, most_bytes))
+        return ToolResult(call.id, _bounded(parts, most_bytes), is_error=is_error)
     except ToolError as error:  # A generator does its work only now.
         return raised(call, error, most_bytes)
     except BaseException as error:  # noqa: BLE001 - reading a value runs users' code
@@ -106,7 +125,7 @@ def _bounded(parts: Iterable[Text | Image | File], room: int) -> list[Part]:
             data = part.data or (part.url or "").encode()
         if len(data) > room or not room:
             head = next(pieces(data, room), b"").decode() if isinstance(part, Text) else ""
-            return [*kept, Text(f"{head}\n[The rest of this result was too large to pass on.]")]
+            return [*kept, Text(f"{head}\n{_CUT}")]
         kept.append(part)
         room = max(room - max(len(data), 1), 0)
     return kept

@@ -16,7 +16,8 @@ from typing import Any
 import trio
 
 from spectre._errors.crashes import is_passing_through, order_to_exit
-from spectre._request.functions import FunctionTool, ToolContext
+from spectre._request.functions import FunctionTool
+from spectre._request.tool_context import CallLost, ToolContext
 from spectre._run import tool_results
 from spectre._values.messages import ToolCall, ToolResult
 from spectre._values.turn import refusal
@@ -31,10 +32,14 @@ class ToolRunner:
         self._nursery = nursery
         self._deadline = deadline
         self._most_bytes = most_bytes
+        self._is_closing = False
         self._ended = trio.lowlevel.ParkingLot()
 
     def has(self, call: ToolCall) -> bool:
         return call.id in self.running or any(one.call_id == call.id for one in self.results)
+
+    def refuse(self, call: ToolCall, why: str) -> None:
+        self.results.append(refusal(call.id, why))
 
     def start(
         self,
@@ -51,7 +56,12 @@ class ToolRunner:
             await self._ended.park()
 
     async def stop(self, grace: float) -> None:
-        """Cut off the calls that are still running after `grace` seconds."""
+        """Cut off the calls that are still running after `grace` seconds.
+
+        There is grace only when the Runtime closes. An error in that time may be the closing's own
+        doing, such as a child's interruption, so a call that may run again is left to do so.
+        """
+        self._is_closing = grace > 0
         for scope in self.running.values():
             scope.deadline = min(scope.deadline, trio.current_time() + grace)
         while self.running:
@@ -77,6 +87,8 @@ class ToolRunner:
                     result = await self._result(call, tool, context, entry)
                 if entry.acquire(blocking=False):
                     result = refusal(call.id, "This call was not run, because it could not begin.")
+                if result and result.is_error and self._is_closing and tool.idempotent:
+                    result = None
                 if result is not None:
                     note(result)
                     self.results.append(result)
@@ -108,6 +120,8 @@ class ToolRunner:
                 value = await tool.run(run, context.key)
             except concurrent.futures.CancelledError:  # Something cancelled its asyncio task.
                 return refusal(call.id, "The tool was stopped.") if tool.idempotent else None
+            except CallLost as lost:
+                return refusal(call.id, str(lost)) if tool.idempotent else None
             except BaseException as error:
                 if is_passing_through(error) and order_to_exit(error) is not None:
                     raise

@@ -94,7 +94,8 @@ class Batches:
         with trio.move_on_after(self._timeout, shield=True):
             while self._reads.busy or self._writes.busy:
                 await self._idle.park()
-        self._database.hang_up(after=0)
+        if self._reads.busy or self._writes.busy:
+            self._database.hang_up(after=0)
         with (
             trio.move_on_after(self._timeout, shield=True),
             contextlib.suppress(*self._database.errors),

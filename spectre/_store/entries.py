@@ -4,6 +4,7 @@ Together they can be far larger than any one value may be, so they are read a pa
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 from spectre._store import format, statements
 from spectre._store.database import Query, Row
@@ -75,8 +76,18 @@ async def since(tx: Tx, run: StoredRun, known: int) -> tuple[Logged, ...]:
     return (*await read(tx, run.uid, known, stored), *run.new_entries)
 
 
-async def kinds_for(tx: Tx, run: StoredRun, call_id: str) -> set[type[Item]]:
-    """What has happened to a call of any step."""
-    query = "SELECT kind FROM entries WHERE uid = ? AND call_id = ?"
+async def about(tx: Tx, run: StoredRun, call_id: str) -> dict[type[Item], Any]:
+    """What has happened to a call of any step, with the last entry of each kind."""
+    query = "SELECT position, epoch, step, kind, body FROM entries WHERE uid = ? AND call_id = ?"
     found = await tx.all(query, run.uid, call_id.encode(errors="replace"))
-    return {format.ENTRY_KINDS[kind] for (kind,) in found}
+    return {type(logged.item): logged.item for logged in map(parse, found)}
+
+
+def progress(uid: str) -> Query:
+    """The query for the newest progress of the calls that have no result yet."""
+    return Query(
+        """SELECT call_id, data FROM tool_progress AS told WHERE uid = ? AND NOT EXISTS (
+        SELECT 1 FROM entries WHERE uid = told.uid AND call_id = told.call_id AND kind = 'returned')
+        """,
+        (uid,),
+    )

@@ -12,7 +12,6 @@ from spectre._store.tx import Tx
 from spectre._values.ending import Ending
 from spectre._values.output import Position, Shown, past
 from spectre._values.states import BETWEEN_STEPS
-from spectre._values.usage import total
 
 
 def begin(tx: Tx, run: StoredRun, token_digest: str | None) -> None:
@@ -80,7 +79,7 @@ def forget_chunks(tx: Tx, run: StoredRun) -> None:
 def with_bill(run: StoredRun, ending: Ending) -> Ending:
     """The ending, with the Run's attempts and its usage so far."""
     attempts = ledger.attempts(run.attempts)
-    usage = total(attempt.usage for attempt in attempts)
+    usage = ledger.usage_of(run, attempts)
     return attrs.evolve(
         ending,
         result=ending.result and attrs.evolve(ending.result, usage=usage, attempts=attempts),

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from spectre._store import balances, housekeeping, leases, rows, statements
+from spectre._store import balances, statements
 from spectre._store.database import Query
 from spectre._store.tx import Tx
 from spectre._values.labels import Label
-from spectre._values.states import is_live
 
 
 async def live_runs(tx: Tx, key: str, after: str, most: int) -> list[str]:
@@ -14,16 +13,6 @@ async def live_runs(tx: Tx, key: str, after: str, most: int) -> list[str]:
     sql = """SELECT uid FROM runs WHERE instance = ? AND owner IS NOT NULL AND uid || '' > ?
         ORDER BY uid || '' LIMIT ?"""
     return [uid for (uid,) in await tx.all(sql, key, after, most)]
-
-
-async def end_if_abandoned(tx: Tx, uid: str) -> bool:
-    """Returns whether the Run is over. One with a live owner is left for that owner to end."""
-    run = await tx.run(rows.by_uid(uid))
-    if run is None or not is_live(run.phase):
-        return True
-    if is_abandoned := leases.as_orphan(tx, run) is not None:
-        await housekeeping.end_orphan(tx, run)
-    return is_abandoned
 
 
 async def has_no_receipts(tx: Tx, key: str) -> bool | None:

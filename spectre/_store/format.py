@@ -145,7 +145,7 @@ _row(ToolCall, "arguments id kind name signature source broken?")
 _row(ToolResult, "call_id content is_error kind", content=Part)
 _row(Reasoning, "encrypted id kind signature source text")
 _row(Message, "content role name? unread:_unread~", content=Part)
-_row(Tool, "description name parameters strict? unread:_unread~ broken_calls:_broken_calls~")
+_row(Tool, "description name parameters strict? unread:_unread~ broken_calls:_broken_calls~ waits?")
 _row(
     Request,
     """model operation messages system max_output_tokens temperature top_p top_k seed stop tools
@@ -176,7 +176,7 @@ _row(
 _row(
     Spec,
     """request route profile input_tokens markup extensions guards include_reasoning budget limits
-    retry tools? max_steps? repairs? identity? caches_history~""",
+    retry tools? max_steps? repairs? identity? caches_history~ servers? context~""",
     request=Request,
     markup=Markup,
     extensions=Named,
@@ -269,14 +269,16 @@ _row(
 _row(turn.StepEnded, "message text reasoning answer paused?", message=Message, answer=Result)
 _row(turn.Called, "call", call=ToolCall)
 _row(turn.Asked, "call", call=ToolCall)
-_row(turn.Approved, "call_id")
+_row(turn.Questioned, "call", call=ToolCall)
+_row(turn.Approved, "call_id edited? by?", edited=ToolCall)
 _row(turn.Started, "call_id idempotent")
-_row(turn.Returned, "result", result=ToolResult)
+_row(turn.Returned, "result by?", result=ToolResult)
 _row(turn.Said, "message private?", message=Message)
 ENTRY_KINDS: Mapping[str, type[turn.Item]] = {
     "step": turn.StepEnded,
     "called": turn.Called,
     "asked": turn.Asked,
+    "questioned": turn.Questioned,
     "approved": turn.Approved,
     "started": turn.Started,
     "returned": turn.Returned,
@@ -379,14 +381,15 @@ def request_digest(spec: Spec) -> str:
     """Equal for calls that ask for the same answer, however they bound it.
 
     Of the request's own fields, only those that are in use count. A registered tool counts by its
-    name alone, so that a deploy which rewords its description leaves a Run's id usable.
+    name alone, so that a deploy which rewords its description leaves a Run's id usable. So
+    does a tool server, whatever it lists.
     """
     return _digest_of(spec, map(_hashed_line, spec.request.messages))
 
 
 def _digest_of(spec: Spec, messages: Iterable[bytes]) -> str:
     """The same as `digest` would give, but the messages are never copied into one string."""
-    row, asked = _ROWS[Request], spec.request
+    row, asked, functions = _ROWS[Request], spec.request, spec.functions
     request = {
         field.name: value
         for field, value in zip(row.fields, row.values(asked), strict=True)
@@ -394,10 +397,16 @@ def _digest_of(spec: Spec, messages: Iterable[bytes]) -> str:
     }
     request["messages"] = [_MESSAGES]
     if asked.tools:
-        tools = [Tool(tool.name) if tool.name in spec.tools else tool for tool in asked.tools]
+        tools = [
+            Tool(tool.name) if tool.name in functions else tool
+            for tool in asked.tools
+            if tool.name in functions or tool.name not in spec.tools
+        ]
         request["tools"] = _lower(tools, True)
+    elif spec.servers:  # which listed no tool
+        request["tools"] = []
     rest = _lower((spec.markup, spec.extensions, spec.guards), True)
-    values = (request, spec.route, spec.profile, *rest, *spec.tools)
+    values = (request, spec.route, spec.profile, *rest, *functions, *(spec.servers or ()))
     before, _, after = _SORTING.encode(values).partition(bytes(_MESSAGES))
     sha, comma = hashlib.sha256(before), b""
     for line in messages:

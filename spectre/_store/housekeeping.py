@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from spectre._errors.error import SpectreError
 from spectre._store import entries, jobs, leases, ledger, prompts, rows, runs, views
 from spectre._store.database import Query, among
+from spectre._store.records import RunSummary
 from spectre._store.rows import BillState, StoredRun
 from spectre._store.store import Store
 from spectre._store.tx import Tx
@@ -15,6 +16,7 @@ from spectre._values.turn import Started
 from spectre._values.usage import Usage
 
 _AT_ONCE = 64
+_ENDED_CHILDREN = "SELECT uid FROM runs WHERE parent = ? AND owner IS NULL"
 _SIZE = """SELECT (SELECT COALESCE(SUM(length(ending) + length(text)), 0) FROM epochs WHERE uid = ?)
     + (SELECT COALESCE(SUM(length(body)), 0) FROM entries WHERE uid = ?)"""
 
@@ -25,7 +27,7 @@ async def resolve(tx: Tx, key: str, run_id: str, billed: bool | Usage) -> None:
         if is_live(run.phase):
             if leases.as_orphan(tx, run) is None:
                 raise _active(run)
-            await end_orphan(tx, run)
+            await _end_orphan(tx, run)
         run.resolved = True
         tx.save(run)
     if not await ledger.resolve(tx, key, run_id, run, billed) and run is None:
@@ -43,15 +45,23 @@ async def resolve_ended(tx: Tx, uid: str, *, billed: bool) -> bool:
         # finish.
         if orphan is None or run.owner == rows.RELEASED or run.phase is not Phase.DISPATCHED:
             return False
-        await end_orphan(tx, run)
+        await _end_orphan(tx, run)
     run.resolved = True
     tx.save(run)
     return bool(ledger.settle_held(tx, run.attempts, billed))
 
 
-async def end_orphan(tx: Tx, run: StoredRun) -> None:
+async def _end_orphan(tx: Tx, run: StoredRun) -> RunSummary:
     leases.seize(tx, run, rows.OPERATOR)
-    await runs.end_as_stored(tx, run)
+    return await runs.end_as_stored(tx, run)
+
+
+async def end_if_abandoned(tx: Tx, uid: str) -> RunSummary | bool:
+    """Returns the Run if this ended it, and otherwise whether it is over."""
+    run = await tx.run(rows.by_uid(uid))
+    if run is None or not is_live(run.phase):
+        return True
+    return False if leases.as_orphan(tx, run) is None else await _end_orphan(tx, run)
 
 
 async def seconds_until_leases_lapse(tx: Tx) -> float:
@@ -136,7 +146,11 @@ async def ended(
 async def delete(
     store: Store, uids: Sequence[str], rule: Rule, *, with_ledger: bool = False
 ) -> int:
-    """Returns how many were deleted. `with_ledger`, their settled attempts go too."""
+    """Returns how many were deleted. `with_ledger`, their settled attempts go too.
+
+    A Run's children are deleted after it, since their prompts were made from its own.
+    """
+    deleted, left = 0, list(uids)
 
     async def delete_some(tx: Tx, uid: str) -> tuple[str, bool | None]:
         size = Query(_SIZE, (uid, uid))
@@ -144,18 +158,19 @@ async def delete(
         if (run := await tx.run(rows.by_uid(uid))) is None:
             return uid, None
         if run.state is RunState.CANCELLED and leases.as_orphan(tx, run):
-            await end_orphan(tx, run)  # No Runtime that could obey the cancel has come.
+            await _end_orphan(tx, run)  # No Runtime that could obey the cancel has come.
             return uid, False
         if not rule(tx, run):
             return uid, None
         if gone := await prompts.shorten(tx, run):
             tx.change.size += int((await tx.read(size))[0][0][0])
             runs.erase(tx, run, with_ledger=with_ledger)
+            if run.has_children:
+                left.extend(child for (child,) in await tx.all(_ENDED_CHILDREN, uid))
         return uid, gone
 
-    deleted, left = 0, list(uids)
     while left:
-        batch, left[-_AT_ONCE:] = left[-_AT_ONCE:], []
+        batch, left[-_AT_ONCE:] = list(dict.fromkeys(left[-_AT_ONCE:])), []
         later = await store.read(_one_for_each_shared_prompt, batch)
         left += later
         results = await store.write_each(delete_some, [uid for uid in batch if uid not in later])

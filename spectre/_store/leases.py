@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from spectre._store import epochs, format, ledger, prompts, rows, statements
+from spectre._store import children, epochs, format, ledger, prompts, rows, statements
 from spectre._store.database import Change, among
 from spectre._store.records import REPAIR, Claim, Lease, Orphan, Saved
 from spectre._store.rows import RELEASED, StoredRun
@@ -22,9 +22,9 @@ async def extend(tx: Tx, lease: Lease) -> None:
     extension(lease, tx.change)
 
 
-async def claims(tx: Tx, owner: str) -> set[Claim]:
-    found = await tx.all("SELECT uid, fence FROM runs WHERE owner = ?", owner)
-    return {Claim(uid, owner, fence) for uid, fence in found}
+async def fences(tx: Tx, owner: str) -> dict[str, int]:
+    """The fence of each Run that this owner has, by its uid."""
+    return dict(await tx.all("SELECT uid, fence FROM runs WHERE owner = ?", owner))
 
 
 async def disclaim(tx: Tx, claim: Claim) -> None:
@@ -45,7 +45,8 @@ def as_orphan(tx: Tx, run: StoredRun) -> Orphan | None:
     if run.owner != RELEASED and run.lease_ends is not None and run.lease_ends >= tx.now:
         return None
     facts = (run.uid, run.instance, run.provider, run.model, run.profile, run.operation)
-    return _orphan(tx, run.owner, run.tools, *facts, run.waits_for is not None)
+    more = (run.waits_for is not None, run.parent is not None, run.fence)
+    return _orphan(tx, run.owner, run.tools, *facts, *more)
 
 
 def _orphan(tx: Tx, owner: str | None, tools: str | None, *facts: Any) -> Orphan:
@@ -63,7 +64,7 @@ async def orphans(
     # The `|| ''` makes the database search the index of owners, and not that of every uid.
     found = await tx.all(
         f"""SELECT owner, tools, uid, instance, provider, model, profile, operation,
-        waits_for IS NOT NULL FROM runs
+        waits_for IS NOT NULL, parent IS NOT NULL, fence FROM runs
         WHERE owner IN (SELECT ? UNION SELECT id FROM leases WHERE expires_at < ? AND id <> ?)
         AND provider IN {among(providers)} AND uid || '' > ? ORDER BY uid || '' LIMIT ?""",
         *(RELEASED, tx.now, me, *providers, after, most),
@@ -92,6 +93,7 @@ async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
     repaired_in = [row.epoch for row in run.attempts if row.cause == REPAIR]
     asked_in = max([1, *repaired_in, *(epoch for epoch, steered, _ in found if steered)])
     sent = run.attempts[: run.attempt - (run.phase is Phase.PENDING)]
+    await children.add_up(tx, [run])
     opened = ledger.opened(run)
     return Saved(
         claim=claim,
@@ -122,6 +124,8 @@ async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
         ),
         repairs=len(repaired_in),
         seconds_left=run.deadline - tx.now,
+        has_children=bool(run.has_children),
+        depth=len(run.ancestors or "") // len(uid),
         seconds_queued=run.seconds_queued(tx.now),
         labels=format.decode_labels(run.labels),
     )

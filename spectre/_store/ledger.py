@@ -14,9 +14,9 @@ import msgspec
 
 from spectre._budget.pricing import to_dollars, to_nano
 from spectre._budget.progress import Progress
-from spectre._budget.reservation import Ceiling, Measure, Quote, Reservation, reserve
-from spectre._errors.error import UNBILLED, Dispatch, SpectreError
-from spectre._store import balances, format, queue, rates, rows, statements
+from spectre._budget.reservation import Ceiling, Quote, Reservation, reserve
+from spectre._errors.error import Dispatch, SpectreError
+from spectre._store import balances, budgets, children, format, queue, rates, rows, statements
 from spectre._store.database import StoreError
 from spectre._store.records import Line, Opened
 from spectre._store.rows import AttemptRow, BillState, StoredRun
@@ -40,12 +40,42 @@ _UNREAD = """SELECT runs.instance, runs.labels, SUM(cost), SUM(input_tokens + ou
     WHERE state = 'pending' AND awaits_reader = 1 GROUP BY runs.instance, runs.labels"""
 
 
-async def reservation_for(
-    tx: Tx, run: StoredRun, quote: Quote, budget: Budget
-) -> tuple[Reservation, balances.Books]:
+@attrs.frozen
+class _Offer:
+    """What an attempt would set aside, and all that it would draw on."""
+
+    reservation: Reservation
+    books: balances.Books
+    shared: Sequence[budgets.Shared]
+
+    @property
+    def amount(self) -> balances.Sum:
+        return balances.Sum(self.reservation.cost, self.reservation.tokens)
+
+    @property
+    def use(self) -> budgets.Use:
+        reservation = self.reservation
+        tokens = (reservation.quote.input_tokens, reservation.cap or 0)
+        return budgets.Use(*tokens, reservation.cost, 1)
+
+    def scopes(self) -> Iterator[tuple[str, bool]]:
+        """Each one that has a limit, and whether that has room beside the calls in flight."""
+        for one in self.shared:
+            yield budgets.SCOPE + one.uid, one.fits(self.use)
+        for scope in self.books.limits:
+            yield scope, self.books.room(scope).fits(self.amount)
+
+
+async def offer_for(tx: Tx, run: StoredRun, quote: Quote, budget: Budget) -> _Offer:
     """Raises `budget_exhausted` if another attempt does not fit. Sets nothing aside."""
     books = await balances.books_to_reserve_in(tx, balances.scopes_of(run.instance, run.labels))
-    return reserve(quote, [*_budget_ceilings(run, budget), *books.ceilings()]), books
+    shared = await budgets.above(tx, run)
+    ceilings = [
+        *(() if run.has_budget else _budget_ceilings(run, budget)),
+        *(ceiling for one in shared for ceiling in one.ceilings(is_own=one.uid == run.uid)),
+        *books.ceilings(),
+    ]
+    return _Offer(reserve(quote, ceilings), books, shared)
 
 
 async def allows_a_higher_cap(tx: Tx, run: StoredRun, budget: Budget) -> bool:
@@ -53,9 +83,9 @@ async def allows_a_higher_cap(tx: Tx, run: StoredRun, budget: Budget) -> bool:
     then = opened(run).reservation
     if then.cap is None or then.cap_is_callers:
         return False
-    fresh = msgspec.structs.replace(run, attempts=())
+    fresh = msgspec.structs.replace(run, attempts=(), has_budget=False)
     try:
-        now, _ = await reservation_for(tx, fresh, then.quote, budget)
+        now = (await offer_for(tx, fresh, then.quote, budget)).reservation
     except StoreError:
         raise
     except SpectreError:
@@ -79,7 +109,9 @@ async def open_attempt(
     intent to send.
     """
     pass_over(tx, run, passed)
-    reservation, books = await reservation_for(tx, run, quote, budget)
+    await children.add_up(tx, [run])
+    offer = await offer_for(tx, run, quote, budget)
+    reservation, books = offer.reservation, offer.books
     if run.before is None and books.is_being_forgotten:
         raise SpectreError(
             "key_forgotten",
@@ -87,9 +119,9 @@ async def open_attempt(
             "cut off",
             dispatch=Dispatch.NOT_SENT,
         )
-    if (wait := await _obstacle(tx, run, reservation, books, None)) is None:
-        return _reserve(tx, run, reservation, books, cause, None, sends_at_once)
-    if run.before is None and wait.line.waits_for is WaitsFor.ALLOWANCE:
+    if (wait := await _obstacle(tx, run, offer, None)) is None:
+        return _reserve(tx, run, offer, cause, None, sends_at_once)
+    if run.before is None and wait.line.scope in books.limits:
         await _refuse_if_kept_out_by_unread_streams(tx, books, wait)
     balances.open_key(tx, run.instance)
     _begin(tx, run, reservation, cause, day=books.day, standing=BillState.QUEUED)
@@ -114,14 +146,14 @@ async def take_turn(
     passed: list[Attempt] = []
     for quote, sends_at_once in quotes:
         try:
-            reservation, books = await reservation_for(tx, run, quote, budget)
+            offer = await offer_for(tx, run, quote, budget)
         except StoreError:
             raise
         except SpectreError as refusal:
             refusals.append(refusal)
             passed.append(_passed(quote, refusal.code))
             continue
-        if (wait := await _obstacle(tx, run, reservation, books, turn)) is not None:
+        if (wait := await _obstacle(tx, run, offer, turn)) is not None:
             waits.append(wait)
             passed.append(_passed(quote, "queued"))
             continue
@@ -130,7 +162,7 @@ async def take_turn(
         queue.leave(tx, run)
         tx.move(run, Phase.PENDING)
         pass_over(tx, run, passed)
-        return _reserve(tx, run, reservation, books, cause, turn, sends_at_once)
+        return _reserve(tx, run, offer, cause, turn, sends_at_once)
     if not waits:
         raise refusals[0]
     queue.join(tx, run, waits)
@@ -150,20 +182,18 @@ def _passed(quote: Quote, error: str) -> Attempt:
     return Attempt(number=0, epoch=0, dispatch=Dispatch.NOT_SENT, usage=NOTHING, **place)
 
 
-async def _obstacle(
-    tx: Tx, run: StoredRun, reservation: Reservation, books: balances.Books, turn: Line | None
-) -> queue.Wait | None:
+async def _obstacle(tx: Tx, run: StoredRun, offer: _Offer, turn: Line | None) -> queue.Wait | None:
     """What keeps an attempt out for now. A line is taken to be empty, unless we know better.
 
     A Run that any line has called does not queue behind others for an allowance again. Otherwise
     two busy lines could pass all their Runs to and fro, and serve none.
     """
-    quote, amount = reservation.quote, balances.Sum(reservation.cost, reservation.tokens)
-    for scope in books.limits:
+    reservation, quote = offer.reservation, offer.reservation.quote
+    for scope, fits in offer.scopes():
         name = balances.line_of(scope)
-        if not books.room(scope).fits(amount) or (turn is None and await _is_behind(tx, run, name)):
+        if not fits or (turn is None and await _is_behind(tx, run, name)):
             line = Line(name, WaitsFor.ALLOWANCE, scope=scope)
-            return queue.Wait(line, amount.cost, amount.tokens)
+            return queue.Wait(line, reservation.cost, reservation.tokens)
     if not tx.expects_a_queue(quote.line):
         tx.assumed = True
         return None
@@ -211,18 +241,18 @@ async def _refuse_if_kept_out_by_unread_streams(
 def _reserve(
     tx: Tx,
     run: StoredRun,
-    reservation: Reservation,
-    books: balances.Books,
+    offer: _Offer,
     cause: str | None,
     turn: Line | None,
     sends_at_once: bool,
 ) -> Opened:
     """The guards stop the write if `_obstacle` would have found something by now."""
-    quote = reservation.quote
+    reservation, books, quote = offer.reservation, offer.books, offer.reservation.quote
     queue.guard(tx, run, quote.line, has_turn=turn is not None and turn.name == quote.line)
-    for scope in books.limits if turn is None else ():
+    for scope, _ in offer.scopes() if turn is None else ():
         queue.guard(tx, run, balances.line_of(scope))
-    books.reserve(tx, balances.Sum(reservation.cost, reservation.tokens))
+    books.reserve(tx, offer.amount)
+    budgets.reserve(tx, offer.shared, offer.use)
     if sends_at_once:
         run.phase, run.awaits_reader = Phase.DISPATCHED, False
     _begin(
@@ -287,6 +317,7 @@ def _insert(tx: Tx, run: StoredRun, **facts: Any) -> None:
         run.step,
         run_created_at=run.created_at,
         labels=run.labels,
+        ancestors=run.ancestors,
         **facts,
     )
     run.attempts += (row,)
@@ -323,24 +354,17 @@ def _opened(run: StoredRun, reservation: Reservation, waits: Sequence[queue.Wait
     if more := run.attempts[count : run.attempt - 1]:
         earlier = total((earlier, *(format.decode(Usage, row.usage) for row in more)))
         run.summed = (count + len(more), earlier)
+    if run.has_children:
+        earlier = total((earlier, run.descendants))
     intended, lines = run.phase is Phase.DISPATCHED, tuple(wait.line for wait in waits)
     return Opened(run.attempt, reservation, earlier, intended, run.waits_for, lines)
 
 
 def _budget_ceilings(run: StoredRun, budget: Budget) -> Iterator[Ceiling]:
-    if budget == _NO_BUDGET:
-        return
-    used = dict.fromkeys(Measure, 0)
-    for row in run.attempts:
-        used[Measure.INPUT] += row.input_tokens
-        used[Measure.OUTPUT] += row.output_tokens
-        used[Measure.TOTAL] += row.input_tokens + row.output_tokens
-        used[Measure.COST] += row.cost
-        used[Measure.ATTEMPTS] += row.dispatch not in UNBILLED
-    for measure in Measure:
-        if (limit := getattr(budget, measure)) is not None:
-            whole = to_nano(limit) if isinstance(limit, Decimal) else limit
-            yield Ceiling(measure, whole - used[measure], "the Run's budget")
+    if budget != _NO_BUDGET:
+        used = budgets.use_of([row for row in run.attempts if row.standing is not BillState.QUEUED])
+        for measure, most in budgets.limits_of(budget).items():
+            yield Ceiling(measure, most - used.of(measure), "the Run's budget")
 
 
 def start(tx: Tx, run: StoredRun) -> None:
@@ -390,7 +414,9 @@ def _storable(name: object) -> str | None:
 def close_attempt(tx: Tx, run: StoredRun, settlement: Settlement) -> None:
     if run.waits_for is not None:
         queue.leave(tx, run)
-    _replace_current(tx, run, _close(tx, run.current, settlement))
+    reserved, closed = run.current, _close(tx, run.current, settlement)
+    budgets.settle(tx, run, reserved, closed)
+    _replace_current(tx, run, closed)
 
 
 def _close(tx: Tx, row: AttemptRow, settlement: Settlement) -> AttemptRow:
@@ -473,6 +499,11 @@ def _bill(reservation: Reservation, billed: bool | Usage) -> Usage:
         return billed
     usage = reservation.quote.priced(billed)
     return attrs.evolve(usage, cost=reserved) if usage.cost is None else usage
+
+
+def usage_of(run: StoredRun, own: Sequence[Attempt]) -> Usage:
+    below = [run.descendants] if run.has_children else []
+    return total([*(attempt.usage for attempt in own), *below])
 
 
 def belongs_to(whose: Whose) -> tuple[str, tuple[str, ...]]:

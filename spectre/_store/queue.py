@@ -43,7 +43,8 @@ class Place(NamedTuple):
 
 
 def _rank(run: StoredRun) -> int:
-    has_begun = any(row.dispatch is not Dispatch.NOT_SENT for row in run.attempts)
+    was_sent = any(row.dispatch is not Dispatch.NOT_SENT for row in run.attempts)
+    has_begun = was_sent or run.parent is not None
     return 2 * bool(run.background) + (not has_begun)
 
 

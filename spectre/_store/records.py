@@ -68,6 +68,16 @@ class JobTerms:
     replaces: str | None
 
 
+@attrs.frozen
+class Lineage:
+    """What a child takes from its `parent`. The two strings are as the store keeps them."""
+
+    parent: Claim
+    ancestors: str
+    budgets: str
+    background: bool
+
+
 class NewRun(msgspec.Struct, frozen=True, kw_only=True):
     claim: Claim
     named: bool
@@ -89,10 +99,13 @@ class NewRun(msgspec.Struct, frozen=True, kw_only=True):
     labels: Labels = ()
     background: bool = False
     awaits_reader: bool = False
+    lineage: Lineage | None = None
+    is_named_by_parent: bool = False
     passed: tuple[Attempt, ...] = ()
     job: JobTerms | None = None
     wanted: bool = False
-    tools: tuple[str, ...] = ()
+    tools: tuple[str, ...] | None = None
+    """The functions and servers that its owner needs, or `None` if it is not a turn."""
     sends_at_once: bool = False
     is_fleeting: bool = False
     """If it completes, the same write deletes it, and only its caller gets the Result."""
@@ -210,6 +223,8 @@ class Saved:
     seconds_left: float
     """Without the time that it gains for the `seconds_queued`."""
     seconds_queued: float
+    has_children: bool
+    depth: int
     labels: Labels
     spec: bytes | None
     """`None` if its owner went away while a large request was being stored."""
@@ -245,6 +260,8 @@ class Orphan:
     profile: str | None
     operation: str
     is_queued: bool
+    is_child: bool
+    fence: int
 
 
 @attrs.frozen
@@ -284,6 +301,7 @@ class RunSummary:
     request_id: str | None = None
     cursor: str | None = None
     labels: Labels = ()
+    is_child: bool = False
 
 
 class Fenced(Exception):

@@ -14,7 +14,7 @@ from spectre._store.statements import RUN_CHANGING, RUN_FIXED
 from spectre._values.messages import ToolResult
 from spectre._values.rate import WaitsFor
 from spectre._values.states import Phase, RunState, state_of
-from spectre._values.turn import Approved, Asked, Item, Logged, Returned, StepCalls
+from spectre._values.turn import Asked, Item, Logged, Questioned, Returned, StepCalls
 from spectre._values.usage import NOTHING, Usage
 
 # What stands in `owner` for a live Run that no Runtime has.
@@ -71,6 +71,7 @@ class AttemptRow(msgspec.Struct, frozen=True, gc=False):
     cap: int | None = None
     labels: str = ""
     counted: bytes | None = None
+    ancestors: str | None = None
 
 
 class StoredRun(msgspec.Struct, eq=False):
@@ -121,6 +122,13 @@ class StoredRun(msgspec.Struct, eq=False):
     lines: str = ""
     queued_at: float | None = None
     queued_seconds: float = 0
+    parent: str | None = None
+    ancestors: str | None = None
+    budgets: str = ""
+    has_children: bool = False
+    has_budget: bool = False
+    descendants: Usage = NOTHING
+    """What the Runs below it have used, once `children.add_up` has read that."""
     lease_ends: float | None = None
     attempts: tuple[AttemptRow, ...] = ()
     entry_count: int = 0
@@ -149,7 +157,10 @@ class StoredRun(msgspec.Struct, eq=False):
 
     @property
     def reason_to_wait(self) -> WaitsFor | None:
-        return WaitsFor.APPROVAL if self.phase is Phase.WAITING else self.waits_for
+        if self.phase is not Phase.WAITING:
+            return self.waits_for
+        is_a_question = self.calls.to_answer and not self.calls.to_approve
+        return WaitsFor.ANSWER if is_a_question else WaitsFor.APPROVAL
 
     def seconds_queued(self, now: float) -> float:
         """In all its waits, with the one that it is in."""
@@ -178,7 +189,7 @@ _ALL = [*RUN_FIXED.split(), *RUN_CHANGING.split()]
 _columns = attrgetter(*_ALL)
 _FLAGS = (
     *("detached", "sanitized", "wanted", "joined", "resolved", "has_whole_prompt", "background"),
-    "awaits_reader",
+    *("awaits_reader", "has_children", "has_budget"),
 )
 _READ = [*(name for name in _ALL if name != "state"), "version", "fruitless_adoptions"]
 
@@ -186,8 +197,8 @@ SELECT_RUNS = f"""SELECT {", ".join(_READ)},
     (SELECT expires_at FROM leases WHERE id = runs.owner),
     (SELECT COALESCE(MAX(position), 0) FROM entries WHERE uid = runs.uid) FROM runs"""
 SELECT_ATTEMPTS = f"SELECT {', '.join(AttemptRow.__struct_fields__)} FROM attempts"
-_SELECT_CALLS = """SELECT uid, kind, call_id, CASE WHEN kind IN ('called', 'started') THEN body END
-    FROM entries"""
+_SELECT_CALLS = """SELECT uid, kind, call_id, CASE WHEN kind IN ('called', 'approved', 'started')
+    THEN body END FROM entries"""
 _SELECT_COMMANDS = """SELECT uid, id, CASE WHEN verdict IS NULL THEN command END, verdict
     FROM run_commands"""
 _OF_CURRENT_STEP = "call_id IS NOT NULL AND step = (SELECT step FROM runs WHERE uid = entries.uid)"
@@ -242,9 +253,9 @@ def _outline(calls: StepCalls, kind: str, call_id: str, body: bytes | None) -> I
     """An entry about a call. A result is left empty, since it may be large."""
     if body is not None:
         return format.decode(format.ENTRY_KINDS[kind], body)
-    if kind == "asked":
-        return Asked(calls.all[call_id])
-    return Approved(call_id) if kind == "approved" else Returned(ToolResult(call_id, ()))
+    if kind == "returned":
+        return Returned(ToolResult(call_id, ()))
+    return (Asked if kind == "asked" else Questioned)(calls.all[call_id])
 
 
 def parse_command(command_id: str, stored: bytes) -> Command:

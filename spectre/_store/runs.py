@@ -4,14 +4,15 @@ Each checks the claim, and each is safe to repeat: a connection can break betwee
 reply. A write that would send something, or settle the answer, yields to a pending command.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
 from spectre._budget.reservation import Quote
-from spectre._errors.error import Dispatch, SpectreError
+from spectre._errors.error import UNBILLED, Dispatch, SpectreError
 from spectre._store import (
     balances,
+    children,
     commands,
     entries,
     epochs,
@@ -95,7 +96,7 @@ async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[O
         detached=new.detached,
         sanitized=new.sanitized,
         wanted=new.wanted,
-        tools=" ".join(new.tools) or None,
+        tools=None if new.tools is None else " ".join(new.tools),
         receipts=new.receipts,
         is_fleeting=new.is_fleeting,
         labels=labels,
@@ -105,6 +106,8 @@ async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[O
         created_at=tx.now,
         updated_at=tx.now,
     )
+    if new.lineage is not None:
+        await children.place_under(tx, run, new.lineage)
     await outbox.check_room(tx, run)
     tx.save(run)
     pieces_stored = await prompts.begin(tx, run, new.prompt)
@@ -129,6 +132,10 @@ async def _gives_way(tx: Tx, other: StoredRun, new: NewRun) -> bool:
     """
     if new.job is not None:
         return new.job.replaces == other.uid
+    if new.is_named_by_parent and not is_live(other.phase) and other.phase is not Phase.COMPLETED:
+        # Its tool runs again, and would otherwise fail for the very reason that it was cut off.
+        was_free = all(row.dispatch in UNBILLED for row in other.attempts)
+        return was_free or other.phase is Phase.CANCELLED
     if other.has_whole_prompt or other.digest != new.digest or other.state is RunState.CANCELLED:
         return False
     if is_live(other.phase):
@@ -184,6 +191,8 @@ def erase(tx: Tx, run: StoredRun, *, with_ledger: bool) -> None:
         *of_ledger,
     ):
         tx.add_to(run, statement)
+    if run.has_budget:
+        tx.add_to(run, statements.DELETE_BUDGET)
     tx.delete(run)
 
 
@@ -291,6 +300,16 @@ def checkpoint(claim: Claim, point: Checkpoint) -> Change:
     return change
 
 
+def tool_progress(claim: Claim, newest: Mapping[str, str]) -> Change:
+    """The write for what some tool calls have last told of their progress, by their ids."""
+    change, uid = Change(notices=[claim.uid]), claim.uid
+    change.add(statements.STILL_OWNED, uid, uid=uid, owner=claim.owner, fence=claim.fence)
+    for call_id, value in newest.items():
+        told = {"call_id": call_id.encode(), "data": value.encode()}
+        change.add(statements.SAVE_TOOL_PROGRESS, uid, uid=uid, **told)
+    return change
+
+
 def _save(tx: Tx, run: StoredRun, point: Checkpoint | None) -> None:
     place = (run.phase, run.epoch, run.attempt)
     if point is not None and place == (Phase.DISPATCHED, point.epoch, point.attempt):
@@ -351,6 +370,11 @@ async def _end(
     if isinstance(run.pending, Cancel):
         ending = endings.cancelled(run.pending.reason, ending.remote_status)
     commands.close(tx, run)
+    if run.tools:
+        tx.add_to(run, statements.DELETE_TOOL_PROGRESS)
+    if run.has_children:
+        await children.cancel_all(tx, run)
+        await children.add_up(tx, [run])
     if ending.error is not None:
         ending.error.dispatch = settlement.dispatch
         settlement = attrs.evolve(settlement, error=ending.error.code)
@@ -414,6 +438,7 @@ async def end_as_stored(
         usage=ending.usage,
         ending=ending,
         labels=format.decode_labels(run.labels),
+        is_child=run.parent is not None,
     )
 
 

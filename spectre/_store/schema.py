@@ -421,6 +421,37 @@ _VERSION_3: tuple[str | Callable[[Script], None], ...] = (
         PRIMARY KEY (line, until)
     )""",
     "CREATE TABLE rate_calls (line TEXT NOT NULL, uid TEXT NOT NULL, PRIMARY KEY (line, uid))",
+    # The newest value that each tool call of a live Run has given for its progress.
+    """CREATE TABLE tool_progress (
+        uid TEXT NOT NULL,
+        call_id BLOB NOT NULL,
+        data BLOB NOT NULL,
+        PRIMARY KEY (uid, call_id)
+    )""",
+    # `ancestors` is the uids of the Runs above a child, from the root down, with nothing between
+    # them. So the attempts of all the Runs below one are a range of an index.
+    "ALTER TABLE runs ADD COLUMN parent TEXT",
+    "ALTER TABLE runs ADD COLUMN ancestors TEXT",
+    "ALTER TABLE attempts ADD COLUMN ancestors TEXT",
+    "ALTER TABLE runs ADD COLUMN has_children BIGINT NOT NULL DEFAULT 0",
+    "CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL",
+    "CREATE INDEX attempts_by_ancestors ON attempts (ancestors) WHERE ancestors IS NOT NULL",
+    # `budgets` names the ancestors that have a row in the table of that name, with spaces between
+    # them, and `has_budget` says that the Run has one itself. `budgets.py` explains the table.
+    "ALTER TABLE runs ADD COLUMN budgets TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN has_budget BIGINT NOT NULL DEFAULT 0",
+    """CREATE TABLE budgets (
+        uid TEXT PRIMARY KEY,
+        budget BLOB NOT NULL,
+        input_tokens BIGINT NOT NULL,
+        output_tokens BIGINT NOT NULL,
+        cost BIGINT NOT NULL,
+        calls BIGINT NOT NULL,
+        open_input BIGINT NOT NULL,
+        open_output BIGINT NOT NULL,
+        open_cost BIGINT NOT NULL,
+        open_calls BIGINT NOT NULL
+    )""",
 )
 
 _MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)

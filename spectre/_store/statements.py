@@ -28,6 +28,7 @@ class Rank(IntEnum):
     LABEL_BALANCE = auto()
     STORE_STRIPE = auto()
     STORE_BALANCE = auto()
+    BUDGET = auto()
     RATE = auto()
 
 
@@ -37,11 +38,12 @@ _NAMES = {
         steered kept_from position stop pending required tokens stamp spent_cost spent_tokens
         reserved_cost reserved_tokens unknown_cost unknown_tokens unpriced estimated cap
         has_whole_prompt background awaits_reader rank requests most_requests most_tokens
-        most_calls""",
+        most_calls has_children has_budget children calls open_input open_output open_cost
+        open_calls most_input most_output most_cost""",
     "float8": """now reuse_for deadline created_at run_created_at updated_at due_at paused_at
         seconds queued_at queued_seconds until""",
     "bytea": """receipts usage reservation mark answered answer ending text reasoning body data
-        command verdict receipt payload call_id counted""",
+        command verdict receipt payload call_id counted budget""",
 }
 TYPES = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 """The type of each value that is not text."""
@@ -101,10 +103,11 @@ def _set(columns: str) -> str:
 
 # A Run. Every write but a checkpoint raises its version, so the version guards the fence too.
 RUN_FIXED = """uid instance digest operation reuse_for sanitized wanted tools receipts created_at
-    labels background"""
+    labels background parent ancestors budgets"""
 RUN_CHANGING = """run_id provider model profile phase state epoch step attempt owner fence detached
     joined resolved deadline due_at paused_at prompt has_whole_prompt receipt_count receipt_id
-    updated_at awaits_reader waits_for lines queued_at queued_seconds"""
+    updated_at awaits_reader waits_for lines queued_at queued_seconds has_children
+    has_budget"""
 INSERT_RUN = _guard(
     Rank.NEW_RUN, _insert("runs", f"{RUN_FIXED} {RUN_CHANGING}") + " ON CONFLICT DO NOTHING"
 )
@@ -127,7 +130,7 @@ INSERT_ATTEMPT = _write(
     _insert(
         "attempts",
         f"""uid number instance epoch step model profile day cause reservation run_created_at cap
-        labels {ATTEMPT_CHANGING}""",
+        labels ancestors {ATTEMPT_CHANGING}""",
     ),
 )
 UPDATE_ATTEMPT = _guard(
@@ -176,6 +179,18 @@ CLEAR_ADOPTIONS = _write(
     Rank.PART_OF_RUN,
     "UPDATE runs SET fruitless_adoptions = 0 WHERE uid = :uid AND fruitless_adoptions > 0",
 )
+STILL_OWNED = _guard(
+    Rank.RUN,
+    """SELECT 1 FROM runs WHERE uid = :uid AND owner = :owner AND fence = :fence
+    AND state <> 'cancelled'""",
+    locks=True,
+)
+SAVE_TOOL_PROGRESS = _write(
+    Rank.PART_OF_RUN,
+    _insert("tool_progress", "uid call_id data")
+    + " ON CONFLICT (uid, call_id) DO UPDATE SET data = excluded.data",
+)
+DELETE_TOOL_PROGRESS = _write(Rank.PART_OF_RUN, "DELETE FROM tool_progress WHERE uid = :uid")
 INSERT_CHUNK = _write(
     Rank.PART_OF_RUN, _insert("chunks", "uid lane stop data") + " ON CONFLICT DO NOTHING"
 )
@@ -291,6 +306,31 @@ STORE_FITS = _guard(Rank.STORE_BALANCE, _FITS.format(_ROWS_OF_STORE))
 LOCK_KEY = _write(
     Rank.KEY_BALANCE, "UPDATE balances SET unpriced = unpriced WHERE scope = :scope AND period = ''"
 )
+
+# Children, and the budgets that they share with their ancestors.
+
+HAS_THESE_CHILDREN = _guard(
+    Rank.PART_OF_RUN, "SELECT 1 WHERE :children = (SELECT COUNT(*) FROM runs WHERE parent = :uid)"
+)
+BUDGET_SUMS = (
+    *("input_tokens", "output_tokens", "cost", "calls"),
+    *("open_input", "open_output", "open_cost", "open_calls"),
+)
+INSERT_BUDGET = _write(Rank.BUDGET, _insert("budgets", f"uid budget {' '.join(BUDGET_SUMS)}"))
+ADD_TO_BUDGET = _write(
+    Rank.BUDGET,
+    f"UPDATE budgets SET {', '.join(f'{n} = {n} + :{n}' for n in BUDGET_SUMS)} WHERE uid = :uid",
+)
+BUDGET_FITS = _guard(
+    Rank.BUDGET,
+    """SELECT 1 FROM budgets WHERE uid = :uid
+    AND COALESCE(input_tokens + open_input <= :most_input, TRUE)
+    AND COALESCE(output_tokens + open_output <= :most_output, TRUE)
+    AND COALESCE(input_tokens + open_input + output_tokens + open_output <= :most_tokens, TRUE)
+    AND COALESCE(cost + open_cost <= :most_cost, TRUE)
+    AND COALESCE(calls + open_calls <= :most_calls, TRUE)""",
+)
+DELETE_BUDGET = _write(Rank.BUDGET, "DELETE FROM budgets WHERE uid = :uid")
 
 # Forgetting. Spending stays in the sums that reports read, under no name.
 

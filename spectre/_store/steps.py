@@ -47,7 +47,7 @@ async def start_calls(
     if not any(logged.item == calls[0] for logged in await entries.since(tx, run, known)):
         runs.yield_to_command(run)
         if next_step is not None:
-            await ledger.reservation_for(tx, run, *next_step)
+            await ledger.offer_for(tx, run, *next_step)
         entries.append(tx, run, calls)
     return await entries.since(tx, run, known)
 

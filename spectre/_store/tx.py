@@ -50,7 +50,7 @@ class Tx:
         self.moved_lines: list[str] = []
         self._read = read
         self.known = known
-        self._trusting = trusting
+        self.is_trusting = trusting
         self._saved: dict[str, StoredRun] = {}
         self._prefetched: dict[Query, list[Row]] = {}
 
@@ -67,10 +67,10 @@ class Tx:
 
     @property
     def expects_allowances(self) -> bool:
-        return self.known.has_allowances or not self._trusting
+        return self.known.has_allowances or not self.is_trusting
 
     def expects_a_queue(self, line: str) -> bool:
-        return line in self.known.lines or not self._trusting
+        return line in self.known.lines or not self.is_trusting
 
     @property
     def _knows_the_time(self) -> bool:
@@ -90,7 +90,11 @@ class Tx:
 
     async def last_known(self, claim: Claim, *, checkpoints: bool = False) -> StoredRun | None:
         """The Run as its owner last wrote it, or a fresh read if `checkpoints` are needed."""
-        if self._trusting and not checkpoints and (known := self.known.runs.get(claim)) is not None:
+        if (
+            self.is_trusting
+            and not checkpoints
+            and (known := self.known.runs.get(claim)) is not None
+        ):
             self.assumed = True
             run: StoredRun | None = known.working_copy()
         else:

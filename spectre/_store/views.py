@@ -8,7 +8,17 @@ from datetime import UTC, datetime
 import msgspec
 
 from spectre._errors import checks
-from spectre._store import balances, entries, epochs, format, leases, ledger, prompts, rows
+from spectre._store import (
+    balances,
+    children,
+    entries,
+    epochs,
+    format,
+    leases,
+    ledger,
+    prompts,
+    rows,
+)
 from spectre._store.database import Query, among
 from spectre._store.records import Channel, Orphan
 from spectre._store.rows import AttemptRow, BillState, StoredRun
@@ -55,10 +65,15 @@ async def excerpt(
     ]
     if position is not None:
         start = position.in_a_new_step(position.entries) if from_start else position
-        queries += [entries.page(uid, start.entries), epochs.chunks(uid, Channel.TEXT, start.text)]
+        queries += [
+            entries.progress(uid),
+            entries.page(uid, start.entries),
+            epochs.chunks(uid, Channel.TEXT, start.text),
+        ]
         if start.reasoning is not None:
             queries.append(epochs.chunks(uid, Channel.THOUGHTS, start.reasoning))
     found, of_epoch, *output = await tx.read(*queries)
+    told = output.pop(0) if output else ()
     if not of_epoch:
         return None
     run, (number, answered, stored, text, reasoning) = rows.parse_row(found[0]), of_epoch[0]
@@ -91,6 +106,7 @@ async def excerpt(
         answered=answered and format.decode(Usage, answered),
         ending=ending,
         waits_for=None if ending else run.reason_to_wait,
+        progress=None if ending else {call.decode(): data.decode() for call, data in told},
     )
     return seen, None if ending else leases.as_orphan(tx, run)
 
@@ -251,14 +267,18 @@ async def statuses(tx: Tx, uids: Query) -> list[tuple[StoredRun, RunStatus]]:
         for uid, ending, text in found
     }
     kept = [run for run in rows.parse(parts) if endings.get(run.uid, True) is not None]
-    return [(run, _status_of(tx, run, endings.get(run.uid))) for run in kept]
+    await children.add_up(tx, kept)
+    family = await children.relatives(tx, kept)
+    return [(run, _status_of(tx, run, endings.get(run.uid), family)) for run in kept]
 
 
-def _status_of(tx: Tx, run: StoredRun, ending: Ending | None) -> RunStatus:
+def _status_of(
+    tx: Tx, run: StoredRun, ending: Ending | None, family: Sequence[tuple[str, str | None, str]]
+) -> RunStatus:
     made = [row for row in run.attempts if row.standing is not BillState.QUEUED]
     attempts, state = ledger.attempts(made), run.state
     stopped = ending if ending and ending.error else None
-    calls = run.calls
+    calls, may_be_decided = run.calls, state in (RunState.RUNNING, RunState.WAITING)
     driven = not ending and bool(calls.cut_off) and leases.as_orphan(tx, run) is None
     return RunStatus(
         key=run.instance,
@@ -266,7 +286,7 @@ def _status_of(tx: Tx, run: StoredRun, ending: Ending | None) -> RunStatus:
         state=state,
         epoch=run.epoch,
         model=run.model,
-        usage=total(attempt.usage for attempt in attempts),
+        usage=ledger.usage_of(run, attempts),
         attempts=attempts,
         created_at=datetime.fromtimestamp(run.created_at, UTC),
         updated_at=datetime.fromtimestamp(run.updated_at, UTC),
@@ -274,7 +294,10 @@ def _status_of(tx: Tx, run: StoredRun, ending: Ending | None) -> RunStatus:
         error=stopped.failure(run.run_id) if stopped else None,
         remote_status=stopped.remote_status if stopped else None,
         step=run.step,
-        calls_to_approve=calls.undecided if state in (RunState.RUNNING, RunState.WAITING) else (),
+        calls_to_approve=calls.to_approve if may_be_decided else (),
+        calls_to_answer=calls.to_answer if may_be_decided else (),
+        parent=next((run_id for uid, _, run_id in family if uid == run.parent), None),
+        children=tuple(run_id for _, parent, run_id in family if parent == run.uid),
         calls_in_doubt=() if driven else calls.cut_off,
         waits_for=None if state is RunState.CANCELLED else run.reason_to_wait,
         labels=dict(format.decode_labels(run.labels)),

@@ -1,8 +1,11 @@
-"""What anyone may do to a Run that waits for approval.
+"""What anyone may do to a Run that waits for an approval or an answer.
 
 Such a Run has no owner to pass a command to, so whoever decides, cancels or steers it makes the
 change here. It costs nothing meanwhile: only an index of due times knows that it is there.
 """
+
+from collections.abc import Mapping
+from typing import Any
 
 import attrs
 
@@ -14,46 +17,80 @@ from spectre._store.tx import Tx
 from spectre._values import ending as endings
 from spectre._values.ending import Ending
 from spectre._values.events import RemoteStatus
+from spectre._values.messages import ToolCall, ToolResult
 from spectre._values.states import Phase, is_live
-from spectre._values.turn import Approved, Asked, Item, denial
+from spectre._values.turn import Approved, Asked, Item, Questioned, Returned, denial, is_denial
 
 FOR_ANYONE = "?"
 """A notice that a Run can be adopted is the Run's uid followed by this."""
 
 
-async def decide(
-    tx: Tx, key: str, run_id: str, call_id: str, denied_for: str | None
-) -> tuple[str, Orphan | None]:
-    """Approve or deny a call. Repeating the decision that stands does nothing.
+@attrs.frozen
+class Decision:
+    """What a person says of a call. With neither a `denial` nor an `answer`, it is approved."""
+
+    call_id: str
+    by: str | None
+    arguments: dict[str, Any] | None = None
+    denial: str | None = None
+    answer: ToolResult | None = None
+
+    def entry(self, call: ToolCall) -> Approved | Returned:
+        if self.denial is not None:
+            return denial(call.id, self.denial, self.by)
+        if self.answer is not None:
+            return Returned(self.answer, self.by)
+        is_edit = self.arguments is not None and self.arguments != call.arguments
+        edited = attrs.evolve(call, arguments=self.arguments or {}) if is_edit else None
+        return Approved(call.id, edited, self.by)
+
+
+async def decide(tx: Tx, key: str, run_id: str, decision: Decision) -> tuple[str, Orphan | None]:
+    """Approve, deny or answer a call. Repeating the decision that stands does nothing.
 
     Returns the Run's uid, and its need of an owner.
     """
-    run = await tx.find(key, run_id)
+    run, call_id = await tx.find(key, run_id), decision.call_id
     undecided = [call.id for call in run.calls.undecided]
     if call_id not in undecided:
-        _check_repeated(await entries.kinds_for(tx, run, call_id), approves=denied_for is None)
+        _check_repeated(await entries.about(tx, run, call_id), decision)
         return run.uid, None
+    call = run.calls.all[call_id]
+    _check_kind(decision, is_a_question=call in run.calls.to_answer)
     overdue = run.due_at is not None and run.due_at <= tx.now
     if overdue or not is_live(run.phase) or isinstance(run.pending, Cancel):
         raise SpectreError("run_finished", "the Run ended before this call was decided: ask again")
-    entries.append(
-        tx, run, [Approved(call_id) if denied_for is None else denial(call_id, denied_for)]
-    )
+    entries.append(tx, run, [decision.entry(call)])
     if run.phase is Phase.WAITING and undecided == [call_id]:
         _wake(tx, run)
     return run.uid, leases.as_orphan(tx, run)
 
 
-def _check_repeated(happened: set[type[Item]], *, approves: bool) -> None:
-    if Asked not in happened:
-        hint = "pass the `call.id` of an `approval_needed` event"
-        message = f"no call of this Run has that id and needs approval: {hint}"
+def _check_kind(decision: Decision, *, is_a_question: bool) -> None:
+    if decision.denial is None and is_a_question != (decision.answer is not None):
+        needs = "an answer: answer" if is_a_question else "approval: approve"
+        raise SpectreError("unknown_call", f"that call needs {needs} it, or deny it")
+
+
+def _check_repeated(happened: Mapping[type[Item], Any], decision: Decision) -> None:
+    if (asked := happened.get(Asked) or happened.get(Questioned)) is None:
+        event = "approval_needed" if decision.answer is None else "answer_needed"
+        hint = f"pass the `call.id` of an `{event}` event"
+        needs = "approval" if decision.answer is None else "an answer"
+        message = f"no call of this Run has that id and needs {needs}: {hint}"
         raise SpectreError("unknown_call", message, hint=hint)
-    if (approved := Approved in happened) != approves:
-        decision = "approved" if approved else "denied"
-        cure = "cancel the Run, if the call has not run yet" if approved else "ask again"
-        problem = f"this call was already decided, and stays {decision}: {cure}"
-        raise SpectreError("already_decided", problem, reason=decision)
+    _check_kind(decision, is_a_question=isinstance(asked, Questioned))
+    wanted, cure = decision.entry(asked.call), "ask again"
+    if (approval := happened.get(Approved)) is not None:
+        stands, cure = "approved", "cancel the Run, if the call has not run yet"
+        is_same = isinstance(wanted, Approved) and wanted.edited == approval.edited
+    elif is_denial(result := happened[Returned].result):
+        stands, is_same = "denied", decision.denial is not None
+    else:
+        stands, is_same = "answered", decision.answer == result
+    if not is_same:
+        problem = f"this call was already decided, and stays {stands} as it was: {cure}"
+        raise SpectreError("already_decided", problem, reason=stands)
 
 
 def _wake(tx: Tx, run: StoredRun) -> None:
@@ -100,7 +137,7 @@ async def time_out(tx: Tx, uid: str) -> RunSummary | None:
         return None
     error = SpectreError(
         "approval_timeout",
-        "nobody approved or denied a tool call in time: ask again, or raise approval_timeout",
+        "nobody decided or answered a tool call in time: ask again, or raise approval_timeout",
     )
     return await _end(tx, run, endings.failed(error))
 

@@ -8,14 +8,20 @@ from spectre._values.attempt import Attempt
 from spectre._values.messages import Message, ToolCall, ToolResult
 from spectre._values.output import Shown
 from spectre._values.status import RunStatus
-from spectre._values.turn import Logged, Returned, Said, Started, StepEnded
+from spectre._values.turn import Approved, Logged, Returned, Said, Started, StepEnded
 
 
 @attrs.frozen(kw_only=True)
 class CallDetails:
-    """One tool call. A call that has `started` and has no `result` is running, or is in doubt."""
+    """One tool call. A call that has `started` and has no `result` is running, or is in doubt.
+
+    `call` is as the model made it, and `edited` as an approver changed it. `by` is whoever
+    approved, denied or answered it, if they gave a name.
+    """
 
     call: ToolCall
+    edited: ToolCall | None = None
+    by: str | None = None
     started: bool = False
     result: ToolResult | None = None
 
@@ -54,8 +60,11 @@ def steps_of(
 ) -> list[StepDetails]:
     """`shown` is the output of the `current` step. The `status` may be newer than the rest."""
     started = {one.item.call_id for one in entries if isinstance(one.item, Started)}
-    returned = [one.item.result for one in entries if isinstance(one.item, Returned)]
-    results = {result.call_id: result for result in returned}
+    returned = [one.item for one in entries if isinstance(one.item, Returned)]
+    results = {one.result.call_id: one.result for one in returned}
+    approved = {one.item.call_id: one.item for one in entries if isinstance(one.item, Approved)}
+    names = {call_id: approval.by for call_id, approval in approved.items()}
+    names |= {one.result.call_id: one.by for one in returned if one.by}
     answers = {one.step: one.item for one in entries if isinstance(one.item, StepEnded)}
     said: dict[int, list[Message]] = {}
     for one in entries:
@@ -79,7 +88,13 @@ def steps_of(
                 reasoning=reasoning,
                 attempts=tuple(one for one in status.attempts if one.step == number),
                 calls=tuple(
-                    CallDetails(call=call, started=call.id in started, result=results.get(call.id))
+                    CallDetails(
+                        call=call,
+                        edited=approved[call.id].edited if call.id in approved else None,
+                        by=names.get(call.id),
+                        started=call.id in started,
+                        result=results.get(call.id),
+                    )
                     for call in calls
                 ),
                 said=tuple(said.get(number, ())),

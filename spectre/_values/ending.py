@@ -44,6 +44,7 @@ class Ending:
     step: int = 1
     messages: tuple[Message, ...] = ()
     entries: int = 0
+    calls_in_doubt: tuple[ToolCall, ...] = ()
 
     def referring_to(self, entries: int) -> "Ending":
         """The ending as it is stored: with a count of entries in place of the Run's messages."""
@@ -61,7 +62,10 @@ class Ending:
         turn = TurnState(entries[: self.entries])
         if self.result is not None:
             return attrs.evolve(self, result=turn.before(self.result), entries=0)
-        return attrs.evolve(self, messages=(*turn.messages(), *self.messages), entries=0)
+        # Calls go on running through a steer.
+        in_doubt = () if self.kind is EventKind.SUPERSEDED else turn.calls.cut_off
+        messages = (*turn.messages(), *self.messages)
+        return attrs.evolve(self, messages=messages, entries=0, calls_in_doubt=in_doubt)
 
     def failure(self, run_id: str) -> SpectreError:
         """A copy for each reader, since raising an exception changes it."""
@@ -69,6 +73,7 @@ class Ending:
         error = copy.copy(self.error)
         error.kind, error.run_id, error.partial_text = self.kind, run_id, self.partial_text
         error.usage, error.attempts, error.messages = self.usage, self.attempts, self.messages
+        error.calls_in_doubt = self.calls_in_doubt
         return error
 
     def unwrap(self, run_id: str) -> Result:
@@ -92,6 +97,7 @@ class Ending:
             "usage": self.usage,
             "partial_text": self.partial_text,
             "remote_status": self.remote_status,
+            "calls_in_doubt": self.calls_in_doubt,
         }
         if self.kind is EventKind.SUPERSEDED:
             return events.Superseded(**fields, next_epoch=epoch + 1)

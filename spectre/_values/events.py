@@ -1,7 +1,7 @@
 """What a reader sees: one frozen class per kind."""
 
 from enum import StrEnum
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import attrs
 
@@ -20,6 +20,9 @@ class EventKind(StrEnum):
     USAGE = "usage"
     TOOL_CALLED = "tool_called"
     APPROVAL_NEEDED = "approval_needed"
+    ANSWER_NEEDED = "answer_needed"
+    TOOL_EDITED = "tool_edited"
+    TOOL_PROGRESS = "tool_progress"
     TOOL_RETURNED = "tool_returned"
     INFERENCE_COMPLETED = "inference_completed"
     RESULT = "result"
@@ -114,6 +117,32 @@ class ApprovalNeeded(BaseEvent):
 
 
 @attrs.frozen(kw_only=True)
+class AnswerNeeded(BaseEvent):
+    """The Run waits for `Run.answer` to give this call's result. It follows its `ToolCalled`."""
+
+    kind = EventKind.ANSWER_NEEDED
+    call: ToolCall
+
+
+@attrs.frozen(kw_only=True)
+class ToolEdited(BaseEvent):
+    """The call was approved with other arguments than the model's, and will run with these."""
+
+    kind = EventKind.TOOL_EDITED
+    call: ToolCall
+    by: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class ToolProgress(BaseEvent):
+    """What a running call has last passed to `context.progress`. It replaces the last one."""
+
+    kind = EventKind.TOOL_PROGRESS
+    call_id: str
+    value: Any = attrs.field(repr=False)
+
+
+@attrs.frozen(kw_only=True)
 class ToolReturned(BaseEvent):
     """A call's result is committed. It is an error if the call failed or was denied."""
 
@@ -144,10 +173,13 @@ class Committed(Terminal):
 
 @attrs.frozen(kw_only=True)
 class Stopped(Terminal):
+    """`calls_in_doubt` are the tool calls that were cut off, and may have taken effect."""
+
     error: SpectreError
     usage: Usage
     partial_text: str = attrs.field(repr=False)
     remote_status: RemoteStatus
+    calls_in_doubt: tuple[ToolCall, ...] = ()
 
 
 @attrs.frozen(kw_only=True)
@@ -210,6 +242,9 @@ Event: TypeAlias = (
     | UsageUpdate
     | ToolCalled
     | ApprovalNeeded
+    | AnswerNeeded
+    | ToolEdited
+    | ToolProgress
     | ToolReturned
     | InferenceCompleted
     | Committed

@@ -58,6 +58,7 @@ class Limits:
     max_store_connections: int = _count(4)
     max_queued: int = _count(16_384)
     queue_timeout: float = _seconds(600)
+    missing_tool_timeout: float = _seconds(600)
 
 
 DEFAULT_LIMITS = Limits(**{name: +value for name, value in attrs.asdict(Limits()).items()})

@@ -1,5 +1,7 @@
 """The entries of a Run's output log. Each kind knows the event that a reader is given for it."""
 
+import json
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import msgspec
@@ -8,7 +10,16 @@ from spectre._values import events
 from spectre._values.ending import Ending
 from spectre._values.events import ContentClass, Event
 from spectre._values.rate import WaitsFor
-from spectre._values.turn import Asked, Called, Item, Logged, Returned, StepEnded
+from spectre._values.turn import (
+    Approved,
+    Asked,
+    Called,
+    Item,
+    Logged,
+    Questioned,
+    Returned,
+    StepEnded,
+)
 from spectre._values.usage import Usage
 
 
@@ -73,20 +84,42 @@ class QueuedEntry(msgspec.Struct, frozen=True):
 
 
 class ToolEntry(msgspec.Struct, frozen=True):
-    item: Called | Asked | Returned
+    item: Called | Asked | Questioned | Approved | Returned
     size: int = 0
 
     @staticmethod
     def of(item: Item) -> "ToolEntry | None":
         """`None` for an item that readers are not told of."""
-        return ToolEntry(item) if isinstance(item, Called | Asked | Returned) else None
+        if isinstance(item, Approved):
+            return None if item.edited is None else ToolEntry(item)
+        return ToolEntry(item) if isinstance(item, Called | Asked | Questioned | Returned) else None
 
     def event(self, at: EventHeader) -> Event:
         place = msgspec.structs.asdict(at)
-        if isinstance(self.item, Returned):
-            return events.ToolReturned(**place, result=self.item.result)
-        kind = events.ToolCalled if isinstance(self.item, Called) else events.ApprovalNeeded
-        return kind(**place, call=self.item.call)
+        match self.item:
+            case Called(call):
+                return events.ToolCalled(**place, call=call)
+            case Asked(call):
+                return events.ApprovalNeeded(**place, call=call)
+            case Questioned(call):
+                return events.AnswerNeeded(**place, call=call)
+            case Approved(_, edited, by):
+                assert edited is not None
+                return events.ToolEdited(**place, call=edited, by=by)
+            case Returned(result):
+                return events.ToolReturned(**place, result=result)
+
+
+class ProgressEntry(msgspec.Struct, frozen=True):
+    """`value` is JSON, so that each reader gets a copy of its own."""
+
+    call_id: str
+    value: str
+    size: int = 0
+
+    def event(self, at: EventHeader) -> Event:
+        value = json.loads(self.value)
+        return events.ToolProgress(**msgspec.structs.asdict(at), call_id=self.call_id, value=value)
 
 
 class EndEntry(msgspec.Struct, frozen=True):
@@ -96,7 +129,9 @@ class EndEntry(msgspec.Struct, frozen=True):
         return self.ending.event(at.run_id, at.epoch, at.sequence, at.cursor)
 
 
-Entry: TypeAlias = TextEntry | AsideEntry | UsageEntry | QueuedEntry | ToolEntry | EndEntry
+Entry: TypeAlias = (
+    TextEntry | AsideEntry | UsageEntry | QueuedEntry | ToolEntry | ProgressEntry | EndEntry
+)
 
 
 class Shown(msgspec.Struct, frozen=True):
@@ -129,7 +164,8 @@ class Excerpt(msgspec.Struct, frozen=True, kw_only=True):
     """What a Run's log holds past a position, up to the end of one epoch.
 
     First come the committed `entries`, and then what is `shown` of the current `step`. With `more`,
-    it is only a page of those entries, and has nothing of what follows them.
+    it is only a page of those entries, and has nothing of what follows them. `progress` is
+    the newest from each call that is running.
     """
 
     epoch: int
@@ -141,6 +177,7 @@ class Excerpt(msgspec.Struct, frozen=True, kw_only=True):
     ending: Ending | None = None
     more: bool = False
     waits_for: WaitsFor | None = None
+    progress: Mapping[str, str] | None = None
 
     @property
     def outcome(self) -> Ending | None:

@@ -48,6 +48,7 @@ class WaitsFor(StrEnum):
     """A Run is `waiting` if it waits for a person, and `queued` if it waits for anything else."""
 
     APPROVAL = "approval"
+    ANSWER = "answer"
     RATE = "rate"
     ALLOWANCE = "allowance"
 

@@ -35,7 +35,8 @@ class BrokenCalls(StrEnum):
 class Tool:
     """A function that the model may call. `parameters` is a JSON Schema of an object.
 
-    With `strict`, the provider holds the model's arguments to that schema.
+    With `strict`, the provider holds the model's arguments to that schema. With `waits`, a call
+    does not end the Run: it waits until a person or a browser gives `Run.answer` the result.
     """
 
     name: str = attrs.field(validator=checks.word)
@@ -44,6 +45,7 @@ class Tool:
         factory=lambda: {"type": "object", "properties": {}}, validator=checks.a(dict), repr=False
     )
     strict: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)
+    waits: bool = attrs.field(default=False, kw_only=True, validator=checks.flag)
     _unread: tuple[str, ...] = attrs.field(
         default=(), kw_only=True, eq=False, repr=False, alias="_unread"
     )

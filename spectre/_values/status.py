@@ -22,7 +22,8 @@ class RunStatus:
     `error` and `remote_status` follow, and `usage` becomes final, once the owner has hung up.
     `calls_in_doubt` are the tool calls that were started and never gave a result. Pass
     `position` as `before=` to list the Runs that are older than this one. `waits_for` is set while
-    the state is `queued` or `waiting`.
+    the state is `queued` or `waiting`. `parent` and `children` are the ids of the Run whose tool
+    made this one, and of those that its own tools made. `usage` includes theirs.
     """
 
     key: str
@@ -40,6 +41,9 @@ class RunStatus:
     step: int = 1
     calls_to_approve: tuple[ToolCall, ...] = ()
     calls_in_doubt: tuple[ToolCall, ...] = ()
+    calls_to_answer: tuple[ToolCall, ...] = ()
+    parent: str | None = None
+    children: tuple[str, ...] = ()
     waits_for: WaitsFor | None = None
     labels: Mapping[str, str] = attrs.field(factory=dict, hash=False)
     priority: Priority = Priority.NORMAL

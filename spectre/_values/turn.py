@@ -6,6 +6,7 @@ a call all read the entries through these, so they agree on which calls have run
 which are in doubt.
 
     StepEnded -> Called -> (Asked -> Approved ->) Started -> Returned
+    StepEnded -> Called -> Questioned -> Returned
 
 A call that is denied, or whose arguments are wrong, goes straight to Returned. A step that the
 provider paused has no calls, and the next one goes on with its answer.
@@ -16,8 +17,10 @@ from typing import TypeAlias
 
 import attrs
 
-from spectre._values.messages import Message, Role, ToolCall, ToolResult
+from spectre._values.messages import Data, Message, Role, Text, ToolCall, ToolResult
 from spectre._values.result import Result
+
+_DENIED = "This call was denied, and was not run."
 
 
 @attrs.frozen
@@ -47,8 +50,19 @@ class Asked:
 
 
 @attrs.frozen
+class Questioned:
+    """A person is to give the call's result."""
+
+    call: ToolCall
+
+
+@attrs.frozen
 class Approved:
+    """`edited` is the call as it is to be run, if the approver changed its arguments."""
+
     call_id: str
+    edited: ToolCall | None = None
+    by: str | None = None
 
 
 @attrs.frozen
@@ -61,7 +75,10 @@ class Started:
 
 @attrs.frozen
 class Returned:
+    """`by` is whoever denied the call or answered it, if they gave a name."""
+
     result: ToolResult
+    by: str | None = None
 
 
 @attrs.frozen
@@ -72,7 +89,7 @@ class Said:
     private: bool = False
 
 
-Item: TypeAlias = StepEnded | Called | Asked | Approved | Started | Returned | Said
+Item: TypeAlias = StepEnded | Called | Asked | Questioned | Approved | Started | Returned | Said
 
 
 @attrs.frozen
@@ -89,9 +106,13 @@ def refusal(call_id: str, why: str) -> ToolResult:
     return ToolResult(call_id, why, is_error=True)
 
 
-def denial(call_id: str, reason: str) -> Returned:
-    why = "This call was denied, and was not run."
-    return Returned(refusal(call_id, f"{why} The reason: {reason}" if reason else why))
+def denial(call_id: str, reason: str, by: str | None = None) -> Returned:
+    return Returned(refusal(call_id, f"{_DENIED} The reason: {reason}" if reason else _DENIED), by)
+
+
+def is_denial(result: ToolResult) -> bool:
+    first = result.content[0] if result.content else None
+    return result.is_error and isinstance(first, Text) and first.text.startswith(_DENIED)
 
 
 def exchange(answer: str, reply: str, *, private: bool = False) -> list[Said]:
@@ -102,7 +123,7 @@ def exchange(answer: str, reply: str, *, private: bool = False) -> list[Said]:
 
 def call_id_of(item: Item) -> str | None:
     match item:
-        case Called(call) | Asked(call):
+        case Called(call) | Asked(call) | Questioned(call):
             return call.id
         case Approved(call_id) | Started(call_id) | Returned(ToolResult(call_id=call_id)):
             return call_id
@@ -111,11 +132,16 @@ def call_id_of(item: Item) -> str | None:
 
 @attrs.define
 class StepCalls:
-    """The calls of one step, by id. `_started` says of each whether its tool was idempotent."""
+    """The calls of one step, by id, with any approver's edits.
+
+    `_started` says of each whether its tool was idempotent.
+    """
 
     all: dict[str, ToolCall] = attrs.Factory(dict)
     answered: set[str] = attrs.Factory(set)
+    edited: set[str] = attrs.Factory(set)
     _undecided: set[str] = attrs.Factory(set)
+    _questions: set[str] = attrs.Factory(set)
     _approved: set[str] = attrs.Factory(set)
     _started: dict[str, bool] = attrs.Factory(dict)
 
@@ -128,7 +154,13 @@ class StepCalls:
                 self.all[call.id] = call
             case Asked(call):
                 self._undecided.add(call.id)
-            case Approved(call_id):
+            case Questioned(call):
+                self._undecided.add(call.id)
+                self._questions.add(call.id)
+            case Approved(call_id, edited):
+                if edited is not None:
+                    self.all[call_id] = edited
+                    self.edited.add(call_id)
                 self._undecided.remove(call_id)
                 self._approved.add(call_id)
             case Started(call_id, idempotent):
@@ -144,6 +176,14 @@ class StepCalls:
     @property
     def undecided(self) -> tuple[ToolCall, ...]:
         return tuple(call for call in self.unanswered if call.id in self._undecided)
+
+    @property
+    def to_approve(self) -> tuple[ToolCall, ...]:
+        return tuple(call for call in self.undecided if call.id not in self._questions)
+
+    @property
+    def to_answer(self) -> tuple[ToolCall, ...]:
+        return tuple(call for call in self.undecided if call.id in self._questions)
 
     @property
     def due(self) -> list[ToolCall]:
@@ -249,12 +289,22 @@ class TurnState:
             return self._after
         answer, cut_off = self._step.message, {call.id for call in self.calls.cut_off}
         results = [
-            self._results.get(call.id) or _no_result(call.id, started=call.id in cut_off)
+            self._told(
+                self._results.get(call.id) or _no_result(call.id, started=call.id in cut_off)
+            )
             for call in answer.content
             if isinstance(call, ToolCall) and (call.id in self.calls.all or not handing_back)
         ]
         turns = (answer, Message(Role.TOOL, results))
         return (*self._before, *(turn for turn in turns if turn.content), *self._after)
+
+    def _told(self, result: ToolResult) -> ToolResult:
+        """The model's own call goes back as it came, so its result has to tell of an edit."""
+        if result.call_id not in self.calls.edited:
+            return result
+        arguments = Data(self.calls.all[result.call_id].arguments).text
+        note = f"A person changed the arguments of this call before it ran, to: {arguments}\n\n"
+        return attrs.evolve(result, content=(Text(note), *result.content))
 
 
 def _no_result(call_id: str, *, started: bool) -> ToolResult:
