@@ -34,7 +34,7 @@ async def test_waiting_writes_share_a_commit_and_waiting_reads_a_round_trip(stor
             await trio.to_thread.run_sync(entered.wait)
             for name in "abc":
                 nursery.start_soon(store.write, leases.extend, Lease(name, 1))
-                nursery.start_soon(store.read, leases.claims, name)
+                nursery.start_soon(store.read, leases.fences, name)
                 await trio.testing.wait_all_tasks_blocked()
             leave.set()
     assert batches == [("write", 1), ("read", 3), ("write", 3)]
