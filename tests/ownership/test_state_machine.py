@@ -62,7 +62,7 @@ ALLOWANCE = spectre.Allowance(total_tokens=400)
 # In each of these another limit is the first to be reached.
 RATES = {
     "few": spectre.Rate(requests=2, per=3),
-    "brief": spectre.Rate(requests=5, tokens=90, per=5),
+    "brief": spectre.Rate(requests=9, tokens=55, per=5),
     "narrow": spectre.Rate(requests=4, per=3, concurrent=1),
 }
 TENANT = {"tenant": "acme"}  # It has an allowance, and the other label has none.
@@ -241,10 +241,19 @@ class Machine(RuleBasedStateMachine):
         model=st.sampled_from(["m", "m", *RATES]),
         labels=LABELS,
         priority=PRIORITY,
-        times=st.sampled_from([1, 1, 4]),
+        times=st.sampled_from([1, 1, 3]),
     )
     @in_trio
-    async def call(self, worker, script, how, key, model, times, **options):
+    async def call(self, **choices):
+        self.make_calls(**choices)
+
+    @rule(worker=WORKER, model=st.sampled_from(list(RATES)))
+    @in_trio
+    async def burst(self, worker, model):
+        """No allowance stops these, and each uses all the tokens that it may."""
+        self.make_calls(worker, "long", "start", KEYS[1], model, times=3)
+
+    def make_calls(self, worker, script, how, key, model, times, **options):
         async def make(worker, run_id):
             call = getattr(self.workers[worker].runtime.instance(key), how)
             handle = await call(

@@ -132,6 +132,7 @@ def screen(events):
 
 class TurnMachine(Machine):
     allowance = spectre.Allowance(total_tokens=3000)
+    burst = None  # Its prompts name no turn.
     tenants_allowance = spectre.Allowance(total_tokens=1500)
 
     def __init__(self):

@@ -27,11 +27,9 @@ DELAY = 0.005
 
 
 class Fleet:
-    def __init__(self, stack, system, store, provider, workers, code=harness.CHECKOUT, **options):
+    def __init__(self, stack, system, store, provider, workers, **options):
         self.store, self.workers = store, []
-        command = harness.python(
-            "store.worker", json.dumps([system, store, provider, options]), code
-        )
+        command = harness.python("store.worker", json.dumps([system, store, provider, options]))
         for _ in range(workers):
             worker = stack.enter_context(subprocess.Popen(**command, stdin=subprocess.PIPE))
             stack.callback(worker.kill)

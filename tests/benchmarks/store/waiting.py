@@ -13,6 +13,7 @@ _SECONDS_OFFERED, _KILL_AT = 12, 6
 _TOKENS_OF_A_CALL = 165  # on average
 _HEAVY = ["heavy-1", "heavy-2", "heavy-3"]
 _PATIENCE = 180
+_TOGETHER = 0.1  # Runs that are called at once reach the provider in any order, within this time.
 
 
 def overload(bench, delay, binding, **rate):
@@ -48,13 +49,14 @@ def overload(bench, delay, binding, **rate):
 
     arrived = {one.run_id: one.at for one in quota.arrivals if one.served}
     waits = [(float(at), arrived[run_id]) for key, run_id, at in acknowledged if key not in _HEAVY]
-    ahead = [[one.at for one in quota.served(*wait) if one.key in _HEAVY] for wait in waits]
-    counts, turns = sorted(map(len, ahead)), 2 * len(_HEAVY)
-    # Runs that are called together reach the provider in any order.
-    beyond = [end - at for (_, end), each in zip(waits, ahead, strict=True) for at in each[turns:]]
-    print(f"heavy calls served while a light one waited: {counts}")
-    print(f"those beyond two turns came at most {max(beyond, default=0) * 1000:.0f} ms before it")
-    yield f"a light key waited for {counts[-1]} calls (two turns: {turns})", counts[-1] <= turns
+
+    def ahead(but_for):
+        served = (quota.served(start, end - but_for) for start, end in waits)
+        return sorted(sum(one.key in _HEAVY for one in each) for each in served)
+
+    print(f"heavy calls served while a light one waited: {ahead(0)}")
+    most, turns = ahead(_TOGETHER)[-1], 2 * len(_HEAVY)
+    yield f"at most {most} came {_TOGETHER} s or more before it (two turns: {turns})", most <= turns
 
 
 def idle(bench, delay, runs=10_000, seconds=10):

@@ -19,6 +19,8 @@ def main(runs):
     tally["seconds"] = round(time.monotonic() - began)
     for story in history.stories.values():
         tally[f"Runs {'forgotten' if story.forgotten else story.phase or 'refused'}"] += 1
+        if story.forgotten:  # The store has nothing left to compare.
+            continue
         tally["Runs that were queued"] += any(write.what == "queue" for write in story.writes)
         tally["Runs adopted"] += story.adopted
         tally["Runs with a step that asked for tools"] += bool(story.steps)
