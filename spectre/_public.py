@@ -75,7 +75,7 @@ from spectre._values.provider import Provider
 from spectre._values.rate import Priority, Rate, WaitsFor
 from spectre._values.report import Decision, Disposition, Explanation
 from spectre._values.request import Tool
-from spectre._values.result import Finish, Result, Timings
+from spectre._values.result import Citation, Finish, Result, Timings
 from spectre._values.route import CircuitBreaker, Route, RouteTarget, Tier
 from spectre._values.speech import Segment, Speech
 from spectre._values.states import RunState
@@ -97,6 +97,7 @@ __all__ = [
     "Cancelled",
     "Chunk",
     "CircuitBreaker",
+    "Citation",
     "Committed",
     "ContentClass",
     "CountBasis",

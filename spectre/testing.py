@@ -14,6 +14,7 @@ import attrs
 import trio
 
 from spectre import (
+    Citation,
     Dispatch,
     Finish,
     Model,
@@ -75,15 +76,15 @@ class Refusal:
             _check_seconds("retry_after", self.retry_after)
 
 
-_Part: TypeAlias = str | Reasoning | ToolCall | Usage | Finish | Cut | Stall | Refusal
+_Part: TypeAlias = str | Reasoning | ToolCall | Citation | Usage | Finish | Cut | Stall | Refusal
 
 
 class ScriptedProvider(Provider):
     """A `Provider` that plays the next of its `replies` for each attempt, retries included.
 
-    A reply is a part or a list of parts: text, `Reasoning`, `ToolCall`, `Usage`, `Finish`, `Cut`,
-    `Stall` or `Refusal`. An attempt with no reply left fails as `invalid_provider`. Runtimes in
-    any threads may share one script.
+    A reply is a part or a list of parts: text, `Reasoning`, `ToolCall`, `Citation`, `Usage`,
+    `Finish`, `Cut`, `Stall` or `Refusal`. An attempt with no reply left fails as
+    `invalid_provider`. Runtimes in any threads may share one script.
     """
 
     __slots__ = ("_script",)
@@ -120,7 +121,7 @@ def _parts(reply: object, number: int) -> tuple[_Part, ...]:
             raise SpectreError(
                 "invalid_request",
                 f"reply {number} holds {what}, which cannot be played: use text, Reasoning(...), "
-                "ToolCall(...), Usage(...), a Finish, Cut(), Stall() or Refusal(...)",
+                "ToolCall(...), Citation(...), Usage(...), a Finish, Cut(), Stall() or Refusal(...)",
             )
     for part in parts[:-1]:
         if isinstance(part, Cut | Refusal) or part == Stall():
@@ -219,6 +220,7 @@ def _play(parts: Sequence[_Part], most_bytes: int) -> Iterator[ProviderEvent | S
 
     calls = tuple(part for part in parts if isinstance(part, ToolCall))
     traces = tuple(part for part in parts if isinstance(part, Reasoning))
+    citations = tuple(part for part in parts if isinstance(part, Citation))
     finish, usage = Finish.TOOL_CALLS if calls else Finish.STOP, None
     yield ProviderStarted()
     for part in parts:
@@ -242,7 +244,7 @@ def _play(parts: Sequence[_Part], most_bytes: int) -> Iterator[ProviderEvent | S
                 return
     if usage is not None:
         yield usage  # Usage is final only if no output follows it, so it is reported once more.
-    yield ProviderCompleted(finish, calls, traces)
+    yield ProviderCompleted(finish, calls, traces, citations=citations)
 
 
 # The HTTP adapters' table of statuses. A test holds the two together.

@@ -153,7 +153,8 @@ class ToolLoop:
         ours = [call for call in answer.tool_calls if not self._is_callers(call)]
         last = attrs.evolve(answer, tool_calls=theirs, finish=Finish.TOOL_CALLS) if theirs else None
         paused = "" if answer.tool_calls else answer.text
-        ended = StepEnded(clean.message, log.text.decode(), log.reasoning.decode(), last, paused)
+        shown = log.text.decode(), log.reasoning.decode()
+        ended = StepEnded(clean.message, *shown, last, paused, answer.citations)
         vet = functools.partial(
             self._vet, ours, may_ask=bool(theirs) or log.step < run.spec.max_steps
         )

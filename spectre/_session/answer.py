@@ -44,6 +44,7 @@ def answer_of(reply: ReplyState, compiled: Compiled, run_id: str) -> Result:
         vectors=last.vectors,
         speech=last.speech,
         details=last.details or {},
+        citations=last.citations and tuple(dict.fromkeys(last.citations)),
         _layout=in_characters(last.layout, text),
     )
 

@@ -49,7 +49,7 @@ from spectre._values.money import Budget, Prices, PriceTier
 from spectre._values.receipts import Receipt
 from spectre._values.report import Decision
 from spectre._values.request import Request, Tool
-from spectre._values.result import Result, Timings
+from spectre._values.result import Citation, Result, Timings
 from spectre._values.speech import Segment, Speech
 from spectre._values.text import Joiner
 from spectre._values.usage import Usage
@@ -239,12 +239,14 @@ _row(
 )
 _row(Timings, "first_token total last_token?")
 _row(Decision, "field disposition reason components", components=Decision)
+_row(Citation, "url title? quote?")
 _row(Segment, "text start end")
 _row(Speech, "language duration segments", segments=Segment)
 _row(
     Result,
     """text finish usage model run_id tool_calls reasoning timings attempts report traces vectors
-    speech details turns:_turns? layout:_layout?""",
+    speech details turns:_turns? layout:_layout? citations?""",
+    citations=Citation,
     turns=Message,
     usage=Usage,
     tool_calls=ToolCall,
@@ -266,7 +268,13 @@ _row(
 )
 
 # The entries of a turn, and the word that stands for each kind.
-_row(turn.StepEnded, "message text reasoning answer paused?", message=Message, answer=Result)
+_row(
+    turn.StepEnded,
+    "message text reasoning answer paused? citations?",
+    message=Message,
+    answer=Result,
+    citations=Citation,
+)
 _row(turn.Called, "call", call=ToolCall)
 _row(turn.Asked, "call", call=ToolCall)
 _row(turn.Questioned, "call", call=ToolCall)

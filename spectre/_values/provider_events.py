@@ -10,7 +10,7 @@ import msgspec
 
 from spectre._errors.error import SpectreError
 from spectre._values.messages import Reasoning, ToolCall
-from spectre._values.result import Finish
+from spectre._values.result import Citation, Finish
 from spectre._values.speech import Speech
 from spectre._values.usage import Usage
 
@@ -85,6 +85,7 @@ class ProviderCompleted(msgspec.Struct, frozen=True):
     details: dict[str, Any] | None = None
     final_text: str | None = None
     layout: tuple[tuple[str, int], ...] = ()
+    citations: tuple[Citation, ...] = ()
 
 
 class ProviderFailed(msgspec.Struct, frozen=True):

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import attrs
 import msgspec
 
+from spectre._errors import checks
 from spectre._errors.error import SpectreError
 from spectre._schemas import shapes
 from spectre._values.attempt import Attempt
@@ -35,6 +36,18 @@ class Timings:
     last_token: float | None = None
 
 
+@attrs.frozen
+class Citation:
+    """A source that an answer rests on. `quote` is the source's own words, where they are given.
+
+    All three come from the web by way of the provider, so treat them as untrusted text.
+    """
+
+    url: str = attrs.field(validator=checks.word)
+    title: str | None = attrs.field(default=None, validator=checks.text)
+    quote: str | None = attrs.field(default=None, validator=checks.text, repr=False)
+
+
 @attrs.frozen(kw_only=True)
 class Result:
     """A sanitized, guarded and committed answer.
@@ -42,6 +55,7 @@ class Result:
     `usage` covers every attempt and epoch of the Run. `model` is the `provider/name` that
     answered, and `report` says what became of each field of the request. `vectors` is for
     embeddings, `speech` for transcriptions, and `details` for what only this provider reports.
+    `citations` are those of every step, in order and each once.
     """
 
     text: str = attrs.field(repr=False)
@@ -58,6 +72,7 @@ class Result:
     vectors: tuple[tuple[float, ...], ...] = attrs.field(default=(), repr=False)
     speech: Speech | None = attrs.field(default=None, repr=False)
     details: dict[str, Any] = attrs.field(factory=dict, repr=False, hash=False)
+    citations: tuple[Citation, ...] = attrs.field(default=(), repr=False)
     _turns: tuple[Message, ...] = attrs.field(default=(), repr=False, alias="_turns")
     """The Run's messages. It is empty if the other fields are enough to make them."""
     _layout: Layout = attrs.field(default=(), repr=False, alias="_layout")

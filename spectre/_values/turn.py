@@ -18,7 +18,7 @@ from typing import TypeAlias
 import attrs
 
 from spectre._values.messages import Data, Message, Role, Text, ToolCall, ToolResult
-from spectre._values.result import Result
+from spectre._values.result import Citation, Result
 
 _DENIED = "This call was denied, and was not run."
 
@@ -37,6 +37,7 @@ class StepEnded:
     reasoning: str
     answer: Result | None = None
     paused: str = ""
+    citations: tuple[Citation, ...] = ()
 
 
 @attrs.frozen
@@ -272,7 +273,14 @@ class TurnState:
         return tuple(changed.values())
 
     def before(self, result: Result) -> Result:
-        """A copy of the Result whose `messages` begin with the turns so far."""
+        """A copy of the Result whose `messages` and `citations` begin with those so far."""
+        if not self.entries:
+            return result
+        steps = [logged.item for logged in self.entries if isinstance(logged.item, StepEnded)]
+        if cited := [citation for step in steps for citation in step.citations]:
+            result = attrs.evolve(
+                result, citations=tuple(dict.fromkeys((*cited, *result.citations)))
+            )
         if self.last_answer is not None:
             return attrs.evolve(result, _turns=self.messages(handing_back=True))
         earlier = self.messages()
