@@ -189,9 +189,9 @@ class LiveRun:
 
     @property
     def deadline(self) -> float:
-        if not (queued := self.seconds_queued):
+        if self._queued_at is None and not self._queued_before:
             return self.assignment.deadline
-        return min(self.assignment.deadline + queued, self.latest_deadline)
+        return min(self.assignment.deadline + self.seconds_queued, self.latest_deadline)
 
     @property
     def latest_deadline(self) -> float:

@@ -197,7 +197,7 @@ class ToolLoop:
         if not (calls := self._not_in_hand(calls)):
             return news.CallsMoved()
         intents = [Started(call.id, self._is_idempotent(call)) for call in calls]
-        needs = None if run.turn.last_answer else (await self._least_quote(), run.spec.budget)
+        needs = None if run.turn.last_answer else (self._least_quote, run.spec.budget)
         self._controls.mailbox.check()
         try:
             known = len(run.turn.entries)

@@ -44,6 +44,8 @@ def scope_for(whose: Whose) -> str:
 
 def scopes_of(key: str, labels: str) -> tuple[str, ...]:
     """All that a Run with these stored labels draws on, in the order in which they are locked."""
+    if not labels:
+        return _KEY + key, WHOLE_STORE
     return (scope_of(key), *map(scope_of_label, format.decode_labels(labels)), WHOLE_STORE)
 
 
@@ -243,10 +245,11 @@ async def books_to_reserve_in(tx: Tx, scopes: Sequence[str]) -> Books:
     else:
         found, tx.assumed = Books(scopes, day_of(tx.now), {}, {}, {}), True
     key, *labels, _ = scopes
-    stamp = sum(found.stamps.get(scope, 0) for scope in (key, EVERY_KEY, WHOLE_STORE))
+    stamps = found.stamps
+    stamp = stamps.get(key, 0) + stamps.get(EVERY_KEY, 0) + stamps.get(WHOLE_STORE, 0)
     tx.change.add(statements.LIMITS_ARE_THE_SAME, "", scope=key, stamp=stamp)
     for label in labels:
-        stamp = found.stamps.get(label, 0)
+        stamp = stamps.get(label, 0)
         tx.change.add(statements.LABEL_LIMITS_ARE_THE_SAME, "", scope=label, stamp=stamp)
     return found
 

@@ -103,7 +103,7 @@ def parse(tx: Tx, found: Sequence[Row]) -> list[Shared]:
 
 async def above(tx: Tx, run: StoredRun) -> list[Shared]:
     """Those that a Run's attempts must fit, with its own if it shares that."""
-    return parse(tx, (await tx.read(query(uids)))[0]) if (uids := _uids(run)) else []
+    return parse(tx, (await tx.read(query(_uids(run))))[0])
 
 
 def begin_sharing(tx: Tx, run: StoredRun, budget: Budget) -> None:

@@ -78,7 +78,7 @@ def forget_chunks(tx: Tx, run: StoredRun) -> None:
 
 def with_bill(run: StoredRun, ending: Ending) -> Ending:
     """The ending, with the Run's attempts and its usage so far."""
-    attempts = ledger.attempts(run.attempts)
+    attempts = ledger.attempts(run.attempts, run.last_bill)
     usage = ledger.usage_of(run, attempts)
     return attrs.evolve(
         ending,

@@ -69,13 +69,21 @@ class _Offer:
 async def offer_for(tx: Tx, run: StoredRun, quote: Quote, budget: Budget) -> _Offer:
     """Raises `budget_exhausted` if another attempt does not fit. Sets nothing aside."""
     books = await balances.books_to_reserve_in(tx, balances.scopes_of(run.instance, run.labels))
-    shared = await budgets.above(tx, run)
+    shared = await budgets.above(tx, run) if run.budgets or run.has_budget else ()
     ceilings = [
         *(() if run.has_budget else _budget_ceilings(run, budget)),
         *(ceiling for one in shared for ceiling in one.ceilings(is_own=one.uid == run.uid)),
         *books.ceilings(),
     ]
     return _Offer(reserve(quote, ceilings), books, shared)
+
+
+async def is_limited(tx: Tx, run: StoredRun, budget: Budget) -> bool:
+    """Whether any budget or allowance may apply. If not, the write lands only while none does."""
+    if budget != _NO_BUDGET or run.budgets or tx.expects_allowances:
+        return True
+    await balances.books_to_reserve_in(tx, balances.scopes_of(run.instance, run.labels))
+    return False
 
 
 async def allows_a_higher_cap(tx: Tx, run: StoredRun, budget: Budget) -> bool:
@@ -109,7 +117,8 @@ async def open_attempt(
     intent to send.
     """
     pass_over(tx, run, passed)
-    await children.add_up(tx, [run])
+    if run.has_children:
+        await children.add_up(tx, [run])
     offer = await offer_for(tx, run, quote, budget)
     reservation, books = offer.reservation, offer.books
     if run.before is None and books.is_being_forgotten:
@@ -252,7 +261,8 @@ def _reserve(
     for scope, _ in offer.scopes() if turn is None else ():
         queue.guard(tx, run, balances.line_of(scope))
     books.reserve(tx, offer.amount)
-    budgets.reserve(tx, offer.shared, offer.use)
+    if offer.shared:
+        budgets.reserve(tx, offer.shared, offer.use)
     if sends_at_once:
         run.phase, run.awaits_reader = Phase.DISPATCHED, False
     _begin(
@@ -352,12 +362,14 @@ def opened(run: StoredRun) -> Opened:
 def _opened(run: StoredRun, reservation: Reservation, waits: Sequence[queue.Wait] = ()) -> Opened:
     count, earlier = run.summed
     if more := run.attempts[count : run.attempt - 1]:
-        earlier = total((earlier, *(format.decode(Usage, row.usage) for row in more)))
+        earlier = total((earlier, *(_usage(row, run.last_bill) for row in more)))
         run.summed = (count + len(more), earlier)
     if run.has_children:
         earlier = total((earlier, run.descendants))
     intended, lines = run.phase is Phase.DISPATCHED, tuple(wait.line for wait in waits)
-    return Opened(run.attempt, reservation, earlier, intended, run.waits_for, lines)
+    return Opened(
+        run.attempt, reservation, earlier, intended, run.waits_for, lines, run.descendants
+    )
 
 
 def _budget_ceilings(run: StoredRun, budget: Budget) -> Iterator[Ceiling]:
@@ -415,7 +427,9 @@ def close_attempt(tx: Tx, run: StoredRun, settlement: Settlement) -> None:
     if run.waits_for is not None:
         queue.leave(tx, run)
     reserved, closed = run.current, _close(tx, run.current, settlement)
-    budgets.settle(tx, run, reserved, closed)
+    if run.budgets or run.has_budget:
+        budgets.settle(tx, run, reserved, closed)
+    run.last_bill = (closed.usage, settlement.usage)
     _replace_current(tx, run, closed)
 
 
@@ -514,7 +528,13 @@ def belongs_to(whose: Whose) -> tuple[str, tuple[str, ...]]:
     return ("1 = 1", ()) if whose.key is None else ("instance = ?", (whose.key,))
 
 
-def attempts(ledger: Sequence[AttemptRow]) -> tuple[Attempt, ...]:
+def _usage(row: AttemptRow, known: tuple[bytes, Usage] | None) -> Usage:
+    return known[1] if known and known[0] is row.usage else format.decode(Usage, row.usage)
+
+
+def attempts(
+    ledger: Sequence[AttemptRow], known: tuple[bytes, Usage] | None = None
+) -> tuple[Attempt, ...]:
     return tuple(
         Attempt(
             number=row.number,
@@ -522,7 +542,7 @@ def attempts(ledger: Sequence[AttemptRow]) -> tuple[Attempt, ...]:
             model=row.model,
             profile=row.profile,
             dispatch=row.dispatch,
-            usage=format.decode(Usage, row.usage),
+            usage=_usage(row, known),
             error=row.error,
             held=row.standing is BillState.HELD,
             step=row.step,

@@ -20,7 +20,7 @@ from spectre._values.rate import Rate, WaitsFor
 from spectre._values.receipts import Receipt
 from spectre._values.states import Phase
 from spectre._values.turn import Logged, Said
-from spectre._values.usage import Usage
+from spectre._values.usage import NOTHING, Usage
 
 REPAIR = "repair"
 """The cause of an attempt that follows a rejected answer."""
@@ -204,6 +204,8 @@ class Opened(msgspec.Struct, frozen=True):
     intended: bool = False
     waits_for: WaitsFor | None = None
     lines: tuple[Line, ...] = ()
+    descendants: Usage = NOTHING
+    """The part of `earlier` that the Run's children used."""
 
 
 @attrs.frozen(kw_only=True)

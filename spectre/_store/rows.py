@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from operator import attrgetter
+from typing import Any
 
 import msgspec
 
@@ -10,7 +11,7 @@ from spectre._errors.error import Dispatch, SpectreError
 from spectre._store import format
 from spectre._store.database import Query, Row
 from spectre._store.records import Cancel, Claim, Command, ReceiptPolicy, Steer, Verdict
-from spectre._store.statements import RUN_CHANGING, RUN_FIXED
+from spectre._store.statements import RUN_CHANGING, RUN_FIXED, RUN_SELDOM_CHANGING
 from spectre._values.messages import ToolResult
 from spectre._values.rate import WaitsFor
 from spectre._values.states import Phase, RunState, state_of
@@ -140,6 +141,8 @@ class StoredRun(msgspec.Struct, eq=False):
     is_fleeting: bool = False
     summed: tuple[int, Usage] = (0, NOTHING)
     """How many of its first attempts have been added up, and their usage."""
+    last_bill: tuple[bytes, Usage] | None = None
+    """The usage that was last settled, as it is stored and as it came, so it is not decoded."""
     before: "StoredRun | None" = None
 
     def working_copy(self) -> "StoredRun":
@@ -170,23 +173,33 @@ class StoredRun(msgspec.Struct, eq=False):
     def current(self) -> AttemptRow:
         return self.attempts[self.attempt - 1]
 
-    def values(self) -> dict[str, object]:
-        """For `UPDATE_RUN`, or for `INSERT_RUN` if it is new."""
-        values = dict(zip(_ALL, _columns(self), strict=True))
-        for flag in _FLAGS:
-            values[flag] = int(values[flag])
-        if self.before is None:
-            values["receipts"] = self.receipts and format.encode(self.receipts)
-        else:
-            # A checkpoint can reset this count in the store, and the owner's copy does not see it.
-            count = self.fruitless_adoptions
-            changed = None if count == self.before.fruitless_adoptions else count
-            values.update(version=self.version, fruitless_adoptions=changed, receipts=None)
+    def new_row(self) -> dict[str, object]:
+        values = _named(_ALL, _columns(self), _FLAGS)
+        values["receipts"] = self.receipts and format.encode(self.receipts)
         return values
 
+    def changes(self) -> tuple[dict[str, object], dict[str, object] | None]:
+        """The values for `UPDATE_RUN` and, if it is needed, for `UPDATE_REST_OF_RUN`."""
+        assert self.before is not None
+        values = _named(_OFTEN, _often(self), ("detached", "awaits_reader"))
+        # A checkpoint can reset this count in the store, and the owner's copy does not see it.
+        count = self.fruitless_adoptions
+        values["fruitless_adoptions"] = None if count == self.before.fruitless_adoptions else count
+        if (rest := _seldom(self)) == _seldom(self.before):
+            return values, None
+        return values, _named(_SELDOM, rest, [flag for flag in _FLAGS if flag in _SELDOM])
 
-_ALL = [*RUN_FIXED.split(), *RUN_CHANGING.split()]
-_columns = attrgetter(*_ALL)
+
+def _named(names: Sequence[str], row: Sequence[Any], flags: Sequence[str]) -> dict[str, object]:
+    values = dict(zip(names, row, strict=True))
+    for flag in flags:
+        values[flag] = int(values[flag])
+    return values
+
+
+_ALL = f"{RUN_FIXED} {RUN_CHANGING} {RUN_SELDOM_CHANGING}".split()
+_OFTEN, _SELDOM = f"uid version {RUN_CHANGING}".split(), f"uid {RUN_SELDOM_CHANGING}".split()
+_columns, _often, _seldom = attrgetter(*_ALL), attrgetter(*_OFTEN), attrgetter(*_SELDOM)
 _FLAGS = (
     *("detached", "sanitized", "wanted", "joined", "resolved", "has_whole_prompt", "background"),
     *("awaits_reader", "has_children", "has_budget"),

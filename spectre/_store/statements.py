@@ -104,12 +104,15 @@ def _set(columns: str) -> str:
 # A Run. Every write but a checkpoint raises its version, so the version guards the fence too.
 RUN_FIXED = """uid instance digest operation reuse_for sanitized wanted tools receipts created_at
     labels background parent ancestors budgets"""
-RUN_CHANGING = """run_id provider model profile phase state epoch step attempt owner fence detached
-    joined resolved deadline due_at paused_at prompt has_whole_prompt receipt_count receipt_id
-    updated_at awaits_reader waits_for lines queued_at queued_seconds has_children
-    has_budget"""
+RUN_CHANGING = """provider model profile phase state epoch step attempt owner detached receipt_count
+    receipt_id updated_at awaits_reader"""
+# Most Runs never change these. Writing one costs time, and more if it is in an index.
+RUN_SELDOM_CHANGING = """run_id fence joined resolved deadline due_at paused_at prompt
+    has_whole_prompt waits_for lines queued_at queued_seconds has_children has_budget"""
 INSERT_RUN = _guard(
-    Rank.NEW_RUN, _insert("runs", f"{RUN_FIXED} {RUN_CHANGING}") + " ON CONFLICT DO NOTHING"
+    Rank.NEW_RUN,
+    _insert("runs", f"{RUN_FIXED} {RUN_CHANGING} {RUN_SELDOM_CHANGING}")
+    + " ON CONFLICT DO NOTHING",
 )
 UPDATE_RUN = _guard(
     Rank.RUN,
@@ -117,6 +120,7 @@ UPDATE_RUN = _guard(
     fruitless_adoptions = COALESCE(:fruitless_adoptions, fruitless_adoptions),
     version = version + 1 WHERE uid = :uid AND version = :version""",
 )
+UPDATE_REST_OF_RUN = _write(Rank.RUN, f"UPDATE runs {_set(RUN_SELDOM_CHANGING)} WHERE uid = :uid")
 DELETE_RUN = _guard(Rank.RUN, "DELETE FROM runs WHERE uid = :uid AND version = :version")
 RELEASE_RUNS = _write(
     Rank.RUN, "UPDATE runs SET owner = '', version = version + 1 WHERE owner = :owner"

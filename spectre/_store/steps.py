@@ -4,7 +4,7 @@ Like those of `runs`, each checks the claim and is safe to repeat. Others may de
 time, so each is told how many entries are `known` to the owner, and returns the rest.
 """
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from spectre._budget.reservation import Quote
 from spectre._store import commands, entries, epochs, ledger, outbox, rows, runs
@@ -40,14 +40,15 @@ async def start_calls(
     claim: Claim,
     known: int,
     calls: Sequence[Started],
-    next_step: tuple[Quote, Budget] | None,
+    next_step: tuple[Callable[[], Awaitable[Quote]], Budget] | None,
 ) -> tuple[Logged, ...]:
     """The intent to run calls. Raises `budget_exhausted` if no step could use their results."""
     run = await tx.claimed(claim)
     if not any(logged.item == calls[0] for logged in await entries.since(tx, run, known)):
         runs.yield_to_command(run)
-        if next_step is not None:
-            await ledger.offer_for(tx, run, *next_step)
+        if next_step is not None and await ledger.is_limited(tx, run, next_step[1]):
+            least_quote, budget = next_step
+            await ledger.offer_for(tx, run, await least_quote(), budget)
         entries.append(tx, run, calls)
     return await entries.since(tx, run, known)
 

@@ -145,8 +145,11 @@ class Tx:
         for run in self._saved.values():
             if run.before is None:
                 address = f"{run.instance} {run.run_id}"
-                self.change.append(statements.INSERT_RUN, address, run.values())
+                self.change.append(statements.INSERT_RUN, address, run.new_row())
             else:
-                self.change.append(statements.UPDATE_RUN, run.uid, run.values())
+                values, rest = run.changes()
+                self.change.append(statements.UPDATE_RUN, run.uid, values)
+                if rest is not None:
+                    self.change.append(statements.UPDATE_REST_OF_RUN, run.uid, rest)
                 run.version += 1
         return self.change
