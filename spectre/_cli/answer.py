@@ -5,11 +5,12 @@ import json
 import time
 from collections.abc import Callable
 
-from spectre import Finish, Message, Result, SpectreError, Usage
+from spectre import Finish, Message, Result, SpectreError, Text, ToolCall, ToolResult, Usage
 from spectre._cli import exits, figures, stdout, terminal
 from spectre._cli.exits import Exit
 
 _LAST_WRITE = 0.2
+_LONGEST_ASIDE = 200
 _REPLACED = "\n\n[spectre: the text above was cut off, and the text below replaces it]\n\n"
 _AT_THE_CAP = "the answer was cut at the length limit: raise --max-output-tokens"
 
@@ -50,6 +51,22 @@ class Answer:
                 self._replace()
             self._paused += "".join(self._deltas)
             self._step, self._deltas = step, []
+
+    def note_call(self, call: ToolCall, step: int) -> None:
+        """What the model said before a call stays printed, and is no part of the answer."""
+        self._enter(step)
+        if self._ahead.read():
+            self._replace()
+        if self._streamed.strip():
+            self._print("\n\n")
+        self._paused, self._deltas = "", []
+        arguments = json.dumps(call.arguments, ensure_ascii=False)
+        terminal.aside(f"Calling {call.name} {arguments}"[:_LONGEST_ASIDE])
+
+    def note_result(self, result: ToolResult) -> None:
+        if result.is_error:
+            told = " ".join(part.text for part in result.content if isinstance(part, Text))
+            terminal.aside(f"The call failed: {told}"[:_LONGEST_ASIDE])
 
     def start_over(self, usage: Usage, step: int) -> None:
         """The answer was cut off, and the next delta is the start of another try."""

@@ -10,7 +10,7 @@ from spectre._cli import signals
 from spectre._cli.call import Call
 from spectre._cli.exits import Exit
 from spectre._cli.question import question_options
-from spectre._cli.setup import Setup, finish_option, setup_options
+from spectre._cli.setup import Setup, finish_option, setup_options, tools_option
 
 _EPILOG = """\b
 Examples:
@@ -18,6 +18,7 @@ Examples:
   git diff | spectre ask -m openai/gpt-4o "Review this."
   spectre ask -m ollama/llama3.2 --base-url http://127.0.0.1:11434 "Hi"
   spectre ask --config spectre.toml --route chat "Hi"
+  spectre ask --config spectre.toml --route chat --tools files "What is in notes.txt?"
 
 \b
 Exit codes:
@@ -30,6 +31,7 @@ Exit codes:
 @click.command(epilog=_EPILOG)
 @setup_options
 @question_options
+@tools_option
 @finish_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object when the call ends.")
 def ask(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> Exit:

@@ -20,6 +20,8 @@ from spectre import (
     SpectreError,
     Stream,
     Superseded,
+    ToolCalled,
+    ToolReturned,
     UsageUpdate,
     WaitsFor,
 )
@@ -90,6 +92,10 @@ class Call:
                         terminal.aside(f"The call is queued until {until}.")
                     case Delta(text=text, step=step):
                         self.answer.add(text, step)
+                    case ToolCalled(call=call, step=step):
+                        self.answer.note_call(call, step)
+                    case ToolReturned(result=result):
+                        self.answer.note_result(result)
                     case UsageUpdate(usage=usage) | InferenceCompleted(usage=usage):
                         self.answer.usage = usage
                     case Committed(result=result, step=step):

@@ -17,7 +17,7 @@ from spectre._cli import exits, figures, keyboard, question, signals, terminal
 from spectre._cli.answer import Answer
 from spectre._cli.call import Call
 from spectre._cli.exits import Exit
-from spectre._cli.setup import Setup, finish_option, setup_options
+from spectre._cli.setup import Setup, finish_option, setup_options, tools_option, wait_for_tools
 
 if TYPE_CHECKING:
     from anyio.from_thread import BlockingPortal
@@ -37,6 +37,7 @@ The exit codes are those of spectre ask.
 @click.command(epilog=_EPILOG)
 @setup_options
 @question.answer_options
+@tools_option
 @finish_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each answer.")
 def chat(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> Exit:
@@ -73,8 +74,9 @@ def chat(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> Exit:
     return code
 
 
-def _check(runtime: Runtime, options: Options) -> None:
-    """Report a wrong name or a missing key before the user has typed anything."""
+async def _check(runtime: Runtime, options: Options) -> None:
+    """Report a wrong name, a missing key or a dead server before the user has typed anything."""
+    await wait_for_tools(runtime, options)
     runtime.prepare("Hello", **options)
     if isinstance(model := options.get("model"), str):
         runtime.bind(model, profile=options.get("profile"))

@@ -52,7 +52,7 @@ def _required(config: str | None) -> str:
 def check(*, file: str | None, config: str | None, as_json: bool) -> None:
     """Check a deployment file.
 
-    FILE stands in for --config. No key is needed, and neither a provider nor the store is opened.
+    FILE stands in for --config. No key is needed, and no provider, store or MCP server is opened.
     """
     path = _required(file or config)
     try:
@@ -67,11 +67,12 @@ def check(*, file: str | None, config: str | None, as_json: bool) -> None:
         "models": list(_declared(deployment)),
         "routes": [route.name for route in deployment.routes],
     }
-    rates = _rates(deployment)
+    rates, servers = _rates(deployment), [server.name for server in deployment.servers]
     if as_json:
         exact = {name: attrs.asdict(rate) for name, rate in rates.items()}
-        tables.show_json({"ok": True, "error": None, **names, "rates": exact})
+        tables.show_json({"ok": True, "error": None, **names, "rates": exact, "mcp": servers})
     else:
+        names |= {"MCP servers": servers} if servers else {}
         counts = (f"{len(of)} {noun[:-1] if len(of) == 1 else noun}" for noun, of in names.items())
         limited = [
             terminal.cell(f"{name if '/' in name else f'each model of {name}'}: {_rate(rate)}")

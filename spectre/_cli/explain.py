@@ -9,13 +9,14 @@ import trio
 from spectre import Explanation, Options, open_runtime
 from spectre._cli import exits, tables
 from spectre._cli.question import question_options
-from spectre._cli.setup import Setup, setup_options
+from spectre._cli.setup import Setup, setup_options, tools_option, wait_for_tools
 from spectre._cli.tables import Table, json_option
 
 
 @click.command()
 @setup_options
 @question_options
+@tools_option
 @json_option
 def explain(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> None:
     """Show what spectre ask would send, and send nothing.
@@ -26,6 +27,7 @@ def explain(*, setup: Setup, prompt: str, options: Options, as_json: bool) -> No
 
     async def run() -> Explanation:
         async with open_runtime(**await setup.declarations()) as runtime:
+            await wait_for_tools(runtime, options)
             return runtime.explain(prompt, **setup.address | options)
 
     found = trio.run(run)

@@ -15,6 +15,8 @@ from spectre._api.engine import Engine
 from spectre._cli.deployment import config_option, store_of, store_over_file
 from spectre._cli.exits import Command, Exit
 from spectre._config import Deployment, load
+from spectre._errors import checks
+from spectre._mcp.server import Server
 from spectre._store.opening import is_url, path_of
 from spectre._store.schema import May
 from spectre._values.limits import overlay
@@ -29,7 +31,7 @@ _LOCAL_LIMITS = Limits(open_timeout=_DAY, max_duration=_DAY)
 
 @attrs.frozen(kw_only=True)
 class Setup:
-    """Options prevail over the deployment file."""
+    """Options prevail over the deployment file. Of its MCP servers, only `servers` are started."""
 
     deployment: Deployment | None
     model: str | None
@@ -40,6 +42,7 @@ class Setup:
     api_key_env: str | None
     allow_http: bool
     _store: str | None = attrs.field(repr=False)
+    servers: tuple[Server, ...] = ()
 
     def __attrs_post_init__(self) -> None:
         if self.route is not None:
@@ -114,6 +117,7 @@ class Setup:
             "limits": overlay(limits, file.limits) if file and file.limits else limits,
             "retry": file and file.retry,
             "prices": file and file.prices,
+            "tools": self.servers,
         }
 
     @contextlib.asynccontextmanager
@@ -151,6 +155,11 @@ class Setup:
             changes["profiles"] = {**provider.profiles, profile: key}
             changes["api_key"] = None if profile == "default" else provider.api_key
         return list((providers | {name: attrs.evolve(provider, **changes)}).values())
+
+
+async def wait_for_tools(runtime: Runtime, options: Options) -> None:
+    """`prepare` and `explain` do not wait for a server's listing, as a call does."""
+    await runtime._engine._tools.wait_for_listings(options.get("tools"))
 
 
 async def _is_preset(name: str) -> bool:
@@ -202,7 +211,7 @@ def setup_options(command: Command) -> Command:
     def with_setup(*, config: str | None, **given: Any) -> Exit | None:
         given["deployment"] = load(config) if config else None
         given["store"] = store_over_file(given["store"])
-        names = [name.lstrip("_") for name in attrs.fields_dict(Setup)]
+        names = [name.lstrip("_") for name in attrs.fields_dict(Setup) if name != "servers"]
         setup = Setup(**{name: given.pop(name) for name in names})
         return command(setup=setup, **given)
 
@@ -210,6 +219,44 @@ def setup_options(command: Command) -> Command:
     for option in reversed(_OPTIONS):
         decorated = option(decorated)
     return decorated
+
+
+def tools_option(command: Command) -> Command:
+    """Add `--tools` to a command that receives `setup` and `options`."""
+
+    @click.option(
+        "--tools",
+        "names",
+        metavar="NAME",
+        multiple=True,
+        help="Let the model use this MCP server of the deployment. It may be repeated.",
+    )
+    @functools.wraps(command)
+    def with_tools(
+        *, names: tuple[str, ...], setup: Setup, options: Options, **others: Any
+    ) -> Exit | None:
+        if names:
+            setup = attrs.evolve(setup, servers=_servers(setup.deployment, names))
+            options = options | Options(tools=[server.name for server in setup.servers])
+        return command(setup=setup, options=options, **others)
+
+    return with_tools
+
+
+def _servers(file: Deployment | None, names: tuple[str, ...]) -> tuple[Server, ...]:
+    if file is None:
+        raise click.UsageError("MCP servers are declared in a deployment file: add --config")
+    declared = {server.name: server for server in file.servers}
+    for name in names:
+        if name not in declared:
+            cure = checks.suggest(name, declared)
+            raise click.UsageError(f'the deployment has no MCP server "{name}": {cure}')
+        if declared[name].approval:
+            raise click.UsageError(
+                f'MCP server "{name}" has tools that need approval, which this command cannot '
+                "wait for: declare it again under another name, with only the other tools"
+            )
+    return tuple(declared[name] for name in dict.fromkeys(names))
 
 
 def finish_option(command: Command) -> Command:

@@ -1,4 +1,4 @@
-"""A deployment file: providers, routes, limits, allowances and a store, in TOML."""
+"""A deployment file: providers, routes, MCP servers, limits, allowances and a store, in TOML."""
 
 import os
 import tomllib
@@ -14,6 +14,7 @@ from spectre._config import coherence, tables
 from spectre._config.keys import Key
 from spectre._config.text import read_text
 from spectre._errors import checks
+from spectre._mcp.server import Server
 from spectre._store.opening import is_url, path_of
 from spectre._values.limits import Limits, Retry
 from spectre._values.money import Allowance
@@ -33,6 +34,7 @@ class Deployment:
         default=None, validator=checks.one_of(published.NAME)
     )
     allowances: Mapping[str, tuple[Allowance, ...]] = attrs.field(factory=dict, hash=False)
+    _mcp: tuple[Server, ...] = ()
     _store: str | None = attrs.field(default=None, repr=False, validator=checks.word)
     _file: Key = attrs.field(eq=False)
     _folder: Path = attrs.field(eq=False, repr=False)
@@ -44,6 +46,16 @@ class Deployment:
             return None
         store = (self._file / "store").expanded(self._store)
         return store if is_url(store) or store == ":memory:" else str(self._folder / path_of(store))
+
+    @property
+    def servers(self) -> tuple[Server, ...]:
+        """A command runs in the file's folder, or in a `cwd` that is relative to it."""
+        return tuple(
+            attrs.evolve(one, cwd=self._folder / os.path.expanduser(one.cwd or ""))
+            if one.command
+            else one
+            for one in self._mcp
+        )
 
     def check_store(self, store: object) -> None:
         """`store` is one that is given beside the file.

@@ -14,6 +14,7 @@ from spectre._config import durations
 from spectre._config.keys import Key
 from spectre._errors import checks
 from spectre._errors.error import SpectreError
+from spectre._mcp.server import Server
 from spectre._store import balances
 from spectre._store.statements import WHOLE_STORE
 from spectre._values.credential import Credential
@@ -28,7 +29,7 @@ _T = TypeVar("_T")
 ENDPOINT = ("base_url", "headers", "allow_http")
 """The fields of a Provider that a file groups under `endpoint`."""
 
-_KEYED_BY_NAME = (Provider, Route, Model)
+_KEYED_BY_NAME = (Provider, Route, Model, Server)
 _MAY_BE_A_STRING = (Model, RouteTarget)
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
@@ -204,6 +205,10 @@ def _headers(written: object, key: Key) -> dict[str, str]:
     return _table(written, key)
 
 
+def _variables(written: object, key: Key) -> dict[str, str]:
+    return {name: _text(value, key / name) for name, value in _table(written, key).items()}
+
+
 def _wire(written: object, key: Key) -> object:
     if not isinstance(settings := _plain(written, key), dict):
         return settings
@@ -247,5 +252,7 @@ _READERS: Mapping[str, Callable[[object, Key], object]] = {
     "api_key": _api_key,
     "profiles": _profiles,
     "headers": _headers,
+    "listing_headers": _headers,
+    "env": _variables,
     "store": _text,
 }

@@ -1,0 +1,3 @@
+from tests.cli.conftest import cli, no_ambient_settings
+
+__all__ = ["cli", "no_ambient_settings"]
