@@ -210,10 +210,10 @@ async def open_runtime(
 ) -> AsyncIterator[Runtime]:
     """Run a Runtime for the length of the block.
 
-    `config` is a TOML file, to which `providers` and `routes` are added and over which `store`,
-    `limits` and `retry` prevail. `store` is a SQLite path or a `postgresql://` URL; without one,
-    state is in memory. `tools` are the functions and MCP servers that this Runtime may use for its
-    Runs. `prices` names a published price list, for the models that declare none.
+    `config` is a TOML file, to which `providers`, `routes` and `tools` are added and over which
+    `store`, `limits` and `retry` prevail. `store` is a SQLite path or a `postgresql://` URL;
+    without one, state is in memory. `tools` are the functions and MCP servers that this Runtime may
+    use for its Runs. `prices` names a published price list, for the models that declare none.
 
     Leaving the block interrupts live Streams, hands resumable Runs over and ends the rest, even if
     the block was cancelled. An exception from the block comes out as the very same object.
@@ -234,6 +234,8 @@ async def open_runtime(
         store = declared.store if store is None else store
         limits, retry = limits or declared.limits, retry or declared.retry
         prices, allowances = prices or declared.prices, declared.allowances
+        if tools is None or isinstance(tools, list | tuple):
+            tools = [*declared.servers, *(tools or ())]
     engine = Engine(
         providers=providers,
         routes=routes,
