@@ -14,7 +14,8 @@ from tests.support.postgres import query
 
 _LIVE = ("pending", "dispatched", "tools", "waiting", "reviewing", "answered")
 TRIGGERS = """
-CREATE TABLE public.writes (number bigserial, uid text, writer text, what text, step bigint);
+CREATE TABLE public.writes (number bigserial, uid text, writer text, what text, step bigint,
+    xact xid8 DEFAULT pg_current_xact_id());
 CREATE TABLE public.sums (scope text, cost bigint);
 CREATE FUNCTION public.note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     INSERT INTO public.writes (uid, writer, what, step) VALUES (
@@ -184,8 +185,11 @@ class History:
             # What readers were shown is not stored a second time if the Result has the same text.
             result = json.loads(ending or b"{}").get("result") or {"text": ""}
             story.texts[epoch] = result["text"] if text is None else text.decode()
+        # An adoption sets the owner and the fence in two statements of one transaction.
         for story, *write in of_runs(
-            "writer, what, w.step", "JOIN writes w USING (uid) ORDER BY number"
+            "writer, what, w.step",
+            """JOIN writes w USING (uid)
+            ORDER BY min(number) OVER (PARTITION BY uid, xact), what <> 'claim', number""",
         ):
             story.writes.append(Write(*write))
         for scope, *figures in query(
