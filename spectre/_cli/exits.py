@@ -38,6 +38,7 @@ _CODES = {
         "unknown_profile",
         "unknown_provider",
         "unknown_route",
+        "unknown_tool",
     },
     Exit.SETUP: {
         "insecure_endpoint",
@@ -63,17 +64,20 @@ _CODES = {
         "provider_unreachable",
         "queue_full",
         "queue_timeout",
+        "tool_server_unavailable",
     },
     Exit.REJECTED: {
         "budget_exhausted",
         "context_length_exceeded",
         "provider_quota_exhausted",
         "provider_rejected",
+        "too_deep",
     },
     Exit.NOT_FOUND: {"run_not_found", "unknown_call"},
     Exit.CONFLICT: {
         "already_decided",
         "key_forgotten",
+        "parent_ended",
         "run_active",
         "run_finished",
         "wait_timeout",

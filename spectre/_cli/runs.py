@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from spectre import Run, RunState, RunStatus, Runtime, SpectreError, Usage
+from spectre import Run, RunState, RunStatus, Runtime, SpectreError, ToolCall, Usage
 from spectre._cli import labels, status, tables, terminal, transcript
 from spectre._cli.exits import Command, Exit
 from spectre._cli.store import store_option, visit
@@ -22,7 +23,8 @@ Examples:
   export SPECTRE_STORE=runs.db
   spectre runs list --held
   spectre runs list --label tenant=acme --state queued
-  spectre runs approve ID CALL_ID --key ada
+  spectre runs approve ID CALL_ID --key ada --by grace
+  spectre runs answer ID CALL_ID Tuesday --key ada
   spectre runs resolve ID --key ada --not-billed
   spectre runs prune --older-than 7d
 
@@ -36,6 +38,7 @@ Exit codes:
 _key_option = click.option(
     "--key", metavar="KEY", default=_DEFAULT_KEY, show_default=True, help="The Run's key."
 )
+_by_option = click.option("--by", metavar="NAME", help="Who you are, for the Run's record.")
 
 
 def _one_run(command: Command) -> Command:
@@ -45,7 +48,7 @@ def _one_run(command: Command) -> Command:
 
 @click.group(epilog=_EPILOG)
 def runs() -> None:
-    """List, approve, cancel, settle and delete the Runs in a store.
+    """List, approve, answer, cancel and delete the Runs in a store.
 
     These commands never contact a provider, and are safe beside running programs.
     """
@@ -103,8 +106,8 @@ def list_runs(
 def show(*, run_id: str, store: str | None, key: str, as_json: bool) -> None:
     """Show a Run: its attempts, its prompt, each step, and its answer or partial text.
 
-    Each tool call comes with its arguments and its result. Those that wait for approval, or are in
-    doubt, are listed once more before the answer. Pictures and files are only described.
+    Each tool call comes with its arguments and its result. Those that wait for approval or an
+    answer, or are in doubt, are listed once more before the answer. Attachments are only described.
     """
     run = visit(store, lambda runtime: runtime.instance(key).run(run_id).details())
     if as_json:
@@ -116,28 +119,104 @@ def show(*, run_id: str, store: str | None, key: str, as_json: bool) -> None:
 @runs.command()
 @_one_run
 @click.argument("call_id")
+@click.option("--arguments", metavar="JSON", help="Run it with these, in place of all the model's.")
+@_by_option
 @json_option
-def approve(*, run_id: str, call_id: str, store: str | None, key: str, as_json: bool) -> Exit:
+def approve(
+    *,
+    run_id: str,
+    call_id: str,
+    store: str | None,
+    key: str,
+    arguments: str | None,
+    by: str | None,
+    as_json: bool,
+) -> Exit:
     """Let a tool call run.
 
     spectre runs show lists the calls that wait. A program that has the tool then runs it.
     """
-    return _decide(store, key, run_id, call_id, lambda run: run.approve(call_id), as_json)
+    edit = None if arguments is None else _parsed("--arguments", arguments)
+    if arguments is not None and not isinstance(edit, dict):
+        raise click.UsageError("--arguments takes a JSON object, such as '{\"amount\": 40}'")
+
+    async def decision(run: Run) -> None:
+        await run.approve(call_id, arguments=edit, by=by)
+
+    return _decide(store, key, run_id, call_id, decision, as_json)
 
 
 @runs.command()
 @_one_run
 @click.argument("call_id")
 @click.option("--reason", metavar="TEXT", default="", help="What the model is told.")
+@_by_option
 @json_option
 def deny(
-    *, run_id: str, call_id: str, store: str | None, key: str, reason: str, as_json: bool
+    *,
+    run_id: str,
+    call_id: str,
+    store: str | None,
+    key: str,
+    reason: str,
+    by: str | None,
+    as_json: bool,
 ) -> Exit:
-    """Refuse a tool call.
+    """Refuse a tool call, or decline a question.
 
     The model is told, and the Run goes on in a program that has its tools.
     """
-    return _decide(store, key, run_id, call_id, lambda run: run.deny(call_id, reason), as_json)
+
+    async def decision(run: Run) -> None:
+        await run.deny(call_id, reason, by=by)
+
+    return _decide(store, key, run_id, call_id, decision, as_json)
+
+
+@runs.command()
+@_one_run
+@click.argument("call_id")
+@click.argument("text", metavar="ANSWER")
+@click.option("--data", is_flag=True, help="Read ANSWER as JSON, and not as text.")
+@click.option("--error", "is_error", is_flag=True, help="Tell the model that the call failed.")
+@_by_option
+@json_option
+def answer(
+    *,
+    run_id: str,
+    call_id: str,
+    text: str,
+    store: str | None,
+    key: str,
+    data: bool,
+    is_error: bool,
+    by: str | None,
+    as_json: bool,
+) -> Exit:
+    """Answer a question that a Run waits on.
+
+    spectre runs show lists the questions. The Run goes on in a program that has its tools.
+    """
+    value = _parsed("with --data, ANSWER", text) if data else text
+
+    async def decision(run: Run) -> None:
+        await run.answer(call_id, value, is_error=is_error, by=by)
+
+    return _decide(store, key, run_id, call_id, decision, as_json)
+
+
+def _parsed(what: str, text: str) -> Any:
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not a JSON number")
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except (ValueError, RecursionError) as error:
+        raise click.UsageError(f"{what} must be JSON: {error}") from None
+
+
+def _undecided(run: RunStatus) -> tuple[ToolCall, ...]:
+    return *run.calls_to_approve, *run.calls_to_answer
 
 
 def _decide(
@@ -156,10 +235,10 @@ def _decide(
 
     before, after = visit(store, work)
     _show_one(after, as_json)
-    if all(call.id != call_id for call in before.calls_to_approve):
+    if all(call.id != call_id for call in _undecided(before)):
         terminal.say("nothing has changed: this call was already decided, and that decision stands")
         return Exit.CONFLICT
-    if left := len(after.calls_to_approve):
+    if left := len(_undecided(after)):
         terminal.aside(f"The Run still waits for {left} more: spectre runs show lists them.")
     else:
         terminal.aside("The Run goes on in any program on this store that has its tools.")

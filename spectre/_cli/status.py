@@ -6,6 +6,7 @@ from datetime import datetime
 from spectre import Attempt, Priority, RunDetails, RunState, RunStatus, ToolCall
 from spectre._cli import figures, transcript
 from spectre._cli.tables import Table
+from spectre._values.rate import WaitsFor
 
 
 def is_held(run: RunStatus) -> bool:
@@ -21,15 +22,20 @@ def has_outcome(run: RunStatus) -> bool:
 
 def listing(runs: Sequence[RunStatus]) -> Table:
     rows = [
-        (run.id, run.key, _state(run), run.model, _time(run.created_at), *_bill(run))
+        [run.id, run.key, _state(run), run.model, _time(run.created_at), *_bill(run)]
         for run in runs
     ]
-    headings = ("id", "key", "state", "model", "created", "tokens", "cost")
+    headings = ["id", "key", "state", "model", "created", "tokens", "cost"]
+    if any(run.parent or run.children for run in runs):
+        headings += ["parent", "children"]
+        for row, run in zip(rows, runs, strict=True):
+            row += [run.parent or "-", str(len(run.children))]
     return Table(rows, headings, spare=("model", "created"))
 
 
 def _state(run: RunStatus) -> str:
-    return f"{run.state} ({run.waits_for})" if run.state is RunState.QUEUED else run.state
+    says_why = run.state is RunState.QUEUED or run.waits_for is WaitsFor.ANSWER
+    return f"{run.state} ({run.waits_for})" if says_why else run.state
 
 
 def details(run: RunStatus, steps: RunDetails | None = None) -> list[Table | str]:
@@ -52,6 +58,9 @@ def details(run: RunStatus, steps: RunDetails | None = None) -> list[Table | str
     if run.priority is not Priority.NORMAL:
         facts.append(("priority", run.priority))
     facts += [("label", f"{name}={value}") for name, value in run.labels.items()]
+    if run.parent is not None:
+        facts.append(("parent", run.parent))
+    facts += [("child", child) for child in run.children]
     if result is not None:
         facts.append(("finish", result.finish))
         facts += [("tool call", call.name) for call in result.tool_calls]
@@ -59,9 +68,14 @@ def details(run: RunStatus, steps: RunDetails | None = None) -> list[Table | str
         facts.append(("error", f"{error.code}: {error.message}"))
     if run.remote_status is not None:
         facts.append(("remote", run.remote_status))
+    standings = {
+        "waiting": run.calls_to_approve,
+        "question": run.calls_to_answer,
+        "in doubt": run.calls_in_doubt,
+    }
     calls = [
         (call.id, standing, call.name, transcript.arguments(call))
-        for standing, some in (("waiting", run.calls_to_approve), ("in doubt", run.calls_in_doubt))
+        for standing, some in standings.items()
         for call in some
     ]
     ending = result.text if result else error.partial_text if error else ""
@@ -108,11 +122,14 @@ def as_json(run: RunStatus, *, with_text: bool = False) -> dict[str, object]:
         "labels": dict(run.labels),
         "priority": run.priority,
         "waits_for": run.waits_for,
+        "parent": run.parent,
+        "children": list(run.children),
     }
     if not with_text:
         return document
     return document | {
         "calls_to_approve": _calls_as_json(run.calls_to_approve),
+        "calls_to_answer": _calls_as_json(run.calls_to_answer),
         "calls_in_doubt": _calls_as_json(run.calls_in_doubt),
         "text": result and result.text,
         "partial_text": error and error.partial_text,

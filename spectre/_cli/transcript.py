@@ -67,6 +67,11 @@ def _step(step: StepDetails, answer: str, run: RunStatus) -> Iterator[str]:
     for one in step.calls:
         call = one.call
         yield _section(f"{place}: call {call.id} of {call.name}", _input(call))
+        by = "" if one.by is None else f" by {one.by}"
+        if one.edited is not None:
+            yield _section(f"{place}: {call.id} edited{by}", arguments(one.edited))
+        elif by:
+            yield heading(f"{place}: {call.id} decided{by}")
         if one.result is None:
             yield heading(f"{place}: {call.id} {_without_result(one, run)}")
         else:
@@ -81,6 +86,8 @@ def _input(call: ToolCall) -> str:
 def _without_result(one: CallDetails, run: RunStatus) -> str:
     if any(call.id == one.call.id for call in run.calls_to_approve):
         return "waits for approval"
+    if any(call.id == one.call.id for call in run.calls_to_answer):
+        return "waits for an answer"
     if any(call.id == one.call.id for call in run.calls_in_doubt):
         return "is in doubt"
     return "has started, and has no result" if one.started else "has not been run"
@@ -127,11 +134,7 @@ def as_json(run: RunDetails) -> dict[str, object]:
                 "reasoning": step.reasoning,
                 "text": step.text,
                 "attempts": [attempt.number for attempt in step.attempts],
-                "calls": [
-                    call_as_json(one.call)
-                    | {"started": one.started, "result": one.result and _result_as_json(one.result)}
-                    for one in step.calls
-                ],
+                "calls": list(map(_details_as_json, step.calls)),
             }
             for step in run.steps
         ],
@@ -141,6 +144,16 @@ def as_json(run: RunDetails) -> dict[str, object]:
 def call_as_json(call: ToolCall) -> dict[str, object]:
     broken = {} if call.broken is None else {"broken": call.broken}
     return {"id": call.id, "name": call.name, "arguments": call.arguments, **broken}
+
+
+def _details_as_json(one: CallDetails) -> dict[str, object]:
+    document = call_as_json(one.call)
+    if one.edited is not None:
+        document["edited_arguments"] = one.edited.arguments
+    if one.by is not None:
+        document["by"] = one.by
+    result = one.result and _result_as_json(one.result)
+    return document | {"started": one.started, "result": result}
 
 
 def _result_as_json(result: ToolResult) -> dict[str, object]:

@@ -67,7 +67,8 @@ def test_only_show_gives_the_text(filled, cli):
     assert (c["held"], c["attempts"][0]["dispatch"]) == (True, "unknown")
     assert (a["usage"]["cost"], a["finish"], "text" in a) == ("0.00002", "stop", False)
     shown = json.loads(cli("runs", "show", "a", "--json").out)
-    calls = {name: [] for name in ("tool_calls", "calls_to_approve", "calls_in_doubt")}
+    lists = ("tool_calls", "calls_to_approve", "calls_to_answer", "calls_in_doubt")
+    calls = {name: [] for name in lists}
     assert (shown.pop("system"), len(shown.pop("prompt")), len(shown.pop("steps"))) == (None, 1, 1)
     assert shown == a | {"text": "Hello", "partial_text": None} | calls
     rows = cli("runs", "show", "b", "--key", "ada").rows
