@@ -2,8 +2,8 @@
 
 A Run with tools is an `invoke_agent` span, which holds one for each step and each tool call.
 
-Cost and refusals are counted from a Run's outcome, which has all its attempts. Only one Runtime
-commits that, so nothing is counted twice, however many owners the Run had.
+Cost and refusals are counted from a Run's outcome, which has all its attempts and none of its
+children's. Only one Runtime commits that, so nothing is counted twice, however many owners it had.
 
 Importing this module imports OpenTelemetry. No attribute holds text or an error's message.
 """
@@ -31,7 +31,7 @@ from spectre._values.rate import WaitsFor
 from spectre._values.request import Operation
 from spectre._values.result import Finish
 from spectre._values.states import Phase
-from spectre._values.usage import Usage
+from spectre._values.usage import Usage, total
 
 # The conventions' own names for the presets that they spell differently.
 _PROVIDERS = {
@@ -233,12 +233,23 @@ def _one_step(first: Snapshot, last: Snapshot) -> _Measured:
 
 
 def _step_usage(first: Snapshot, last: Snapshot) -> Usage:
-    """The usage added in this step. A count that none of its attempts reported stays unknown."""
+    """The usage added in this step, without that of children, which count their own.
+
+    A count that none of its attempts reported stays unknown.
+    """
+    if last.ending is not None:
+        since = first.opened.attempt
+        return total(one.usage for one in last.ending.attempts if one.number >= since)
     counts: dict[str, Any] = {}
     for name in _COUNTS:
-        grown = (getattr(last.usage, name) or 0) - (getattr(first.opened.earlier, name) or 0)
+        now = _own(name, last.usage, last.opened.descendants)
+        grown = now - _own(name, first.opened.earlier, first.opened.descendants)
         counts[name] = grown if grown > 0 else getattr(last.settlement.usage, name)
     return Usage(**counts)
+
+
+def _own(count: str, whole: Usage, descendants: Usage) -> int:
+    return (getattr(whole, count) or 0) - (getattr(descendants, count) or 0)
 
 
 def _error_type(run: Snapshot) -> str | None:
@@ -275,10 +286,10 @@ def _logged() -> Iterator[None]:
         crash(error)
 
 
-def _identity(run: Snapshot) -> dict[str, str]:
+def _identity(run: Snapshot) -> dict[str, Any]:
     """Only for spans. On a metric, each value would begin another series."""
     labels = {f"spectre.label.{name}": value for name, value in run.labels}
-    return {"spectre.run.id": run.run_id, **labels}
+    return {"spectre.run.id": run.run_id, "spectre.run.is_child": run.is_child or None, **labels}
 
 
 def _provider(name: str, identity: str) -> str:
