@@ -51,8 +51,8 @@ class EventStream(RunResponse):
 class UIMessageStream(RunResponse):
     """A Run as a UI message stream of the Vercel AI SDK: its finished steps, and then the rest.
 
-    The response ends early when the Run waits for approval, with `waiting_step` in the message's
-    metadata. Pass that as `after_step` to answer the request that brings the user's decisions.
+    The response ends early when the Run waits for an approval or an answer, with `waiting_step` in
+    the message's metadata. Pass that as `after_step` to answer the request that brings them.
 
     Replaced text is taken back with a `reset-step` chunk. For an SDK too old to know that one,
     `reset_step=False` leaves the text and puts a `data-reset` part after it. The other options are

@@ -1,6 +1,7 @@
 """What a browser may know, what a format must do, and the format for `EventSource`. No I/O."""
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
@@ -9,6 +10,7 @@ import attrs
 from spectre._errors import checks
 from spectre._errors.error import SpectreError
 from spectre._values.events import (
+    AnswerNeeded,
     ApprovalNeeded,
     Committed,
     Delta,
@@ -18,14 +20,18 @@ from spectre._values.events import (
     Stopped,
     Superseded,
     ToolCalled,
+    ToolEdited,
+    ToolProgress,
     ToolReturned,
 )
 from spectre._values.messages import Text, ToolCall, ToolResult
+from spectre._values.result import Citation
 from spectre._values.usage import Usage
 
 Json = dict[str, Any]
 
 _ENCODER = json.JSONEncoder(ensure_ascii=True, separators=(",", ":"))
+_LINK = re.compile(r"https?://[^\x00-\x20/\\][^\x00-\x20]*", re.ASCII | re.IGNORECASE)
 
 
 def dumps(value: Json) -> bytes:
@@ -35,6 +41,11 @@ def dumps(value: Json) -> bytes:
 
 def text_of(result: ToolResult) -> str:
     return "\n".join(part.text for part in result.content if isinstance(part, Text))
+
+
+def link_of(citation: Citation) -> str | None:
+    """A page makes a link of it, and a scheme such as `javascript:` would run the model's text."""
+    return citation.url if _LINK.fullmatch(citation.url) else None
 
 
 @attrs.frozen
@@ -51,6 +62,8 @@ class Disclosure:
             message = self.error_message(error)
         else:
             message = _REASONS.get(error.reason) or _MESSAGES.get(error.code, _FAILED)
+            if error.calls_in_doubt and message != _IN_DOUBT:
+                message += f" {_IN_DOUBT}"
         return {"code": error.code, "message": message}
 
     def tool_result(self, result: ToolResult) -> Json:
@@ -69,15 +82,16 @@ class Disclosure:
 
 
 _FAILED = "The answer could not be completed."
+_IN_DOUBT = "An action was cut off and may have taken effect: check before you ask again."
 _MESSAGES = {
     "cancelled": "The answer was stopped.",
     "incomplete_output": "The answer was cut short.",
     "run_not_found": "There is no such answer.",
     "invalid_cursor": "That event id is not from this answer: connect again without it.",
     "too_many_waiters": "This answer has too many readers: try again shortly.",
-    "approval_timeout": "An action was not approved in time, so it was not taken: ask again.",
+    "approval_timeout": "An action was not approved in time, or no answer came: ask again.",
     "queue_timeout": "The model was busy for too long: ask again later.",
-    "tool_in_doubt": "An action was cut off and may have taken effect: check before you ask again.",
+    "tool_in_doubt": _IN_DOUBT,
     "request_too_large": "The request is too large: send less.",
     "too_many_steps": "The answer needed too many steps: ask for less at a time.",
 }
@@ -91,7 +105,7 @@ class Format(Protocol):
 
     @property
     def may_pause(self) -> bool:
-        """Whether the body should end here, if the Run is still waiting for approval."""
+        """Whether the body should end here, if the Run is still waiting for a person."""
 
     def opening(self) -> bytes: ...
 
@@ -108,6 +122,10 @@ class Format(Protocol):
 
 def _call(call: ToolCall) -> Json:
     return {"id": call.id, "name": call.name, "arguments": call.arguments}
+
+
+def _source(citation: Citation) -> Json:
+    return {"url": link_of(citation), "title": citation.title, "quote": citation.quote}
 
 
 def cause_of(event: Superseded) -> Json:
@@ -130,8 +148,10 @@ class Events:
                 data = {"waits_for": event.waits_for}
             case Delta() | ReasoningDelta():
                 data = {"text": event.text}
-            case ToolCalled() | ApprovalNeeded():
+            case ToolCalled() | ApprovalNeeded() | AnswerNeeded() | ToolEdited():
                 data = {"call": _call(event.call)}
+            case ToolProgress():
+                data = {"call_id": event.call_id, "value": event.value}
             case ToolReturned(result=returned):
                 data = {"call_id": returned.call_id}
                 data |= {"is_error": returned.is_error, **shown.tool_result(returned)}
@@ -141,8 +161,12 @@ class Events:
                 calls = [_call(call) for call in result.tool_calls]
                 data = {"text": result.text, "finish": result.finish, "tool_calls": calls}
                 data |= shown.usage(result.usage)
+                if result.citations:
+                    data["sources"] = [_source(citation) for citation in result.citations]
             case Stopped():
                 data = {"error": shown.error(event.error), **shown.usage(event.usage)}
+                if event.calls_in_doubt:
+                    data["calls_in_doubt"] = [_call(call) for call in event.calls_in_doubt]
             case _:
                 return b""
         fields = f"id: {event.cursor}\nevent: {name}\ndata: ".encode()

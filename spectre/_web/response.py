@@ -169,6 +169,8 @@ class RunResponse(Response):
                 if (written := body.event(event)) or body.may_pause:
                     return written
             return None
-        if body.may_pause and body.pause((await self._run.status()).calls_to_approve):
-            return None
+        if body.may_pause:
+            status = await self._run.status()
+            if body.pause((*status.calls_to_approve, *status.calls_to_answer)):
+                return None
         return _HEARTBEAT

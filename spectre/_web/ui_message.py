@@ -1,19 +1,23 @@
 """A follower's events as the chunks of the Vercel AI SDK's UI message stream. No I/O.
 
-Three facts about the SDK shape this:
+Four facts about the SDK shape this:
 
 - A text part can only grow, so other text needs another part. `reset-step` removes every part of
   the last step.
-- It sends the user's decisions on tool calls only after the response has ended, and only once no
+- It sends the user's decisions and answers only after the response has ended, and only once no
   other call of the step is running. So a response ends there, and the Run goes on waiting.
+- It passes each call that is not `providerExecuted` to the page, and posts the message whenever all
+  such calls have outputs. So a question lacks that flag only while the Run waits for its answer.
 - It adds the response to that second request to the message that it has. So that response reads
   the Run from its start, like any other, and leaves out what the message already holds.
 """
 
 from collections.abc import Iterable, Iterator
+from enum import Enum, auto
 
 from spectre._errors.error import SpectreError
 from spectre._values.events import (
+    AnswerNeeded,
     ApprovalNeeded,
     Cancelled,
     Committed,
@@ -24,13 +28,15 @@ from spectre._values.events import (
     Stopped,
     Superseded,
     ToolCalled,
+    ToolEdited,
+    ToolProgress,
     ToolReturned,
 )
 from spectre._values.messages import ToolCall, ToolResult
 from spectre._values.rate import WaitsFor
-from spectre._values.result import Finish, Result
-from spectre._values.turn import denial
-from spectre._web.formats import Disclosure, Json, cause_of, dumps, text_of
+from spectre._values.result import Citation, Finish, Result
+from spectre._values.turn import is_denial
+from spectre._web.formats import Disclosure, Json, cause_of, dumps, link_of
 
 _DONE = b"data: [DONE]\n\n"
 _FAILED_A_GUARD = ("guard_rejected", "guard_failed", "commit_timeout")
@@ -40,8 +46,16 @@ _FINISH_REASONS = {
     Finish.TOOL_CALLS: "tool-calls",
     Finish.CONTENT_FILTER: "content-filter",
 }
-# Every denial's result begins with these words, and an event has no other sign of one.
-_DENIED = text_of(denial("any", "").result)
+_NO_RESULT = "The answer ended before this call gave a result."
+_CUT_OFF = "This call was cut off, and may have taken effect."
+
+
+class _Needs(Enum):
+    """What a call needs from a person."""
+
+    NOTHING = auto()
+    APPROVAL = auto()
+    ANSWER = auto()
 
 
 def _encode(chunks: Iterable[Json]) -> bytes:
@@ -51,6 +65,18 @@ def _encode(chunks: Iterable[Json]) -> bytes:
 def _input(call: ToolCall) -> Json:
     called = {"toolCallId": call.id, "toolName": call.name, "input": call.arguments}
     return {"type": "tool-input-available", **called}
+
+
+def _source(number: int, citation: Citation) -> Json:
+    chunk: Json = {"sourceId": str(number)}
+    if citation.quote:
+        chunk["providerMetadata"] = {"spectre": {"quote": citation.quote}}
+    if (url := link_of(citation)) is None:
+        title = citation.title or ""
+        return {"type": "source-document", "mediaType": "text/plain", "title": title, **chunk}
+    if citation.title:  # The SDK refuses a null.
+        chunk["title"] = citation.title
+    return {"type": "source-url", "url": url, **chunk}
 
 
 class _Writing:
@@ -99,9 +125,8 @@ class UIMessage:
         self._step = 1
         self._text, self._reasoning = _Writing("text"), _Writing("reasoning")
         self._has_calls = False
-        # The calls that have no result yet, and whether each needs approval.
-        self._unanswered: dict[str, bool] = {}
-        self._paused = False
+        self._unanswered: dict[str, _Needs] = {}  # The calls that have no result yet.
+        self._paused_for: list[ToolCall] = []
         self._waits_for: WaitsFor | None = None
 
     def opening(self) -> bytes:
@@ -125,13 +150,19 @@ class UIMessage:
             case Delta() | ReasoningDelta() | ToolCalled() | Superseded():
                 written = _encode(self._add(event))
                 return written if event.step > self._after_step else b""
-            case ApprovalNeeded():
-                self._unanswered[event.call.id] = True
-                self.may_pause = all(self._unanswered.values())
+            case ApprovalNeeded() | AnswerNeeded():
+                is_question = isinstance(event, AnswerNeeded)
+                self._unanswered[event.call.id] = _Needs.ANSWER if is_question else _Needs.APPROVAL
+                self.may_pause = self._all_need_a_person()
                 return b""
+            case ToolEdited() if event.step >= self._after_step:
+                return _encode([{**_input(event.call), "providerExecuted": True}])
+            case ToolProgress() if event.call_id in self._unanswered:
+                output = {"toolCallId": event.call_id, "output": event.value, "preliminary": True}
+                return _encode([{"type": "tool-output-available", **output}])
             case ToolReturned():
                 written = _encode(self._answer(event.result))
-                self.may_pause = bool(self._unanswered) and all(self._unanswered.values())
+                self.may_pause = self._all_need_a_person()
                 return written if event.step >= self._after_step else b""
             case Committed():
                 return _encode([*self._enter(event.step), *self._commit(event.result)]) + _DONE
@@ -142,15 +173,15 @@ class UIMessage:
 
     def pause(self, undecided: Iterable[ToolCall]) -> bool:
         self.may_pause = False
-        self._paused = any(call.id in self._unanswered for call in undecided)
-        return self._paused
+        self._paused_for = [call for call in undecided if call.id in self._unanswered]
+        return bool(self._paused_for)
 
     def closing(self) -> bytes:
-        if not self._paused:
+        if not self._paused_for:
             return b""
         finish = {"finishReason": "tool-calls", "messageMetadata": {"waiting_step": self._step}}
-        requests = map(self._request, self._unanswered)
-        return _encode([*requests, {"type": "finish-step"}, {"type": "finish", **finish}]) + _DONE
+        ending: list[Json] = [{"type": "finish-step"}, {"type": "finish", **finish}]
+        return _encode([*self._ask(), *ending]) + _DONE
 
     def broken(self, error: SpectreError) -> bytes:
         # A part of a step that is being left out was never begun, as far as the SDK knows.
@@ -171,7 +202,7 @@ class UIMessage:
         elif isinstance(event, ReasoningDelta):
             yield from self._reasoning.append(event.text)
         else:
-            self._has_calls, self._unanswered[event.call.id] = True, False
+            self._has_calls, self._unanswered[event.call.id] = True, _Needs.NOTHING
             yield from self._close()
             # The flag keeps the SDK from passing the call to the page's `onToolCall`.
             yield {**_input(event.call), "providerExecuted": True}
@@ -207,22 +238,40 @@ class UIMessage:
 
     # Tool calls.
 
+    def _all_need_a_person(self) -> bool:
+        return bool(self._unanswered) and _Needs.NOTHING not in self._unanswered.values()
+
+    def _ask(self) -> Iterator[Json]:
+        for call_id, needs in self._unanswered.items():
+            if needs is _Needs.APPROVAL:
+                yield self._request(call_id)
+        for call in self._paused_for:
+            if self._unanswered[call.id] is _Needs.ANSWER:
+                yield {**_input(call), "providerExecuted": False}
+
+    def _settle(self, call_id: str) -> Json:
+        """The fields of the chunk that ends a call. It takes a question back from the page."""
+        is_question = self._unanswered.pop(call_id) is _Needs.ANSWER
+        return {"toolCallId": call_id, **({"providerExecuted": True} if is_question else {})}
+
     def _request(self, call_id: str) -> Json:
         # The SDK looks for this id in the whole chat, and another Run may have the same call id.
         approval_id = f"{self._run_id}:{call_id}"
         return {"type": "tool-approval-request", "approvalId": approval_id, "toolCallId": call_id}
 
     def _answer(self, result: ToolResult) -> Iterator[Json]:
-        asked, call = self._unanswered.pop(result.call_id), {"toolCallId": result.call_id}
+        needs, call = self._unanswered[result.call_id], self._settle(result.call_id)
         text = self._disclosure.tool_result(result).get("text")
         if not result.is_error:
             yield {"type": "tool-output-available", **call, "output": text}
-        elif asked and text_of(result).startswith(_DENIED):
+        elif needs is _Needs.APPROVAL and is_denial(result):
             if self._step > self._after_step:  # A page may count on a denied part's `approval`.
                 yield self._request(result.call_id)
             yield {"type": "tool-output-denied", **call}
         else:
-            yield {"type": "tool-output-error", **call, "errorText": text or "The tool failed."}
+            is_declined = needs is _Needs.ANSWER and is_denial(result)
+            stock = "The question was declined." if is_declined else "The tool failed."
+            yield {"type": "tool-output-error", **call, "errorText": text or stock}
 
     # Endings.
 
@@ -237,6 +286,7 @@ class UIMessage:
                 yield from self._reasoning.append(reasoning)
             yield from self._say(result.text[len(shown) :])
             yield from self._close()
+        yield from (_source(*numbered) for numbered in enumerate(result.citations, 1))
         yield from map(_input, result.tool_calls)
         yield {"type": "finish-step"}
         yield {
@@ -247,12 +297,15 @@ class UIMessage:
 
     def _stop(self, event: Stopped) -> Iterator[Json]:
         self.may_pause = False
-        for call_id in self._unanswered:
-            why = "The answer ended before this call gave a result."
-            yield {"type": "tool-output-error", "toolCallId": call_id, "errorText": why}
+        in_doubt = [call.id for call in event.calls_in_doubt]
+        for call_id in list(self._unanswered):
+            why = _CUT_OFF if call_id in in_doubt else _NO_RESULT
+            yield {"type": "tool-output-error", **self._settle(call_id), "errorText": why}
         rejected = event.error.code in _FAILED_A_GUARD and event.step == self._step
         yield from self._reset({}) if rejected else self._close()
         metadata = self._outcome(event.kind) | self._disclosure.usage(event.usage)
+        if in_doubt:
+            metadata["calls_in_doubt"] = in_doubt
         yield {"type": "message-metadata", "messageMetadata": metadata}
         yield {"type": "abort"} if isinstance(event, Cancelled) else self._error(event.error)
 

@@ -185,7 +185,7 @@ async def test_the_manuals_route_starts_an_answer_and_passes_on_a_decision(appro
         part = {"state": "approval-responded", "toolCallId": "c2"}
         answer = {
             "metadata": {"run_id": "r", "waiting_step": 1},
-            "parts": [{**part, "approval": {"approved": approved}}],
+            "parts": [{"type": "step-start"}, {**part, "approval": {"approved": approved}}],
         }
         body = (await client.post("/api/chat", json={"messages": [answer]})).text
     assert ("tool-output-available" if approved else "tool-output-denied") in body

@@ -96,10 +96,10 @@ class Uvicorn:
 
 
 @contextlib.contextmanager
-def uvicorn(log, model, *options, **variables):
+def uvicorn(log, model, *options, module="app", **variables):
     """The store is beside `log`."""
-    command = [sys.executable, "-m", "uvicorn", "app:app", "--app-dir", EXAMPLE, "--port", "0"]
-    command += ["--timeout-graceful-shutdown", "1", *options]
+    command = [sys.executable, "-m", "uvicorn", f"{module}:app", "--app-dir", EXAMPLE]
+    command += ["--port", "0", "--timeout-graceful-shutdown", "1", *options]
     kept = {name: value for name, value in os.environ.items() if not name.startswith("CHAT_")}
     environment = {**kept, "CHAT_BASE_URL": model.url, "PYTHONUNBUFFERED": "1", **variables}
     with (

@@ -6,6 +6,7 @@ const [folder, name, url] = process.argv.slice(2);
 export const ai = await import(pathToFileURL(createRequire(`${folder}/`).resolve(name)));
 
 export const post = (scene, command) => fetch(`${url}/chat/${scene}/${command}`, { method: "POST" });
+export const get = async (scene, what) => (await fetch(`${url}/chat/${scene}/${what}`)).json();
 export const question = (id) => ({ id, role: "user", parts: [{ type: "text", text: "Hi" }] });
 
 // The class behind `useChat`. `look` is given each new state of a message.

@@ -13,6 +13,7 @@ import spectre
 import spectre.aio
 from spectre.testing import Cut, Refusal, ScriptedProvider, Stall
 from spectre.web import UIMessageStream
+from tests.docs.manual import written_in
 
 HERE = Path(__file__).parent
 PACKAGES = HERE.parents[2] / ".cache" / "npm"
@@ -51,6 +52,30 @@ QUEUES = {
     "resumed": [Refusal(429, retry_after=60)],
     "missed": [BUSY, "Hello"],
 }
+ASK = spectre.Tool("ask_user", waits=True)
+LOCATE = spectre.Tool("locate", waits=True)  # The browser runs this one itself.
+WHEN, WHERE = spectre.ToolCall("q1", "ask_user", {"q": "When?"}), spectre.ToolCall("l1", "locate")
+SHIP = spectre.ToolCall("s1", "ship")
+SOURCES = [
+    spectre.Citation(url="https://example.com/a", title="A", quote="So it is."),
+    spectre.Citation(url="http://example.com/b"),
+    spectre.Citation(url="javascript:alert(1)", title="C"),
+]
+QUESTIONS = {
+    "asked": [["First", WHEN, LOOKUP], "Done"],
+    "browser": [[WHERE], ["More", spectre.ToolCall("l2", "locate")], "Done"],
+    "failing": [[WHERE], "Sorry"],
+    "reloaded": [[WHERE], [WHEN], "Done"],
+    "mixed": [[WHERE, REFUND, WHEN], "Done"],
+    "early": [[WHERE, REFUND], "Done"],
+    "overtaken": [[WHEN], "Done"],
+    "redirected": [[WHEN], "New"],
+    "stopped": [[WHEN]],
+    "edited": [[REFUND], "Done"],
+    "progress": [[SHIP], "Done"],
+    "doubt": [[SHIP]],
+    "sources": [["First", SOURCES[0], WHERE], ["Done", *SOURCES]],
+}
 
 
 class DropsGreetingAtTheEnd:
@@ -79,7 +104,25 @@ async def refund(order: int) -> str:
     return "Refunded"
 
 
+SHIPMENTS = {}
+
+
+async def ship(context: spectre.ToolContext) -> str:
+    SHIPMENTS[context.run_id] = asyncio.Event()
+    context.progress({"percent": 50})
+    await SHIPMENTS[context.run_id].wait()
+    return "Sent"
+
+
+def the_manuals_pass_on():
+    [example] = [one for one in written_in("python") if "def pass_on" in one.text]
+    names = {"app": fastapi.FastAPI(), "Request": fastapi.Request}
+    exec(example.text, names)
+    return names["pass_on"]
+
+
 def application(user, tools, **options):
+    pass_on = the_manuals_pass_on()
     app = fastapi.FastAPI()
     options |= {"heartbeat": 0.02, "show_usage": True}
 
@@ -98,15 +141,11 @@ def application(user, tools, **options):
 
     async def decide(run, message):
         for part in message["parts"]:
-            if part.get("state") == "approval-responded":
-                try:
-                    if part["approval"]["approved"]:
-                        await run.approve(part["toolCallId"])
-                    else:
-                        await run.deny(part["toolCallId"], part["approval"].get("reason", ""))
-                except spectre.SpectreError as error:
-                    if error.code not in ("already_decided", "run_finished"):
-                        raise
+            try:
+                await pass_on(run, part)
+            except spectre.SpectreError as error:
+                if error.code not in ("already_decided", "run_finished"):
+                    raise
 
     def respond(run, step=None):
         message_id = f"own-{run.id}" if tools else None
@@ -116,10 +155,25 @@ def application(user, tools, **options):
     async def resume(run_id: str):
         return respond(user.run(run_id))
 
+    @app.get("/chat/{run_id}/told")
+    async def told(run_id: str):
+        calls = [call for step in (await user.run(run_id).details()).steps for call in step.calls]
+        return {one.call.id: one.result.content[0].text for one in calls if one.result}
+
     @app.post("/chat/{run_id}/{command}")
     async def control(run_id: str, command: str):
         run = user.run(run_id)
-        await (run.steer("Again") if command == "steer" else run.cancel())
+        match command:
+            case "steer":
+                await run.steer("Again")
+            case "stop":
+                await run.cancel()
+            case "answer":
+                await run.answer("q1", "Friday")
+            case "ship":
+                SHIPMENTS[run_id].set()
+            case "edit":
+                await run.approve("r1", arguments={"order": 9}, by="grace")
 
     return app
 
@@ -128,7 +182,7 @@ async def play(script, scenes, package, tools=(), rate=None, **options):
     providers = [ScriptedProvider(*said, name=name, rate=rate) for name, said in scenes.items()]
     async with spectre.aio.open_runtime(
         providers=providers,
-        tools=[lookup, refund],
+        tools=[lookup, refund, ship],
         extensions={"greeting": DropsGreetingAtTheEnd()},
         guards={"polite": lambda result: result.text != "Rude"},
     ) as runtime:
@@ -252,3 +306,53 @@ def test_the_sdk_shows_that_a_run_is_queued_and_clears_that_again(package):
     for scene, chat in chats.items():
         assert (chat["status"], chat["valid"]) == ("ready", True)
         assert chat["shown"] == ["rate", None] * (2 if scene == "resumed" else 1), scene
+
+
+@pytest.mark.parametrize(("package", "shown"), [("ai6", True), ("ai7", True), ("ai7", False)])
+def test_the_sdk_answers_questions_and_shows_progress_edits_doubt_and_sources(package, shown):
+    tools = [lookup, refund, ship, ASK, LOCATE]
+    chats = asyncio.run(play("questions.mjs", QUESTIONS, package, tools, show_tool_results=shown))
+    answers = {scene: chat["messages"][1] for scene, chat in chats.items()}
+    oslo = '{"city":"Oslo"}'
+
+    def output(text):
+        return text if shown else "output-available"
+
+    here, paid, day = output(oslo), output("Refunded"), output("Tuesday")
+    declined = chats["redirected"]["told"]["q1"] if shown else "The question was declined."
+    assert {scene: outline(answer) for scene, answer in answers.items()} == {
+        "asked": [f"First q1={day} c1={output('Shipped')}", "Done"],
+        "browser": [f"l1={here}", f"More l2={here}", "Done"],
+        "failing": ["l1=No signal" if shown else "l1=The tool failed.", "Sorry"],
+        "reloaded": [f"l1={here}", f"q1={day}", "Done"],
+        "mixed": [f"l1={here} r1={paid} q1={day}", "Done"],
+        "early": [f"l1={here} r1={paid}", "Done"],
+        "overtaken": [f"q1={output('Friday')}", "Done"],
+        "redirected": [f"q1={declined}", "New"],
+        "stopped": ["q1=The answer ended before this call gave a result."],
+        "edited": [f"r1={paid}", "Done"],
+        "progress": [f"s1={output('Sent')}", "Done"],
+        "doubt": ["s1=This call was cut off, and may have taken effect."],
+        "sources": [f"First l1={here}", "Done source-url source-url source-document"],
+    }
+    for scene, chat in chats.items():
+        assert (len(chat["messages"]), chat["status"], chat["valid"]) == (2, "ready", True), scene
+        assert answers[scene]["metadata"]["run_id"] == scene
+        assert outline(chat["reloaded"]) == outline(answers[scene])
+        assert not any(part.get("preliminary") for part in answers[scene]["parts"])
+    assert chats["mixed"]["told"] == {"l1": oslo, "r1": "Refunded", "q1": "Tuesday"}
+    assert chats["failing"]["told"] == {"l1": "No signal"}
+    # A reload asks again what is open, and never runs the browser's tool for a second time.
+    assert chats["reloaded"]["handed"] == ["l1", "q1", "q1"]
+    assert (chats["browser"]["handed"], chats["early"]["handed"]) == (["l1", "l2"], ["l1"])
+    responses = {"asked": 2, "browser": 3, "mixed": 2, "early": 3, "stopped": 2, "progress": 1}
+    assert {scene: chats[scene]["responses"] for scene in responses} == responses
+
+    assert chats["progress"]["progress"] == {"percent": 50}
+    assert answers["doubt"]["metadata"]["calls_in_doubt"] == ["s1"]
+    for message in (answers["edited"], chats["edited"]["reloaded"]):
+        assert message["parts"][1]["input"] == {"order": 9}
+    quoted, bare, unlinked = answers["sources"]["parts"][-3:]
+    assert (quoted["url"], quoted["title"], bare["url"]) == (SOURCES[0].url, "A", SOURCES[1].url)
+    assert quoted["providerMetadata"] == {"spectre": {"quote": "So it is."}}
+    assert (unlinked["title"], "javascript" in json.dumps(chats["sources"])) == ("C", False)

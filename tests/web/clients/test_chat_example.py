@@ -16,7 +16,7 @@ from selenium.webdriver import ActionChains, Keys
 
 import spectre
 import spectre.sync
-from tests.web.clients.deployment import balancer, eventually, model_server, uvicorn
+from tests.web.clients.deployment import EXAMPLE, balancer, eventually, model_server, uvicorn
 
 MARKUP = '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script><b>&amp;</b>'
 
@@ -220,6 +220,23 @@ def test_a_call_that_waits_can_be_steered_or_stopped(page, site):
     site.model.say(3, "You stopped me.", usage=(1, 1))
     assert site.model.prompts[2][:4] == site.model.prompts[1]
     assert site.model.prompts[2][-2:] == ["(No answer.)", "Why not?"]
+
+
+def test_a_refund_that_stop_cuts_off_is_shown_as_perhaps_paid(page, site):
+    site.stop()
+    site.start(module="tests.web.clients.slow_bank", PYTHONPATH=str(EXAMPLE.parents[2]))
+    page.submit("Refund it")
+    site.model.use(1, ("refund_order", 7))
+    page.button("Approve").click()
+    eventually(lambda: "Asking the bank" in site.log)
+    page.button("Stop").click()
+    parts = 'refund_order {"order":7} Cut off. It may have taken effect.', "The answer was stopped."
+    page.has_parts(*parts)
+    assert "Refunding" not in site.log
+    site.store.with_name("pay").touch()
+    eventually(lambda: "Refunding order 7" in site.log)
+    page.driver.refresh()
+    page.has_parts(*parts)
 
 
 @pytest.mark.parametrize(("how", "cause"), [("terminate", "restarted"), ("kill", "crashed")])

@@ -88,8 +88,10 @@ function listen(turn) {
     end(turn, { usage });
   });
   for (const name of ["cancelled", "failed", "interrupted", "ambiguous"])
-    on(name, ({ error, usage }) => {
+    on(name, ({ error, usage, calls_in_doubt = [] }) => {
       source.close();
+      for (const { id } of calls_in_doubt)
+        Object.assign(tool(id), { text: "Cut off. It may have taken effect.", is_error: true });
       if (name === "cancelled") turn.parts.push({ kind: "note", text: error.message });
       end(turn, { usage, failure: name !== "cancelled" && error.message });
     });
