@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OLLAMA ?= $(or $(shell command -v ollama),.cache/ollama/bin/ollama)
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),.cache/llama.cpp/bin/llama-server)
 
-.PHONY: demo test test-postgres test-live test-web test-frameworks lint bench bench-store
+.PHONY: demo test test-postgres test-live test-web test-mcp test-frameworks lint bench bench-store
 
 demo: $(VENV)/.with-local
 	@$(BIN)/spectre ask "Why is the sky blue? Answer in two sentences." </dev/null
@@ -23,6 +23,10 @@ test-live: $(filter .cache/ollama/bin/ollama .cache/llama.cpp/bin/llama-server,$
 # Needs Node.js, and chromium and chromedriver on PATH or named with CHROMIUM= and CHROMEDRIVER=.
 test-web: .cache/npm/.installed $(VENV)/.with-dev
 	$(BIN)/pytest -q -n 2 tests/web/clients tests/docs/browser.py tests/surface/pyright.py
+
+# Other people's MCP servers. One of them needs Node.js.
+test-mcp: .cache/mcp/.installed $(VENV)/.with-dev
+	$(BIN)/pytest -q tests/mcp/public_servers.py
 
 # The frameworks pin what they need, so they get an environment of their own.
 test-frameworks:
@@ -51,6 +55,13 @@ bench bench-store:
 .cache/npm/.installed: Makefile
 	@command -v npm >/dev/null || { echo "The web tests need Node.js 20 or later, with npm" >&2; exit 1; }
 	npm install --prefix $(@D) --no-save --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel=error ai6@npm:ai@6 ai7@npm:ai@7 pyright
+	@touch $@
+
+.cache/mcp/.installed: Makefile
+	@command -v npm >/dev/null || { echo "The MCP tests need Node.js 20 or later, with npm" >&2; exit 1; }
+	npm install --prefix $(@D) --no-save --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel=error @modelcontextprotocol/server-everything@2026.8.31
+	$(PYTHON) -m venv $(@D)/venv
+	$(@D)/venv/bin/python -m pip install --quiet mcp-server-time==2026.10.19
 	@touch $@
 
 $(BIN)/python:

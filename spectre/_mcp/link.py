@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from spectre._errors.crashes import frames
 from spectre._errors.error import SpectreError
 from spectre._mcp import listing
 from spectre._mcp.declaration import Declaration, Down, HeadersFunction, are_headers, expanded
@@ -30,6 +31,7 @@ _SECONDS_BETWEEN_LISTINGS = 60
 _SECONDS_FOR_NEWS = 2
 _EARLIER_DEFINITIONS_KEPT = 256
 
+_IMPORTER = Threads(1)
 _log = logging.getLogger("spectre")
 
 
@@ -53,17 +55,14 @@ class Link:
         self._threads = Threads(256, 32)
 
     async def serve(self) -> None:
-        await Threads(1).run(importlib.import_module, "spectre._mcp.connection")
         pause = _SHORTEST_PAUSE
         async with trio.open_nursery() as self._nursery:
             while True:
                 began = trio.current_time()
                 try:
                     await self._use_a_connection()
-                except Down as down:
-                    if str(down) != self._trouble:
-                        _log.warning('MCP server "%s" %s', self._server.name, down)
-                    self._trouble = str(down)
+                except Exception as error:  # noqa: BLE001 - callers must hear of any failure
+                    self._note_trouble(error)
                     self._announce()
                 lasted = trio.current_time() - began > _LONGEST_PAUSE and not self._trouble
                 pause = _SHORTEST_PAUSE if lasted else min(pause * 2, _LONGEST_PAUSE)
@@ -71,9 +70,18 @@ class Link:
                     await trio.sleep_until(began + _SHORTEST_PAUSE)
                     await self._wanted.wait()
 
+    def _note_trouble(self, error: Exception) -> None:
+        is_foreseen = isinstance(error, Down)
+        why = str(error) if is_foreseen else f"could not be used ({type(error).__name__})"
+        if why != self._trouble:
+            where = "" if is_foreseen else f"\n{frames(error)}"
+            _log.warning('MCP server "%s" %s%s', self._server.name, why, where)
+        self._trouble = why
+
     async def _use_a_connection(self) -> None:
         """Returns when the connection is lost. Raises `Down` if it never worked."""
         server = self._server
+        await _IMPORTER.run(importlib.import_module, "spectre._mcp.connection")
         given = server.listing_headers if callable(server.headers) else server.headers
         if not are_headers(headers := expanded(given, set())):
             raise Down("has a header whose variable is not plain ASCII: copy it again")

@@ -7,7 +7,7 @@ import mcp_types as types
 
 from spectre._values.messages import File, Image, Part, Text
 
-# Providers refuse a whole request for a picture in any other format.
+# Providers refuse a whole request for a picture in any other format, and many do for audio.
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
@@ -42,6 +42,6 @@ def _media(encoded: str, media_type: str) -> Part:
         data = b""
     if data and kind in _IMAGES:
         return Image(data=data, media_type=kind)
-    if data and (kind == "application/pdf" or kind.startswith("audio/")):
+    if data and kind == "application/pdf":
         return File(data=data, media_type=kind)
     return Text(f"[Data of the type {kind[:100]} was left out, since it cannot be passed on.]")

@@ -23,6 +23,7 @@ from mcp.shared.message import SessionMessage
 from spectre import _threads
 from spectre._mcp.declaration import Declaration, Down, expanded
 from spectre._mcp.delivery import DELIVERY, MOST_MESSAGE_BYTES, TOO_LARGE, Delivery
+from spectre._values.text import valid
 
 _GRACE = 1.0
 _STDERR_BYTES_KEPT, _STDERR_SHOWN = 8000, 500
@@ -212,6 +213,8 @@ def _parsed(line: bytes) -> types.JSONRPCMessage | None:
     """Many servers print other things too, which are skipped."""
     try:
         value = json.loads(line.decode(errors="replace"))
+        if b"\\ud" in line.lower():  # JavaScript cuts strings in the middle of a character.
+            value = json.loads(valid(json.dumps(value, ensure_ascii=False)))
     except (ValueError, RecursionError):
         return None
     try:

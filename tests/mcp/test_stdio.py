@@ -12,7 +12,7 @@ import spectre
 from spectre import Limits
 from spectre.mcp import Server
 from tests.mcp.effects_server import PAY, command, records
-from tests.mcp.trial import is_alive, open_trial, recorded, until, words
+from tests.mcp.trial import first, is_alive, open_trial, recorded, until, words
 from tests.support.fake import MODEL, raised
 
 HOLD = {"amount": 5, "hold": True}
@@ -53,19 +53,11 @@ async def test_a_name_that_models_refuse_gets_a_stable_one_and_keeps_its_approva
         assert len(long) == 64
         assert await trial.text("a_b_c14cddc0") == "ran a/b"
         run = await trial.start("a_b_2e7336dc")
-        await waiting(run)
+        await first(run, "approval_needed")
         assert [one["name"] for one in records(tmp_path, "call")] == ["a/b"]
         await run.approve("c1")
         await run.result()
         assert words(trial.told) == "ran a.b"
-
-
-async def waiting(run):
-    async with run.follow() as events:
-        async for event in events:
-            if event.kind == "approval_needed":
-                return
-    raise AssertionError("no approval was asked for")
 
 
 async def test_a_clash_with_another_tool_is_refused(tmp_path):
@@ -123,7 +115,7 @@ async def test_a_change_reaches_new_runs_and_not_one_that_has_begun(bank, tmp_pa
     offer(tmp_path, "old")
     async with bank(approval=["pay"]) as trial:
         begun = await trial.start("pay")
-        await waiting(begun)
+        await first(begun, "approval_needed")
         offer(tmp_path, "new")
         await trial.text("changed")
         assert {"bank_old", "bank_new"} & set(await trial.listing()) == {"bank_new"}
@@ -157,6 +149,17 @@ async def test_images_errors_and_structured_results_carry_over(bank):
         assert (await raised(run.result())).code == "tool_in_doubt"
 
 
+async def test_half_a_character_from_a_server_harms_nothing(bank, tmp_path):
+    half = "cut \ud83d"
+    schema = {"type": "object", "description": half}
+    tools = [{"name": half, "description": half, "inputSchema": schema}]
+    (tmp_path / "tools.json").write_text(json.dumps(tools))
+    async with bank() as trial:
+        *_, odd = (await trial.listing()).values()
+        assert odd.description.startswith("cut ")
+        assert await trial.text("look") == "seen"
+
+
 async def test_results_messages_and_stderr_are_bounded(bank, tmp_path, caplog, capfd):
     async with bank(limits=Limits(max_tool_result_bytes=100)) as trial:
         cut = await trial.text("huge", {"size": 2_000_000})
@@ -171,10 +174,8 @@ async def test_results_messages_and_stderr_are_bounded(bank, tmp_path, caplog, c
 
 
 async def test_a_servers_progress_is_the_tools(bank, tmp_path):
-    async with bank() as trial, (await trial.start("progress")).follow() as events:
-        async for event in events:
-            if event.kind == "tool_progress":
-                break
+    async with bank() as trial:
+        event = await first(await trial.start("progress"), "tool_progress")
         assert event.value == {"progress": 1, "total": 2, "message": "Half"}
         (tmp_path / "release").touch()
 

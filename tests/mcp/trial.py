@@ -3,9 +3,12 @@
 import contextlib
 import json
 import os
+import socket
+import subprocess
 from pathlib import Path
 
 import attrs
+import pytest
 import trio
 
 import spectre
@@ -14,6 +17,10 @@ from tests.support.chat import END, answer, frame
 from tests.support.fake import DONE, MODEL, Fake, asks, usage
 
 OK = ["Done.", usage(10, 2), DONE]
+# The SDK and httpx2 leave the generators of a body that they stop reading for Trio to close.
+LOOSE_GENERATORS = pytest.mark.filterwarnings(
+    "ignore:Async generator 'http(x|core)2:ResourceWarning"
+)
 
 
 @attrs.define
@@ -90,6 +97,36 @@ def is_alive(pid):
         return not Path("/proc").exists() or ") Z " not in Path(f"/proc/{pid}/stat").read_text()
     except OSError:
         return False
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as held:
+        return held.getsockname()[1]
+
+
+@contextlib.asynccontextmanager
+async def listening(command, port, **options):
+    """Run a program until the block ends, from when it listens on this port of loopback."""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, **options) as process:  # noqa: ASYNC220
+        try:
+            await until(lambda: process.poll() is not None or _is_open(port))
+            assert process.returncode is None
+            yield process
+        finally:
+            process.kill()
+
+
+def _is_open(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+async def first(run, kind):
+    async with run.follow() as events:
+        async for event in events:
+            if event.kind == kind:
+                return event
+    raise AssertionError(f"the Run had no {kind} event")
 
 
 async def obedient(request, reply):
