@@ -24,7 +24,7 @@ from spectre._run.live import Assignment
 from spectre._run.outlet import Outlet
 from spectre._run.spans import Spans
 from spectre._session.audio import AudioPipe
-from spectre._store import ledger, pieces, prompts, runs, views
+from spectre._store import pieces, prompts, reserving, runs, views
 from spectre._store.database import StoreError
 from spectre._store.pieces import Piece
 from spectre._store.records import (
@@ -42,7 +42,7 @@ from spectre._values.labels import Labels, added
 from spectre._values.rate import Priority
 from spectre._values.request import Operation
 
-_LEDGER_REFUSALS = frozenset({"budget_exhausted", "price_required"})
+_LEDGER_REFUSALS = frozenset({"budget_exhausted", "price_required", "queue_full"})
 _SECONDS_BETWEEN_TRIES = 0.05
 
 _log = logging.getLogger("spectre")
@@ -264,12 +264,12 @@ class Admission:
 
     async def _write(self, new: NewRun, may_join: bool) -> tuple[Opened, int] | None:
         """If new Streams keep the Run out of an allowance, give their readers a moment to begin."""
-        give_up = trio.current_time() + ledger.SECONDS_TO_BEGIN_READING
+        give_up = trio.current_time() + reserving.SECONDS_TO_BEGIN_READING
         while True:
             try:
                 return await self._store.write(runs.admit, self._lease, new, may_join=may_join)
             except SpectreError as refusal:
-                if refusal.reason != ledger.UNREAD_STREAMS:
+                if refusal.reason != reserving.UNREAD_STREAMS:
                     raise
                 are_new, refusal.retry_after = bool(refusal.retry_after), None
                 if not are_new or trio.current_time() >= give_up:

@@ -9,12 +9,14 @@ last word.
 
 import contextlib
 import contextvars
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
 import attrs
 import trio
 
+from spectre._budget.reservation import Quote
 from spectre._errors.crashes import crash
 from spectre._run.capacity import Slot
 from spectre._store import balances, budgets, queue, rates
@@ -61,7 +63,7 @@ class Lines:
         self._store = store
         self._watches = watches
         self._owner = owner
-        self._served: dict[str, _Served] = {}
+        self._served: dict[Line, _Served] = {}
         self._nursery: trio.Nursery | None = None
         self._context = contextvars.copy_context()
 
@@ -83,15 +85,16 @@ class Lines:
                 served.watch.wake()
 
     def _serve(self, line: Line) -> _Served:
-        if (served := self._served.get(line.name)) is None:
+        if (served := self._served.get(line)) is None:
             assert self._nursery is not None
-            served = self._served[line.name] = _Served(line, self._watches.add(line.name))
-            self._store.known.lines[line.name] = served.watch.wake
+            served = self._served[line] = _Served(line, self._watches.add(line.name))
+            self._store.known.lines[line.name] = functools.partial(self._watches.wake, line.name)
             self._context.run(self._nursery.start_soon, self._call_in_turn, served)
         return served
 
     @trio.lowlevel.enable_ki_protection
     async def _call_in_turn(self, served: _Served) -> None:
+        name = served.line.name
         with served.watch:
             while served.waiters:
                 seconds = math.inf
@@ -106,7 +109,17 @@ class Lines:
                 due = trio.current_time() + min(seconds, self._poll_interval())
                 await trio.sleep(min(seconds, _SECONDS_BETWEEN_LOOKS))
                 await served.watch.changed(by=due)
-            del self._served[served.line.name], self._store.known.lines[served.line.name]
+        del self._served[served.line]
+        if not self._watches.has(name):  # Two providers may each declare a rate for one line.
+            del self._store.known.lines[name]
+
+    def is_anyone_waiting_for(self, quote: Quote) -> bool:
+        """Whether a Run here may be waiting for a call with this quote to end."""
+        takes_a_place = quote.rate is not None and quote.rate.concurrent is not None
+        return any(
+            line.waits_for is WaitsFor.ALLOWANCE or (takes_a_place and line.name == quote.line)
+            for line in self._served
+        )
 
     def _poll_interval(self) -> float:
         usual = self._watches.poll_interval() if self._store.durable else _SECONDS_WITH_NO_NEWS
@@ -130,8 +143,7 @@ class Lines:
                 continue
             if seconds := room.take(place.cost, place.tokens):
                 return seconds if seconds == math.inf else math.ceil(seconds * 1000) / 1000
-            if place.waits_for == served.line.waits_for:
-                served.due_since[place.uid] = since
+            served.due_since[place.uid] = since
             if waiter is not None and waiter.turn is None:
                 served.due_since[place.uid], waiter.turn = now, served.line
                 served.called.add(waiter)

@@ -256,6 +256,8 @@ class LiveRun:
         """With `progress`, it goes on with a call that was sent before."""
         assignment, compiled, sent = self.assignment, self.targets.current, progress is not None
         progress = progress or Progress(Meter(opened.reservation))
+        is_anyone_waiting_for = self.services.lines.is_anyone_waiting_for
+        log.keeps_others_out = functools.partial(is_anyone_waiting_for, opened.reservation.quote)
         reply = ReplyState(progress, opened.earlier, self.spec.limits, log, sent=sent)
         key = CallKey(compiled.target.credential, assignment.key)
         session = Session(compiled, key, reply, self.deadline, assignment.audio)

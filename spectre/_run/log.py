@@ -38,6 +38,7 @@ from spectre._values.turn import Logged, Returned, StepEnded, TurnState
 from spectre._values.usage import Usage
 
 _ENTRIES_IN_A_PAGE = 16
+_SECONDS_TO_KEEP_OTHERS_OUT = 1.0
 
 
 class OutputLog:
@@ -59,6 +60,7 @@ class OutputLog:
         "ending",
         "epoch",
         "frozen",
+        "keeps_others_out",
         "outlet",
         "progress",
         "reasoning",
@@ -86,6 +88,7 @@ class OutputLog:
         self.reasoning = bytearray()
         self.ending: Ending | None = None
         self.waits_for: WaitsFor | None = None
+        self.keeps_others_out: Callable[[], bool] = bool
         self.frozen: trio.Event | None = None
         self.authoritative = True  # False once the store may know more than this copy does.
         self._spec = spec
@@ -102,8 +105,15 @@ class OutputLog:
         return self.outlet is not None and self.outlet.full
 
     async def wait_for_credit(self) -> None:
-        if self.outlet is not None:
-            await self.outlet.wait_for_credit()
+        """The reader may itself be waiting for a queued Run that this call keeps out.
+
+        So a call that others wait for is not held back for long. `max_reply_bytes` still bounds it.
+        """
+        while (outlet := self.outlet) is not None and outlet.full:
+            with trio.move_on_after(_SECONDS_TO_KEEP_OTHERS_OUT):
+                await outlet.wait_for_credit()
+                return
+            outlet.is_bounded = not self.keeps_others_out()
 
     def add_text(self, text: str) -> None:
         data = text.encode()
@@ -186,7 +196,7 @@ class OutputLog:
         """A Stream whose buffer is full misses it, since a tool must never wait for a reader."""
         self.progress[call_id] = value
         self._wake(True)
-        if not self.full:
+        if self.outlet is not None and self.outlet.is_bounded and not self.full:
             self._put(ProgressEntry(call_id, value, len(value)))
 
     def mark_queued(self, waits_for: WaitsFor) -> None:

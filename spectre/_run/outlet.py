@@ -48,6 +48,7 @@ class Outlet:
         "_waiters",
         "bell",
         "claimed",
+        "is_bounded",
         "reading",
         "sequel",
         "taken",
@@ -61,6 +62,7 @@ class Outlet:
         self.sequel: Outlet | None = None
         self.claimed = False
         self.reading = False
+        self.is_bounded = True
         self._limits = limits
         # A list, since it stays short and even an empty deque takes 760 bytes.
         self._events: list[tuple[Event, int]] = []
@@ -80,7 +82,7 @@ class Outlet:
     @property
     def full(self) -> bool:
         limits = self._limits
-        return (
+        return self.is_bounded and (
             len(self._events) >= limits.max_buffer_events
             or self._bytes_put - self._bytes_taken >= limits.max_buffer_bytes
         )

@@ -99,6 +99,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     tries_here: int
     has_rate: bool  # The model has a declared rate.
     requeues: int  # How often a 429 has sent this step back to the queue.
+    seconds_to_queue: float  # What the budget's `duration` has left.
     has_fallback: bool
     circuit_open: bool
     may_halve_cap: bool  # The call had an output cap of Spectre's own, which is not yet tiny.
@@ -250,7 +251,7 @@ def _try_again(run: Facts, error: SpectreError) -> Move | None:
         return TryAgain(Way.HALF_THE_CAP, error)
     if run.has_rate and run.dispatch is Dispatch.REFUSED and is_rate_limit(error):
         seconds = pause_in_the_queue(error, run.requeues)
-        if _is_transient(run, error) and seconds < run.seconds_left:
+        if _is_transient(run, error) and seconds < run.seconds_to_queue:
             return TryAgain(Way.BACK_IN_THE_QUEUE, error, seconds)
     if not _has_tries_left(run):
         return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Awaitable, Callable
 
 import attrs
 import trio
@@ -9,7 +10,6 @@ import trio
 from spectre._errors.error import Dispatch, SpectreError
 from spectre._run import news, plan
 from spectre._run.controls import Controls
-from spectre._run.lines import Waiter
 from spectre._run.live import LiveRun
 from spectre._run.news import News
 from spectre._session.timer import deadline_exceeded
@@ -30,11 +30,13 @@ class Queueing:
         run, opened = self._run, self._run.attempt.opened
         may_spill = run.spec.retry.fallback_on_retry_exhausted or not run.targets.tries
         with run.standing_still():
+            if not opened.lines:
+                await self._get_ready()
             if not opened.lines or (may_spill and run.targets.has_more):
-                await self._attend(None)
+                await self._attend(run.assignment.slot.await_stream)
                 opened = await self._try(None, may_spill)
-            if (waits_for := opened.waits_for) is not None:
-                with run.services.spans.queued(run.snapshot, waits_for):
+            if opened.waits_for is not None:
+                with run.services.spans.queued(run.snapshot, opened.waits_for):
                     opened = await self._wait(opened, may_spill)
         not_before = run.attempt.not_before
         is_same_target = run.targets.move_to(opened.reservation.quote)
@@ -50,7 +52,8 @@ class Queueing:
             slot.give_up_stream()
             run.log.mark_queued(opened.waits_for)
             with run.services.lines.waiting(claim.uid, slot, opened.lines) as waiter:
-                await self._attend(waiter)
+                await self._attend(waiter.called.wait)
+                await self._attend(slot.await_stream)
                 opened = await self._try(waiter.turn, may_spill)
                 if opened.waits_for is not None:  # Somebody else was quicker.
                     slot.give_up_stream()
@@ -58,18 +61,26 @@ class Queueing:
                     await self._controls.attend(pause)
         return opened
 
-    async def _attend(self, waiter: Waiter | None) -> None:
-        """Wait for a turn if there is a `waiter`, and then for a stream to use it with."""
-        run, slot = self._run, self._run.assignment.slot
-        timeout = run.spec.limits.queue_timeout
+    async def _get_ready(self) -> None:
+        """A Run joins no line until it could use a turn: after any backoff, and with a reader."""
+        run, outlet, waits_for = self._run, self._run.log.outlet, self._run.attempt.opened.waits_for
+        assert waits_for is not None
+        if run.attempt.not_before > trio.current_time():
+            run.assignment.slot.give_up_stream()
+            run.log.mark_queued(waits_for)
+            await self._attend(functools.partial(trio.sleep_until, run.attempt.not_before))
+        if outlet is not None and not outlet.claimed:
+            run.assignment.slot.give_up_stream()
+            await self._attend(outlet.wait_for_claim)
+
+    async def _attend(self, until: Callable[[], Awaitable[None]]) -> None:
+        """Wait, for as long as a Run may be queued."""
+        run, timeout = self._run, self._run.spec.limits.queue_timeout
 
         async def wait() -> None:
             give_up = trio.current_time() + timeout - run.seconds_queued
             with trio.move_on_at(min(give_up, run.latest_deadline)):
-                if waiter is not None:
-                    await waiter.called.wait()
-                await slot.await_stream()
-                return
+                return await until()
             if run.latest_deadline < give_up:
                 raise deadline_exceeded()
             raise SpectreError(

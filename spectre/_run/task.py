@@ -189,6 +189,7 @@ class RunTask:
             tries_here=targets.tries_here,
             has_rate=retrying and targets.current.target.rate is not None,
             requeues=targets.requeues,
+            seconds_to_queue=run.latest_deadline - trio.current_time() if retrying else 0,
             has_fallback=targets.has_more,
             circuit_open=targets.circuit_open,
             may_halve_cap=retrying and self._may_halve_cap(),
@@ -449,13 +450,19 @@ class RunTask:
         refused = news.TryRefused(move.way, move.error, move.replaces_text)
         if not await targets.aim(move.way, prefix, failed.opened.reservation.sent_cap):
             return refused
-        settlement = failed.settlement(move.error)
+        settlement, target = failed.settlement(move.error), targets.candidate.target
+        # A pause that every Run shares is waited out in the line, where a route can spill.
+        is_shared = move.way is Way.BACK_IN_THE_QUEUE
+        is_shared &= not target.credential.is_chosen_by_a_function
+        backs_off = target.rate is not None and move.pause > 0 and not is_shared
         try:
             if move.replaces_text:
-                await self._replace_text(await self._cut_off(settlement), targets)
+                await self._replace_text(await self._cut_off(settlement), targets, backs_off)
             else:
                 terms = (settlement, targets.quote(), run.spec.budget, targets.passed)
-                opened = await self._controls.commit(runs.retry, failed.opened.attempt, *terms)
+                opened = await self._controls.commit(
+                    runs.retry, failed.opened.attempt, *terms, backs_off=backs_off
+                )
                 run.begin_attempt(targets, opened)
                 if settlement.hold:
                     await failed.session.cancel(run.spec.limits.shutdown_grace)
@@ -504,7 +511,7 @@ class RunTask:
             attrs.evolve(settlement, error=settlement.error or "interrupted"),
         )
 
-    async def _replace_text(self, cut: Cut, targets: Targets) -> None:
+    async def _replace_text(self, cut: Cut, targets: Targets, backs_off: bool = False) -> None:
         """Commit the epoch of a retry or a repair, with its first attempt, or raise the refusal."""
         run, old = self._run, self._run.epoch
         outlet = old.log.outlet.successor() if old.log.outlet and old.streamed else None
@@ -513,7 +520,12 @@ class RunTask:
         detached = outlet is None and (run.assignment.wanted or old.detached)
         terms = (cut, targets.quote(), run.spec.budget, targets.passed)
         new = await self._controls.commit(
-            runs.start_again, len(run.turn.entries), old.log.epoch, *terms, detached=detached
+            runs.start_again,
+            len(run.turn.entries),
+            old.log.epoch,
+            *terms,
+            detached=detached,
+            backs_off=backs_off,
         )
         if old.log.outlet is not None:
             old.log.outlet.sequel = outlet

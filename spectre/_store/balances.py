@@ -309,9 +309,9 @@ def settle(
     _notify(tx, scopes)
 
 
-def hold(tx: Tx, scopes: Sequence[str], day: str, reserved: Sum) -> None:
-    """A call has ended with an unknown bill, so its reservation is no longer in flight."""
-    _add(tx, scopes, day, _Balance(unknown=reserved))
+def hold(tx: Tx, scopes: Sequence[str], day: str, reserved: Sum, kept: Sum) -> None:
+    """A call is no longer in flight, and cannot be settled yet. This much stays set aside."""
+    _add(tx, scopes, day, _Balance(reserved=kept + -reserved, unknown=kept))
     _notify(tx, scopes)
 
 

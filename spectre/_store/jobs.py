@@ -5,7 +5,7 @@ import attrs
 from spectre._budget.reservation import USUAL_CAP
 from spectre._errors.error import UNBILLED
 from spectre._request.spec import Spec
-from spectre._store import format, ledger, prompts, rows, views
+from spectre._store import format, ledger, prompts, reserving, rows, views
 from spectre._store.database import Query
 from spectre._store.rows import StoredRun
 from spectre._store.tx import Tx
@@ -81,6 +81,6 @@ async def _standing(tx: Tx, uid: Query) -> StoredJob | None:
             # most `USUAL_CAP` then, and a higher default alone is no reason to pay again.
             was_cut = status.result is not None and status.result.finish is Finish.LENGTH
             was_lowered = was_cut and (ledger.opened(run).reservation.cap or 0) < USUAL_CAP
-        more = was_lowered and await ledger.allows_a_higher_cap(tx, run, budget)
+        more = was_lowered and await reserving.allows_a_higher_cap(tx, run, budget)
         return attrs.evolve(found, budget=budget, could_say_more=more)
     return None

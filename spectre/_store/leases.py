@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from spectre._store import children, epochs, format, ledger, prompts, rows, statements
+from spectre._store import children, epochs, format, ledger, prompts, reserving, rows, statements
 from spectre._store.database import Change, among
 from spectre._store.records import REPAIR, Claim, Lease, Orphan, Saved
 from spectre._store.rows import RELEASED, StoredRun
@@ -84,7 +84,7 @@ async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
     await extend(tx, lease)
     claim = seize(tx, run, lease.owner)
     if run.phase is Phase.PENDING and run.current.counted is not None:
-        ledger.queue_again(tx, run)
+        reserving.queue_again(tx, run)
     if run.paused_at is not None:
         run.deadline, run.paused_at = run.deadline + max(tx.now - run.paused_at, 0), None
     found = await tx.all(

@@ -19,7 +19,7 @@ from spectre._request.spec import Spec
 from spectre._store import entries, format, prompts, statements
 from spectre._store.database import Query
 from spectre._store.records import OutboxEntry
-from spectre._store.rows import BillState, StoredRun
+from spectre._store.rows import CLOSED, BillState, StoredRun
 from spectre._store.tx import Tx
 from spectre._values.ending import Ending
 from spectre._values.messages import Message
@@ -108,7 +108,7 @@ def _boundaries(run: StoredRun, ending: Ending | None) -> Iterator[_Boundary]:
         yield _Boundary(ReceiptKind.MODEL_SELECTED, row.epoch, row.number, facts)
         if row.started:
             yield _Boundary(ReceiptKind.ATTEMPT_STARTED, row.epoch, row.number, facts)
-        if row.standing is not BillState.RESERVED:
+        if row.standing in CLOSED:
             bill = {"dispatch": row.dispatch, "error": row.error, "usage": json.loads(row.usage)}
             if ending is not None and row.error == "cancelled":
                 bill["remote_status"] = ending.remote_status

@@ -33,11 +33,8 @@ class Wait(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A Run in a line. It may stand there while it `waits_for` something else."""
-
     uid: str
     owner: str
-    waits_for: str
     cost: int
     tokens: int
 
@@ -63,20 +60,20 @@ def guard(tx: Tx, run: StoredRun, line: str, *, has_turn: bool = False) -> None:
 
 
 def join(tx: Tx, run: StoredRun, waits: Sequence[Wait]) -> None:
-    """Stand in these lines. In those where the Run already stands, it keeps its place.
-
-    It also keeps its place for an allowance while only a rate stops it. If it gave that up, the
-    whole line would follow it to the rate's line, and later come back.
-    """
-    stood, names = run.lines.split(), list(dict.fromkeys(wait.line.name for wait in waits))
-    if all(wait.line.waits_for is WaitsFor.RATE for wait in waits):
-        names += [name for name in stood if name.startswith(WaitsFor.ALLOWANCE)]
-    _leave(tx, run, [name for name in stood if name not in names])
+    """Stand in these lines and no others. Where the Run already stands, it keeps its place."""
+    names = list(dict.fromkeys(wait.line.name for wait in waits))
+    _leave(tx, run, [name for name in run.lines.split() if name not in names])
     for line, cost, tokens in waits:
         place = {"line": line.name, "instance": run.instance, "owner": run.owner}
         tx.add_to(run, statements.JOIN_LINE, **place, rank=_rank(run), cost=cost, tokens=tokens)
-    run.lines, run.waits_for = " ".join(names), waits[0].line.waits_for
-    run.queued_at = run.queued_at or tx.now
+    run.lines = " ".join(names)
+    stand_by(tx, run, waits[0].line.waits_for)
+
+
+def stand_by(tx: Tx, run: StoredRun, waits_for: WaitsFor) -> None:
+    """Be queued. A Run that could not use a turn yet does only this, and joins its lines later."""
+    run.waits_for, run.queued_at = waits_for, run.queued_at or tx.now
+    tx.save(run)
     tx.notify(run.uid)
 
 
@@ -103,7 +100,7 @@ def front(
     still_late = f"FROM queue JOIN runs USING (uid) WHERE line = ? AND uid IN {among(uids)}"
     return [
         Query(
-            f"""SELECT uid, owner, waits_for, cost, tokens FROM queue JOIN runs USING (uid)
+            f"""SELECT uid, owner, cost, tokens FROM queue JOIN runs USING (uid)
             WHERE line = ? AND CASE WHEN owner = ? THEN queue.instance NOT IN {among(keys)}
             ELSE (SELECT expires_at FROM leases WHERE id = owner) >= ?
             AND owner NOT IN (SELECT owner {still_late}) END

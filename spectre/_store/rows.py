@@ -32,6 +32,7 @@ _NO_CALLS = StepCalls()  # Whoever adds to a Run's calls copies them first.
 class BillState(StrEnum):
     QUEUED = "queued"  # It has no reservation yet, and its figures are all 0.
     RESERVED = "reserved"
+    ANSWERED = "answered"  # Its answer is under review, and its figures are already the bill.
     HELD = "held"
     SETTLED = "settled"
 
@@ -73,6 +74,9 @@ class AttemptRow(msgspec.Struct, frozen=True, gc=False):
     labels: str = ""
     counted: bytes | None = None
     ancestors: str | None = None
+
+
+CLOSED = (BillState.HELD, BillState.SETTLED)
 
 
 class StoredRun(msgspec.Struct, eq=False):

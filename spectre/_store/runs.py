@@ -21,6 +21,7 @@ from spectre._store import (
     ledger,
     outbox,
     prompts,
+    reserving,
     rows,
     statements,
 )
@@ -43,7 +44,7 @@ from spectre._store.records import (
     Tail,
     Verdict,
 )
-from spectre._store.rows import BillState, StoredRun
+from spectre._store.rows import StoredRun
 from spectre._store.tx import Tx
 from spectre._values import ending as endings
 from spectre._values.attempt import Attempt, Settlement
@@ -112,7 +113,7 @@ async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[O
     tx.save(run)
     pieces_stored = await prompts.begin(tx, run, new.prompt)
     at_once = new.sends_at_once and run.has_whole_prompt
-    opened = await ledger.open_attempt(
+    opened = await reserving.open_attempt(
         tx, run, quote, new.budget, new.passed, sends_at_once=at_once
     )
     new.take_room(opened.waits_for is not None)
@@ -208,7 +209,7 @@ async def take_turn(
     """Reserve the attempt that is queued, if there is room for it by now."""
     if (run := await tx.claimed(claim)).waits_for is None:
         return ledger.opened(run)
-    opened = await ledger.take_turn(tx, yield_to_command(run), quotes, budget, turn)
+    opened = await reserving.take_turn(tx, yield_to_command(run), quotes, budget, turn)
     await outbox.record(tx, run, claim.owner)
     return opened
 
@@ -251,12 +252,14 @@ async def retry(
     quote: Quote,
     budget: Budget,
     passed: Sequence[Attempt],
+    *,
+    backs_off: bool,
 ) -> Opened:
     """Close `attempt`, and reserve the next one in the same epoch."""
     if (run := await tx.claimed(claim)).attempt > attempt:
         return ledger.opened(run)
     ledger.close_attempt(tx, yield_to_command(run), settlement)
-    opened = await next_attempt(tx, run, quote, budget, passed)
+    opened = await next_attempt(tx, run, quote, budget, passed, backs_off=backs_off)
     await outbox.record(tx, run, claim.owner)
     return opened
 
@@ -268,9 +271,11 @@ async def next_attempt(
     budget: Budget,
     passed: Sequence[Attempt] = (),
     cause: str | None = None,
+    *,
+    backs_off: bool = False,
 ) -> Opened:
     tx.move(run, Phase.PENDING)
-    return await ledger.open_attempt(tx, run, quote, budget, passed, cause)
+    return await reserving.open_attempt(tx, run, quote, budget, passed, cause, backs_off=backs_off)
 
 
 def checkpoint(claim: Claim, point: Checkpoint) -> Change:
@@ -378,7 +383,7 @@ async def _end(
     if ending.error is not None:
         ending.error.dispatch = settlement.dispatch
         settlement = attrs.evolve(settlement, error=ending.error.code)
-    if run.current.standing in (BillState.QUEUED, BillState.RESERVED):
+    if run.current.standing not in rows.CLOSED:
         ledger.close_attempt(tx, run, settlement)
     ledger.pass_over(tx, run, passed)
     owner, run.owner, run.due_at = run.owner, None, None
@@ -490,6 +495,7 @@ async def start_again(
     passed: Sequence[Attempt],
     *,
     detached: bool,
+    backs_off: bool,
 ) -> NewEpoch:
     """Settle an attempt that was cut off or rejected, and reserve another in a new epoch."""
     if (run := await tx.claimed(claim)).epoch != epoch:
@@ -500,7 +506,9 @@ async def start_again(
     ending = epochs.supersede(tx, run, cut.ending, cut.shown)
     entries.append(tx, run, cut.said)
     run.detached = detached
-    opened = await next_attempt(tx, run, quote, budget, passed, cut.ending.error.reason)
+    opened = await next_attempt(
+        tx, run, quote, budget, passed, cut.ending.error.reason, backs_off=backs_off
+    )
     await outbox.record(tx, run, claim.owner, ending)
     return NewEpoch(ending, opened, await entries.since(tx, run, known))
 

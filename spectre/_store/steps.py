@@ -7,7 +7,7 @@ time, so each is told how many entries are `known` to the owner, and returns the
 from collections.abc import Awaitable, Callable, Sequence
 
 from spectre._budget.reservation import Quote
-from spectre._store import commands, entries, epochs, ledger, outbox, rows, runs
+from spectre._store import commands, entries, epochs, ledger, outbox, reserving, rows, runs
 from spectre._store.records import Claim, NewEpoch, Opened, Steer, Verdict
 from spectre._store.rows import StoredRun
 from spectre._store.tx import Tx
@@ -46,9 +46,9 @@ async def start_calls(
     run = await tx.claimed(claim)
     if not any(logged.item == calls[0] for logged in await entries.since(tx, run, known)):
         runs.yield_to_command(run)
-        if next_step is not None and await ledger.is_limited(tx, run, next_step[1]):
+        if next_step is not None and await reserving.is_limited(tx, run, next_step[1]):
             least_quote, budget = next_step
-            await ledger.offer_for(tx, run, await least_quote(), budget)
+            await reserving.offer_for(tx, run, await least_quote(), budget)
         entries.append(tx, run, calls)
     return await entries.since(tx, run, known)
 
@@ -87,7 +87,7 @@ async def next_step(
     runs.yield_to_command(run)
     run.step += 1
     tx.move(run, Phase.PENDING)
-    opened = await ledger.open_attempt(tx, run, quote, budget, sends_at_once=sends_at_once)
+    opened = await reserving.open_attempt(tx, run, quote, budget, sends_at_once=sends_at_once)
     await outbox.record(tx, run, claim.owner)
     return opened
 

@@ -104,6 +104,9 @@ class Watches:
         self._by_run[uid] = [*watches, watch]
         return watch
 
+    def has(self, uid: str) -> bool:
+        return uid in self._by_run
+
     def remove(self, watch: Watch) -> None:
         if others := [other for other in self._by_run.pop(watch.uid, ()) if other is not watch]:
             self._by_run[watch.uid] = others

@@ -47,6 +47,7 @@ QUIET = Facts(
     tries_here=1,
     has_rate=False,
     requeues=0,
+    seconds_to_queue=60,
     has_fallback=False,
     circuit_open=False,
     may_halve_cap=False,

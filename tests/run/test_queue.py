@@ -163,18 +163,17 @@ async def test_concurrent_calls_are_bounded_and_a_dead_workers_do_not_count():
     assert fake.most_in(5) == 2
 
 
-async def test_an_unsent_retry_that_changes_owner_waits_for_its_place_again():
-    fake = Timed(refusal(503, retry_after=50), [20, *OK], rate=Rate(concurrent=1))
+async def test_an_unsent_call_that_changes_owner_waits_for_its_place_again():
+    fake = Timed([20, *OK], rate=Rate(concurrent=1))
     async with open_cluster(fake) as cluster:
         first, second = await cluster.worker(), await cluster.worker()
         second.engine.adoption.enabled = False
-        await first.start(run_id="r")
-        await trio.sleep(1)
+        await first.stream(run_id="r", retry=Retry(interrupted=True))
         await first.close()
         await second.start()
         second.engine.adoption.enabled = True
         await second.user.run("r").result()
-    assert fake.times[2] - fake.times[1] >= 20
+    assert fake.times[1] - fake.times[0] >= 20
 
 
 async def test_a_guard_may_call_the_model_that_it_guards():
@@ -494,6 +493,65 @@ async def test_a_rate_and_an_allowance_together_serve_everyone():
         assert cluster.query("SELECT * FROM queue") == []
     assert (fake.most_in(10), fake.most_in(3)) == (4, 2)
     assert fake.times[-1] - fake.times[0] < 110
+
+
+async def test_a_backlog_for_one_models_rate_does_not_hold_an_allowance_up():
+    fake = Timed([1, *OK], models=[Model("m", rate=Rate(requests=2)), Model("fast")])
+    async with open_lab(fake=fake) as lab:
+        await lab.runtime.set_allowance(Allowance(total_tokens=9000))
+        await together(12, lambda _: lab.start())
+        await trio.sleep(5)
+        with trio.fail_after(2):
+            await lab.generate(model="lab/fast")
+
+
+async def test_a_caller_never_waits_for_a_call_that_only_it_can_end():
+    async def ask_again(result, **_):
+        await lab.generate()
+
+    long = [*["x", 0.001] * 200, usage(10, 200), DONE]
+    async with open_lab(OK, OK, long, OK, [2, *OK], OK, guards={"again": ask_again}) as lab:
+        await lab.user.set_allowance(Allowance(total_tokens=3000))
+        with trio.fail_after(10):
+            await lab.generate(guard="again")
+            events = aiter(await lab.stream())
+            await anext(events)
+            await lab.generate()
+            assert (await collect(events))[-1].kind == "result"
+            await lab.start()
+            unread = await lab.stream()
+            await lab.generate()
+            await unread.result()
+        assert (await lab.user.spending()).held.total_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("error", "provider"),
+    [(refusal(503, retry_after=20), {}), (refusal(retry_after=20), {"api_key": lambda: "key"})],
+)
+async def test_a_retry_that_backs_off_keeps_nobody_out(error, provider):
+    fake = Timed(error, OK, error, rate=Rate(concurrent=1), **provider)
+    async with open_lab(fake=fake) as lab:
+        run = await lab.start(limits=Limits(queue_timeout=30))
+        await trio.sleep(1)
+        with trio.fail_after(1):
+            await lab.generate()
+        assert (await raised(run.result())).code == "queue_timeout"
+    assert [round(at - fake.times[0]) for at in fake.times] == [0, 1, 20]
+
+
+async def test_a_pause_may_be_longer_than_max_duration():
+    fake = Fake(refusal(retry_after=40), OK, rate=Rate(requests=9))
+    async with open_lab(fake=fake) as lab:
+        assert (await lab.generate(limits=Limits(max_duration=30))).text == "ok"
+
+
+async def test_a_route_spills_when_the_queue_is_full():
+    models = [Model("m", rate=ONE_A_MINUTE), Model("n")]
+    route = spectre.Route("r", [spectre.Tier("all", ["lab/m", "lab/n"])])
+    async with open_lab(OK, models=models, routes=[route], limits=Limits(max_queued=1)) as lab:
+        await lab.start(), await lab.start()
+        assert (await lab.generate(model=None, route="r")).model == "lab/n"
 
 
 @pytest.mark.parametrize("options", [{}, {"requests": 0}, {"tokens": 5, "per": 0}, {"tokens": 1.5}])
