@@ -45,6 +45,7 @@ from spectre._values.events import (
     ToolReturned,
     UsageUpdate,
 )
+from spectre._values.hosted import WebSearch
 from spectre._values.job import Chunk, Job, JobResult, Measurement, Plan
 from spectre._values.limits import Limits, Retry
 from spectre._values.messages import (
@@ -183,6 +184,7 @@ __all__ = [
     "UsageUpdate",
     "WaitTimeout",
     "WaitsFor",
+    "WebSearch",
     "open_runtime",
     "tool",
 ]

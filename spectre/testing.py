@@ -121,7 +121,8 @@ def _parts(reply: object, number: int) -> tuple[_Part, ...]:
             raise SpectreError(
                 "invalid_request",
                 f"reply {number} holds {what}, which cannot be played: use text, Reasoning(...), "
-                "ToolCall(...), Citation(...), Usage(...), a Finish, Cut(), Stall() or Refusal(...)",
+                "ToolCall(...), Citation(...), Usage(...), a Finish, Cut(), Stall() or "
+                "Refusal(...)",
             )
     for part in parts[:-1]:
         if isinstance(part, Cut | Refusal) or part == Stall():
@@ -179,7 +180,9 @@ class _Adapter(Adapter):
         return always | {Capability.COST_USAGE} if self._script.states_cost else always
 
     def compile(self, request: Request) -> Descriptor:
-        return _Descriptor(body={}, request=request)
+        uses = {"web_search": request.web_search.max_uses} if request.web_search else {}
+        others = {"hosted_tools": None} if request.hosted_tools else {}
+        return _Descriptor(body={}, request=request, most_uses=uses | others)
 
     def decoder(self, descriptor: Descriptor, bounds: Bounds, cursor: str | None = None) -> Decoder:
         return _Decoder()

@@ -22,6 +22,7 @@ ALL_FIELDS = frozenset(
     | {"max_output_tokens", "temperature", "top_p", "top_k", "seed", "stop"}
     | {"parallel_tool_calls"}
 )
+HOSTED_FIELDS = frozenset({"web_search", "hosted_tools"})
 NO_PREFIX = Decision("cache_prefix", Disposition.DROPPED, "there is no system prompt to cache")
 NOT_ENFORCED = Decision(
     "output_schema.enforcement",

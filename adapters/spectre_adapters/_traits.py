@@ -47,6 +47,14 @@ class Traits:
     """A Claude can be made to call a tool."""
     gemini_schema_with_tools: bool = True
     """A Gemini takes a schema for the reply together with tools."""
+    gemini_mixes_tools: bool = True
+    """A Gemini takes hosted tools together with functions."""
+    hosted_tools: Literal["dialect", "openrouter", None] = "dialect"
+    """Whose hosted tools the server has: those of its dialect's maker, OpenRouter's, or none."""
+    native_search_counts: bool = False
+    """The search that OpenRouter chooses for the model is known to honour `max_uses`."""
+    native_search_filters: bool = True
+    """The same search honours `allowed_domains`."""
     ignores_sampling_at: tuple[Literal["gemini", "vertex"], ...] = ()
     """The services at which a Gemini takes `temperature`, `top_p` and `top_k` and applies none."""
     binds_traces: bool = False
@@ -100,6 +108,14 @@ def _row(vendor: Vendor | None, names: str, **facts: Any) -> tuple[Any, ...]:
 
 
 _OPENAI_ONLY = ("service_tier", "verbosity", "safety_identifier")
+_WITHOUT_HOSTED_TOOLS: tuple[Vendor, ...] = (
+    "deepseek",
+    "groq",
+    "kimi",
+    "llamacpp",
+    "mistral",
+    "vllm",
+)
 _FORCED = ("required", "named")
 _ONLY_RESPONSES = (
     r"^(gpt-[5-9]|o\d).*\b(pro|codex|deep-research|cyber|rosalind|law|healthcare)\b"
@@ -127,6 +143,8 @@ _TABLE = (
     _row("mistral", "", video=False, unsupported=("verbosity", "safety_identifier", "name")),
     _row("openrouter", "", unsupported=("safety_identifier",), cuts_prompts=True),
     _row("vllm", "", unsupported=_OPENAI_ONLY, prefill="continue_final_message"),
+    _row("openrouter", "", hosted_tools="openrouter"),
+    *(_row(vendor, "", hosted_tools=None) for vendor in _WITHOUT_HOSTED_TOOLS),
     # Families, at one vendor's server.
     _row("openai", r"^gpt-5\.[45](?!\d)", tools_need_responses="with_effort"),
     _row("openai", r"^gpt-(5\.6|6)(?!\d)", tools_need_responses="unless_off"),
@@ -154,7 +172,8 @@ _TABLE = (
     _row("kimi", r"^kimi-k2\.[56]", sampling_without=(0.6, 0.95)),
     _row("kimi", r"^kimi-k2\.[5-9]", choices_without_reasoning=_FORCED),
     _row("kimi", r"^kimi-k3", choices_without_reasoning=("named",)),
-    _row("openrouter", "claude", cache_control=True),
+    _row("openrouter", "claude", cache_control=True, native_search_counts=True),
+    _row("openrouter", "gemini", native_search_filters=False),
     _row("openrouter", r"claude|^openai/(?!gpt-oss)", schema_with_tools=True, top_choice=False),
     # Families, in their maker's own dialect. A date after "claude-opus-4" is not a minor version.
     _row(None, "claude-", is_claude=True, prefill=None, max_output_tokens=128_000),
@@ -174,7 +193,7 @@ _TABLE = (
     _row(None, r"claude-sonnet-5[-.]5(?!\d)", thinking_off="between_tools"),
     _row(None, r"claude-(fable-5[-.][12]|mythos-5[-.]2|haiku-5[-.]5)(?!\d)", binds_traces=True),
     _row(None, r"claude-(opus|sonnet)-5[-.][56](?!\d)", binds_traces=True),
-    _row(None, r"gemini-[12]\.", gemini_schema_with_tools=False),
+    _row(None, r"gemini-[12]\.", gemini_schema_with_tools=False, gemini_mixes_tools=False),
     _row(None, r"gemini-2\.5", only_budgets=True),
     _row(None, r"gemini-3", lacks_levels=("xhigh",)),
     _row(None, r"gemini-3((\.\d)?-pro|\.[78]-flash(?!-lite))", lacks_levels=("minimal", "xhigh")),
@@ -186,6 +205,7 @@ _TABLE = (
     _row(None, r"gemini-(3\.5-flash-lite|3\.[6-9]|[4-9])", prefill=None),
     # Other makers' models, at their own servers for the Messages API.
     _row(None, r"^minimax-m\d", max_output_tokens=524_288, unread_blocks=("document",)),
+    _row(None, r"^minimax-m\d", hosted_tools=None),
     _row(None, r"^minimax-m[12](?!\d)", max_output_tokens=131_072, unread_blocks=_MEDIA),
     _row(None, r"^deepseek-(v4|flash|pro)", max_output_tokens=384_000),
     _row(None, r"^glm-(4\.[67](?!v)|5)", max_output_tokens=128_000),

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
+from spectre._values.hosted import HOSTED
 from spectre._values.messages import (
     Data,
     File,
@@ -96,8 +97,11 @@ def audio_seconds(recording: bytes) -> float:
 
 
 def _part_tokens(part: Part) -> int:
-    if isinstance(part, (Text, Data, Reasoning)):  # `match` is slow, and every step comes here.
+    if isinstance(part, (Text, Data)):  # `match` is slow, and every step comes here.
         return -(-len(part.text.encode()) // _BYTES_PER_TOKEN)
+    if isinstance(part, Reasoning):
+        # The results of a search are read again, and billed again, each time that they are sent.
+        return tokens_in(len(part.encrypted or "" if part.id == HOSTED else part.text.encode()))
     if isinstance(part, ToolCall):
         return tokens_in(len(part.name) + len(msgspec.json.encode(part.arguments)))
     if isinstance(part, ToolResult):

@@ -15,6 +15,7 @@ from spectre._budget.pricing import (
     nano_per_token,
     priced,
     to_dollars,
+    to_nano,
 )
 from spectre._errors import checks
 from spectre._errors.error import Dispatch, SpectreError
@@ -76,7 +77,8 @@ class Quote:
 
     `media` gives the parts of `input_tokens` that have prices of their own, and `dearer` names the
     other specially priced kinds of token that the request asks for. `reasoning_rate` is how many
-    tokens a second the model may spend on hidden reasoning before its first output.
+    tokens a second the model may spend on hidden reasoning before its first output. `uses` is the
+    most that each hosted tool can be used.
     """
 
     model: str
@@ -101,6 +103,7 @@ class Quote:
     takes_cap: bool = True  # Its adapter can send an output cap.
     needs_cap: bool = False  # Its API requires a cap, so with no limit it gets the model's maximum.
     reasoning_rate: float = 0
+    uses: Mapping[str, int] = attrs.field(factory=dict, hash=False)
     # These two are not stored. Each Runtime goes by what it has declared itself.
     rate: Rate | None = attrs.field(default=None, eq=False)
     line: str = attrs.field(default="", eq=False)
@@ -265,14 +268,22 @@ def _refuse_unreservable(quote: Quote, ceilings: Sequence[Ceiling]) -> None:
             raise SpectreError(
                 "price_required" if on_cost else "budget_exhausted",
                 f'{ceiling.name} limits {ceiling.measure}, but "{fields[0]}" can raise the bill of '
-                f"{quote.model} beyond what is reserved: remove it, or list it in the provider's "
-                'wire setting "allow_unpriced"',
+                f"{quote.model} beyond what is reserved: {_cure(quote, fields[0])}, or list it in "
+                'the provider\'s wire setting "allow_unpriced"',
                 dispatch=Dispatch.NOT_SENT,
             )
 
 
+def _cure(quote: Quote, field: str) -> str:
+    if field in quote.uses:
+        return f'declare its fee, as in Prices(fees={{"{field}": ...}})'
+    if field == "web_search":
+        return "give it max_uses, on a model whose provider enforces that"
+    return "remove it"
+
+
 def _worst_case(quote: Quote, declared: Prices) -> tuple[Decimal, Decimal]:
-    """The highest possible cost, in nano-dollars, of the whole input and of one output token."""
+    """The highest possible cost, in nano-dollars, of input and fees, and of one output token."""
     # A call that asks for a cheaper tier may be served in the standard one.
     costs = [
         _cost_at(quote, in_force(declared, quote.input_tokens, tier))
@@ -288,6 +299,8 @@ def _cost_at(quote: Quote, prices: Prices) -> tuple[Decimal, Decimal]:
     whole = quote.input_tokens * usual + nano_for_audio(quote.audio_seconds, prices)
     for kind, tokens in quote.media.items():
         whole += tokens * max(nano_per_token(prices, kind) - usual, Decimal(0))
+    for tool, uses in quote.uses.items():
+        whole += uses * to_nano(prices.fees.get(tool, Decimal(0)))
     return whole, max(nano_per_token(prices, kind) for kind in outputs)
 
 

@@ -2,8 +2,9 @@
 
 A reservation assumes the model's declared prices, a single answer, and the output cap. Each field
 listed here breaks one of those assumptions. An extra thinking budget can be added to the
-reservation, and so can a service tier or a kind of token whose price is declared. The cost of the
-others cannot be bounded, so they are refused when a spending limit applies.
+reservation, and so can a service tier or a kind of token whose price is declared. So can the fees
+of a hosted tool whose uses are bounded. The cost of the others cannot be bounded, so they are
+refused when a spending limit applies.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,6 +16,7 @@ from spectre._budget.pricing import has_tier, tier_named
 from spectre._catalog.patch import Path, folded
 from spectre._errors import checks
 from spectre._values.money import Prices
+from spectre._values.request import Request
 
 
 def _is_on(value: Any) -> bool:
@@ -88,7 +90,8 @@ class Surcharges:
     `other_prices` those that select prices that we cannot know. `thinking_tokens` is a budget that
     is billed on top of the output cap. `dearer` names the kinds of token that cost more than usual.
     `if_unpriced` pairs a field with the service tier or kind of token that it asks for, and matters
-    only if the model has no price for that.
+    only if the model has no price for that. `uses` is the most that each hosted tool can be used,
+    and `needs_fees` names those of them that may not go unpriced.
     """
 
     more_tokens: tuple[str, ...] = ()
@@ -97,10 +100,17 @@ class Surcharges:
     service_tier: str | None = None
     dearer: tuple[str, ...] = ()
     if_unpriced: tuple[tuple[str, str], ...] = ()
+    uses: Mapping[str, int] = attrs.field(factory=dict, hash=False)
+    needs_fees: tuple[str, ...] = ()
 
     def unpriced(self, prices: Prices | None) -> tuple[str, ...]:
         """The fields that ask for other prices than these."""
-        return self.other_prices + tuple(
+        fields = self.other_prices
+        if self.needs_fees:
+            fields += tuple(
+                tool for tool in self.needs_fees if not prices or tool not in prices.fees
+            )
+        return fields + tuple(
             field
             for field, wanted in self.if_unpriced
             if prices is None
@@ -140,6 +150,25 @@ def surcharges(given: Mapping[Path, Any], allowed: frozenset[str]) -> Surcharges
         service_tier=next(reversed(tiers.values()), None),
         dearer=tuple(kind for _, kind in kinds),
         if_unpriced=tuple((path[0], wanted) for path, wanted in risky if path in leaves),
+    )
+
+
+def with_hosted_tools(
+    billed: Surcharges, request: Request, stated: Mapping[str, int | None], allowed: frozenset[str]
+) -> Surcharges:
+    """`stated` is the adapter's `most_uses`. A tool that it says nothing of has no bound."""
+    most = dict(stated)
+    if request.hosted_tools and not most:
+        most["hosted_tools"] = None
+    if request.web_search:
+        most.setdefault("web_search", None)
+    uses = {tool: min(count, checks.MAX_COUNT) for tool, count in most.items() if count is not None}
+    unbounded = [tool for tool in most if tool not in uses and tool not in allowed]
+    return attrs.evolve(
+        billed,
+        more_tokens=(*billed.more_tokens, *unbounded),
+        uses=uses,
+        needs_fees=tuple(tool for tool in uses if tool not in allowed),
     )
 
 

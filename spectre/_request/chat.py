@@ -4,13 +4,14 @@ A key that Spectre has no field for is recorded in the value's `_unread`, so tha
 lists it as dropped.
 """
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from spectre._errors import checks
 from spectre._errors.error import SpectreError
 from spectre._request.chat_parts import CallIds, Content, keys_in_use, plain
-from spectre._values.messages import ANY_SCOPE, Message, Reasoning, Role, Text, ToolResult
+from spectre._values.messages import ANY_SCOPE, Data, Message, Reasoning, Role, Text, ToolResult
 from spectre._values.request import Tool
 
 
@@ -162,6 +163,28 @@ def _check_spelling(
         if key not in known and (meant := checks.nearest(key, known)) and meant not in whole:
             problem = f'"{key}" is not a key of {what}: did you mean "{meant}"?'
             raise SpectreError("invalid_request", problem)
+
+
+def hosted_tool(given: object) -> dict[str, Any] | None:
+    """A copy of a vendor's definition of a tool that is not a function, or else `None`.
+
+    Most vendors name its `type`. Gemini and Bedrock make its name the key of its settings.
+    """
+    match tool := plain(given):
+        case {"function": _} | {"toolSpec": _} | {"type": "function" | "custom"}:
+            return None
+        case {"type": str(kind)} if ":" in kind or tool.keys().isdisjoint(_SCHEMA_KEYS):
+            pass  # OpenRouter's types have a colon, and their settings are named "parameters".
+        case Mapping() if tool and tool.keys().isdisjoint(_SCHEMA_KEYS):
+            if not all(isinstance(settings, Mapping) for settings in tool.values()):
+                return None
+        case _:
+            return None
+    try:
+        copy: dict[str, Any] = json.loads(Data(dict(tool)).text.encode())
+    except (SpectreError, UnicodeError):
+        raise checks.invalid("a hosted tool's definition", "plain JSON data", tool) from None
+    return copy
 
 
 def tools(declared: Sequence[Tool | Mapping[str, Any]]) -> tuple[Tool, ...]:

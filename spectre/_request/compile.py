@@ -13,7 +13,7 @@ from spectre._catalog import patch
 from spectre._catalog.target import Target
 from spectre._errors.error import Dispatch, SpectreError
 from spectre._request import screen, tool_names
-from spectre._request.billing import NO_SURCHARGES, Surcharges, surcharges
+from spectre._request.billing import NO_SURCHARGES, Surcharges, surcharges, with_hosted_tools
 from spectre._values.messages import File
 from spectre._values.report import Decision, Disposition
 from spectre._values.request import Operation, Request, fields_in_use
@@ -67,6 +67,7 @@ class Compiled(msgspec.Struct, frozen=True):
             other_prices=extras.unpriced(prices),
             service_tier=extras.service_tier,
             dearer=extras.dearer,
+            uses=extras.uses,
             rate=target.rate,
             line=target.line,
         )
@@ -162,6 +163,9 @@ def examine(request: Request, target: Target) -> Compiled:
     billed = surcharges(
         {("service_tier",): request.service_tier} | added, target.source.allow_unpriced
     )
+    if request.web_search or request.hosted_tools:
+        allowed = target.source.allow_unpriced
+        billed = with_hosted_tools(billed, request, descriptor.most_uses, allowed)
     report = _report(fields, decisions)
     return Compiled(target, request, descriptor, report, surcharges=billed, own_names=own_names)
 

@@ -13,6 +13,7 @@ from spectre._request.spec import Named, Spec
 from spectre._request.tool_context import MOST_CONTEXT_BYTES, small_json
 from spectre._request.toolbox import Toolbox, ToolServer
 from spectre._sanitize import Markup
+from spectre._values.hosted import WebSearch
 from spectre._values.limits import Limits, Retry, overlay
 from spectre._values.messages import Message
 from spectre._values.money import Budget
@@ -73,7 +74,10 @@ class Options(RunOptions, total=False):
     top_k: int | None
     seed: int | None
     stop: str | Sequence[str] | None
-    tools: Sequence[Callable[..., Any] | str | Tool | ToolServer | Mapping[str, Any]] | None
+    tools: (
+        Sequence[Callable[..., Any] | str | Tool | ToolServer | WebSearch | Mapping[str, Any]]
+        | None
+    )
     context: Any
     max_steps: int | None
     tool_choice: str | None
@@ -134,6 +138,8 @@ def specify(
         model=binding.model,
         messages=messages,
         tools=tools.declared,
+        web_search=tools.web_search,
+        hosted_tools=tools.hosted,
         output_schema=structured.schema_for(given.get("output_schema")),
         **{name: value for name, value in given.items() if name in _REQUEST_FIELDS},
     )

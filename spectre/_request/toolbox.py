@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import attrs
 
@@ -12,6 +12,7 @@ from spectre._request import chat
 from spectre._request.arguments import check_schema
 from spectre._request.functions import FunctionTool, name_of
 from spectre._request.spec import Spec
+from spectre._values.hosted import WebSearch
 from spectre._values.request import BrokenCalls, Tool
 
 
@@ -51,11 +52,15 @@ def register(given: object) -> list[FunctionTool | ToolServer]:
 
 @attrs.frozen
 class Chosen:
-    """A call's tools: all that are `declared` to the model, and which of those the Runtime runs."""
+    """A call's tools: the functions that are `declared` to the model, which of those the Runtime
+    runs, and the tools that the provider runs.
+    """
 
     declared: tuple[Tool, ...]
     ours: tuple[str, ...]
     servers: dict[str, tuple[str, ...]] | None
+    web_search: WebSearch | None
+    hosted: tuple[dict[str, Any], ...]
 
 
 class Toolbox:
@@ -83,9 +88,19 @@ class Toolbox:
         if not isinstance(given, list | tuple):
             raise checks.invalid("tools", "a list of functions or of Tool", given)
         declared, ours, servers = [], [], {}
+        search, hosted = None, []
         for one in given:
-            if not (isinstance(one, str | ToolServer) or callable(one)):
-                declared.append(_answerable(one) if isinstance(one, Tool) and one.waits else one)
+            if isinstance(one, Tool):
+                declared.append(_answerable(one) if one.waits else one)
+            elif isinstance(one, WebSearch):
+                if search is not None:
+                    raise SpectreError("invalid_request", "tools has two WebSearch: keep one")
+                search = one
+            elif not (isinstance(one, str | ToolServer) or callable(one)):
+                if (definition := chat.hosted_tool(one)) is None:
+                    declared.append(one)
+                else:
+                    hosted.append(definition)
             elif isinstance(found := self._registered(one), FunctionTool):
                 declared.append(found.definition)
                 ours.append(found.name)
@@ -93,7 +108,7 @@ class Toolbox:
                 declared += (listing := self.links[found.name].listing())
                 servers[found.name] = tuple(tool.name for tool in listing)
                 ours += servers[found.name]
-        return Chosen(chat.tools(declared), tuple(ours), servers or None)
+        return Chosen(chat.tools(declared), tuple(ours), servers or None, search, tuple(hosted))
 
     def _registered(self, one: object) -> FunctionTool | ToolServer:
         name = one if isinstance(one, str) else one.name if isinstance(one, ToolServer) else None

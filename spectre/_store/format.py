@@ -31,6 +31,7 @@ from spectre._store.records import Cancel, Counted, ReceiptPolicy, Steer, Verdic
 from spectre._values import turn
 from spectre._values.attempt import Attempt
 from spectre._values.ending import Ending
+from spectre._values.hosted import WebSearch
 from spectre._values.labels import Label, Labels
 from spectre._values.limits import Limits, Retry
 from spectre._values.messages import (
@@ -146,12 +147,14 @@ _row(ToolResult, "call_id content is_error kind", content=Part)
 _row(Reasoning, "encrypted id kind signature source text")
 _row(Message, "content role name? unread:_unread~", content=Part)
 _row(Tool, "description name parameters strict? unread:_unread~ broken_calls:_broken_calls~ waits?")
+_row(WebSearch, "max_uses? allowed_domains?")
 _row(
     Request,
     """model operation messages system max_output_tokens temperature top_p top_k seed stop tools
     tool_choice output_schema reasoning_effort cache_prefix context_tokens metadata json_set
     dimensions language sample_rate parallel_tool_calls? max_tool_calls? service_tier? verbosity?
-    safety_identifier? json_set_for?""",
+    safety_identifier? json_set_for? web_search? hosted_tools?""",
+    web_search=WebSearch,
     messages=Message,
     tools=Tool,
 )
@@ -205,7 +208,7 @@ _row(
     """model provider input_tokens max_output_tokens model_max_output_tokens prices reports_cost
     profile operation audio_seconds self_hosted thinking_tokens? extra_tokens? more_tokens?
     other_prices? prefix_bytes? service_tier? media? dearer? takes_cap? needs_cap?
-    reasoning_rate?""",
+    reasoning_rate? uses?""",
     prices=Prices,
 )
 _row(Reservation, "quote cap cost limited ceilings most_audio", quote=Quote, ceilings=Ceiling)
@@ -413,6 +416,8 @@ def _digest_of(spec: Spec, messages: Iterable[bytes]) -> str:
         request["tools"] = _lower(tools, True)
     elif spec.servers:  # which listed no tool
         request["tools"] = []
+    if asked.web_search:
+        request["web_search"] = _lower(asked.web_search, True)
     rest = _lower((spec.markup, spec.extensions, spec.guards), True)
     values = (request, spec.route, spec.profile, *rest, *functions, *(spec.servers or ()))
     before, _, after = _SORTING.encode(values).partition(bytes(_MESSAGES))

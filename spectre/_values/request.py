@@ -9,6 +9,7 @@ import attrs
 
 from spectre._errors import checks
 from spectre._errors.error import SpectreError
+from spectre._values.hosted import WebSearch
 from spectre._values.messages import Message
 
 _TOOL_MODES = ("auto", "none", "required")
@@ -87,6 +88,9 @@ class Request:
     The runtime sets `cache_history` from the second step of a turn on. Under it or `cache_prefix`,
     a provider that caches only what is marked should get a mark at the end of the messages.
 
+    `tools` holds only functions. The tools that the provider runs are `web_search`, and the
+    vendors' own definitions in `hosted_tools`, of which an adapter rejects any that is not its own.
+
     With `prefill`, the last message is the start of the answer, and the model is to go on from it.
 
     To `embed`, each message holds one input. To `transcribe`, the one message holds a `File`,
@@ -129,13 +133,16 @@ class Request:
     json_set_for: dict[str, dict[str, Any]] | None = attrs.field(
         default=None, validator=_patches, repr=False
     )
+    web_search: WebSearch | None = None
+    hosted_tools: tuple[dict[str, Any], ...] = attrs.field(default=(), repr=False)
 
     def __attrs_post_init__(self) -> None:
         names = [tool.name for tool in self.tools]
         if len(set(names)) < len(names):
             raise SpectreError("invalid_request", "two tools have the same name: rename one")
         if self.tool_choice is not None and not names:
-            raise SpectreError("invalid_request", "tool_choice needs tools: pass tools= as well")
+            problem = "tool_choice needs tools that are functions: pass one in tools= as well"
+            raise SpectreError("invalid_request", problem)
         if self.tool_choice not in (None, *_TOOL_MODES, *names):
             cure = checks.suggest(self.tool_choice, [*_TOOL_MODES, *names])
             raise SpectreError("invalid_request", f"tool_choice names no tool: {cure}")

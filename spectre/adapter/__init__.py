@@ -1,5 +1,6 @@
 """The contract between the runtime and a provider. docs/adapters.md is the guide."""
 
+from spectre._values.hosted import HOSTED
 from spectre._values.provider_events import (
     ProviderArguments,
     ProviderCompleted,
@@ -27,6 +28,7 @@ from spectre.adapter._preset import Preset
 from spectre.adapter._push import PushTransport
 
 __all__ = [
+    "HOSTED",
     "Adapter",
     "AudioTransport",
     "Bounds",

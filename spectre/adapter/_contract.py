@@ -88,6 +88,10 @@ class Descriptor:
 
     The runtime adds `defaults` to the body, unless the caller's `json_set` or `extra_body` sets
     the same fields.
+
+    `most_uses` says how often the provider can bill each hosted tool in this call, by the tool's
+    name in `Prices.fees`. `None` means that nothing bounds it. The name "hosted_tools" stands for
+    tools whose fees are not known.
     """
 
     body: dict[str, Any] = attrs.field(repr=False)
@@ -95,6 +99,7 @@ class Descriptor:
     decisions: Sequence[Decision] = ()
     default_cap: int | None = None
     defaults: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    most_uses: Mapping[str, int | None] = attrs.field(factory=dict, repr=False)
 
 
 class Decoder(ABC):

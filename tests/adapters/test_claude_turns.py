@@ -10,6 +10,7 @@ from spectre import Message
 from tests.support.vendors import answering, call, claude, converse, preset, text, thought
 
 SEARCH = {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {"query": "Hull"}}
+UNKNOWN = SEARCH | {"type": "novelty"}
 DONE = text("At six.")
 
 every_api = pytest.mark.parametrize(
@@ -90,14 +91,16 @@ async def test_the_callers_own_cache_control_replaces_the_marks():
         ("claude-opus-5-5", [text("I will look \N{WATER WAVE}")], True),
         ("claude-opus-5-5", [text("<think>Hm.</think>I will look.")], False),
         ("claude-opus-5-5", [text("\n\n")], False),
-        ("claude-opus-5-5", [text("Wait."), SEARCH], False),
+        ("claude-opus-5-5", [text("Wait."), UNKNOWN], False),
         ("claude-sonnet-4-6", [], True),
         ("claude-sonnet-4-6", [text("<think>Hm.</think>I will look.")], True),
         ("claude-sonnet-4-6", [text("\n\n")], False),
-        ("claude-sonnet-4-6", [SEARCH], False),
+        ("claude-sonnet-4-6", [UNKNOWN], False),
     ],
 )
 async def test_thinking_goes_back_only_behind_what_preceded_it(api, name, between, kept):
+    if api.startswith("bedrock"):  # It would take an unknown block for a call, and keeps no search.
+        between = [SEARCH if block is UNKNOWN else block for block in between]
     first = [thought("one"), *between, thought("two"), thought("three"), call("a")]
     sent = await turn(api + name, first, [thought("four"), call("b")])
     earlier = ["one", "two", "three"] if kept else ["one"]

@@ -25,6 +25,7 @@ ADAPTERS = {
     "ollama": OllamaAdapter,
 }
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}}
+HOSTED = {"web_search", "hosted_tools"}
 OPENAI_ONLY = ("max_tool_calls", "verbosity", "safety_identifier")
 EXPLICIT = spectre.Model("m", explicit_cache=True)
 FULL = {
@@ -54,7 +55,7 @@ def ask(text="Hello", model="m", **fields):
         ("openai-responses", {"context_tokens", "stop", "seed", "top_k"}),
         ("anthropic", {"context_tokens", "seed", "max_tool_calls", "verbosity"}),
         ("gemini", {"context_tokens", "cache_prefix", "cache_history", *OPENAI_ONLY}),
-        ("ollama", {"cache_prefix", "cache_history", "service_tier", *OPENAI_ONLY}),
+        ("ollama", {"cache_prefix", "cache_history", "service_tier", *OPENAI_ONLY, *HOSTED}),
     ],
 )
 def test_only_fields_that_the_wire_lacks_are_unhandled(api, lacking):

@@ -37,10 +37,7 @@ async def test_claude_gets_its_paused_turn_back_as_it_came(model):
     assert [body["messages"][1:] for body in sent[1:3]] == [
         [{"role": "assistant", "content": blocks}] for blocks in (first, first + second)
     ]
-    # The finished turn has no call without its result, and no thinking that depended on them.
-    assert sent[3]["messages"][1]["content"][:2] == first[:2]
-    assert {block["type"] for block in sent[3]["messages"][1]["content"]} == {"thinking", "text"}
-    assert (thought("two") in sent[3]["messages"][1]["content"]) == ("4-6" in model)
+    assert sent[3]["messages"][1]["content"] == [*first, *second, found("s2"), text("is at six.")]
 
 
 async def test_claude_goes_on_from_a_pause_that_ends_in_white_space():

@@ -2,7 +2,7 @@ from typing import Any
 
 from spectre import TokenCount
 from spectre.adapter import Bounds, Decoder, Descriptor, Endpoint, Request, Transport
-from spectre_adapters._lowering import ALL_FIELDS, key_header, only
+from spectre_adapters._lowering import ALL_FIELDS, HOSTED_FIELDS, key_header, only
 from spectre_adapters._marks import with_one_kind_of_mark
 from spectre_adapters._preflight import count
 from spectre_adapters.anthropic._decoding import MessagesDecoder
@@ -26,6 +26,7 @@ class AnthropicAdapter(HttpAdapter):
         "service_tier",
         "safety_identifier",
         "Tool.strict",
+        *HOSTED_FIELDS,
     }
     reserved = RESERVED
 

@@ -159,8 +159,8 @@ class MessagesDecoder(TolerantDecoder[_Event]):
     def _read_totals(self, reason: str | None, usage: Report | None, reply: Reply) -> None:
         self._place_text(reply)
         reply.stop(finish := finish_of(reason))
-        if finish is Finish.PAUSE and self._hosted:
-            self._hosted.keep_as_traces(reply)
+        if finish and self._hosted:
+            self._hosted.keep(reply, is_paused=finish is Finish.PAUSE)
         if usage:
             self._tally.read(usage, reply)
 
@@ -196,7 +196,7 @@ class MessagesDecoder(TolerantDecoder[_Event]):
                 self._preceding.block(content.type)
                 self._place("reasoning", block.number, reply)
                 self._hosted = self._hosted or HostedBlocks(self._hosted_limit)
-                self._hosted.start(block.number, data, reply)
+                self._hosted.start(block.number, data)
 
     def _open_block(self, index: int | None) -> _Block:
         self._blocks += 1

@@ -1,15 +1,16 @@
 """A conversation as content blocks."""
 
-import msgspec
+from collections.abc import Container
 
 from spectre import File, Image, Part, Reasoning, Role, Text, ToolCall, ToolResult
-from spectre.adapter import Request
+from spectre.adapter import HOSTED, Request
 from spectre_adapters._lowering import Json, base64_of, given
 from spectre_adapters._marks import unmarked
 from spectre_adapters._traits import Traits
+from spectre_adapters.anthropic._hosted import unsendable
 from spectre_adapters.anthropic._rules import ClaudeRules
-from spectre_adapters.anthropic._traces import HOSTED, Preceding, Prefix
-from spectre_adapters.http import Turns, call_id
+from spectre_adapters.anthropic._traces import Preceding, Prefix
+from spectre_adapters.http import Turns, call_id, hosted_block
 
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _PDF = "application/pdf"
@@ -21,20 +22,21 @@ class History(Turns):
         self._unread_blocks = traits.unread_blocks
         self._traces: dict[int, tuple[str, str | None]] = {}
         """For each thinking block, by its identity: its place, and the `id` of its trace."""
-        self._hosted: dict[int, str] = {}
-        """The place of each hosted tool's block, by its identity."""
+        self._hosted: dict[int, tuple[str, Json]] = {}
+        """Each hosted tool's block and its place, by its identity."""
         super().__init__(request, system_turns=system_turns)
 
     def messages(self, prefix: Prefix | None) -> list[Json]:
         """`prefix` is for a model that binds its thinking blocks to the conversation."""
         messages = []
+        hosted = [block for _, block in self._hosted.values()]
+        left_out = unsendable(self.turns, hosted) if hosted else ()
         for turn in self.turns:
             blocks = turn.blocks
             if turn.role is Role.ASSISTANT:
-                goes_on = turn is self.turns[-1]
                 if self._traces or self._hosted:
-                    blocks = self._answer(blocks, ClaudeRules.preceding(prefix), goes_on=goes_on)
-                if goes_on:
+                    blocks = self._answer(blocks, ClaudeRules.preceding(prefix), left_out)
+                if turn is self.turns[-1]:
                     self.trim_ending(blocks)
             elif len(blocks) > 1:
                 # The API looks for results at the head of a turn only.
@@ -45,15 +47,15 @@ class History(Turns):
                     prefix.add(messages[-1])
         return messages
 
-    def _answer(self, blocks: list[Json], preceding: Preceding, *, goes_on: bool) -> list[Json]:
-        """An assistant's turn, with the blocks of hosted tools only if the turn is paused.
-
-        A finished turn lacks the last of those blocks, and the API refuses an incomplete set.
-        """
+    def _answer(
+        self, blocks: list[Json], preceding: Preceding, left_out: Container[int]
+    ) -> list[Json]:
+        """An assistant's turn, without the hosted blocks whose identities are `left_out`."""
         kept = []
         for block in blocks:
-            if id(block) in self._hosted and not goes_on:
-                self.drop(self._hosted[id(block)], "a hosted tool's block is sent only in a pause")
+            if id(block) in left_out:
+                reason = "the API takes back a hosted tool's call and its result only together"
+                self.drop(self._hosted[id(block)][0], reason)
             elif id(block) not in self._traces:
                 _note(block, preceding)
                 kept.append(block)
@@ -89,8 +91,8 @@ class History(Turns):
                 return self._unread(kind, place)
             case Image() | File():
                 return self._media(part, place)
-            case Reasoning(encrypted=str(data)) if part.id == HOSTED:
-                return self._hosted_block(data, place)
+            case Reasoning() if part.id == HOSTED:
+                return self._hosted_block(hosted_block(part), place)
             case Reasoning(encrypted=str()) | Reasoning(signature=str()):
                 block = _thinking(part)
                 self._traces[id(block)] = place, part.id
@@ -101,15 +103,11 @@ class History(Turns):
                 self.reject(place, f"the Messages API cannot carry a {type(part).__name__}")
         return None
 
-    def _hosted_block(self, data: str, place: str) -> Json | None:
-        try:
-            block = msgspec.json.decode(data, type=Json)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            block = {}
+    def _hosted_block(self, block: Json, place: str) -> Json | None:
         if not isinstance(block.get("type"), str) or block["type"] == "text":
             self.reject(place, "the trace does not hold a hosted tool's block")
             return None
-        self._hosted[id(block)] = place
+        self._hosted[id(block)] = place, block
         return block
 
     def _result(self, result: ToolResult, place: str) -> Json:

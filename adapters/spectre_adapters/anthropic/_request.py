@@ -14,6 +14,7 @@ from spectre_adapters._marks import MARK, with_marks
 from spectre_adapters._schema import SchemaSubset, without_top_choice
 from spectre_adapters._traits import traits_of
 from spectre_adapters.anthropic._history import History
+from spectre_adapters.anthropic._hosted import hosted_tools
 from spectre_adapters.anthropic._rules import ClaudeRules
 from spectre_adapters.anthropic._schema import ENFORCED
 from spectre_adapters.anthropic._settings import Settings
@@ -53,6 +54,8 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
     options = rules.options(request, decisions, settings.default_max_tokens)
     output_config = options.get("output_config", {}) | given({"format": output_format})
     tools = [_tool(tool, n, subset, decisions) for n, tool in enumerate(request.tools)]
+    hosted, uses = hosted_tools(request, traits, decisions)
+    tools += hosted
     user = request.safety_identifier
     messages = history.messages(rules.binding({"system": "\n\n".join(system), "tools": tools}))
     # Other vendors' servers may refuse a cache mark, so they get one only if the caller asks.
@@ -83,6 +86,7 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
         path="/v1/messages",
         decisions=tuple(decisions),
         default_cap=None if request.max_output_tokens else options["max_tokens"],
+        most_uses=uses,
     )
 
 

@@ -15,6 +15,8 @@ _Optional = Literal[
     "reasoning_effort",
     "parallel_tool_calls",
     "service_tier",
+    "web_search",
+    "hosted_tools",
 ]
 
 

@@ -11,9 +11,6 @@ import hashlib
 
 from spectre_adapters._lowering import Json, json_text
 
-HOSTED = "hosted"
-"""The `id` of a trace that holds a hosted tool's block, which a paused turn needs to go on."""
-
 _AFTER = "after:"
 _APART = "apart"
 

@@ -35,6 +35,7 @@ class BedrockAdapter(HttpAdapter):
         {"messages", "system", "tools", "tool_choice", "parallel_tool_calls", "output_schema"}
         | {"max_output_tokens", "temperature", "top_p", "top_k", "stop", "reasoning_effort"}
         | {"cache_prefix", "cache_history", "prefill", "service_tier", "Tool.strict"}
+        | {"web_search", "hosted_tools"}
     )
     reserved = RESERVED
     headers_to_decoder = True

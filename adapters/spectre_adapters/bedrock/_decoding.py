@@ -13,6 +13,7 @@ from spectre_adapters.bedrock._caching import without_cache_point
 from spectre_adapters.bedrock._families import Family
 from spectre_adapters.bedrock._framing import EventStream
 from spectre_adapters.bedrock._history import IN_TEXT
+from spectre_adapters.bedrock._hosted import HostedBlocks, names_in
 from spectre_adapters.bedrock._request import head_of
 from spectre_adapters.http import (
     Counts,
@@ -105,6 +106,8 @@ class ConverseDecoder(TolerantDecoder[_Event]):
         # The wire's index of the reasoning that is being read, and the key of its trace.
         self._thought: tuple[int | None, int] | None = None
         self._text_size = 0  # since the last trace or call, in UTF-16 code units
+        self._hosted_names = names_in(body)
+        self._hosted = HostedBlocks(bounds.max_reply_bytes) if self._hosted_names else None
         self._uses = Counter[str]()
         self._has_message = self._has_stop = self._has_usage = False
 
@@ -168,10 +171,12 @@ class ConverseDecoder(TolerantDecoder[_Event]):
         use = read_as(start["toolUse"], _ToolUse) if start.get("toolUse") else None
         if self._preceding:
             self._preceding.block("toolUse")
-        if use is None or use.type == "server_tool_use":
+        if use is None or use.type == "server_tool_use" or use.name in self._hosted_names:
             # Bedrock runs a hosted tool itself, so its block is no call.
             self._open[index] = None
             self._keep(index, "start", start, reply)
+            if self._hosted:
+                self._hosted.start(index, start)
             if use and use.name in _PAID_TOOLS:
                 self._uses[_PAID_TOOLS[use.name]] += 1
         else:
@@ -186,6 +191,10 @@ class ConverseDecoder(TolerantDecoder[_Event]):
     def _stop_block(self, index: int | None, reply: Reply) -> None:
         if (call := self._open.pop(index, None)) is not None:
             reply.end_call(call)
+        elif self._hosted and (block := self._hosted.stop(index)):
+            self._place_text(reply)
+            reply.place("reasoning", key := next(self._trace_keys))
+            reply.hosted(key, block)
         if self._thought and self._thought[0] == index:
             self._thought = None
 
@@ -202,6 +211,8 @@ class ConverseDecoder(TolerantDecoder[_Event]):
             reply.tool_call(index=call, arguments=read_as(delta["toolUse"], _ToolUse).input)
         elif "text" not in delta:
             self._keep(index, "delta", delta, reply)
+            if self._hosted:
+                self._hosted.extend(index, delta)
 
     def _think(self, index: int | None, reasoning: _Reasoning, reply: Reply) -> None:
         # Each redacted piece is base64 by itself, so it cannot be joined to another.

@@ -18,6 +18,8 @@ from spectre import Model
 class Family:
     is_claude: bool = False
     is_nova: bool = False
+    searches: bool = False
+    """The model has the hosted tool `nova_grounding`."""
     max_output_tokens: int | None = None
     """The most that the model can write, where Bedrock stops it sooner unless it is told."""
     effort_path: tuple[str, ...] = ()
@@ -53,6 +55,7 @@ _TABLE: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"claude-(3|(opus|sonnet)-4(-20|-[01](?!\d)|$))", {"cap_shares_window": True}),
     (r"claude(?!-(opus-4[-.]1(?!\d)|fable-5))", {"json_schema": True}),
     ("nova", {"is_nova": True, "top_k_path": ("inferenceConfig", "topK")}),
+    ("nova-(2|premier)", {"searches": True}),
     ("nova-2", {"effort_path": ("reasoningConfig", "maxReasoningEffort")}),
     (r"gpt-oss|deepseek[.-]v3|glm-", {"effort_path": ("reasoning_effort",)}),
     (r"gpt-[5-9]|grok", {"effort_path": ("reasoning", "effort")}),

@@ -5,11 +5,11 @@ from typing import Any, TypeAlias
 import msgspec
 
 from spectre import File, Image, Part, Reasoning, Role, SpectreError, Text, ToolCall, ToolResult
-from spectre.adapter import Request
+from spectre.adapter import HOSTED, Request
 from spectre_adapters.anthropic import ClaudeRules
 from spectre_adapters.bedrock._families import Family
 from spectre_adapters.bedrock._media import DocumentNames, form_of, source_of
-from spectre_adapters.http import Turn, Turns, call_id
+from spectre_adapters.http import Turn, Turns, call_id, hosted_block
 
 Json: TypeAlias = dict[str, Any]
 
@@ -26,6 +26,7 @@ class History(Turns):
     def __init__(self, request: Request, family: Family, *, has_tools: bool) -> None:
         self._family = family
         self._has_tools = has_tools
+        self._has_hosted_tools = bool(request.web_search or request.hosted_tools)
         self._names = DocumentNames()
         super().__init__(request)
 
@@ -50,6 +51,8 @@ class History(Turns):
 
     def _answer(self, blocks: list[Json], claude: ClaudeRules | None, binding: Any) -> list[Json]:
         preceding, kept = ClaudeRules.preceding(binding), []
+        if self._has_hosted_tools:
+            blocks = self._without_lone_hosted(blocks)
         for block in blocks:
             if "text" in block:
                 preceding.text(block["text"])
@@ -66,6 +69,16 @@ class History(Turns):
             kept.append(block)
         while kept and "trace" in kept[-1]:
             self.drop(kept.pop()["place"], "Bedrock refuses a turn that ends in reasoning")
+        return kept
+
+    def _without_lone_hosted(self, blocks: list[Json]) -> list[Json]:
+        ids = [block["hosted_id"] for block in blocks if "hosted_id" in block]
+        kept = []
+        for block in blocks:
+            if "hosted_id" not in block or ids.count(block["hosted_id"]) > 1:
+                kept.append(block)
+            else:
+                self.drop(block["place"], "a hosted tool's call and its result go only together")
         return kept
 
     def _split(self, turn: Turn) -> list[Json]:
@@ -91,7 +104,7 @@ class History(Turns):
         """A part as a Converse block, or as a placeholder that `messages` replaces.
 
         The placeholders are `trace`, `thoughts`, and `told`, which holds what must be sent outside
-        a tool's result.
+        a tool's result, or else a hosted tool's block.
         """
         match part:
             case Text() if part.text.isspace():
@@ -102,8 +115,8 @@ class History(Turns):
                 return self._media(part, place)
             case Reasoning() if part.id == IN_TEXT and self._family.is_nova:
                 return {"thoughts": f"<thinking>{part.text}</thinking>"}
-            case Reasoning(id="hosted"):
-                self.drop(place, "Bedrock takes no block of Anthropic's hosted tools")
+            case Reasoning() if part.id == HOSTED:
+                return self._hosted(hosted_block(part), place)
             case Reasoning() if part.signature or part.encrypted:
                 return {"trace": part, "place": place}
             case Reasoning():
@@ -114,6 +127,16 @@ class History(Turns):
                 return self._result(part, place)
             case _:
                 self.reject(place, f"Bedrock cannot carry a {type(part).__name__}")
+        return None
+
+    def _hosted(self, block: Json, place: str) -> Json | None:
+        match block:
+            case {"toolUse": {"toolUseId": id}} | {"toolResult": {"toolUseId": id}}:
+                if self._has_hosted_tools:
+                    return {"told": [block], "hosted_id": id, "place": place}
+                self.drop(place, "a hosted tool's block goes back only along with hosted tools")
+            case _:
+                self.drop(place, "Bedrock takes no block of another API's hosted tools")
         return None
 
     def _call(self, call: ToolCall, place: str) -> Json:

@@ -11,6 +11,7 @@ from spectre_adapters.anthropic import ClaudeRules
 from spectre_adapters.bedrock._caching import CACHE_POINT, with_cache_points
 from spectre_adapters.bedrock._families import Family, family_of
 from spectre_adapters.bedrock._history import History, Json, json_text
+from spectre_adapters.bedrock._hosted import hosted_tools
 from spectre_adapters.bedrock._settings import Settings
 from spectre_adapters.http import tool_schema
 
@@ -69,10 +70,11 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
         decisions.append(_unknown_field("top_k"))
 
     specs = [_tool(tool, n, decisions, can_be_strict=enforces) for n, tool in enumerate(tools)]
-    choice = None if "tool_choice" in own else _tool_choice(request.tool_choice)
+    hosted, uses = hosted_tools(request, family, decisions)
+    choice = None if "tool_choice" in own or not specs else _tool_choice(request.tool_choice)
     body = _given(
         system=_system(request, texts, family) or None,
-        toolConfig=_given(tools=specs, toolChoice=choice) if specs else None,
+        toolConfig=_given(tools=specs + hosted, toolChoice=choice) if specs or hosted else None,
     )
     sampling = _given(
         maxTokens=cap,
@@ -97,6 +99,7 @@ def compile_request(request: Request, settings: Settings, model: Model | None) -
         path=_path(request.model, "converse-stream"),
         decisions=tuple(decisions),
         default_cap=None if request.max_output_tokens else cap,
+        most_uses=uses,
     )
 
 

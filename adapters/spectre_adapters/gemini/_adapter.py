@@ -16,7 +16,7 @@ from spectre.adapter import (
     Operation,
     Request,
 )
-from spectre_adapters._lowering import ALL_FIELDS, HeaderName, key_header
+from spectre_adapters._lowering import ALL_FIELDS, HOSTED_FIELDS, HeaderName, key_header
 from spectre_adapters._preflight import count
 from spectre_adapters._traits import Traits, traits_of
 from spectre_adapters.gemini._decoding import ContentDecoder
@@ -35,7 +35,7 @@ class _Settings(msgspec.Struct, frozen=True, kw_only=True):
 class GeminiAdapter(HttpAdapter):
     """Streams from `{base_url}/v1beta/models/{model}:streamGenerateContent`."""
 
-    fields = ALL_FIELDS | {"prefill", "service_tier", "Tool.strict"}
+    fields = ALL_FIELDS | HOSTED_FIELDS | {"prefill", "service_tier", "Tool.strict"}
     reserved = RESERVED
     _service: ClassVar[str] = "gemini"
     _successors: ClassVar[Mapping[str, str]] = {"gemini-2.5-flash": "gemini-3.5-flash-lite"}

@@ -6,7 +6,9 @@ from msgspec import Struct, field
 
 from spectre import Finish
 from spectre.adapter import Bounds, Descriptor
+from spectre_adapters._lowering import given
 from spectre_adapters.gemini._history import CONTINUATION
+from spectre_adapters.gemini._hosted import Order
 from spectre_adapters.gemini._usage import Grounding, Report
 from spectre_adapters.http import (
     Frame,
@@ -73,6 +75,9 @@ class ContentDecoder(TolerantDecoder[_Chunk]):
         super().__init__(descriptor, bounds)
         self._path = descriptor.path
         self._grounding: Grounding | None = None
+        tools = descriptor.body.get("tools")
+        has_hosted_tools = tools and "functionDeclarations" not in tools[-1]
+        self._order = Order(self.reply) if has_hosted_tools else None
         self._traces = 0
         self._token: str | None = None
         self._has_output = False
@@ -118,6 +123,8 @@ class ContentDecoder(TolerantDecoder[_Chunk]):
             or candidate.url_context_metadata
         ):
             _keep_sources(candidate, reply)
+        if self._order and candidate.finish_reason:
+            self._order.end_text()
         self._token = candidate.continuation_token or self._token
         if self._token and candidate.finish_reason == "CONTINUATION":
             reply.trace(CONTINUATION, id=CONTINUATION, encrypted=self._token)
@@ -136,6 +143,8 @@ class ContentDecoder(TolerantDecoder[_Chunk]):
         if not part.text:
             self._keep_extras(part, reply)
         if part.thought and not part.function_call:
+            if self._order:
+                self._order.thought(self._traces)
             reply.reasoning(part.text)
             reply.trace(self._traces, part.text, signature=signature)
             self._traces += bool(signature)
@@ -143,14 +152,27 @@ class ContentDecoder(TolerantDecoder[_Chunk]):
         reply.text(part.text)
         if part.function_call:
             self._read_call(part.function_call, signature, reply)
-        # A hosted tool's part is not sent back, so its signature cannot be either.
+        elif self._order:
+            self._keep_in_order(part, self._order)
         elif signature and part.text is not None:
             reply.trace("answer", signature=signature)
+
+    def _keep_in_order(self, part: _Part, order: Order) -> None:
+        signature = part.thought_signature
+        if part.text is not None:
+            if signature:
+                order.signature(signature)
+            order.text(part.text)
+        elif hosted := _hosted_fields(part):
+            order.block(given(hosted | {"thoughtSignature": signature}))
+            self._traces += 1  # A later thought is not part of an earlier one.
 
     def _read_call(self, call: _Call, signature: str | None, reply: Reply) -> None:
         if not call.name or call.partial_args or call.will_continue:
             raise protocol_error("a function call that is not whole")
         index = reply.begin_call()
+        if self._order:
+            self._order.call(index)
         reply.tool_call(
             id=call.id, index=index, name=call.name, arguments=call.args or {}, signature=signature
         )
@@ -160,17 +182,25 @@ class ContentDecoder(TolerantDecoder[_Chunk]):
         found: list[tuple[Literal["media", "blocks"], str, Any]] = [
             ("media", "inlineData", part.inline_data),
             ("media", "fileData", part.file_data),
-            ("blocks", "executableCode", part.executable_code),
-            ("blocks", "codeExecutionResult", part.code_execution_result),
-            ("blocks", "toolCall", part.tool_call),
-            ("blocks", "toolResponse", part.tool_response),
         ]
+        found += [("blocks", name, value) for name, value in _hosted_fields(part).items()]
         for section, name, value in found:
             if value:
                 self._has_output = True
                 # A model's drafts of an image are marked as thoughts.
                 thought = {"thought": True} if part.thought else {}
                 reply.detail(section, {name: value, **thought}, repeats=True)
+
+
+def _hosted_fields(part: _Part) -> dict[str, Any]:
+    return given(
+        {
+            "executableCode": part.executable_code,
+            "codeExecutionResult": part.code_execution_result,
+            "toolCall": part.tool_call,
+            "toolResponse": part.tool_response,
+        }
+    )
 
 
 def _keep_sources(candidate: _Candidate, reply: Reply) -> None:

@@ -3,11 +3,12 @@
 import attrs
 
 from spectre import File, Image, Message, Part, Reasoning, Role, Text, ToolCall, ToolResult
-from spectre.adapter import Request
+from spectre.adapter import HOSTED, Request
 from spectre_adapters._lowering import UNSIGNED_CALL, Json, base64_of, given, placed
-from spectre_adapters.http import Turn, Turns
+from spectre_adapters.http import Turn, Turns, hosted_block
 
 _SIGNATURE = "thoughtSignature"
+_HOSTED_PARTS = frozenset({"toolCall", "toolResponse", "executableCode", "codeExecutionResult"})
 CONTINUATION = "continuation"
 """The `id` of a trace that holds the token with which a paused answer goes on."""
 
@@ -33,6 +34,8 @@ def _token_in(message: Message) -> str | None:
 class History(Turns):
     def __init__(self, request: Request) -> None:
         self._names: dict[str, str] = {}
+        self._has_hosted_tools = bool(request.web_search or request.hosted_tools)
+        self.has_hosted_calls = False
         super().__init__(request)
 
     def contents(self) -> list[Json]:
@@ -59,6 +62,8 @@ class History(Turns):
                 return {"inlineData": {"mimeType": part.media_type, "data": base64_of(part)}}
             case Reasoning() if part.id == CONTINUATION:
                 pass  # This token is stale: the answer was continued.
+            case Reasoning() if part.id == HOSTED:
+                return self._hosted(hosted_block(part), place)
             case Reasoning() if part.text or part.signature:
                 thought = True if part.text else None
                 return given({"text": part.text, "thought": thought, _SIGNATURE: part.signature})
@@ -74,6 +79,16 @@ class History(Turns):
                 self.reject(place, "Gemini needs the call that a result answers in an earlier turn")
             case _:
                 self.reject(place, f"Gemini cannot carry a {type(part).__name__}")
+        return None
+
+    def _hosted(self, part: Json, place: str) -> Json | None:
+        if part.keys().isdisjoint(_HOSTED_PARTS) or part.keys() - _HOSTED_PARTS - {_SIGNATURE}:
+            self.reject(place, "the trace does not hold a hosted tool's part")
+        elif not self._has_hosted_tools:
+            self.drop(place, "a hosted tool's part goes back only in a request with hosted tools")
+        else:
+            self.has_hosted_calls |= "toolCall" in part
+            return part
         return None
 
     def _response(self, result: ToolResult, place: str) -> Json:

@@ -18,6 +18,7 @@ from spectre_adapters._lowering import (
 )
 from spectre_adapters._traits import NO_PREFILL, Traits, level_for
 from spectre_adapters.gemini._history import History, continued
+from spectre_adapters.gemini._hosted import hosted_tools
 from spectre_adapters.http import tool_schema
 
 _OWNED = (
@@ -48,9 +49,15 @@ def compile_request(request: Request, traits: Traits, service: str) -> Descripto
     decisions = [*history.decisions, *always_parallel(request)]
     if request.prefill and traits.prefill is None:
         decisions.append(NO_PREFILL)
-    strict = any(tool.strict for tool in request.tools)
+    hosted, uses = hosted_tools(request, traits, decisions)
+    # Beside functions, the model must be shown its hosted calls again, and that rules out AUTO.
+    is_mixed = bool(hosted and request.tools)
+    strict = is_mixed or any(tool.strict for tool in request.tools)
+    tool_config = _tool_config(request.tool_choice, strict=strict)
+    if is_mixed or history.has_hosted_calls:
+        tool_config = (tool_config or {}) | {"includeServerSideToolInvocations": True}
     system, schema = [{"text": text} for text in history.system], request.output_schema
-    if schema is not None and request.tools and not traits.gemini_schema_with_tools:
+    if schema is not None and (request.tools or hosted) and not traits.gemini_schema_with_tools:
         system.append({"text": schema_rule(schema, after_tools=True)})
         decisions.append(NOT_ENFORCED_WITH_TOOLS)
         schema = None
@@ -67,14 +74,14 @@ def compile_request(request: Request, traits: Traits, service: str) -> Descripto
     body = {
         "systemInstruction": {"parts": system} if system else None,
         "contents": history.contents(),
-        "tools": [{"functionDeclarations": functions}] if functions else None,
-        "toolConfig": _tool_config(request.tool_choice, strict=strict),
+        "tools": [{"functionDeclarations": functions}, *hosted] if functions else hosted or None,
+        "toolConfig": tool_config,
         "generationConfig": given(config) or None,
         "serviceTier": request.service_tier,
         "continuationToken": token,
     }
     path = method_path(request.model, "streamGenerateContent?alt=sse")
-    return Descriptor(body=given(body), path=path, decisions=tuple(decisions))
+    return Descriptor(body=given(body), path=path, decisions=tuple(decisions), most_uses=uses)
 
 
 def count_request(descriptor: Descriptor) -> tuple[str, Json]:

@@ -7,6 +7,7 @@ from spectre_adapters.http._decoder import Frame, FrameDecoder
 from spectre_adapters.http._errors import protocol_error, provider_error
 from spectre_adapters.http._finishes import finish_of
 from spectre_adapters.http._framing import Framing
+from spectre_adapters.http._hosted import hosted_block, own_tools
 from spectre_adapters.http._reply import Reply
 from spectre_adapters.http._settings import wire_settings
 from spectre_adapters.http._single_reply import SingleReplyAdapter
@@ -27,6 +28,8 @@ __all__ = [
     "Upload",
     "call_id",
     "finish_of",
+    "hosted_block",
+    "own_tools",
     "protocol_error",
     "provider_error",
     "read_as",

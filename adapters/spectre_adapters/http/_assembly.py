@@ -1,6 +1,6 @@
 """Reasoning traces, put together from fragments."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import attrs
 
@@ -38,6 +38,10 @@ class Traces:
         """Whether `finished` has a trace for this key."""
         trace = self._traces.get(key)
         return trace is not None and bool(trace.text or trace.labels)
+
+    def reorder(self, keys: Iterable[Hashable]) -> None:
+        """Put the traces with these keys first, in this order."""
+        self._traces = {key: self._traces[key] for key in keys if key in self} | self._traces
 
     def finished(self) -> tuple[Reasoning, ...]:
         return tuple(

@@ -1,5 +1,7 @@
 """What a dialect may say about a frame, and the events that follow from it."""
 
+import contextlib
+import json
 from collections.abc import Hashable, Iterable, Mapping
 from decimal import Decimal
 from typing import Any, Literal
@@ -7,8 +9,9 @@ from typing import Any, Literal
 import attrs
 import msgspec
 
-from spectre import Dispatch, Finish, Quality, SpectreError, ToolCall, Usage
+from spectre import Dispatch, Finish, Quality, Reasoning, SpectreError, ToolCall, Usage
 from spectre.adapter import (
+    HOSTED,
     Bounds,
     ProviderArguments,
     ProviderCompleted,
@@ -18,12 +21,13 @@ from spectre.adapter import (
     ProviderReasoning,
     ProviderUsage,
 )
-from spectre_adapters._json import one_line, pieces, valid_text
+from spectre_adapters._json import one_line, pieces, storable, valid_text
 from spectre_adapters._room import Room
 from spectre_adapters._tool_calls import Listed, arguments_text, invalid_call
 from spectre_adapters.http._assembly import Traces
 from spectre_adapters.http._calls import Calls
 from spectre_adapters.http._causes import Reason
+from spectre_adapters.http._citations import citations_in
 from spectre_adapters.http._counts import token_count, usage_of
 from spectre_adapters.http._extras import Extras, Section
 from spectre_adapters.http._finishes import blames_a_call
@@ -46,11 +50,17 @@ class Held:
         self.traces = Traces(self.room)
         self.extras = Extras(limit)
         self.text: str | None = None
+        self.has_hosted = False
         self._places: list[tuple[str, int]] = []
 
     def place(self, kind: str, number: int) -> None:
         self.room.charge(labels=_PLACE_BYTES)
         self._places.append((kind, number))
+
+    def finished_traces(self) -> tuple[Reasoning, ...]:
+        if self.has_hosted:  # Such a block may be kept long after it came.
+            self.traces.reorder(key for kind, key in self._places if kind == "reasoning")
+        return self.traces.finished()
 
     def layout(self) -> tuple[tuple[str, int], ...]:
         """For `ProviderCompleted`, once the calls are finished."""
@@ -128,6 +138,13 @@ class Reply:
     ) -> None:
         """Add to the trace kept under `key` for replay. Text is appended; the rest replaces."""
         self._held.traces.add(key, text or "", id=id, signature=signature, encrypted=encrypted)
+
+    def hosted(self, key: int, block: dict[str, Any]) -> None:
+        """Keep a hosted tool's whole block for replay, as a trace. Give `place` the same key."""
+        with contextlib.suppress(ValueError):  # It could be neither stored nor sent.
+            data = json.dumps(storable(block), ensure_ascii=False, separators=(",", ":"))
+            self.trace(key, id=HOSTED, encrypted=data)
+            self._held.has_hosted = True
 
     def tool_call(
         self,
@@ -209,7 +226,8 @@ class Reply:
     ) -> None:
         """Keep a JSON value, or each of a list, in `Result.details`.
 
-        It replaces the one with the same `key`. Equal values are kept once, unless `repeats`.
+        It replaces the one with the same `key`. Equal values are kept once, unless `repeats`. The
+        web pages among the "citations" also become `Result.citations`.
         """
         for one in filter(None, value if isinstance(value, list) else [value]):
             if repeats:
@@ -345,11 +363,13 @@ class Reply:
         calls = held.calls.finished(self._dispatch, cut_short=finish in _CUT_SHORT)
         if finish in (Finish.STOP, Finish.TOOL_CALLS):
             finish = Finish.TOOL_CALLS if calls else Finish.STOP
+        details = held.extras.details()
         return ProviderCompleted(
             finish,
             calls,
-            held.traces.finished(),
-            details=held.extras.details(),
+            held.finished_traces(),
+            details=details,
+            citations=citations_in(details.get("citations", [])) if details else (),
             final_text=held.text,
             layout=held.layout(),
         )

@@ -3,7 +3,7 @@ from collections.abc import Set as AbstractSet
 from typing import Any
 
 from spectre.adapter import Bounds, Capability, Decoder, Descriptor, Endpoint, Request, Transport
-from spectre_adapters._lowering import ALL_FIELDS, given
+from spectre_adapters._lowering import ALL_FIELDS, HOSTED_FIELDS, given
 from spectre_adapters._marks import with_one_kind_of_mark
 from spectre_adapters._openai.adapter import RESERVED, OpenAIAdapter
 from spectre_adapters._openai.options import OPTIONS
@@ -22,7 +22,7 @@ class OpenAIChatAdapter(OpenAIAdapter):
     """Streams from `{base_url}/chat/completions`, or from `/responses` where OpenAI insists."""
 
     fields = ALL_FIELDS | {"cache_prefix", "cache_history", "prefill", *OPTIONS}
-    fields |= {"Image.detail", "Message.name", "Text.phase", "Tool.strict"}
+    fields |= {"Image.detail", "Message.name", "Text.phase", "Tool.strict", *HOSTED_FIELDS}
     # `models` is OpenRouter's list of substitutes, and `n_predict` outranks the cap in llama.cpp.
     reserved = RESERVED | {"functions", "function_call", "models", "n_predict"}
 
@@ -41,7 +41,7 @@ class OpenAIChatAdapter(OpenAIAdapter):
     def compile(self, request: Request) -> Descriptor:
         model = self.endpoint.models.get(request.model)
         traits = traits_of(request.model, model, self._settings.vendor)
-        if _responses.is_needed(request, traits):
+        if _responses.is_needed(request, traits, self._settings):
             return _responses.compile_request(request, self._settings, model)
         descriptor = compile_request(request, self._settings, model, traits)
         if request.prefill:

@@ -13,6 +13,7 @@ from spectre_adapters._lowering import (
 )
 from spectre_adapters._marks import with_marks
 from spectre_adapters._openai.caching import caching, marks_history
+from spectre_adapters._openai.hosted import hosted_tools
 from spectre_adapters._openai.options import defaults, effort, options
 from spectre_adapters._openai.schema import STRICT
 from spectre_adapters._schema import without_top_choice
@@ -46,6 +47,10 @@ def compile_request(
     system = marked(texts, cache.mark) if cache.mark else "\n\n".join(texts)
     # OpenRouter also takes one mark for the whole request, but then routes only to Anthropic.
     turns = with_marks(history.messages) if marks_history(request, traits) else history.messages
+    tools = _tools(request, traits, decisions)
+    hosted, uses = hosted_tools(request, traits, decisions, in_responses=False)
+    if hosted:
+        tools["tools"] = [*(tools["tools"] or ()), *hosted]
     body = {
         "model": request.model,
         "messages": ([{"role": "system", "content": system}] if system else []) + turns,
@@ -55,7 +60,7 @@ def compile_request(
         "top_k": request.top_k if settings.top_k else None,
         settings.seed_field: request.seed,
         "stop": list(request.stop) or None,
-        **_tools(request, traits, decisions),
+        **tools,
         "response_format": response_format,
         **_reasoning(effort(request, traits, decisions), traits),
         "store": None if settings.store == "omit" else settings.store,
@@ -68,6 +73,7 @@ def compile_request(
         path="/chat/completions",
         decisions=tuple(decisions),
         defaults=defaults(traits),
+        most_uses=uses,
     )
 
 

@@ -1,6 +1,7 @@
 """Calls that OpenAI takes only in the Responses dialect.
 
-That is every call to some models, and for others one that has tools together with reasoning.
+That is every call to some models, every call with a hosted tool, and for some other models one
+that has functions together with reasoning.
 """
 
 import attrs
@@ -12,8 +13,10 @@ from spectre_adapters.openai_chat._settings import Settings
 from spectre_adapters.openai_responses import _request, _settings
 
 
-def is_needed(request: Request, traits: Traits) -> bool:
+def is_needed(request: Request, traits: Traits, chat: Settings) -> bool:
     if traits.only_responses:
+        return True
+    if (request.web_search or request.hosted_tools) and chat.vendor == "openai":
         return True
     if not request.tools or traits.tools_need_responses is None:
         return False

@@ -5,6 +5,8 @@ whole text is stated again when the reply completes.
 """
 
 import itertools
+import json
+import re
 from typing import Any, get_args
 
 from spectre_adapters._json import units_of
@@ -17,6 +19,11 @@ from spectre_adapters.openai_responses._snapshot import joined, matched, text_of
 from spectre_adapters.openai_responses._traces import BREAK, COMMENTARY, VERBATIM
 
 _KINDS = get_args(Kind)
+_ENTRY_BYTES = 512
+# The items that go back. An image does not, since the API would look it up among stored responses.
+_is_hosted = re.compile(
+    r"(web_search|file_search|x_search|code_interpreter|mcp)_call|mcp_list_tools|openrouter:\w+"
+).fullmatch
 
 
 class Outputs:
@@ -35,6 +42,10 @@ class Outputs:
         self._order: list[Item] | None = None  # of the messages, if the final list has them all
         self._listed: list[Item] = []  # the items of the final list
         self._speaking: Item | None = None  # the message whose text was passed on last
+        # Each hosted tool's item, with the number of other items that came before it.
+        self._hosted: list[tuple[int, dict[str, Any]]] = []
+        self._hosted_room = limit
+        self._replayable: set[int] = set()  # the reasoning items that can be sent back
         for item in place.items:
             if item.kind == "reasoning" or (item.commentary and structured):
                 # An empty trace keeps each one's position. Traces are too large for a cursor, so
@@ -90,7 +101,7 @@ class Outputs:
 
     def done(self, data: Any, index: int | None) -> None:
         if (kind := _kind(data)) is None:
-            self._keep_other(data)
+            self._keep_other(data, len(self._place.items))
             return
         output = read_as(data, Output)
         item = self._place.find(kind, index, output.call_id or output.id)
@@ -103,9 +114,11 @@ class Outputs:
     def snapshot(self, listed: list[dict[str, Any]]) -> None:
         outputs: dict[Kind, list[Output]] = {kind: [] for kind in _KINDS}
         turns: list[tuple[Kind, Output]] = []
+        if self._hosted and not all(map(_kind, listed)):  # The list wins over what was streamed.
+            self._hosted, self._hosted_room = [], self._room.limit
         for data in listed:
             if (kind := _kind(data)) is None:
-                self._keep_other(data)
+                self._keep_other(data, len(turns))
             else:
                 outputs[kind].append(output := read_as(data, Output))
                 turns.append((kind, output))
@@ -166,13 +179,36 @@ class Outputs:
         if len(order) != len(place.items):
             traces = [item for item in place.items if item.number in self._traced]
             order = [*traces, *shown, *place.of("function_call")]
-        for item in order:
+        hosted = self._hosted_to_replay(order) if self._hosted else {}
+        for position, item in enumerate(order):
+            if position in hosted:
+                self._place_hosted(hosted[position])
             if item.kind == "function_call":
                 reply.place("tool_call", self._call(item))
             elif item.number in self._traced:
                 reply.place("reasoning", item.number)
             else:
                 reply.place(item.phase or "text", sizes.get(item.number, 0))
+        if len(order) in hosted:
+            self._place_hosted(hosted[len(order)])
+
+    def _hosted_to_replay(self, order: list[Item]) -> dict[int, dict[int, dict[str, Any]]]:
+        """The items by their position and their trace's key.
+
+        The API refuses one that comes back without the reasoning item that led to it.
+        """
+        hosted: dict[int, dict[int, dict[str, Any]]] = {}
+        for number, (before, data) in enumerate(self._hosted, 1):
+            position = min(before, len(order))
+            last = order[position - 1] if position else None
+            if last is None or last.kind != "reasoning" or last.number in self._replayable:
+                hosted.setdefault(position, {})[-number] = data
+        return hosted
+
+    def _place_hosted(self, items: dict[int, dict[str, Any]]) -> None:
+        for key, data in items.items():
+            self._reply.hosted(key, data)
+            self._reply.place("reasoning", key)
 
     def _is_shown(self, item: Item) -> bool:
         return item.kind == "message" and not (item.commentary and self._structured)
@@ -240,6 +276,8 @@ class Outputs:
             return
         self._complete(item, text)
         signature = VERBATIM if joined(output.content) else None
+        if signature or output.encrypted_content:
+            self._replayable.add(item.number)
         self._trace(
             item, text, id=output.id, signature=signature, encrypted=output.encrypted_content
         )
@@ -249,10 +287,14 @@ class Outputs:
             self._traced.add(item.number)
             self._reply.trace(item.number, text, **labels)
 
-    def _keep_other(self, data: dict[str, Any]) -> None:
+    def _keep_other(self, data: dict[str, Any], position: int) -> None:
         id = data.get("id")
         is_image = data.get("type") == "image_generation_call" and bool(data.get("result"))
         self._reply.detail("media" if is_image else "blocks", data, id or None)
+        if _is_hosted(str(data.get("type"))):
+            self._hosted_room -= len(json.dumps(data)) + _ENTRY_BYTES
+            if self._hosted_room >= 0:
+                self._hosted.append((position, data))
 
 
 def _needs_break(before: Item | None, item: Item) -> bool:

@@ -15,9 +15,10 @@ from spectre import (
     ToolCall,
     ToolResult,
 )
-from spectre.adapter import Descriptor, Request
+from spectre.adapter import HOSTED, Descriptor, Request
 from spectre_adapters._lowering import (
     ALL_FIELDS,
+    HOSTED_FIELDS,
     NOT_ENFORCED_WITH_TOOLS,
     Json,
     call_arguments,
@@ -32,17 +33,18 @@ from spectre_adapters._lowering import (
 )
 from spectre_adapters._marks import MARK
 from spectre_adapters._openai.caching import caching, marks_history
-from spectre_adapters._openai.options import OPTIONS, defaults, effort, options
+from spectre_adapters._openai.hosted import hosted_tools, max_tool_calls
+from spectre_adapters._openai.options import OPTIONS, defaults, effort, options, reasons
 from spectre_adapters._openai.schema import STRICT
 from spectre_adapters._schema import without_top_choice
 from spectre_adapters._traits import NO_PREFILL, Traits, traits_of
-from spectre_adapters.http import call_id
+from spectre_adapters.http import call_id, hosted_block
 from spectre_adapters.openai_responses._settings import Settings
 from spectre_adapters.openai_responses._traces import BREAK, COMMENTARY, VERBATIM
 
 FIELDS = ALL_FIELDS - {"stop", "seed", "top_k"}
 FIELDS |= {"cache_prefix", "cache_history", "max_tool_calls", "prefill", *OPTIONS}
-FIELDS |= {"Image.detail", "Text.phase", "Tool.strict"}
+FIELDS |= {"Image.detail", "Text.phase", "Tool.strict", *HOSTED_FIELDS}
 # The last three add input that the provider holds, and that no budget has seen.
 OWN_RESERVED = frozenset(
     {"instructions", "background", "conversation", "previous_response_id", "prompt"}
@@ -72,10 +74,13 @@ def compile_request(
         texts = []
     level = effort(request, traits, decisions)
     reasoning = given({"effort": level, "summary": settings.reasoning_summary})
+    hosted, uses = hosted_tools(request, traits, decisions, in_responses=True)
     encrypted = settings.encrypted_reasoning
     if encrypted is None:
         # Asking for encrypted reasoning from a model that does not reason is an error.
         encrypted = bool(reasoning) or any("encrypted_content" in item for item in history.items)
+        # A hosted tool's item is taken back only with the reasoning that led to it.
+        encrypted = encrypted or bool(hosted and reasons(request, traits))
     if request.prefill:
         decisions.append(NO_PREFILL)
     shared = options(request, traits, decisions)
@@ -93,10 +98,10 @@ def compile_request(
         "background": background or None,
         "include": ["reasoning.encrypted_content"] if encrypted else None,
         "max_output_tokens": request.max_output_tokens,
-        "tools": tools or None,
+        "tools": tools + hosted or None,
         "tool_choice": _tool_choice(request.tool_choice),
         "text": given(text) or None,
-        "max_tool_calls": request.max_tool_calls,
+        "max_tool_calls": max_tool_calls(request, traits),
         "reasoning": reasoning or None,
         **shared,
         **cache.fields,
@@ -106,6 +111,7 @@ def compile_request(
         path="/responses",
         decisions=tuple(decisions),
         defaults=defaults(traits) | (MARK if marks_history(request, traits) else {}),
+        most_uses=uses,
     )
 
 
@@ -172,6 +178,8 @@ class _History:
         said = [n for n, part in enumerate(parts) if _is_said(part)]
         for position, (where, part) in enumerate(placed(parts, place)):
             match part:
+                case Reasoning() if part.id == HOSTED:
+                    items += self._hosted(part, where)
                 case Reasoning() if part.signature == COMMENTARY and part.text:
                     items.append(_message(Role.ASSISTANT, part.text) | {"phase": "commentary"})
                 case Reasoning() if part.signature == COMMENTARY:
@@ -194,6 +202,14 @@ class _History:
                 case Text() if part.text:
                     items.append(given(_message(Role.ASSISTANT, part.text) | {"phase": phase}))
         self.items += items or [_message(Role.ASSISTANT, "")]
+
+    def _hosted(self, trace: Reasoning, place: str) -> list[Json]:
+        item = hosted_block(trace)
+        if isinstance(item.get("type"), str) and "role" not in item:
+            return [item]
+        reason = "the trace does not hold a hosted tool's item"
+        self.decisions.append(Decision(place, Disposition.REJECTED, reason))
+        return []
 
     def _content(self, parts: tuple[Part, ...], place: str) -> str | list[Json]:
         self.decisions += dropped_phases(parts, place)
@@ -236,7 +252,9 @@ class _History:
 
 
 def _is_said(part: Part) -> bool:
-    return isinstance(part, ToolCall) or (isinstance(part, Text) and bool(part.text))
+    if isinstance(part, Text):
+        return bool(part.text)
+    return isinstance(part, ToolCall) or (isinstance(part, Reasoning) and part.id == HOSTED)
 
 
 def _message(role: Role, content: str | list[Json]) -> Json:

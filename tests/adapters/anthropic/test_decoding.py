@@ -79,6 +79,11 @@ def test_blocks_become_text_calls_and_traces():
     assert outcome.completed.traces == (
         Reasoning(text="Hm.", signature="sig"),
         Reasoning(encrypted="secret"),
+        Reasoning(
+            id="hosted",
+            encrypted='{"type":"server_tool_use","id":"s","name":"web_search",'
+            '"input":{"query":"q"}}',
+        ),
     )
     assert outcome.usage == {
         "input_tokens": 14,
