@@ -11,7 +11,7 @@ import attrs
 
 from spectre._errors.error import SpectreError
 from spectre._request.functions import FunctionTool, Host
-from spectre._request.toolbox import register
+from spectre._request.toolbox import ToolServer, register
 from spectre._threads import is_async
 from spectre._values.provider import Provider
 from spectre._values.receipts import Receipts, Sink
@@ -40,7 +40,10 @@ def hosted(
         methods = {name: on_host(m) for name in _SINK_METHODS if (m := getattr(sink, name, None))}
         options["receipts"] = attrs.evolve(receipts, sink=cast(Sink, SimpleNamespace(**methods)))
     if options.get("tools") is not None:
-        options["tools"] = tools = register(options["tools"])
+        options["tools"] = tools = [
+            one._hosted(loop) if isinstance(one, ToolServer) else one
+            for one in register(options["tools"])
+        ]
         for tool in (one for one in tools if isinstance(one, FunctionTool)):
             if tool.is_async and loop is None:
                 raise SpectreError(

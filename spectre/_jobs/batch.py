@@ -21,7 +21,7 @@ from spectre._observing.observers import Observer
 from spectre._run.capacity import Capacity
 from spectre._store import unsent
 from spectre._store.database import StoreError
-from spectre._store.ledger import UNREAD_STREAMS
+from spectre._store.reserving import UNREAD_STREAMS
 from spectre._values.job import Job, JobResult
 from spectre._values.rate import Priority
 from spectre._values.result import Finish

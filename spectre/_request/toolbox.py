@@ -10,7 +10,7 @@ from spectre._errors import checks
 from spectre._errors.error import SpectreError
 from spectre._request import chat
 from spectre._request.arguments import check_schema
-from spectre._request.functions import FunctionTool, name_of
+from spectre._request.functions import FunctionTool, Host, name_of
 from spectre._request.spec import Spec
 from spectre._values.hosted import WebSearch
 from spectre._values.request import BrokenCalls, Tool
@@ -40,6 +40,10 @@ class ToolServer(abc.ABC):
     @abc.abstractmethod
     def _link(self) -> ServerLink:
         """A new connection, which does nothing until it is served."""
+
+    def _hosted(self, loop: Host | None) -> "ToolServer":
+        """An equal declaration whose async functions run on `loop`."""
+        return self
 
 
 def register(given: object) -> list[FunctionTool | ToolServer]:

@@ -570,6 +570,10 @@ class RunTask:
             # down.
             with contextlib.suppress(SpectreError):
                 await self.mailbox.attend(self._await_receipts, None)
+        if (servers := self._run.spec.servers) and attempt.phase is Phase.TOOLS:
+            # Only a server's listing says which of its tools may be run again.
+            wait = self._run.services.registry.tools.wait_for_listings
+            await self._controls.attend(functools.partial(wait, list(servers)))
         return news.CaughtUp()
 
     async def _detach(self) -> News:
