@@ -6,7 +6,8 @@ are two rounds apart, and a key that has none queued joins the round after the o
 served. So its first call waits for one call of each other key, however many those have queued. It
 cannot join the current round, or a steady flow of new keys would keep that round from ending.
 
-Only the Runs of live owners count, so a dead worker holds no line up.
+Only the Runs of live owners are served, so a dead worker holds no line up. Its Runs keep their
+rounds, and so would overtake everyone once adopted. A new key therefore counts from theirs.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -64,7 +65,7 @@ def join(tx: Tx, run: StoredRun, waits: Sequence[Wait]) -> None:
     names = list(dict.fromkeys(wait.line.name for wait in waits))
     _leave(tx, run, [name for name in run.lines.split() if name not in names])
     for line, cost, tokens in waits:
-        place = {"line": line.name, "instance": run.instance, "owner": run.owner}
+        place = {"line": line.name, "instance": run.instance}
         tx.add_to(run, statements.JOIN_LINE, **place, rank=_rank(run), cost=cost, tokens=tokens)
     run.lines = " ".join(names)
     stand_by(tx, run, waits[0].line.waits_for)

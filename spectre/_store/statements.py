@@ -384,13 +384,12 @@ OWNER_IS_LIVE = """EXISTS (SELECT 1 FROM runs WHERE runs.uid = {0}.uid AND (runs
 # With `=` in place of BETWEEN, PostgreSQL may walk the whole line to find the key's last Run.
 JOIN_LINE = _write(
     Rank.PART_OF_RUN,
-    f"""INSERT INTO queue (uid, line, instance, rank, round, cost, tokens)
+    """INSERT INTO queue (uid, line, instance, rank, round, cost, tokens)
     VALUES (:uid, :line, :instance, :rank, COALESCE(
         (SELECT round + 2 FROM queue WHERE line = :line AND rank = :rank
             AND instance BETWEEN :instance AND :instance
             ORDER BY instance DESC, round DESC LIMIT 1),
-        (SELECT round + 1 FROM queue WHERE line = :line AND rank = :rank
-            AND {OWNER_IS_LIVE.format("queue", ":owner", ":now")} ORDER BY round LIMIT 1),
+        (SELECT round + 1 FROM queue WHERE line = :line AND rank = :rank ORDER BY round LIMIT 1),
         0
     ), :cost, :tokens)
     ON CONFLICT (uid, line) DO UPDATE SET cost = excluded.cost, tokens = excluded.tokens""",

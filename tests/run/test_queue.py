@@ -261,6 +261,22 @@ async def test_a_dead_workers_runs_do_not_hold_the_line_up_while_its_lease_lasts
     assert fake.most_in(1) == 1
 
 
+async def test_a_dead_workers_backlog_does_not_overtake_a_light_key_when_it_is_adopted():
+    fake = Timed(OK, rate=Rate(requests=1, per=1))
+    async with open_cluster(fake) as cluster:
+        doomed, other = await cluster.worker(), await cluster.worker()
+        other.engine.adoption.enabled = False
+        for number in range(60):
+            await (doomed, other)[number % 2].start("heavy")
+        await doomed.crash()
+        await trio.sleep(20)
+        light = await other.runtime.instance("light").start("light", model=MODEL)
+        other.engine.adoption.enabled, before = True, len(fake.calls)
+        other.engine.adoption.sweep_soon()
+        await light.result()
+        assert fake.prompts[before:].index("light") <= 1
+
+
 # A queued Run is a Run.
 
 
