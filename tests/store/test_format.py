@@ -58,5 +58,7 @@ def test_every_field_of_a_stored_class_has_been_thought_about():
         "Spec.turns",  # A Run's own turns are stored as its entries.
         *("Image._data_url", "File._data_url"),  # It is only another form of `data`.
         *("Limits.max_store_connections", "Limits.max_queued"),  # They are the Runtime's.
+        "Limits.missing_tool_timeout",  # So is this.
+        "Ending.calls_in_doubt",  # It follows from the Run's entries.
         *("Quote.rate", "Quote.line"),  # Each Runtime goes by its own declaration.
     }
