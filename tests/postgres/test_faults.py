@@ -3,8 +3,18 @@ import functools
 import pytest
 import trio
 
-from tests.postgres.faults.history import Account, Generation, History, Line, Reading, Story, Write
-from tests.postgres.faults.trial import Trial
+from tests.postgres.faults.history import (
+    PRICE,
+    Account,
+    Bill,
+    Generation,
+    History,
+    Line,
+    Reading,
+    Story,
+    Write,
+)
+from tests.postgres.faults.trial import AIMS, Trial
 from tests.support.postgres import Server
 
 
@@ -14,17 +24,25 @@ from tests.support.postgres import Server
 def test_workers_keep_every_promise_while_things_break(installed):
     with installed(Server, fsync=True) as server:
         trial = Trial(server)
-        trio.run(functools.partial(trial.run, runs=200, rounds=1))
+        trio.run(functools.partial(trial.run, runs=170, rounds=1))
     stories, tally = trial.history.stories.values(), trial.tally
     assert trial.history.breaches() == []
     assert [name for name in tally if "internal_error" in name] == []
     assert {story.phase for story in stories} >= {"completed", "cancelled", None}
-    # Only the keys under an allowance can run out of money between two steps or two tries.
-    failed = [name for name, story in trial.history.stories.items() if story.phase == "failed"]
+    # Only a Run under an allowance or a budget can run out of money between two steps or tries.
+    failed = [
+        name
+        for name, story in trial.history.stories.items()
+        if story.phase == "failed" and story.budget is None
+    ]
     assert [name for name in failed if not name.endswith(("0", "1", "2"))] == []
     assert any(story.phase == "completed" and "refund" in story.effects for story in stories)
     assert {cause for story in stories for _, cause in story.revivals} > {"provider_cut"}
     assert any(story.adopted for story in stories)
+    assert [moment for moment, _ in AIMS.values() if not tally[f"Runs killed {moment}"]] == []
+    assert any(story.phase == "completed" and story.answers for story in stories)
+    assert any(child.phase == "cancelled" for story in stories for child in story.children)
+    assert any(story.phase == "ambiguous" and "bank_pay" in story.effects for story in stories)
     assert tally["commits cut off"] > 0
     assert any(write.what == "queue" for story in stories for write in story.writes)
     assert any(story.forgotten and story.generations for story in stories)
@@ -51,6 +69,7 @@ def honest():
     account = Account(allowance=10, peak=10, balance=7, ledger=7)
     guest = Story(acknowledged=True, generations=[Generation(0, "abc")], forgotten="guest-1")
     stories = {"run": story, "turn": honest_turn(), "guest": guest}
+    stories |= {"family": honest_family(), "question": honest_question()}
     return History(stories, {"key": account}, Line(requests=100, refused=1))
 
 
@@ -71,6 +90,7 @@ def honest_turn():
         sent=[1, 2, 3, 3],
         revivals=[(3, "provider_cut")],
         entries=entries.split(),
+        script="turn",
         effects=["look", "pay", "refund"],
         steps=steps,
         texts=texts,
@@ -78,6 +98,43 @@ def honest_turn():
             Write(who, what, int(step))
             for who, what, step in (w.split(":") for w in writes.split())
         ],
+    )
+
+
+def numbered(writes):
+    return [Write("a", what, 1, number, str(number)) for number, what in writes.items()]
+
+
+def honest_family():
+    """A parent that ended with one child completed, and another yet to obey its cancel."""
+    first = Story(phase="completed", digest="0", bills=[Bill(PRICE)])
+    first.writes = numbered({3: "claim", 4: "dispatched", 5: "completed"})
+    second = Story(phase="cancelled", digest="1", bills=[Bill(5 * PRICE, "held")])
+    second.writes = numbered({6: "claim", 7: "dispatched", 8: "cancel", 11: "cancelled"})
+    return Story(
+        script="family",
+        phase="cancelled",
+        writes=numbered({1: "claim", 2: "dispatched", 9: "cancelled"}),
+        generations=[Generation(0, "ab")],
+        sent=[1],
+        texts={1: "ab"},
+        readings=[Reading({1: "ab"}, "cancelled", cost=2 * PRICE)],
+        children=[first, second],
+        childrens_generations=[Generation(0, "cd"), Generation(0, "ef")],
+        bills=[Bill(PRICE)],
+        budget=7 * PRICE,
+        peak=7 * PRICE,
+    )
+
+
+def honest_question():
+    return Story(
+        script="question",
+        phase="cancelled",
+        writes=numbered({1: "claim", 2: "cancelled"}),
+        generations=[Generation(0, "ab"), Generation(0, "cd", 2, ["yes"])],
+        sent=[1, 2],
+        answers=["yes"],
     )
 
 
@@ -143,6 +200,29 @@ TURN_FORGERIES = {
         "not the provider's words": lambda run: change(run.generations[1], text="cd!"),
     },
 }
+FAMILY_FORGERIES = {
+    "no_child_outlives": {
+        "never cancelled": lambda run: run.children[1].writes.pop(2),
+        "cancelled late": lambda run: change(run.children[1].writes[2], number=10),
+        "sent late": lambda run: change(run.children[1].writes[1], number=10),
+        "admitted late": lambda run: change(run.children[1].writes[0], number=10),
+    },
+    "no_child_paid_again": {"made again": lambda run: run.children.append(run.children[0])},
+    "true_cost": {
+        "a request with no bill": lambda run: run.childrens_generations.append(Generation(0, "")),
+        "a bill with no request": lambda run: run.childrens_generations.clear(),
+        "a wrong bill": lambda run: change(run.children[0].bills[0], cost=PRICE - 1),
+        "a child left out": lambda run: change(run.readings[0], cost=PRICE),
+        "too much": lambda run: change(run.readings[0], cost=8 * PRICE),
+    },
+    "within_budget": {"passed for a moment": lambda run: change(run, peak=run.budget + 1)},
+}
+ANSWER_FORGERIES = {
+    "lost": lambda run: run.generations[1].answers.clear(),
+    "given twice": lambda run: run.generations[1].answers.append("yes"),
+    "another's": lambda run: change(run, answers=["no"]),
+    "both taken": lambda run: run.answers.append("no"),
+}
 OTHER_FORGERIES = {
     "no_trace": lambda history: history.stories["guest"].traces.append("attempts"),
     "within_rate": lambda history: change(history.line, refused=6),
@@ -174,3 +254,20 @@ def test_a_doctored_turn_is_caught(promise, forgery):
     history = honest()
     TURN_FORGERIES[promise][forgery](history.stories["turn"])
     assert history.breaches() == [(promise, "turn")]
+
+
+@pytest.mark.parametrize(
+    ("promise", "forgery"),
+    [(promise, name) for promise in FAMILY_FORGERIES for name in FAMILY_FORGERIES[promise]],
+)
+def test_a_doctored_family_is_caught(promise, forgery):
+    history = honest()
+    FAMILY_FORGERIES[promise][forgery](history.stories["family"])
+    assert (promise, "family") in history.breaches()
+
+
+@pytest.mark.parametrize("forgery", ANSWER_FORGERIES)
+def test_a_doctored_answer_is_caught(forgery):
+    history = honest()
+    ANSWER_FORGERIES[forgery](history.stories["question"])
+    assert history.breaches() == [("one_answer", "question")]

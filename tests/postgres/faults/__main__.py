@@ -24,6 +24,10 @@ def main(runs):
         tally["Runs that were queued"] += any(write.what == "queue" for write in story.writes)
         tally["Runs adopted"] += story.adopted
         tally["Runs with a step that asked for tools"] += bool(story.steps)
+        tally["Runs with children"] += bool(story.children)
+        tally.update(f"children {child.phase}" for child in story.children)
+        tally["answers taken"] += bool(story.answers)
+        tally["MCP calls that took effect"] += story.effects.count("bank_pay")
         tally["tool calls that took effect"] += len(story.effects)
         tally["idempotent calls run again"] += story.effects.count("look") > 1
         tally.update(f"answers begun again after {cause}" for _, cause in story.revivals)
@@ -39,7 +43,7 @@ def main(runs):
     print(history.accounts["key:key-0"], history.accounts["label:tenant=capped"], history.line)
     breaches = history.breaches()
     for promise, name in breaches[:20]:
-        print(promise, name, history.stories.get(name) or history.accounts.get(name))
+        print(promise, name, history.stories.get(name.split("/")[0]) or history.accounts.get(name))
     print(f"{len(breaches)} breaches")
     return bool(breaches)
 

@@ -9,9 +9,12 @@ from collections import Counter, defaultdict
 
 import attrs
 
-from tests.crash import turn
+from tests.postgres.faults import scripts
 from tests.support.postgres import query
 
+PIECES = 8
+PRICE = PIECES * 10**6
+"""That of a whole answer, in nano-dollars."""
 _LIVE = ("pending", "dispatched", "tools", "waiting", "reviewing", "answered")
 TRIGGERS = """
 CREATE TABLE public.writes (number bigserial, uid text, writer text, what text, step bigint,
@@ -31,6 +34,11 @@ CREATE FUNCTION public.note_sum() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     INSERT INTO public.sums SELECT public.account(NEW.scope), sum(spent_cost + reserved_cost)
     FROM spectre.balances WHERE public.account(scope) = public.account(NEW.scope) AND period = '';
     RETURN NULL; END $$;
+CREATE FUNCTION public.note_tree() RETURNS trigger LANGUAGE plpgsql AS $$
+DECLARE root text := COALESCE(NEW.ancestors, NEW.uid); BEGIN
+    INSERT INTO public.sums SELECT root, sum(cost) FROM spectre.attempts
+    WHERE uid = root OR ancestors = root HAVING count(ancestors) > 0;
+    RETURN NULL; END $$;
 SET search_path = spectre, public;
 CREATE TRIGGER admit AFTER INSERT ON runs FOR EACH ROW EXECUTE FUNCTION note('claim');
 CREATE TRIGGER claim AFTER UPDATE ON runs FOR EACH ROW WHEN (OLD.fence <> NEW.fence)
@@ -43,35 +51,60 @@ CREATE TRIGGER own AFTER UPDATE ON runs FOR EACH ROW WHEN (OLD.owner IS DISTINCT
     EXECUTE FUNCTION note('owner');
 CREATE TRIGGER note AFTER INSERT ON queue FOR EACH ROW EXECUTE FUNCTION note();
 CREATE TRIGGER note AFTER INSERT ON chunks FOR EACH ROW EXECUTE FUNCTION note();
--- Anyone may approve or deny a call. A denial is a result that says so.
+CREATE TRIGGER note AFTER INSERT ON run_commands FOR EACH ROW WHEN (NEW.id = 'cancel')
+    EXECUTE FUNCTION note('cancel');
+-- Anyone may approve, deny or answer a call. A denial is a result that says so.
 CREATE TRIGGER note AFTER INSERT ON entries FOR EACH ROW
-    WHEN (NEW.kind <> 'approved' AND position('was denied' IN NEW.body) = 0)
+    WHEN (NEW.kind <> 'approved' AND position('was denied' IN NEW.body) = 0
+        AND (NEW.kind, NEW.call_id) <> ('returned', 'ask'))
     EXECUTE FUNCTION note();
 CREATE TRIGGER note AFTER INSERT OR UPDATE ON epochs FOR EACH ROW EXECUTE FUNCTION note();
 CREATE TRIGGER note AFTER INSERT OR UPDATE ON attempts FOR EACH ROW EXECUTE FUNCTION note();
+-- At the commit, since a reservation may wait for the write that makes room for it.
+CREATE CONSTRAINT TRIGGER tree AFTER INSERT OR UPDATE ON attempts INITIALLY DEFERRED
+    FOR EACH ROW EXECUTE FUNCTION note_tree();
 CREATE TRIGGER note AFTER INSERT OR UPDATE ON balances
     FOR EACH ROW WHEN (NEW.period = '') EXECUTE FUNCTION note_sum();
 """
 _OUTCOMES = ("completed", "failed", "cancelled", "interrupted", "ambiguous")
-_EVENT_OF_ENTRY = {"called": "tool_called", "asked": "approval_needed", "returned": "tool_returned"}
+_EVENT_OF_ENTRY = {
+    "called": "tool_called",
+    "asked": "approval_needed",
+    "questioned": "answer_needed",
+    "returned": "tool_returned",
+}
 
 
 @attrs.define
 class Write:
-    """`what` is `claim` for an admission or an adoption, a Run's new phase, or a table."""
+    """`what` is `claim` for an admission or an adoption, `cancel`, a new phase, or a table.
+
+    `number` is its place among the writes to all Runs, and `commit` names its transaction.
+    """
 
     writer: str
     what: str
     step: int | None = None
+    number: int = 0
+    commit: str | None = None
 
 
 @attrs.define
 class Generation:
-    """A request that the provider got. `steers` counts those in its prompt."""
+    """A request that the provider got. `steers` and `answers` are those in its prompt."""
 
     steers: int
     text: str
     step: int = 1
+    answers: list[str] = attrs.Factory(list)
+
+
+@attrs.define
+class Bill:
+    """An attempt that may have been sent. Its cost is `exact`, `estimated` or `held`."""
+
+    cost: int
+    quality: str = "exact"
 
 
 @attrs.define
@@ -79,14 +112,16 @@ class Reading:
     """One follower, across all of its reconnections.
 
     `steps` has the text of each step that asked for tools, and `texts` the rest of each epoch's.
+    `cost` is what the outcome said.
     """
 
     texts: dict[int, str] = attrs.Factory(dict)
     outcome: str | None = None
     steps: dict[int, str] = attrs.Factory(dict)
     tool_events: list[str] = attrs.Factory(list)
+    cost: int = 0
 
-    def hear(self, kind, epoch, step, text):
+    def hear(self, kind, epoch, step, text, cost):
         if kind == "queued":  # It is not stored, so followers need not agree on it.
             return
         if kind in _EVENT_OF_ENTRY.values():
@@ -98,6 +133,7 @@ class Reading:
         if kind not in ("delta", "inference_completed", "superseded"):
             assert self.outcome is None
             self.outcome = "completed" if kind == "result" else kind
+            self.cost = cost
 
 
 @attrs.define
@@ -107,6 +143,8 @@ class Story:
     `sent` has the step of each attempt that may have been sent, and `revivals` the step and the
     cause of each that took over from an answer that was cut off. `effects` has the tools that ran.
     `forgotten` is its key if that was forgotten, and `traces` the tables that still name either.
+    `answers` are those that a worker said it had taken. `peak` is the most that it and its
+    `children` ever had spent and held together, and `digest` names its request.
     """
 
     acknowledged: bool = False
@@ -122,6 +160,26 @@ class Story:
     writes: list[Write] = attrs.Factory(list)
     forgotten: str | None = None
     traces: list[str] = attrs.Factory(list)
+    script: str = "call"
+    answers: list[str] = attrs.Factory(list)
+    children: list["Story"] = attrs.Factory(list)
+    childrens_generations: list[Generation] = attrs.Factory(list)
+    bills: list[Bill] = attrs.Factory(list)
+    budget: int | None = None
+    peak: int = 0
+    digest: str = ""
+
+    def did_by(self, moment, *whats):
+        """Whether it had one of these writes before that one, or together with it."""
+        return any(
+            write.number < moment.number or write.commit == moment.commit
+            for write in self.writes
+            if write.what in whats
+        )
+
+    @property
+    def ending(self):
+        return next((write for write in self.writes if write.what in _OUTCOMES), None)
 
     @property
     def adopted(self):
@@ -153,19 +211,34 @@ class History:
     accounts: dict[str, Account] = attrs.Factory(dict)
     line: Line = attrs.Factory(Line)
 
-    def read_effects(self, journal):
-        for run_id, name in turn.effects(journal):
+    def read_effects(self, folder):
+        for run_id, name in scripts.effects(folder):
             self.stories[run_id].effects.append(name)
 
     def read_store(self, url):
-        def of_runs(columns, rest=""):
-            for run_id, *row in query(
-                url, f"SELECT r.run_id, {columns} FROM spectre.runs r {rest}"
-            ):
-                yield self.stories[run_id], *row
+        by_uid = {}
+        for uid, run_id, parent in query(
+            url, "SELECT uid, run_id, parent FROM spectre.runs ORDER BY parent NULLS FIRST"
+        ):
+            by_uid[uid] = Story() if parent else self.stories[run_id]
+            if parent:
+                by_uid[parent].children.append(by_uid[uid])
 
-        for story, phase in of_runs("phase"):
-            story.phase = phase
+        def of_runs(columns, rest=""):
+            for uid, *row in query(url, f"SELECT r.uid, {columns} FROM spectre.runs r {rest}"):
+                yield by_uid[uid], *row
+
+        for story, phase, digest in of_runs("phase, digest"):
+            story.phase, story.digest = phase, digest
+        for story, peak in of_runs("max(cost)", "JOIN sums ON scope = uid GROUP BY r.uid"):
+            story.peak = peak
+        for story, *bill in of_runs(
+            """cost, CASE WHEN standing = 'held' THEN 'held'
+            WHEN estimated = 1 THEN 'estimated' ELSE 'exact' END""",
+            """JOIN spectre.attempts USING (uid)
+            WHERE cost > 0 OR dispatch IN ('answered', 'unknown')""",
+        ):
+            story.bills.append(Bill(*bill))
         for story, dispatch, step, cause in of_runs(
             "dispatch, a.step, cause", "JOIN spectre.attempts a USING (uid)"
         ):
@@ -187,7 +260,7 @@ class History:
             story.texts[epoch] = result["text"] if text is None else text.decode()
         # An adoption sets the owner and the fence in two statements of one transaction.
         for story, *write in of_runs(
-            "writer, what, w.step",
+            "writer, what, w.step, number, xact::text",
             """JOIN writes w USING (uid)
             ORDER BY min(number) OVER (PARTITION BY uid, xact), what <> 'claim', number""",
         ):
@@ -225,11 +298,19 @@ class History:
     def breaches(self):
         """Each is the promise that was broken, and the Run or the account that shows it."""
         kept = {name: story for name, story in self.stories.items() if not story.forgotten}
+        children = {
+            f"{name}/{number}": child
+            for name, story in kept.items()
+            for number, child in enumerate(story.children)
+        }
+        families = {name: story for name, story in kept.items() if story.script == "family"}
         return [
             (promise.__name__, name)
             for subjects, promises in (
                 (kept, (one_outcome, one_dispatch, no_fenced_write, true_text)),
-                (kept, (no_step_paid_again, one_effect, true_steps)),
+                (kept, (no_step_paid_again, one_effect, true_steps, one_answer)),
+                (children, (one_outcome, no_fenced_write)),
+                (families, (no_child_outlives, no_child_paid_again, true_cost, within_budget)),
                 (self.accounts, (within_allowance,)),
                 (self.stories, (no_trace,)),
                 ({"rated": self.line}, (within_rate, nobody_left_waiting)),
@@ -268,22 +349,78 @@ def no_step_paid_again(story):
 
 
 def one_effect(story):
-    """Only `look` is idempotent, and only `refund` needs approval."""
+    """Only `refund` needs approval, and `ask` has no effect."""
     effects, approvals = Counter(story.effects), story.entries.count("approved")
     if effects.total() > story.entries.count("started"):
         return False
-    if story.phase == "completed" and story.steps:
-        return effects["look"] >= 1 and (effects["pay"], effects["refund"]) == (1, approvals)
-    return effects["pay"] <= 1 and effects["refund"] <= approvals
+    due = Counter(scripts.calls_of(story.script))
+    due["ask"], due["refund"] = 0, min(approvals, 1)
+    if story.phase == "completed" and not effects >= due:
+        return False
+    return all(effects[name] <= due[name] for name in effects if name not in scripts.IDEMPOTENT)
+
+
+def one_answer(story):
+    """Each request after the question has the answer that was taken, once, and no other."""
+    if len(taken := sorted(set(story.answers))) > 1:
+        return False
+    if taken and story.phase == "completed" and all(one.step == 1 for one in story.generations):
+        return False
+    return all(one.answers == (taken if one.step > 1 else []) for one in story.generations)
+
+
+def no_child_outlives(story):
+    """By the parent's outcome each child has ended or been cancelled, and starts nothing more."""
+    return story.ending is None or all(
+        child.did_by(story.ending, "cancel", *_OUTCOMES)
+        and all(
+            write.number < story.ending.number
+            for write in child.writes
+            if write is child.writes[0] or write.what == "dispatched"
+        )
+        for child in story.children
+    )
+
+
+def no_child_paid_again(story):
+    """A tool that runs again remakes only the children that were cancelled or cost nothing."""
+    paid = [
+        child.digest
+        for child in story.children
+        if child.phase != "cancelled" and any(bill.cost for bill in child.bills)
+    ]
+    return len(paid) == len(set(paid))
+
+
+def true_cost(story):
+    """The ledger has a bill for each request of the tree, and the outcome has their sum.
+
+    A bill that is not exact may be for any part of an answer, or for a request that never arrived.
+    The outcome may lack a held bill, and that of a child which had yet to obey its cancel.
+    """
+    tree = [story, *story.children]
+    bills = [bill for run in tree for bill in run.bills]
+    exact = [bill.cost for bill in bills if bill.quality == "exact"]
+    requests = len(story.generations) + len(story.childrens_generations)
+    if set(exact) - {PRICE} or not len(exact) <= requests <= len(bills):
+        return False
+    ended = [run for run in tree if story.ending and run.did_by(story.ending, *_OUTCOMES)]
+    least = sum(bill.cost for run in ended for bill in run.bills if bill.quality != "held")
+    most = sum(bill.cost for bill in bills)
+    return all(least <= reading.cost <= most for reading in story.readings)
+
+
+def within_budget(story):
+    return story.budget is None or story.peak <= story.budget
 
 
 def no_fenced_write(story):
-    """A Run that waits for approval has no owner, and anyone may write to it."""
+    """A Run that waits for a person has no owner, and anyone may write to it, or cancel any."""
     holder, waits = None, False
     for write in story.writes:
         if write.what == "claim":
             holder, waits = write.writer, False
-        elif write.writer != holder and not waits:
+        elif write.writer != holder and not waits and write.what != "cancel":
             return False
         waits |= write.what == "waiting"
     return True

@@ -1,6 +1,6 @@
 """A provider whose every answer is different, and goes on whether or not anyone listens.
 
-A Run's prompt names it. With `turn` in it the answers ask for tools, and with `cut` the first
+A Run's prompt names it and its script, and a child's names its parent. With `cut` in it the first
 answer of each step loses its connection halfway. The model `rated` enforces its rate of requests.
 """
 
@@ -13,25 +13,26 @@ import trio
 
 from tests.crash import turn
 from tests.crash.scene import Chat
-from tests.postgres.faults.history import Generation
+from tests.postgres.faults.history import PIECES, Generation
+from tests.postgres.faults.scripts import STEPS
 from tests.postgres.faults.worker import RATE
 from tests.support import chat
 from tests.support.responses import INPUT_TOKENS, Background
 
-PIECES = 8
 _PAUSE = 0.06
 
 
 class Calling(Chat):
-    """Ends its answer by asking for the tools in `names`."""
+    """Ends its answer by asking for the tools in `names`, each with these `arguments`."""
 
-    names = ()
+    names, arguments = (), "{}"
 
     def frames(self, job):
         frames = super().frames(job)
         if job.status == "completed":
             ending = chat.frame(finish="tool_calls", usage=(INPUT_TOKENS, len(job.said)))
-            frames[-1] = turn.calling(self.names) + ending + chat.END
+            calls = turn.calling(self.names).replace(b'"{}"', json.dumps(self.arguments).encode())
+            frames[-1] = calls + ending + chat.END
         return frames
 
 
@@ -51,15 +52,19 @@ class Provider:
             return
         number, prompt = len(self._calls), json.dumps(request.json)
         pieces = [f"[{number}.{piece}]" for piece in range(PIECES)]
-        run_id, script = re.search(r"(run-\d+) ([a-z ]+)", prompt).groups()
-        step = turn.step_of(request.json) if "turn" in script else 1
-        names = turn.CALLS[step - 1] if "turn" in script else ()
+        run_id, script, cut = re.search(r"(run-\d+) ([a-z]+)( cut)?", prompt).groups()
+        step = turn.step_of(request.json) if script in STEPS else 1
+        names = STEPS[script][step - 1] if script in STEPS else ()
         dialect = Calling if names else Chat if "/chat/" in request.path else Background
         self._calls.append(call := dialect(pieces, ids=f"resp_{number}"))
         call.names = names
-        generations = self._history.stories[run_id].generations
-        cut = "cut" in script and all(earlier.step != step for earlier in generations)
-        generations.append(Generation(prompt.count("Again"), "".join(pieces), step))
+        if script == "remote":
+            call.arguments = json.dumps({"amount": int(run_id.removeprefix("run-")), "hold": True})
+        story = self._history.stories[run_id]
+        generations = story.childrens_generations if script == "child" else story.generations
+        answers = re.findall(r"answer-\d+-\d", prompt)
+        cut = cut and all(earlier.step != step for earlier in generations)
+        generations.append(Generation(prompt.count("Again"), "".join(pieces), step, answers))
         self._nursery.start_soon(self._generate, call, cut)
         await call.handle(request, reply)
 

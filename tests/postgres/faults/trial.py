@@ -1,6 +1,7 @@
 """Three workers under load, behind a stand-in for a load balancer, while things break."""
 
 import contextlib
+import functools
 import itertools
 import json
 import random
@@ -16,10 +17,12 @@ import attrs
 import trio
 
 import spectre
-from tests.crash import turn
+from tests.mcp.effects_server import records
+from tests.mcp.trial import is_alive, until
+from tests.postgres.faults import scripts
 from tests.postgres.faults import worker as program
-from tests.postgres.faults.history import TRIGGERS, History, Reading
-from tests.postgres.faults.provider import PIECES, Provider
+from tests.postgres.faults.history import PIECES, TRIGGERS, History, Reading
+from tests.postgres.faults.provider import Provider
 from tests.support.postgres import query
 from tests.support.relay import Relay
 from tests.support.server import serve
@@ -30,7 +33,21 @@ _CUTS = 10
 _KEYS = 10
 _ROUND_TRIP = 0.005  # to the database
 _PATIENCE = 100  # for one Run, or one fault
-_TOOLS = [name for names in turn.CALLS for name in names]
+_SCRIPTS = ["turn"] * 3 + ["call"] * 6 + ["family", "question", "remote"]
+_BUDGETS = ["0.07", "0.1", "0.3"]  # Each call reserves 0.04, and costs 0.008.
+_HAS = "EXISTS (SELECT 1 FROM spectre.entries WHERE uid = r.uid AND (kind, call_id) = ('{}', '{}'))"
+AIMS = {
+    "family": (
+        "with a child's call under way",
+        "EXISTS (SELECT 1 FROM spectre.runs WHERE parent = r.uid AND phase = 'dispatched')",
+    ),
+    "question": ("just after an answer", f"step < 3 AND {_HAS.format('returned', 'ask')}"),
+    "remote": (
+        "in an MCP call that had its effect",
+        f"{_HAS.format('started', 'bank_pay')} AND NOT {_HAS.format('returned', 'bank_pay')}",
+    ),
+}
+"""For each script, the moment at which a kill should find a Run, and how the store shows it."""
 
 
 @attrs.define(eq=False)
@@ -54,9 +71,15 @@ class Trial:
 
     async def run(self, runs, rounds):
         """Each round has each fault once. The load goes on while a fault lasts."""
-        with tempfile.NamedTemporaryFile() as self._journal, self._relay:
+        with tempfile.TemporaryDirectory() as folder, self._relay:
+            self._folder = Path(folder)
+            self._release = self._folder / "release"  # MCP calls answer only while it is there.
+            self._release.touch()
+            (self._folder / "journal").touch()
             await self._run(runs, rounds)
-            self.history.read_effects(self._journal.name)
+            servers = [server["pid"] for server in records(folder, "start")]
+            await until(lambda: not any(map(is_alive, servers)))
+            self.history.read_effects(self._folder)
         self.history.read_store(self._url)
 
     async def _run(self, runs, rounds):
@@ -93,7 +116,7 @@ class Trial:
                 *(sys.executable, "-m", program.__name__),
                 f"{store}?application_name=worker-{self._random.getrandbits(48):x}",
                 f"{self._provider.url}/v1",
-                self._journal.name,
+                str(self._folder),
             ],
             cwd=Path(__file__).parents[3],
             stdin=subprocess.PIPE,
@@ -109,15 +132,24 @@ class Trial:
         self._healthy.append(Worker(process, int(port), owner))
 
     async def _load(self, runs, rounds):
-        faults = [self._kill, self._close, self._stop, self._cut, self._restart] * rounds
         numbers, seats = iter(range(runs)), trio.Semaphore(_AT_ONCE)
+        spare_numbers = (number for number in itertools.count(runs) if 2 < number % _KEYS < 9)
         async with trio.open_nursery() as users:
+
+            def add_user(script):
+                users.start_soon(self._user, next(spare_numbers), script)
+
+            async def seated_user(number):
+                await self._user(number)
+                seats.release()
 
             async def admit(count):
                 for number in itertools.islice(numbers, count):
                     await seats.acquire()
-                    users.start_soon(self._user, number, seats)
+                    users.start_soon(seated_user, number)
 
+            kill = functools.partial(self._kill, add_user)
+            faults = [kill, self._close, self._stop, self._cut, self._restart] * rounds
             share = runs // len(faults)
             for fault in faults:
                 await admit(share // 2)
@@ -143,15 +175,46 @@ class Trial:
         self.tally[f"workers {name}"] += 1
         return victim, live[victim.owner]
 
-    async def _signal_the_busiest(self, number, name):
-        victim, _ = await self._take_the_busiest(name)
-        victim.process.send_signal(number)
-        self.tally[f"Runs of workers {name}"] += (await self._live_runs())[victim.owner]
-        return victim
+    async def _owners_at(self, script):
+        """How many Runs each owner has at that script's moment. Guests leave nothing to check."""
+        sql = f"""SELECT owner, run_id FROM spectre.runs r
+            WHERE owner IS NOT NULL AND starts_with(instance, 'key') AND {AIMS[script][1]}"""
+        found = await trio.to_thread.run_sync(query, self._url, sql)
+        if script == "remote":
+            effects = scripts.effects(self._folder)
+            found = [row for row in found if (row[1], "bank_pay") in effects]
+        return Counter(owner for owner, _ in found)
 
-    async def _kill(self):
-        await self._signal_the_busiest(signal.SIGKILL, "killed")
-        await self._hire()
+    async def _aim(self, script, add_user):
+        """Add such Runs until a worker has one at its moment."""
+        while True:
+            add_user(script)
+            for _ in range(10):
+                owners = await self._owners_at(script)
+                victim = max(self._healthy, key=lambda worker: owners[worker.owner])
+                if owners[victim.owner]:
+                    return victim
+                await trio.sleep(0.05)
+
+    async def _kill(self, add_user):
+        """Kill owners until each moment has been hit. Hits are counted once the owner is dead."""
+        hits = Counter()
+        async with trio.open_nursery() as hiring:
+            while script := next((script for script in AIMS if not hits[script]), None):
+                await until(lambda: len(self._healthy) > 1)
+                if script == "remote":
+                    self._release.unlink()
+                victim = await self._aim(script, add_user)
+                self._healthy.remove(victim)
+                victim.process.kill()
+                await victim.process.wait()
+                self._release.touch()
+                self.tally["workers killed"] += 1
+                self.tally["Runs of workers killed"] += (await self._live_runs())[victim.owner]
+                for one in AIMS:
+                    hits[one] += (await self._owners_at(one))[victim.owner]
+                hiring.start_soon(self._hire)
+        self.tally.update({f"Runs killed {AIMS[one][0]}": count for one, count in hits.items()})
 
     async def _close(self):
         victim, runs = await self._take_the_busiest("closed")
@@ -161,7 +224,9 @@ class Trial:
         assert await victim.process.wait() == 0
 
     async def _stop(self):
-        victim = await self._signal_the_busiest(signal.SIGSTOP, "stopped")
+        victim, _ = await self._take_the_busiest("stopped")
+        victim.process.send_signal(signal.SIGSTOP)
+        self.tally["Runs of workers stopped"] += (await self._live_runs())[victim.owner]
         await trio.sleep(program.LIMITS.lease)
         while (await self._live_runs())[victim.owner]:  # noqa: ASYNC110
             await trio.sleep(0.1)
@@ -182,15 +247,18 @@ class Trial:
         await trio.to_thread.run_sync(self._server.start)
         self.tally["restarts"] += 1
 
-    async def _user(self, number, seats):
+    async def _user(self, number, script=None):
         is_guest = number % _KEYS == _KEYS - 1  # It has a key of its own, which is forgotten.
         key = f"guest-{number}" if is_guest else f"key-{number % _KEYS}"
         run = {"key": key, "run": f"run-{number}"}
         story, choose = self.history.stories[run["run"]], random.Random(number).choice
-        model, script = choose([("plain/m", "turn"), ("plain/m", "call"), ("resumable/m", "call")])
+        story.script = script = script or choose(_SCRIPTS)
+        model = choose(["plain/m", "resumable/m"]) if script == "call" else "plain/m"
         again, cut = choose([(False, ""), (True, ""), (True, ""), (True, " cut")])
-        tools = _TOOLS if script == "turn" else []
-        terms = {"model": model, "script": script + cut, "tools": tools, "again": again}
+        terms = {"model": model, "script": script, "trouble": cut, "again": again, "budget": None}
+        if script == "family":
+            terms["budget"] = choose(_BUDGETS)
+            story.budget = int(Decimal(terms["budget"]) * 10**9)
         command, decision = (
             choose(["cancel", "steer", *[""] * 8]),
             choose(["approve"] * 3 + ["deny"]),
@@ -205,15 +273,17 @@ class Trial:
             async with trio.open_nursery() as nursery:
                 if story.acknowledged:
                     story.readings = [Reading(), Reading()]
-                    for reading in story.readings:
-                        nursery.start_soon(self._follow, run, reading, decision)
+                    pause = choose([0, 0.6])  # An answer comes before its Run waits, or after.
+                    for side, reading in enumerate(story.readings):
+                        answer = (run, f"answer-{number}-{side}", pause)
+                        nursery.start_soon(self._follow, run, reading, decision, answer)
                     if command:
-                        await trio.sleep(choose([0, 0.3, 0.7, 1.4] if tools else [0, 0.1, 0.3]))
+                        pauses = [0, 0.1, 0.3] if script == "call" else [0, 0.3, 0.7, 1.4]
+                        await trio.sleep(choose(pauses))
                         await self._order(command, **run)
                 if is_guest:
                     await trio.sleep(choose([0, 0.3, 1.4]))
                     await self._forget(run, story)
-        seats.release()
 
     async def _forget(self, run, story):
         """It is safe to repeat, so it is repeated until a worker says that it is done."""
@@ -221,8 +291,8 @@ class Trial:
             await trio.sleep(0.1)
         story.forgotten = run["key"]
 
-    async def _follow(self, run, reading, decision):
-        """Both followers decide the call that needs it, as a double click would."""
+    async def _follow(self, run, reading, decision, answer):
+        """Both followers decide a call, as a double click would, and each has its own answer."""
         after = None
 
         def hear(cursor, **event):
@@ -231,9 +301,16 @@ class Trial:
             reading.hear(**event)
             if event["kind"] == "approval_needed":
                 nursery.start_soon(self._insist, lambda: self._order(decision, **run))
+            elif event["kind"] == "answer_needed":
+                nursery.start_soon(self._answer, *answer)
 
         async with trio.open_nursery() as nursery:
             await self._insist(lambda: self._order("follow", hear, after=after, **run))
+
+    async def _answer(self, run, answer, pause):
+        await trio.sleep(pause)
+        if await self._insist(lambda: self._order("answer", answer=answer, **run)) == "done":
+            self.history.stories[run["run"]].answers.append(answer)
 
     async def _insist(self, order):
         while (verdict := await order()) in ("no answer", "store_unavailable"):  # noqa: ASYNC110

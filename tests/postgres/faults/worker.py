@@ -1,4 +1,4 @@
-"""A worker process: `python -m tests.postgres.faults.worker STORE PROVIDER_URL JOURNAL`.
+"""A worker process: `python -m tests.postgres.faults.worker STORE PROVIDER_URL FOLDER`.
 
 It prints its port and its lease's name. Each connection brings one order as a line of JSON, and
 gets lines of JSON back. It stays until its input closes.
@@ -8,11 +8,12 @@ import contextlib
 import json
 import logging
 import sys
+from pathlib import Path
 
 import trio
 
 import spectre
-from tests.crash.turn import toolbox
+from tests.postgres.faults import scripts
 
 LIMITS = spectre.Limits(lease=1.5, checkpoint_interval=0.1)
 CAP = 40
@@ -29,11 +30,12 @@ async def obey(runtime, order, say):
     match order["verb"]:
         case "start":
             await user.start(
-                f"{run.id} {order['script']}",
+                f"{run.id} {order['script']}{order['trouble']}",
                 model=order["model"],
                 run_id=run.id,
                 max_output_tokens=CAP,
-                tools=order["tools"],
+                tools=scripts.offer(order["script"]),
+                budget=spectre.Budget(cost=order["budget"]),
                 retry=spectre.Retry(interrupted=order["again"]),
                 labels={"tenant": order["tenant"]},
                 priority=order["priority"],
@@ -44,6 +46,8 @@ async def obey(runtime, order, say):
             await run.approve("refund")
         case "deny":
             await run.deny("refund")
+        case "answer":
+            await run.answer("ask", order["answer"])
         case "cancel":
             await run.cancel()
         case "steer":
@@ -53,10 +57,14 @@ async def obey(runtime, order, say):
                 async for event in events:
                     text = event.text if event.kind == "delta" else ""
                     place = {"epoch": event.epoch, "step": event.step, "cursor": event.cursor}
-                    await say(kind=event.kind, text=text, **place)
+                    usage = getattr(
+                        event.result if event.kind == "result" else event, "usage", None
+                    )
+                    cost = int(usage.cost * 10**9) if usage and usage.cost else 0
+                    await say(kind=event.kind, text=text, cost=cost, **place)
 
 
-async def main(store, url, journal):
+async def main(store, url, folder):
     common = {"base_url": url, "models": MODELS}
     providers = [
         spectre.Provider("resumable", api="openai-responses", background=True, **common),
@@ -76,7 +84,13 @@ async def main(store, url, journal):
             else:
                 await say(verdict="done")
 
-    tools = toolbox(journal, _SECONDS_OF_A_TOOL)
+    async def generate(key, prompt):
+        await runtime.instance(key).generate(prompt, model="plain/m", max_output_tokens=CAP)
+
+    def leave_behind(*task):
+        nursery.start_soon(*task)
+
+    tools = scripts.toolbox(Path(folder), _SECONDS_OF_A_TOOL, generate, leave_behind)
     async with (
         spectre.open_runtime(
             providers=providers, store=store, limits=LIMITS, tools=tools
