@@ -355,9 +355,7 @@ async def test_only_web_pages_are_cited_and_each_once():
 
 
 def recorded(name):
-    if not (path := RECORDED / f"{name}.sse").is_file():
-        pytest.skip(f"no recordings in {RECORDED}")
-    body = path.read_bytes()
+    body = (RECORDED / f"{name}.sse").read_bytes()
     return body, [json.loads(line[6:]) for line in body.splitlines() if line.startswith(b"data: {")]
 
 
@@ -374,6 +372,7 @@ def is_hosted(block):
     return block.get("type") in kinds or bool(block.keys() & {"toolCall", "toolResponse"})
 
 
+@pytest.mark.skipif(not RECORDED.is_dir(), reason=f"no recordings in {RECORDED}")
 @pytest.mark.parametrize(
     ("model", "names", "searches", "blocks"),
     [
