@@ -139,7 +139,9 @@ class Request:
     def __attrs_post_init__(self) -> None:
         names = [tool.name for tool in self.tools]
         if len(set(names)) < len(names):
-            raise SpectreError("invalid_request", "two tools have the same name: rename one")
+            twice = next(name for name in names if names.count(name) > 1)
+            problem = f'two tools have the same name, "{twice[:64]}": rename one'
+            raise SpectreError("invalid_request", problem)
         if self.tool_choice is not None and not names:
             problem = "tool_choice needs tools that are functions: pass one in tools= as well"
             raise SpectreError("invalid_request", problem)
