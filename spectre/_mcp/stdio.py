@@ -101,10 +101,15 @@ class Stdio:
     async def _running(self, environment: Mapping[str, str]) -> AsyncIterator[trio.Process]:
         command, pipe, nowhere = self._server.command or (), subprocess.PIPE, subprocess.DEVNULL
         # In a session of its own, it does not get the Ctrl-C that stops one answer in a chat.
-        alone: dict[str, Any] = {"stdin": pipe, "start_new_session": True}
         try:
             process = await trio.lowlevel.open_process(
-                command, stdout=pipe, stderr=pipe, env=environment, cwd=self._server.cwd, **alone
+                command,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                env=environment,
+                cwd=self._server.cwd,
+                start_new_session=True,
             )
         except OSError as error:
             why = f"{error.filename or command[0]}: {str(error.strerror).lower()}"
@@ -117,7 +122,10 @@ class Stdio:
                 with trio.CancelScope(shield=True), contextlib.suppress(OSError):
                     watchdog = await trio.lowlevel.open_process(
                         ["/bin/sh", "-c", _WATCHDOG, str(process.pid)],
-                        **alone | {"stdout": nowhere, "stderr": nowhere},
+                        stdin=pipe,
+                        stdout=nowhere,
+                        stderr=nowhere,
+                        start_new_session=True,
                         env={"PATH": os.defpath},
                     )
                 yield process
@@ -157,7 +165,7 @@ class Stdio:
         line = bytearray()
         with arrivals, contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
             async for chunk in process.stdout:
-                for number, piece in enumerate(chunk.split(b"\n")):
+                for number, piece in enumerate(bytes(chunk).split(b"\n")):
                     if number:
                         whole, line = bytes(line), bytearray()
                         if message := await _threads.by_size(whole, _parsed, whole):
