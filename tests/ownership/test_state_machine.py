@@ -201,8 +201,8 @@ class Machine(RuleBasedStateMachine):
         self.keys[run_id] = key
         return run_id
 
-    async def hire(self):
-        worker = await self.cluster.worker()
+    async def hire(self, **options):
+        worker = await self.cluster.worker(**options)
         write = worker.link.write
 
         def noting_lost_replies(changes):
@@ -212,7 +212,9 @@ class Machine(RuleBasedStateMachine):
             except ConnectionError:
                 for step in (step for change in changes for step in change.steps):
                     if was_up and step.values.get("phase") == "dispatched":
-                        self.unanswered[step.values["run_id"]] = trio.current_time()
+                        sql = "SELECT run_id FROM runs WHERE uid = ?"
+                        for (run_id,) in self.cluster.query(sql, step.values["uid"]):
+                            self.unanswered[run_id] = trio.current_time()
                 raise
 
         worker.link.write = noting_lost_replies
@@ -396,10 +398,15 @@ class Machine(RuleBasedStateMachine):
         assert allowance is None or used <= allowance.total_tokens
 
     def check_the_queue(self):
-        """A queued Run stands in a line and holds nothing, and no other Run stands in one."""
+        """A queued Run stands in a line and holds nothing, and no other Run stands in one.
+
+        It joins none while it has no reader, or waits to follow an attempt that went wrong.
+        """
         query = self.cluster.query
         queued = "SELECT uid FROM runs WHERE waits_for IN ('rate', 'allowance')"
-        assert {*query(queued)} == {*query("SELECT uid FROM queue")}
+        ready = f"""{queued} AND awaits_reader = 0 AND NOT EXISTS (SELECT 1 FROM attempts
+            WHERE uid = runs.uid AND number = runs.attempt - 1 AND error IS NOT NULL)"""
+        assert {*query(ready)} <= {*query("SELECT uid FROM queue")} <= {*query(queued)}
         assert not query(
             f"""SELECT 1 FROM attempts WHERE uid IN ({queued}) AND (standing = 'reserved'
             OR standing = 'queued' AND cost + input_tokens + output_tokens > 0)
@@ -415,7 +422,7 @@ class Machine(RuleBasedStateMachine):
         assert [worker.slots for worker in self.cluster.workers] == [0] * len(self.cluster.workers)
         for left_over in (
             "runs WHERE owner IS NOT NULL",
-            "attempts WHERE standing IN ('reserved', 'queued')",
+            "attempts WHERE standing NOT IN ('settled', 'held')",
             "queue",
             "rate_calls",
         ):

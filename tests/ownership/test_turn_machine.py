@@ -1,4 +1,4 @@
-"""The state machine again, with turns: tools, approvals, and answers that are cut off.
+"""The state machine again, with turns: tools, approvals, questions, children and cut answers.
 
 A prompt is a Run's id, the name of its turn, and the trouble that the first try of each step
 meets. Each provider call has a number, which is in its usage and in its tool calls' arguments, so
@@ -6,6 +6,7 @@ that every ledger row and every effect can be traced to the call that caused it.
 """
 
 import collections
+import contextlib
 import functools
 import itertools
 
@@ -19,6 +20,7 @@ import spectre
 from spectre.adapter import ProviderReasoning
 from tests.ownership.test_state_machine import (
     LABELS,
+    LIVE,
     PICK,
     PRICES,
     PRIORITY,
@@ -46,12 +48,18 @@ TURNS = {
     "crowded": [["look", "pay", "pay"], ["missing", "look"]],
     "asking": [["refund", "refund"], ["refund"]],
     "mixed": [["look", "refund", "pay"]],
+    "wondering": [["ask", "look"], ["ask", "refund"]],
+    "consulting": [["consult", "consult"], ["consult", "pay"]],
+    "delegating": [["delegate", "ask"], ["delegate"]],
+    "plain": [],
 }
+IDEMPOTENT = {"look", "consult"}
+ASK = spectre.Tool("ask", "Ask the user.", {"type": "object"}, waits=True)
 RATE = spectre.Rate(requests=2, per=3, concurrent=1)
 TROUBLES = ("none", "none", "cut", "dropped", "stalled", "busy")
 CALLS = {
     "worker": WORKER,
-    "turn": st.sampled_from(list(TURNS)),
+    "turn": st.sampled_from([turn for turn in TURNS if TURNS[turn]]),
     "trouble": st.sampled_from(TROUBLES),
     "how": st.sampled_from(["start", "start", "stream", "generate"]),
     "model": st.sampled_from(["lab/m", "lab/prefill", "lab/rated"]),
@@ -138,6 +146,8 @@ class TurnMachine(Machine):
     def __init__(self):
         self.effects = collections.defaultdict(list)  # each tag's idempotency keys
         self.approved, self.denied = set(), set()
+        self.families = {}  # each parent's children, when it was first seen to have ended
+        self.offered, self.taken = collections.defaultdict(set), collections.defaultdict(set)
         self.followings, self.tool_began = [], trio.Event()
         self.tools = [
             self.tool("look", 1.6, idempotent=True),
@@ -148,12 +158,41 @@ class TurnMachine(Machine):
 
     def tool(self, name, seconds, **terms):
         async def act(tag: str, context: spectre.ToolContext) -> str:
-            self.effects[tag].append(context.idempotency_key)
-            self.tool_began.set()
+            self.note_effect(tag, context)
             await trio.sleep(seconds)
             return f"did {tag}"
 
         return spectre.tool(act, name=name, **terms)
+
+    async def hire(self):
+        """`consult` waits for its child, and `delegate` leaves a task that makes two."""
+
+        async def child(run_id):
+            with contextlib.suppress(spectre.SpectreError):
+                await worker.generate(f"{run_id} plain none", run_id=run_id, max_output_tokens=30)
+
+        async def straggle(tag):
+            await trio.sleep(0.2)
+            await child(f"c{tag}")
+            await child(f"d{tag}")
+
+        @spectre.tool(idempotent=True)
+        async def consult(tag: str, context: spectre.ToolContext) -> str:
+            self.note_effect(tag, context)
+            await child(f"c{tag}")
+            return f"did {tag}"
+
+        async def delegate(tag: str, context: spectre.ToolContext) -> str:
+            self.note_effect(tag, context)
+            self.nursery.start_soon(straggle, tag)
+            return f"did {tag}"
+
+        worker = await super().hire(tools=[*self.tools, consult, delegate])
+        return worker
+
+    def note_effect(self, tag, context):
+        self.effects[tag].append(context.idempotency_key)
+        self.tool_began.set()
 
     def provider(self):
         def stored_steps(run_id):
@@ -169,13 +208,14 @@ class TurnMachine(Machine):
 
     async def begin(self, worker, turn, trouble, how, again, **options):
         run_id = self.new_run_id("user")
-        asking = any("refund" in names for names in TURNS[turn])
+        asking = any({"refund", "ask"} & {*names} for names in TURNS[turn])
+        tools = ["look", "pay", "consult", "delegate", *(["refund", ASK] if asking else [])]
 
         async def make():
             handle = await getattr(self.workers[worker], "start" if asking else how)(
                 f"{run_id} {turn} {trouble}",
                 run_id=run_id,
-                tools=self.tools if asking else self.tools[:2],
+                tools=tools,
                 max_output_tokens=30,
                 retry=spectre.Retry(interrupted=again, jitter="none"),
                 limits=spectre.Limits(max_parallel_tools=2),
@@ -195,10 +235,16 @@ class TurnMachine(Machine):
             seen.append(event)
 
     async def decide(self, run, pick, approve):
-        if not (calls := (await run.status()).calls_to_approve):
+        status = await run.status()
+        if not (calls := (*status.calls_to_approve, *status.calls_to_answer)):
             return
         call = calls[pick % len(calls)]
-        if approve:
+        if approve and call.name == "ask":
+            tag = call.arguments["tag"]
+            self.offered[tag].add(answer := f"answer {len(self.offered[tag])} to {tag}")
+            await run.answer(call.id, answer)
+            self.taken[tag].add(answer)
+        elif approve:
             self.approved.add(call.arguments["tag"])
             await run.approve(call.id)
         else:
@@ -291,14 +337,14 @@ class TurnMachine(Machine):
         self.workers[busiest] = await self.hire()
 
     async def wind_down(self):
-        """Approve whatever still waits."""
+        """Approve or answer whatever still waits."""
         for _ in range(60):
             await trio.sleep(5)
             runs = await self.onlooker.user.runs(limit=1000)
             if not (live := [run for run in runs if not (run.result or run.error)]):
                 break
             for run in live:
-                for _ in run.calls_to_approve:
+                for _ in (*run.calls_to_approve, *run.calls_to_answer):
                     await self.decide(self.onlooker.user.run(run.id), 0, approve=True)
         await trio.sleep(10)
 
@@ -319,7 +365,22 @@ class TurnMachine(Machine):
             assert run.result.text == text_in(len(turn) + 1)
             assert [call.name for call, _ in pairs] == list(itertools.chain(*turn))
         if run.error and run.error.code == "tool_in_doubt":
-            assert {call.name for call in run.calls_in_doubt} - {"look"}
+            assert {call.name for call in run.calls_in_doubt} - IDEMPOTENT
+
+    async def check_the_store(self):
+        runs, spending = await super().check_the_store()
+        by_id = {run.id: run for run in runs}
+        for run in runs:
+            if run.children and (run.result or run.error):
+                self.check_family(run, [by_id[child] for child in run.children])
+        return runs, spending
+
+    def check_family(self, parent, children):
+        """Of a parent that has ended. A child with a committed cancel reads as cancelled."""
+        assert [child.id for child in children if child.state in LIVE] == []
+        assert self.families.setdefault(parent.id, parent.children) == parent.children
+        bills = [one.usage.cost or 0 for run in (parent, *children) for one in run.attempts]
+        assert (parent.usage.cost or 0) == sum(bills)
 
     def check_ledger(self, run, calls):
         """An attempt whose dispatch is unknown may or may not have reached the provider."""
@@ -342,8 +403,11 @@ class TurnMachine(Machine):
         for call, result in (pairs := answered_calls(messages)):
             tag, told = call.arguments["tag"], result.content[0].text
             keys = self.effects.get(tag, [])
-            assert len(set(keys) if call.name == "look" else keys) <= 1
-            if "cut off" not in told:
+            assert len(set(keys) if call.name in IDEMPOTENT else keys) <= 1
+            if call.name == "ask":
+                assert self.taken[tag] <= {told}
+                assert result.is_error != (told in self.offered[tag])
+            elif "cut off" not in told:
                 assert (told == f"did {tag}") == bool(keys) != result.is_error
             if call.name == "refund" and keys:
                 assert tag in self.approved - self.denied

@@ -282,7 +282,7 @@ class History:
         ):
             self.accounts[scope] = Account(*figures)
         waiting = """SELECT uid FROM spectre.queue UNION ALL SELECT uid FROM spectre.rate_calls
-            UNION ALL SELECT uid FROM spectre.attempts WHERE standing IN ('queued', 'reserved')"""
+            UNION ALL SELECT uid FROM spectre.attempts WHERE standing NOT IN ('settled', 'held')"""
         self.line.left_over = len(query(url, waiting))
         self._find_traces(url)
 

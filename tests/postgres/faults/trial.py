@@ -267,7 +267,7 @@ class Trial:
         terms["priority"] = choose(["normal"] * 3 + ["background"])
         if model == "plain/m" and choose([True, False, False, False]):
             terms["model"] = "plain/rated"
-        with trio.fail_after(_PATIENCE):
+        with trio.move_on_after(_PATIENCE) as patience:
             verdict = await self._insist(lambda: self._order("start", **terms, **run))
             story.acknowledged = verdict == "done"
             async with trio.open_nursery() as nursery:
@@ -284,6 +284,9 @@ class Trial:
                 if is_guest:
                     await trio.sleep(choose([0, 0.3, 1.4]))
                     await self._forget(run, story)
+        if patience.cancelled_caught:
+            sql = f"SELECT to_jsonb(r) FROM spectre.runs r WHERE run_id = '{run['run']}'"
+            raise TimeoutError(terms, command, story, query(self._url, sql), self.tally)
 
     async def _forget(self, run, story):
         """It is safe to repeat, so it is repeated until a worker says that it is done."""
