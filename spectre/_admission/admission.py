@@ -57,6 +57,7 @@ class Ticket:
     uid: str
     epoch: int
     max_waiters: int
+    is_named_by_parent: bool = attrs.field(default=False, kw_only=True)
     token: str = attrs.field(factory=lambda: secrets.token_hex(16), repr=False)
 
     @property
@@ -78,12 +79,16 @@ class _Application:
     wanted: bool
     labels: Labels
     family: Family | None
-    is_named_by_parent: bool
     lineage: Lineage | None = None
 
     @property
     def named(self) -> bool:
         return self.ticket.run_id != f"run_{self.ticket.uid}"
+
+    @property
+    def can_be_asked_for(self) -> bool:
+        """By a caller that knows its id. Without a store, no tool is ever run again."""
+        return self.wanted and not self.ticket.is_named_by_parent
 
     @property
     def duration(self) -> float:
@@ -115,17 +120,18 @@ class Admission:
         labels: Labels = (),
         audio: AudioPipe | None = None,
         job: JobTerms | None = None,
+        is_named_by_parent: bool = False,
     ) -> tuple[Ticket, Outlet | None]:
         """Create or join a Run.
 
         There is no outlet if it is `detached`, or if it existed already. `labels` are those of the
         caller's handle. A call that is made under a tool, and is not `detached`, makes a child.
         """
-        labels, family, is_named_by_parent = added(labels, request.labels), None, False
+        labels, family = added(labels, request.labels), None
         under = None if detached else tool_call.get()
         if under is not None and under.family.owner == self._lease.owner:
-            family, is_named_by_parent = under.family, run_id is None
-            labels = added(family.labels, labels)
+            family, is_named_by_parent = under.family, is_named_by_parent or run_id is None
+            labels = added(family.labels, labels, "the Run whose tool makes this call")
             run_id = under.name_child(request.stored.digest) if run_id is None else run_id
         if request.needs_approval and not detached:
             raise SpectreError(
@@ -140,7 +146,9 @@ class Admission:
         uid, limits = f"{time.time_ns() // 1000:013x}{secrets.token_hex(8)}", request.spec.limits
         wanted = detached or run_id is not None
         run_id = f"run_{uid}" if run_id is None else checks.name("run_id", run_id)
-        ticket = Ticket(key, run_id, uid, 1, limits.max_waiters)
+        ticket = Ticket(
+            key, run_id, uid, 1, limits.max_waiters, is_named_by_parent=is_named_by_parent
+        )
         outlet = None if detached else Outlet(run_id, 1, limits)
         if outlet is not None and may_join:  # A `generate` wants its Result from the start.
             outlet.claim(reading=False)
@@ -155,7 +163,6 @@ class Admission:
             wanted,
             labels,
             family,
-            is_named_by_parent,
         )
         self._lifecycle.check_open()
         try:
@@ -280,7 +287,9 @@ class Admission:
         """In memory, it is kept only if somebody may ask for the Run, or it may be read again."""
         request, receipts = application.request, self._receipts
         is_read = (
-            application.wanted or request.spec.is_a_turn or (receipts and receipts.include_text)
+            application.can_be_asked_for
+            or request.spec.is_a_turn
+            or (receipts and receipts.include_text)
         )
         if not (self._store.durable or is_read):
             return []
@@ -293,7 +302,7 @@ class Admission:
         """Join the same request's Run, which needs no slot or provider, or else raise `refusal`."""
         ticket = application.ticket
         named = application.named and application.job is None
-        may_join = application.may_join or application.is_named_by_parent
+        may_join = application.may_join or application.ticket.is_named_by_parent
         digest = application.request.stored.digest if may_join else None
         if not (named and await self._store.write(runs.join, ticket.key, ticket.run_id, digest)):
             raise refusal
@@ -317,7 +326,7 @@ class Admission:
             receipts=self._receipts,
             duration=application.duration,
             lineage=application.lineage,
-            is_named_by_parent=application.is_named_by_parent,
+            is_named_by_parent=application.ticket.is_named_by_parent,
             quote=targets.quote(),
             budget=spec.budget,
             detached=application.outlet is None,
@@ -331,6 +340,6 @@ class Admission:
             wanted=application.wanted,
             tools=(*spec.functions, *(spec.servers or ())) if spec.is_a_turn else None,
             # Vectors would fill the memory store, and nobody else can name this Run.
-            is_fleeting=is_embedding and not (application.wanted or self._store.durable),
+            is_fleeting=is_embedding and not (application.can_be_asked_for or self._store.durable),
             sends_at_once=is_awaited and not (waits or targets.is_large),
         )

@@ -1,8 +1,10 @@
 """The ways to see a checked request through: as a Stream, as a Run, or only to its Result."""
 
+import functools
+
 import attrs
 
-from spectre._admission.admission import Admission
+from spectre._admission.admission import Admission, Ticket
 from spectre._admission.requests import CheckedRequest
 from spectre._api.run import Run
 from spectre._api.stream import Stream
@@ -40,25 +42,33 @@ class KeyCalls:
         )
         return self.run(ticket.run_id)
 
-    async def stream(
-        self, request: CheckedRequest, run_id: str | None, audio: AudioPipe | None = None
-    ) -> Stream:
-        ticket, outlet = await self._admission.admit(
-            self.key,
-            request,
-            run_id,
+    async def _admit(
+        self, request: CheckedRequest, run_id: str | None, may_join: bool, audio: AudioPipe | None
+    ) -> tuple[Ticket, Outlet | None]:
+        """A tool that runs again finds its child, which is made anew if it turns out to be lost."""
+        admit = functools.partial(
+            self._admission.admit,
             detached=False,
-            may_join=False,
+            may_join=may_join,
             labels=self.labels,
             audio=audio,
         )
+        ticket, outlet = await admit(self.key, request, run_id)
+        if outlet is not None or not ticket.is_named_by_parent:
+            return ticket, outlet
+        with self._reading.watch(ticket.uid, ticket.run_id) as found:
+            await found.ending()
+        return await admit(self.key, request, ticket.run_id, is_named_by_parent=True)
+
+    async def stream(
+        self, request: CheckedRequest, run_id: str | None, audio: AudioPipe | None = None
+    ) -> Stream:
+        ticket, outlet = await self._admit(request, run_id, False, audio)
         return Stream(ticket, outlet, self._reading, self._commands, request.enumerable)
 
     async def result(self, request: CheckedRequest, run_id: str | None) -> Result:
         """Cancelling this cancels the Run, unless it was there before."""
-        ticket, outlet = await self._admission.admit(
-            self.key, request, run_id, detached=False, may_join=True, labels=self.labels
-        )
+        ticket, outlet = await self._admit(request, run_id, True, None)
         if outlet is None:
             return await self.run(ticket.run_id).result()
         first = Stream(ticket, outlet, self._reading, self._commands, request.enumerable)

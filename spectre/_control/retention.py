@@ -39,7 +39,9 @@ class Retention:
         return None if self._store.durable else self._holds.setdefault((key, run_id), Hold())
 
     def keep(self, run: RunSummary, seconds: float) -> None:
-        if not (self._store.durable or run.is_child):  # A child goes with its parent.
+        if run.is_child and not self._store.durable:  # It goes with its parent.
+            self._note_idle(run.key, run.labels)
+        elif not self._store.durable:
             due = trio.current_time() + seconds
             heapq.heappush(self._due, (due, run.uid, run.key, run.run_id, run.labels))
             if self._due[0][1] == run.uid:
@@ -57,17 +59,20 @@ class Retention:
                 heapq.heappush(due, (now + _SECONDS_BETWEEN_LOOKS, uid, key, run_id, labels))
                 continue
             uids.append(uid)
-            idle[key] = None
-            idle.move_to_end(key)
-            if labels:
-                self._sets_with.update(() if labels in self._sets else labels)
-                self._sets[labels] = None
-                self._sets.move_to_end(labels)
+            self._note_idle(key, labels)
         # Their spending stays in the balances, and in the sums that reports read.
         await housekeeping.delete(self._store, uids, housekeeping.if_expired, with_ledger=True)
         if oldest := [idle.popitem(last=False)[0] for _ in range(len(idle) - _IDLE_KEYS_KEPT)]:
             await self._store.write(forgetting.drop_idle_keys, oldest)
         await self._drop_oldest_labels()
+
+    def _note_idle(self, key: str, labels: Labels) -> None:
+        self._idle_keys[key] = None
+        self._idle_keys.move_to_end(key)
+        if labels:
+            self._sets_with.update(() if labels in self._sets else labels)
+            self._sets[labels] = None
+            self._sets.move_to_end(labels)
 
     async def _drop_oldest_labels(self) -> None:
         sets, unused = [], []

@@ -243,7 +243,7 @@ class Connection:
         if not delivery.may_have_arrived:
             return NotSent(why)
         _log.warning('a call is unanswered, since MCP server "%s" %s', self._server.name, why)
-        return CallLost("The call was sent, and its server did not answer it.")
+        return CallLost()
 
     def _explained(self, error: BaseException | None) -> str:
         while isinstance(error, BaseExceptionGroup):

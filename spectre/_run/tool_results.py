@@ -15,7 +15,7 @@ from spectre._errors import checks
 from spectre._errors.crashes import frames
 from spectre._errors.error import SpectreError
 from spectre._request.functions import FunctionTool
-from spectre._request.tool_context import ToolContext, ToolError
+from spectre._request.tool_context import CallLost, ToolContext, ToolError
 from spectre._run.any_json import text_of
 from spectre._threads import Threads
 from spectre._values.messages import Data, File, Image, Part, Text, ToolCall, ToolResult
@@ -45,8 +45,19 @@ def called(tool: FunctionTool, call: ToolCall, context: ToolContext, most_bytes:
         return tool.call(call.arguments, context)
     try:
         return _Read(_result_of(call, tool.call(call.arguments, context), most_bytes))
-    except BaseException as error:  # noqa: BLE001 - in the tool's own thread, it is all the tool's
+    except BaseException as error:  # In the tool's own thread, it is all the tool's.
+        if leaves_in_doubt(error):
+            raise
         return _Read(raised(call, error, most_bytes))
+
+
+def leaves_in_doubt(error: BaseException) -> bool:
+    """Whether a tool's error says that it, or a tool of its child, may have had an effect."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(leaves_in_doubt, error.exceptions))
+    return isinstance(error, CallLost) or (
+        isinstance(error, SpectreError) and bool(error.calls_in_doubt)
+    )
 
 
 async def returned(call: ToolCall, value: Any, most_bytes: int) -> ToolResult:

@@ -17,10 +17,12 @@ import trio
 
 from spectre._errors.crashes import is_passing_through, order_to_exit
 from spectre._request.functions import FunctionTool
-from spectre._request.tool_context import CallLost, ToolContext
+from spectre._request.tool_context import ToolContext
 from spectre._run import tool_results
 from spectre._values.messages import ToolCall, ToolResult
 from spectre._values.turn import refusal
+
+_UNANSWERED = "The call was sent, and was not answered. It may or may not have taken effect."
 
 
 class ToolRunner:
@@ -120,11 +122,11 @@ class ToolRunner:
                 value = await tool.run(run, context.key)
             except concurrent.futures.CancelledError:  # Something cancelled its asyncio task.
                 return refusal(call.id, "The tool was stopped.") if tool.idempotent else None
-            except CallLost as lost:
-                return refusal(call.id, str(lost)) if tool.idempotent else None
             except BaseException as error:
                 if is_passing_through(error) and order_to_exit(error) is not None:
                     raise
+                if tool_results.leaves_in_doubt(error):
+                    return refusal(call.id, _UNANSWERED) if tool.idempotent else None
                 # What a tool raises while it is being cut off does not say that it had no effect.
                 await trio.lowlevel.checkpoint_if_cancelled()
                 return tool_results.raised(call, error, self._most_bytes)

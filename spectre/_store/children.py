@@ -60,11 +60,15 @@ async def live(tx: Tx, uid: str) -> list[str]:
 
 
 async def cancel_all(tx: Tx, run: StoredRun) -> None:
-    """In the write that ends a Run. Its owner, if it had one, has already waited for these."""
+    """In the write that cancels a Run, or ends it."""
     found = await tx.all("SELECT uid, owner FROM runs WHERE parent = ?", run.uid)
     tx.change.add(statements.HAS_THESE_CHILDREN, run.uid, uid=run.uid, children=len(found))
     for uid, owner in found:
-        if owner is not None and (child := await tx.run(rows.by_uid(uid))) is not None:
+        if (
+            owner is not None
+            and not tx.has_saved(uid)
+            and (child := await tx.run(rows.by_uid(uid))) is not None
+        ):
             commands.cancel(tx, child, None, PARENT_ENDED)
             if child.has_children:
                 await cancel_all(tx, child)

@@ -10,7 +10,7 @@ from spectre._store import format, statements
 from spectre._store.database import Query, Row
 from spectre._store.rows import StoredRun
 from spectre._store.tx import Tx
-from spectre._values.turn import Item, Logged, StepCalls, StepEnded, call_id_of
+from spectre._values.turn import Item, Logged, Started, StepCalls, StepEnded, call_id_of
 
 _KIND_OF = {kind: name for name, kind in format.ENTRY_KINDS.items()}
 _ENTRIES_IN_A_PAGE, _BYTES_IN_A_PAGE = 256, 256_000
@@ -81,6 +81,12 @@ async def about(tx: Tx, run: StoredRun, call_id: str) -> dict[type[Item], Any]:
     query = "SELECT position, epoch, step, kind, body FROM entries WHERE uid = ? AND call_id = ?"
     found = await tx.all(query, run.uid, call_id.encode(errors="replace"))
     return {type(logged.item): logged.item for logged in map(parse, found)}
+
+
+async def has_had_effects(tx: Tx, run: StoredRun) -> bool:
+    """Whether it has started any call of a tool that is not idempotent."""
+    found = await tx.all("SELECT body FROM entries WHERE uid = ? AND kind = 'started'", run.uid)
+    return not all(format.decode(Started, body).idempotent for (body,) in found)
 
 
 def progress(uid: str) -> Query:

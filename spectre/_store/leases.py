@@ -77,6 +77,10 @@ async def adopt(tx: Tx, lease: Lease, orphan: Orphan) -> Saved | None:
     run = await tx.run(rows.by_uid(uid := orphan.uid))
     if run is None or as_orphan(tx, run) is None:
         return None
+    # A child goes on only once its parent does, since the parent may be about to end it.
+    parent = await tx.run(rows.by_uid(run.parent)) if run.parent and not run.pending else None
+    if parent is not None and as_orphan(tx, parent) is not None:
+        return None
     handed_over = run.owner == RELEASED
     # The lapse was seen too long ago. What delayed us may have delayed the owner's renewal too.
     if not handed_over and tx.now - (orphan.lapsed_at or 0) > max(lease.seconds / 5, 1):

@@ -3,13 +3,14 @@
 A queued attempt's row sets nothing aside, and is replaced when its turn comes.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 import msgspec
 
-from spectre._budget.reservation import Ceiling, Quote, Reservation, reserve
+from spectre._budget.reservation import Ceiling, Measure, Quote, Reservation, reserve
 from spectre._errors.error import Dispatch, SpectreError
 from spectre._store import (
     balances,
@@ -35,9 +36,10 @@ _NO_BUDGET = Budget()
 UNREAD_STREAMS = "unread_streams"
 SECONDS_TO_BEGIN_READING = 0.5
 """A new Stream is not called unread before this, since most are read a moment after they begin."""
-_UNREAD = """SELECT runs.instance, runs.labels, SUM(cost), SUM(input_tokens + output_tokens),
-    MAX(created_at) FROM runs JOIN attempts ON attempts.uid = runs.uid AND number = attempt
-    WHERE state = 'pending' AND awaits_reader = 1 GROUP BY runs.instance, runs.labels"""
+_UNREAD = """SELECT runs.instance, runs.labels, budgets, MAX(created_at),
+    SUM(input_tokens), SUM(output_tokens), SUM(cost), COUNT(*)
+    FROM runs JOIN attempts ON attempts.uid = runs.uid AND number = attempt
+    WHERE state = 'pending' AND awaits_reader = 1 GROUP BY runs.instance, runs.labels, budgets"""
 
 
 @attrs.frozen
@@ -64,6 +66,14 @@ class _Offer:
             yield budgets.SCOPE + one.uid, one.fits(self.use)
         for scope in self.books.limits:
             yield scope, self.books.room(scope).fits(self.amount)
+
+    def fits_beside(self, scope: str, others: budgets.Use) -> bool:
+        """Whether it would fit if no calls but these were in flight."""
+        for one in self.shared:
+            if scope == budgets.SCOPE + one.uid:
+                return attrs.evolve(one, open=others).fits(self.use)
+        in_flight = balances.Sum(others.cost, others.of(Measure.TOTAL))
+        return self.books.room(scope).with_only(in_flight).fits(self.amount)
 
 
 async def offer_for(tx: Tx, run: StoredRun, quote: Quote, budget: Budget) -> _Offer:
@@ -132,8 +142,8 @@ async def open_attempt(
     wait = None if backs_off else await _obstacle(tx, run, offer, None)
     if wait is None and not backs_off:
         return _reserve(tx, run, offer, cause, None, sends_at_once)
-    if wait and run.before is None and wait.line.scope in books.limits:
-        await _refuse_if_kept_out_by_unread_streams(tx, books, wait)
+    if wait and run.before is None and wait.line.waits_for is WaitsFor.ALLOWANCE:
+        await _refuse_if_kept_out_by_unread_streams(tx, offer, wait.line.scope)
     balances.open_key(tx, run.instance)
     ledger.begin(tx, run, reservation, cause, day=books.day, standing=BillState.QUEUED)
     if wait is None or run.awaits_reader:
@@ -229,22 +239,21 @@ async def _is_behind(tx: Tx, run: StoredRun, line: str) -> bool:
     return False
 
 
-async def _refuse_if_kept_out_by_unread_streams(
-    tx: Tx, books: balances.Books, wait: queue.Wait
-) -> None:
+async def _refuse_if_kept_out_by_unread_streams(tx: Tx, offer: _Offer, scope: str) -> None:
     """Their reader may be the very caller that would wait here."""
-    scope, unread, newest = wait.line.scope, balances.Sum(), 0.0
-    room, amount = books.room(scope), balances.Sum(wait.cost, wait.tokens)
-    if room.fits(amount):
+    if dict(offer.scopes())[scope]:
         return
-    for key, labels, cost, tokens, created_at in await tx.all(_UNREAD):
-        if scope in balances.scopes_of(key, labels):
-            unread, newest = unread + balances.Sum(int(cost), int(tokens)), max(newest, created_at)
-    # It must not fit even once every other call has ended.
-    if not room.with_only(unread).fits(amount):
+    unread, newest = budgets.Use(), 0.0
+    for key, labels, above, created_at, *figures in await tx.all(_UNREAD):
+        shared = (budgets.SCOPE + uid for uid in above.split())
+        if scope in (*balances.scopes_of(key, labels), *shared):
+            unread = budgets.Use(*map(operator.add, unread, map(int, figures)))
+            newest = max(newest, created_at)
+    if not offer.fits_beside(scope, unread):
+        name = "its parent's budget" if scope.startswith(budgets.SCOPE) else balances.name_of(scope)
         raise SpectreError(
             "budget_exhausted",
-            f"{balances.name_of(scope)} is taken up by Streams that nobody is reading: read or "
+            f"{name} is taken up by Streams that nobody is reading: read or "
             "close those first, or set a lower max_output_tokens",
             dispatch=Dispatch.NOT_SENT,
             retryable=True,

@@ -136,7 +136,8 @@ async def _gives_way(tx: Tx, other: StoredRun, new: NewRun) -> bool:
     if new.is_named_by_parent and not is_live(other.phase) and other.phase is not Phase.COMPLETED:
         # Its tool runs again, and would otherwise fail for the very reason that it was cut off.
         was_free = all(row.dispatch in UNBILLED for row in other.attempts)
-        return was_free or other.phase is Phase.CANCELLED
+        was_stopped = other.phase in (Phase.CANCELLED, Phase.INTERRUPTED)
+        return was_free or (was_stopped and not await entries.has_had_effects(tx, other))
     if other.has_whole_prompt or other.digest != new.digest or other.state is RunState.CANCELLED:
         return False
     if is_live(other.phase):
@@ -391,6 +392,11 @@ async def _end(
     is_new_answer = ending.result is not None and run.phase is Phase.DISPATCHED
     tx.move(run, outcome_of(ending.kind))
     is_fleeting = run.is_fleeting and ending.result is not None
+    if is_fleeting and run.parent is not None:  # Its parent's usage needs its rows, but no vectors.
+        assert ending.result is not None
+        bare = attrs.evolve(ending, result=attrs.evolve(ending.result, vectors=()))
+        await outbox.record(tx, run, owner, epochs.end(tx, run, bare, shown))
+        return epochs.with_bill(run, ending)
     if is_fleeting and (run.prompt is None or await prompts.shorten(tx, run)):
         ending = epochs.with_bill(run, ending)
         await outbox.record(tx, run, owner, ending)

@@ -113,6 +113,9 @@ class Tx:
         """Write the Run's row as it stands when the operation returns, guarded by its version."""
         self._saved[run.uid] = run
 
+    def has_saved(self, uid: str) -> bool:
+        return uid in self._saved
+
     def add_to(self, run: StoredRun, statement: statements.Statement, /, **values: object) -> None:
         """Write a part of a Run."""
         self.save(run)

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from spectre._errors.error import SpectreError
-from spectre._store import commands, entries, leases, rows, runs, steps
+from spectre._store import children, commands, entries, format, leases, rows, runs, steps
 from spectre._store.records import Cancel, Orphan, RunSummary, Steer
 from spectre._store.rows import StoredRun
 from spectre._store.tx import Tx
@@ -40,9 +40,14 @@ class Decision:
             return denial(call.id, self.denial, self.by)
         if self.answer is not None:
             return Returned(self.answer, self.by)
-        is_edit = self.arguments is not None and self.arguments != call.arguments
+        is_edit = self.arguments is not None and not _are_same(self.arguments, call.arguments)
         edited = attrs.evolve(call, arguments=self.arguments or {}) if is_edit else None
         return Approved(call.id, edited, self.by)
+
+
+def _are_same(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """As JSON, since Python takes `True` for `1`."""
+    return format.digest(one) == format.digest(other)
 
 
 async def decide(tx: Tx, key: str, run_id: str, decision: Decision) -> tuple[str, Orphan | None]:
@@ -83,7 +88,9 @@ def _check_repeated(happened: Mapping[type[Item], Any], decision: Decision) -> N
     wanted, cure = decision.entry(asked.call), "ask again"
     if (approval := happened.get(Approved)) is not None:
         stands, cure = "approved", "cancel the Run, if the call has not run yet"
-        is_same = isinstance(wanted, Approved) and wanted.edited == approval.edited
+        is_same = isinstance(wanted, Approved) and _are_same(
+            (wanted.edited or asked.call).arguments, (approval.edited or asked.call).arguments
+        )
     elif is_denial(result := happened[Returned].result):
         stands, is_same = "denied", decision.denial is not None
     else:
@@ -106,6 +113,8 @@ async def cancel(
     if (run := await tx.run(rows.by_uid(uid))) is None:
         return None
     standing = commands.cancel(tx, run, epoch, command)
+    if standing is not None and run.has_children:  # Its owner may be dead, and theirs alive.
+        await children.cancel_all(tx, run)
     # With no owner and no call on the wire, there is nobody who has to hang up first.
     is_idle = run.owner in (rows.WAITING, rows.RELEASED) and run.phase is not Phase.DISPATCHED
     if standing is None or not is_idle:

@@ -60,14 +60,14 @@ def label(name: object, value: object) -> Label:
     return Label(str(name), plain)
 
 
-def added(own: Labels, more: Labels) -> Labels:
+def added(own: Labels, more: Labels, whose: str = "this handle") -> Labels:
     """A handle's labels with those of one call, which may repeat them but not replace them."""
     if not (own and more):
         return own or more
     merged = dict(own)
     for name, value in more:
         if merged.setdefault(name, value) != value:
-            problem = f'this handle has its own value for the label "{name}": leave it out here'
+            problem = f'{whose} has its own value for the label "{name}": leave it out here'
             raise SpectreError("invalid_request", problem, field="labels")
     _check_count(len(merged))
     return tuple(sorted(map(Label._make, merged.items())))

@@ -158,7 +158,7 @@ async def test_a_cancel_reaches_the_child_even_after_a_crash(crashes):
         owner, other = await cluster.worker(tools=helper.tools), await cluster.worker()
         await owner.start(run_id="r", **helper.on(owner))
         await trio.sleep(2)
-        if crashes:  # The other worker adopts the child, and lacks the parent's tool.
+        if crashes:  # The other worker lacks the parent's tool.
             await owner.crash()
             await trio.sleep(15)
         await other.user.run("r").cancel()
@@ -193,9 +193,10 @@ async def test_a_tool_that_runs_again_finds_the_children_of_its_first_try(how):
 
 @pytest.mark.parametrize(
     ("provider", "retry"),
-    [({"rate": Rate(requests=1, per=10)}, Retry()), ({}, Retry(interrupted=True))],
+    [({"rate": Rate(requests=1, per=10)}, Retry()), ({}, Retry(interrupted=True)), ({}, Retry())],
 )
-async def test_a_tool_whose_child_a_deploy_cut_off_gets_its_answer_elsewhere(provider, retry):
+@pytest.mark.parametrize("how", ["close", "crash"])
+async def test_a_tool_whose_child_was_cut_off_gets_its_answer_elsewhere(provider, retry, how):
     @spectre.tool(idempotent=True)
     async def helper() -> str:
         return (await cluster.workers[-1].generate("child", retry=retry)).text
@@ -204,7 +205,7 @@ async def test_a_tool_whose_child_a_deploy_cut_off_gets_its_answer_elsewhere(pro
         first = await cluster.worker()
         await first.start(run_id="r", tools=[helper])
         await trio.sleep(1)
-        await first.close()
+        await getattr(first, how)()
         result = await (await cluster.worker()).user.run("r").result()
     assert result.messages[1].content[0].content[0].text == "ok"
 
@@ -220,6 +221,49 @@ async def test_a_child_goes_before_new_runs_and_keeps_its_parents_deadline():
     assert [call.request.messages[0].text for call in fake.calls[:2]] == ["hi", "child"]
     assert error.code in ("tool_in_doubt", "deadline_exceeded")
     assert fake.connections == 0
+
+
+async def test_a_child_of_a_dead_worker_does_nothing_once_its_parent_is_cancelled():
+    helper = Helper(lambda lab: lab.generate("child", retry=Retry(interrupted=True)))
+    fake = Tree(["some text", HANG])
+    async with open_cluster(fake) as cluster:
+        owner, other = await cluster.worker(tools=helper.tools), await cluster.worker()
+        await owner.start(run_id="r", **helper.on(owner))
+        await trio.sleep(2)
+        await owner.crash()
+        await trio.sleep(30)
+        await other.user.run("r").cancel()
+        assert [run.state for run in await other.user.runs()] == ["cancelled"] * 2
+        await trio.sleep(30)
+    assert len(fake.times) == 1
+
+
+async def test_a_childs_call_in_doubt_leaves_its_parents_call_in_doubt():
+    @spectre.tool(timeout=1)
+    async def pay() -> str:
+        await trio.sleep(HANG)
+
+    async def helper() -> str:
+        return (await lab.generate(tools=[pay])).text
+
+    async with open_lab(fake=Tree(), tools=[pay, helper]) as lab:
+        error = await lab.failure(tools=[helper])
+    assert (error.code, [call.name for call in error.calls_in_doubt]) == (
+        "tool_in_doubt",
+        ["helper"],
+    )
+
+
+async def test_a_sibling_that_nobody_reads_refuses_a_child_at_once():
+    async def open_one_and_ask(lab):
+        async with await lab.stream("unread"):
+            await lab.generate("child")
+
+    helper = Helper(open_one_and_ask)
+    async with open_lab(fake=Tree(), tools=helper.tools) as lab:
+        with trio.fail_after(2):
+            await lab.generate(budget=Budget(cost="0.5"), **helper.on(lab))
+    assert [error.reason for error in helper.errors] == ["unread_streams"]
 
 
 async def test_children_are_deleted_with_their_parent():

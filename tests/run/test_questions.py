@@ -176,6 +176,19 @@ async def test_an_edit_that_only_the_tools_own_validator_refuses_is_never_run():
     assert "The arguments are wrong" in told(cluster.fake)[0]
 
 
+async def test_an_edit_from_one_to_true_is_an_edit():
+    @spectre.tool(approval=True)
+    async def refund(amount: bool | int) -> str:
+        return repr(amount)
+
+    async with open_lab(wants(1), OK, tools=[refund]) as lab:
+        run = await lab.start(tools=[refund])
+        await trio.sleep(1)
+        await run.approve("c1", arguments={"amount": True})
+        await run.result()
+    assert told(lab.fake)[0].endswith("True")
+
+
 # Questions.
 
 
