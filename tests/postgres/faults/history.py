@@ -10,11 +10,13 @@ from collections import Counter, defaultdict
 import attrs
 
 from tests.postgres.faults import scripts
+from tests.postgres.faults.worker import CAP
 from tests.support.postgres import query
 
 PIECES = 8
 PRICE = PIECES * 10**6
 """That of a whole answer, in nano-dollars."""
+_RESERVATION = CAP * 10**6
 _LIVE = ("pending", "dispatched", "tools", "waiting", "reviewing", "answered")
 TRIGGERS = """
 CREATE TABLE public.writes (number bigserial, uid text, writer text, what text, step bigint,
@@ -396,7 +398,7 @@ def true_cost(story):
     """The ledger has a bill for each request of the tree, and the outcome has their sum.
 
     A bill that is not exact may be for any part of an answer, or for a request that never arrived.
-    The outcome may lack a held bill, and that of a child which had yet to obey its cancel.
+    The outcome may lack a held bill, and only estimates a child that had yet to obey its cancel.
     """
     tree = [story, *story.children]
     bills = [bill for run in tree for bill in run.bills]
@@ -406,7 +408,7 @@ def true_cost(story):
         return False
     ended = [run for run in tree if story.ending and run.did_by(story.ending, *_OUTCOMES)]
     least = sum(bill.cost for run in ended for bill in run.bills if bill.quality != "held")
-    most = sum(bill.cost for bill in bills)
+    most = sum(bill.cost if run in ended else _RESERVATION for run in tree for bill in run.bills)
     return all(least <= reading.cost <= most for reading in story.readings)
 
 

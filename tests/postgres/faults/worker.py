@@ -88,7 +88,8 @@ async def main(store, url, folder):
         await runtime.instance(key).generate(prompt, model="plain/m", max_output_tokens=CAP)
 
     def leave_behind(*task):
-        nursery.start_soon(*task)
+        with contextlib.suppress(RuntimeError):  # The worker is closing.
+            nursery.start_soon(*task)
 
     tools = scripts.toolbox(Path(folder), _SECONDS_OF_A_TOOL, generate, leave_behind)
     async with (
