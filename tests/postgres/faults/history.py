@@ -385,11 +385,12 @@ def no_child_outlives(story):
 
 
 def no_child_paid_again(story):
-    """A tool that runs again remakes only the children that were cancelled or cost nothing."""
+    """A tool that runs again remakes only children that were stopped or cost nothing."""
     paid = [
         child.digest
         for child in story.children
-        if child.phase != "cancelled" and any(bill.cost for bill in child.bills)
+        if child.phase not in ("cancelled", "interrupted")
+        and any(bill.cost for bill in child.bills)
     ]
     return len(paid) == len(set(paid))
 
