@@ -196,8 +196,8 @@ class Engine:
             if kind is None:  # Otherwise the Run was only handed over.
                 self._spans.ended(run.ending)
 
-    def _end_children(self, uid: str, seconds: float) -> Awaitable[None]:
-        return self.commands.end_children(uid, seconds)
+    def _end_children(self, uid: str) -> Awaitable[None]:
+        return self.commands.end_children(uid)
 
     def _hear(self, notices: list[str]) -> None:
         self._watches.note_notices()
@@ -256,11 +256,12 @@ class Engine:
         limits = self._limits
         with trio.CancelScope(shield=True):
             try:
-                async with trio.open_nursery() as servers:
+                async with trio.open_nursery() as services:  # Runs use these until they end.
+                    self._lines.serve_in(services)
                     for link in self._tools.links.values():
-                        servers.start_soon(_repeat, link.serve)
+                        services.start_soon(_repeat, link.serve)
                     await self._supervise(serving)
-                    servers.cancel_scope.cancel()
+                    services.cancel_scope.cancel()
                 self.observers.close()
                 if self._delivery is not None:
                     await self._delivery.finish(in_a_hurry=self._in_a_hurry)
@@ -287,7 +288,6 @@ class Engine:
     def _start_duties(self, duties: trio.Nursery) -> None:
         limits = self._limits
         self.adoption.wait_in(duties)
-        self._lines.serve_in(duties)
         duties.start_soon(_repeat, self._spans.serve_gauges)
         duties.start_soon(_repeat, self._audit)
         duties.start_soon(_repeat, self._report_progress)

@@ -103,9 +103,9 @@ class Commands:
         with self._reading.watch(uid, "") as run:
             await run.watch.until(look, self._reading.limits.commit_timeout)
 
-    async def end_children(self, uid: str, seconds: float) -> None:
-        """Whatever is left after `seconds`, or if the store fails, the parent's ending cancels."""
-        with trio.move_on_after(seconds), contextlib.suppress(StoreError):
+    async def end_children(self, uid: str) -> None:
+        """If the store fails, the parent's own next write will find that out."""
+        with contextlib.suppress(StoreError):
             while live := await self._store.read(children.live, uid):
                 await self.cancel_each(live, children.PARENT_ENDED)
                 for child in live:

@@ -73,6 +73,11 @@ class Family:
         finally:
             self._live -= 1
 
+    @property
+    def has_live_children(self) -> bool:
+        """Here, counting those that are still being admitted."""
+        return self._live > 0
+
     async def lineage(self) -> Lineage:
         run, self.may_have_children = self._run, True
         async with self._opening:

@@ -49,7 +49,7 @@ class Services:
     """What all the Runs of a Runtime use.
 
     `report` is told of each commit that observers may see. With no kind, it is of an ending.
-    `end_children` cancels those of the Run with this uid, and waits so many seconds for them.
+    `end_children` cancels those of the Run with this uid, and waits for them.
     """
 
     store: Store
@@ -58,7 +58,7 @@ class Services:
     registry: Registry
     spans: Spans
     report: Callable[[Snapshot, ObservationKind | None], None]
-    end_children: Callable[[str, float], Awaitable[None]]
+    end_children: Callable[[str], Awaitable[None]]
 
 
 class Assignment(msgspec.Struct, frozen=True, kw_only=True):

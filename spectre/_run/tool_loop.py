@@ -32,6 +32,7 @@ from spectre._values.turn import Item, Returned, Started, StepEnded
 from spectre.adapter import ProviderCompleted
 
 _WHOLE = (Finish.TOOL_CALLS, Finish.STOP, Finish.PAUSE)
+_SECONDS_FOR_AN_ADMISSION = 0.01
 _NO_CALLS = CallFacts()
 
 
@@ -286,7 +287,11 @@ class ToolLoop:
         if self.may_have_children:
             is_closing = self._controls.mailbox.closing
             seconds = 2 * limits.shutdown_grace if is_closing else limits.commit_timeout
-            await run.services.end_children(run.assignment.claim.uid, seconds)
+            with trio.move_on_after(seconds):  # The ending's own write cancels any that are left.
+                await run.services.end_children(run.assignment.claim.uid)
+                while self._family is not None and self._family.has_live_children:
+                    await trio.sleep(_SECONDS_FOR_AN_ADMISSION)
+                    await run.services.end_children(run.assignment.claim.uid)
 
     async def wait(self) -> News | None:
         run = self._run

@@ -434,7 +434,9 @@ async def end_as_stored(
     ending = attrs.evolve(ending, remote_status=status)
     if known is None or known[1].dispatch is not Dispatch.ANSWERED:
         saved = await epochs.channels(tx, run.uid)
-        settlement = Settlement(last.dispatch, last.usage, hold=run.phase is Phase.DISPATCHED)
+        # An owner that hands over a call which it had not sent yet says so.
+        hold = run.phase is Phase.DISPATCHED and last.dispatch not in UNBILLED
+        settlement = Settlement(last.dispatch, last.usage, hold=hold)
         known = Shown(saved[Channel.TEXT], saved[Channel.THOUGHTS]), settlement
     shown, settlement = known
     text, reasoning = (next(pieces(one, _MOST_SHOWN), b"") for one in (shown.text, shown.reasoning))

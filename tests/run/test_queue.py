@@ -1,5 +1,6 @@
 """Runs that wait for a rate, a pause or an allowance."""
 
+import contextlib
 import contextvars
 
 import pytest
@@ -292,6 +293,26 @@ async def test_queued_runs_outlive_their_worker_and_keep_their_order(how):
         heir = await cluster.worker()
         await results([heir.user.run(name) for name in "abc"])
     assert (fake.prompts, fake.most_in(60)) == (["p", "a", "b", "c"], 1)
+
+
+@pytest.mark.parametrize("ticks", range(12))
+async def test_a_run_that_queues_while_its_runtime_closes_is_handed_over(ticks):
+    async with open_cluster(Fake(OK, rate=ONE_A_MINUTE)) as cluster:
+        first = await cluster.worker()
+        await first.generate()
+
+        async def start():
+            with contextlib.suppress(spectre.SpectreError):
+                await first.start()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(start)
+            for _ in range(ticks):
+                await trio.lowlevel.checkpoint()
+            await first.close()
+        assert {state for (state,) in cluster.query("SELECT state FROM runs")} <= {
+            *("completed", "queued")
+        }
 
 
 async def test_a_queued_run_is_cancelled_from_anywhere_and_the_next_moves_up():
