@@ -9,7 +9,7 @@ import pytest
 import trio
 
 import spectre
-from spectre.testing import Cut, ScriptedProvider, Stall
+from spectre.testing import Cut, Refusal, ScriptedProvider, Stall
 from tests.docs.manual import ROOT
 from tests.support.chat import END, frame
 from tests.support.cluster import open_cluster
@@ -197,3 +197,15 @@ async def test_a_reader_that_rests_stops_the_reply_and_one_that_leaves_closes_it
             assert (body.sent, body.is_closed) == (sent, False)
             assert await anext(texts)
         assert body.is_closed
+
+
+@guarantee("A provider that asks for a pause gets it from every call")
+async def test_a_pause_holds_for_other_calls():
+    provider = ScriptedProvider(Refusal(429, retry_after=30), "One.", "Two.")
+    async with spectre.open_runtime(providers=[provider]) as runtime:
+        runs = []
+        for key in ("ada", "bob"):
+            runs.append(await runtime.instance(key).start("Hi", model="test/m"))
+            await trio.sleep(14)
+        assert len(provider.requests) == 1
+        assert {(await run.result()).text for run in runs} == {"One.", "Two."}
