@@ -1,7 +1,8 @@
 """Allowances, and the running sums of the ledger that they are checked against.
 
 A reservation is decided from the balance as it was read. Its guard is only that it still fits, so
-calls of one busy key do not make each other try again.
+calls of one busy key do not make each other try again. While the allowances of labels and of the
+store have plenty left, one read serves all the calls of the next second.
 """
 
 import math
@@ -24,6 +25,7 @@ from spectre._values.rate import WaitsFor, line_name
 
 EVERY_KEY = "default"
 _KEY, _LABEL = "key:", "label:"
+_SECONDS_TO_RECALL, _MOST_RECALLED, _PLENTY = 1.0, 1024, 8
 _FORGETTING = "forgetting"
 """It stands in place of a period, in a row among the allowances of a key that is being erased."""
 
@@ -238,10 +240,42 @@ def queries(scopes: Sequence[str], day: str) -> list[Query]:
     ]
 
 
-async def books_to_reserve_in(tx: Tx, scopes: Sequence[str]) -> Books:
+@attrs.define
+class Recent:
+    """The books of some labels and of the store, and what we have reserved since we read them."""
+
+    books: Books
+    read_at: float
+    taken: Sum = _ZERO
+
+    def has_plenty(self, amount: Sum) -> bool:
+        """Whether it takes so little of what is free that fresh figures would decide the same."""
+        total = self.taken + amount
+        return all(_part(total, one) * _PLENTY <= one.free for one in self.books.ceilings())
+
+
+def recall(tx: Tx, scopes: Sequence[str]) -> Recent | None:
+    """Books that spare a read, if the key turns out to have no allowance of its own."""
+    recent: Recent | None = tx.known.books.get(tuple(scopes[1:])) if tx.is_trusting else None
+    is_fresh = recent and 0 <= tx.now - recent.read_at < _SECONDS_TO_RECALL
+    return recent if is_fresh and recent and recent.books.day == day_of(tx.now) else None
+
+
+def _remember(tx: Tx, found: Books) -> None:
+    known, key = tx.known, found.scopes[0]
+    known.has_key_allowances |= key in found.stamps or key in found.limits
+    if len(known.books) >= _MOST_RECALLED or known.has_key_allowances:
+        known.books.clear()
+    if not known.has_key_allowances:
+        known.books[tuple(found.scopes[1:])] = Recent(found, tx.now)
+
+
+async def books_to_reserve_in(tx: Tx, scopes: Sequence[str], recent: Recent | None = None) -> Books:
     """The write lands only if the allowances are still these. With none, nothing need be read."""
-    if tx.expects_allowances:
-        found = await books(tx, scopes)
+    if recent is not None:
+        found, tx.assumed = attrs.evolve(recent.books, scopes=scopes), True
+    elif tx.expects_allowances:
+        _remember(tx, found := await books(tx, scopes))
     else:
         found, tx.assumed = Books(scopes, day_of(tx.now), {}, {}, {}), True
     key, *labels, _ = scopes
@@ -304,6 +338,8 @@ def settle(
     unpriced: bool,
     was_held: bool,
 ) -> None:
+    if spent.cost > released.cost or spent.tokens > released.tokens:
+        tx.known.books.pop(tuple(scopes[1:]), None)
     moved = _Balance(spent, -released, -released if was_held else _ZERO, int(unpriced))
     _add(tx, scopes, day, moved)
     _notify(tx, scopes)
@@ -384,6 +420,7 @@ async def declare_allowances(tx: Tx, scope: str, allowances: Sequence[Allowance]
 
 async def set_allowance(tx: Tx, scope: str, per: Period, allowance: Allowance | None) -> None:
     tx.known.has_allowances = True
+    tx.known.books.clear()
     tx.change.add(statements.SET_LIMIT, scope, **_limit_row(scope, per, allowance))
     tx.notify_line(line_of(scope))
 

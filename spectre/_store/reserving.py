@@ -78,8 +78,24 @@ class _Offer:
 
 async def offer_for(tx: Tx, run: StoredRun, quote: Quote, budget: Budget) -> _Offer:
     """Raises `budget_exhausted` if another attempt does not fit. Sets nothing aside."""
-    books = await balances.books_to_reserve_in(tx, balances.scopes_of(run.instance, run.labels))
+    scopes = balances.scopes_of(run.instance, run.labels)
     shared = await budgets.above(tx, run) if run.budgets or run.has_budget else ()
+    if tx.known.books and (recent := balances.recall(tx, scopes)):
+        tx.assumed = True
+        offer = _offer(run, quote, budget, recent.books, shared)
+        if recent.has_plenty(offer.amount):
+            recent.taken += offer.amount
+            return attrs.evolve(offer, books=await balances.books_to_reserve_in(tx, scopes, recent))
+    return _offer(run, quote, budget, await balances.books_to_reserve_in(tx, scopes), shared)
+
+
+def _offer(
+    run: StoredRun,
+    quote: Quote,
+    budget: Budget,
+    books: balances.Books,
+    shared: Sequence[budgets.Shared],
+) -> _Offer:
     ceilings = [
         *(() if run.has_budget else _budget_ceilings(run, budget)),
         *(ceiling for one in shared for ceiling in one.ceilings(is_own=one.uid == run.uid)),

@@ -71,8 +71,9 @@ async def admit(tx: Tx, lease: Lease, new: NewRun, *, may_join: bool) -> tuple[O
     """
     address, labels = rows.by_address(new.key, new.run_id), format.encode_labels(new.labels)
     scopes = balances.scopes_of(new.key, labels)
+    reads_books = tx.expects_allowances and not balances.recall(tx, scopes)
     await tx.prefetch(
-        *(balances.queries(scopes, balances.day_of(tx.now)) if tx.expects_allowances else []),
+        *(balances.queries(scopes, balances.day_of(tx.now)) if reads_books else []),
         *prompts.stored_links(new.prompt),
         *([address] if new.named else []),
         *([outbox.fullness(new.key)] if new.receipts else []),

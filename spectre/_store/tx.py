@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from typing import Any
 
 import attrs
 
@@ -25,6 +26,9 @@ class Known:
     """Its own Runs, as it last wrote them."""
     has_allowances: bool = False
     """Whether it has ever read one. Most stores have none, and so need no balance read."""
+    has_key_allowances: bool = False
+    books: dict[tuple[str, ...], Any] = attrs.Factory(dict)
+    """For `balances.recall`."""
     lines: dict[str, Callable[[], None]] = attrs.Factory(dict)
     """The lines in which its Runs are queued, each with what to call when it may have moved."""
     clock_read_at: float = -math.inf

@@ -152,3 +152,19 @@ async def test_the_memory_store_keeps_only_the_newest_sets_of_labels(monkeypatch
         ("t4", 1),
     ]
     assert [one.spent.total_tokens for one in spent] == [12, 0, 0, 12, 12]
+
+
+async def test_an_allowance_with_plenty_left_is_not_read_for_each_call_and_still_binds():
+    async with open_cluster(Fake(OK)) as cluster:
+        one, two = await cluster.worker(), await cluster.worker()
+        await one.runtime.labelled(tenant="acme").set_allowance(Allowance(total_tokens=10_000))
+        await call(one, "first", "acme")
+        reads, read = [], one.link.read
+        one.link.read = lambda queries: reads.append(queries) or read(queries)
+        for number in range(5):
+            await call(one, f"k{number}", "acme")
+        assert "balances" not in repr(reads)
+        await two.runtime.instance("k0").set_allowance(Allowance(total_tokens=1))
+        assert "this key's" in (await raised(call(one, "k0", "acme"))).message
+        await two.runtime.labelled(tenant="acme").set_allowance(Allowance(total_tokens=1))
+        assert "tenant=acme" in (await raised(call(one, "k1", "acme"))).message

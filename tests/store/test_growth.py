@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import spectre
 from spectre._request import chat
 from spectre._request.options import specify
+from spectre._request.toolbox import Toolbox
 from spectre._store import format, pieces, statements, views
 from spectre._values.labels import Whose
 from spectre._values.limits import DEFAULT_LIMITS
@@ -97,7 +98,7 @@ def test_a_request_that_is_encoded_in_parts_is_the_one_that_is_encoded_whole(tex
         user("Hi") | {"mood": "odd"},
     ]
     options = {"model": f'"messages":[{model}', "system": system}
-    spec = specify(chat.messages(prompt), options, DEFAULT_LIMITS, spectre.Retry(), {})
+    spec = specify(chat.messages(prompt), options, DEFAULT_LIMITS, spectre.Retry(), Toolbox(()))
     parts, whole = format.encode_spec(spec), format.encode(spec)
     with pytest.MonkeyPatch.context() as patch:
         for name in ("_MANY_MESSAGES", "_MESSAGES_IN_A_GROUP", "_WORTH_A_PIECE"):
