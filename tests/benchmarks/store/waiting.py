@@ -44,19 +44,22 @@ def overload(bench, delay, binding, **rate):
     yield f"{(used := quota.used()):.1%} of the quota was used (above 90%)", used > 0.9
 
     # An answer that was under way at the killed worker is begun again.
-    lost = sum(states.get(run_id) != "completed" for _, run_id, _ in acknowledged)
+    lost = sum(states.get(run_id) != "completed" for _, run_id, *_ in acknowledged)
     yield f"{lost} of {len(acknowledged):,} acknowledged Runs did not complete (none)", not lost
 
     arrived = {one.run_id: one.at for one in quota.arrivals if one.served}
-    waits = [(float(at), arrived[run_id]) for key, run_id, at in acknowledged if key not in _HEAVY]
+    light = [(*map(float, at), arrived[one]) for key, one, *at in acknowledged if key not in _HEAVY]
 
-    def ahead(but_for):
-        served = (quota.served(start, end - but_for) for start, end in waits)
+    def ahead(waits):
+        served = (quota.served(start, end) for start, end in waits)
         return sorted(sum(one.key in _HEAVY for one in each) for each in served)
 
-    print(f"heavy calls served while a light one waited: {ahead(0)}")
-    most, turns = ahead(_TOGETHER)[-1], 2 * len(_HEAVY)
-    yield f"at most {most} came {_TOGETHER} s or more before it (two turns: {turns})", most <= turns
+    every = ahead((asked, sent) for asked, _, sent in light)
+    print(f"heavy calls served between a light `start` and its request: {every}")
+    # Calls that were on their way when it was queued, or were called with it, did not overtake it.
+    most = ahead((queued + _TOGETHER, sent - _TOGETHER) for _, queued, sent in light)[-1]
+    turns = 2 * len(_HEAVY)
+    yield f"at most {most} of them overtook it in the queue (two turns: {turns})", most <= turns
 
 
 def idle(bench, delay, runs=10_000, seconds=10):

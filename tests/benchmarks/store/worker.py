@@ -123,7 +123,7 @@ class Worker:
             asked = time.monotonic()
             await self._call(key, prompt, "start", run_id=run_id, **terms)
             with open(journal, "a") as file:  # noqa: ASYNC230
-                print(key, run_id, asked, file=file)
+                print(key, run_id, asked, time.monotonic(), file=file)
 
         async def now_and_then():
             while time.monotonic() < began + 3 * seconds:
