@@ -299,7 +299,7 @@ async def test_a_hint_counts_only_from_a_trusted_server(bank, tmp_path, trusted)
         os.kill((await recorded(tmp_path, "call"))["pid"], signal.SIGKILL)
         if trusted:
             await run.result()
-            assert "did not answer" in words(trial.told)
+            assert "was not answered" in words(trial.told)
         else:
             assert (await raised(run.result())).code == "tool_in_doubt"
 

@@ -449,7 +449,13 @@ class ResumableTurnMachine(TurnMachine):
 
 
 @pytest.mark.parametrize("machine", [TurnMachine, ResumableTurnMachine])
-def test_no_interleaving_breaks_a_promise_of_a_turn(machine, every_store, store_kind):
+def test_no_interleaving_breaks_a_promise_of_a_turn(machine, every_store, store_kind, monkeypatch):
+    async def inline(_threads, function, *arguments, key=None):
+        """A thread could finish between two reads of one check, when no task should be running."""
+        await trio.lowlevel.checkpoint()
+        return function(*arguments)
+
+    monkeypatch.setattr("spectre._threads.Threads.run", inline)
     examples = settings().max_examples // (8 if store_kind == "sqlite" else 25)
     run_state_machine_as_test(
         machine, settings=settings(max_examples=examples, stateful_step_count=20)
