@@ -91,7 +91,7 @@ async def test_everything_is_killed_in_mid_call_and_restarted(tmp_path, trusted)
         os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
         if trusted:
             await run.result()
-            assert "did not answer" in words(trial.told)
+            assert "was not answered" in words(trial.told)
         else:
             assert (await raised(run.result())).code == "tool_in_doubt"
         assert await trial.text("echo", {"message": "back"}) == "Echo: back"
