@@ -79,7 +79,8 @@ class Shared:
         return balances.Room(list(self.ceilings(is_own=False)))
 
 
-def _uids(run: StoredRun) -> list[str]:
+def uids_over(run: StoredRun) -> list[str]:
+    """The Runs whose budgets this Run spends from, its own last."""
     return [*run.budgets.split(), *([run.uid] if run.has_budget else [])]
 
 
@@ -103,7 +104,7 @@ def parse(tx: Tx, found: Sequence[Row]) -> list[Shared]:
 
 async def above(tx: Tx, run: StoredRun) -> list[Shared]:
     """Those that a Run's attempts must fit, with its own if it shares that."""
-    return parse(tx, (await tx.read(query(_uids(run))))[0])
+    return parse(tx, (await tx.read(query(uids_over(run))))[0])
 
 
 def begin_sharing(tx: Tx, run: StoredRun, budget: Budget) -> None:
@@ -127,7 +128,7 @@ def reserve(tx: Tx, shared: Sequence[Shared], need: Use) -> None:
 
 
 def settle(tx: Tx, run: StoredRun, reserved: AttemptRow, closed: AttemptRow) -> None:
-    for uid in _uids(run):
+    for uid in uids_over(run):
         released = Use(*(-figure for figure in use_of([reserved])))
         tx.change.add(statements.ADD_TO_BUDGET, uid, uid=uid, **_sums(use_of([closed]), released))
         tx.notify_line(balances.line_of(SCOPE + uid))

@@ -31,7 +31,7 @@ async def open_family(tx: Tx, claim: Claim, budget: Budget) -> Lineage:
         run.has_children = True
         budgets.begin_sharing(tx, run, budget)
         tx.save(run)
-    shared = " ".join([*run.budgets.split(), *([run.uid] if run.has_budget else [])])
+    shared = " ".join(budgets.uids_over(run))
     return Lineage(claim, _path(run), shared, bool(run.background))
 
 
