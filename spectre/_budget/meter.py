@@ -91,7 +91,7 @@ class Meter:
             self.reported_at = self.deltas
         elif usage.quality is Quality.ESTIMATED and uses_in(usage):
             self.reported_at = None  # A hosted tool has run since the provider last counted.
-        parts = {**self.reported.parts, **usage.parts}
+        before, parts = self.reported, {**self.reported.parts, **usage.parts}
         self.reported = attrs.evolve(
             self.reported,
             **figures,
@@ -99,6 +99,9 @@ class Meter:
             parts={name: count for name, count in [*parts.items()][:_MOST_PARTS] if count},
             service_tier=usage.service_tier or self.reported.service_tier,
         )
+        if before.parts and uses_in(self.reported) < uses_in(before):
+            # A use that had begun has turned out to be free.
+            self.peak, self.overrun = attrs.evolve(self.peak, cost=None), None
         self.peak = self.running()
         self.overrun = self.overrun or self._passed()
 
@@ -115,8 +118,8 @@ class Meter:
         return not trial.overrun and all(_all_but_output(one) == rest for one in reports)
 
     def running(self) -> Usage:
-        """The usage so far. It never decreases, and once an estimate has raised it above the
-        provider's own figures, its quality stays `estimated`.
+        """The usage so far. Its tokens never decrease, and once an estimate has raised them above
+        the provider's own figures, its quality stays `estimated`.
         """
         if self.reservation.quote.is_speech:
             return self._of_speech(ended=False)

@@ -57,6 +57,11 @@ def done(item):
     return responses.event("output_item.done", item=item)
 
 
+def begun(id, place):
+    item = {"type": "web_search_call", "id": id, "status": "in_progress"}
+    return responses.event("output_item.added", item=item, output_index=place)
+
+
 def chunk(model="m", **delta):
     return {"id": "r", "model": model, "choices": [{"delta": delta, "finish_reason": None}]}
 
@@ -213,6 +218,53 @@ async def test_a_total_of_no_searches_replaces_it_too(model, end):
     assert (usage.parts, usage.cost) == ({}, Decimal("0.0005"))
 
 
+FAILED = found("b") | {"content": FAILURE}
+OPENED = done(PAGE_OPENED) | {"output_index": 1}
+
+
+@pytest.mark.parametrize(
+    ("model", "beginning", "searches"),
+    [
+        (CLAUDE, claude_blocks(search("a")), 1),
+        (CLAUDE, claude_blocks(search("a"), search("b"), found("a")), 2),
+        (CLAUDE, claude_blocks(search("a"), search("b"), found("a"), FAILED), 1),
+        (CLAUDE, claude_blocks(search("b"), FAILED), 0),
+        (GPT, sse(CREATED, begun("a", 0)), 1),
+        (GPT, sse(CREATED, begun("a", 0), begun("b", 1)), 2),
+        (GPT, sse(CREATED, begun("a", 0), begun("c", 1), OPENED), 1),
+        (GPT, sse(CREATED, begun("c", 1), OPENED), 0),
+    ],
+)
+async def test_a_search_is_billed_while_it_runs_and_not_once_it_proves_free(
+    model, beginning, searches, autojump_clock
+):
+    stalled = httpx.Response(200, stream=Stalling(beginning))
+    async with answering(priced(model), stalled) as (user, _):
+        run = await user.start("hi", **options(model))
+        await trio.sleep(1)
+        await run.cancel()
+        usage = (await run.status()).usage
+    assert usage.parts.get("web_search", 0) == searches
+    assert usage.cost == Decimal("0.01") * searches + Decimal(usage.input_tokens) / 10**6
+
+
+CLAUDE_UNCOUNTED = claude_end(None)
+GPT_UNCOUNTED = sse(responses.ending(usage={"input_tokens": 500, "output_tokens": 5}))
+
+
+@pytest.mark.parametrize(
+    ("model", "reply"),
+    [
+        (CLAUDE, claude_blocks(search("a")) + CLAUDE_UNCOUNTED),
+        (GPT, sse(CREATED, begun("a", 0)) + GPT_UNCOUNTED),
+    ],
+)
+async def test_a_search_that_a_whole_reply_never_ran_is_free(model, reply):
+    async with answering(priced(model), reply) as (user, _):
+        usage = (await user.generate("hi", **options(model))).usage
+    assert (usage.parts, usage.cost, usage.quality) == ({}, Decimal("0.0005"), "provider")
+
+
 async def test_a_providers_error_after_a_search_is_not_free():
     error = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
     async with answering(priced(CLAUDE), STREAMS[CLAUDE][0] + sse(error)) as (user, _):
@@ -256,7 +308,11 @@ async def test_the_input_of_searches_is_held_and_given_back(autojump_clock):
     [
         (CLAUDE, "anthropic/anthropic-7d01072ce0", 1),
         (CLAUDE, "anthropic/anthropic-a4da1141fd", 2),
-        (CLAUDE, "anthropic/anthropic-607c7ce5bf", 10),
+        (
+            CLAUDE,
+            "anthropic/anthropic-607c7ce5bf",
+            11,
+        ),  # Only its end says that the last never ran.
         (CLAUDE, "anthropic/anthropic-a8bdc2ebdb", 5),
         (GPT, "openai-responses/openai-1c7018c120", 7),
         (GEMINI, "gemini/google-6725a6cc14", 1),

@@ -71,14 +71,24 @@ class Tally:
         self._tier: str | None = None
         self._speed: str | None = None
         self._searches = 0
+        self._running = 0
 
     def note_block(self, block: dict[str, Any], reply: Reply) -> None:
-        """A search that failed has an error in place of its list of results, and is free."""
-        if block["type"] == "web_search_tool_result" and isinstance(block.get("content"), list):
-            self._searches += 1
-            reply.uses({"web_search": self._searches})
+        """A search counts once it has begun. One that fails has no list of results, and is free."""
+        match block:
+            case {"type": "server_tool_use", "name": "web_search"}:
+                self._running += 1
+            case {"type": "web_search_tool_result"}:
+                self._running = max(self._running - 1, 0)
+                self._searches += isinstance(block.get("content"), list)
+            case _:
+                return
+        reply.uses({"web_search": self._searches + self._running})
 
     def read(self, report: Report, reply: Reply) -> None:
+        if self._running:  # The reply has ended without it, so it is left for the next request.
+            self._running = 0
+            reply.uses({"web_search": self._searches})
         inputs = {name: n for name in _INPUTS if (n := report.figure(name)) is not None}
         # Gateways send zeros for counts that they reported earlier.
         if any(inputs.values()):

@@ -296,12 +296,13 @@ class Reply:
     def uses(self, counts: Mapping[str, int]) -> None:
         """The billed uses of hosted tools that the reply has shown so far, by their `parts` names.
 
-        They are the bill of a call that stops early. A count that `usage` states later wins.
+        They are the bill of a call that stops early, so count one as soon as it begins, and take it
+        back if it turns out to be free. A count that `usage` states later wins.
         """
-        if counts and counts != self._uses:
-            self._uses = dict(counts)
+        if counts != self._uses:
+            parts, self._uses = {**dict.fromkeys(self._uses, 0), **counts}, dict(counts)
             self._parts = tuple(dict.fromkeys([*self._parts, *counts]))[:_MAX_PARTS]
-            self._events.append(ProviderUsage(Usage(parts=self._uses, quality=Quality.ESTIMATED)))
+            self._events.append(ProviderUsage(Usage(parts=parts, quality=Quality.ESTIMATED)))
 
     def stop(self, finish: Finish | str | None, *, final: bool = True) -> None:
         """Why the answer ended: a `Finish`, or the provider's word for a reason that is a failure.

@@ -59,7 +59,7 @@ class ResponsesDecoder(TolerantDecoder[Event]):
         self._resumable = resumable
         self._cap = descriptor.body.get("max_output_tokens")
         self._place = Place() if cursor is None else Place.load(cursor)
-        self._uses = Uses(self._place.uses)
+        self._uses = Uses(self._place.uses, self._place.running)
         self.reply.uses(self._uses.counts())
         text = descriptor.body.get("text")
         is_enforced = isinstance(text, dict) and "format" in text
@@ -115,10 +115,12 @@ class ResponsesDecoder(TolerantDecoder[Event]):
             reply.detail("citations", frame.annotation)
         elif name == "response.output_item.added":
             self._outputs.added(frame.item, frame.output_index)
+            self._uses.begin(frame.item, frame.output_index)
+            reply.uses(self._uses.counts())
         elif name == "response.output_item.done":
             self._outputs.done(frame.item, frame.output_index)
-            if self._uses.add(frame.item, frame.output_index):
-                reply.uses(self._uses.counts())
+            self._uses.add(frame.item, frame.output_index)
+            reply.uses(self._uses.counts())
         elif status := _ENDINGS.get(name):
             self._read_ending(status, read_as(frame.response, Response), reply)
 

@@ -64,7 +64,8 @@ class Place(msgspec.Struct):
     sequence: int | None = None
     refused: bool = False
     items: list[Item] = []
-    uses: list[tuple[str, int]] = []  # for `Uses`
+    uses: list[tuple[str, int]] = []  # for `Uses`, as is the next
+    running: dict[str, tuple[str, int]] = {}
 
     @classmethod
     def load(cls, cursor: str) -> "Place":

@@ -23,25 +23,39 @@ _XAI_TOOLS = {
 class Uses:
     """The output items that have a fee. One that is stated twice counts once.
 
-    `seen` has each one's tool and checksum. A cursor holds it, so a resumed stream counts on.
+    `seen` has each one's tool and checksum. `running` has those of the items that have begun, by
+    position, until their ends say whether they have a fee. A cursor holds both, so a resumed stream
+    counts on.
     """
 
-    def __init__(self, seen: list[tuple[str, int]]) -> None:
+    def __init__(self, seen: list[tuple[str, int]], running: dict[str, tuple[str, int]]) -> None:
         self._seen = seen
+        self._running = running
 
-    def add(self, item: Any, position: int | None) -> bool:
-        """Returns whether the item is a new use."""
-        if len(self._seen) >= _MAX_USES or (use := _use_of(item)) is None:
-            return False
-        tool, label = use
-        name = label if label and isinstance(label, str) else position
-        entry = tool, zlib.crc32(ascii(name).encode())
-        if is_new := entry not in self._seen:
+    def begin(self, item: Any, position: int | None) -> None:
+        if len(self._running) < _MAX_USES and (entry := _entry(item, position)):
+            self._running[str(position)] = entry
+
+    def add(self, item: Any, position: int | None) -> None:
+        self._running.pop(str(position), None)
+        entry = _entry(item, position)
+        if entry and entry not in self._seen and len(self._seen) < _MAX_USES:
             self._seen.append(entry)
-        return is_new
 
     def counts(self) -> Counter[str]:
-        return Counter(sorted(tool for tool, _ in self._seen))
+        return Counter(sorted(tool for tool, _ in {*self._seen, *self._running.values()}))
+
+    def end(self) -> None:
+        """The response's own list tells what came of those that were still running."""
+        self._running.clear()
+
+
+def _entry(item: Any, position: int | None) -> tuple[str, int] | None:
+    if (use := _use_of(item)) is None:
+        return None
+    tool, label = use
+    name = label if label and isinstance(label, str) else position
+    return tool, zlib.crc32(ascii(name).encode())
 
 
 def _use_of(item: Any) -> tuple[str, Any] | None:
@@ -72,6 +86,8 @@ def read_usage(response: Response, streamed: Uses, reply: Reply) -> int:
     output = usage.output_tokens_details or TokenDetails()
     read, written = prompt.cached_tokens, prompt.cache_write_tokens
     tokens = token_parts(prompt, output, usage.input_tokens, read, written)
+    streamed.end()
+    reply.uses(streamed.counts())
     reply.usage(
         input_tokens=usage.input_tokens,
         output_tokens=output_within(usage.total_tokens, usage.input_tokens, usage.output_tokens),
@@ -86,7 +102,7 @@ def read_usage(response: Response, streamed: Uses, reply: Reply) -> int:
 
 def _billed_uses(response: Response, usage: Usage, streamed: Uses) -> dict[str, Count]:
     """The provider's own count wins over a count of the items."""
-    listed = Uses([])
+    listed = Uses([], {})
     for position, item in enumerate(response.output or ()):
         listed.add(item, position)
     # The final list may omit items or rename them.
