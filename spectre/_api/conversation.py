@@ -74,7 +74,8 @@ class Conversation:
         while a turn waits for a person cancels that turn.
 
         `replacing` is the `run_id` of a turn that leaves the history, with all that came after it.
-        Raises `turn_replaced` if it has left already.
+        They come back if this turn stays out of the history. Raises `turn_replaced` if that one has
+        left already.
 
         If `run_id` names a turn of the same message and options, that one is returned instead.
         """

@@ -42,6 +42,7 @@ class ConversationFollower(Follower):
         self._at: Cursor | None = None  # until the conversation exists
         self._turn: RunFollower | None = None
         self._number = 0  # of that turn. The cursor has it only from the turn's first event on.
+        self._run_id = ""
         self._headings: list[Heading] = []
         self._looked_at = -math.inf
 
@@ -51,13 +52,12 @@ class ConversationFollower(Follower):
             last = await self._conversations.read(transcripts.find, self._key, self._name)
             if not (at and last and at.conversation == last.uid):
                 raise invalid_cursor("conversation")
-            if not at.reading <= at.announced <= last.number:
+            if not (1 if at.within else 0) <= at.reading <= at.announced <= last.number:
                 raise invalid_cursor("conversation")
             if at.within is not None:
                 run_id = await self._conversations.read(transcripts.run_id_at, last.uid, at.reading)
-                if run_id is None:
-                    raise invalid_cursor("conversation")
-                await self._begin_turn(at.reading, run_id, at.within)
+                if run_id is not None:  # Otherwise it has been put back, and will be told anew.
+                    await self._begin_turn(at.reading, run_id, at.within)
             self._at = at
         watch = self._reading.watch_line(line_of(self._key, self._name))
         # These references are weak, so that a follower that is dropped still frees its place.
@@ -120,6 +120,8 @@ class ConversationFollower(Follower):
     async def _announce(self, at: Cursor, turn: Heading) -> None:
         terms = (at.conversation, at.announced, turn)
         prompt, replaces = await self._conversations.read(transcripts.announcement, *terms)
+        if self._turn is not None and self._run_id == turn.run_id:  # It has been put back.
+            at = self._end_turn(at, self._turn)
         self._at = attrs.evolve(at, announced=turn.number)
         self._looked_at, self._sequence = -math.inf, self._sequence + 1
         self._ready.append(
@@ -138,7 +140,7 @@ class ConversationFollower(Follower):
             self._reading, self._key, run_id, after, reasoning=self._reasoning, steers=True
         )
         (await turn._open()).listener = functools.partial(_nudge, weakref.ref(self))
-        self._number, self._turn = number, turn
+        self._number, self._run_id, self._turn = number, run_id, turn
         if self._over:
             turn._close()
 
@@ -153,10 +155,13 @@ class ConversationFollower(Follower):
             at = self._at = Cursor(at.conversation, at.announced, self._number, event.cursor)
             self._ready.append(attrs.evolve(event, sequence=self._sequence, cursor=str(at)))
         if turn._over:
-            turn._close()
-            self._at = Cursor(at.conversation, at.announced, self._number)
-            self._turn, self._looked_at = None, -math.inf
+            self._at = self._end_turn(at, turn)
         return had_events or turn._over
+
+    def _end_turn(self, at: Cursor, turn: RunFollower) -> Cursor:
+        turn._close()
+        self._turn, self._looked_at = None, -math.inf
+        return Cursor(at.conversation, at.announced, self._number)
 
 
 def _note_change(reference: weakref.ref[ConversationFollower]) -> None:

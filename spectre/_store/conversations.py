@@ -5,7 +5,8 @@ accepted, and its history is read from those. Each new turn is guarded by the co
 messages can never get one number, and nothing can be put before a turn that is already there. A
 turn may therefore begin as soon as it has once seen that all those before it have ended.
 
-An edit marks a turn and all later ones with its own number, as `replaced_by`. Their Runs stay.
+An edit marks a turn and all later ones with its own number, as `replaced_by`. Their Runs stay, and
+`turns.py` puts them back if nothing comes of the edit.
 
 A conversation that is marked as deleted is hidden, and its name is free. Its Runs then go one by
 one, and its row goes last, so a deletion that is cut off can be finished.
@@ -124,9 +125,9 @@ async def add_turn(tx: Tx, run: StoredRun, new: NewTurn) -> tuple[TurnAddress, d
         )
     else:
         address = TurnAddress(new.name, found.uid, found.count + 1)
-        cancelled = await _make_way(tx, found, new.if_busy)
         title = new.title.encode() if found.is_first else found.title
         _update(tx, line, found, title=title, turns=address.number)
+        cancelled = await _make_way(tx, found, new.if_busy)
         if new.replacing is not None:
             place = {"conversation": found.uid, "number": found.number}
             tx.change.add(statements.REPLACE_TURNS, line, **place, replaced_by=address.number)

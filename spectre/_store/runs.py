@@ -262,7 +262,7 @@ async def _end(
     if isinstance(run.pending, Cancel):
         ending = endings.cancelled(run.pending.reason, ending.remote_status)
     if run.conversation is not None:
-        turns.end(tx, run, ending, shown)
+        await turns.end(tx, run, ending, shown)
     commands.close(tx, run)
     if run.tools:
         tx.add_to(run, statements.DELETE_TOOL_PROGRESS)

@@ -473,6 +473,7 @@ _VERSION_3: tuple[str | Callable[[Script], None], ...] = (
         uid TEXT NOT NULL UNIQUE,
         standing TEXT NOT NULL,
         replaced_by BIGINT,
+        is_restored BIGINT NOT NULL DEFAULT 0,
         PRIMARY KEY (conversation, number)
     )""",
     "CREATE INDEX turns_unfinished ON turns (conversation, number) WHERE standing = 'unfinished'",

@@ -366,6 +366,10 @@ REPLACE_TURNS = _write(
     """UPDATE turns SET replaced_by = :replaced_by
     WHERE conversation = :conversation AND number >= :number AND replaced_by IS NULL""",
 )
+RESTORE_TURN = _write(
+    Rank.TURN,
+    "UPDATE turns SET number = :number, replaced_by = NULL, is_restored = 1 WHERE uid = :uid",
+)
 END_TURN = _write(Rank.TURN, "UPDATE turns SET standing = :standing WHERE uid = :uid")
 DELETE_TURN = _write(Rank.TURN, "DELETE FROM turns WHERE uid = :uid")
 

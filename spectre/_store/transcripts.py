@@ -56,6 +56,7 @@ class Heading:
     uid: str
     run_id: str
     is_being_stored: bool
+    is_restored: bool
 
 
 async def find(tx: Tx, key: str, name: str) -> TurnAddress | None:
@@ -155,7 +156,7 @@ def _added(status: RunStatus, *, has_guards: bool) -> tuple[Message, ...]:
 
 async def headings(tx: Tx, conversation: str, reading: int, announced: int) -> list[Heading] | None:
     """The next few turns to read, and the next few to announce. `None` if it has been deleted."""
-    sql = f"""SELECT number, uid, run_id, has_whole_prompt = 0 AND owner IS NOT NULL
+    sql = f"""SELECT number, uid, run_id, has_whole_prompt = 0 AND owner IS NOT NULL, is_restored
         FROM turns JOIN runs USING (uid) WHERE turns.conversation = ? AND replaced_by IS NULL
         AND number > ? ORDER BY number LIMIT {PAGE}"""
     exists, *found = await tx.read(
@@ -176,14 +177,18 @@ async def run_id_at(tx: Tx, conversation: str, number: int) -> str | None:
 async def announcement(
     tx: Tx, conversation: str, announced: int, turn: Heading
 ) -> tuple[tuple[Message, ...], tuple[str, ...]]:
-    """A turn's prompt, and the ids of the turns that were replaced since the last announcement."""
+    """A turn's prompt, and the ids of the turns that were replaced since the last announcement.
+
+    One that was put back replaces itself, since its reader may have missed its going.
+    """
     replaced = await tx.all(
         """SELECT run_id FROM turns JOIN runs USING (uid) WHERE turns.conversation = ?
         AND replaced_by > ? AND replaced_by <= ? ORDER BY number""",
         *(conversation, announced, turn.number),
     )
     prompt, _ = await _prompt_of(await views.request_of(tx, turn.uid))
-    return prompt, tuple(run_id for (run_id,) in replaced)
+    itself = [turn.run_id] if turn.is_restored else []
+    return prompt, (*(run_id for (run_id,) in replaced), *itself)
 
 
 # For windows.

@@ -77,7 +77,8 @@ class BaseEvent:
 class TurnAdded(BaseEvent):
     """A conversation has accepted a message. Only a follower of the whole conversation gets this.
 
-    `replaces` are the ids of the turns that an edit or a regeneration has taken out.
+    `replaces` are the ids of the turns that an edit or a regeneration has taken out. If that comes
+    to nothing, each of them is added again with all its events, and replaces itself.
     """
 
     kind = EventKind.TURN_ADDED

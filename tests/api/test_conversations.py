@@ -221,6 +221,60 @@ async def test_an_edit_takes_later_turns_out_and_their_bills_stay(fake):
         assert [one.title for one in await one.user.conversations()] == ["A"]
 
 
+async def test_an_edit_that_is_refused_in_the_queue_or_by_the_provider_takes_nothing_away():
+    async with open_cluster(fake := Talker(rate=Rate(requests=3, per=100))) as cluster:
+        here, there = Chat(await cluster.worker()), Chat(await cluster.worker())
+        for text in "abc":
+            await here.generate(text)
+        whole = await here.history()
+        late = await there.start("late", replacing="b", budget=Budget(duration=5))
+        assert await here.history() == ["a", "re a"]
+        assert (await raised(late.result())).code == "deadline_exceeded"
+        assert await here.history() == whole
+        await raised(there.generate("bad", replacing="b"))
+        assert list(await here.states()) == ["a", "late", "bad", "b", "c"]
+        for chat, text in ((here, "d"), (there, "e")):
+            await chat.generate(text)
+        assert fake.prompts[-2:] == [[*whole, "d"], [*whole, "d", "re d", "e"]]
+
+
+@pytest.mark.parametrize("replacing", ["bad", "b"])
+async def test_an_edit_that_was_undone_is_tried_again_by_either_name(fake, replacing):
+    async with open_lab(fake=fake) as lab:
+        chat = Chat(lab)
+        for text in "abc":
+            await chat.generate(text)
+        await raised(chat.generate("bad", replacing="b"))
+        await chat.generate("B", replacing=replacing)
+        assert await chat.history() == ["a", "re a", "B", "re B"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("second", [{}, {"replacing": "x"}], ids=["message", "edit"])
+async def test_turns_come_back_once_all_that_came_after_the_edit_is_withdrawn(second, order):
+    async with open_lab(fake=Talker(rate=Rate(requests=2, per=100))) as lab:
+        chat = Chat(lab)
+        for text in "ab":
+            await chat.generate(text)
+        runs = [await chat.start("x", replacing="b"), await chat.start("y", **second)]
+        for run in runs[::order]:
+            await run.cancel()
+        await trio.sleep(1)
+        assert await chat.history() == ["a", "re a", "b", "re b"]
+
+
+async def test_an_edit_stands_if_the_conversation_has_gone_on_from_it(fake):
+    async with open_lab(fake=fake) as lab:
+        chat = Chat(lab)
+        await chat.start("a")
+        await chat.start("b")
+        edit, after = await chat.start("x", replacing="b"), await chat.start("c")
+        await edit.cancel()
+        await after.result()
+        await raised(chat.generate("bad"))
+        assert await chat.history() == ["a", "re a", "c", "re c"]
+
+
 async def test_a_new_message_cancels_a_turn_that_waits_for_a_person(fake):
     async with open_lab(fake=fake, tools=[pay]) as lab:
         chat = Chat(lab, tools=[pay])

@@ -88,6 +88,21 @@ async def test_a_second_tab_hears_of_queued_messages_and_of_edits_at_once(is_els
         await chat.delete()  # This ends the follower, and so the nursery.
 
 
+async def test_every_cursor_leads_to_the_turns_that_a_failed_edit_gave_back():
+    async with open_lab(fake=Talker()) as lab:
+        chat = Chat(lab)
+        for text in "ab":
+            await chat.generate(text)
+        before = await read_until(chat.follow(), "b")
+        await raised(chat.generate("bad", replacing="a"))
+        await chat.generate("c")
+        for event in before:
+            rest = await read_until(chat.follow(event.cursor), "c")
+            added = [(one.run_id, one.replaces) for one in rest if one.kind == "turn_added"]
+            assert added == [("bad", ()), ("a", ("a",)), ("b", ("b",)), ("c", ())]
+            assert outline(rest)[1:] == whole(*"abc")
+
+
 async def test_a_reader_that_was_away_hears_of_every_turn_that_was_replaced():
     async with open_lab(fake=Talker()) as lab:
         chat = Chat(lab)

@@ -6,6 +6,7 @@ commits, edits are replayed from what the users asked for, and each turn's messa
 from its raw rows. Messages are compared as lines, each of which is a role and a text.
 """
 
+import itertools
 import json
 import math
 
@@ -210,7 +211,8 @@ class Page:
 
     def hear(self, kind, run_id, text, place, replaces, cursor):
         self.cursor, turn = cursor, self.known.get(run_id)
-        if kind == "turn_added" and turn is None:
+        if kind == "turn_added" and (turn is None or run_id in replaces):
+            self.reading = None if self.reading is turn else self.reading
             for replaced in replaces:
                 self.turns.pop(replaced, None)
             self.turns[run_id] = self.known[run_id] = Shown(text)
@@ -269,16 +271,43 @@ class Dialogue:
 
     def replay(self):
         """Each accepted message, with the turns that stay before it and those that it replaces."""
-        current = []
-        for turn in self.accepted:
-            ids = [one.run_id for one in current]
-            cut = ids.index(turn.replacing) if turn.replacing in ids else len(ids)
-            yield turn, current[:cut], current[cut:]
-            current = [*current[:cut], turn]
+        return self._play()[0]
+
+    def _play(self):
+        accepted, admissions, current, order = self.accepted, [], [], []
+        taken_by, left_out = {}, set()
+        admitting = {turn.admission.commit for turn in accepted}
+        moves = [(turn.admission.number, False, turn) for turn in accepted]
+        moves += [
+            (turn.ending.number, True, turn)
+            for turn in accepted
+            if turn.ending is not _NEVER and not self.is_in_history(turn)
+        ]
+        for _, is_ending, turn in sorted(moves, key=lambda move: move[:2]):
+            if not is_ending:
+                ids = [one.run_id for one in current]
+                cut = ids.index(turn.replacing) if turn.replacing in ids else len(ids)
+                admissions.append((turn, current[:cut], current[cut:]))
+                taken_by |= dict.fromkeys(current[cut:], turn)
+                current, order = [*current[:cut], turn], [*order, turn]
+                continue
+            left_out.add(turn)
+            if turn.ending.commit in admitting:
+                continue
+            futile = [*itertools.takewhile(left_out.__contains__, reversed(order))]
+            back = [one for one in order if one not in futile and taken_by.get(one) in futile]
+            current, order = current + back, [one for one in order if one not in back] + back
+            taken_by = {one: edit for one, edit in taken_by.items() if one not in back}
+        return admissions, current, order
 
     @property
     def current(self):
-        return next(([*kept, turn] for turn, kept, _ in reversed([*self.replay()])), [])
+        return self._play()[1]
+
+    @property
+    def order(self):
+        """All the turns, replaced ones too, each in the place where it was last put."""
+        return self._play()[2]
 
     def before(self, turn):
         return self.accepted[: self.accepted.index(turn)]
@@ -318,12 +347,14 @@ def one_turn_at_a_time(dialogue):
 
 def once_and_in_order(dialogue):
     """A try that got no answer may land at any time, even after a later one was refused."""
-    numbers = {turn.run_id: number for number, turn in enumerate(dialogue.accepted, 1)}
+    places = {turn.run_id: place for place, turn in enumerate(dialogue.order)}
+    numbers = sorted(turn.number for turn in dialogue.sent.values() if turn.number is not None)
     for run_id, message in dialogue.sent.items():
         was_refused = message.verdicts and set(message.verdicts) <= _REFUSALS
-        is_lost = "done" in message.verdicts and run_id not in numbers
+        is_lost = "done" in message.verdicts and run_id not in places
+        place = None if message.number is None else numbers.index(message.number)
         said = [text for role, text in message.lines[1:] if role == "user"]
-        if message.number != numbers.get(run_id) or is_lost or (was_refused and message.writes):
+        if place != places.get(run_id) or is_lost or (was_refused and message.writes):
             yield run_id
         elif len(said) > len(set(said)) or not set(message.steers) <= set(said):
             yield f"a steer of {run_id}"
@@ -362,7 +393,7 @@ def true_refusals(dialogue):
     """An edit needs a turn that still stands, and `reject` needs all that stay to have stopped."""
     replaced_at = {}
     for turn, kept, replaced in dialogue.replay():
-        replaced_at |= {one.run_id: turn.admission.number for one in replaced}
+        replaced_at = {one.run_id: turn.admission.number for one in replaced} | replaced_at
         is_busy = any(not one.stop.is_by(turn.admission) for one in kept)
         if (turn.replacing and not replaced) or (turn.if_busy == "reject" and is_busy):
             yield turn.run_id

@@ -11,7 +11,7 @@ import trio
 from spectre._store import statements as sql
 from tests.crash.scene import until
 from tests.postgres.arena import OK, Contender
-from tests.support.fake import HANG, raised
+from tests.support.fake import HANG, raised, refusal
 from tests.support.talk import Chat, said
 
 pytestmark = [pytest.mark.postgres, pytest.mark.thorough]
@@ -202,6 +202,21 @@ async def test_an_edit_against_a_message(arena, order):
         else:
             assert (await prompts(arena))[-1] == ["edit"]
             assert stored(arena) == [(1, "wrong", 3), (2, "x", 3), (3, "edit", None)]
+
+
+async def test_the_undoing_of_an_edit_against_a_message(arena, order):
+    gate = trio.Event()
+    async with arena(OK, [gate, refusal(400, retryable=False)], OK) as (arena, a, b):
+        await Chat(a).generate("old")
+        edit = await Chat(a).start("edit", replacing="old")
+        await sent(arena, 2)
+
+        async def fail():
+            gate.set()
+            await raised(edit.result())
+
+        await arena.race(Contender(a, sql.RESTORE_TURN, fail), sending(b, "x"), order)
+        assert (await prompts(arena))[2:] == [["old", "ok"] * (order == 1) + ["x"]]
 
 
 async def test_a_deletion_against_a_message(arena, order):
