@@ -51,8 +51,15 @@ async def start(
 ) -> AnyRun:
     if isinstance(given := options.get("tools"), list | tuple):
         options = {**options, "tools": [_for_the_page(tool) for tool in given]}
-    old = None if isinstance(wanted, Ask) else await _to_replace(user, chat, wanted)
-    if isinstance(wanted, Regenerate) and old is not None and _is_shown(old, wanted.message):
+    if isinstance(wanted, Ask):
+        return await chat.start([wanted.message], run_id=wanted.id, **options)
+    run_id = wanted.request_id and ui_request.version(wanted.id, wanted.request_id)
+    if run_id and await _conversation_of(user, run_id) == chat.id:
+        return user.run(run_id)  # This very request has come before.
+    old, *later = await _to_replace(user, chat, wanted) or [None]
+    if old is not None and isinstance(wanted, Edit) and not later and _has_it(old, wanted):
+        return user.run(old.run_id)
+    if old is not None and isinstance(wanted, Regenerate) and _is_shown(old, wanted.message):
         prompt = list(old.prompt)
     elif wanted.message is not None:
         prompt = [wanted.message]
@@ -60,10 +67,18 @@ async def start(
         raise ui_request.empty_message()
     if old is None:
         return await chat.start(prompt, run_id=wanted.id, **options)
-    if isinstance(wanted, Edit) and _is_under_way(old, wanted):
-        return user.run(old.run_id)
-    run_id = ui_request.next_version(old.run_id)
+    # With no id of their own, copies that find the turn in the same place still get one Run.
+    run_id = run_id or ui_request.version(wanted.id, old.cursor)
     return await chat.start(prompt, run_id=run_id, replacing=old.run_id, **options)
+
+
+async def _conversation_of(user: AnyUser, run_id: str) -> str | None:
+    try:
+        return (await user.run(run_id).status()).conversation
+    except SpectreError as error:
+        if error.code != "run_not_found":
+            raise
+        return None
 
 
 def _is_shown(turn: Turn, question: Message | None) -> bool:
@@ -79,10 +94,9 @@ def _is_shown(turn: Turn, question: Message | None) -> bool:
     return stored == list(question.content)
 
 
-def _is_under_way(turn: Turn, edit: Edit) -> bool:
-    """Whether an earlier copy of this request began the turn, which has yet to end."""
-    is_same = turn.run_id != edit.id and turn.prompt == (edit.message,)
-    return is_same and not has_outcome(turn.status)
+def _has_it(turn: Turn, edit: Edit) -> bool:
+    """Whether the turn has this very message, and has answered it or still may."""
+    return turn.prompt == (edit.message,) and turn.status.error is None
 
 
 def _for_the_page(tool: object) -> object:
@@ -92,31 +106,30 @@ def _for_the_page(tool: object) -> object:
     return attrs.evolve(tool, waits=True) if isinstance(tool, Tool) else tool
 
 
-async def _to_replace(user: AnyUser, chat: AnyChat, wanted: Edit | Regenerate) -> Turn | None:
-    """`None` if the page's first request with this message was refused, or never arrived."""
+async def _to_replace(user: AnyUser, chat: AnyChat, wanted: Edit | Regenerate) -> list[Turn]:
+    """The message's turn and all later ones, or none if it was refused or never arrived."""
 
     def is_it(turn: Turn) -> bool:
         return ui_request.question_id(turn.run_id) == wanted.id
 
     turns = await _back_to(chat, is_it)
-    if turns and is_it(turns[0]):
-        if isinstance(wanted, Edit) or _has_seen(wanted, turns):
-            return turns[0]
-    else:
-        try:
-            await user.run(wanted.id).status()
-        except SpectreError as error:
-            if error.code == "run_not_found":
-                return None
-            raise
+    if not (turns and is_it(turns[0])):
+        if await _conversation_of(user, wanted.id) is None:
+            return []
+    elif isinstance(wanted, Edit) or _has_seen(wanted, turns[0], turns):
+        return turns
+    else:  # The page may show a try that failed, after which these turns were put back.
+        for failed in await chat.turns(limit=1, before=turns[0].run_id):
+            if is_it(failed) and _has_seen(wanted, failed, turns):
+                return turns
     raise SpectreError("turn_replaced", "the conversation has changed since the page loaded it")
 
 
-def _has_seen(wanted: Regenerate, turns: list[Turn]) -> bool:
-    """Whether the page shows what it would replace, as far as its request tells."""
+def _has_seen(wanted: Regenerate, shown: Turn, turns: list[Turn]) -> bool:
+    """Whether the page knew of all that it would replace, as far as its request tells."""
     if wanted.named is None:
-        return len(turns) == 1
-    return wanted.named in (wanted.id, ui_request.answer_id(turns[0].run_id))
+        return all(turn.status.created_at < shown.status.created_at for turn in turns[1:])
+    return wanted.named in (wanted.id, ui_request.answer_id(shown.run_id))
 
 
 async def decide(user: AnyUser, chat: AnyChat, wanted: Decide) -> AnyRun:

@@ -19,9 +19,13 @@ def messages(turns: Sequence[Turn], disclosure: Disclosure) -> Iterator[Json]:
     """Each finished turn's question and answer, and then the question of the live turn.
 
     Messages that are queued behind it are left out, because the SDK streams an answer to the end
-    of its list, and sends only the decisions that it finds there.
+    of its list, and sends only the decisions that it finds there. So is an edit that failed, which
+    has the id of the message that was put back after it.
     """
+    newest = {question_id(turn.run_id): turn for turn in turns}
     for turn in turns:
+        if newest[question_id(turn.run_id)] is not turn:
+            continue
         yield _question(turn)
         if not has_outcome(turn.status):
             return

@@ -4,10 +4,11 @@ The SDK posts all the messages that its page has. Only one of them is read: the 
 or the answer in which they have decided some calls. The history is the store's.
 
 A turn's Run has the id of the user's message. The SDK keeps that id through an edit or a
-regeneration, so the Runs that replace the first are named `ID~v2`, `ID~v3` and so on.
+regeneration, so the Runs that replace the first are named `ID~` and a digest of their request's id.
 """
 
 import contextlib
+import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
@@ -21,7 +22,7 @@ from spectre._values.messages import File, Image, Message, Part, Role, Text
 from spectre._values.text import valid
 from spectre._web.disclosure import BadRequest
 
-_LATER_VERSION = re.compile(r"(.+)~v([1-9][0-9]{0,8})", re.DOTALL)
+_LATER_VERSION = re.compile(r"(.+)~[0-9a-f]{16}", re.DOTALL)
 _LONGEST_ID = 256  # This leaves room in a Run's id for the version.
 _DATA_URL = re.compile(r"(?a)data:([\w.+-]{1,127}/[\w.+-]{1,127})(?:;[\w=.-]{1,64}){0,4};base64,")
 
@@ -36,9 +37,8 @@ def answer_id(run_id: str) -> str:
     return f"answer-{run_id}"
 
 
-def next_version(run_id: str) -> str:
-    found = _LATER_VERSION.fullmatch(run_id)
-    return f"{found[1]}~v{int(found[2]) + 1}" if found else f"{run_id}~v2"
+def version(message_id: str, request_id: str) -> str:
+    return f"{message_id}~{hashlib.sha256(request_id.encode()).hexdigest()[:16]}"
 
 
 @attrs.frozen
@@ -51,6 +51,7 @@ class Ask:
 class Edit:
     id: str
     message: Message
+    request_id: str | None
 
 
 @attrs.frozen
@@ -66,6 +67,7 @@ class Regenerate:
     id: str
     message: Message | None
     named: str | None
+    request_id: str | None
 
 
 @attrs.frozen
@@ -111,6 +113,8 @@ def read(body: object) -> tuple[str, Wanted]:
         raise checks.invalid("messages", "a list of one or more messages", messages)
     if not isinstance(named, str | None):
         raise checks.invalid("messageId", "a string", named)
+    if (request_id := body.get("requestId")) is not None:
+        checks.name("requestId", request_id)
     trigger = body.get("trigger")
     if trigger not in ("submit-message", "regenerate-message"):
         raise checks.invalid("trigger", '"submit-message" or "regenerate-message"', trigger)
@@ -122,11 +126,13 @@ def read(body: object) -> tuple[str, Wanted]:
         message = next(those, message)
     match trigger, message:
         case "regenerate-message", {"role": "user", "parts": list(parts)}:
-            return chat_id, Regenerate(_id_of(message), _message(parts), named)
+            return chat_id, Regenerate(_id_of(message), _message(parts), named, request_id)
         case "submit-message", {"role": "user", "parts": list(parts)}:
             if (said := _message(parts)) is None:
                 raise empty_message()
-            return chat_id, (Ask if named is None else Edit)(_id_of(message), said)
+            if named is None:
+                return chat_id, Ask(_id_of(message), said)
+            return chat_id, Edit(_id_of(message), said, request_id)
         case "submit-message", {"role": "assistant", "parts": list(parts)}:
             return chat_id, _decisions(message.get("metadata"), parts)
     expected = "a message of the user's with its parts, or an answer that waits for them"
@@ -140,7 +146,7 @@ def empty_message() -> BadRequest:
 def _id_of(message: Mapping[str, Any]) -> str:
     found = checks.name("the message's id", message.get("id"))
     if len(found) > _LONGEST_ID or question_id(found) != found:
-        expected = f'at most {_LONGEST_ID} characters that do not end in "~v" and a number'
+        expected = f'at most {_LONGEST_ID} characters that do not end in "~" and 16 hex digits'
         raise checks.invalid("the message's id", expected, found)
     return found
 

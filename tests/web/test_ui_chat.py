@@ -3,10 +3,13 @@
 import json
 
 import pytest
+import trio
 
 import spectre
 from spectre.testing import ScriptedProvider, Stall
 from spectre.web import UIChat, UIMessageStream
+from tests.support.fake import MODEL, open_lab
+from tests.support.talk import Talker
 from tests.web.asgi import get
 from tests.web.test_conversations import REFUND, TURN, talking, until
 from tests.web.test_responses import on_both_loops
@@ -54,8 +57,10 @@ def refusal(seen):
         (asking(TEXT) | {"messages": [{"role": "system", "parts": [TEXT]}]}, "last message must"),
         (asking(TEXT, trigger=["x"]), "trigger must be"),
         (asking(TEXT, messageId=1), "messageId must be"),
+        (asking(TEXT, requestId=1), "requestId must be"),
+        (asking(TEXT, requestId="\ud800"), "requestId must be"),
         (asking(TEXT, id=None), "message's id must be"),
-        (asking(TEXT, id="m~v2"), "message's id must be"),
+        (asking(TEXT, id="m~0123456789abcdef"), "message's id must be"),
         (asking(TEXT, id="m" * 300), "at most 256"),
         (asking(), "is empty"),
         (asking({"type": "text", "text": " \n"}), "is empty"),
@@ -135,14 +140,15 @@ async def test_an_old_turn_is_found_and_so_is_a_live_one_behind_withdrawn_messag
         for number in range(30):
             await chat.generate("Hi", model="test/m", run_id=f"m{number}")
         await UIChat(user).send(asking(TEXT, id="m1", messageId="m1"), **TURN)
-        await until(user.run("m1~v2"), "delta")
+        edit = user.run((await chat.turns())[-1].run_id)
+        await until(edit, "delta")
         for _ in range(6):
             await (await chat.start("Never mind", **TURN)).cancel()
         loaded = json.loads((await get(await UIChat(user).load("chat"))).body)
         assert [message["id"] for message in loaded] == ["m0", "answer-m0", "m1"]
         resumed = await UIChat(user).resume("chat")
-        await user.run("m1~v2").cancel()
-        assert (await get(resumed)).chunks[0]["messageId"] == "answer-m1~v2"
+        await edit.cancel()
+        assert (await get(resumed)).chunks[0]["messageId"] == f"answer-{edit.id}"
 
 
 async def test_refusals_have_a_status_and_the_applications_own_mistake_is_raised():
@@ -179,14 +185,67 @@ async def test_regenerating_after_an_edit_that_never_arrived_asks_the_edited_que
     assert [one.messages[-1].text for one in provider.requests] == ["Hi", "Bye"]
 
 
-async def test_an_edit_that_comes_twice_while_it_is_answered_makes_one_turn():
-    async with spectre.open_runtime(providers=[ScriptedProvider("A", Stall())]) as runtime:
-        user = runtime.instance()
-        await get(await UIChat(user).send(asking(TEXT), model="test/m"))
-        for _ in range(2):
-            edit = asking({"type": "text", "text": "Bye"}, messageId="m")
-            await UIChat(user).send(edit, model="test/m")
-        assert [turn.run_id for turn in await user.conversation("chat").turns()] == ["m~v2"]
+def saying(text, id="m", **more):
+    return asking({"type": "text", "text": text}, id=id, **more)
+
+
+async def post(lab, body):
+    return await get(await UIChat(lab.user).send(body, model=MODEL))
+
+
+async def loaded(lab):
+    messages = json.loads((await get(await UIChat(lab.user).load("chat"))).body)
+    return [message["parts"][-1]["text"] for message in messages]
+
+
+AGAIN = {"trigger": "regenerate-message"}
+
+
+@pytest.mark.mock_clock
+@pytest.mark.parametrize(
+    "body",
+    [
+        saying("b", messageId="m"),
+        saying("b", messageId="m", requestId="1"),
+        saying("a", requestId="1", **AGAIN),
+    ],
+)
+async def test_an_edit_or_a_regeneration_is_paid_for_once_however_often_it_comes(body):
+    async with open_lab(fake=Talker()) as lab:
+        await post(lab, saying("a"))
+        async with trio.open_nursery() as nursery:
+            for pause in (0, 0, 0.5):
+                await trio.sleep(pause)
+                nursery.start_soon(post, lab, body)
+        assert (await post(lab, body)).chunks[-1]["messageMetadata"] == {"outcome": "result"}
+        assert len(lab.fake.calls) == 2
+
+
+@pytest.mark.mock_clock
+async def test_a_late_copy_of_a_request_undoes_nothing_and_a_new_click_is_obeyed():
+    async with open_lab(fake=Talker()) as lab:
+        edit = saying("b", messageId="m", requestId="1")
+        for body in (saying("a"), edit, saying("b", requestId="2", **AGAIN), saying("c", "n")):
+            await post(lab, body)
+        await post(lab, edit)
+        assert lab.fake.prompts == [["a"], ["b"], ["b"], ["b", "re b", "c"]]
+        assert await loaded(lab) == ["b", "re b", "c", "re c"]
+
+
+@pytest.mark.mock_clock
+@pytest.mark.parametrize("has_moved_on", [False, True])
+async def test_an_edit_that_failed_is_not_loaded_and_can_be_tried_again(has_moved_on):
+    async with open_lab(fake=Talker()) as lab:
+        for body in (saying("a"), saying("b", "n"), *[saying("bad", messageId="m")] * 2):
+            await post(lab, body)
+        assert len(lab.fake.calls) == 4
+        assert await loaded(lab) == ["a", "re a", "b", "re b"]
+        if has_moved_on:
+            await post(lab, saying("c", "o"))
+            assert refusal(await post(lab, saying("good", **AGAIN)))[:2] == (409, "turn_replaced")
+        else:
+            await post(lab, saying("good", **AGAIN))
+            assert await loaded(lab) == ["good", "re good"]
 
 
 async def test_a_message_that_no_window_can_hold_is_refused():

@@ -42,6 +42,9 @@ SCENES = {
     "queued": [[SHIP], "A1", "B1"],
     "stopped": [["Old", SHIP], "B1"],
     "retried": [["Once", Cut()], "A1", "B1"],
+    "doubled": ["A1", "A2", "A3", "A4"],
+    "unheard": ["A1", "A2", "A3"],
+    "lost": ["A1", [Cut()]],
     "forged": ["A1", "B1"],
     "file": ["A1", "A2"],
     "rich": [
@@ -199,6 +202,20 @@ def test_regenerating_retries_a_failed_answer_and_a_message_that_never_arrived(p
         "provider_truncated",
     )
     assert played.page("retried") == ["a", "A1", "b", "B1"]
+
+
+def test_a_request_that_arrives_twice_or_whose_reply_is_lost_is_paid_for_once(played):
+    assert played.prompts("doubled") == [["a"], ["a"], ["a"], ["a2"]]
+    assert played.page("doubled") == ["a2", "A4"]
+    assert played.prompts("unheard") == [["a"], ["a2"], ["a2"]]
+    assert played.page("unheard") == ["a2", "A3"]
+
+
+def test_a_refresh_gives_back_the_messages_that_the_server_lacks_and_no_others(played):
+    given_back = {scene: seen["givenBack"] for scene, seen in played.seen.items()}
+    expected = {"lost": ["b", "a2", "refused"], "tabs": ["b2"]}
+    assert {scene: texts for scene, texts in given_back.items() if texts} == expected
+    assert played.page("lost") == ["a", "A1"]
 
 
 def test_the_model_is_never_sent_the_browsers_history(played):

@@ -163,6 +163,41 @@ const scenes = {
     network = plainFetch;
     await page.chat.regenerate();
   },
+  async doubled(page) {
+    network = async (address, options) => {
+      await (await plainFetch(address, options)).text();
+      return plainFetch(address, options);
+    };
+    await say(page, "a");
+    await page.chat.regenerate();
+    await page.chat.regenerate();
+    await say(page, "a2", { messageId: page.chat.messages[0].id });
+  },
+  async unheard(page) {
+    const id = () => page.chat.messages[0].id;
+    const requests = [() => say(page, "a"), () => say(page, "a2", { messageId: id() })];
+    for (const request of [...requests, () => page.chat.regenerate()]) {
+      network = async (address, options) => {
+        await (await plainFetch(address, options)).text();
+        throw new TypeError("Failed to fetch");
+      };
+      await request();
+      network = plainFetch;
+      await page.chat.regenerate();
+    }
+  },
+  async lost(page) {
+    await say(page, "a");
+    const edit = () => ({ messageId: page.chat.messages[0].id });
+    for (const [text, more] of [["b"], ["a2", edit()]]) {
+      network = () => Promise.reject(new TypeError("Failed to fetch"));
+      await say(page, text, more);
+      network = plainFetch;
+      await page.refresh();
+    }
+    await say(page, "refused", edit());
+    await page.refresh();
+  },
   async forged(page) {
     await say(page, "a");
     const text = (role, text) => ({ id: role, role, parts: [{ type: "text", text }] });
@@ -184,8 +219,9 @@ const scenes = {
 
 const seen = {};
 for (const [id, scene] of Object.entries(scenes)) {
+  const givenBack = [];
   const load = async () => {
-    const page = openChat(id);
+    const page = openChat(id, ({ parts }) => givenBack.push(parts.at(-1).text));
     await page.refresh();
     return page;
   };
@@ -194,6 +230,6 @@ for (const [id, scene] of Object.entries(scenes)) {
   network = plainFetch;
   const loaded = copy(await load());
   const { success: valid } = await ai.safeValidateUIMessages({ messages: loaded });
-  seen[id] = { ...notes, page, loaded, valid };
+  seen[id] = { ...notes, page, loaded, valid, givenBack };
 }
 console.log(JSON.stringify(seen));
