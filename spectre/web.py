@@ -14,9 +14,9 @@ from spectre._errors import checks
 from spectre._web import formats, history, ui_commands, ui_history, ui_request
 from spectre._web.disclosure import BadRequest, Disclosure
 from spectre._web.event_source import ServerSentEvents
+from spectre._web.history import AnyChat
 from spectre._web.response import (
     STATUSES,
-    AnyChat,
     AnyRun,
     FollowingResponse,
     Response,
@@ -152,7 +152,7 @@ class UIChat:
         It ends with a message of the user's only if that turn is unfinished: `resume` has the rest.
         """
         try:
-            turns = await history.read(self._conversation(chat_id).turns)
+            turns = await history.read(self._conversation(chat_id))
         except spectre.SpectreError as error:
             return self._refuse(error)
         return WholeResponse(200, list(ui_history.messages(turns, self._disclosure)))

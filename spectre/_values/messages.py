@@ -92,10 +92,10 @@ class Data(Part):
 
 def from_base64(encoded: str) -> bytes:
     """msgspec is four times as quick, but takes neither line breaks nor the URL-safe alphabet."""
-    with contextlib.suppress(msgspec.ValidationError):
+    with contextlib.suppress(msgspec.ValidationError, UnicodeError):
         return msgspec.convert(encoded, bytes)
     try:
-        return base64.b64decode(encoded, altchars="-_")
+        return base64.b64decode("".join(encoded.split()), altchars="-_", validate=True)
     except ValueError:
         raise SpectreError("invalid_request", "an attachment is not valid base64") from None
 

@@ -1,10 +1,14 @@
 """What a page is shown of a conversation's turns, from a read of them in bulk."""
 
 import itertools
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import attrs
 
+import spectre
+from spectre import aio
+from spectre._store import transcripts
 from spectre._values.conversation import Turn
 from spectre._values.ending import Ending
 from spectre._values.events import (
@@ -24,17 +28,28 @@ from spectre._web.disclosure import Disclosure
 from spectre._web.event_source import ServerSentEvents, server_sent
 from spectre._web.formats import Json
 
-_PAGE = 31  # One read of the store holds this many turns, and tells that there are no more.
+AnyChat: TypeAlias = spectre.Conversation | aio.Conversation
+
+_PAGE = transcripts.PAGE - 1  # One read of the store holds these, and tells that there are no more.
+_NEAR_THE_END = 4  # A turn that is looked for is mostly among this many.
 
 
-async def read(turns: Callable[..., Awaitable[list[Turn]]]) -> list[Turn]:
-    """All of a conversation's `turns`. Each page of them loses its attachments' bytes."""
-    found: list[Turn] = []
+async def read(chat: AnyChat, back_to: Callable[[Turn], bool] | None = None) -> list[Turn]:
+    """The turns from the newest one that is wanted to the last, or all of them if none is.
+
+    Only that one keeps its attachments' bytes.
+    """
+    later: list[Turn] = []
+    size = _NEAR_THE_END if back_to else _PAGE
     while True:
-        page = await turns(limit=_PAGE, before=found[0].run_id if found else None)
-        found[:0] = map(_without_attachments, page)
-        if len(page) < _PAGE:
-            return found
+        page = await chat.turns(limit=size, before=later[-1].run_id if later else None)
+        for turn in reversed(page):
+            if back_to and back_to(turn):
+                return [turn, *reversed(later)]
+            later.append(_without_attachments(turn))
+        if len(page) < size:
+            return later[::-1]
+        size = _PAGE
 
 
 def _without_attachments(turn: Turn) -> Turn:

@@ -12,10 +12,11 @@ from spectre import aio
 from spectre._errors import checks
 from spectre._errors.error import SpectreError
 from spectre._values.events import Event
-from spectre._values.states import RunState
+from spectre._values.status import has_outcome
 from spectre._web import history
 from spectre._web.disclosure import Disclosure
 from spectre._web.formats import Format, Json, dumps
+from spectre._web.history import AnyChat
 
 # FastAPI passes on only instances of Starlette's class, and serializes anything else.
 if TYPE_CHECKING:
@@ -27,7 +28,6 @@ else:
         Response = object
 
 AnyRun: TypeAlias = spectre.Run | aio.Run
-AnyChat: TypeAlias = spectre.Conversation | aio.Conversation
 Scope: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Mapping[str, Any]]]
 Send: TypeAlias = Callable[[MutableMapping[str, Any]], Awaitable[None]]
@@ -186,7 +186,7 @@ class FollowingResponse(Response):
         async with contextlib.AsyncExitStack() as stack:
             if isinstance(source, AnyRun):
                 events, first = await self._open(stack, cursor), b""
-                if cursor is not None and await _has_ended(source):
+                if cursor is not None and has_outcome(await source.status()):
                     if (more := await self._next(events, body)) is None:
                         # 204 is the only successful status after which an EventSource does not
                         # reconnect.
@@ -224,7 +224,7 @@ class FollowingResponse(Response):
                 # It may have been deleted meanwhile, and an EventSource gives up on a refusal.
                 if error.code != "invalid_cursor":
                     raise
-        turns = history.finished(await history.read(chat.turns))
+        turns = history.finished(await history.read(chat))
         events = await self._open(stack, turns[-1].cursor if turns else None)
         return events, history.as_one_event(turns, self._disclosure)
 
@@ -241,12 +241,3 @@ class FollowingResponse(Response):
             if body.pause((*status.calls_to_approve, *status.calls_to_answer)):
                 return None
         return _HEARTBEAT
-
-
-async def _has_ended(run: AnyRun) -> bool:
-    return (await run.status()).state not in (
-        RunState.QUEUED,
-        RunState.PENDING,
-        RunState.RUNNING,
-        RunState.WAITING,
-    )

@@ -1,6 +1,6 @@
 """Doing to a conversation what a `useChat` page has asked for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import attrs
@@ -13,36 +13,19 @@ from spectre._values.conversation import Turn
 from spectre._values.messages import Message, Text
 from spectre._values.request import Tool
 from spectre._values.status import has_outcome
-from spectre._web import ui_request
+from spectre._web import history, ui_request
 from spectre._web.disclosure import BadRequest
 from spectre._web.formats import said_by_user
-from spectre._web.response import AnyChat, AnyRun
+from spectre._web.history import AnyChat
+from spectre._web.response import AnyRun
 from spectre._web.ui_request import Approval, Ask, Decide, Edit, Regenerate, ToolOutput
 
 AnyUser: TypeAlias = spectre.Instance | aio.Instance
 
-_FIRST_PAGE = 4
-_LARGEST_PAGE = 256
-
-
-async def _back_to(chat: AnyChat, is_found: Callable[[Turn], bool]) -> list[Turn]:
-    """The turns from the newest one that is wanted to the last, or all of them if none is."""
-    later: list[Turn] = []
-    size = _FIRST_PAGE
-    while True:
-        page = await chat.turns(limit=size, before=later[0].run_id if later else None)
-        for index in reversed(range(len(page))):
-            if is_found(page[index]):
-                return [*page[index:], *later]
-        later = [*page, *later]
-        if len(page) < size:
-            return later
-        size = min(size * 4, _LARGEST_PAGE)
-
 
 async def live_turn(chat: AnyChat) -> Turn | None:
     # A turn that has a Result has been live, so all those before it have ended.
-    turns = await _back_to(chat, lambda turn: turn.status.result is not None)
+    turns = await history.read(chat, lambda turn: turn.status.result is not None)
     return next((turn for turn in turns if not has_outcome(turn.status)), None)
 
 
@@ -56,20 +39,20 @@ async def start(
     run_id = wanted.request_id and ui_request.version(wanted.id, wanted.request_id)
     if run_id and await _conversation_of(user, run_id) == chat.id:
         return user.run(run_id)  # This very request has come before.
-    old, *later = await _to_replace(user, chat, wanted) or [None]
-    if old is not None and isinstance(wanted, Edit) and not later and _has_it(old, wanted):
-        return user.run(old.run_id)
-    if old is not None and isinstance(wanted, Regenerate) and _is_shown(old, wanted.message):
-        prompt = list(old.prompt)
+    old = await _to_replace(user, chat, wanted)
+    if isinstance(wanted, Edit) and len(old) == 1 and _has_it(old[0], wanted):
+        return user.run(old[0].run_id)
+    if isinstance(wanted, Regenerate) and old and _is_shown(old[0], wanted.message):
+        prompt = list(old[0].prompt)
     elif wanted.message is not None:
         prompt = [wanted.message]
     else:
         raise ui_request.empty_message()
-    if old is None:
+    if not old:
         return await chat.start(prompt, run_id=wanted.id, **options)
     # With no id of their own, copies that find the turn in the same place still get one Run.
-    run_id = run_id or ui_request.version(wanted.id, old.cursor)
-    return await chat.start(prompt, run_id=run_id, replacing=old.run_id, **options)
+    run_id = run_id or ui_request.version(wanted.id, old[0].cursor)
+    return await chat.start(prompt, run_id=run_id, replacing=old[0].run_id, **options)
 
 
 async def _conversation_of(user: AnyUser, run_id: str) -> str | None:
@@ -112,7 +95,7 @@ async def _to_replace(user: AnyUser, chat: AnyChat, wanted: Edit | Regenerate) -
     def is_it(turn: Turn) -> bool:
         return ui_request.question_id(turn.run_id) == wanted.id
 
-    turns = await _back_to(chat, is_it)
+    turns = await history.read(chat, is_it)
     if not (turns and is_it(turns[0])):
         if await _conversation_of(user, wanted.id) is None:
             return []

@@ -14,11 +14,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import attrs
-import msgspec
 
 from spectre._errors import checks
 from spectre._errors.error import SpectreError
-from spectre._values.messages import File, Image, Message, Part, Role, Text
+from spectre._values.messages import File, Image, Message, Part, Role, Text, from_base64
 from spectre._values.text import valid
 from spectre._web.disclosure import BadRequest
 
@@ -170,11 +169,7 @@ def _attachment(url: str, name: object) -> Image | File:
     # Any other URL would have the model's server fetch an address of the browser's choosing.
     if (found := _DATA_URL.match(url)) is None:
         raise checks.invalid("a file's url", "a data: URL with a media type, in base64", url)
-    try:
-        data = msgspec.convert(url[found.end() :], bytes)
-    except (msgspec.ValidationError, UnicodeError):
-        raise SpectreError("invalid_request", "a file's url is not valid base64") from None
-    if not data:
+    if not (data := from_base64(url[found.end() :])):
         raise SpectreError("invalid_request", "a file is empty: remove it from the message")
     if (media_type := found[1].lower()).startswith("image/"):
         return Image(data=data, media_type=media_type)

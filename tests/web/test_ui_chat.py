@@ -70,6 +70,8 @@ def refusal(seen):
         (asking(file("https://files.example/a.png")), "data: URL"),
         (asking(file("data:image/png;base64,é")), "not valid base64"),
         (asking(file("data:image/png;base64,\ud800")), "not valid base64"),
+        (asking(file("data:image/png;base64,YW%2Bj")), "not valid base64"),
+        (asking(file("data:image/png;base64,YW!Jj")), "not valid base64"),
         (asking(file("data:image/png;base64,")), "file is empty"),
         (asking(file("data:application/pdf;base64,YQ==", filename=1)), "filename must be"),
         (deciding(step=None), "waits for nothing"),
