@@ -23,18 +23,16 @@ from spectre._run.review import Registry
 from spectre._store import format
 from spectre._store.format import EncodedSpec
 from spectre._store.records import NewTurn
-from spectre._values.conversation import IfBusy
+from spectre._values.conversation import IfBusy, title_of
 from spectre._values.labels import Labels, added, checked_labels
 from spectre._values.limits import Limits, Retry
-from spectre._values.messages import Message, Role
+from spectre._values.messages import Message
 from spectre._values.rate import Priority
 from spectre._values.report import Decision, Explanation
 from spectre._values.request import Operation
 
 _V = TypeVar("_V")
 _T = TypeVar("_T")
-
-_LONGEST_TITLE = 80
 
 
 @attrs.frozen(eq=False)
@@ -64,9 +62,7 @@ class CheckedRequest:
         self, conversation: str, if_busy: IfBusy, replacing: str | None
     ) -> "CheckedRequest":
         """Its digest has the conversation's id, but nothing of the history."""
-        said = next((one.text for one in self.spec.request.messages if one.role is Role.USER), "")
-        title = " ".join(said[: _LONGEST_TITLE * 4].split())[:_LONGEST_TITLE]
-        turn = NewTurn(conversation, if_busy, replacing, title)
+        turn = NewTurn(conversation, if_busy, replacing, title_of(self.spec.request.messages))
         digest = format.digest(self.stored.digest, "conversation", conversation)
         return attrs.evolve(
             self, stored=msgspec.structs.replace(self.stored, digest=digest), turn=turn

@@ -52,9 +52,9 @@ class Conversations:
             raise checks.invalid("limit", "a whole number", limit)
         while (last := await self.read(transcripts.find, key, name)) is not None:
             turns = await self._turns_up_to(key, last, limit, before)
-            # They are read by pages. If an edit came between two, the last of them is gone.
-            newest = max(turns, default=0)
-            if newest == await self.read(transcripts.number_before, last.uid, newest + 1):
+            # They are read by pages, and an edit may have come between two.
+            first, newest = min(turns, default=0), max(turns, default=0)
+            if len(turns) == await self.read(transcripts.count, last.uid, first, newest):
                 return list(turns.values())
         if before is not None:
             raise conversations.no_such_turn(before, "before")

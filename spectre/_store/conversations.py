@@ -6,7 +6,7 @@ messages can never get one number, and nothing can be put before a turn that is 
 turn may therefore begin as soon as it has once seen that all those before it have ended.
 
 An edit marks a turn and all later ones with its own number, as `replaced_by`. Their Runs stay, and
-`turns.py` puts them back if nothing comes of the edit.
+`edits.py` puts them back if nothing comes of the edit.
 
 A conversation that is marked as deleted is hidden, and its name is free. Its Runs then go one by
 one, and its row goes last, so a deletion that is cut off can be finished.
@@ -65,6 +65,7 @@ def queries(key: str, name: str, replacing: str | None) -> list[Query]:
             f"""SELECT number, replaced_by, NOT EXISTS (
                 SELECT 1 FROM turns AS earlier WHERE earlier.conversation = turns.conversation
                 AND earlier.number < turns.number AND earlier.replaced_by IS NULL
+                AND earlier.standing <> 'left_out'
             ) FROM turns WHERE conversation = ({BY_NAME})
             AND uid = (SELECT uid FROM runs WHERE instance = ? AND run_id = ?)""",
             (key, name, key, replacing),

@@ -104,6 +104,12 @@ async def number_before(tx: Tx, conversation: str, before: int, skipping: int = 
     return int(found[0][0]) if found else 0
 
 
+async def count(tx: Tx, conversation: str, first: int, last: int) -> int:
+    """How many turns from one number to another are not replaced."""
+    sql = f"SELECT count(*) {_CURRENT} AND number >= ? AND number <= ?"
+    return int((await tx.all(sql, conversation, first, last))[0][0])
+
+
 async def page(tx: Tx, conversation: str, after: int, before: int) -> dict[int, Turn]:
     """The first few turns between two numbers that are not replaced, by their numbers."""
     between = f"{_CURRENT} AND number > ? AND number < ? ORDER BY number LIMIT {PAGE}"

@@ -2,8 +2,7 @@
 
 from enum import StrEnum
 
-from spectre._store import statements
-from spectre._store.database import Query
+from spectre._store import edits, statements
 from spectre._store.records import NEWER_MESSAGE, TurnAddress
 from spectre._store.rows import StoredRun
 from spectre._store.tx import Tx
@@ -51,47 +50,8 @@ async def end(tx: Tx, run: StoredRun, ending: Ending, shown: Shown) -> None:
     tx.notify_line(line(run))
     # A new message or a deletion that ends this turn has already said what the conversation holds.
     is_settled = any(step.statement is statements.UPDATE_CONVERSATION for step in tx.change.steps)
-    if standing is TurnStanding.LEFT_OUT and not is_settled:
-        await _undo_edits(tx, run)
-
-
-async def _undo_edits(tx: Tx, run: StoredRun) -> None:
-    """Put back the turns that an edit took, if it and all that came after it are left out.
-
-    They get new numbers, so to followers and to caches they are turns like any other new one.
-    """
-    its = "(SELECT conversation FROM turns WHERE uid = ?)"
-    newest = f"SELECT COALESCE(max(number), 0) FROM turns WHERE conversation = {its} AND standing"
-    found, [(last,)], replaced = await tx.read(
-        Query(
-            f"""SELECT uid, title, turns, updated_at FROM conversations
-            WHERE uid = {its} AND is_deleted = 0""",
-            (run.uid,),
-        ),
-        Query(f"{newest} <> 'left_out' AND uid <> ?", (run.uid, run.uid)),
-        Query(
-            f"""SELECT uid, number, replaced_by FROM turns
-            WHERE conversation = {its} AND replaced_by > ({newest} = 'kept') ORDER BY number""",
-            (run.uid, run.uid),
-        ),
-    )
-    if not (found and replaced):
-        return
-    [(conversation, title, count, updated_at)] = found
-    taken = [uid for uid, number, edit in replaced if number <= last < edit]
-    # The count goes up even if none is due yet, or two endings could each leave this to the other.
-    tx.change.add(
-        statements.UPDATE_CONVERSATION,
-        line(run),
-        uid=conversation,
-        title=title,
-        turns=count + max(len(taken), 1),
-        turns_before=count,
-        is_deleted=0,
-        updated_at=updated_at,
-    )
-    for number, uid in enumerate(taken, count + 1):
-        tx.change.add(statements.RESTORE_TURN, line(run), uid=uid, number=number)
+    if (standing is TurnStanding.LEFT_OUT or ending.kind is EventKind.CANCELLED) and not is_settled:
+        await edits.undo_failed(tx, run, line(run), is_left_out=standing is TurnStanding.LEFT_OUT)
 
 
 def _is_left_out(run: StoredRun, ending: Ending, shown: Shown) -> bool:

@@ -1,15 +1,18 @@
 """A stored conversation and its turns, as their readers see them."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from enum import StrEnum
 
 import attrs
 
-from spectre._values.messages import Message
+from spectre._values.messages import Message, Role
 from spectre._values.rate import WaitsFor, line_name
 from spectre._values.states import RunState
 from spectre._values.status import RunStatus
 from spectre._values.turn import Logged
+
+_LONGEST_TITLE = 80
 
 
 class IfBusy(StrEnum):
@@ -66,6 +69,11 @@ class ConversationStatus:
     created_at: datetime
     updated_at: datetime
     position: str = attrs.field(eq=False, repr=False)
+
+
+def title_of(prompt: Iterable[Message]) -> str:
+    said = next((message.text for message in prompt if message.role is Role.USER), "")
+    return " ".join(said[: _LONGEST_TITLE * 4].split())[:_LONGEST_TITLE]
 
 
 def line_of(key: str, conversation_id: str) -> str:

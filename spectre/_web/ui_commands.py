@@ -36,10 +36,12 @@ async def start(
         options = {**options, "tools": [_for_the_page(tool) for tool in given]}
     if isinstance(wanted, Ask):
         return await chat.start([wanted.message], run_id=wanted.id, **options)
+    old = await _to_replace(user, chat, wanted)
     run_id = wanted.request_id and ui_request.version(wanted.id, wanted.request_id)
     if run_id and await _conversation_of(user, run_id) == chat.id:
         return user.run(run_id)  # This very request has come before.
-    old = await _to_replace(user, chat, wanted)
+    if old is None:
+        raise SpectreError("turn_replaced", "the conversation has changed since the page loaded it")
     if isinstance(wanted, Edit) and len(old) == 1 and _has_it(old[0], wanted):
         return user.run(old[0].run_id)
     if isinstance(wanted, Regenerate) and old and _is_shown(old[0], wanted.message):
@@ -89,8 +91,11 @@ def _for_the_page(tool: object) -> object:
     return attrs.evolve(tool, waits=True) if isinstance(tool, Tool) else tool
 
 
-async def _to_replace(user: AnyUser, chat: AnyChat, wanted: Edit | Regenerate) -> list[Turn]:
-    """The message's turn and all later ones, or none if it was refused or never arrived."""
+async def _to_replace(user: AnyUser, chat: AnyChat, wanted: Edit | Regenerate) -> list[Turn] | None:
+    """The message's turn and all later ones, or `None` if the page is out of date.
+
+    The list is empty if the message was refused or never arrived.
+    """
 
     def is_it(turn: Turn) -> bool:
         return ui_request.question_id(turn.run_id) == wanted.id
@@ -105,7 +110,7 @@ async def _to_replace(user: AnyUser, chat: AnyChat, wanted: Edit | Regenerate) -
         for failed in await chat.turns(limit=1, before=turns[0].run_id):
             if is_it(failed) and _has_seen(wanted, failed, turns):
                 return turns
-    raise SpectreError("turn_replaced", "the conversation has changed since the page loaded it")
+    return None
 
 
 def _has_seen(wanted: Regenerate, shown: Turn, turns: list[Turn]) -> bool:

@@ -6,6 +6,7 @@ import trio
 import spectre
 from spectre import Budget, Limits, Message, Rate, Retry, Tool, ToolResult
 from spectre._budget import estimate
+from spectre._store import transcripts
 from tests.support.cluster import open_cluster
 from tests.support.fake import MODEL, asks, collect, kinds, open_lab, raised, reset, settle, text_of
 from tests.support.talk import Chat, Talker, said, too_long
@@ -261,6 +262,54 @@ async def test_turns_come_back_once_all_that_came_after_the_edit_is_withdrawn(se
             await run.cancel()
         await trio.sleep(1)
         assert await chat.history() == ["a", "re a", "b", "re b"]
+
+
+async def test_nothing_comes_back_until_an_edit_that_was_replaced_has_ended():
+    async with open_cluster(Talker(rate=Rate(requests=2, per=1000))) as cluster:
+        one, other = await cluster.worker(), await cluster.worker()
+        for text in "ab":
+            await Chat(one).generate(text)
+        await Chat(one).start("x", replacing="b")
+        await one.crash()
+        await (await Chat(other).start("y", replacing="a")).cancel()
+        await trio.sleep(100)
+        assert await Chat(other).history() == ["a", "re a", "b", "re b"]
+
+
+async def test_a_failed_edit_gives_back_the_title_and_the_messages_that_it_cancelled(fake):
+    async with open_lab(fake=fake) as lab:
+        chat = Chat(lab)
+        await chat.generate("a")
+        for text in ("hang", "c"):
+            await chat.start(text)
+        await trio.sleep(1)
+        await raised(chat.generate("bad", replacing="a"))
+        states = [("bad", "failed"), ("a", "completed"), ("hang", "cancelled"), ("c", "cancelled")]
+        assert list((await chat.states()).items()) == states
+        assert [one.title for one in await lab.user.conversations()] == ["a"]
+        await chat.generate("A", replacing="a")
+        assert [one.title for one in await lab.user.conversations()] == ["A"]
+
+
+@pytest.mark.parametrize(("edit", "after"), [("B", []), ("bad", [*"bcde"])])
+async def test_an_edit_between_two_pages_of_a_listing_leaves_no_stale_turn_in_it(
+    fake, monkeypatch, edit, after
+):
+    async with open_lab(fake=fake) as lab:
+        chat, read, edits = Chat(lab), lab.engine.store.read, [edit]
+        for text in "abcde":
+            await chat.generate(text)
+
+        async def editing_after_a_page(operation, *arguments):
+            found = await read(operation, *arguments)
+            if operation is transcripts.page and edits:
+                await chat.start(edits.pop(), replacing="b")
+                await trio.sleep(2)
+            return found
+
+        monkeypatch.setattr(transcripts, "PAGE", 3)
+        monkeypatch.setattr(lab.engine.store, "read", editing_after_a_page)
+        assert [turn.run_id for turn in await chat.turns()] == ["a", edit, *after]
 
 
 async def test_an_edit_stands_if_the_conversation_has_gone_on_from_it(fake):

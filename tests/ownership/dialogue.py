@@ -278,11 +278,7 @@ class Dialogue:
         taken_by, left_out = {}, set()
         admitting = {turn.admission.commit for turn in accepted}
         moves = [(turn.admission.number, False, turn) for turn in accepted]
-        moves += [
-            (turn.ending.number, True, turn)
-            for turn in accepted
-            if turn.ending is not _NEVER and not self.is_in_history(turn)
-        ]
+        moves += [(turn.ending.number, True, turn) for turn in accepted if turn.ending.what]
         for _, is_ending, turn in sorted(moves, key=lambda move: move[:2]):
             if not is_ending:
                 ids = [one.run_id for one in current]
@@ -291,13 +287,20 @@ class Dialogue:
                 taken_by |= dict.fromkeys(current[cut:], turn)
                 current, order = [*current[:cut], turn], [*order, turn]
                 continue
-            left_out.add(turn)
-            if turn.ending.commit in admitting:
+            if not self.is_in_history(turn):
+                left_out.add(turn)
+            is_any_stopping = any(
+                one.stop.is_by(turn.ending) and not one.ending.is_by(turn.ending) for one in order
+            )
+            may_undo = turn in left_out or turn.ending.what == "cancelled"
+            if not may_undo or is_any_stopping or turn.ending.commit in admitting:
                 continue
             futile = [*itertools.takewhile(left_out.__contains__, reversed(order))]
-            back = [one for one in order if one not in futile and taken_by.get(one) in futile]
-            current, order = current + back, [one for one in order if one not in back] + back
-            taken_by = {one: edit for one, edit in taken_by.items() if one not in back}
+            failed = {edit for edit in taken_by.values() if edit in futile}
+            back = [one for one in order if one not in failed and taken_by.get(one) in failed]
+            if not left_out.issuperset(back):
+                current, order = current + back, [one for one in order if one not in back] + back
+                taken_by = {one: edit for one, edit in taken_by.items() if one not in back}
         return admissions, current, order
 
     @property

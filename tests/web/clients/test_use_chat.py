@@ -44,7 +44,8 @@ SCENES = {
     "retried": [["Once", Cut()], "A1", "B1"],
     "doubled": ["A1", "A2", "A3", "A4"],
     "unheard": ["A1", "A2", "A3"],
-    "lost": ["A1", [Cut()]],
+    "lost": ["A1", [Cut()], "C1"],
+    "hidden": [[SHIP], "A1", "B1"],
     "forged": ["A1", "B1"],
     "file": ["A1", "A2"],
     "rich": [
@@ -215,7 +216,9 @@ def test_a_refresh_gives_back_the_messages_that_the_server_lacks_and_no_others(p
     given_back = {scene: seen["givenBack"] for scene, seen in played.seen.items()}
     expected = {"lost": ["b", "a2", "refused"], "tabs": ["b2"]}
     assert {scene: texts for scene, texts in given_back.items() if texts} == expected
-    assert played.page("lost") == ["a", "A1"]
+    assert played.page("lost") == ["a", "A1", "c", "C1"]
+    assert played.prompts("lost")[-1] == ["a", "A1", "c"]
+    assert played.page("hidden") == ["a", "s1=Sent | A1", "b", "B1"]
 
 
 def test_the_model_is_never_sent_the_browsers_history(played):

@@ -24,7 +24,7 @@ async function until(holds) {
 }
 const parts = ({ chat }) => chat.lastMessage?.parts ?? [];
 const copy = ({ chat }) => structuredClone(chat.messages);
-const say = ({ chat }, text, more) => chat.sendMessage({ text, ...more });
+const say = ({ send }, text, more) => send({ text, ...more });
 const shipping = (page) => until(() => parts(page).some((part) => part.preliminary));
 const ended = ({ chat }) =>
   until(() => chat.lastMessage.metadata?.outcome && chat.status === "ready");
@@ -196,7 +196,22 @@ const scenes = {
       await page.refresh();
     }
     await say(page, "refused", edit());
-    await page.refresh();
+    await say(page, "c");
+  },
+  async hidden(page) {
+    const other = openChat("hidden");
+    say(other, "a");
+    await shipping(other);
+    network = async (address, options) => {
+      await (await plainFetch(address, options)).body.cancel();
+      throw new TypeError("Failed to fetch");
+    };
+    await say(page, "b");
+    network = plainFetch;
+    const refreshed = page.refresh();
+    await shipping(page);
+    await post("hidden", "ship");
+    await refreshed;
   },
   async forged(page) {
     await say(page, "a");
