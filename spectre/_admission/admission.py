@@ -1,11 +1,13 @@
 """From a checked request to a Run: take a slot, reserve for a target, and start its task."""
 
+import contextlib
 import functools
 import hashlib
 import logging
 import math
 import secrets
 import time
+from collections.abc import AsyncIterator
 
 import attrs
 import trio
@@ -13,12 +15,12 @@ import trio
 from spectre import _threads
 from spectre._admission.requests import CheckedRequest
 from spectre._errors import checks
-from spectre._errors.error import SpectreError
+from spectre._errors.error import Dispatch, SpectreError
 from spectre._instance.caller import Caller
 from spectre._instance.instances import Instances
 from spectre._ownership.lifecycle import Lifecycle
 from spectre._request.targets import Targets
-from spectre._run.capacity import Capacity, Slot, no_room
+from spectre._run.capacity import Capacity, Gatherer, Slot, no_room
 from spectre._run.family import Family, check_may_await_turn, tool_call
 from spectre._run.histories import Histories
 from spectre._run.live import Assignment
@@ -50,6 +52,10 @@ _LEDGER_REFUSALS = frozenset({"budget_exhausted", "price_required", "queue_full"
 _SECONDS_BETWEEN_TRIES = 0.05
 
 _log = logging.getLogger("spectre")
+
+
+def _draining() -> SpectreError:
+    return no_room("runtime_closed", "the Runtime is draining: send new calls elsewhere")
 
 
 @attrs.frozen
@@ -125,6 +131,27 @@ class Admission:
     _instances: Instances
     _spans: Spans
     _histories: Histories
+
+    @contextlib.asynccontextmanager
+    async def gathered(self, key: str, request: CheckedRequest) -> AsyncIterator[CheckedRequest]:
+        """The request with its pipes' contents. Admit it inside the block.
+
+        The call has a stream from now on, so it counts against the limits and a drain waits for it.
+        """
+        assert request.gather is not None
+        if self._lifecycle.draining and tool_call.get() is None:
+            raise _draining()
+        if (refusal := self._capacity.refusal(key, is_queued=False)) is not None:
+            raise refusal
+        with contextlib.closing(Gatherer(self._capacity, key)) as gatherer:
+            with gatherer.scope:
+                whole = await request.gather()
+            if gatherer.scope.cancel_called:
+                problem = "this key was forgotten while the call's pipe was open"
+                raise SpectreError("key_forgotten", problem, dispatch=Dispatch.NOT_SENT)
+            if (turn := request.turn) is not None:
+                whole = whole.as_turn(turn.name, turn.if_busy, turn.replacing)
+            yield attrs.evolve(whole, gatherer=gatherer)
 
     async def admit(
         self,
@@ -225,6 +252,8 @@ class Admission:
         return whole, turn
 
     async def _create(self, application: _Application, caller: Caller[bool]) -> None:
+        if (gatherer := application.request.gatherer) is not None:
+            gatherer.close()
         if (family := application.family) is not None:
             with family.another_child():
                 application.lineage = await family.lineage()
@@ -238,8 +267,8 @@ class Admission:
         may_queue = has_limits or application.turn is not None or application.needs_summary
         if is_queued := bool(refusal and may_queue and not capacity.refusal(key, is_queued=True)):
             refusal = None
-        if self._lifecycle.draining:
-            refusal = no_room("runtime_closed", "the Runtime is draining: send new calls elsewhere")
+        if self._lifecycle.draining and gatherer is None:
+            refusal = _draining()
         if refusal is None:
             return await self._create_in_slot(application, caller, is_queued=is_queued)
         await self._join_or_raise(application, refusal)

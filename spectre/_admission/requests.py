@@ -1,7 +1,7 @@
 """Checking and compiling a request that is not yet a Run. No provider or store hears of it."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -19,6 +19,7 @@ from spectre._request.compile import Compiled, examine
 from spectre._request.options import Options, binding_of, checked, specify
 from spectre._request.spec import Spec
 from spectre._request.targets import Targets
+from spectre._run.capacity import Gatherer
 from spectre._run.review import Registry
 from spectre._store import format
 from spectre._store.format import EncodedSpec
@@ -37,7 +38,11 @@ _T = TypeVar("_T")
 
 @attrs.frozen(eq=False)
 class CheckedRequest:
-    """`targets` is never advanced: each Run takes a copy."""
+    """`targets` is never advanced: each Run takes a copy.
+
+    One that has `gather` only stands in for a prompt with pipes. That gives the real one, which is
+    then admitted in the place of its `gatherer`.
+    """
 
     spec: Spec
     stored: EncodedSpec = attrs.field(repr=False)
@@ -47,6 +52,8 @@ class CheckedRequest:
     labels: Labels = ()
     priority: Priority = Priority.NORMAL
     turn: NewTurn | None = None
+    gather: "Callable[[], Awaitable[CheckedRequest]] | None" = None
+    gatherer: Gatherer | None = None
 
     def marked(self, given: Mapping[str, Any]) -> "CheckedRequest":
         """With the labels and the priority among these options. They are no part of its digest."""
@@ -123,12 +130,16 @@ class Requests:
         if "run_id" in given:
             checks.name("run_id", given["run_id"])
         empty = await self.check(gathering.without_media(messages), given)
-        try:
-            whole = await gathering.gathered(messages, empty.spec, empty.stored.size)
-        except SpectreError:
-            self._lifecycle.check_open()  # Closing interrupts every pipe.
-            raise
-        return await self.check(whole, given)
+
+        async def gather() -> CheckedRequest:
+            try:
+                whole = await gathering.gathered(messages, empty.spec, empty.stored.size)
+            except SpectreError:
+                self._lifecycle.check_open()  # Closing interrupts every pipe.
+                raise
+            return await self.check(whole, given)
+
+        return attrs.evolve(empty, gather=gather)
 
     async def check(self, prompt: Prompt, given: Mapping[str, Any]) -> CheckedRequest:
         """A large request is read, hashed and compiled in a thread, and so is a new schema."""

@@ -37,6 +37,9 @@ class KeyCalls:
         return Run(self.key, run_id, self._reading, self._commands, self._approvals, self._accounts)
 
     async def start(self, request: CheckedRequest, run_id: str | None) -> Run:
+        if request.gather is not None:
+            async with self._admission.gathered(self.key, request) as whole:
+                return await self.start(whole, run_id)
         ticket, _ = await self._admission.admit(
             self.key, request, run_id, detached=True, may_join=True, labels=self.labels
         )
@@ -46,6 +49,9 @@ class KeyCalls:
         self, request: CheckedRequest, run_id: str | None, may_join: bool, audio: Pipe | None
     ) -> tuple[Ticket, Outlet | None]:
         """A tool that runs again finds its child, which is made anew if it turns out to be lost."""
+        if request.gather is not None:
+            async with self._admission.gathered(self.key, request) as whole:
+                return await self._admit(whole, run_id, may_join, audio)
         admit = functools.partial(
             self._admission.admit,
             detached=False,

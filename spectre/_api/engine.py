@@ -198,7 +198,9 @@ class Engine:
         )
         self.conversations = Conversations(store, lifecycle, instances, self.commands, histories)
         self.accounts = Accounts(store, lifecycle, self.conversations)
-        self.forgetting = Forgetting(store, lifecycle, watches, self.commands, self.accounts)
+        self.forgetting = Forgetting(
+            store, lifecycle, watches, self.commands, self.accounts, capacity
+        )
         self.jobs = Jobs(store, self.requests, self.admission, self.reading, self.observers)
         self._checkpoints = Checkpoints(store, instances, capacity, keeper)
         self._delivery = (

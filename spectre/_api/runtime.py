@@ -127,7 +127,7 @@ class Runtime:
         self._engine.lifecycle.drain()
         with trio.move_on_after(seconds):
             await capacity.wait_until_unused()
-        return not capacity.in_use
+        return capacity.is_unused
 
     def observe(self) -> Observer:
         """Watch every Run in this Runtime, without any text."""

@@ -6,6 +6,7 @@ import trio
 from spectre._control.accounts import Accounts
 from spectre._control.commands import Commands
 from spectre._ownership.lifecycle import Lifecycle
+from spectre._run.capacity import Capacity
 from spectre._store import balances, forgetting
 from spectre._store.records import Cancel
 from spectre._store.store import Store
@@ -24,12 +25,14 @@ class Forgetting:
     _watches: Watches
     _commands: Commands
     _accounts: Accounts
+    _capacity: Capacity
 
     async def forget(self, key: str) -> None:
         store, is_gone = self._store, False
         while not is_gone:  # Another `forget` may end first, and so let new Runs in.
             self._lifecycle.check_open()
             await store.write(balances.refuse_new_runs, key)
+            self._capacity.stop_gatherers(key)
             await self._end_runs(key)
             await self._await_receipts(key)
             await self._accounts.prune(key, None)

@@ -48,6 +48,7 @@ class Capacity:
         self._overflow: weakref.WeakValueDictionary[str, trio.Lock] = weakref.WeakValueDictionary()
         self.never_driven: deque[str] = deque(maxlen=limits.max_streams)
         """Runs whose admission, with its intent to send, may have landed though it failed here."""
+        self._gatherers: set[Gatherer] = set()
         self._changed = trio.lowlevel.ParkingLot()
 
     @property
@@ -104,9 +105,34 @@ class Capacity:
             self._uids.remove(uid)
             self._changed.unpark_all()
 
+    @property
+    def is_unused(self) -> bool:
+        return not (self._uids or self._gatherers)
+
     async def wait_until_unused(self) -> None:
-        while self._uids:
+        while not self.is_unused:
             await self._changed.park()
+
+    def stop_gatherers(self, key: str) -> None:
+        for gatherer in self._gatherers:
+            if gatherer.key == key:
+                gatherer.scope.cancel()
+
+
+class Gatherer:
+    """The stream of a call that is gathering its pipes. It is held until the Run takes a slot."""
+
+    def __init__(self, capacity: Capacity, key: str) -> None:
+        self._capacity, self.key = capacity, key
+        self.scope = trio.CancelScope()
+        capacity._gatherers.add(self)
+        capacity._streams.add(key, 1)
+
+    def close(self) -> None:
+        if self in self._capacity._gatherers:
+            self._capacity._gatherers.remove(self)
+            self._capacity._streams.add(self.key, -1)
+            self._capacity._changed.unpark_all()
 
 
 class Slot:

@@ -18,13 +18,14 @@ from spectre._request.functions import FunctionTool
 from spectre._request.tool_context import CallLost, ToolContext, ToolError
 from spectre._run.any_json import text_of
 from spectre._threads import Threads
-from spectre._values.messages import Data, File, Image, Part, Text, ToolCall, ToolResult
+from spectre._values.messages import Data, File, Image, LiveSource, Part, Text, ToolCall, ToolResult
 from spectre._values.text import pieces, valid
 from spectre._values.turn import refusal
 
 _SECONDS_TO_READ = 30
 _CUT = "[The rest of this result was too large to pass on.]"
 _LOST = "The tool ran, but its result could not be passed on."
+_LIVE = "A tool's result cannot be a live stream: it needs a File with data."
 
 _READERS = Threads(32)
 _log = logging.getLogger("spectre")
@@ -78,8 +79,8 @@ async def answered(call_id: str, value: object, most_bytes: int) -> ToolResult:
     if isinstance(last, Text) and last.text.endswith(_CUT):
         problem = f"the answer is over {most_bytes:,} bytes: shorten it"
         raise SpectreError("request_too_large", problem)
-    if result == refusal(call_id, _LOST):
-        raise checks.invalid("the answer", "text, JSON data or parts", value)
+    if result in (refusal(call_id, _LOST), refusal(call_id, _LIVE)):
+        raise checks.invalid("the answer", "text, JSON data, or parts that hold their data", value)
     return result
 
 
@@ -116,8 +117,8 @@ def _result_of(call: ToolCall, value: Any, most_bytes: int) -> ToolResult:
 
 
 def _part(item: object, most_bytes: int) -> Text | Image | File:
-    if isinstance(item, File) and item.stream is not None:
-        raise ToolError("A tool's result cannot be a live stream: it needs a File with data.")
+    if isinstance(item, LiveSource) or (isinstance(item, File) and item.stream is not None):
+        raise ToolError(_LIVE)
     if isinstance(item, Image | File):
         # Make a plain copy, since the store could refuse a subclass or a name that is not valid
         # text.

@@ -244,9 +244,76 @@ async def test_a_part_waits_for_room_and_a_large_one_goes_in_alone():
 
 
 @pytest.mark.mock_clock
-async def test_a_tool_cannot_return_a_stream():
-    async def record() -> File:
-        return File(stream=runtime.pipe(), media_type=WAV)
+async def refused_as(code, call):
+    assert (await error_of(call)).code == code
+
+
+@pytest.mark.mock_clock
+async def test_forgetting_a_key_ends_its_calls_that_are_gathering_and_no_others():
+    async with scene() as (runtime, user, provider):
+        hers, his = runtime.pipe(), runtime.pipe()
+        async with trio.open_nursery() as nursery:
+            turn = user.conversation("c").start(asking(hers), model=M)
+            nursery.start_soon(refused_as, "key_forgotten", turn)
+            nursery.start_soon(lambda: runtime.instance("bob").generate(asking(his), model=M))
+            await hers.send(b"secret")
+            await trio.sleep(1)
+            await user.forget()
+            await trio.sleep(1)
+            await refused_as("pipe_closed", hers.send(b"more"))
+            with his:
+                await his.send(b"his")
+        assert await user.conversations() == []
+    assert [one.messages[0].content[1] for one in provider.requests] == [recorded(b"his")]
+
+
+@pytest.mark.mock_clock
+@pytest.mark.parametrize("how", ["start", "generate"])
+async def test_a_drain_waits_for_a_call_that_is_gathering_and_refuses_a_new_one(how):
+    async with scene() as (runtime, user, _), trio.open_nursery() as nursery:
+        with runtime.pipe() as pipe:
+            nursery.start_soon(lambda: getattr(user, how)(asking(pipe), model=M, run_id="r"))
+            await trio.sleep(1)
+            assert not await runtime.drain(timeout=5)
+            await refused_as("runtime_closed", user.generate(asking(runtime.pipe()), model=M))
+            await pipe.send(b"a")
+        assert await runtime.drain(timeout=5)
+        assert (await user.run("r").status()).state == "completed"
+
+
+@pytest.mark.mock_clock
+async def test_a_call_that_is_gathering_has_a_stream_and_keeps_it_for_its_run():
+    async with scene("A", "B", limits=spectre.Limits(max_streams=1)) as (runtime, user, _):
+        async with trio.open_nursery() as nursery:
+            with runtime.pipe() as pipe:
+                nursery.start_soon(lambda: user.generate(asking(pipe), model=M))
+                await trio.sleep(1)
+                for prompt in ("Hi", asking(runtime.pipe())):
+                    await refused_as("stream_capacity_exhausted", user.generate(prompt, model=M))
+                await pipe.send(b"a")
+        await trio.sleep(1)
+        await refused_as("invalid_request", user.generate(asking(await holding(runtime)), model=M))
+        assert (await user.generate("Hi", model=M)).text == "B"
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+async def test_a_person_cannot_answer_with_a_stream(is_bare):
+    question = spectre.Tool("record", waits=True)
+    async with scene(ToolCall("c1", "record"), "Thanks.") as (runtime, user, _):
+        run, pipe = await user.start("Listen.", model=M, tools=[question]), runtime.pipe()
+        async with run.follow() as events:
+            while (await anext(events)).kind != "answer_needed":
+                pass
+        live = pipe if is_bare else File(stream=pipe, media_type=WAV)
+        await refused_as("invalid_request", run.answer("c1", live))
+        await run.answer("c1", recorded(b"a"))
+        assert (await run.result()).text == "Thanks."
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+async def test_a_tool_cannot_return_a_stream(is_bare):
+    async def record():
+        return runtime.pipe() if is_bare else File(stream=runtime.pipe(), media_type=WAV)
 
     async with scene(ToolCall("c1", "record"), "Sorry.", tools=[record]) as (runtime, user, lab):
         await user.generate("Listen.", model=M, tools=[record])
