@@ -233,8 +233,11 @@ class KeySource:
             parts: dict[str, Any] = {name: self._expanded(s) for name, s in key.parts.items()}
             main: Any = self._expanded(key.key)
             return attrs.evolve(key, key=main, parts=parts)
-        if not (isinstance(key, str) and (reference := REFERENCE.fullmatch(key.strip()))):
+        if not (isinstance(key, str) and (reference := REFERENCE.search(key))):
             return key
+        if reference[0] != key.strip():
+            problem = 'needs an api_key that is the key itself, or "${env:NAME}" and nothing else'
+            raise self._refuse("invalid_api_key", problem)
         if not (value := os.environ.get(reference[1], "").strip()):
             raise self._refuse("missing_api_key", f"has no key: set {reference[1]}")
         return value

@@ -156,6 +156,7 @@ async def test_a_calls_retry_replaces_the_routes():
         ({"models": [Model("m", tools=False)]}, {"tools": [spectre.Tool("t")]}, "request_rejected"),
         ({"models": [Model("m", lifecycle="retired")]}, {}, "request_rejected"),
         ({"api_key": "${env:UNSET_API_KEY}"}, {}, "missing_api_key"),
+        ({"api_key": "${env:ID}.${env:SECRET}"}, {}, "invalid_api_key"),
         ({}, {"budget": spectre.Budget(cost=1)}, "price_required"),
     ],
 )
