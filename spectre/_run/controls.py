@@ -112,7 +112,7 @@ class Controls:
         if steered is not None:
             raise Interruption(steered)
 
-    async def _commit_steer(self, steer: Steer, shown: Shown) -> news.Steered | None:
+    async def _commit_steer(self, steer: Steer, shown: Shown) -> news.SteerApplied | None:
         """`None` if the steer was withdrawn or overtaken."""
         run, spec, known = self._run, self._run.spec, len(self._run.turn.entries)
         if spec.request.operation is not Operation.GENERATE:
@@ -123,7 +123,7 @@ class Controls:
         if run.attempt.phase is Phase.TOOLS:
             await run.size_after(Message(Role.USER, steer.text))
             epoch = await self.commit(steps.steer, known, steer)
-            return news.Steered(steer, epoch, outlet, None) if epoch else None
+            return news.SteerApplied(steer, epoch, outlet, None) if epoch else None
         # No guard will see the text that is cut off, so a conversation's history must not have it.
         private = bool(spec.guards) and run.assignment.address is not None
         said = turn.exchange(shown.text.decode(), turn.steer(steer.text), private=private)
@@ -136,4 +136,4 @@ class Controls:
             said,
         )
         epoch = await self.commit(runs.steer, known, steer, cut, targets.quote(), spec.budget)
-        return news.Steered(steer, epoch, outlet, targets) if epoch else None
+        return news.SteerApplied(steer, epoch, outlet, targets) if epoch else None

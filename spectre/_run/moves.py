@@ -46,7 +46,7 @@ class TryAgain:
 
 @attrs.frozen
 class BeginEpoch:
-    steered: news.Steered
+    steered: news.SteerApplied
 
 
 # Steps and tools.

@@ -93,7 +93,7 @@ class Failed:
 
 
 @attrs.frozen
-class Steered:
+class SteerApplied:
     """A steer has committed the next epoch. Between steps, it has no `targets` to call."""
 
     steer: Steer
@@ -135,7 +135,7 @@ News: TypeAlias = (
     | AnswerStored
     | Accepted
     | Rejected
-    | Steered
+    | SteerApplied
     | Stop
 )
 
@@ -146,5 +146,5 @@ class Interruption(Exception):
     It is not a `SpectreError`, so no handler of those catches it.
     """
 
-    def __init__(self, news: Steered | Stop) -> None:
+    def __init__(self, news: SteerApplied | Stop) -> None:
         self.news = news

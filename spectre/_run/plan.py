@@ -154,7 +154,7 @@ def plan(run: Facts, last: News) -> Move:
             return _finish_cut(run, None) or _end(run, error)
         case news.CallHadFailed(error):
             return _finish_cut(run, error) or moves.Fail(error)
-        case news.Steered():
+        case news.SteerApplied():
             return moves.BeginEpoch(last)
         case news.Failed(error):
             return _if_in_doubt(run) or moves.Fail(error)

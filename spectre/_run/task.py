@@ -401,7 +401,7 @@ class RunTask:
         await self._commit_answer(self._run.attempt.answer, Phase.ANSWERED)
         return news.Accepted(result)
 
-    async def _follow_steer(self, steered: news.Steered) -> News:
+    async def _follow_steer(self, steered: news.SteerApplied) -> News:
         run, new, outlet = self._run, steered.epoch, steered.outlet
         ending = new.superseded
         if steered.targets is not None:

@@ -32,6 +32,7 @@ class WebSearch:
     """The provider's own search of the web, for `tools=`. docs/search.md is the guide.
 
     `max_uses` bounds the searches of each step, and is what a limit on cost reserves fees for.
+    `allowed_domains` keeps the search to those sites.
     """
 
     max_uses: int | None = attrs.field(default=None, validator=checks.positive_count)

@@ -146,7 +146,11 @@ def period(per: Period | str | None) -> Period:
 
 @attrs.frozen(kw_only=True)
 class Allowance:
-    """Bounds what a key, a label or a whole store may spend in each period."""
+    """Bounds what a key, a label or a whole store may spend in each period.
+
+    Give a `cost` in US dollars, a number of `total_tokens`, or both. `per` is `"day"` or `"month"`,
+    in UTC. With neither, the count never starts again.
+    """
 
     cost: Decimal | None = attrs.field(default=None, converter=checks.optional_dollars)
     total_tokens: int | None = attrs.field(default=None, validator=checks.count)

@@ -36,7 +36,10 @@ class Finish(StrEnum):
 
 @attrs.frozen(kw_only=True)
 class Timings:
-    """Seconds from the dispatch of the attempt that answered. `None` if a crash lost them."""
+    """Seconds from the dispatch of the attempt that answered. `None` if a crash lost them.
+
+    They run to its `first_token`, to its `last_token`, and in `total` to its end.
+    """
 
     first_token: float | None = None
     total: float | None = None

@@ -40,8 +40,9 @@ _counts = checks.rule(
 class Usage:
     """What a call used. An unknown figure is `None`, never 0.
 
-    `input_tokens` includes cache reads and writes, and `output_tokens` includes reasoning.
-    `audio_seconds` is the audio that was transcribed. `cost` is in US dollars.
+    `input_tokens` includes `cache_read_tokens` and `cache_write_tokens`, and `output_tokens`
+    includes `reasoning_tokens`. `audio_seconds` is the audio that was transcribed. `cost` is in US
+    dollars. `quality` says whether the figures are the provider's own.
 
     `parts` counts what has a price of its own: tokens under the names of `Prices`, such as
     `input_audio`, and uses of hosted tools, such as `web_search`. `service_tier` is `None` for the

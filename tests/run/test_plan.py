@@ -78,7 +78,7 @@ ALL_NEWS = [
     news.AnswerStored(),
     news.Accepted(None),
     news.Rejected(FINAL),
-    news.Steered(None, None, None, None),
+    news.SteerApplied(None, None, None, None),
 ]
 
 
