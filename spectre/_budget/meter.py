@@ -92,12 +92,15 @@ class Meter:
         elif usage.quality is Quality.ESTIMATED and uses_in(usage):
             self.reported_at = None  # A hosted tool has run since the provider last counted.
         before, parts = self.reported, {**self.reported.parts, **usage.parts}
+        tier = usage.service_tier or before.service_tier
+        if self.reservation.quote.service_tier is None:  # Otherwise "default" overrules that.
+            tier = tier_named(tier)
         self.reported = attrs.evolve(
             self.reported,
             **figures,
             quality=quality,
             parts={name: count for name, count in [*parts.items()][:_MOST_PARTS] if count},
-            service_tier=usage.service_tier or self.reported.service_tier,
+            service_tier=tier,
         )
         if before.parts and uses_in(self.reported) < uses_in(before):
             # A use that had begun has turned out to be free.

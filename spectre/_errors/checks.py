@@ -53,7 +53,7 @@ def is_number(value: object) -> bool:
 
 
 def is_count(value: object) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and 0 <= value <= MAX_COUNT
+    return isinstance(value, int) and type(value) is not bool and 0 <= value <= MAX_COUNT
 
 
 def rule(expected: str, holds: Callable[[Any], object]) -> _Validator:

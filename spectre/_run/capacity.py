@@ -103,7 +103,7 @@ class Capacity:
             slot.give_up_stream()
             self.unqueued.discard(uid)
             self._uids.remove(uid)
-            self._changed.unpark_all()
+            self._note_change()
 
     @property
     def is_unused(self) -> bool:
@@ -112,6 +112,10 @@ class Capacity:
     async def wait_until_unused(self) -> None:
         while not self.is_unused:
             await self._changed.park()
+
+    def _note_change(self) -> None:
+        if self._changed:  # Mostly nobody waits, and every call comes here three times.
+            self._changed.unpark_all()
 
     def stop_gatherers(self, key: str) -> None:
         for gatherer in self._gatherers:
@@ -132,7 +136,7 @@ class Gatherer:
         if self in self._capacity._gatherers:
             self._capacity._gatherers.remove(self)
             self._capacity._streams.add(self.key, -1)
-            self._capacity._changed.unpark_all()
+            self._capacity._note_change()
 
 
 class Slot:
@@ -172,7 +176,7 @@ class Slot:
         if self._is_undecided:
             self._is_undecided = False
             self._capacity._undecided.add(self.key, -1)
-            self._capacity._changed.unpark_all()
+            self._capacity._note_change()
 
     def give_up_stream(self) -> None:
         """A Run that is already admitted is never refused a place in the queue."""
@@ -181,7 +185,7 @@ class Slot:
             self._has_stream = False
             self._capacity.unqueued.remove(self._uid)
             self._capacity._streams.add(self.key, -1)
-            self._capacity._changed.unpark_all()
+            self._capacity._note_change()
 
     @property
     def can_have_stream(self) -> bool:

@@ -30,8 +30,13 @@ class Quality(StrEnum):
 _counts = checks.rule(
     "a dict from names to whole numbers",
     lambda parts: (
-        isinstance(parts, Mapping)
-        and all(isinstance(name, str) and checks.is_count(count) for name, count in parts.items())
+        parts == {}
+        or (
+            isinstance(parts, Mapping)
+            and all(
+                isinstance(name, str) and checks.is_count(count) for name, count in parts.items()
+            )
+        )
     ),
 )
 

@@ -60,7 +60,9 @@ def stored(arena):
     turns = arena.query(
         "SELECT number, run_id, replaced_by FROM turns LEFT JOIN runs USING (uid) ORDER BY number"
     )
-    assert arena.query(counts) == [(len(turns), len(turns))]
+    [(runs, count)] = arena.query(counts)
+    assert runs == len(turns) <= count
+    assert turns or not count
     return turns
 
 

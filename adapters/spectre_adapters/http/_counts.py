@@ -27,6 +27,8 @@ def token_count(value: Any) -> int | None:
     """A count that came as any type: `None` if there is none, and -1 if it is impossible."""
     if value is None:
         return None
+    if type(value) is int:
+        return value if 0 <= value <= _MOST else IMPOSSIBLE
     if isinstance(value, str) and value.isdecimal() and len(value) < 16:
         value = int(value)
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
