@@ -12,7 +12,7 @@ import attrs
 import trio
 
 from spectre._api.follower import Follower, invalid_cursor
-from spectre._api.run_follower import RunFollower
+from spectre._api.run_follower import RunFollower, uid_in
 from spectre._control.conversations import Conversations
 from spectre._control.reading import Reading
 from spectre._errors.error import SpectreError
@@ -52,12 +52,14 @@ class ConversationFollower(Follower):
             last = await self._conversations.read(transcripts.find, self._key, self._name)
             if not (at and last and at.conversation == last.uid):
                 raise invalid_cursor("conversation")
-            if not (1 if at.within else 0) <= at.reading <= at.announced <= last.number:
+            if not at.reading <= at.announced <= last.number:
                 raise invalid_cursor("conversation")
             if at.within is not None:
-                run_id = await self._conversations.read(transcripts.run_id_at, last.uid, at.reading)
-                if run_id is not None:  # Otherwise it has been put back, and will be told anew.
-                    await self._begin_turn(at.reading, run_id, at.within)
+                uid = uid_in(at.within)  # Its number has changed if it has been put back.
+                run_id = await self._conversations.read(transcripts.run_id_of, last.uid, uid)
+                if run_id is None:
+                    raise invalid_cursor("conversation")
+                await self._begin_turn(at.reading, run_id, at.within)
             self._at = at
         watch = self._reading.watch_line(line_of(self._key, self._name))
         # These references are weak, so that a follower that is dropped still frees its place.

@@ -46,6 +46,13 @@ class _Milestone(IntEnum):
     ENDED = 2
 
 
+def uid_in(cursor: str) -> str:
+    """That of the Run which gave this cursor."""
+    if (found := _CURSOR.fullmatch(cursor)) is None:
+        raise invalid_cursor("Run")
+    return found[1]
+
+
 class RunFollower(Follower):
     def __init__(
         self,

@@ -172,11 +172,9 @@ async def headings(tx: Tx, conversation: str, reading: int, announced: int) -> l
     return [Heading(*row) for row in sorted({*found[0], *found[-1]})] if exists else None
 
 
-async def run_id_at(tx: Tx, conversation: str, number: int) -> str | None:
-    sql = (
-        "SELECT run_id FROM turns JOIN runs USING (uid) WHERE turns.conversation = ? AND number = ?"
-    )
-    found = await tx.all(sql, conversation, number)
+async def run_id_of(tx: Tx, conversation: str, uid: str) -> str | None:
+    sql = "SELECT run_id FROM turns JOIN runs USING (uid) WHERE turns.conversation = ? AND uid = ?"
+    found = await tx.all(sql, conversation, uid)
     return str(found[0][0]) if found else None
 
 

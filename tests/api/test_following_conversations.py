@@ -100,7 +100,9 @@ async def test_every_cursor_leads_to_the_turns_that_a_failed_edit_gave_back():
             rest = await read_until(chat.follow(event.cursor), "c")
             added = [(one.run_id, one.replaces) for one in rest if one.kind == "turn_added"]
             assert added == [("bad", ()), ("a", ("a",)), ("b", ("b",)), ("c", ())]
-            assert outline(rest)[1:] == whole(*"abc")
+            assert outline(rest)[-10:] == [("bad", "turn_added"), *whole(*"abc")]
+            if event.kind == "delta":  # The turn that it was reading is read to its end first.
+                assert outline(rest)[:-10] == [(event.run_id, "result")]
 
 
 async def test_a_reader_that_was_away_hears_of_every_turn_that_was_replaced():

@@ -216,14 +216,11 @@ class Page:
             for replaced in replaces:
                 self.turns.pop(replaced, None)
             self.turns[run_id] = self.known[run_id] = Shown(text)
-            return
-        if kind == "turn_added" or turn is None or turn.outcome:
+        elif (
+            kind == "turn_added" or turn is None or turn.outcome or self.reading not in (None, turn)
+        ):
             self.faults.append((kind, run_id, cursor))
-            return
-        if self.reading not in (None, turn):
-            # Only a turn that was put back may break off. It must then be told anew, or taken out.
-            self.reading.outcome = "broken off"
-        if kind == "result" or kind in OUTCOMES:
+        elif kind == "result" or kind in OUTCOMES:
             turn.outcome, self.reading = "completed" if kind == "result" else kind, None
         else:
             self.reading = turn

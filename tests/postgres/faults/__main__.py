@@ -56,6 +56,8 @@ def main(runs):
     for promise, name in breaches[:20]:
         whole, _, part = name.partition("/")
         subject = history.message(part) or history.stories.get(whole) or history.accounts.get(name)
+        if promise == "pages_agree":
+            subject = history.dialogues[whole].pages[int(part.split()[1])].faults
         print(promise, name, subject)
     print(f"{len(breaches)} breaches")
     return bool(breaches)

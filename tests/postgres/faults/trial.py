@@ -388,7 +388,10 @@ class Trial:
                 nursery.start_soon(self._answer, *answer)
 
         async with trio.open_nursery() as nursery:
-            await self._insist(lambda: self._order("follow", hear, after=after, **run))
+            verdict = await self._insist(lambda: self._order("follow", hear, after=after, **run))
+        # A start that is repeated after its key was forgotten makes another Run of the same id.
+        if verdict == "invalid_cursor" and not self.history.stories[run["run"]].forgotten:
+            self.tally["cursors refused, though their Run was kept"] += 1
 
     async def _answer(self, run, answer, pause):
         await trio.sleep(pause)
