@@ -389,8 +389,8 @@ class Trial:
 
         async with trio.open_nursery() as nursery:
             verdict = await self._insist(lambda: self._order("follow", hear, after=after, **run))
-        # A start that is repeated after its key was forgotten makes another Run of the same id.
-        if verdict == "invalid_cursor" and not self.history.stories[run["run"]].forgotten:
+        # Only a guest's Run can be erased while a follower looks up its cursor.
+        if verdict == "invalid_cursor" and not run["key"].startswith("guest"):
             self.tally["cursors refused, though their Run was kept"] += 1
 
     async def _answer(self, run, answer, pause):
