@@ -13,7 +13,7 @@ from tests.benchmarks.harness import BURSTS, EVERYDAY, LOADED, PACED, TURNS, idl
 EVERYONE = [*OURS, *PEERS, "floor"]
 
 # The most CPU that Spectre may take as a multiple of its peer's: with no store, and with SQLite.
-# Each is about a fifth above what it takes, to allow for noise. The peer is the SDK, but for
+# Each is a little above what it takes, to allow for noise. The peer is the SDK, but for
 # "steps", where it is the floor's growth. That of "conversation" is a goal, and has no margin.
 CEILINGS = {
     "stream": (1.45, 1.7),
