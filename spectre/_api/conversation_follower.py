@@ -42,7 +42,6 @@ class ConversationFollower(Follower):
         self._at: Cursor | None = None  # until the conversation exists
         self._turn: RunFollower | None = None
         self._number = 0  # of that turn. The cursor has it only from the turn's first event on.
-        self._run_id = ""
         self._headings: list[Heading] = []
         self._looked_at = -math.inf
 
@@ -122,7 +121,7 @@ class ConversationFollower(Follower):
     async def _announce(self, at: Cursor, turn: Heading) -> None:
         terms = (at.conversation, at.announced, turn)
         prompt, replaces = await self._conversations.read(transcripts.announcement, *terms)
-        if self._turn is not None and self._run_id == turn.run_id:  # It has been put back.
+        if self._turn is not None and self._turn._run_id == turn.run_id:  # It has been put back.
             at = self._end_turn(at, self._turn)
         self._at = attrs.evolve(at, announced=turn.number)
         self._looked_at, self._sequence = -math.inf, self._sequence + 1
@@ -142,7 +141,7 @@ class ConversationFollower(Follower):
             self._reading, self._key, run_id, after, reasoning=self._reasoning, steers=True
         )
         (await turn._open()).listener = functools.partial(_nudge, weakref.ref(self))
-        self._number, self._run_id, self._turn = number, run_id, turn
+        self._number, self._turn = number, turn
         if self._over:
             turn._close()
 

@@ -14,7 +14,7 @@ from spectre._ownership.lifecycle import Lifecycle
 from spectre._request.spec import Spec
 from spectre._run.family import check_may_await_turn, tool_call
 from spectre._run.log import OutputLog
-from spectre._store import format, rows, views
+from spectre._store import format, prompts, rows, views
 from spectre._store.store import Store
 from spectre._store.watches import Watch, Watches
 from spectre._threads import by_size
@@ -94,7 +94,7 @@ class Reading:
     async def spec_of(self, uid: str) -> Spec | None:
         if (run := self._instances.live.get(uid)) is not None:
             return run.snapshot().spec
-        stored = await self._store.read(views.request_of, uid)
+        stored = await self._store.read(prompts.request_of, uid)
         return None if stored is None else await by_size(stored, format.decode, Spec, stored)
 
     async def has_epoch(self, uid: str, epoch: int) -> bool:

@@ -6,8 +6,7 @@ They get new numbers, so to followers and to caches they are like any other new 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from spectre import _threads
-from spectre._store import format, prompts, rows, statements
+from spectre._store import prompts, statements
 from spectre._store.database import Query
 from spectre._store.rows import StoredRun
 from spectre._store.tx import Tx
@@ -51,7 +50,8 @@ async def undo_failed(tx: Tx, ending: StoredRun, line: str, *, is_left_out: bool
         ]
     )
     if taken and not await _has_any_history(tx, conversation, uid if is_left_out else None):
-        title = await _title_of(tx, taken[0])
+        prompt, _ = await prompts.messages_in(await prompts.request_of(tx, taken[0]))
+        title = title_of(prompt).encode()
     # The count goes up even if none is due yet, or two endings could each leave this to the other.
     tx.change.add(
         statements.UPDATE_CONVERSATION,
@@ -81,11 +81,3 @@ async def _has_any_history(tx: Tx, conversation: str, but: str | None) -> bool:
     sql = """SELECT 1 FROM turns WHERE conversation = ? AND replaced_by IS NULL
         AND standing <> 'left_out' AND uid <> ? LIMIT 1"""
     return bool(await tx.all(sql, conversation, but or ""))
-
-
-async def _title_of(tx: Tx, uid: str) -> bytes:
-    run = await tx.run(rows.by_uid(uid))
-    if run is None or run.prompt is None or (spec := await prompts.read(tx, run)) is None:
-        return b""
-    prompt, _ = await _threads.by_size(spec, format.decode_prompt, spec)
-    return title_of(prompt).encode()

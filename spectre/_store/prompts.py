@@ -8,12 +8,13 @@ whenever a process dies, every stored piece belongs to some Run, and goes with t
 from collections.abc import Sequence
 
 from spectre import _threads
-from spectre._store import balances, pieces, statements
+from spectre._store import balances, format, pieces, rows, statements
 from spectre._store.database import Query, among
 from spectre._store.pieces import Piece
 from spectre._store.records import Claim
 from spectre._store.rows import StoredRun
 from spectre._store.tx import Tx
+from spectre._values.messages import Message
 
 _BYTES_PER_WRITE = 1_000_000
 _PIECES_PER_WRITE = 200
@@ -85,6 +86,17 @@ def _add(tx: Tx, run: StoredRun, prompt: Sequence[Piece], stored: int) -> int:
 async def read(tx: Tx, run: StoredRun) -> bytes | None:
     """The encoded `Spec`, or `None` if its owner went away before all of it was stored."""
     return (await read_each(tx, [run]))[run.uid]
+
+
+async def request_of(tx: Tx, uid: str) -> bytes | None:
+    """The encoded `Spec`, if the store has all of it."""
+    found = await tx.all(f"{rows.SELECT_RUNS} WHERE uid = ? AND prompt IS NOT NULL", uid)
+    return await read(tx, rows.parse_row(found[0])) if found else None
+
+
+async def messages_in(spec: bytes | None) -> tuple[tuple[Message, ...], bool]:
+    """The messages of an encoded `Spec`, and whether it has guards."""
+    return await _threads.by_size(spec, format.decode_prompt, spec) if spec else ((), False)
 
 
 async def read_each(tx: Tx, runs: Sequence[StoredRun]) -> dict[str, bytes | None]:

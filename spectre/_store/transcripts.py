@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 
 import attrs
 
-from spectre import _threads
-from spectre._store import conversations, entries, epochs, format, prompts, rows, views
+from spectre._store import conversations, entries, epochs, prompts, rows, views
 from spectre._store.database import Query, among
 from spectre._store.records import TurnAddress
 from spectre._store.turns import TurnStanding
@@ -129,7 +128,7 @@ async def page(tx: Tx, conversation: str, after: int, before: int) -> dict[int, 
     turns = {}
     for uid, number, standing in found:
         if uid in statuses:  # Otherwise the conversation is being deleted.
-            prompt, has_guards = await _prompt_of(specs[uid])
+            prompt, has_guards = await prompts.messages_in(specs[uid])
             turns[number] = Turn(
                 prompt=prompt,
                 messages=(*prompt, *_added(statuses[uid][1], has_guards=has_guards)),
@@ -139,10 +138,6 @@ async def page(tx: Tx, conversation: str, after: int, before: int) -> dict[int, 
                 _entries=tuple(logs.get(uid, ())),
             )
     return turns
-
-
-async def _prompt_of(spec: bytes | None) -> tuple[tuple[Message, ...], bool]:
-    return await _threads.by_size(spec, format.decode_prompt, spec) if spec else ((), False)
 
 
 def _added(status: RunStatus, *, has_guards: bool) -> tuple[Message, ...]:
@@ -190,7 +185,7 @@ async def announcement(
         AND replaced_by > ? AND replaced_by <= ? ORDER BY number""",
         *(conversation, announced, turn.number),
     )
-    prompt, _ = await _prompt_of(await views.request_of(tx, turn.uid))
+    prompt, _ = await prompts.messages_in(await prompts.request_of(tx, turn.uid))
     itself = [turn.run_id] if turn.is_restored else []
     return prompt, (*(run_id for (run_id,) in replaced), *itself)
 

@@ -16,7 +16,6 @@ from spectre._store import (
     format,
     leases,
     ledger,
-    prompts,
     rows,
 )
 from spectre._store.database import Query, among
@@ -109,12 +108,6 @@ async def excerpt(
         progress=None if ending else {call.decode(): data.decode() for call, data in told},
     )
     return seen, None if ending else leases.as_orphan(tx, run)
-
-
-async def request_of(tx: Tx, uid: str) -> bytes | None:
-    """The encoded `Spec`, if the store has all of it."""
-    found = await tx.all(f"{rows.SELECT_RUNS} WHERE uid = ? AND prompt IS NOT NULL", uid)
-    return await prompts.read(tx, rows.parse_row(found[0])) if found else None
 
 
 async def has_epoch(tx: Tx, uid: str, epoch: int) -> bool:

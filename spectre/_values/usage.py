@@ -27,18 +27,15 @@ class Quality(StrEnum):
     """Nothing is known, and the figures are `None`."""
 
 
-_counts = checks.rule(
-    "a dict from names to whole numbers",
-    lambda parts: (
-        parts == {}
-        or (
-            isinstance(parts, Mapping)
-            and all(
-                isinstance(name, str) and checks.is_count(count) for name, count in parts.items()
-            )
-        )
-    ),
-)
+def _are_counts(parts: object) -> bool:
+    if parts == {}:  # Nearly all are, and each call makes several.
+        return True
+    return isinstance(parts, Mapping) and all(
+        isinstance(name, str) and checks.is_count(count) for name, count in parts.items()
+    )
+
+
+_counts = checks.rule("a dict from names to whole numbers", _are_counts)
 
 
 @attrs.frozen(kw_only=True)

@@ -308,11 +308,8 @@ async def test_the_input_of_searches_is_held_and_given_back(autojump_clock):
     [
         (CLAUDE, "anthropic/anthropic-7d01072ce0", 1),
         (CLAUDE, "anthropic/anthropic-a4da1141fd", 2),
-        (
-            CLAUDE,
-            "anthropic/anthropic-607c7ce5bf",
-            11,
-        ),  # Only its end says that the last never ran.
+        # The provider counts 10, but only its end says that the last one never ran.
+        (CLAUDE, "anthropic/anthropic-607c7ce5bf", 11),
         (CLAUDE, "anthropic/anthropic-a8bdc2ebdb", 5),
         (GPT, "openai-responses/openai-1c7018c120", 7),
         (GEMINI, "gemini/google-6725a6cc14", 1),
