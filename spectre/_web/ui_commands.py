@@ -12,6 +12,7 @@ from spectre._request.chat import hosted_tool, tools
 from spectre._values.conversation import Turn
 from spectre._values.messages import Message, Text
 from spectre._values.request import Tool
+from spectre._values.states import RunState
 from spectre._values.status import has_outcome
 from spectre._web import history, ui_request
 from spectre._web.disclosure import BadRequest
@@ -42,7 +43,7 @@ async def start(
         return user.run(run_id)  # This very request has come before.
     if old is None:
         raise SpectreError("turn_replaced", "the conversation has changed since the page loaded it")
-    if isinstance(wanted, Edit) and len(old) == 1 and _has_it(old[0], wanted):
+    if len(old) == 1 and _is_answered_by(old[0], wanted):
         return user.run(old[0].run_id)
     if isinstance(wanted, Regenerate) and old and _is_shown(old[0], wanted.message):
         prompt = list(old[0].prompt)
@@ -79,9 +80,14 @@ def _is_shown(turn: Turn, question: Message | None) -> bool:
     return stored == list(question.content)
 
 
-def _has_it(turn: Turn, edit: Edit) -> bool:
-    """Whether the turn has this very message, and has answered it or still may."""
-    return turn.prompt == (edit.message,) and turn.status.error is None
+def _is_answered_by(last: Turn, wanted: Edit | Regenerate) -> bool:
+    """Whether the last turn already does what is wanted, so that another would only cost more."""
+    if isinstance(wanted, Edit):
+        return last.prompt == (wanted.message,) and last.status.error is None
+    # With no id, a copy of a request looks like a second click while its answer is under way.
+    is_under_way = not has_outcome(last.status) and last.state is not RunState.CANCELLED
+    may_be_a_copy = wanted.request_id is None and last.run_id != wanted.id
+    return may_be_a_copy and is_under_way and _is_shown(last, wanted.message)
 
 
 def _for_the_page(tool: object) -> object:

@@ -224,6 +224,19 @@ async def test_an_edit_or_a_regeneration_is_paid_for_once_however_often_it_comes
 
 
 @pytest.mark.mock_clock
+async def test_a_regeneration_with_no_id_joins_its_twin_that_is_under_way():
+    async with open_lab(fake=Talker()) as lab:
+        await post(lab, saying("a"))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(post, lab, saying("a", **AGAIN))
+            await trio.sleep(0.5)
+            assert b"re a" in (await post(lab, saying("a", **AGAIN))).body
+        assert len(lab.fake.calls) == 2
+        await post(lab, saying("a", **AGAIN))
+        assert len(lab.fake.calls) == 3
+
+
+@pytest.mark.mock_clock
 async def test_a_late_copy_of_a_request_undoes_nothing_and_a_new_click_is_obeyed():
     async with open_lab(fake=Talker()) as lab:
         edit = saying("b", messageId="m", requestId="1")
